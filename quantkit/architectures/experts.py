@@ -1,0 +1,72 @@
+"""Experts stacked in 3-D tensors, seen as one matrix per expert and projection. No data moves."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from quantkit.checkpoint import Weight
+from quantkit.errors import CheckpointError
+
+GATE_UP = "gate_up_proj"
+DOWN = "down_proj"
+PROJECTIONS = ("gate_proj", "up_proj", DOWN)
+
+STACKED_ONLY = ("llama4", "qwen3_vl_moe")
+"""Prefixes of the model types whose dense experts transformers loads only as transposed stacks."""
+
+
+class ExpertStacks(NamedTuple):
+    layer: str
+    """The name up to and including `experts`."""
+    gate_up: Weight
+    down: Weight
+    transposed: bool
+    """[E, H, 2I] and [E, I, H], rather than [E, 2I, H] and [E, H, I]."""
+
+    def split(self) -> Iterator[Weight]:
+        yield from split_stack(self.gate_up, self.transposed)
+        yield from split_stack(self.down, self.transposed)
+
+
+def split_stack(stack: Weight, transposed: bool) -> Iterator[Weight]:
+    """Views named `experts.{e}.gate_proj.weight` and so on, each [out, in]."""
+    layer, _, kind = stack.module.rpartition(".")
+    for expert in range(stack.shape[0]):
+        matrix = _transpose(stack.at(expert)) if transposed else stack.at(expert)
+        if kind == DOWN:
+            yield matrix._replace(name=f"{layer}.{expert}.{DOWN}.weight")
+            continue
+        half = matrix.shape[0] // 2
+        if half % matrix.encoding.row_alignment(matrix.matrix_shape):
+            raise CheckpointError(
+                f"{stack.name} has scale blocks that span its gate and up halves of {half} rows. Convert to fp32 first."
+            )
+        yield matrix.rows(0, half)._replace(name=f"{layer}.{expert}.gate_proj.weight")
+        yield matrix.rows(half, 2 * half)._replace(name=f"{layer}.{expert}.up_proj.weight")
+
+
+def _transpose(matrix: Weight) -> Weight:
+    if (encoding := matrix.encoding.transposed()) is None:
+        raise CheckpointError(f"{matrix.name} is stored transposed as {matrix.encoding.label}. Convert to fp32 first.")
+    parts = {key: part.transposed() for key, part in matrix.parts.items()}
+    return Weight(matrix.name, matrix.shape[::-1], encoding, parts)
+
+
+def find_stacks(weights: Mapping[str, Weight], model_type: str) -> list[ExpertStacks]:
+    """The stacks that engines also load per expert.
+
+    gpt-oss (interleaved, with biases) and GraniteMoE (other names) are not among them: their loaders pass
+    over per-expert tensors and would serve uninitialized experts.
+    """
+    found = []
+    for gate_up in weights.values():
+        if len(gate_up.shape) != 3 or not gate_up.module.endswith(f"experts.{GATE_UP}"):
+            continue
+        layer = gate_up.module.removesuffix(f".{GATE_UP}")
+        down = weights.get(f"{layer}.{DOWN}") or weights.get(f"{layer}.{DOWN}.weight")
+        if down is None or len(down.shape) != 3 or model_type == "gpt_oss" or f"{layer}.{GATE_UP}_bias" in weights:
+            continue
+        # One stack alone is ambiguous when H = 2I, but no pair of shapes fits both orientations.
+        experts, rows, columns = down.shape
+        if gate_up.shape in ((experts, 2 * columns, rows), (experts, columns, 2 * rows)):
+            found.append(ExpertStacks(layer, gate_up, down, gate_up.shape[2] != rows))
+    return found

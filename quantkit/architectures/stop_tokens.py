@@ -1,0 +1,50 @@
+"""The token ids that end generation."""
+
+from quantkit.architectures.config import text_config
+from quantkit.checkpoint import Checkpoint, Json
+from quantkit.jsonfiles import read_json
+
+# A chat model often names only its end of turn as EOS, and still ends raw text with another of these.
+_MARKERS = frozenset(
+    """
+    <|eot_id|> <|eom_id|> <|im_end|> <|end|> <|endoftext|> <|end_of_text|> <end_of_turn> <end_of_utterance>
+    </s> <eos> <EOT> [EOT] [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response>
+    <｜end▁of▁sentence｜>
+    """.split()  # noqa: SIM905
+)
+
+
+def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
+    """The EOS ids of the config, the generation config and the tokenizer, and every end marker it adds."""
+
+    def side_file(name: str) -> Json:
+        return read_json(checkpoint.side_files[name], name) if name in checkpoint.side_files else {}
+
+    ids: set[int] = set()
+    for config in (checkpoint.config, text_config(checkpoint.config), side_file("generation_config.json")):
+        eos = config.get("eos_token_id")
+        ids.update(id for id in (eos if isinstance(eos, list) else [eos]) if type(id) is int and id >= 0)
+
+    tokenizer_config = side_file("tokenizer_config.json")
+    tokens = _added_tokens(tokenizer_config) or _added_tokens(side_file("tokenizer.json"))
+    texts = set(_MARKERS)
+    if tokens.keys() & {"<|call|>", "<|calls|>"} and tokens.keys() & {"<|return|>", "<|flush|>"}:
+        texts.remove("<|end|>")  # there it only closes one message of a turn
+    if "<|tool_response>" in tokens:
+        texts.remove("</s>")  # there it is an HTML tag
+    for config in (tokenizer_config, side_file("special_tokens_map.json")):
+        eos = config.get("eos_token")
+        texts.add(str(eos.get("content") if isinstance(eos, dict) else eos))
+    return sorted(ids.union(tokens[text] for text in texts & tokens.keys()))
+
+
+def _added_tokens(config: Json) -> dict[str, int]:
+    """Text to id, from tokenizer_config.json or from the much larger tokenizer.json."""
+    by_id, listed = config.get("added_tokens_decoder"), config.get("added_tokens")
+    if isinstance(by_id, dict):
+        listed = [{**token, "id": id} for id, token in by_id.items() if isinstance(token, dict)]
+    return {
+        str(token.get("content")): int(token["id"])
+        for token in (listed if isinstance(listed, list) else [])
+        if isinstance(token, dict) and str(token.get("id")).isdecimal()
+    }

@@ -1,0 +1,148 @@
+"""The commands and their flags."""
+
+import gc
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+import quantkit
+from quantkit.cli import screens
+from quantkit.errors import QuantkitError, UsageError
+
+app = typer.Typer(
+    help="Convert LLM checkpoints between formats, as fast as copying them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Src = Annotated[str, typer.Argument(metavar="SRC", help="A folder, a .safetensors file or a hub id.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"quantkit {quantkit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def convert(
+    src: Src,
+    dst: Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")],
+    to: Annotated[
+        str,
+        typer.Option(metavar="FORMAT", help="Such as fp8-block, ct-fp8, int8 or bf16. See `quantkit formats`."),
+    ],
+    option: Annotated[
+        list[str] | None, typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the format.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave modules unquantized: a name, a glob or re:REGEX. Repeatable."),
+    ] = None,
+    device: Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    max_memory: Annotated[str, typer.Option(metavar="SIZE", help="Limit on buffers, on the host and the GPU.")] = "2GB",
+    max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Limit on the weights in one file.")] = "5GB",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and exact size; write nothing.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is whole.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a checkpoint in another format."""
+    with _reporting_errors(), screens.progress_bar() as progress:
+        report = quantkit.convert(
+            src,
+            dst,
+            to,
+            options=_parse_pairs(option or []),
+            skip=skip or (),
+            device=device,
+            max_memory=max_memory,
+            max_shard_size=max_shard_size,
+            dry_run=dry_run,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    if as_json:
+        print(report.model_dump_json(indent=2))
+    else:
+        screens.show_conversion(report, dst)
+    screens.show_warnings(report.warnings)
+
+
+@app.command()
+def inspect(
+    src: Src,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every weight too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Describe a checkpoint from its headers."""
+    with _reporting_errors():
+        report = quantkit.inspect(src, tensors=tensors)
+    if as_json:
+        print(report.model_dump_json(indent=2))
+    else:
+        screens.show_inspection(report)
+    screens.show_warnings(report.warnings)
+
+
+@app.command()
+def formats(as_json: AsJson = False) -> None:
+    """List the installed formats and their options."""
+    with _reporting_errors():
+        reports = quantkit.formats()
+    if as_json:
+        print(json.dumps([report.model_dump() for report in reports], indent=2))
+    else:
+        screens.show_formats(reports)
+
+
+def _parse_pairs(pairs: list[str]) -> dict[str, str]:
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise UsageError(f"-o takes KEY=VALUE, such as block=64, not {pair!r}.")
+        options[key.strip()] = value.strip()
+    return options
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except (QuantkitError, OSError) as error:
+        screens.show_error(str(error))
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def main() -> None:
+    # Importing torch and parsing headers make millions of objects that live to the end: collect less often.
+    gc.set_threshold(200_000, 50, 100)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    try:
+        app(prog_name="quantkit")
+    except SystemExit as ending:
+        if "torch" not in sys.modules or not isinstance(ending.code, int):
+            raise
+        # The output is synced. Tearing down torch and CUDA would only add most of a second.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(ending.code)

@@ -1,0 +1,1 @@
+"""File containers: headers in, headers out. Tensor data is the engine's business."""

@@ -1,0 +1,87 @@
+"""`convert`: open, plan, execute, publish."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from quantkit import registry
+from quantkit.checkpoint import Checkpoint
+from quantkit.engine.destination import check_destination, free_bytes, lack_of_space
+from quantkit.engine.devices import check_device_name
+from quantkit.engine.outcome import Progress
+from quantkit.engine.plan import plan_jobs
+from quantkit.format import Request
+from quantkit.inventory import PROVENANCE
+from quantkit.jsonfiles import dump_json
+from quantkit.layout import Layout, OutputFile
+from quantkit.reports import ConvertReport
+from quantkit.sizes import parse_size
+from quantkit.source import Source, resolve
+from quantkit.summary import describe_plan, with_outcome
+from quantkit.version import __version__
+
+PROVENANCE_VERSION = 1
+
+
+def convert(
+    src: str | os.PathLike[str],
+    dst: str | os.PathLike[str],
+    to: str,
+    *,
+    options: Mapping[str, object] | None = None,
+    skip: Iterable[str] = (),
+    device: str = "auto",
+    max_memory: int | str = "2GB",
+    max_shard_size: int | str = "5GB",
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> ConvertReport:
+    """Write the checkpoint `src`, a folder, file or hub id, to the folder `dst` in the format `to`.
+
+    `max_memory` bounds the buffers on the host and on the GPU; the output's bytes depend on neither it nor
+    the device. Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
+    """
+    started = time.perf_counter()
+    format, variant = registry.find_target(to)
+    patterns = (skip,) if isinstance(skip, str) else tuple(skip)
+    chosen = registry.parse_options(format, options or {})
+    request = Request(variant, chosen, patterns, parse_size(max_shard_size, "--max-shard-size"))
+    budget_bytes = parse_size(max_memory, "--max-memory")
+    device = check_device_name(device)
+
+    source = resolve(src)
+    checkpoint = registry.open_checkpoint(source)
+    layout = _with_provenance(format.layout(checkpoint, request), source, checkpoint, format.spell(variant), request)
+    jobs = plan_jobs(layout.transfers)
+    folder = Path(dst).expanduser().absolute()
+    warnings = check_destination(folder, source.path, checkpoint.files, layout.files, overwrite)
+    if dry_run and free_bytes(folder) < layout.size:
+        warnings.append(lack_of_space(folder, layout.size))
+    report = describe_plan(source, checkpoint, layout, jobs, format.spell(variant), device, warnings)
+
+    if not dry_run:
+        from quantkit.engine.execute import execute  # brings in numpy, which planning does without
+        from quantkit.engine.staging import staged
+
+        with staged(folder, layout.files) as stage:
+            outcome = execute(jobs, stage.locate, device, budget_bytes, progress)
+            stage.publish()
+        report = with_outcome(report, jobs, outcome)
+    return report.model_copy(update={"seconds": time.perf_counter() - started})
+
+
+def _with_provenance(layout: Layout, source: Source, checkpoint: Checkpoint, to: str, request: Request) -> Layout:
+    """Add a record of how the output was made. It holds no timings or paths, so outputs are reproducible."""
+    record = {
+        "provenance_version": PROVENANCE_VERSION,
+        "quantkit_version": __version__,
+        "format": to,
+        "options": {**request.options.model_dump(mode="json", exclude_none=True), **layout.options},
+        "skip": list(request.skip),
+        "source": {"name": source.name, "format": checkpoint.format},
+    }
+    content = dump_json(record)
+    return replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])

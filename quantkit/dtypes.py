@@ -1,0 +1,46 @@
+"""Element types, under the names that safetensors headers give them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+
+class DType(NamedTuple):
+    itemsize: int
+    torch_name: str
+
+
+DTYPES = {
+    "BOOL": DType(1, "bool"),
+    "U8": DType(1, "uint8"),
+    "I8": DType(1, "int8"),
+    "U16": DType(2, "uint16"),
+    "I16": DType(2, "int16"),
+    "U32": DType(4, "uint32"),
+    "I32": DType(4, "int32"),
+    "U64": DType(8, "uint64"),
+    "I64": DType(8, "int64"),
+    "F16": DType(2, "float16"),
+    "BF16": DType(2, "bfloat16"),
+    "F32": DType(4, "float32"),
+    "F64": DType(8, "float64"),
+    "C64": DType(8, "complex64"),
+    "F8_E4M3": DType(1, "float8_e4m3fn"),
+    "F8_E5M2": DType(1, "float8_e5m2"),
+    "F8_E8M0": DType(1, "float8_e8m0fnu"),
+    "F8_E4M3FNUZ": DType(1, "float8_e4m3fnuz"),
+    "F8_E5M2FNUZ": DType(1, "float8_e5m2fnuz"),
+}
+
+FLOATS = ("BF16", "F16", "F32")
+"""The types that a model computes in. Each widens to float32 exactly."""
+
+
+def torch_dtype(dtype: str) -> torch.dtype:
+    import torch
+
+    found: torch.dtype = getattr(torch, DTYPES[dtype].torch_name)
+    return found

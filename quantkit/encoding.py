@@ -1,0 +1,112 @@
+"""How numbers are encoded: the protocol that lets any two formats meet at float32 rows.
+
+An encoding is a frozen, hashable, picklable value. Defining one must not import torch, since `inspect`
+loads every encoding; import it inside the methods that compute.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import lcm
+from typing import TYPE_CHECKING, NamedTuple
+
+from quantkit.stored import Shape, StoredTensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Part(NamedTuple):
+    """One of the tensors that an encoding stores for a matrix, such as its codes or its scales."""
+
+    dtype: str
+    shape: Shape
+    covers_rows: int | None = 1
+    """Rows of the matrix behind each row of this part; None if the part belongs to the whole matrix."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What an encoder may need to know beyond the rows in hand."""
+
+    amax: float | None = None
+    """Largest magnitude in the weight and those that share its scale. Set if `Encoding.needs_amax`."""
+    importance: Tensor | None = None
+    """Mean square of each input column, float32 [columns], where activations were measured."""
+
+
+@dataclass(frozen=True)
+class Band:
+    """Consecutive rows of a matrix in memory: contiguous tensors shaped as `encoding.parts(shape)` says."""
+
+    encoding: Encoding
+    shape: tuple[int, int]
+    parts: Mapping[str, Tensor]
+
+    def decode(self) -> Tensor:
+        return self.encoding.decode(self)
+
+
+class Encoding(ABC):
+    """Subclasses give `label`, `parts`, `decode` and `encode`. The rest has working defaults."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """A short name for tables, such as "fp8 128x128"."""
+
+    @abstractmethod
+    def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
+        """The tensors stored for a matrix of this shape."""
+
+    @abstractmethod
+    def decode(self, band: Band) -> Tensor:
+        """The band's values as float32 [rows, columns], on its device. Callers do not modify the result."""
+
+    @abstractmethod
+    def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
+        """Fill every part of `out` from float32 `rows`, which must be left as they are."""
+
+    @property
+    def quantized(self) -> bool:
+        return True
+
+    @property
+    def needs_amax(self) -> bool:
+        """Whether `encode` needs `Statistics.amax`, which costs one more pass over the source."""
+        return False
+
+    def row_alignment(self, shape: tuple[int, int]) -> int:
+        """Bands of a matrix of this shape start at multiples of this row."""
+        return lcm(*(part.covers_rows or 1 for part in self.parts(shape).values()))
+
+    def transposed(self) -> Encoding | None:
+        """The encoding that reads the transposed parts as the transposed matrix, if there is one."""
+        return None
+
+    def reuse(
+        self, source: Encoding, parts: Mapping[str, StoredTensor], shape: tuple[int, int]
+    ) -> Mapping[str, StoredTensor] | None:
+        """Stored tensors that can serve as this encoding's parts without loss, or None to re-encode.
+
+        Each is copied, or widened if the part has a wider dtype.
+        """
+        return parts if source == self else None
+
+    def amax(self, band: Band) -> Tensor:
+        """Float32 magnitudes whose maximum is the band's largest."""
+        return band.decode().abs().amax(1)
+
+    def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
+        """Fill `out` from a band in any encoding, and measure the error. Override it to fuse the steps.
+
+        Returns [n, 2] partial sums: the first column adds up to the squared error, the second to the
+        squared source values. They are not finite if a source value or a result is not.
+        """
+        import torch
+
+        rows = source.decode()
+        self.encode(rows, out, statistics)
+        return torch.stack([(out.decode() - rows).square().sum(1), rows.square().sum(1)], dim=1)

@@ -1,0 +1,67 @@
+"""8-bit codes times a grid of scales: every FP8 and INT8 format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from quantkit import kernels
+from quantkit.encoding import Band, Encoding, Part
+from quantkit.encodings.fused import FusedEncoding
+from quantkit.kernels import CHANNEL, TENSOR, Block
+from quantkit.stored import StoredTensor
+
+if TYPE_CHECKING:
+    from quantkit.kernels import Operand
+
+CODES = "codes"
+SCALES = "scales"
+FP8 = "F8_E4M3"
+INT8 = "I8"
+
+
+@dataclass(frozen=True)
+class Scaled(FusedEncoding):
+    """value = code × the scale of its block. Blocks start at index 0, and the last may be short."""
+
+    codes: str
+    """FP8 or INT8."""
+    block: Block
+    scale_dtype: str = "F32"
+    power_of_two: bool = False
+    """Every scale is a power of two. A config's word for it is not enough: some checkpoints break it."""
+
+    @property
+    def label(self) -> str:
+        layout = {TENSOR: "tensor", CHANNEL: "channel"}.get(self.block)
+        layout = layout or "x".join(str(size or "all") for size in self.block)
+        return f"{'fp8' if self.codes == FP8 else 'int8'} {layout}{' ue8m0' if self.power_of_two else ''}"
+
+    @property
+    def needs_amax(self) -> bool:
+        return self.block == TENSOR
+
+    def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
+        scales = Part(self.scale_dtype, self.block.grid(shape), self.block.rows)
+        return {CODES: Part(self.codes, shape), SCALES: scales}
+
+    def transposed(self) -> Scaled:
+        return replace(self, block=Block(self.block.columns, self.block.rows))
+
+    def operand(self, band: Band) -> Operand:
+        return kernels.Operand(band.parts[CODES], band.parts[SCALES], self.block, self.power_of_two)
+
+    def reuse(
+        self, source: Encoding, parts: Mapping[str, StoredTensor], shape: tuple[int, int]
+    ) -> Mapping[str, StoredTensor] | None:
+        """The codes carry over when the blocks match, or when one scale can be repeated for all."""
+        if (
+            isinstance(source, Scaled)
+            and source.codes == self.codes
+            and source.block in (self.block, TENSOR)
+            and self.scale_dtype in (source.scale_dtype, "F32")
+            and (source.power_of_two or not self.power_of_two)
+        ):
+            return {CODES: parts[CODES], SCALES: parts[SCALES].broadcast(self.block.grid(shape))}
+        return None

@@ -1,0 +1,1 @@
+"""The streaming engine: a layout becomes tasks, and workers that make no decisions fill its byte ranges."""

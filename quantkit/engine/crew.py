@@ -1,0 +1,52 @@
+"""Threads that share queues of tasks and stop together at the first failure."""
+
+import threading
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Self, TypeVar
+
+_Task = TypeVar("_Task")
+
+
+class Crew:
+    """Leaving the `with` block waits for all threads, and raises the first error of any of them."""
+
+    def __init__(self) -> None:
+        self._threads: list[threading.Thread] = []
+        self._errors: list[BaseException] = []
+
+    def start(self, tasks: Iterator[_Task], count: int, make_worker: Callable[[], Callable[[_Task], None]]) -> None:
+        """Start `count` threads, each with a worker of its own. Tasks are begun in order."""
+        taking = threading.Lock()
+
+        def take() -> _Task | None:
+            with taking:
+                return None if self._errors else next(tasks, None)
+
+        def run() -> None:
+            try:
+                worker = make_worker()
+                for task in iter(take, None):
+                    worker(task)
+            except BaseException as error:
+                self._errors.append(error)
+
+        for _ in range(count):
+            thread = threading.Thread(target=run, name="quantkit-worker")
+            thread.start()
+            self._threads.append(thread)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error:
+            self._errors.append(error)
+        for thread in self._threads:
+            while thread.is_alive():
+                try:
+                    thread.join()
+                except KeyboardInterrupt as interrupt:  # nothing may write once the caller cleans up
+                    self._errors.append(interrupt)
+        if self._errors and not error:
+            raise self._errors[0]

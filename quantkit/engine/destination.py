@@ -1,0 +1,73 @@
+"""What may be written where, and what `--overwrite` may remove."""
+
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from quantkit.errors import OutputError
+from quantkit.inventory import CONFIG, PROVENANCE, is_weight_file
+from quantkit.layout import OutputFile
+from quantkit.names import some_of
+from quantkit.sizes import format_size
+
+STAGE = ".quantkit-partial"
+
+_NOT_CONTENT = {STAGE, "lost+found", ".DS_Store"}
+# Left over from an older model, any of these would change what a loader makes of the new one.
+_READ_BY_LOADERS = re.compile(
+    r"(.*config|tokenizer.*|tekken|special_tokens_map|added_tokens|vocab|params)\.json|merges\.txt|vocab\.txt"
+    r"|.*\.(model|tiktoken)|chat_template\..*"
+)
+
+
+def check_destination(
+    folder: Path, source: Path, source_files: Iterable[Path], files: Iterable[OutputFile], overwrite: bool
+) -> list[str]:
+    """Refuse a destination that holds the source, or anything but a checkpoint that may be replaced.
+
+    Returns warnings.
+    """
+    if not folder.is_dir():
+        if os.path.lexists(folder):
+            raise OutputError(f"{folder} exists and is not a folder. Name a new or empty folder.")
+        return []
+    # A source file counts both where its link is and where that leads.
+    ends = {end for path in (source, *source_files) for end in (path.resolve(), path.parent.resolve())}
+    if any(place.samefile(folder) for place in ends.union(*(end.parents for end in ends))):
+        raise OutputError(f"The destination {folder} is or holds the source {source}. Name another folder.")
+    if names := _contents(folder):
+        if not ({CONFIG, PROVENANCE} & names and any(map(is_weight_file, names))):
+            raise OutputError(
+                f"{folder} is not empty, and holds no checkpoint for --overwrite to replace. "
+                "Name a new or empty folder."
+            )
+        if not overwrite:
+            raise OutputError(f"{folder} already holds a checkpoint. Pass --overwrite to replace it.")
+    replaced = outdated(folder, [file.name for file in files])
+    others = sorted(names - {name.partition("/")[0] for name in replaced})
+    return [f"No part of the old checkpoint, so left in {folder}: {some_of(others)}."] if others else []
+
+
+def _contents(folder: Path) -> set[str]:
+    return set(os.listdir(folder)) - _NOT_CONTENT if folder.is_dir() else set()
+
+
+def outdated(folder: Path, new_names: Collection[str]) -> list[str]:
+    """The files of the old checkpoint, its config first. What no loader reads is not ours to remove."""
+    names = {name for name in _contents(folder) if is_weight_file(name) or _READ_BY_LOADERS.fullmatch(name)}
+    names.update(new_names)
+    present = [name for name in names if (folder / name).is_file() or (folder / name).is_symlink()]
+    return sorted(present, key=lambda name: (name != CONFIG, name))
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+
+
+def lack_of_space(folder: Path, needed_bytes: int) -> str:
+    return (
+        f"{folder} needs {format_size(needed_bytes)} ({needed_bytes:,} bytes), and its disk has "
+        f"{format_size(free_bytes(folder))} free. Make room, or name a folder on another disk."
+    )

@@ -1,0 +1,87 @@
+"""Choosing where the arithmetic runs, and how much of it is in flight."""
+
+import os
+import re
+from typing import NamedTuple
+
+from quantkit.errors import DeviceError, UsageError
+
+BYTES_PER_ELEMENT = 24
+"""The most that an element in flight takes on the host or the device: source, target and float32 scratch."""
+
+_GPU_WORKERS = 8
+_GPU_BAND = 8 << 20  # elements: long enough for the bus to reach full speed
+_CPU_BAND = 1 << 19  # elements: short enough for the scratch memory to stay in cache
+
+
+class Device(NamedTuple):
+    name: str
+    """As torch spells it."""
+    description: str
+    kernels: str
+    workers: int
+    band_elements: int
+    warning: str | None = None
+
+
+class Shares(NamedTuple):
+    """A memory budget, divided."""
+
+    workers: int
+    band_elements: int
+    largest_band_elements: int
+
+
+def check_device_name(name: str) -> str:
+    name = name.strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise UsageError(f"--device takes one of auto, cpu, cuda and cuda:N, not {name!r}.")
+    return name
+
+
+def open_device(name: str) -> Device:
+    """Import torch and start the device. This takes seconds, so call it while other work is under way."""
+    import torch
+
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return _open_cpu()
+    try:
+        return _open_gpu(name)
+    except DeviceError as error:
+        if name != "auto":
+            raise DeviceError(f"Cannot use {name}: {error}. Use --device cpu.") from None
+        return _open_cpu()._replace(warning=f"Ran on the CPU although there is a GPU: {error}.")
+
+
+def _open_cpu() -> Device:
+    from quantkit.kernels import torch_twins
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # One worker more than cores keeps them busy while another waits for the disk.
+    return Device("cpu", "CPU", torch_twins.NAME, min(cores + 1, 16), _CPU_BAND)
+
+
+def _open_gpu(name: str) -> Device:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise DeviceError("torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA support")
+    index = int(name.partition(":")[2] or torch.cuda.current_device())
+    if index >= torch.cuda.device_count():
+        raise DeviceError(f"the GPUs are numbered 0 to {torch.cuda.device_count() - 1}")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise DeviceError("the kernels need compute capability 8.0 or later")
+    try:
+        from quantkit.kernels import triton_launch
+
+        triton_launch.start()
+    except Exception as error:  # not installed, or without the C compiler and headers that it needs
+        raise DeviceError(f"Triton does not start ({error})") from error
+    return Device(f"cuda:{index}", torch.cuda.get_device_name(index), triton_launch.NAME, _GPU_WORKERS, _GPU_BAND)
+
+
+def share_budget(device: Device, budget_bytes: int, smallest_band: int) -> Shares:
+    """Shorter bands first, then fewer workers. One worker with the smallest band is the floor."""
+    elements = budget_bytes // BYTES_PER_ELEMENT
+    workers = max(1, min(device.workers, elements // max(smallest_band, 1)))
+    return Shares(workers, min(device.band_elements, elements // workers), min(_GPU_BAND, elements // workers))

@@ -1,0 +1,158 @@
+"""Runs a plan on this machine."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from quantkit.encoding import Statistics
+from quantkit.engine import files
+from quantkit.engine.copier import Copier
+from quantkit.engine.crew import Crew
+from quantkit.engine.devices import BYTES_PER_ELEMENT, Device, open_device, share_budget
+from quantkit.engine.outcome import Outcome, Progress, WeightError
+from quantkit.engine.plan import Job, Step, Task, cut_tasks
+from quantkit.errors import DeviceError
+from quantkit.sizes import format_size
+
+_COPIERS = 4
+_COPY_BAND = 4 << 20  # elements
+_READ_AHEAD_BYTES = 4 << 30  # about what a disk delivers while torch starts
+
+
+def execute(
+    jobs: Sequence[Job],
+    locate: Callable[[str], Path],
+    device_name: str,
+    budget_bytes: int,
+    progress: Progress | None,
+) -> Outcome:
+    """Fill the jobs' byte ranges in the files that `locate` gives for the output's names."""
+    copies = [job for job in jobs if job.step == Step.COPY]
+    encodes = [job for job in jobs if job.step != Step.COPY]
+    run = _Run(locate, sum(job.source.nbytes for job in jobs), progress)
+    copy_band = min(_COPY_BAND, budget_bytes // 8 // _COPIERS // 4)  # an eighth of the budget, as float32
+    smallest_band = max((job.smallest_band for job in encodes), default=0)
+
+    with ExitStack() as afterwards, Crew() as crew:
+        # Copies and read-ahead keep the disk busy during the seconds that torch and CUDA take to start.
+        crew.start(cut_tasks(copies, copy_band, copy_band), _COPIERS, run.copier)
+        crew.start(_first_tasks(encodes), 1, lambda: _read_ahead)
+        device = open_device(device_name)
+        afterwards.enter_context(_one_thread_per_operation())
+        shares = share_budget(device, budget_bytes - budget_bytes // 8, smallest_band)
+        tasks = cut_tasks(encodes, shares.band_elements, shares.largest_band_elements)
+        crew.start(run.maxima.announce(tasks), shares.workers, lambda: run.encoder(device))
+
+    warnings = [device.warning] if device.warning else []
+    if (needed := smallest_band * BYTES_PER_ELEMENT) > budget_bytes:
+        warnings.append(f"--max-memory is below the {format_size(needed)} that the widest row of blocks can take.")
+    return Outcome(device, dict(sorted(run.errors.items())), warnings)
+
+
+def _first_tasks(jobs: Sequence[Job]) -> Iterator[Task]:
+    budget = _READ_AHEAD_BYTES
+    for task in cut_tasks([job for job in jobs if not job.strided], 8 << 20, 0):
+        if (budget := budget - task.progress_bytes) < 0:
+            return
+        yield task
+
+
+def _read_ahead(task: Task) -> None:
+    files.read_ahead(task.source.parts.values())
+
+
+@contextmanager
+def _one_thread_per_operation() -> Iterator[None]:
+    """The workers are the parallelism: torch's own pool would only make them fight for the cores."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class _Maxima:
+    """The largest magnitude of each scale group. Its surveys are begun before any task that waits for it."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._pending: Counter[str | None] = Counter()
+        self._largest: dict[str | None, float] = defaultdict(float)
+
+    def announce(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        for task in tasks:
+            if task.step == Step.SURVEY:
+                with self._changed:
+                    self._pending[task.job.scale_group] += 1
+            yield task
+
+    def survey(self, task: Task, measure: Callable[[Task], float]) -> None:
+        group, amax = task.job.scale_group, 0.0
+        try:
+            amax = measure(task)
+        finally:  # a failed survey ends the run, but must not leave others waiting
+            with self._changed:
+                self._largest[group] = max(self._largest[group], amax)
+                self._pending[group] -= 1
+                self._changed.notify_all()
+
+    def wait(self, group: str | None) -> float | None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._pending[group])
+            return self._largest[group] if group else None
+
+
+class _Run:
+    """What the workers of one execution share."""
+
+    def __init__(self, locate: Callable[[str], Path], total_bytes: int, progress: Progress | None) -> None:
+        self.maxima = _Maxima()
+        self.errors: dict[str, WeightError] = defaultdict(WeightError)
+        self._locate = locate
+        self._progress = progress
+        self._total_bytes = total_bytes
+        self._done_bytes = 0
+        self._lock = threading.Lock()
+
+    def copier(self) -> Callable[[Task], None]:
+        copier = Copier(self._locate)
+
+        def work(task: Task) -> None:
+            copier.copy(task)
+            self._finish(task)
+
+        return work
+
+    def encoder(self, device: Device) -> Callable[[Task], None]:
+        import torch
+
+        from quantkit.engine.encoder import Encoder
+
+        encoder = Encoder(device.name, self._locate)
+
+        def work(task: Task) -> None:
+            try:
+                if task.step == Step.SURVEY:
+                    self.maxima.survey(task, encoder.survey)
+                else:
+                    statistics = Statistics(amax=self.maxima.wait(task.job.scale_group))
+                    self._finish(task, *encoder.encode(task, statistics))
+            except torch.OutOfMemoryError:
+                raise DeviceError(f"{device.name} is out of memory. Lower --max-memory, or use --device cpu.") from None
+
+        return work
+
+    def _finish(self, task: Task, squared_error: float = 0.0, squared_values: float = 0.0) -> None:
+        with self._lock:
+            if task.step == Step.ENCODE:
+                error = self.errors[task.job.source.name]
+                error.squared_error += squared_error
+                error.squared_values += squared_values
+            self._done_bytes += task.progress_bytes
+            if self._progress:
+                self._progress(self._done_bytes, self._total_bytes)

@@ -1,0 +1,33 @@
+"""What an execution tells its caller, while it runs and when it ends."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from math import sqrt
+
+from quantkit.engine.devices import Device
+
+Progress = Callable[[int, int], None]
+"""Called with the source bytes done and their total, from worker threads, one call at a time."""
+
+
+@dataclass
+class WeightError:
+    squared_error: float = 0.0
+    squared_values: float = 0.0
+
+
+def relative_error(errors: Iterable[WeightError]) -> float:
+    """‖written − source‖ / ‖source‖ over these weights."""
+    squared_error = squared_values = 0.0
+    for error in errors:
+        squared_error += error.squared_error
+        squared_values += error.squared_values
+    return sqrt(squared_error / squared_values) if squared_values else 0.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    device: Device
+    errors: dict[str, WeightError]
+    """Of each weight that was encoded rather than copied."""
+    warnings: list[str]

@@ -1,0 +1,141 @@
+"""From a layout's transfers to tasks, each a band of rows of one matrix."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
+from math import lcm, prod
+from typing import NamedTuple
+
+from quantkit.checkpoint import Weight
+from quantkit.encodings.dense import VALUES, dense_weight
+from quantkit.layout import Transfer
+from quantkit.stored import StoredTensor
+
+_FILES_AT_ONCE = 4  # writes to one file take turns in the kernel
+_WIDEST_ROW = 1 << 16
+
+
+class Step(Enum):
+    COPY = auto()
+    """Move bytes. Needs no device."""
+    WIDEN = auto()
+    """Store the same numbers in a wider type."""
+    SURVEY = auto()
+    """Find a band's largest magnitude, for a scale that spans bands."""
+    ENCODE = auto()
+
+
+class Job(NamedTuple):
+    """A transfer between two matrices."""
+
+    step: Step
+    source: Weight
+    target: Weight
+    scale_group: str | None = None
+    """Set when the target's encoding needs the group's largest magnitude."""
+
+    @property
+    def alignment(self) -> int:
+        shape = self.source.matrix_shape
+        return lcm(self.source.encoding.row_alignment(shape), self.target.encoding.row_alignment(shape))
+
+    @property
+    def smallest_band(self) -> int:
+        """Elements in the fewest rows that can be worked on alone."""
+        return min(self.alignment, self.source.shape[0]) * self.source.shape[1]
+
+    @property
+    def strided(self) -> bool:
+        return any(part.strides for weight in (self.source, self.target) for part in weight.parts.values())
+
+
+class Task(NamedTuple):
+    step: Step
+    job: Job
+    start: int
+    stop: int
+
+    @property
+    def source(self) -> Weight:
+        return self.job.source.rows(self.start, self.stop)
+
+    @property
+    def target(self) -> Weight:
+        return self.job.target.rows(self.start, self.stop)
+
+    @property
+    def progress_bytes(self) -> int:
+        """The band's share of the source's bytes. Over a job's tasks they add up exactly."""
+        total, rows = self.job.source.nbytes, self.job.source.shape[0]
+        return 0 if self.step == Step.SURVEY else total * self.stop // rows - total * self.start // rows
+
+
+def plan_jobs(transfers: Iterable[Transfer]) -> list[Job]:
+    return [job for transfer in transfers if transfer.source.parameters for job in _jobs(*transfer)]
+
+
+def _jobs(source: Weight, target: Weight, scale_group: str | None) -> Iterator[Job]:
+    if not (source.encoding.quantized or target.encoding.quantized):
+        yield _dense_job(source.name, source.parts[VALUES], target.parts[VALUES], Step.ENCODE)
+    elif len(source.shape) > 2:
+        for index in range(source.shape[0]):
+            yield from _jobs(source.at(index), target.at(index), scale_group)
+    elif parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape):
+        for key, part in parts.items():
+            yield _dense_job(source.name, part, target.parts[key], Step.WIDEN)
+    else:
+        yield Job(Step.ENCODE, source, target, (scale_group or target.name) if target.encoding.needs_amax else None)
+
+
+def _dense_job(name: str, source: StoredTensor, target: StoredTensor, cast: Step) -> Job:
+    """Plain tensors have no row structure to respect, so they are viewed as whichever matrix suits."""
+    step = Step.COPY if source.dtype == target.dtype else cast
+    if not (source.strides or target.strides):
+        count = prod(source.shape)
+        columns = 1
+        for size in reversed(source.shape if step != Step.COPY else ()):
+            if columns * size > _WIDEST_ROW:
+                break
+            columns *= size
+        source, target = (tensor.reshaped((count // columns, columns)) for tensor in (source, target))
+    return Job(step, dense_weight(name, source), dense_weight(name, target))
+
+
+def cut_tasks(jobs: Sequence[Job], band_elements: int, strided_band_elements: int) -> Iterator[Task]:
+    """Tasks in the order to start them. All surveys of a scale group come just before its first encoding."""
+    unsurveyed: dict[str | None, list[Job]] = defaultdict(list)
+    for job in jobs:
+        if job.scale_group:
+            unsurveyed[job.scale_group].append(job)
+
+    def bands(job: Job, step: Step) -> Iterator[Task]:
+        rows, columns = job.source.matrix_shape
+        elements = strided_band_elements if job.strided else band_elements
+        height = max(1, elements // columns // job.alignment) * job.alignment
+        return (Task(step, job, start, min(start + height, rows)) for start in range(0, rows, height))
+
+    for task in _alternate([task for job in lane for task in bands(job, job.step)] for lane in _by_file(jobs)):
+        for job in unsurveyed.pop(task.job.scale_group, ()):
+            yield from bands(job, Step.SURVEY)
+        yield task
+
+
+def _by_file(jobs: Iterable[Job]) -> Iterable[list[Job]]:
+    lanes = defaultdict(list)
+    for job in jobs:
+        lanes[max(job.target.parts.values(), key=lambda part: part.nbytes).path].append(job)
+    return lanes.values()
+
+
+def _alternate(lanes: Iterator[list[Task]]) -> Iterator[Task]:
+    """One task from each of a few lanes in turn."""
+    active: deque[deque[Task]] = deque()
+    while True:
+        while len(active) < _FILES_AT_ONCE and (lane := next(lanes, None)):
+            active.append(deque(lane))
+        if not active:
+            return
+        tasks = active.popleft()
+        yield tasks.popleft()
+        if tasks:
+            active.append(tasks)

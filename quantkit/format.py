@@ -1,0 +1,57 @@
+"""How a checkpoint stores its numbers: the class that every format, built in or not, derives from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pydantic import ConfigDict
+
+from quantkit.checkpoint import Checkpoint
+from quantkit.errors import UsageError
+from quantkit.jsonfiles import Model
+from quantkit.layout import Layout
+from quantkit.source import Source
+
+
+class Options(Model):
+    """A format's `-o KEY=VALUE` options. Subclass it and describe each field."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked a format to write."""
+
+    variant: str
+    options: Options
+    """An instance of the format's `options` class."""
+    skip: tuple[str, ...]
+    max_shard_bytes: int
+
+
+class Format(ABC):
+    """Formats work on headers and JSON. They never move tensor data, and importing one is cheap."""
+
+    name: str
+    summary: str
+    variants: tuple[str, ...] = ("",)
+    """What may follow the colon in `--to`. The first is the default; "" is the bare name."""
+    options: ClassVar[type[Options]] = Options
+    writable: ClassVar[bool] = True
+
+    def spell(self, variant: str) -> str:
+        return f"{self.name}:{variant}" if variant else self.name
+
+    @abstractmethod
+    def detect(self, source: Source) -> bool:
+        """Whether the source is in this format. A damaged source of this format counts: `open` explains."""
+
+    @abstractmethod
+    def open(self, source: Source) -> Checkpoint: ...
+
+    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
+        """Decide every byte of the output, or refuse."""
+        raise UsageError(f"{self.name} can be read but not written.")

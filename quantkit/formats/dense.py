@@ -1,0 +1,103 @@
+"""bf16, fp16 and fp32. From a quantized source, this folds the scales into the weights."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from quantkit.architectures.config import find_quantization_config, model_type, with_compute_dtype
+from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS, STACKED_ONLY, split_stack
+from quantkit.architectures.fusion import expert_layer
+from quantkit.architectures.roles import Role, role_of
+from quantkit.checkpoint import Checkpoint, Omission, Weight
+from quantkit.dtypes import DTYPES, FLOATS
+from quantkit.encodings.dense import VALUES, Dense
+from quantkit.errors import CheckpointError
+from quantkit.format import Format, Request
+from quantkit.formats.hf.patterns import match_skips
+from quantkit.formats.hf.quantized import stored_dtype, unused_input_scales
+from quantkit.formats.hf.reader import Declared, main_dtype, read_checkpoint
+from quantkit.formats.hf.writer import FolderWriter
+from quantkit.hookspecs import hookimpl
+from quantkit.layout import Layout, Transfer
+from quantkit.source import Source
+
+
+class DenseFormat(Format):
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self.name = Dense(dtype).label
+        self.summary = f"Unquantized {self.name}. Folds a quantized source's scales into its weights."
+
+    def detect(self, source: Source) -> bool:
+        return not find_quantization_config(source) and main_dtype(source.shards.tensors.values()) == self.dtype
+
+    def open(self, source: Source) -> Checkpoint:
+        return read_checkpoint(source, Declared(self.name))
+
+    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
+        writer = FolderWriter()
+        weights = dict(checkpoint.weights)
+        skipped = match_skips(request.skip, weights.values())
+        if model_type(checkpoint.config).startswith(STACKED_ONLY):
+            self._stack_experts(weights, writer)
+        model_dtype = stored_dtype(checkpoint)
+        for weight in weights.values():
+            writer.add_dense(weight, _dtype_for(weight, self.dtype, model_dtype, weight.name in skipped))
+
+        config = with_compute_dtype(checkpoint.config, self.dtype)
+        files, transfers = writer.finish(checkpoint, config, request.max_shard_bytes)
+        reason = "an unquantized model has no place for it"
+        dropped = [
+            *unused_input_scales(checkpoint, reason),
+            *(Omission(n, reason) for n in checkpoint.kv_scales),
+        ]
+        return Layout(files, transfers, dropped=dropped)
+
+    def _stack_experts(self, weights: dict[str, Weight], writer: FolderWriter) -> None:
+        """Move per-expert matrices out of `weights`, into the transposed stacks that the model class loads."""
+        layers: dict[str, dict[str, Weight]] = {}
+        for name, weight in list(weights.items()):
+            if (layer := expert_layer(name)) and len(weight.shape) == 2 and name.endswith("_proj.weight"):
+                layers.setdefault(layer, {})[name] = weights.pop(name)
+        for layer, matrices in layers.items():
+            count = len(matrices) // len(PROJECTIONS)
+            hidden, inner = next((each.shape for each in matrices.values() if DOWN in each.name), (0, 0))
+            expected = {
+                f"{layer}.{expert}.{leaf}.weight": (hidden, inner) if leaf == DOWN else (inner, hidden)
+                for expert in range(count)
+                for leaf in PROJECTIONS
+            }
+            if expected != {name: matrix.shape for name, matrix in matrices.items()}:
+                raise CheckpointError(f"{layer} lacks some experts, or they differ in shape. Fetch the model again.")
+            for leaf, shape in ((GATE_UP, (count, hidden, 2 * inner)), (DOWN, (count, inner, hidden))):
+                writer.add_assembled(f"{layer}.{leaf}", shape, self.dtype, partial(_fill_stack, matrices))
+
+
+def _dtype_for(weight: Weight, dtype: str, model_dtype: str, skipped: bool = False) -> str:
+    if weight.encoding.quantized:
+        return dtype
+    stored = weight.parts[VALUES].dtype
+    if skipped or stored not in FLOATS or not weight.shape:  # scalars are masks and bounds, often infinite
+        return stored
+    # In a 16-bit model, a small float32 tensor is float32 on purpose.
+    role = role_of(weight)
+    small = len(weight.shape) == 1 or role == Role.ROUTER
+    return stored if stored == "F32" and (role == Role.STATE or (small and model_dtype != "F32")) else dtype
+
+
+def folded_bytes(checkpoint: Checkpoint) -> int:
+    """The size of the weights under `--to bf16`."""
+    model_dtype = stored_dtype(checkpoint)
+    return sum(
+        weight.parameters * DTYPES[_dtype_for(weight, "BF16", model_dtype)].itemsize
+        for weight in checkpoint.weights.values()
+    )
+
+
+def _fill_stack(matrices: dict[str, Weight], stack: Weight) -> Iterator[Transfer]:
+    for view in split_stack(stack, transposed=True):
+        yield Transfer(matrices[view.name], view)
+
+
+@hookimpl
+def quantkit_formats() -> list[Format]:
+    return [DenseFormat(dtype) for dtype in FLOATS]

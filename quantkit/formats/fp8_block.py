@@ -1,0 +1,124 @@
+"""`quant_method: fp8`: blocks with `weight_scale_inv`, optionally UE8M0, and the older per-tensor form."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from quantkit.architectures.config import find_quantization_config
+from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
+from quantkit.containers.safetensors import TensorSpec
+from quantkit.encoding import Encoding
+from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
+from quantkit.format import Format, Request
+from quantkit.formats.hf import kv_cache, skip_list
+from quantkit.formats.hf.quantized import lay_out_quantized
+from quantkit.formats.hf.reader import Declared, read_checkpoint
+from quantkit.formats.hf.scaled_scheme import BlockOptions, ScaledScheme, choose_block
+from quantkit.formats.hf.selection import Selection
+from quantkit.hookspecs import hookimpl
+from quantkit.jsonfiles import Config, parse_config
+from quantkit.kernels import CHANNEL, TENSOR, Block
+from quantkit.layout import Layout
+from quantkit.names import some_of
+from quantkit.source import Source
+from quantkit.stored import StoredTensor
+
+UE8M0 = "ue8m0"
+
+
+class Fp8Config(Config):
+    quant_method: str = "fp8"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+    scale_fmt: Literal["float", "ue8m0"] | None = None
+
+
+def _read_config(source: Source) -> Fp8Config | None:
+    config = find_quantization_config(source) or {}
+    if str(config.get("quant_method")).lower() != "fp8":
+        return None
+    return parse_config(Fp8Config, config, f"The quantization config of {source.path}")
+
+
+class Fp8Block(Format):
+    name = "fp8-block"
+    summary = "FP8 with a scale per block, as DeepSeek ships it. ue8m0 makes the scales powers of two."
+    variants = ("", UE8M0)
+    options = BlockOptions
+
+    def detect(self, source: Source) -> bool:
+        config = _read_config(source)
+        return config is not None and config.weight_block_size is not None
+
+    def open(self, source: Source) -> Checkpoint:
+        config = _read_config(source)
+        assert config and config.weight_block_size
+        block = Block(*config.weight_block_size)
+        ue8m0 = config.scale_fmt == UE8M0
+        activations = Activations(FP8, "group", group_size=block.columns, power_of_two=ue8m0)
+        return read_checkpoint(source, Declared(self.spell(UE8M0 if ue8m0 else ""), {FP8: [block]}, activations))
+
+    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
+        block = choose_block(checkpoint, request.options)
+        return lay_out_quantized(_BlockScheme(checkpoint, block, request.variant == UE8M0), request)
+
+
+class Fp8Tensor(Format):
+    name = "fp8-tensor"
+    summary = "quant_method fp8 with one scale per tensor. Engines and transformers name that scale differently."
+    writable = False
+
+    def detect(self, source: Source) -> bool:
+        config = _read_config(source)
+        return config is not None and config.weight_block_size is None
+
+    def open(self, source: Source) -> Checkpoint:
+        config = _read_config(source)
+        assert config
+        activations = Activations(FP8, "tensor", dynamic=config.activation_scheme == "dynamic")
+        return read_checkpoint(source, Declared(self.name, {FP8: [TENSOR, CHANNEL]}, activations))
+
+
+class _BlockScheme(ScaledScheme):
+    def __init__(self, checkpoint: Checkpoint, block: Block, ue8m0: bool) -> None:
+        super().__init__(checkpoint, FP8, block)
+        self.ue8m0 = ue8m0
+
+    def encoding(self, source: Weight) -> Encoding:
+        return Scaled(FP8, self.block, "F32", self.ue8m0)
+
+    def tensors(self, source: Weight, encoding: Encoding) -> dict[str, TensorSpec]:
+        grid = self.block.grid(source.matrix_shape)
+        return {
+            CODES: TensorSpec(f"{source.module}.weight", FP8, source.shape),
+            SCALES: TensorSpec(f"{source.module}.weight_scale_inv", "F32", grid),
+        }
+
+    def kv_scales(self) -> dict[str, StoredTensor]:
+        return {} if kv_cache.per_head(self.checkpoint.kv_scales) else self.checkpoint.kv_scales
+
+    def quantization_config(self, selection: Selection) -> Json:
+        config = Fp8Config.model_validate({"weight_block_size": self.block, "scale_fmt": UE8M0 if self.ue8m0 else None})
+        names = skip_list.exact_names(selection)  # the engines prefer one key, transformers the other
+        return {
+            **config.model_dump(exclude_none=True),
+            "modules_to_not_convert": names,
+            "ignored_layers": names,
+        }
+
+    def warnings(self, selection: Selection) -> Iterable[str]:
+        yield from super().warnings(selection)
+        size = self.block.columns or 1
+        misread = [each.module for each in self.ragged(selection) if any(n > size and n % size for n in each.shape)]
+        if misread:
+            yield (
+                f"The last block is short in {some_of(misread)}. vLLM and SGLang expect that, but "
+                "transformers misreads it when it dequantizes; --skip those modules to load it there."
+            )
+
+
+@hookimpl
+def quantkit_formats() -> list[Format]:
+    return [Fp8Block(), Fp8Tensor()]

@@ -1,0 +1,1 @@
+"""What the formats stored as Hugging Face folders share: reading, module selection and writing."""

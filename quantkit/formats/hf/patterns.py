@@ -1,0 +1,39 @@
+"""`--skip` patterns."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+from quantkit.checkpoint import Weight
+from quantkit.errors import CheckpointError, UsageError
+
+
+def match_skips(patterns: Iterable[str], weights: Collection[Weight]) -> set[str]:
+    """The names of the weights that the patterns select. A pattern that selects none is an error.
+
+    A name or glob matches a run of whole dotted components. A `re:` pattern matches anywhere in the
+    module's or the tensor's name.
+    """
+    skipped: set[str] = set()
+    for pattern in patterns:
+        search = _compile(pattern).search
+        matched = {weight.name for weight in weights if search(weight.module) or search(weight.name)}
+        if not matched and not search("lm_head"):  # a tied head is a module with no tensor
+            known = {part for weight in weights for part in (weight.module, *weight.module.split("."))}
+            guess = "".join(f" Did you mean {name}?" for name in get_close_matches(pattern, known, 1))
+            raise CheckpointError(
+                f"--skip {pattern!r} matches no module.{guess} `quantkit inspect --tensors` lists them."
+            )
+        skipped |= matched
+    return skipped
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    if not pattern.startswith("re:"):
+        glob = fnmatch.translate(pattern).removesuffix(r"\Z").removesuffix(r"\z")
+        return re.compile(rf"(?:^|\.){glob}(?:\.|$)")
+    try:
+        return re.compile(pattern.removeprefix("re:"))
+    except re.error as error:
+        raise UsageError(f"--skip {pattern!r} is not a valid regular expression: {error}.") from None

@@ -1,0 +1,107 @@
+"""Laying out a quantized Hugging Face folder. A format supplies only its `Scheme`."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+
+from quantkit.architectures.config import compute_dtype
+from quantkit.architectures.fusion import FusedGroup
+from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
+from quantkit.containers.safetensors import TensorSpec
+from quantkit.encoding import Encoding
+from quantkit.encodings.dense import VALUES, dense_weight
+from quantkit.format import Request
+from quantkit.formats.hf.reader import main_dtype
+from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
+from quantkit.formats.hf.writer import FolderWriter
+from quantkit.layout import Layout
+from quantkit.names import some_of
+from quantkit.stored import StoredTensor
+
+
+class Scheme(ABC):
+    """One way to quantize one checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.model_dtype = compute_dtype(checkpoint.config) or stored_dtype(checkpoint)
+
+    @abstractmethod
+    def encoding(self, source: Weight) -> Encoding: ...
+
+    @abstractmethod
+    def tensors(self, source: Weight, encoding: Encoding) -> dict[str, TensorSpec]:
+        """How each of the encoding's parts is stored."""
+
+    @abstractmethod
+    def obstacle(self, source: Weight, group: FusedGroup | None) -> str | None:
+        """Why engines could not load this projection quantized, if there is a reason."""
+
+    @abstractmethod
+    def quantization_config(self, selection: Selection) -> Json: ...
+
+    def kv_scales(self) -> dict[str, StoredTensor]:
+        """Those of the checkpoint's KV-cache scales that the format can hold."""
+        return self.checkpoint.kv_scales
+
+    def chosen_options(self) -> dict[str, object]:
+        return {}
+
+    def notes(self, selection: Selection) -> Iterable[str]:
+        return ()
+
+    def warnings(self, selection: Selection) -> Iterable[str]:
+        return ()
+
+
+def stored_dtype(checkpoint: Checkpoint) -> str:
+    """The dtype of most unquantized numbers."""
+    dense = (weight for weight in checkpoint.weights.values() if not weight.encoding.quantized)
+    return main_dtype(part for weight in dense for part in weight.parts.values()) or "BF16"
+
+
+def unused_input_scales(checkpoint: Checkpoint, reason: str) -> list[Omission]:
+    return [Omission(f"{module}.input_scale", reason) for module in checkpoint.input_scales]
+
+
+def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
+    checkpoint = scheme.checkpoint
+    selection = select(checkpoint, request.skip, scheme.obstacle)
+    scale_groups = {module: group.names[0] for group in selection.groups for module in group.modules}
+
+    writer = FolderWriter()
+    for weight in selection.quantized:
+        encoding = scheme.encoding(weight)
+        writer.add_encoded(weight, encoding, scheme.tensors(weight, encoding), scale_groups.get(weight.module))
+    for weight in selection.others:
+        writer.add_dense(weight, scheme.model_dtype if weight.encoding.quantized else weight.parts[VALUES].dtype)
+    kv_scales = scheme.kv_scales()
+    for name, scale in kv_scales.items():
+        writer.add_dense(dense_weight(name, scale), scale.dtype)
+
+    config = {**checkpoint.config, "quantization_config": scheme.quantization_config(selection)}
+    files, transfers = writer.finish(checkpoint, config, request.max_shard_bytes)
+    unheld = [name for name in checkpoint.kv_scales if name not in kv_scales]
+    return Layout(
+        files,
+        transfers,
+        options=scheme.chosen_options(),
+        kept=[Omission(*item) for item in selection.reasons.items()],
+        dropped=[
+            *unused_input_scales(checkpoint, "the output's activation scales are dynamic"),
+            *(Omission(name, "this format has no KV-cache scales of its shape") for name in unheld),
+        ],
+        notes=list(scheme.notes(selection)),
+        warnings=[*_surprises(selection, scheme.model_dtype), *scheme.warnings(selection)],
+    )
+
+
+def _surprises(selection: Selection, model_dtype: str) -> Iterable[str]:
+    by_reason = defaultdict(list)
+    for module, reason in selection.reasons.items():
+        if reason not in EXPECTED_REASONS:
+            by_reason[reason].append(module)
+    for reason, modules in by_reason.items():
+        yield f"Left unquantized: {some_of(modules)}: {reason}."
+    if folded := [weight.module for weight in selection.others if weight.encoding.quantized]:
+        yield f"Quantized in the source but written as {model_dtype.lower()}: {some_of(folded)}."

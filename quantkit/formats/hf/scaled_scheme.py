@@ -1,0 +1,110 @@
+"""The engines' shape rules for FP8 and INT8, which are the same under either config dialect."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from quantkit.architectures.config import integer, model_type, text_config
+from quantkit.architectures.experts import STACKED_ONLY
+from quantkit.architectures.fusion import MLA_PAIR, FusedGroup, expert_layer
+from quantkit.architectures.parallel import tensor_parallel_sizes
+from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.encodings.scaled import Scaled
+from quantkit.format import Options
+from quantkit.formats.hf.quantized import Scheme
+from quantkit.formats.hf.selection import Selection
+from quantkit.kernels import TENSOR, Block
+from quantkit.names import some_of
+
+_BLOCK_SIZES = (128, 64, 32)
+_ALIGNMENT = 16  # of both sides, for the engines' channel and tensor kernels
+
+
+def _known_size(size: int) -> int:
+    if size not in _BLOCK_SIZES:
+        raise ValueError("should be 128, 64 or 32")
+    return size
+
+
+class BlockOptions(Options):
+    block: Annotated[int, AfterValidator(_known_size)] | None = Field(
+        default=None,
+        description="Side of a block: 128, 64 or 32. By default the source's, or else the largest that "
+        "divides the hidden size.",
+    )
+
+
+def choose_block(checkpoint: Checkpoint, options: Options) -> Block:
+    assert isinstance(options, BlockOptions)
+    if options.block:
+        return Block(options.block, options.block)
+    # The source's own blocks carry its codes over, or at least round them against their own maxima.
+    stored = Counter(each.encoding.block for each in checkpoint.weights.values() if isinstance(each.encoding, Scaled))
+    squares = [Block(size, size) for size in _BLOCK_SIZES]
+    if (inherited := max(squares, key=stored.__getitem__)) in stored:
+        return inherited
+    hidden = integer(checkpoint.config, "hidden_size", "d_model", "n_embd", "dim") or _BLOCK_SIZES[0]
+    return next((Block(size, size) for size in _BLOCK_SIZES if hidden % size == 0), squares[0])
+
+
+class ScaledScheme(Scheme):
+    def __init__(self, checkpoint: Checkpoint, codes: str, block: Block) -> None:
+        super().__init__(checkpoint)
+        self.codes = codes
+        self.block = block
+        self._llama4 = model_type(checkpoint.config).startswith("llama4")
+
+    def has_same_blocks(self, source: Weight) -> bool:
+        encoding = source.encoding
+        return isinstance(encoding, Scaled) and (encoding.codes, encoding.block) == (self.codes, self.block)
+
+    def obstacle(self, source: Weight, group: FusedGroup | None) -> str | None:
+        leaf = source.module.rpartition(".")[2]
+        size = self.block.columns
+        if size and self._llama4 and leaf in ("q_proj", "k_proj"):
+            return "vLLM permutes its rows, which block scales cannot follow"
+        if not size and source.module.endswith("indexer.wk"):
+            return "SGLang loads it only in blocks"
+        if self.block == TENSOR and group and leaf in MLA_PAIR:
+            return "SGLang fuses the MLA pair and would apply one scale to both"
+        if self.has_same_blocks(source):
+            return None  # its shape is no more of an obstacle than it was in the source
+        rows, columns = source.shape
+        multiple = size or _ALIGNMENT
+        short_last_block = size and leaf == "kv_a_proj_with_mqa"  # as DeepSeek ships it
+        if columns % multiple or (rows % multiple and not short_last_block):
+            return f"{rows}x{columns} is not a multiple of {multiple}"
+        return None
+
+    def ragged(self, selection: Selection) -> list[Weight]:
+        """The quantized weights with a short last block."""
+        size = self.block.columns or 1
+        return [weight for weight in selection.quantized if weight.shape[0] % size or weight.shape[1] % size]
+
+    def chosen_options(self) -> dict[str, object]:
+        return {"block": self.block.columns} if self.block.columns else {}
+
+    def notes(self, selection: Selection) -> Iterable[str]:
+        if size := self.block.columns:
+            sizes = tensor_parallel_sizes(selection.quantized, self.checkpoint.config, size)
+            yield f"The blocks divide at tensor-parallel size {', '.join(map(str, sizes))}."
+
+    def warnings(self, selection: Selection) -> Iterable[str]:
+        size = self.block.columns
+        if size and size != _BLOCK_SIZES[0]:
+            hidden = text_config(self.checkpoint.config).get("hidden_size")
+            why = f", as 128 does not divide the hidden size {hidden}" if type(hidden) is int and hidden % 128 else ""
+            yield f"Blocks are {size}x{size}{why}. vLLM and SGLang have slower kernels for them."
+        if size and (short := [each.module for each in self.ragged(selection) if each.shape[1] % size]):
+            yield f"Engines refuse input sizes that the blocks do not divide, as the source has: {some_of(short)}."
+        if self.quantizes_experts(selection) and model_type(self.checkpoint.config).startswith(STACKED_ONLY):
+            yield (
+                "Experts are written one by one, for vLLM and SGLang. transformers expects this model's "
+                "experts stacked and may leave them uninitialized."
+            )
+
+    @staticmethod
+    def quantizes_experts(selection: Selection) -> bool:
+        return any(expert_layer(weight.module) for weight in selection.quantized)

@@ -1,0 +1,134 @@
+"""Which weights a quantized output encodes, and why each other matrix stays as it is."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from quantkit.architectures.config import model_type
+from quantkit.architectures.experts import find_stacks
+from quantkit.architectures.fusion import FusedGroup, expert_layer, fused_groups
+from quantkit.architectures.roles import Role, is_matrix, role_of
+from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.dtypes import FLOATS
+from quantkit.errors import CheckpointError
+from quantkit.formats.hf.patterns import match_skips
+
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_SKIPPED = "matched by --skip"
+_UNQUANTIZED_IN_SOURCE = "the source leaves it unquantized"
+_BY_ROLE = {
+    Role.HEAD: "output head",
+    Role.EMBEDDING: "embedding",
+    Role.ROUTER: "router",
+    Role.TOWER: "vision or audio tower",
+    Role.AUXILIARY: "engines build it unquantized",
+}
+EXPECTED_REASONS = frozenset({_SKIPPED, _UNQUANTIZED_IN_SOURCE, *_BY_ROLE.values()})
+"""Reasons that are no news to the user. Any other deserves a warning."""
+
+Obstacle = Callable[[Weight, FusedGroup | None], str | None]
+"""Why a format cannot quantize a projection, if there is a reason."""
+
+
+class Selection(NamedTuple):
+    quantized: list[Weight]
+    """Matrices. Expert stacks are split."""
+    others: list[Weight]
+    """Every other weight. A stack that stays unquantized stays whole."""
+    reasons: dict[str, str]
+    """Why each matrix or stack among `others` is there, by module name."""
+    groups: list[FusedGroup]
+
+
+def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle) -> Selection:
+    if (kind := model_type(checkpoint.config)) in _CONV1D_MODELS:
+        raise CheckpointError(
+            f"{kind} stores its projections transposed (Conv1D), and engines would misread their scales. "
+            "Convert it to bf16, fp16 or fp32."
+        )
+    weights = dict(checkpoint.weights)
+    skipped = match_skips(skip, weights.values())
+    stacks = find_stacks(weights, kind)
+    for stack in stacks:
+        del weights[stack.gate_up.name], weights[stack.down.name]
+        experts = {expert.name: expert for expert in stack.split()}
+        weights.update(experts)
+        if skipped & {stack.gate_up.name, stack.down.name}:
+            skipped.update(experts)
+
+    matrices = {weight.module: weight for weight in weights.values() if is_matrix(weight)}
+    groups = fused_groups(matrices)
+    group_of = {module: group for group in groups for module in group.modules}
+    requantizing = any(weight.encoding.quantized for weight in matrices.values())
+    reasons = {}
+    for module, weight in matrices.items():
+        reason = _reason_to_keep(weight, skipped, requantizing) or obstacle(weight, group_of.get(module))
+        if reason:
+            reasons[module] = reason
+    _spread(reasons, matrices, groups)
+
+    quantized = [weight for module, weight in matrices.items() if module not in reasons]
+    if not quantized:
+        raise CheckpointError(_nothing_to_quantize(reasons))
+    for weight in quantized:
+        del weights[weight.name]
+    for stack in stacks:
+        if reason := reasons.get(f"{stack.layer}.0.down_proj"):
+            for expert in stack.split():
+                del weights[expert.name], reasons[expert.module]
+            for whole in (stack.gate_up, stack.down):
+                weights[whole.name], reasons[whole.module] = whole, reason
+    return Selection(quantized, list(weights.values()), reasons, groups)
+
+
+def _reason_to_keep(weight: Weight, skipped: set[str], requantizing: bool) -> str | None:
+    role = role_of(weight)
+    if role in _BY_ROLE:
+        return _BY_ROLE[role]
+    if weight.name in skipped:
+        return _SKIPPED
+    if len(weight.shape) == 3:
+        return "engines load this model's experts only as stacks"
+    if weight.encoding.quantized:
+        return None  # whatever its name, the source shows that it is a linear layer
+    if requantizing:
+        return _UNQUANTIZED_IN_SOURCE
+    if role not in (Role.PROJECTION, Role.EXPERT):
+        return "not known to be a linear layer"
+    if not weight.parameters or any(part.dtype not in FLOATS for part in weight.parts.values()):
+        return "not a matrix of bf16, fp16 or fp32"
+    return None
+
+
+def _spread(reasons: dict[str, str], modules: Iterable[str], groups: list[FusedGroup]) -> None:
+    """Keep every module that an engine cannot tell apart from a kept one."""
+    layers: dict[str | None, list[str]] = defaultdict(list)
+    for module in modules:
+        layers[expert_layer(module)].append(module)
+    units = [(members, "its layer's experts share one scheme") for layer, members in layers.items() if layer]
+    units += [(list(group.modules), "fused with a module that stays unquantized") for group in groups]
+
+    count = 0
+    while count < len(reasons):
+        count = len(reasons)
+        for members, reason in units:
+            if any(module in reasons for module in members):
+                for module in members:
+                    reasons.setdefault(module, reason)
+        # SGLang reads a skip entry, less a leading `model.`, as a dotted suffix: it reaches into `mtp.`.
+        entries = {module.removeprefix("model.") for module in reasons}
+        for module in modules:
+            tail = module
+            while module not in reasons and tail:
+                if tail in entries:
+                    reasons[module] = "engines would match it with another module's skip entry"
+                tail = tail.partition(".")[2]
+
+
+def _nothing_to_quantize(reasons: dict[str, str]) -> str:
+    counts = Counter(reason for reason in reasons.values() if reason not in _BY_ROLE.values())
+    if not counts:
+        return "Nothing would be quantized: the source holds no linear layers. Is it a language model?"
+    example = {reason: module for module, reason in reversed(reasons.items())}
+    causes = "; ".join(f"{reason} ({n}, such as {example[reason]})" for reason, n in counts.most_common(3))
+    return f"Nothing would be quantized: {causes}. Try another block size or format, or skip less."

@@ -1,0 +1,33 @@
+"""The list of unquantized modules, spelled so that vLLM, SGLang and transformers read it alike."""
+
+import re
+
+from quantkit.architectures.experts import PROJECTIONS
+from quantkit.architectures.fusion import expert_layer
+from quantkit.architectures.roles import tower_of
+from quantkit.formats.hf.selection import Selection
+
+_TEXT_MODEL = re.compile(r"^(language_model\.model|model)\.(?=layers\.)")
+
+
+def exact_names(selection: Selection) -> list[str]:
+    """Full names only: under `quant_method: fp8`, vLLM knows no patterns. One that names nothing is harmless."""
+    # A list replaces transformers' default, so the head is named even when it is tied and has no tensor.
+    names = {"lm_head", *selection.reasons}
+    for group in selection.groups:
+        if group.modules[0] in selection.reasons and not expert_layer(group.modules[0]):
+            names.update(group.names)  # not every model tells the engine which shards it fuses
+    for layer in filter(None, map(expert_layer, selection.reasons)):
+        # transformers asks about the layer. Engines probe expert 0, under these names even if it has others.
+        names.update([layer, *(f"{layer}.0.{projection}" for projection in PROJECTIONS)])
+    return sorted(names)
+
+
+def with_in_memory_names(names: list[str]) -> list[str]:
+    """Add what transformers calls a multimodal model's modules: it renames `fp8` entries, but no others."""
+    towers = sorted({tower for name in names if (tower := tower_of(name))})
+    if not towers:
+        return names
+    renamed = {_TEXT_MODEL.sub("model.language_model.", name) for name in names}
+    renamed |= {f"model.{name}" for name in names if name == tower_of(name)}
+    return [*sorted({*names, *renamed}), *(rf"re:.*{tower}\..*" for tower in towers)]

@@ -1,0 +1,71 @@
+"""Collects the tensors of an output folder, then places them in shards."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.containers.safetensors import TensorSpec
+from quantkit.containers.shards import lay_out_shards
+from quantkit.encoding import Encoding
+from quantkit.encodings.dense import VALUES, Dense
+from quantkit.errors import CheckpointError
+from quantkit.inventory import CONFIG
+from quantkit.jsonfiles import dump_json
+from quantkit.layout import OutputFile, Transfer
+from quantkit.names import natural
+from quantkit.stored import Shape, StoredTensor
+
+
+class _Entry(NamedTuple):
+    name: str
+    shape: Shape
+    encoding: Encoding
+    tensors: Mapping[str, TensorSpec]
+    fill: Callable[[Weight], Iterable[Transfer]]
+
+
+class FolderWriter:
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+
+    def add_encoded(
+        self, source: Weight, encoding: Encoding, tensors: Mapping[str, TensorSpec], scale_group: str | None
+    ) -> None:
+        """A matrix whose parts are stored as `tensors`, which may drop or add axes of length 1."""
+
+        def fill(target: Weight) -> list[Transfer]:
+            parts = encoding.parts(source.matrix_shape)
+            shaped = {key: tensor.reshaped(parts[key].shape) for key, tensor in target.parts.items()}
+            return [Transfer(source, target._replace(parts=shaped), scale_group)]
+
+        self._entries.append(_Entry(source.name, source.shape, encoding, tensors, fill))
+
+    def add_dense(self, source: Weight, dtype: str) -> None:
+        """A tensor of any rank, copied, cast or decoded."""
+        self.add_assembled(source.name, source.shape, dtype, lambda target: [Transfer(source, target)])
+
+    def add_assembled(self, name: str, shape: Shape, dtype: str, fill: Callable[[Weight], Iterable[Transfer]]) -> None:
+        """A dense tensor. Once it has its place, `fill` gives the transfers that cover it."""
+        self._entries.append(_Entry(name, shape, Dense(dtype), {VALUES: TensorSpec(name, dtype, shape)}, fill))
+
+    def finish(
+        self, checkpoint: Checkpoint, config: Json, max_shard_bytes: int
+    ) -> tuple[list[OutputFile], list[Transfer]]:
+        # By name, so that the bytes do not depend on how the source was sharded.
+        entries = sorted(self._entries, key=lambda entry: natural(entry.name))
+        files, places = lay_out_shards((list(entry.tensors.values()) for entry in entries), max_shard_bytes)
+        transfers: list[Transfer] = []
+        for entry in entries:
+            parts: dict[str, StoredTensor] = {key: places[spec.name] for key, spec in entry.tensors.items()}
+            transfers += entry.fill(Weight(entry.name, entry.shape, entry.encoding, parts))
+        files += [_side_file(name, content) for name, content in checkpoint.side_files.items()]
+        return [*files, _side_file(CONFIG, dump_json(config))], transfers
+
+
+def _side_file(name: str, content: Path | bytes) -> OutputFile:
+    if isinstance(content, bytes):
+        return OutputFile(name, len(content), content)
+    if not content.is_file():
+        raise CheckpointError(f"{content} is a broken link or not a regular file. Restore or remove it.")
+    return OutputFile(name, content.stat().st_size, content)

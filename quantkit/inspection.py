@@ -1,0 +1,85 @@
+"""`inspect` and `formats`: what a checkpoint holds and what is installed. Neither imports torch."""
+
+import os
+from collections import defaultdict
+
+from quantkit import registry
+from quantkit.architectures.config import model_type
+from quantkit.architectures.embeddings import ties_embeddings
+from quantkit.architectures.roles import Role, is_matrix, role_of
+from quantkit.architectures.stop_tokens import stop_token_ids
+from quantkit.checkpoint import Json, Weight
+from quantkit.encoding import Encoding
+from quantkit.formats.dense import folded_bytes
+from quantkit.names import natural
+from quantkit.reports import FormatReport, InspectReport, KindReport, OptionReport, TensorReport
+from quantkit.source import resolve
+from quantkit.summary import omitted, warn_of_dropped
+
+
+def inspect(src: str | os.PathLike[str], *, tensors: bool = False) -> InspectReport:
+    """Describe a folder, file or hub id from its headers and JSON files. `tensors` lists every weight too."""
+    checkpoint = registry.open_checkpoint(resolve(src))
+    weights = checkpoint.weights.values()
+    groups: dict[tuple[Role, Encoding], list[Weight]] = defaultdict(list)
+    for weight in weights:
+        groups[role_of(weight), weight.encoding].append(weight)
+    kinds = sorted((_kind(*key, members) for key, members in groups.items()), key=lambda kind: -kind.bytes)
+    parameters, nbytes = sum(kind.parameters for kind in kinds), sum(kind.bytes for kind in kinds)
+    plain = [weight for weight in weights if not weight.encoding.quantized]
+
+    return InspectReport(
+        format=checkpoint.format,
+        architecture=_architecture(checkpoint.config),
+        model_type=model_type(checkpoint.config) or None,
+        parameters=parameters,
+        bytes=nbytes,
+        bits_per_weight=8 * nbytes / parameters if parameters else 0.0,
+        bf16_bytes=folded_bytes(checkpoint),
+        tied_embeddings=ties_embeddings(checkpoint),
+        stop_token_ids=stop_token_ids(checkpoint),
+        kv_cache_scales=len(checkpoint.kv_scales),
+        kinds=kinds,
+        unquantized=sorted((w.module for w in plain if is_matrix(w)), key=natural) if len(plain) < len(weights) else [],
+        tensors=[_tensor(w) for w in sorted(weights, key=lambda w: natural(w.name))] if tensors else None,
+        dropped=omitted(checkpoint.dropped),
+        warnings=[*checkpoint.warnings, *warn_of_dropped(checkpoint.dropped, "Not counted:")],
+    )
+
+
+def _architecture(config: Json) -> str | None:
+    classes = config.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else model_type(config) or None
+
+
+def _kind(role: Role, encoding: Encoding, weights: list[Weight]) -> KindReport:
+    return KindReport(
+        kind=role.value,
+        encoding=encoding.label,
+        tensors=len(weights),
+        parameters=sum(weight.parameters for weight in weights),
+        bytes=sum(weight.nbytes for weight in weights),
+    )
+
+
+def _tensor(weight: Weight) -> TensorReport:
+    kind, encoding = role_of(weight).value, weight.encoding.label
+    return TensorReport(name=weight.name, kind=kind, encoding=encoding, shape=weight.shape, bytes=weight.nbytes)
+
+
+def formats() -> list[FormatReport]:
+    """Every installed format, with its variants, its options and the package that provides it."""
+    return [
+        FormatReport(
+            name=format.name,
+            summary=format.summary,
+            variants=[format.spell(variant) for variant in format.variants],
+            options=[
+                OptionReport(name=name, description=field.description or "")
+                for name, field in format.options.model_fields.items()
+            ],
+            writable=format.writable,
+            package=package,
+        )
+        for format, package in registry.installed_formats().values()
+    ]

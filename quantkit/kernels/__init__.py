@@ -1,0 +1,53 @@
+"""The arithmetic of the dense and scaled encodings, and the one place that chooses who does it.
+
+`torch_twins` defines every result and serves the CPU; `triton_launch` gives the same bytes on a GPU.
+Both are imported on first use, so that this package costs nothing to commands that read only headers.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+__all__ = ["CHANNEL", "TENSOR", "Block", "Operand", "amax", "backend_for", "decode", "transcode"]
+
+
+class Backend(Protocol):
+    NAME: str
+
+    def transcode(self, source: Operand, out: Operand, amax: float | None) -> Tensor: ...
+    def amax(self, source: Operand) -> Tensor: ...
+    def decode(self, source: Operand) -> Tensor: ...
+
+
+def backend_for(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        from quantkit.kernels import triton_launch
+
+        return triton_launch
+    from quantkit.kernels import torch_twins
+
+    return torch_twins
+
+
+def transcode(source: Operand, out: Operand, amax: float | None = None) -> Tensor:
+    """Encode, decode or requantize `source` into `out`. A per-tensor `out` takes its scale from `amax`.
+
+    Returns float32 [n, 2] partial sums of the squared error and of the squared source values.
+    """
+    return backend_for(source.values.device).transcode(source, out, amax)
+
+
+def amax(source: Operand) -> Tensor:
+    """The largest magnitude of each row."""
+    return backend_for(source.values.device).amax(source)
+
+
+def decode(source: Operand) -> Tensor:
+    """The values as float32: one float32 product of code and scale."""
+    return backend_for(source.values.device).decode(source)

@@ -1,0 +1,56 @@
+"""What the kernels take, and the constants that the torch and Triton versions share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Block(NamedTuple):
+    """The rows and columns that share one scale. None stands for all of them."""
+
+    rows: int | None
+    columns: int | None
+
+    def grid(self, shape: tuple[int, int]) -> tuple[int, int]:
+        """The shape of the scales of a matrix."""
+        rows, columns = shape
+        return -(-rows // self.rows) if self.rows else 1, -(-columns // self.columns) if self.columns else 1
+
+
+TENSOR = Block(None, None)
+CHANNEL = Block(1, None)
+
+FP8_MAX = 448.0
+INT8_MAX = 127.0
+
+
+class Operand(NamedTuple):
+    """A contiguous matrix: plain floats, or FP8 or INT8 codes with their contiguous grid of scales."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    block: Block = TENSOR
+    power_of_two: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    @property
+    def max_code(self) -> float:
+        return FP8_MAX if self.values.is_floating_point() else INT8_MAX
+
+    @property
+    def min_amax(self) -> float:
+        """The floor under a block's largest magnitude, which keeps scales and their reciprocals finite.
+
+        Engines requantize FP8 blocks at load with a floor of 1e-4, so smaller scales would lose bits there.
+        """
+        return 1e-4 if self.block.columns and self.values.is_floating_point() else 1e-12
+
+    def keeps_scales_of(self, source: Operand) -> bool:
+        """Whether a source block that already has a power-of-two scale keeps it, and so keeps its codes."""
+        return self.power_of_two and (source.block, source.values.dtype) == (self.block, self.values.dtype)

@@ -1,0 +1,112 @@
+"""Triton device functions that turn stored numbers into float32 and back.
+
+Tensors arrive under types that every GPU and the interpreter can address: FP8 codes and E8M0 scales as
+uint8, bfloat16 as int16. NATIVE selects the FP8 conversion instructions of sm_90 and later; the other
+branch gives the same bits with float16 and integer operations.
+"""
+
+import triton
+import triton.language as tl
+
+_EXPONENT = tl.constexpr(0x7F800000)
+_MANTISSA = tl.constexpr(0x007FFFFF)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to an integer, which lands in the low bits
+
+
+@triton.jit
+def as_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(stored: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Weights or codes as float32, exactly."""
+    if stored.dtype == tl.int16:
+        value = as_float(stored.to(tl.int32) << 16)
+    elif stored.dtype != tl.uint8:
+        value = stored.to(tl.float32)
+    elif NATIVE:
+        value = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        # A code's bits, moved into a float16, spell its value / 256.
+        code = stored.to(tl.int32)
+        half = ((code & 0x80) << 8) | ((code & 0x7F) << 7)
+        half = tl.where((code & 0x7F) == 0x7F, 0x7E00, half)  # NaN
+        value = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    return value
+
+
+@triton.jit
+def widen_scale(stored: tl.tensor) -> tl.tensor:
+    if stored.dtype == tl.uint8:
+        exponent = stored.to(tl.int32)
+        # The top mantissa bit alone makes byte 0 into 2^-127, and byte 255 into NaN.
+        scale = as_float((exponent << 23) | tl.where((exponent == 0) | (exponent == 255), 1 << 22, 0))
+    else:
+        scale = widen(stored, False)
+    return scale
+
+
+@triton.jit
+def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Float32 rounded to nearest, ties to even, as a dense type."""
+    if dtype == tl.int16:
+        bits = as_bits(value)
+        stored = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16)
+    else:
+        stored = value.to(dtype)
+    return stored
+
+
+@triton.jit
+def is_power_of_two(scale: tl.tensor) -> tl.tensor:
+    return (as_bits(scale) & _MANTISSA) == 0
+
+
+@triton.jit
+def choose_scale(
+    amax: tl.tensor,
+    dtype: tl.constexpr,
+    MAX_CODE: tl.constexpr,
+    MIN_AMAX: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The scale for `amax` as it is stored, the same as float32, and its reciprocal."""
+    one = tl.full(amax.shape, 1.0, tl.float32)
+    scale = tl.div_rn(tl.maximum(amax, MIN_AMAX), one * MAX_CODE)
+    if POWER_OF_TWO:
+        scale = as_float((as_bits(scale) + _MANTISSA) & _EXPONENT)
+    stored = (as_bits(scale) >> 23).to(tl.uint8) if dtype == tl.uint8 else narrow(scale, dtype)
+    if dtype == tl.float16:
+        rounded_down = (stored.to(tl.float32) < scale).to(tl.int16)
+        stored = (stored.to(tl.int16, bitcast=True) + rounded_down).to(tl.float16, bitcast=True)
+    scale = widen_scale(stored)
+    return stored, scale, tl.div_rn(one, scale)
+
+
+@triton.jit
+def round_to_codes(quotient: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The nearest codes, saturating and with ties to even, and their float32 values."""
+    if dtype == tl.int8:
+        shifted = tl.minimum(tl.maximum(quotient, -127.0), 127.0) + _ROUNDER
+        codes = as_bits(shifted).to(tl.int8)
+        value = shifted - _ROUNDER
+    elif NATIVE:
+        fp8 = quotient.to(tl.float8e4nv)
+        codes = fp8.to(tl.uint8, bitcast=True)
+        value = fp8.to(tl.float32)
+    else:
+        # Adding 2^20 times the binade (2^-6 for subnormals) leaves three mantissa bits.
+        magnitude = tl.minimum(tl.abs(quotient), 448.0)
+        rounder = as_float((as_bits(tl.maximum(magnitude, 0.015625)) & _EXPONENT) + (20 << 23))
+        magnitude = (magnitude + rounder) - rounder
+        half = (magnitude * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+        negative = as_bits(quotient) < 0
+        codes = ((half >> 7) | tl.where(negative, 0x80, 0)).to(tl.uint8)
+        value = tl.where(negative, -magnitude, magnitude)
+    return codes, value

@@ -1,0 +1,28 @@
+"""Many tensor names in few words."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_NUMBER = re.compile(r"\d+")
+
+
+def natural(name: str) -> str:
+    """A sort key that puts layer 2 before layer 10."""
+    return _NUMBER.sub(lambda number: number[0].zfill(8), name)
+
+
+def some_of(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
+
+
+def collapse(names: Iterable[str]) -> list[str]:
+    """Names that differ only in layer or expert number, as one: `model.layers.*.mlp.gate (58)`."""
+    first: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for name in names:
+        pattern = _INDEX.sub("*", name)
+        first.setdefault(pattern, name)
+        counts[pattern] += 1
+    return [first[pattern] if count == 1 else f"{pattern} ({count:,})" for pattern, count in counts.items()]

@@ -1,0 +1,89 @@
+"""The installed formats: finding one by name, or by what a source holds."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import cache
+from typing import NamedTuple
+
+import pluggy
+from pydantic import ValidationError
+
+from quantkit import hookspecs
+from quantkit.architectures.config import find_quantization_config
+from quantkit.checkpoint import Checkpoint
+from quantkit.errors import CheckpointError, PluginError, UsageError
+from quantkit.format import Format, Options
+from quantkit.jsonfiles import describe
+from quantkit.source import Source
+
+
+class Installed(NamedTuple):
+    format: Format
+    package: str
+
+
+@cache
+def installed_formats() -> dict[str, Installed]:
+    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager.add_hookspecs(hookspecs)
+    manager.load_setuptools_entrypoints(hookspecs.PROJECT)
+    packages = {plugin: dist.project_name for plugin, dist in manager.list_plugin_distinfo()}
+    formats: dict[str, Installed] = {}
+    for implementation in manager.hook.quantkit_formats.get_hookimpls():
+        package = packages[implementation.plugin]
+        for format in implementation.function():  # type: ignore[attr-defined]
+            if taken := formats.get(format.name.lower()):
+                raise PluginError(f"{taken.package} and {package} both provide {format.name}. Uninstall one.")
+            formats[format.name.lower()] = Installed(format, package)
+    if not formats:
+        raise PluginError("No formats are registered. Install quantkit with pip, which registers its own.")
+    return dict(sorted(formats.items()))
+
+
+def find_target(spelling: str) -> tuple[Format, str]:
+    """The format and variant that `--to NAME[:VARIANT]` names."""
+    name, _, variant = spelling.strip().lower().partition(":")
+    formats = {key: found.format for key, found in installed_formats().items()}
+    targets = [each.spell(v) for each in formats.values() if each.writable for v in each.variants]
+    if format := formats.get(name):
+        if not format.writable:
+            raise UsageError(f"{name} can be read but not written. Choose from {', '.join(targets)}.")
+        if (variant := variant or format.variants[0]) in format.variants:
+            return format, variant
+    guess = "".join(f" Did you mean {close}?" for close in get_close_matches(spelling.lower(), targets, 1))
+    raise UsageError(f"There is no format {spelling!r}.{guess} Choose from {', '.join(targets)}.")
+
+
+def parse_options(format: Format, options: Mapping[str, object]) -> Options:
+    known = format.options.model_fields
+    if unknown := [key for key in options if key not in known]:
+        offer = f"Its options are: {', '.join(known)}." if known else "It takes no options."
+        raise UsageError(f"{format.name} has no option {unknown[0]!r}. {offer}")
+    try:
+        return format.options.model_validate(options)
+    except ValidationError as error:
+        raise UsageError(f"Wrong option for {format.name}: {describe(error)}.") from None
+
+
+def open_checkpoint(source: Source) -> Checkpoint:
+    formats = installed_formats()
+    for found in formats.values():
+        if found.format.detect(source):
+            return found.format.open(source)
+    raise CheckpointError(f"{_what_it_is(source)} The installed formats are {', '.join(formats)}.")
+
+
+def _what_it_is(source: Source) -> str:
+    if not source.inventory.shards:
+        if source.path.is_file():
+            return f"{source.path} is not a .safetensors file. Name a checkpoint's folder."
+        if "adapter_config.json" in source.inventory.side_files:
+            return f"{source.path} is a LoRA adapter, not a model. Merge it into its base model first."
+        others = "".join(f", only {other.name}" for other in source.inventory.ignored[:1])
+        return f"{source.path} holds no safetensors weights{others}."
+    if config := find_quantization_config(source):
+        details = config.get("quantization") if isinstance(config.get("quantization"), dict) else config
+        keys = ("quant_method", "format", "quant_algo", "bits")
+        named = ", ".join(f"{key} {details[key]!r}" for key in keys if details and details.get(key))
+        return f"{source.path} is quantized in a way that no format reads ({named or 'no quant_method'})."
+    return f"{source.path} holds no bf16, fp16 or fp32 tensors, and no quantization config."

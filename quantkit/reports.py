@@ -1,0 +1,117 @@
+"""What the commands return. `--json` prints these models as they are."""
+
+from typing import Any
+
+from quantkit.jsonfiles import Model
+
+
+class Omitted(Model):
+    name: str
+    reason: str
+
+
+class FileReport(Model):
+    name: str
+    bytes: int
+
+
+class Change(Model):
+    """The weights that go from one encoding to another."""
+
+    source: str
+    target: str
+    tensors: int
+    parameters: int
+    bytes: int
+    """In the output."""
+    copied: bool
+    """The numbers are carried over exactly, without encoding."""
+
+
+class ConvertReport(Model):
+    format: str
+    source_format: str
+    options: dict[str, Any]
+    dry_run: bool
+    device: str
+    """Where the arithmetic ran. In a dry run, the device as it was asked for."""
+    device_name: str | None
+    kernels: str | None
+    """"triton" or "torch"."""
+    bytes_in: int
+    bytes_out: int
+    """The exact size of all output files."""
+    seconds: float
+    resumed_bytes: int
+    """Always 0: an interrupted conversion starts over."""
+    parameters: int
+    quantized_share: float
+    """Of the parameters, in the output."""
+    relative_error: float | None
+    """‖written − source‖ / ‖source‖ over the weights that were encoded; None in a dry run."""
+    tensor_errors: dict[str, float]
+    changes: list[Change]
+    files: list[FileReport]
+    kept: list[Omitted]
+    """Matrices left unquantized in a quantized output."""
+    dropped: list[Omitted]
+    """Source tensors and files that the output lacks."""
+    notes: list[str]
+    warnings: list[str]
+
+
+class KindReport(Model):
+    """The tensors of one role and encoding."""
+
+    kind: str
+    encoding: str
+    tensors: int
+    parameters: int
+    bytes: int
+
+
+class TensorReport(Model):
+    name: str
+    kind: str
+    encoding: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+class InspectReport(Model):
+    format: str
+    architecture: str | None
+    """The first of config.json's `architectures`, or else its `model_type`."""
+    model_type: str | None
+    parameters: int
+    """Scales are not counted."""
+    bytes: int
+    """Of weights and their scales."""
+    bits_per_weight: float
+    bf16_bytes: int
+    """The same weights once folded to bf16."""
+    tied_embeddings: bool
+    stop_token_ids: list[int]
+    kv_cache_scales: int
+    kinds: list[KindReport]
+    unquantized: list[str]
+    """In a quantized checkpoint, the matrices that are not."""
+    tensors: list[TensorReport] | None
+    dropped: list[Omitted]
+    """Stored tensors and files that are no part of the model."""
+    warnings: list[str]
+
+
+class OptionReport(Model):
+    name: str
+    description: str
+
+
+class FormatReport(Model):
+    name: str
+    summary: str
+    variants: list[str]
+    """As `--to` spells them. The first is what the bare name means."""
+    options: list[OptionReport]
+    writable: bool
+    package: str

@@ -1,0 +1,24 @@
+"""Byte counts as people write them."""
+
+import re
+
+from quantkit.errors import UsageError
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(size: int | str, option: str) -> int:
+    """Bytes in `size`. "5GB" is decimal, as on the Hugging Face hub; "5GiB" is binary."""
+    if match := _SIZE.fullmatch(str(size).strip()):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if (count := round(float(number) * (1024 if binary else 1000) ** power)) > 0:
+            return int(count)
+    raise UsageError(f"{option} takes a positive size such as 500MB, 2GB or 2GiB, not {size!r}.")
+
+
+def format_size(count: float) -> str:
+    for unit, step in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= step:
+            return f"{count / step:.2f} {unit}"
+    return f"{count:.0f} B"

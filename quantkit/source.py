@@ -1,0 +1,77 @@
+"""What a user names as SRC, resolved to local files. Formats detect and open a `Source`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from quantkit import hub
+from quantkit.checkpoint import Json
+from quantkit.containers.shards import Shards, read_shards
+from quantkit.errors import CheckpointError
+from quantkit.inventory import CONFIG, Inventory, take_inventory
+from quantkit.jsonfiles import read_json
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    """The folder or the single file, absolute."""
+    name: str
+    """What an output records as its origin: a hub id with its commit, or the path's last component."""
+    inventory: Inventory
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+    @cached_property
+    def config(self) -> Json:
+        """config.json, or nothing where a bare file has none."""
+        path = self.folder / CONFIG
+        return read_json(path) if os.path.lexists(path) else {}
+
+    @cached_property
+    def shards(self) -> Shards:
+        """The headers of the safetensors files."""
+        return read_shards(self.folder, self.inventory.shards, self.inventory.weight_map)
+
+
+def resolve(src: str | os.PathLike[str]) -> Source:
+    """A folder, a file, or else a hub id, which is downloaded."""
+    path = Path(src).expanduser().absolute()
+    if not path.exists():
+        if not isinstance(src, str) or not hub.is_hub_id(src):
+            raise CheckpointError(f"{src} does not exist. Name a folder, a .safetensors file or a hub id.")
+        folder, inventory = hub.download(src)
+        return Source(folder, f"{src}@{folder.name}", inventory)
+
+    if path.is_dir():
+        return Source(path, path.resolve().name, take_inventory(_list_files(path), path.joinpath))
+    if path.suffix != ".safetensors":
+        return Source(path, path.name, Inventory([], None, [], []))
+    # Without a config beside it, the file's neighbours are not known to belong to the model.
+    names = _list_files(path.parent) if (path.parent / CONFIG).exists() else {path.name}
+    return Source(path, path.name, take_inventory(names, path.parent.joinpath, only=path.name))
+
+
+def _list_files(folder: Path) -> set[str]:
+    """Relative names, following links. Hidden folders (.git, .cache) and folders seen before are passed over."""
+    names: set[str] = set()
+    seen = {folder.resolve(), *folder.resolve().parents}
+
+    def refuse(error: OSError) -> None:
+        raise CheckpointError(f"Cannot list {error.filename}: {error.strerror}.")
+
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        seen.add(Path(parent).resolve())
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith(".") and name != "__pycache__" and Path(parent, name).resolve() not in seen
+        ]
+        # macOS leaves a `._name` beside each file on foreign disks and in archives.
+        names.update(Path(parent, file).relative_to(folder).as_posix() for file in files if file[:2] != "._")
+    return names

@@ -1,0 +1,66 @@
+"""Where a tensor's bytes lie on disk."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from quantkit.dtypes import DTYPES
+
+Shape = tuple[int, ...]
+
+
+class StoredTensor(NamedTuple):
+    """A strided view of a file. Slicing it is arithmetic on offsets and reads nothing.
+
+    `path` is absolute in a source, and relative to the output folder in a layout.
+    """
+
+    path: str
+    offset: int
+    dtype: str
+    shape: Shape
+    strides: Shape | None = None
+    """Elements between neighbours on each axis; None when the bytes are row-major with no gaps."""
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    @property
+    def steps(self) -> Shape:
+        """`strides`, spelled out for a row-major tensor too."""
+        return self.strides or _row_major(self.shape)
+
+    def rows(self, start: int, stop: int) -> StoredTensor:
+        """`self[start:stop]`."""
+        return self._view(start * self.steps[0], (stop - start, *self.shape[1:]), self.steps)
+
+    def at(self, index: int) -> StoredTensor:
+        """`self[index]`."""
+        return self._view(index * self.steps[0], self.shape[1:], self.steps[1:])
+
+    def transposed(self) -> StoredTensor:
+        return self._view(0, self.shape[::-1], self.steps[::-1])
+
+    def broadcast(self, shape: Shape) -> StoredTensor:
+        """Repeat every axis of length 1 to fill `shape`, which has the same rank."""
+        steps = tuple(0 if size == 1 else step for size, step in zip(self.shape, self.steps, strict=True))
+        return self._view(0, shape, steps)
+
+    def reshaped(self, shape: Shape) -> StoredTensor:
+        if shape == self.shape:
+            return self
+        if self.strides is not None or prod(shape) != prod(self.shape):
+            raise ValueError(f"cannot view {self} as {shape}")
+        return StoredTensor(self.path, self.offset, self.dtype, shape)
+
+    def _view(self, skipped: int, shape: Shape, steps: Shape) -> StoredTensor:
+        axes = zip(shape, steps, _row_major(shape), strict=True)
+        gapless = all(size == 1 or step == expected for size, step, expected in axes)
+        offset = self.offset + skipped * DTYPES[self.dtype].itemsize
+        return StoredTensor(self.path, offset, self.dtype, shape, None if gapless else steps)
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,119 @@
+"""Puts a conversion's plan and outcome into its report."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from quantkit.checkpoint import Checkpoint, Omission
+from quantkit.containers.shards import INDEX
+from quantkit.engine.outcome import Outcome, relative_error
+from quantkit.engine.plan import Job, Step
+from quantkit.inventory import CONFIG
+from quantkit.layout import Layout, Transfer
+from quantkit.names import some_of
+from quantkit.reports import Change, ConvertReport, FileReport, Omitted
+from quantkit.source import Source
+
+
+def describe_plan(
+    source: Source,
+    checkpoint: Checkpoint,
+    layout: Layout,
+    jobs: Sequence[Job],
+    to: str,
+    device: str,
+    warnings: list[str],
+) -> ConvertReport:
+    parameters = sum(weight.parameters for weight in checkpoint.weights.values())
+    quantized = sum(each.target.parameters for each in layout.transfers if each.target.encoding.quantized)
+    dropped = [*checkpoint.dropped, *layout.dropped]
+    files_in = checkpoint.files | {source.folder / name for name in (CONFIG, INDEX)}
+    return ConvertReport(
+        format=to,
+        source_format=checkpoint.format,
+        options=layout.options,
+        dry_run=True,
+        device=device,
+        device_name=None,
+        kernels=None,
+        bytes_in=sum(file.stat().st_size for file in files_in if file.exists()),
+        bytes_out=layout.size,
+        seconds=0.0,
+        resumed_bytes=0,
+        parameters=parameters,
+        quantized_share=quantized / parameters if parameters else 0.0,
+        relative_error=None,
+        tensor_errors={},
+        changes=_changes(layout.transfers, jobs),
+        files=[FileReport(name=file.name, bytes=file.size) for file in layout.files],
+        kept=omitted(layout.kept),
+        dropped=omitted(dropped),
+        notes=layout.notes,
+        warnings=[
+            *checkpoint.warnings,
+            *layout.warnings,
+            *warn_of_dropped(dropped, "Left out"),
+            *warnings,
+            *([_rounds_again("")] if _rounded_again(jobs) else []),
+        ],
+    )
+
+
+def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -> ConvertReport:
+    warnings = [warning for warning in report.warnings if warning != _rounds_again("")]
+    if added := relative_error(outcome.errors[name] for name in _rounded_again(jobs)):
+        warnings.append(_rounds_again(f", adding {added:.2%} relative error to what they had"))
+    update = {
+        "dry_run": False,
+        "device": outcome.device.name,
+        "device_name": outcome.device.description,
+        "kernels": outcome.device.kernels,
+        "relative_error": relative_error(outcome.errors.values()),
+        "tensor_errors": {name: relative_error([error]) for name, error in outcome.errors.items()},
+        "warnings": [*warnings, *outcome.warnings],
+    }
+    return report.model_copy(update=update)
+
+
+def omitted(omissions: Iterable[Omission]) -> list[Omitted]:
+    return [Omitted(name=name, reason=reason) for name, reason in omissions]
+
+
+def warn_of_dropped(dropped: Iterable[Omission], verb: str) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name, reason in dropped:
+        by_reason[reason].append(name)
+    return (f"{verb} {some_of(names)}: {reason}." for reason, names in by_reason.items())
+
+
+def _rounded_again(jobs: Iterable[Job]) -> list[str]:
+    return [
+        job.source.name
+        for job in jobs
+        if job.step == Step.ENCODE and job.source.encoding.quantized and job.target.encoding.quantized
+    ]
+
+
+def _rounds_again(figure: str) -> str:
+    return (
+        f"This requantizes weights that were already rounded{figure}. "
+        "Converting from the original unquantized model is more accurate."
+    )
+
+
+def _changes(transfers: Iterable[Transfer], jobs: Iterable[Job]) -> list[Change]:
+    encoded = {job.source.name for job in jobs if job.step == Step.ENCODE}
+    groups = defaultdict(list)
+    for source, target, _ in transfers:
+        groups[source.encoding, target.encoding, source.name not in encoded].append(target)
+    changes = [
+        Change(
+            source=source.label,
+            target=target.label,
+            tensors=len(weights),
+            parameters=sum(weight.parameters for weight in weights),
+            bytes=sum(weight.nbytes for weight in weights),
+            copied=copied,
+        )
+        for (source, target, copied), weights in groups.items()
+    ]
+    return sorted(changes, key=lambda change: -change.parameters)

@@ -1,0 +1,51 @@
+"""Compiles the kernels to machine code for one compute capability, with no GPU. Prints each one's name."""
+
+import sys
+from types import SimpleNamespace
+
+import triton
+from kernel_cases import KINDS
+from triton.backends.compiler import GPUTarget
+
+from quantkit.kernels import triton_launch
+
+PAIRS = [
+    ("bf16", "block128"),
+    ("block128", "ue8m0"),
+    ("fp16", "block32"),
+    ("block96", "block64"),
+    ("bf16", "channel"),
+    ("fp32", "tensor"),
+    ("e8m0", "int8"),
+    ("block128", "bf16"),
+    ("int8", "fp16"),
+]
+
+
+def compile_for(capability, inspect):
+    """Make every launch stop after compiling, and hand the result to `inspect`."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    triton_launch.has_fp8_instructions = lambda device: capability >= 90
+    triton.JITFunction.__getitem__ = lambda kernel, grid: (
+        lambda *arguments, **settings: inspect(kernel.run(*arguments, grid=grid, warmup=True, **settings))
+    )
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+
+    def check(compiled):
+        assert compiled.asm["cubin"]
+        assert f".target sm_{capability}" in compiled.asm["ptx"]
+        assert capability >= 90 or "e4m3" not in compiled.asm["ptx"]
+        print(compiled.name)
+
+    compile_for(capability, check)
+    for source, target in PAIRS:
+        triton_launch.transcode(KINDS[source].empty((256, 7168)), KINDS[target].empty((256, 7168)), 1.0)
+    triton_launch.amax(KINDS["block128"].empty((256, 7168)))
