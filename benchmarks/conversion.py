@@ -1,0 +1,86 @@
+"""Whole conversions beside `cp -r` and llm-compressor's `model_free_ptq`, each timed with its `sync`.
+
+The contenders take turns, after one untimed round of quantkit that fills Triton's cache of compiled kernels.
+The source is in the page cache. llm-compressor pins its dependencies, so it runs in a Python of its own.
+"""
+
+import argparse
+import os
+import shutil
+import time
+from collections import defaultdict
+from contextlib import nullcontext
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from measure import QUANTKIT, describe_machine, gpu_memory_samples, run
+
+PEER_SCHEMES = {"fp8-block": "FP8_BLOCK", "ct-fp8:channel": "FP8_DYNAMIC", "int8": "W8A8"}
+PEER = """
+import sys
+from llmcompressor import model_free_ptq
+source, output, scheme, device = sys.argv[1:]
+model_free_ptq(source, output, scheme=scheme, ignore=["lm_head", "model.embed_tokens"], device=device)
+"""
+
+
+class Sample(NamedTuple):
+    seconds: float
+    host_bytes: int
+    gpu_bytes: int
+
+
+def sample(command: list[str | Path], output: Path, on_gpu: bool) -> Sample:
+    os.sync()
+    with gpu_memory_samples() if on_gpu else nullcontext([0]) as gpu:
+        started = time.perf_counter()
+        process = run(command)
+        os.sync()
+        seconds = time.perf_counter() - started
+    shutil.rmtree(output)
+    return Sample(seconds, process.host_bytes, max(gpu) - gpu[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path)
+    parser.add_argument("output", type=Path, help="a folder that does not exist yet")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--to", nargs="+", default=["fp8-block"])
+    parser.add_argument("--peer-python", help="a Python with llmcompressor installed")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    source, output, device = arguments.source.resolve(), arguments.output, arguments.device
+    if output.exists():
+        parser.error(f"{output} exists")
+
+    ours = {to: [*QUANTKIT, "convert", source, output, "--to", to, "--device", device] for to in arguments.to}
+    commands: dict[tuple[str, str], list[str | Path]] = {("cp -r", ""): ["cp", "-rL", source, output]}
+    for to, command in ours.items():
+        commands["quantkit", to] = command
+        if arguments.peer_python and to in PEER_SCHEMES:
+            commands["model_free_ptq", to] = [arguments.peer_python, "-c", PEER, source, output, PEER_SCHEMES[to], device]
+
+    print(describe_machine())
+    on_gpu = device != "cpu"
+    for to, command in ours.items():
+        print(f"first run of {to}: {sample(command, output, on_gpu).seconds:.1f} s", flush=True)
+    samples = defaultdict(list)
+    for _ in range(arguments.rounds):
+        for key, command in commands.items():
+            samples[key].append(sample(command, output, on_gpu))
+
+    seconds = {key: median(each.seconds for each in found) for key, found in samples.items()}
+    print("| Tool | Format | Median s | Runs | Time / cp | Peer's time / ours | Host GB | GPU GB |\n" + "|---" * 8 + "|")
+    for (tool, to), found in samples.items():
+        peer = seconds.get(("model_free_ptq", to)) if tool == "quantkit" else None
+        print(
+            f"| {tool} | {to} | {seconds[tool, to]:.1f} | {', '.join(f'{each.seconds:.1f}' for each in found)} "
+            f"| {seconds[tool, to] / seconds['cp -r', '']:.2f} | {f'{peer / seconds[tool, to]:.2f}' if peer else ''} "
+            f"| {max(each.host_bytes for each in found) / 1e9:.2f} | {max(each.gpu_bytes for each in found) / 1e9:.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

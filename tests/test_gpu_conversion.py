@@ -1,0 +1,57 @@
+"""Whole conversions on a GPU give the CPU's bytes."""
+
+import pytest
+import tiny
+import torch
+from kernel_cases import awkward
+
+import quantkit
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_same_on_both(convert, source, to, **arguments):
+    on_cpu, cpu_report = convert(source, to, device="cpu")
+    on_gpu, gpu_report = convert(source, to, device="cuda", **arguments)
+    assert (gpu_report.device, gpu_report.kernels) == ("cuda:0", "triton")
+    assert (cpu_report.device, cpu_report.kernels) == ("cpu", "torch")
+    assert tiny.files_of(on_gpu) == tiny.files_of(on_cpu)
+    assert gpu_report.relative_error == pytest.approx(cpu_report.relative_error, rel=1e-3)
+    return on_gpu
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("first", tiny.FORMATS)
+def test_real_weights_to_each_format_and_onwards(real_weights, convert, first):
+    folder = assert_same_on_both(convert, real_weights, first)
+    for second in ("fp8-block:ue8m0", "ct-fp8:tensor", "int8", "bf16"):
+        assert_same_on_both(convert, folder, second)
+
+
+@pytest.mark.parametrize("to", tiny.FORMATS)
+def test_ragged_zero_tie_and_subnormal_blocks_in_short_bands(tmp_path, convert, to):
+    tensors = tiny.llama() | {f"{tiny.DOWN}.weight": awkward().bfloat16()}
+    tensors["model.layers.1.mlp.down_proj.weight"] = awkward()[:, :384].repeat(16, 1).bfloat16()
+    assert_same_on_both(convert, tiny.save(tmp_path / "dense", tensors), to, max_memory="4MB")
+    ragged = tiny.save(tmp_path / "fp8", tiny.block_fp8(tensors), quantization_config=tiny.BLOCK_FP8)
+    assert_same_on_both(convert, ragged, to, max_memory="4MB")
+
+
+def test_e8m0_scales_are_widened(tmp_path, convert):
+    tensors = tiny.block_fp8(tiny.llama(), power_of_two=True)
+    tensors = {name: t.to(torch.float8_e8m0fnu) if "scale" in name else t for name, t in tensors.items()}
+    assert_same_on_both(convert, tiny.save(tmp_path / "in", tensors, quantization_config=tiny.BLOCK_FP8), "fp8-block")
+
+
+@pytest.mark.parametrize(("to", "value"), [*((to, float("nan")) for to in tiny.QUANTIZED), ("fp16", 1e5)])
+def test_bad_values_are_refused(tmp_path, convert, to, value):
+    tensors = tiny.llama()
+    tensors[f"{tiny.DOWN}.weight"][200, 300] = value
+    with pytest.raises(quantkit.CheckpointError, match=tiny.DOWN):
+        convert(tiny.save(tmp_path / "in", tensors), to, device="cuda")
+
+
+def test_auto_takes_the_gpu_and_a_missing_one_is_an_error(llama, convert):
+    assert convert(llama, "int8")[1].device == "cuda:0"
+    with pytest.raises(quantkit.DeviceError, match="numbered 0 to"):
+        convert(llama, "int8", device="cuda:99")
