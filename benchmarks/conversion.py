@@ -60,7 +60,15 @@ def main() -> None:
     for to, command in ours.items():
         commands["quantkit", to] = command
         if arguments.peer_python and to in PEER_SCHEMES:
-            commands["model_free_ptq", to] = [arguments.peer_python, "-c", PEER, source, output, PEER_SCHEMES[to], device]
+            commands["model_free_ptq", to] = [
+                arguments.peer_python,
+                "-c",
+                PEER,
+                source,
+                output,
+                PEER_SCHEMES[to],
+                device,
+            ]
 
     print(describe_machine())
     on_gpu = device != "cpu"
@@ -72,13 +80,16 @@ def main() -> None:
             samples[key].append(sample(command, output, on_gpu))
 
     seconds = {key: median(each.seconds for each in found) for key, found in samples.items()}
-    print("| Tool | Format | Median s | Runs | Time / cp | Peer's time / ours | Host GB | GPU GB |\n" + "|---" * 8 + "|")
+    print(
+        "| Tool | Format | Median s | Runs | Time / cp | Peer's time / ours | Host GB | GPU GB |\n" + "|---" * 8 + "|"
+    )
     for (tool, to), found in samples.items():
         peer = seconds.get(("model_free_ptq", to)) if tool == "quantkit" else None
+        host, gpu = (max(sizes) / 1e9 for sizes in list(zip(*found, strict=True))[1:])
         print(
             f"| {tool} | {to} | {seconds[tool, to]:.1f} | {', '.join(f'{each.seconds:.1f}' for each in found)} "
             f"| {seconds[tool, to] / seconds['cp -r', '']:.2f} | {f'{peer / seconds[tool, to]:.2f}' if peer else ''} "
-            f"| {max(each.host_bytes for each in found) / 1e9:.2f} | {max(each.gpu_bytes for each in found) / 1e9:.2f} |"
+            f"| {host:.2f} | {gpu:.2f} |"
         )
 
 

@@ -1,15 +1,15 @@
 """`inspect` and `formats`: what a checkpoint holds and what is installed. Neither imports torch."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from quantkit import registry
 from quantkit.architectures.config import model_type
 from quantkit.architectures.embeddings import ties_embeddings
-from quantkit.architectures.roles import Role, is_matrix, role_of
+from quantkit.architectures.roles import is_matrix, role_of
 from quantkit.architectures.stop_tokens import stop_token_ids
 from quantkit.checkpoint import Json, Weight
-from quantkit.encoding import Encoding
 from quantkit.formats.dense import folded_bytes
 from quantkit.names import natural
 from quantkit.reports import FormatReport, InspectReport, KindReport, OptionReport, TensorReport
@@ -21,10 +21,7 @@ def inspect(src: str | os.PathLike[str], *, tensors: bool = False) -> InspectRep
     """Describe a folder, file or hub id from its headers and JSON files. `tensors` lists every weight too."""
     checkpoint = registry.open_checkpoint(resolve(src))
     weights = checkpoint.weights.values()
-    groups: dict[tuple[Role, Encoding], list[Weight]] = defaultdict(list)
-    for weight in weights:
-        groups[role_of(weight), weight.encoding].append(weight)
-    kinds = sorted((_kind(*key, members) for key, members in groups.items()), key=lambda kind: -kind.bytes)
+    kinds = _kinds(weights)
     parameters, nbytes = sum(kind.parameters for kind in kinds), sum(kind.bytes for kind in kinds)
     plain = [weight for weight in weights if not weight.encoding.quantized]
 
@@ -52,14 +49,18 @@ def _architecture(config: Json) -> str | None:
     return str(classes[0]) if isinstance(classes, list) and classes else model_type(config) or None
 
 
-def _kind(role: Role, encoding: Encoding, weights: list[Weight]) -> KindReport:
-    return KindReport(
-        kind=role.value,
-        encoding=encoding.label,
-        tensors=len(weights),
-        parameters=sum(weight.parameters for weight in weights),
-        bytes=sum(weight.nbytes for weight in weights),
-    )
+def _kinds(weights: Iterable[Weight]) -> list[KindReport]:
+    alike = defaultdict(list)  # sized once each: a large model repeats a few shapes thousands of times
+    for weight in weights:
+        alike[role_of(weight), weight.encoding, weight.shape].append(weight)
+    totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for (role, encoding, _), members in alike.items():
+        first, count = members[0], len(members)
+        totals[role.value, encoding.label].update(
+            tensors=count, parameters=count * first.parameters, bytes=count * first.nbytes
+        )
+    kinds = [KindReport(kind=kind, encoding=label, **total) for (kind, label), total in totals.items()]
+    return sorted(kinds, key=lambda kind: -kind.bytes)
 
 
 def _tensor(weight: Weight) -> TensorReport:

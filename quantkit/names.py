@@ -4,8 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_INDEX = re.compile(r"\.\d+(?=\.|$)")
 _NUMBER = re.compile(r"\d+")
+
+
+def without_indices(name: str) -> str:
+    """`model.layers.*.mlp.gate` for the gate of any layer."""
+    return _INDEX.sub(".*", name)
 
 
 def natural(name: str) -> str:
@@ -22,7 +27,7 @@ def collapse(names: Iterable[str]) -> list[str]:
     first: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for name in names:
-        pattern = _INDEX.sub("*", name)
+        pattern = without_indices(name)
         first.setdefault(pattern, name)
         counts[pattern] += 1
     return [first[pattern] if count == 1 else f"{pattern} ({count:,})" for pattern, count in counts.items()]

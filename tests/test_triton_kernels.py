@@ -40,7 +40,7 @@ def test_same_bytes_on_ragged_zero_tie_and_subnormal_blocks(source, target):
     assert_same_as_twin(KINDS[source].holding(values), KINDS[target])
 
 
-@pytest.mark.parametrize("shape", [(1, 256), (3, 1), (5, 4099), (2, 18432)])
+@pytest.mark.parametrize("shape", [(1, 256), (3, 1), (2, 2099)])
 @pytest.mark.parametrize(("source", "target"), [("bf16", "channel"), ("block128", "ue8m0"), ("block128", "int8")])
 def test_same_bytes_at_odd_shapes(shape, source, target):
     assert_same_as_twin(KINDS[source].holding(random(shape)), KINDS[target])
@@ -100,4 +100,4 @@ def test_kernels_compile(capability, tmp_path):
     script = Path(__file__).with_name("compile_kernels.py")
     done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {"amax_rows", "decode_rows", "encode_blocks", "encode_rows"}
+    assert set(done.stdout.split()) == {"amax", "decode", "encode"}

@@ -9,6 +9,7 @@ from enum import StrEnum
 from functools import cache
 
 from quantkit.checkpoint import Weight
+from quantkit.names import without_indices
 
 
 class Role(StrEnum):
@@ -60,7 +61,7 @@ def tower_of(name: str) -> str | None:
 
 def role_of(weight: Weight) -> Role:
     # Layers and experts differ only in their numbers, so few distinct names are ever classified.
-    return _role(".".join([part for part in weight.name.split(".") if not part.isdigit()]), len(weight.shape))
+    return _role(without_indices(weight.name), len(weight.shape))
 
 
 def is_matrix(weight: Weight) -> bool:
@@ -72,7 +73,7 @@ def is_matrix(weight: Weight) -> bool:
 
 @cache
 def _role(name: str, rank: int) -> Role:
-    *parents, leaf = name.removesuffix(".weight").split(".")
+    *parents, leaf = name.removesuffix(".weight").replace(".*", "").split(".")
     if tower_of(name):
         return Role.TOWER
     if leaf in _STATE:

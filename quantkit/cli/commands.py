@@ -135,7 +135,7 @@ def _reporting_errors() -> Iterator[None]:
 
 def main() -> None:
     # Importing torch and parsing headers make millions of objects that live to the end: collect less often.
-    gc.set_threshold(200_000, 50, 100)
+    gc.set_threshold(1_000_000)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app(prog_name="quantkit")

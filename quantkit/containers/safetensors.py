@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,19 +38,27 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     ranges = []
     for name, entry in header.items():
         try:
-            dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            if not isinstance(dtype, str) or not all(type(n) is int and n >= 0 for n in (begin, end, *shape)):
+            dtype, shape, nbytes = _layout(entry["dtype"], *entry["shape"])
+            begin, end = entry["data_offsets"]
+            if type(begin) is not int or type(end) is not int:
                 raise ValueError
         except (KeyError, TypeError, ValueError):
             raise _damaged(path, f"the entry of {name} is malformed") from None
-        if dtype not in DTYPES:
+        if nbytes is None:
             raise CheckpointError(f"{name} in {path} has dtype {dtype}, which quantkit cannot read.")
-        tensors[name] = tensor = StoredTensor(file, data_start + begin, dtype, shape)
-        if end - begin != tensor.nbytes:
+        if end - begin != nbytes:
             raise _damaged(path, f"{name} is {dtype} {list(shape)} but is given {end - begin:,} bytes")
+        tensors[name] = StoredTensor(file, data_start + begin, dtype, shape)
         ranges.append((begin, end, name))
     _check_tiling(path, ranges, size - data_start)
     return tensors
+
+
+@lru_cache(typed=True)  # a hundred thousand tensors have a few dozen shapes between them
+def _layout(dtype: str, *shape: int) -> tuple[str, Shape, int | None]:
+    if not isinstance(dtype, str) or not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError
+    return dtype, shape, TensorSpec("", dtype, shape).nbytes if dtype in DTYPES else None
 
 
 def _read_json(path: Path) -> tuple[dict[str, Any], int, int]:

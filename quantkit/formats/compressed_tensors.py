@@ -150,12 +150,12 @@ def read_config(source: Source, codes: str) -> CompressedTensorsConfig | None:
 
 
 def open_checkpoint(source: Source, config: CompressedTensorsConfig, label: str) -> Checkpoint:
-    blocks: dict[str, list[Block]] = {}
+    blocks: dict[str, tuple[Block, ...]] = {}
     for weights in config.weights:
         if not weights.symmetric:
             raise CheckpointError(f"{source.path} has asymmetric weights. quantkit reads symmetric ones only.")
         assert weights.block
-        blocks.setdefault(weights.codes, []).append(weights.block)
+        blocks[weights.codes] = (*blocks.get(weights.codes, ()), weights.block)
     inputs = next((group.input_activations for group in config.config_groups.values() if group.weights), None)
     activations = inputs and Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size)
     cache = config.kv_cache_scheme

@@ -58,7 +58,7 @@ class Fp8Block(Format):
         block = Block(*config.weight_block_size)
         ue8m0 = config.scale_fmt == UE8M0
         activations = Activations(FP8, "group", group_size=block.columns, power_of_two=ue8m0)
-        return read_checkpoint(source, Declared(self.spell(UE8M0 if ue8m0 else ""), {FP8: [block]}, activations))
+        return read_checkpoint(source, Declared(self.spell(UE8M0 if ue8m0 else ""), {FP8: (block,)}, activations))
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         block = choose_block(checkpoint, request.options)
@@ -78,7 +78,7 @@ class Fp8Tensor(Format):
         config = _read_config(source)
         assert config
         activations = Activations(FP8, "tensor", dynamic=config.activation_scheme == "dynamic")
-        return read_checkpoint(source, Declared(self.name, {FP8: [TENSOR, CHANNEL]}, activations))
+        return read_checkpoint(source, Declared(self.name, {FP8: (TENSOR, CHANNEL)}, activations))
 
 
 class _BlockScheme(ScaledScheme):

@@ -51,7 +51,7 @@ class ModelOptFp8(Format):
         config = _read_config(source)
         assert config
         block, activations = _ALGORITHMS[config.quant_algo.upper()]
-        return read_checkpoint(source, Declared(self.name, {FP8: [block]}, activations, config.fp8_cache))
+        return read_checkpoint(source, Declared(self.name, {FP8: (block,)}, activations, config.fp8_cache))
 
 
 @hookimpl

@@ -12,6 +12,19 @@ _EXPONENT = tl.constexpr(0x7F800000)
 _MANTISSA = tl.constexpr(0x007FFFFF)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to an integer, which lands in the low bits
 
+# Two floats to FP8 and back. Widening the codes themselves would do, but ptxas 12.8 reads a stale register
+# for a conversion that is both packed for a store and widened. Pairing the operands the other way round
+# from Triton keeps this one apart.
+_ROUND_TO_FP8 = tl.constexpr("""{
+    .reg .b16 codes, first, second;
+    .reg .b32 halves;
+    cvt.rn.satfinite.e4m3x2.f32 codes, $2, $3;
+    cvt.rn.f16x2.e4m3x2 halves, codes;
+    mov.b32 {second, first}, halves;
+    cvt.f32.f16 $0, first;
+    cvt.f32.f16 $1, second;
+}""")
+
 
 @triton.jit
 def as_bits(x: tl.tensor) -> tl.tensor:
@@ -91,22 +104,24 @@ def choose_scale(
 
 @triton.jit
 def round_to_codes(quotient: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The nearest codes, saturating and with ties to even, and their float32 values."""
+    """The nearest codes, with ties to even, and the size of each rounding, of either sign.
+
+    `quotient` may pass the largest code only by less than half a step.
+    """
     if dtype == tl.int8:
-        shifted = tl.minimum(tl.maximum(quotient, -127.0), 127.0) + _ROUNDER
+        shifted = quotient + _ROUNDER
         codes = as_bits(shifted).to(tl.int8)
-        value = shifted - _ROUNDER
+        error = (shifted - _ROUNDER) - quotient
     elif NATIVE:
-        fp8 = quotient.to(tl.float8e4nv)
-        codes = fp8.to(tl.uint8, bitcast=True)
-        value = fp8.to(tl.float32)
+        codes = quotient.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        rounded = tl.inline_asm_elementwise(_ROUND_TO_FP8, "=r,=r,r,r", [quotient], tl.float32, True, 2)
+        error = rounded - quotient
     else:
         # Adding 2^20 times the binade (2^-6 for subnormals) leaves three mantissa bits.
-        magnitude = tl.minimum(tl.abs(quotient), 448.0)
+        magnitude = tl.abs(quotient)
         rounder = as_float((as_bits(tl.maximum(magnitude, 0.015625)) & _EXPONENT) + (20 << 23))
-        magnitude = (magnitude + rounder) - rounder
-        half = (magnitude * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
-        negative = as_bits(quotient) < 0
-        codes = ((half >> 7) | tl.where(negative, 0x80, 0)).to(tl.uint8)
-        value = tl.where(negative, -magnitude, magnitude)
-    return codes, value
+        rounded = (magnitude + rounder) - rounder
+        half = (rounded * 0.00390625).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+        codes = ((half >> 7) | ((as_bits(quotient) >> 24) & 0x80)).to(tl.uint8)
+        error = rounded - magnitude
+    return codes, error

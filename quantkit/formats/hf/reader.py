@@ -1,7 +1,7 @@
 """From the tensors of a folder to a `Checkpoint`. Dtypes and sibling scales decide, never the skip list."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -29,7 +29,7 @@ class Declared:
     """What a quantization config says about the tensors."""
 
     label: str
-    blocks: Mapping[str, Collection[Block]] = field(default_factory=dict)
+    blocks: Mapping[str, tuple[Block, ...]] = field(default_factory=dict)
     """The scale layouts that each dtype of codes may have."""
     activations: Activations | None = None
     fp8_cache: bool = True
@@ -50,7 +50,7 @@ def read_checkpoint(source: Source, declared: Declared) -> Checkpoint:
     weights = {
         name: _take_scaled(name, tensors, declared)
         for name, tensor in source.shards.tensors.items()
-        if tensor.dtype in (FP8, INT8) and (len(tensor.shape) > 1 or name.endswith(".weight"))
+        if tensor.dtype in (FP8, INT8) and (name.endswith(".weight") or _is_stack(name, tensor))
     }
     attention = [name for name in tensors if name.rpartition(".")[2] in kv_cache.LEAVES]
     kv_scales, dropped = kv_cache.take_kv_scales(tensors, attention, declared.fp8_cache)
@@ -88,6 +88,10 @@ def read_checkpoint(source: Source, declared: Declared) -> Checkpoint:
     )
 
 
+def _is_stack(name: str, tensor: StoredTensor) -> bool:
+    return len(tensor.shape) == 3 and not name.endswith("_zero_point")
+
+
 def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: Declared) -> Weight:
     """Remove a quantized weight and its scale from `tensors`."""
     codes = tensors.pop(name)
@@ -98,13 +102,13 @@ def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: Declared
                 f"{name} is {codes.dtype}, but there is no quantization config to say how it is scaled. "
                 "Restore the quantization_config in config.json."
             )
-        hint = " (under quant_method fp8 that means packed FP4)" if codes.dtype == INT8 else ""
+        hint = " (perhaps packed FP4)" if codes.dtype == INT8 else ""
         raise CheckpointError(
             f"{name} is {codes.dtype}{hint}, which {declared.label} does not cover. "
             "`quantkit formats` lists what can be read."
         )
     suffixes = _STACK_SCALE_SUFFIXES if len(codes.shape) == 3 else _SCALE_SUFFIXES
-    found = [module + suffix for suffix in suffixes if module + suffix in tensors]
+    found = [scale for suffix in suffixes if (scale := module + suffix) in tensors]
     if len(found) != 1:
         fault = f"two scales, {' and '.join(found[:2])}" if found else "no scale beside it"
         raise CheckpointError(f"{module} has {codes.dtype} weights and {fault}. Fetch or export the model again.")
@@ -114,7 +118,7 @@ def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: Declared
         scales = scales._replace(dtype="F8_E8M0")
     if scales.dtype not in (*FLOATS, "F8_E8M0"):
         raise CheckpointError(f"{found[0]} is {scales.dtype}, where scales are floats or E8M0 exponents.")
-    blocks = tuple(declared.blocks[codes.dtype])
+    blocks = declared.blocks[codes.dtype]
     fit = _fit(codes.dtype, codes.shape, scales.dtype, scales.shape, blocks)
     if fit is None:
         grids = [list(block.grid((codes.shape[-2], codes.shape[-1]))) for block in blocks if len(codes.shape) > 1]
@@ -158,7 +162,7 @@ def _check_dense(name: str, leaf: str, tensor: StoredTensor, tensors: Mapping[st
             "If the weight already includes the scale, remove the scale."
         )
     unknown_codes = (leaf == "weight" or leaf.endswith("_blocks")) and tensor.dtype not in (*FLOATS, "F64")
-    if leaf in _FOREIGN or unknown_codes or tensor.dtype.startswith("F8_"):
+    if leaf in _FOREIGN or unknown_codes or tensor.dtype.startswith("F8_") or tensor.dtype == INT8:
         raise CheckpointError(
             f"{name} ({tensor.dtype}) belongs to a quantization scheme that no installed format reads. "
             "`quantkit formats` lists those that are."

@@ -1,0 +1,110 @@
+"""transformers and compressed-tensors as outside readers, and tiny models that transformers itself saves."""
+
+import tiny
+import torch
+import transformers as hf
+
+TEXT = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 320,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+MLA = TEXT | {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 128,
+    "qk_rope_head_dim": 128,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 64,
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 64}
+CLIP = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+QWEN_VISION = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 4, "out_hidden_size": 256}
+QWEN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}}
+
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**TEXT),
+    "qwen3-moe": lambda: hf.Qwen3MoeConfig(**TEXT, **EXPERTS, num_experts=4),
+    "mixtral": lambda: hf.MixtralConfig(**TEXT, num_local_experts=4),
+    "deepseek": lambda: hf.DeepseekV3Config(**MLA, q_lora_rank=128),
+    "deepseek-no-q-lora": lambda: hf.DeepseekV3Config(**MLA, q_lora_rank=None),
+    "deepseek-ragged": lambda: hf.DeepseekV3Config(
+        **MLA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, q_lora_rank=128
+    ),
+    "llava": lambda: hf.LlavaConfig(
+        text_config=hf.LlamaConfig(**TEXT),
+        vision_config=hf.CLIPVisionConfig(**CLIP, image_size=28, patch_size=14),
+        image_token_index=319,
+    ),
+    "qwen2.5-vl": lambda: hf.Qwen2_5_VLConfig(text_config=TEXT | QWEN_ROPE, vision_config=QWEN_VISION),
+    "llama4": lambda: hf.Llama4TextConfig(
+        **TEXT | {"intermediate_size": 128}, intermediate_size_mlp=256, num_local_experts=3, head_dim=64
+    ),
+}
+
+
+def auto_class(config):
+    return hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else hf.AutoModelForCausalLM
+
+
+def generate(name, folder, **saving):
+    config = CONFIGS[name]()
+    model = auto_class(config).from_config(config, dtype=torch.bfloat16)
+    for seed, parameter in enumerate(model.parameters()):
+        if parameter.ndim > 1:
+            parameter.data = tiny.randn(*parameter.shape, seed=seed)
+    model.save_pretrained(folder, **saving)
+    return folder
+
+
+def load(folder, dequantize=True, dtype=torch.bfloat16):
+    """The model on the CPU, after checking that transformers met exactly the tensors it expected."""
+    arguments = {}
+    method = tiny.quantization_of(folder).get("quant_method")
+    if dequantize and method == "compressed-tensors":
+        arguments["quantization_config"] = hf.CompressedTensorsConfig(dequantize=True)
+    elif method == "fp8":
+        arguments["quantization_config"] = hf.FineGrainedFP8Config(dequantize=True)
+    loader = auto_class(hf.AutoConfig.from_pretrained(folder))
+    model, info = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True, **arguments)
+    assert {key: found for key, found in info.items() if found} == {}
+    return model
+
+
+def load_reference(folder, scratch):
+    """The same model from a plain copy, which this module's own arithmetic has dequantized."""
+    config = tiny.config_of(folder)
+    config.pop("quantization_config", None)
+    tiny.save(scratch, tiny.dequantized(folder), config)
+    return load(scratch)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(input_ids=torch.arange(3, 67)[None]).logits.float()
+
+
+def decompress(folder):
+    """Every quantized weight as float32, by the compressed-tensors library and under the folder's own config."""
+    from compressed_tensors.quantization import QuantizationConfig, dequantize
+
+    [scheme] = QuantizationConfig.model_validate(tiny.quantization_of(folder)).config_groups.values()
+    tensors = tiny.load(folder)
+    return {
+        f"{module}.weight": dequantize(
+            tensors[f"{module}.weight"], tensors[f"{module}.weight_scale"].float(), args=scheme.weights
+        )
+        for module in tiny.quantized_modules(folder)
+    }

@@ -1,0 +1,97 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import tiny
+from typer.testing import CliRunner
+
+from quantkit.cli import app
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def test_json_goes_to_standard_output_and_warnings_do_not(llama8, tmp_path):
+    result = run("convert", llama8, tmp_path, "--to", "FP8-BLOCK:UE8M0", "-o", "block=64", "--device", "cpu", "--json")
+    report = json.loads(result.stdout)
+    assert report.keys() >= {"bytes_in", "bytes_out", "seconds", "relative_error", "resumed_bytes"}
+    assert (report["format"], report["device"], report["options"]) == ("fp8-block:ue8m0", "cpu", {"block": 64})
+    assert result.stderr.splitlines() == [f"warning: {warning}" for warning in report["warnings"]] != []
+
+    report = json.loads(run("inspect", tmp_path, "--json").stdout)
+    assert report.keys() >= {"architecture", "parameters", "bytes", "bits_per_weight", "stop_token_ids", "warnings"}
+    assert report["format"] == "fp8-block:ue8m0"
+
+
+def test_formats():
+    formats = {each["name"]: each for each in json.loads(run("formats", "--json").stdout)}
+    assert {variant for each in formats.values() if each["writable"] for variant in each["variants"]} >= {*tiny.FORMATS}
+    assert (formats["fp8-block"]["package"], formats["fp8-block"]["options"][0]["name"]) == ("quantkit", "block")
+    assert "modelopt-fp8  (quantkit, read only)" in run("formats").stdout
+
+
+def test_screens_say_what_matters_within_80_columns(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    convert = ("convert", llama, "out", "--to", "fp8-block", "--skip", "down_proj")
+    screens = [
+        (run(*convert, "--dry-run"), ["Would write out: bf16 -> fp8-block", "bytes in 3 files", "config.json"]),
+        (run(*convert), ["of 1.34M parameters", "/s", "kernels", "error", "model.layers.*.mlp.down_proj (2)"]),
+        (run("inspect", "out", "--tensors"), ["bits per weight", "size as bf16", "Unquantized", "256x512"]),
+    ]
+    for result, words in screens:
+        assert result.exit_code == 0
+        assert [word for word in words if word not in result.stdout] == []
+        assert max(map(len, result.stdout.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        ([], 2, "--to"),
+        (["--to", "fp8-blok"], 2, "Did you mean fp8-block?"),
+        (["--to", "ct-fp8:row"], 2, "ct-fp8:channel"),
+        (["--to", "modelopt-fp8"], 2, "read but not written"),
+        (["--to", "fp8-block", "-o", "blocks=64"], 2, "options are: block"),
+        (["--to", "fp8-block", "-o", "block=100"], 2, "128, 64 or 32"),
+        (["--to", "fp8-block", "-o", "64"], 2, "KEY=VALUE"),
+        (["--to", "ct-fp8", "-o", "block=64"], 2, "ct-fp8:block"),
+        (["--to", "int8", "--max-memory", "lots"], 2, "--max-memory"),
+        (["--to", "int8", "--max-shard-size", "0"], 2, "--max-shard-size"),
+        (["--to", "int8", "--device", "tpu"], 2, "cuda:N"),
+        (["--to", "int8", "--skip", "re:("], 2, "regular expression"),
+        (["--to", "int8", "--skip", "down_prj"], 1, "Did you mean down_proj?"),
+        (["--to", "int8", "--device", "cuda:99"], 1, "--device cpu"),
+    ],
+)
+def test_errors(llama, tmp_path, arguments, code, words):
+    result = run("convert", llama, tmp_path / "out", *arguments)
+    assert (result.exit_code, result.stdout) == (code, "")
+    assert words in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_names_cannot_steer_the_terminal(tmp_path):
+    source = tiny.save(tmp_path / "in", tiny.llama() | {"\x1b[2J.weight": tiny.randn(4, 4)})
+    assert "\\x1b[2J.weight" in run("inspect", source, "--tensors").stdout
+
+
+def test_a_terminal_gets_a_bar_with_rate_and_time_left(llama, tmp_path):
+    reader, terminal = pty.openpty()
+    command = [sys.executable, "-m", "quantkit", "convert", llama, tmp_path, "--to", "int8", "--json"]
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "80"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        with pytest.raises((OSError, EOFError)):  # how a terminal ends, on Linux and on macOS
+            while chunk := os.read(reader, 4096):
+                shown += chunk
+            raise EOFError
+        assert json.load(process.stdout)["format"] == "int8"
+    os.close(reader)
+    assert process.returncode == 0
+    assert all(word in shown for word in (b"converting", b"B/s", b"0:00:00"))

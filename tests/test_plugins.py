@@ -1,0 +1,45 @@
+"""A format registered through the entry-point group converts from and to the built-in ones."""
+
+import pytest
+import sign_plugin
+import tiny
+
+import quantkit
+from quantkit.registry import installed_formats
+
+WEIGHT = f"{tiny.DOWN}.weight"
+
+
+@pytest.fixture(autouse=True)
+def installed(tmp_path, monkeypatch):
+    metadata = tmp_path / "site" / "quantkit_signs-1.0.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: quantkit-signs\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[quantkit]\nsigns = sign_plugin\n")
+    monkeypatch.syspath_prepend(metadata.parent)
+    installed_formats.cache_clear()
+    yield
+    installed_formats.cache_clear()
+
+
+def test_it_is_listed_with_its_package():
+    assert {each.name: each.package for each in quantkit.formats()}["signs"] == "quantkit-signs"
+
+
+def test_from_and_to_built_in_formats(llama8, convert):
+    folder, report = convert(llama8, "signs", max_memory="4MB")
+    assert quantkit.inspect(folder).format == "signs"
+    before, stored = tiny.dequantized(llama8), tiny.load(folder)
+    assert stored[f"{tiny.DOWN}.signs"].equal(before[WEIGHT] < 0)
+
+    after = tiny.load(convert(folder, "fp32")[0])
+    assert after[WEIGHT].abs().equal(stored[f"{tiny.DOWN}.sizes"].expand(256, 512))
+    assert report.tensor_errors[WEIGHT] == pytest.approx(tiny.error_between(after, before, [WEIGHT]), rel=1e-4)
+    assert tiny.error_between(tiny.dequantized(convert(folder, "ct-fp8:tensor")[0]), after, [WEIGHT]) < 0.04
+    tiny.assert_same(tiny.load(convert(folder, "signs")[0]), stored)
+
+
+def test_a_taken_name_is_refused(monkeypatch):
+    monkeypatch.setattr(sign_plugin.SignFormat, "name", "INT8")
+    with pytest.raises(quantkit.PluginError, match="quantkit-signs"):
+        quantkit.formats()

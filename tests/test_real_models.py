@@ -1,0 +1,50 @@
+"""SmolLM2 in every format, read by transformers. Set QUANTKIT_TEST_LARGE=1 to include the 1.7B model."""
+
+import os
+import shutil
+
+import oracles
+import pytest
+import tiny
+import torch
+import transformers
+from conftest import download
+
+import quantkit
+
+pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore::UserWarning")]
+LARGE = pytest.mark.skipif(not os.environ.get("QUANTKIT_TEST_LARGE"), reason="set QUANTKIT_TEST_LARGE=1")
+
+
+@pytest.mark.parametrize("to", tiny.FORMATS)
+@pytest.mark.parametrize("size", ["135M", pytest.param("1.7B", marks=LARGE)])
+def test_loads_and_still_knows_the_answer(convert, size, to):
+    source = download(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    folder, report = convert(source, to)
+    assert report.quantized_share > 0.75 if to in tiny.QUANTIZED else report.quantized_share == 0
+    assert report.relative_error < (0.011 if to == "int8" else 0.027)
+    assert quantkit.inspect(folder).format == to
+    assert not any(file.is_symlink() for file in folder.iterdir())
+    assert (folder / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+
+    model, tokenizer = oracles.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        logits = model(
+            **tokenizer("Berlin is in Germany, Rome is in Italy and Paris is in", return_tensors="pt")
+        ).logits
+    assert tokenizer.decode(logits[0, -1].argmax()) == " France"
+    shutil.rmtree(folder)
+
+
+def test_inspect(smollm2):
+    report = quantkit.inspect(smollm2)
+    assert (report.format, report.architecture, report.parameters) == ("bf16", "LlamaForCausalLM", 134_515_008)
+    assert report.tied_embeddings
+    assert report.stop_token_ids == [0, 2]  # <|endoftext|> as well as the EOS, <|im_end|>
+
+
+def test_a_hub_id_takes_blocks_that_fit_its_hidden_size(smollm2, convert):
+    folder, report = convert("HuggingFaceTB/SmolLM2-135M-Instruct", "fp8-block")
+    assert tiny.quantization_of(folder)["weight_block_size"] == [64, 64]
+    assert any("64x64" in warning and "576" in warning for warning in report.warnings)
+    assert len(tiny.quantized_modules(folder)) == 30 * 7
