@@ -83,12 +83,13 @@ def load(folder, dequantize=True, dtype=torch.bfloat16):
     return model
 
 
-def load_reference(folder, scratch):
-    """The same model from a plain copy, which this module's own arithmetic has dequantized."""
+def assert_loads_exactly(folder, scratch):
+    """transformers ends up with the same weights as from a plain copy that `tiny` has dequantized."""
     config = tiny.config_of(folder)
     config.pop("quantization_config", None)
     tiny.save(scratch, tiny.dequantized(folder), config)
-    return load(scratch)
+    expected, found = load(scratch).state_dict(), load(folder).state_dict()
+    tiny.assert_same({name: found[name] for name in expected}, expected)
 
 
 @torch.no_grad()

@@ -25,8 +25,7 @@ def model(tmp_path_factory):
 )
 def test_loads_with_exactly_the_stored_weights(model, convert, tmp_path, name, to):
     folder, report = convert(model(name), to)
-    loaded = oracles.load(folder)
-    assert torch.equal(oracles.logits(loaded), oracles.logits(oracles.load_reference(folder, tmp_path / "plain")))
+    oracles.assert_loads_exactly(folder, tmp_path / "plain")
     modules = tiny.quantized_modules(folder)
     error = tiny.error_between(tiny.dequantized(folder), tiny.load(model(name)), [f"{m}.weight" for m in modules])
     assert 0 < error < 0.03
@@ -80,8 +79,7 @@ def test_stacked_experts_give_the_same_model_as_separate_ones(model, convert, to
 def test_a_layer_of_skipped_experts_loads(model, convert, tmp_path, name, to):
     folder, _ = convert(model(name), to, skip=["layers.1.*.experts.2"])
     assert not any("layers.1." in module and "experts" in module for module in tiny.quantized_modules(folder))
-    reference = oracles.load_reference(folder, tmp_path / "plain")
-    assert torch.equal(oracles.logits(oracles.load(folder)), oracles.logits(reference))
+    oracles.assert_loads_exactly(folder, tmp_path / "plain")
 
 
 def test_transposed_stacks_survive_the_way_there_and_back(model, convert):

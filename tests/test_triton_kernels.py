@@ -46,6 +46,32 @@ def test_same_bytes_at_odd_shapes(shape, source, target):
     assert_same_as_twin(KINDS[source].holding(random(shape)), KINDS[target])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [512, 1536, 2048, 4096, 7168, 14336, 18432])
+@pytest.mark.parametrize("source", ["bf16", "block128", "int8"])
+def test_same_bytes_under_every_launch_setting(source, columns):
+    operand = KINDS[source].holding(random((256, columns)))
+    for target in ("block128", "ue8m0", "block64", "channel", "tensor", "int8", "bf16"):
+        assert_same_as_twin(operand, KINDS[target])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("source", "target"), [pair for pair in PAIRS if "block128" in pair or "int8" in pair])
+def test_same_bytes_on_the_branches_of_older_gpus(source, target, monkeypatch):
+    monkeypatch.setattr(triton_launch, "has_fp8_instructions", lambda device: False)
+    assert_same_as_twin(KINDS[source].holding(awkward()), KINDS[target])
+
+
+@pytest.mark.parametrize("target", [KINDS["tensor"], KINDS["tensor"]._replace(dtype=torch.int8)])
+def test_values_beyond_a_given_amax_saturate(target):
+    source = Operand(torch.linspace(-9, 9, 256)[None])
+    expected, found = target.empty(source.shape), target.empty(source.shape, DEVICE)
+    torch_twins.transcode(source, expected, 2.0)
+    triton_launch.transcode(on(DEVICE, source), found, 2.0)
+    assert same_bytes(found.values, expected.values)
+    assert expected.values.float().max() == expected.max_code
+
+
 @pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_every_bf16_value_rounds_alike_with_and_without_fp8_instructions(native, monkeypatch):
     if native and not triton_launch.has_fp8_instructions(torch.device(DEVICE)):

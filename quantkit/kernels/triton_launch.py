@@ -19,21 +19,26 @@ _launching = threading.Lock()  # so that threads which miss Triton's cache toget
 
 
 class Walk(NamedTuple):
-    """How a program covers its region of height × width: in `steps` tiles of rows × (groups × lanes)."""
+    """How each program covers its region of height × width: in `steps` tiles of runs × lanes.
 
+    Kernels are compiled per walk. Fixing the columns turns most address arithmetic into constants.
+    """
+
+    columns: int
+    ragged_rows: bool
     height: int
     width: int
     steps: int
-    rows: int
-    groups: int
+    unroll: int
+    runs: int
     lanes: int
     source_rows: int
     source_columns: int
     """The source's block, with 0 for all rows or columns."""
     warps: int
 
-    def programs(self, shape: tuple[int, int]) -> int:
-        return -(-shape[0] // self.height) * -(-shape[1] // self.width)
+    def programs(self, rows: int) -> int:
+        return -(-rows // self.height) * -(-self.columns // self.width)
 
 
 def start() -> None:
@@ -50,8 +55,8 @@ def has_fp8_instructions(device: torch.device) -> bool:
 def transcode(source: Operand, out: Operand, amax: float | None) -> Tensor:
     if source.values.dtype == torch.float8_e8m0fnu:  # scales being widened; as uint8 they would pass for codes
         source = Operand(source.values.float())
-    walk = plan_walk(source, out.block)
-    sums = source.values.new_empty(walk.programs(source.shape), 2, dtype=torch.float32)
+    walk = _plan_walk(source, out.block)
+    sums = source.values.new_empty(walk.programs(source.shape[0]), 2, dtype=torch.float32)
     if out.scales is None:
         _launch(triton_kernels.decode, walk, source, out.values, sums)
     else:
@@ -69,32 +74,52 @@ def decode(source: Operand) -> Tensor:
 
 def amax(source: Operand) -> Tensor:
     out = source.values.new_empty(source.shape[0], dtype=torch.float32)
-    _launch(triton_kernels.amax, plan_walk(source, CHANNEL), source, out)
+    _launch(triton_kernels.amax, _plan_walk(source, CHANNEL), source, out)
     return out
 
 
-def tile_settings(source: Operand, block: Block) -> tuple[int, int]:
-    """Elements per tile, and warps."""
-    if block.columns and block.rows:
-        return min(block.rows * block.columns, 4096), max(1, min(block.rows * block.columns // 1024, 8))
-    elements = min(max(triton.next_power_of_2(source.shape[1]), 128), 2048)
-    return elements, max(1, elements // 512)
+def _tile(source: Operand, block: Block) -> tuple[int, int]:
+    """Elements per tile, and warps: the best of a sweep on an H200.
+
+    Too many small programs at once push a region out of L1 before its second reading, which hurts wide
+    sources most. Large programs run short of registers, which hurts 8-bit sources, with more work per byte.
+    """
+    codes = source.values.itemsize == 1
+    if block.rows and block.columns:
+        elements = min(block.rows * block.columns, 4096 if codes else 8192)
+        return elements, max(1, elements // 1024)
+    row = triton.next_power_of_2(source.shape[1])
+    if row <= (512 if codes else 2048):
+        return max(row, 128), 1
+    elements = min(max(row // (8 if codes else 4), 512), 4096)
+    return elements, elements // 512
 
 
-def plan_walk(source: Operand, block: Block) -> Walk:
+def _plan_walk(source: Operand, block: Block) -> Walk:
     """A region is one of the blocks, or one row where scales span whole rows."""
-    elements, warps = tile_settings(source, block)
+    rows, columns = source.shape
+    elements, warps = _tile(source, block)
     if block in (CHANNEL, TENSOR):
-        steps = -(-source.shape[1] // elements)
-        height, width, rows, tile_width = 1, steps * elements, 1, elements
+        height, width = 1, columns + -columns % elements
     elif block.rows and block.columns and (block.rows * block.columns).bit_count() == 1:
-        height, width, rows, tile_width = block.rows, block.columns, elements // block.columns, block.columns
-        steps = height // rows
+        height, width = block.rows, block.columns
     else:
         raise ValueError(f"the GPU encodes blocks whose sides are powers of two, not {block}")
-    source_rows, source_columns = source.block.rows or 0, source.block.columns or 0
-    lanes = gcd(source_columns, tile_width)
-    return Walk(height, width, steps, rows, tile_width // lanes, lanes, source_rows, source_columns, warps)
+    steps = height * width // elements
+    lanes = gcd(16, width, source.block.columns or 0)
+    return Walk(
+        columns=columns,
+        ragged_rows=rows % height != 0,
+        height=height,
+        width=width,
+        steps=steps,
+        unroll=min(steps, 8),
+        runs=elements // lanes,
+        lanes=lanes,
+        source_rows=source.block.rows or 0,
+        source_columns=source.block.columns or 0,
+        warps=warps,
+    )
 
 
 def _launch(kernel: Any, walk: Walk, source: Operand, *arguments: Any) -> None:
@@ -102,15 +127,15 @@ def _launch(kernel: Any, walk: Walk, source: Operand, *arguments: Any) -> None:
     device = source.values.device
     addressed = [
         item.view(_ADDRESSED_AS[item.dtype]) if isinstance(item, Tensor) and item.dtype in _ADDRESSED_AS else item
-        for item in (source.values, source.scales, *source.shape, *arguments)
+        for item in (source.values, source.scales, source.shape[0], *arguments)
     ]
     constants = Walk(*map(triton.language.constexpr, walk))  # Triton 3.6 needs each field marked
+    native = has_fp8_instructions(device)
     with _launching, torch.cuda.device(device.index if device.type == "cuda" else -1):
-        # A product fused into the next addition would skip a rounding that the torch twins make.
-        kernel[(walk.programs(source.shape),)](
+        kernel[(walk.programs(source.shape[0]),)](
             *addressed,
             WALK=constants,
-            NATIVE=has_fp8_instructions(device),
+            NATIVE=native,
             num_warps=walk.warps,
-            enable_fp_fusion=False,
+            enable_fp_fusion=native,
         )

@@ -1,8 +1,8 @@
 """Triton device functions that turn stored numbers into float32 and back.
 
 Tensors arrive under types that every GPU and the interpreter can address: FP8 codes and E8M0 scales as
-uint8, bfloat16 as int16. NATIVE selects the FP8 conversion instructions of sm_90 and later; the other
-branch gives the same bits with float16 and integer operations.
+uint8, bfloat16 as int16. NATIVE selects FP8 instructions and inline PTX, for sm_90 and later. The portable
+branches give the same bits with float16 and integer operations, and are launched with fusion off.
 """
 
 import triton
@@ -25,6 +25,17 @@ _ROUND_TO_FP8 = tl.constexpr("""{
     cvt.f32.f16 $1, second;
 }""")
 
+# Four codes at once: code + 128, as the low byte of the float16 1024, is 1152 + code.
+_INT8_TO_HALF = tl.constexpr("""{
+    .reg .b32 biased, low, high, offset;
+    xor.b32 biased, $2, 0x80808080;
+    prmt.b32 low, biased, 0x64646464, 0x4140;
+    prmt.b32 high, biased, 0x64646464, 0x4342;
+    mov.b32 offset, 0x64806480;
+    sub.f16x2 $0, low, offset;
+    sub.f16x2 $1, high, offset;
+}""")
+
 
 @triton.jit
 def as_bits(x: tl.tensor) -> tl.tensor:
@@ -37,21 +48,57 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _codes_as_half(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Float16 holds every FP8 and INT8 code exactly."""
+    if NATIVE and codes.dtype == tl.int8:
+        half = tl.inline_asm_elementwise(_INT8_TO_HALF, "=r,=r,r", [codes], tl.float16, True, 4)
+    elif NATIVE:
+        half = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif codes.dtype == tl.int8:
+        half = codes.to(tl.float16)
+    else:
+        # A code's bits, moved into a float16, spell its value / 256.
+        code = codes.to(tl.int32)
+        bits = tl.where((code & 0x7F) == 0x7F, 0x7E00, ((code & 0x80) << 8) | ((code & 0x7F) << 7))  # 0x7F is NaN
+        half = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    return half
+
+
+@triton.jit
 def widen(stored: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """Weights or codes as float32, exactly."""
     if stored.dtype == tl.int16:
         value = as_float(stored.to(tl.int32) << 16)
-    elif stored.dtype != tl.uint8:
-        value = stored.to(tl.float32)
-    elif NATIVE:
-        value = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    elif stored.dtype.primitive_bitwidth == 8:
+        value = _codes_as_half(stored, NATIVE).to(tl.float32)
     else:
-        # A code's bits, moved into a float16, spell its value / 256.
-        code = stored.to(tl.int32)
-        half = ((code & 0x80) << 8) | ((code & 0x7F) << 7)
-        half = tl.where((code & 0x7F) == 0x7F, 0x7E00, half)  # NaN
-        value = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        value = stored.to(tl.float32)
     return value
+
+
+@triton.jit
+def subtract(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """a - b, never fused with a product before it, which would skip a rounding that the torch twins make."""
+    if NATIVE:
+        difference = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], tl.float32, True, 1)
+    else:
+        difference = a - b
+    return difference
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def largest_of_runs(stored: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Each row's largest magnitude as float32, found in the narrowest type that has a fast maximum."""
+    if NATIVE and stored.dtype.primitive_bitwidth == 8:
+        largest = tl.reduce(tl.abs(_codes_as_half(stored, NATIVE)), 1, _larger).to(tl.float32)  # tl.max would widen
+    else:
+        largest = tl.max(tl.abs(widen(stored, NATIVE)), 1)
+    return largest
 
 
 @triton.jit
@@ -66,13 +113,15 @@ def widen_scale(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def narrow(value: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """Float32 rounded to nearest, ties to even, as a dense type."""
-    if dtype == tl.int16:
+    if dtype != tl.int16:
+        stored = value.to(dtype)
+    elif NATIVE:
+        stored = value.to(tl.bfloat16).to(tl.int16, bitcast=True)
+    else:
         bits = as_bits(value)
         stored = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16)
-    else:
-        stored = value.to(dtype)
     return stored
 
 
@@ -94,7 +143,7 @@ def choose_scale(
     scale = tl.div_rn(tl.maximum(amax, MIN_AMAX), one * MAX_CODE)
     if POWER_OF_TWO:
         scale = as_float((as_bits(scale) + _MANTISSA) & _EXPONENT)
-    stored = (as_bits(scale) >> 23).to(tl.uint8) if dtype == tl.uint8 else narrow(scale, dtype)
+    stored = (as_bits(scale) >> 23).to(tl.uint8) if dtype == tl.uint8 else narrow(scale, dtype, False)
     if dtype == tl.float16:
         rounded_down = (stored.to(tl.float32) < scale).to(tl.int16)
         stored = (stored.to(tl.int16, bitcast=True) + rounded_down).to(tl.float16, bitcast=True)
@@ -109,7 +158,7 @@ def round_to_codes(quotient: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexp
     `quotient` may pass the largest code only by less than half a step.
     """
     if dtype == tl.int8:
-        shifted = quotient + _ROUNDER
+        shifted = subtract(quotient, tl.full(quotient.shape, -_ROUNDER, tl.float32), NATIVE)
         codes = as_bits(shifted).to(tl.int8)
         error = (shifted - _ROUNDER) - quotient
     elif NATIVE:
