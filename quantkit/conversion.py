@@ -8,7 +8,7 @@ from pathlib import Path
 
 from quantkit import registry
 from quantkit.checkpoint import Checkpoint
-from quantkit.engine.destination import check_destination, free_bytes, lack_of_space
+from quantkit.engine.destination import check_destination
 from quantkit.engine.devices import check_device_name
 from quantkit.engine.outcome import Progress
 from quantkit.engine.plan import plan_jobs
@@ -19,7 +19,7 @@ from quantkit.layout import Layout, OutputFile
 from quantkit.reports import ConvertReport
 from quantkit.sizes import parse_size
 from quantkit.source import Source, resolve
-from quantkit.summary import describe_plan, with_outcome
+from quantkit.summary import as_dry_run, describe_plan, with_outcome
 from quantkit.version import __version__
 
 PROVENANCE_VERSION = 1
@@ -58,11 +58,11 @@ def convert(
     jobs = plan_jobs(layout.transfers)
     folder = Path(dst).expanduser().absolute()
     warnings = check_destination(folder, source.path, checkpoint.files, layout.files, overwrite)
-    if dry_run and free_bytes(folder) < layout.size:
-        warnings.append(lack_of_space(folder, layout.size))
     report = describe_plan(source, checkpoint, layout, jobs, format.spell(variant), device, warnings)
 
-    if not dry_run:
+    if dry_run:
+        report = as_dry_run(report, jobs, folder)
+    else:
         from quantkit.engine.execute import execute  # brings in numpy, which planning does without
         from quantkit.engine.staging import staged
 

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.containers.shards import INDEX
+from quantkit.engine.destination import free_bytes, lack_of_space
 from quantkit.engine.outcome import Outcome, relative_error
 from quantkit.engine.plan import Job, Step
 from quantkit.inventory import CONFIG
@@ -53,13 +55,22 @@ def describe_plan(
             *layout.warnings,
             *warn_of_dropped(dropped, "Left out"),
             *warnings,
-            *([_rounds_again("")] if _rounded_again(jobs) else []),
         ],
     )
 
 
+def as_dry_run(report: ConvertReport, jobs: Sequence[Job], folder: Path) -> ConvertReport:
+    """Add what a real run would find out for itself."""
+    warnings = list(report.warnings)
+    if _rounded_again(jobs):
+        warnings.append(_rounds_again(""))
+    if free_bytes(folder) < report.bytes_out:
+        warnings.append(lack_of_space(folder, report.bytes_out))
+    return report.model_copy(update={"warnings": warnings})
+
+
 def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -> ConvertReport:
-    warnings = [warning for warning in report.warnings if warning != _rounds_again("")]
+    warnings = list(report.warnings)
     if added := relative_error(outcome.errors[name] for name in _rounded_again(jobs)):
         warnings.append(_rounds_again(f", adding {added:.2%} relative error to what they had"))
     update = {

@@ -43,6 +43,7 @@ CONFIGS = {
     "deepseek-ragged": lambda: hf.DeepseekV3Config(
         **MLA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, q_lora_rank=128
     ),
+    "phimoe": lambda: hf.PhimoeConfig(**TEXT, num_local_experts=4),
     "llava": lambda: hf.LlavaConfig(
         text_config=hf.LlamaConfig(**TEXT),
         vision_config=hf.CLIPVisionConfig(**CLIP, image_size=28, patch_size=14),

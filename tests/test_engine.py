@@ -103,15 +103,23 @@ def test_the_destination_may_not_hold_what_the_source_links_to(llama, tmp_path):
 
 def test_overwrite_replaces_a_checkpoint_and_nothing_else(llama, llama8, tmp_path, convert):
     folder = shutil.copytree(llama8, tmp_path / "old")
-    for name in ("chat_template.jinja", "hf_quant_config.json", "notes.txt"):
+    others = dict.fromkeys(
+        ("adapter_model.safetensors", "ds_config.json", "notes.txt", "optimizer.pt", "q4.gguf"), b"old"
+    )
+    for name in ("chat_template.jinja", "hf_quant_config.json", *others):
         (folder / name).write_text("old")
     with pytest.raises(quantkit.OutputError, match="--overwrite"):
         quantkit.convert(llama, folder, "int8")
     report = quantkit.convert(llama, folder, "int8", overwrite=True)
-    assert tiny.files_of(folder) == tiny.files_of(convert(llama, "int8")[0]) | {"notes.txt": b"old"}
-    assert any("notes.txt" in warning for warning in report.warnings)
+    assert tiny.files_of(folder) == tiny.files_of(convert(llama, "int8")[0]) | others
+    removed, left = report.warnings
+    assert "chat_template.jinja, hf_quant_config.json, model-00001" in removed
+    assert "adapter_model.safetensors and 4 more" in left
 
-    (folder / "model.safetensors").unlink()
+    for name in ("config.json", "quantkit.json"):
+        (folder / name).unlink()
+    with pytest.raises(quantkit.OutputError, match="named like a file"):
+        quantkit.convert(llama, folder / "new.safetensors", "int8")
     with pytest.raises(quantkit.OutputError, match="holds no checkpoint"):
         quantkit.convert(llama, folder, "int8", overwrite=True)
     with pytest.raises(quantkit.OutputError, match="not a folder"):

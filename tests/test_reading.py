@@ -9,6 +9,8 @@ import torch
 from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file, save_file
 
+import quantkit
+
 SHARD = "model-00001-of-00002.safetensors"
 
 
@@ -157,6 +159,7 @@ def test_kv_cache_scales(llama8, tmp_path, convert, k, v, to):
     tiny.assert_same(tiny.load(folder), tiny.load(convert(llama8, to)[0]) | ({} if to == "bf16" else carried))
     assert {each.name for each in report.dropped} == {f"{attention}.q_scale", *(carried if to == "bf16" else ())}
     if to == "int8":
+        assert any("lacks some KV-cache scales: model.layers.1." in warning for warning in report.warnings)
         scheme = QuantizationConfig.model_validate(tiny.quantization_of(folder)).kv_cache_scheme
         assert (scheme.num_bits, scheme.type, scheme.strategy, scheme.dynamic) == (8, "float", "tensor", False)
 
@@ -206,3 +209,18 @@ def test_a_single_file_with_or_without_its_config(llama, tmp_path, convert):
     folder, report = convert(shutil.copy(single / "model.safetensors", tmp_path / "bare.safetensors"), "int8")
     assert (folder / "model.safetensors").read_bytes() == expected["model.safetensors"]
     assert any("no config.json" in warning for warning in report.warnings)
+
+
+def test_a_weight_only_source_gains_activation_quantization_with_a_warning(llama, tmp_path, convert):
+    clean, _ = convert(llama, "int8")
+    config = tiny.config_of(clean)
+    del config["quantization_config"]["config_groups"]["group_0"]["input_activations"]
+    assert convert(clean, "int8")[1].warnings == []
+    [warning] = convert(tiny.save(tmp_path / "in", tiny.load(clean), config), "int8")[1].warnings
+    assert "activations" in warning
+
+
+def test_a_missing_head_is_pointed_out(tmp_path):
+    tensors = {name: tensor for name, tensor in tiny.llama().items() if name != "lm_head.weight"}
+    [warning] = quantkit.inspect(tiny.save(tmp_path / "in", tensors)).warnings
+    assert "no lm_head" in warning

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import tiny
+import torch
 
 import quantkit
 
@@ -158,7 +159,9 @@ def test_requantizing_covers_every_scaled_module_and_no_other(tmp_path, convert)
     assert_engines_agree(folder)
 
 
-@pytest.mark.parametrize(("model_type", "skip"), [("gpt_oss", []), ("qwen3_5_moe", ["experts.down_proj"])])
+@pytest.mark.parametrize(
+    ("model_type", "skip"), [("gpt_oss", []), ("gemma4_text", []), ("qwen3_5_moe", ["experts.down_proj"])]
+)
 def test_stacks_that_stay_unquantized_stay_whole(tmp_path, convert, model_type, skip):
     layer = "model.layers.0.mlp.experts"
     stacks = {f"{layer}.gate_up_proj": tiny.randn(2, 256, 256), f"{layer}.down_proj": tiny.randn(2, 128, 256)}
@@ -184,3 +187,27 @@ def test_conv1d_models_are_refused(tmp_path, convert):
 def test_tensor_parallel_sizes_are_reported(llama, convert):
     assert convert(llama, "fp8-block")[1].notes == ["The blocks divide at tensor-parallel size 1."]
     assert convert(llama, "fp8-block", options={"block": 64})[1].notes[0].endswith("size 1, 2, 4.")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "warning"), [("qwen3_5_moe", None), ("qwen3_vl_moe", "uninitialized"), ("novel", "not known")]
+)
+def test_splitting_stacks_warns_unless_loaders_are_known_to_merge_them(tmp_path, convert, model_type, warning):
+    layer = "model.layers.0.mlp.experts"
+    stacks = {f"{layer}.gate_up_proj": tiny.randn(2, 256, 256), f"{layer}.down_proj": tiny.randn(2, 128, 256)}
+    folder, report = convert(tiny.save(tmp_path / "in", tiny.llama() | stacks, model_type=model_type), "fp8-block")
+    assert f"{layer}.1.up_proj" in tiny.quantized_modules(folder)
+    assert [warning in each and "--skip experts" in each for each in report.warnings] == [True] * bool(warning)
+
+
+def test_folding_stacks_the_experts_of_models_that_load_them_only_so(tmp_path, convert):
+    layer, shapes = "model.layers.0.experts", {"gate_proj": (128, 256), "up_proj": (128, 256), "down_proj": (256, 128)}
+    tensors = tiny.block_fp8(weights({f"{layer}.{e}.{leaf}": shape for leaf, shape in shapes.items() for e in (0, 1)}))
+    source = tiny.save(
+        tmp_path / "in", tensors, text_config={"model_type": "gemma4_text"}, quantization_config=tiny.BLOCK_FP8
+    )
+    gate, up, down = (
+        torch.stack([tiny.dequantized(source)[f"{layer}.{e}.{leaf}.weight"] for e in (0, 1)]) for leaf in shapes
+    )
+    expected = {f"{layer}.gate_up_proj": torch.cat([gate, up], 1), f"{layer}.down_proj": down}
+    tiny.assert_same(tiny.load(convert(source, "fp32")[0]), expected)

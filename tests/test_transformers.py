@@ -105,3 +105,11 @@ def test_folded_models_load_in_their_own_dtype(model, convert, name, to):
     assert {each.dtype for key, each in oracles.load(folder, dtype="auto").named_parameters() if "proj" in key} == {
         dtype
     }
+
+
+@pytest.mark.parametrize(("name", "skip"), [("phimoe", []), ("llama4", []), ("llama4", ["layers.1"])])
+def test_modules_that_transformers_renames_or_splits_are_skipped_there_too(model, convert, name, skip):
+    folder, report = convert(model(name), "ct-fp8", skip=skip)
+    served, original = oracles.logits(oracles.load(folder, dequantize=False)), oracles.logits(oracles.load(model(name)))
+    assert (served - original).norm() / original.norm() < 0.2
+    assert report.warnings == []

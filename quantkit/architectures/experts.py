@@ -10,9 +10,6 @@ GATE_UP = "gate_up_proj"
 DOWN = "down_proj"
 PROJECTIONS = ("gate_proj", "up_proj", DOWN)
 
-STACKED_ONLY = ("llama4", "qwen3_vl_moe")
-"""Prefixes of the model types whose dense experts transformers loads only as transposed stacks."""
-
 
 class ExpertStacks(NamedTuple):
     layer: str
@@ -51,19 +48,15 @@ def _transpose(matrix: Weight) -> Weight:
     return Weight(matrix.name, matrix.shape[::-1], encoding, parts)
 
 
-def find_stacks(weights: Mapping[str, Weight], model_type: str) -> list[ExpertStacks]:
-    """The stacks that engines also load per expert.
-
-    gpt-oss (interleaved, with biases) and GraniteMoE (other names) are not among them: their loaders pass
-    over per-expert tensors and would serve uninitialized experts.
-    """
+def find_stacks(weights: Mapping[str, Weight]) -> list[ExpertStacks]:
+    """The pairs of stacks whose gate and up projections are two halves, with no biases."""
     found = []
     for gate_up in weights.values():
         if len(gate_up.shape) != 3 or not gate_up.module.endswith(f"experts.{GATE_UP}"):
             continue
         layer = gate_up.module.removesuffix(f".{GATE_UP}")
         down = weights.get(f"{layer}.{DOWN}") or weights.get(f"{layer}.{DOWN}.weight")
-        if down is None or len(down.shape) != 3 or model_type == "gpt_oss" or f"{layer}.{GATE_UP}_bias" in weights:
+        if down is None or len(down.shape) != 3 or f"{layer}.{GATE_UP}_bias" in weights:
             continue
         # One stack alone is ambiguous when H = 2I, but no pair of shapes fits both orientations.
         experts, rows, columns = down.shape

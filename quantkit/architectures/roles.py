@@ -42,14 +42,14 @@ ROW_PARALLEL = _names("o_proj out_proj wo wo_b dense down_proj w2 fc2 fc_out c_p
 _REPLICATED = _names("q_a_proj kv_a_proj_with_mqa wq_a wkv wkv_a")
 _PROJECTIONS = COLUMN_PARALLEL | ROW_PARALLEL | _REPLICATED
 
-_HEADS = _names("lm_head head output embed_out output_layer score classifier")
+HEADS = _names("lm_head head output embed_out output_layer score classifier")
 _EMBEDDINGS = _names("wte wpe embed embedding embeddings shared")
 _ROUTERS = _names("gate router shared_expert_gate")
 _AUXILIARY = _names("in_proj_a in_proj_b in_proj_ba eh_proj weights_proj")
 _STATE = _names("e_score_correction_bias expert_bias A_log dt_bias sinks inv_freq")
 _STACKS = _names("input_linear output_linear")
 _TOWER = re.compile(
-    r"visual|vision|audio|vpm|apm|resampler|connector|mlp1|aligner|speech_encoder|embed_(vision|audio)"
+    r"visual|vision|audio|vit|sam_model|vpm|apm|resampler|connector|mlp1|aligner|speech_encoder|embed_(vision|audio)"
     r"|(vision|visual|image|audio|video)_\w+|\w*projector|modality_projection"
 )
 
@@ -88,7 +88,7 @@ def _role(name: str, rank: int) -> Role:
         return Role.OTHER
     if leaf in _ROUTERS or (parents and parents[-1] in _ROUTERS):
         return Role.ROUTER
-    if leaf in _HEADS or "lm_head" in parents:
+    if leaf in HEADS or "lm_head" in parents:
         return Role.HEAD
     if leaf in _EMBEDDINGS or leaf.startswith("embed_") or leaf.endswith(("_embeddings", "_embedding", "_embed")):
         return Role.EMBEDDING

@@ -136,7 +136,9 @@ def _reporting_errors() -> Iterator[None]:
 def main() -> None:
     # Importing torch and parsing headers make millions of objects that live to the end: collect less often.
     gc.set_threshold(1_000_000)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(number, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app(prog_name="quantkit")
     except SystemExit as ending:

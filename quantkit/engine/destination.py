@@ -17,8 +17,10 @@ STAGE = ".quantkit-partial"
 _NOT_CONTENT = {STAGE, "lost+found", ".DS_Store"}
 # Left over from an older model, any of these would change what a loader makes of the new one.
 _READ_BY_LOADERS = re.compile(
-    r"(.*config|tokenizer.*|tekken|special_tokens_map|added_tokens|vocab|params)\.json|merges\.txt|vocab\.txt"
-    r"|.*\.(model|tiktoken)|chat_template\..*"
+    r"(?!adapter_).*\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?"
+    r"|(|generation_|tokenizer_|(video_)?(pre)?processor_|hf_quant_|quant_|quantize_)config\.json"
+    r"|(tokenizer|tekken|special_tokens_map|added_tokens|vocab|params)\.json|(merges|vocab)\.txt"
+    r"|(tokenizer|spiece|tiktoken)\.model|chat_template\.(jinja|json)"
 )
 
 
@@ -30,6 +32,8 @@ def check_destination(
     Returns warnings.
     """
     if not folder.is_dir():
+        if is_weight_file(folder.name):
+            raise OutputError(f"{folder} is named like a file, but this format is written as a folder. Name a folder.")
         if os.path.lexists(folder):
             raise OutputError(f"{folder} exists and is not a folder. Name a new or empty folder.")
         return []
@@ -45,9 +49,14 @@ def check_destination(
             )
         if not overwrite:
             raise OutputError(f"{folder} already holds a checkpoint. Pass --overwrite to replace it.")
-    replaced = outdated(folder, [file.name for file in files])
-    others = sorted(names - {name.partition("/")[0] for name in replaced})
-    return [f"No part of the old checkpoint, so left in {folder}: {some_of(others)}."] if others else []
+    new_names = {file.name for file in files}
+    replaced = outdated(folder, new_names)
+    warnings = []
+    if removed := [name for name in replaced if name not in new_names]:
+        warnings.append(f"--overwrite removes these files of the old checkpoint: {', '.join(removed)}.")
+    if others := sorted(names - {name.partition("/")[0] for name in replaced}):
+        warnings.append(f"--overwrite leaves in place what is no part of a checkpoint: {some_of(others)}.")
+    return warnings
 
 
 def _contents(folder: Path) -> set[str]:
@@ -56,7 +65,7 @@ def _contents(folder: Path) -> set[str]:
 
 def outdated(folder: Path, new_names: Collection[str]) -> list[str]:
     """The files of the old checkpoint, its config first. What no loader reads is not ours to remove."""
-    names = {name for name in _contents(folder) if is_weight_file(name) or _READ_BY_LOADERS.fullmatch(name)}
+    names = {name for name in _contents(folder) if _READ_BY_LOADERS.fullmatch(name)}
     names.update(new_names)
     present = [name for name in names if (folder / name).is_file() or (folder / name).is_symlink()]
     return sorted(present, key=lambda name: (name != CONFIG, name))

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from quantkit.architectures.config import find_quantization_config
+from quantkit.architectures.fusion import expert_layer
 from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.dtypes import FLOATS
@@ -164,6 +165,10 @@ def open_checkpoint(source: Source, config: CompressedTensorsConfig, label: str)
 
 
 class CompressedTensorsScheme(ScaledScheme):
+    @property
+    def wants_split_experts(self) -> bool:
+        return self.family.split_under_compressed_tensors
+
     def encoding(self, source: Weight) -> Encoding:
         # transformers narrows scales to the model's dtype, so new ones are made in it. Old ones stay exact.
         stored = source.encoding
@@ -185,7 +190,7 @@ class CompressedTensorsScheme(ScaledScheme):
             "format": _FORMATS[self.codes],
             "quantization_status": "compressed",
             "config_groups": {"group_0": _group(self.codes, self.block)},
-            "ignore": skip_list.with_in_memory_names(skip_list.exact_names(selection)),
+            "ignore": skip_list.with_in_memory_names(skip_list.exact_names(selection), self.family),
         }
         if scales := self.kv_scales():
             strategy = "attn_head" if kv_cache.per_head(scales) else "tensor"
@@ -194,17 +199,27 @@ class CompressedTensorsScheme(ScaledScheme):
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
-        if self.quantizes_experts(selection):
+        if any(expert_layer(weight.module) for weight in selection.quantized):
             if self.codes == INT8:
                 yield "INT8 experts do not load in transformers, and SGLang needs `--quantization w8a8_int8`."
             elif self.block.columns:
                 yield "Experts in ct-fp8:block do not load in transformers. fp8-block holds the same weights and does."
             elif self.block == TENSOR:
                 yield "vLLM has few kernels for experts with dynamic per-tensor activations. Prefer ct-fp8:channel."
+        if self.family.unlisted_renames:
+            yield (
+                "transformers renames this model's modules and will not match the ignore list with them. "
+                "Load it there with CompressedTensorsConfig(dequantize=True)."
+            )
+        if missing := kv_cache.missing_scales(self.kv_scales(), self.checkpoint.weights):
+            yield (
+                f"The source lacks some KV-cache scales: {some_of(missing)}. Engines take 1.0 for them, but "
+                "transformers leaves them uninitialized and gives wrong results."
+            )
         wider = Scaled(self.codes, self.block, "F32")
         narrowed = [each.module for each in selection.quantized if self.encoding(each) == wider]
         if narrowed and self.model_dtype != "F32":
             yield (
                 f"The source's scales are carried over as float32 in {some_of(narrowed)}. Engines use them as "
-                f"they are; transformers rounds them to {self.model_dtype.lower()} unless it dequantizes."
+                f"they are; transformers rounds them to the model's dtype unless it dequantizes."
             )

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-from quantkit.architectures.config import find_quantization_config, model_type, with_compute_dtype
-from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS, STACKED_ONLY, split_stack
+from quantkit.architectures.config import find_quantization_config, with_compute_dtype
+from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS, split_stack
+from quantkit.architectures.families import family_of
 from quantkit.architectures.fusion import expert_layer
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Omission, Weight
@@ -18,6 +19,7 @@ from quantkit.formats.hf.reader import Declared, main_dtype, read_checkpoint
 from quantkit.formats.hf.writer import FolderWriter
 from quantkit.hookspecs import hookimpl
 from quantkit.layout import Layout, Transfer
+from quantkit.names import some_of
 from quantkit.source import Source
 
 
@@ -37,8 +39,8 @@ class DenseFormat(Format):
         writer = FolderWriter()
         weights = dict(checkpoint.weights)
         skipped = match_skips(request.skip, weights.values())
-        if model_type(checkpoint.config).startswith(STACKED_ONLY):
-            self._stack_experts(weights, writer)
+        if stacks := family_of(checkpoint.config).stacks:
+            self._stack_experts(weights, writer, transposed=stacks == "transposed")
         model_dtype = stored_dtype(checkpoint)
         for weight in weights.values():
             writer.add_dense(weight, _dtype_for(weight, self.dtype, model_dtype, weight.name in skipped))
@@ -50,10 +52,14 @@ class DenseFormat(Format):
             *unused_input_scales(checkpoint, reason),
             *(Omission(n, reason) for n in checkpoint.kv_scales),
         ]
-        return Layout(files, transfers, dropped=dropped)
+        folded = sorted(name for name in skipped if checkpoint.weights[name].encoding.quantized)
+        warnings = (
+            [f"--skip cannot keep weights quantized in {self.name}. Folded: {some_of(folded)}."] if folded else []
+        )
+        return Layout(files, transfers, dropped=dropped, warnings=warnings)
 
-    def _stack_experts(self, weights: dict[str, Weight], writer: FolderWriter) -> None:
-        """Move per-expert matrices out of `weights`, into the transposed stacks that the model class loads."""
+    def _stack_experts(self, weights: dict[str, Weight], writer: FolderWriter, transposed: bool) -> None:
+        """Move per-expert matrices out of `weights`, into the stacks that the model class loads."""
         layers: dict[str, dict[str, Weight]] = {}
         for name, weight in list(weights.items()):
             if (layer := expert_layer(name)) and len(weight.shape) == 2 and name.endswith("_proj.weight"):
@@ -68,8 +74,9 @@ class DenseFormat(Format):
             }
             if expected != {name: matrix.shape for name, matrix in matrices.items()}:
                 raise CheckpointError(f"{layer} lacks some experts, or they differ in shape. Fetch the model again.")
-            for leaf, shape in ((GATE_UP, (count, hidden, 2 * inner)), (DOWN, (count, inner, hidden))):
-                writer.add_assembled(f"{layer}.{leaf}", shape, self.dtype, partial(_fill_stack, matrices))
+            for leaf, shape in ((GATE_UP, (2 * inner, hidden)), (DOWN, (hidden, inner))):
+                stacked = (count, *(shape[::-1] if transposed else shape))
+                writer.add_assembled(f"{layer}.{leaf}", stacked, self.dtype, partial(_fill_stack, matrices, transposed))
 
 
 def _dtype_for(weight: Weight, dtype: str, model_dtype: str, skipped: bool = False) -> str:
@@ -93,8 +100,8 @@ def folded_bytes(checkpoint: Checkpoint) -> int:
     )
 
 
-def _fill_stack(matrices: dict[str, Weight], stack: Weight) -> Iterator[Transfer]:
-    for view in split_stack(stack, transposed=True):
+def _fill_stack(matrices: dict[str, Weight], transposed: bool, stack: Weight) -> Iterator[Transfer]:
+    for view in split_stack(stack, transposed):
         yield Transfer(matrices[view.name], view)
 
 

@@ -110,6 +110,8 @@ class _BlockScheme(ScaledScheme):
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
+        if self.kv_scales():
+            yield "fp8-block carries KV-cache scales but cannot declare them: ask the engine for an FP8 cache."
         size = self.block.columns or 1
         misread = [each.module for each in self.ragged(selection) if any(n > size and n % size for n in each.shape)]
         if misread:

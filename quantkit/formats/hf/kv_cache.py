@@ -1,6 +1,7 @@
 """KV-cache scales: found under every spelling, and written as `….k_scale` and `….v_scale`."""
 
 import re
+from collections.abc import Iterable
 from math import prod
 
 from quantkit.checkpoint import Omission
@@ -62,3 +63,10 @@ def _add(scales: dict[str, StoredTensor], canonical: str, name: str, tensor: Sto
 
 def per_head(scales: dict[str, StoredTensor]) -> bool:
     return any(scale.shape != (1,) for scale in scales.values())
+
+
+def missing_scales(scales: dict[str, StoredTensor], weights: Iterable[str]) -> list[str]:
+    """Where some attention layers have scales, those that the others lack."""
+    layers = [name.removesuffix(".o_proj.weight") for name in weights if name.endswith(".o_proj.weight")]
+    expected = {f"{layer}.{which}_scale" for layer in layers for which in "kv"}
+    return sorted(expected - scales.keys()) if scales else []

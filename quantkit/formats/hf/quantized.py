@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from quantkit.architectures.config import compute_dtype
-from quantkit.architectures.fusion import FusedGroup
+from quantkit.architectures.families import family_of
+from quantkit.architectures.fusion import FusedGroup, expert_layer
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding
-from quantkit.encodings.dense import VALUES, dense_weight
+from quantkit.encodings.dense import VALUES, Dense, dense_weight
 from quantkit.format import Request
 from quantkit.formats.hf.reader import main_dtype
 from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
@@ -24,6 +25,7 @@ class Scheme(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        self.family = family_of(checkpoint.config)
         self.model_dtype = compute_dtype(checkpoint.config) or stored_dtype(checkpoint)
 
     @abstractmethod
@@ -43,6 +45,11 @@ class Scheme(ABC):
     def kv_scales(self) -> dict[str, StoredTensor]:
         """Those of the checkpoint's KV-cache scales that the format can hold."""
         return self.checkpoint.kv_scales
+
+    @property
+    def wants_split_experts(self) -> bool:
+        """Whether transformers builds this model's experts one by one under this format, quantized or not."""
+        return False
 
     def chosen_options(self) -> dict[str, object]:
         return {}
@@ -66,7 +73,7 @@ def unused_input_scales(checkpoint: Checkpoint, reason: str) -> list[Omission]:
 
 def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
     checkpoint = scheme.checkpoint
-    selection = select(checkpoint, request.skip, scheme.obstacle)
+    selection = select(checkpoint, request.skip, scheme.obstacle, not scheme.wants_split_experts)
     scale_groups = {module: group.names[0] for group in selection.groups for module in group.modules}
 
     writer = FolderWriter()
@@ -92,11 +99,11 @@ def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
             *(Omission(name, "this format has no KV-cache scales of its shape") for name in unheld),
         ],
         notes=list(scheme.notes(selection)),
-        warnings=[*_surprises(selection, scheme.model_dtype), *scheme.warnings(selection)],
+        warnings=[*_surprises(selection, scheme), *scheme.warnings(selection)],
     )
 
 
-def _surprises(selection: Selection, model_dtype: str) -> Iterable[str]:
+def _surprises(selection: Selection, scheme: Scheme) -> Iterable[str]:
     by_reason = defaultdict(list)
     for module, reason in selection.reasons.items():
         if reason not in EXPECTED_REASONS:
@@ -104,4 +111,15 @@ def _surprises(selection: Selection, model_dtype: str) -> Iterable[str]:
     for reason, modules in by_reason.items():
         yield f"Left unquantized: {some_of(modules)}: {reason}."
     if folded := [weight.module for weight in selection.others if weight.encoding.quantized]:
-        yield f"Quantized in the source but written as {model_dtype.lower()}: {some_of(folded)}."
+        yield f"Quantized in the source but written as {Dense(scheme.model_dtype).label}: {some_of(folded)}."
+    experts = [weight for weight in selection.quantized if expert_layer(weight.module)]
+    if experts and scheme.family.stacks and not scheme.wants_split_experts:
+        yield (
+            "Experts are written one by one, for vLLM and SGLang. transformers takes this model's experts only "
+            "stacked, and will leave them uninitialized: to load it there, pass --skip experts."
+        )
+    elif scheme.family.loads_split_experts is None and any(w.name not in scheme.checkpoint.weights for w in experts):
+        yield (
+            "Stacked experts are written one by one, and it is not known whether this model's loaders take them "
+            "so. If yours reports missing experts, pass --skip experts."
+        )

@@ -7,6 +7,7 @@ from functools import cache
 from math import prod
 
 from quantkit.architectures.config import QUANTIZATION_SIDECARS, without_quantization
+from quantkit.architectures.embeddings import has_head, ties_embeddings
 from quantkit.checkpoint import Activations, Checkpoint, Omission, Weight
 from quantkit.dtypes import FLOATS
 from quantkit.encodings.dense import dense_weight
@@ -72,6 +73,9 @@ def read_checkpoint(source: Source, declared: Declared) -> Checkpoint:
         warnings.append(f"config.json declares {declared.label}, but no weight is quantized.")
     if not source.config:
         warnings.append("There is no config.json, so no engine can load this as a model.")
+    generates = "ForCausalLM" in str(source.config.get("architectures"))
+    if generates and not ties_embeddings(source.config, weights) and not has_head(weights):
+        warnings.append("config.json does not tie the embeddings, yet there is no lm_head: loaders will make one up.")
     side_files = [name for name in source.inventory.side_files if name not in QUANTIZATION_SIDECARS]
     sidecars = sorted({*source.inventory.side_files} - {*side_files})
     dropped += [Omission(name, "it describes the source's quantization") for name in sidecars]

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from quantkit.architectures.config import integer, model_type, text_config
-from quantkit.architectures.experts import STACKED_ONLY
-from quantkit.architectures.fusion import MLA_PAIR, FusedGroup, expert_layer
+from quantkit.architectures.config import integer, text_config
+from quantkit.architectures.fusion import MLA_PAIR, FusedGroup
 from quantkit.architectures.parallel import tensor_parallel_sizes
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.encodings.scaled import Scaled
@@ -54,7 +53,6 @@ class ScaledScheme(Scheme):
         super().__init__(checkpoint)
         self.codes = codes
         self.block = block
-        self._llama4 = model_type(checkpoint.config).startswith("llama4")
 
     def has_same_blocks(self, source: Weight) -> bool:
         encoding = source.encoding
@@ -63,7 +61,7 @@ class ScaledScheme(Scheme):
     def obstacle(self, source: Weight, group: FusedGroup | None) -> str | None:
         leaf = source.module.rpartition(".")[2]
         size = self.block.columns
-        if size and self._llama4 and leaf in ("q_proj", "k_proj"):
+        if size and self.family.permuted_qk and leaf in ("q_proj", "k_proj"):
             return "vLLM permutes its rows, which block scales cannot follow"
         if not size and source.module.endswith("indexer.wk"):
             return "SGLang loads it only in blocks"
@@ -99,12 +97,5 @@ class ScaledScheme(Scheme):
             yield f"Blocks are {size}x{size}{why}. vLLM and SGLang have slower kernels for them."
         if size and (short := [each.module for each in self.ragged(selection) if each.shape[1] % size]):
             yield f"Engines refuse input sizes that the blocks do not divide, as the source has: {some_of(short)}."
-        if self.quantizes_experts(selection) and model_type(self.checkpoint.config).startswith(STACKED_ONLY):
-            yield (
-                "Experts are written one by one, for vLLM and SGLang. transformers expects this model's "
-                "experts stacked and may leave them uninitialized."
-            )
-
-    @staticmethod
-    def quantizes_experts(selection: Selection) -> bool:
-        return any(expert_layer(weight.module) for weight in selection.quantized)
+        if self.checkpoint.activations is None and any(each.encoding.quantized for each in selection.quantized):
+            yield "The source quantizes only weights. Engines will quantize this output's activations too."

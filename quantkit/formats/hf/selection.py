@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from quantkit.architectures.config import model_type
 from quantkit.architectures.experts import find_stacks
+from quantkit.architectures.families import family_of
 from quantkit.architectures.fusion import FusedGroup, expert_layer, fused_groups
 from quantkit.architectures.roles import Role, is_matrix, role_of
 from quantkit.checkpoint import Checkpoint, Weight
@@ -13,7 +14,6 @@ from quantkit.dtypes import FLOATS
 from quantkit.errors import CheckpointError
 from quantkit.formats.hf.patterns import match_skips
 
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _SKIPPED = "matched by --skip"
 _UNQUANTIZED_IN_SOURCE = "the source leaves it unquantized"
 _BY_ROLE = {
@@ -34,21 +34,22 @@ class Selection(NamedTuple):
     quantized: list[Weight]
     """Matrices. Expert stacks are split."""
     others: list[Weight]
-    """Every other weight. A stack that stays unquantized stays whole."""
+    """Every other weight."""
     reasons: dict[str, str]
     """Why each matrix or stack among `others` is there, by module name."""
     groups: list[FusedGroup]
 
 
-def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle) -> Selection:
-    if (kind := model_type(checkpoint.config)) in _CONV1D_MODELS:
+def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep_stacks_whole: bool) -> Selection:
+    family = family_of(checkpoint.config)
+    if family.conv1d:
         raise CheckpointError(
-            f"{kind} stores its projections transposed (Conv1D), and engines would misread their scales. "
-            "Convert it to bf16, fp16 or fp32."
+            f"{model_type(checkpoint.config)} stores its projections transposed (Conv1D), and engines would "
+            "misread their scales. Convert it to bf16, fp16 or fp32."
         )
     weights = dict(checkpoint.weights)
     skipped = match_skips(skip, weights.values())
-    stacks = find_stacks(weights, kind)
+    stacks = [] if family.loads_split_experts is False else find_stacks(weights)
     for stack in stacks:
         del weights[stack.gate_up.name], weights[stack.down.name]
         experts = {expert.name: expert for expert in stack.split()}
@@ -72,7 +73,7 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle) -> S
         raise CheckpointError(_nothing_to_quantize(reasons))
     for weight in quantized:
         del weights[weight.name]
-    for stack in stacks:
+    for stack in stacks if keep_stacks_whole else ():
         if reason := reasons.get(f"{stack.layer}.0.down_proj"):
             for expert in stack.split():
                 del weights[expert.name], reasons[expert.module]
@@ -88,7 +89,7 @@ def _reason_to_keep(weight: Weight, skipped: set[str], requantizing: bool) -> st
     if weight.name in skipped:
         return _SKIPPED
     if len(weight.shape) == 3:
-        return "engines load this model's experts only as stacks"
+        return "no loader is known to take this model's experts one by one"
     if weight.encoding.quantized:
         return None  # whatever its name, the source shows that it is a linear layer
     if requantizing:

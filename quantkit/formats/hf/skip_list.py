@@ -3,6 +3,7 @@
 import re
 
 from quantkit.architectures.experts import PROJECTIONS
+from quantkit.architectures.families import Family
 from quantkit.architectures.fusion import expert_layer
 from quantkit.architectures.roles import tower_of
 from quantkit.formats.hf.selection import Selection
@@ -23,11 +24,13 @@ def exact_names(selection: Selection) -> list[str]:
     return sorted(names)
 
 
-def with_in_memory_names(names: list[str]) -> list[str]:
-    """Add what transformers calls a multimodal model's modules: it renames `fp8` entries, but no others."""
-    towers = sorted({tower for name in names if (tower := tower_of(name))})
-    if not towers:
-        return names
-    renamed = {_TEXT_MODEL.sub("model.language_model.", name) for name in names}
-    renamed |= {f"model.{name}" for name in names if name == tower_of(name)}
-    return [*sorted({*names, *renamed}), *(rf"re:.*{tower}\..*" for tower in towers)]
+def with_in_memory_names(names: list[str], family: Family) -> list[str]:
+    """Add what transformers calls the modules once loaded: it renames `fp8` entries, but no others."""
+    known = set(names)
+    for stored, loaded in family.renames:
+        known.update(name.replace(stored, loaded) for name in names)
+    if towers := {tower for name in names if (tower := tower_of(name))}:
+        known.update(_TEXT_MODEL.sub("model.language_model.", name) for name in names)
+        known.update(f"model.{name}" for name in names if name in towers)
+        towers.update(("vision_tower", "multi_modal_projector"))  # what it renames most others to
+    return [*sorted(known), *(rf"re:.*{tower}\..*" for tower in sorted(towers))]

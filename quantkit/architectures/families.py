@@ -1,0 +1,62 @@
+"""What is particular to a model family, in one table. Keys are prefixes of `model_type`.
+
+The entries on expert stacks and renamed modules follow transformers 5.27's conversion mappings.
+"""
+
+from typing import Literal, NamedTuple
+
+from quantkit.architectures.config import model_type, text_config
+from quantkit.checkpoint import Json
+
+
+class Family(NamedTuple):
+    conv1d: bool = False
+    """Projections are stored [in, out]."""
+    permuted_qk: bool = False
+    """vLLM reorders the rows of q_proj and k_proj at load."""
+    loads_split_experts: bool | None = None
+    """Whether a loader is known to take one tensor per expert. None when nothing is known."""
+    stacks: Literal["plain", "transposed"] | None = None
+    """Set when transformers wants experts stacked, and merges no separate ones."""
+    split_under_compressed_tensors: bool = False
+    """The exception to `stacks`: under compressed-tensors it wants every expert apart, quantized or not."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """Parts of module names on disk, and what transformers calls them in memory."""
+    unlisted_renames: bool = False
+    """transformers renames linear modules in more ways than `renames` follows."""
+
+
+_ROWS = (
+    ("gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer", Family(conv1d=True)),
+    ("llama4", Family(loads_split_experts=True, stacks="transposed", split_under_compressed_tensors=True)),
+    ("llama4", Family(permuted_qk=True)),
+    ("qwen3_vl_moe", Family(loads_split_experts=True, stacks="transposed")),
+    ("gpt_oss granitemoe", Family(loads_split_experts=False)),  # interleaved halves; other names
+    (
+        "gemma4 diffusion_gemma mistral4 hy_v4 lara_mini minimax_m3_vl_text muse_spark zaya",
+        Family(loads_split_experts=False, stacks="plain"),
+    ),
+    (
+        "qwen2_moe qwen3_moe qwen3_5_moe qwen3_next mixtral deepseek_v glm4_moe glm4v_moe glm_moe_dsa kimi_ olmoe",
+        Family(loads_split_experts=True),
+    ),
+    ("phimoe", Family(renames=(("block_sparse_moe.gate", "mlp.router"),))),
+    ("nemotron_h dory", Family(renames=(("backbone.", "model."),))),
+    (
+        "axk2 bailing_hybrid cosmos3 deepseek_v4 dory dots3_note ergo ernie4_5_vl_moe glm5_next hrm_text hy_v4 "
+        "hyperclovax_vision_v2 inkling kimi_linear lara_mini mistral_large4 molmo2 molmo3 minimax_m3_vl "
+        "nemotron_h_omni ovis2_5 paddleocr_vl pi0 qianfan_ocr step3p7 unlimited_ocr",
+        Family(unlisted_renames=True),
+    ),
+)
+
+
+def family_of(config: Json) -> Family:
+    """Every row that names the model or its language model, merged."""
+    types = model_type(config), model_type(text_config(config))
+    family = Family()
+    for prefixes, row in _ROWS:
+        if any(each.startswith(tuple(prefixes.split())) for each in types):
+            said = {key: value for key, value in row._asdict().items() if value != Family._field_defaults[key]}
+            family = family._replace(**said)
+    return family
