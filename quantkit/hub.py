@@ -17,6 +17,14 @@ def is_hub_id(text: str) -> bool:
     return _HUB_ID.fullmatch(text) is not None and not looks_local
 
 
+def offline_snapshot(repo_id: str) -> Path | None:
+    """The model's folder in the hub cache, if HF_HUB_OFFLINE is set and it is there."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    config = try_to_load_from_cache(repo_id, CONFIG) if constants.HF_HUB_OFFLINE else None
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def download(repo_id: str) -> tuple[Path, Inventory]:
     """Fetch one set of weights and the side files into the hub cache. Returns the snapshot's folder."""
     from huggingface_hub import HfApi, hf_hub_download, snapshot_download
@@ -42,6 +50,6 @@ def download(repo_id: str) -> tuple[Path, Inventory]:
     except Exception as error:  # transport errors have no common base across huggingface_hub's releases
         raise CheckpointError(
             f"{repo_id} is not a path here, and the hub did not serve it: {str(error).strip()}\n"
-            "To work offline, name a local folder."
+            "To work offline, name a local folder, or set HF_HUB_OFFLINE=1 for a model in the cache."
         ) from error
     return Path(folder), inventory

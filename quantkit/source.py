@@ -45,7 +45,10 @@ def resolve(src: str | os.PathLike[str]) -> Source:
     if not path.exists():
         if not isinstance(src, str) or not hub.is_hub_id(src):
             raise CheckpointError(f"{src} does not exist. Name a folder, a .safetensors file or a hub id.")
-        folder, inventory = hub.download(src)
+        if folder := hub.offline_snapshot(src):
+            inventory = take_inventory(_list_files(folder), folder.joinpath)
+        else:
+            folder, inventory = hub.download(src)
         return Source(folder, f"{src}@{folder.name}", inventory)
 
     if path.is_dir():

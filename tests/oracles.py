@@ -4,17 +4,10 @@ import tiny
 import torch
 import transformers as hf
 
-TEXT = {
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 320,
-    "tie_word_embeddings": False,
+_NOT_SETTINGS = ("architectures", "model_type", "torch_dtype")
+TEXT = {key: value for key, value in tiny.CONFIG.items() if key not in _NOT_SETTINGS} | {
     "pad_token_id": 0,
     "bos_token_id": 1,
-    "eos_token_id": 2,
 }
 MLA = TEXT | {
     "num_key_value_heads": 4,

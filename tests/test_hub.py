@@ -51,3 +51,13 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, typo):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(quantkit.CheckpointError, match="does not exist"):
         quantkit.inspect(typo)
+
+
+def test_offline_mode_reads_the_cache(llama, tmp_path, monkeypatch):
+    repository = tmp_path / "models--owner--model"
+    shutil.copytree(llama, repository / "snapshots" / "c0ffee")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("c0ffee")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert quantkit.inspect("owner/model") == quantkit.inspect(llama)

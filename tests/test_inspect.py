@@ -35,6 +35,7 @@ def added(*texts):
     ("files", "expected"),
     [
         ({}, [2]),
+        ({"generation_config.json": {"eos_token_id": [7.0, "8"]}}, [2, 7, 8]),
         ({"generation_config.json": {"eos_token_id": [7, 2]}}, [2, 7]),
         ({"tokenizer.json": {"added_tokens": added("<|endoftext|>", "<|im_start|>", "<|im_end|>")}}, [2, 10, 12]),
         ({"tokenizer.json": {"added_tokens": added("<|end|>", "<|call|>", "<|return|>")}}, [2, 11, 12]),

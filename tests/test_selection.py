@@ -130,7 +130,7 @@ def test_a_misfit_stays_with_its_group(tmp_path, convert, to, rows):
 
 @pytest.mark.parametrize(("hidden", "block"), [(256, 128), (576, 64), (160, 32)])
 def test_the_block_size_follows_the_hidden_size(tmp_path, convert, hidden, block):
-    source = tiny.save(tmp_path / "in", weights({tiny.DOWN: (hidden, 256)}), hidden_size=hidden)
+    source = tiny.save(tmp_path / "in", weights({tiny.DOWN: (hidden, 256)}), hidden_size=float(hidden))
     assert tiny.quantization_of(convert(source, "fp8-block")[0])["weight_block_size"] == [block, block]
     [group] = tiny.quantization_of(convert(source, "ct-fp8:block")[0])["config_groups"].values()
     assert (group["weights"]["block_structure"], group["input_activations"]["group_size"]) == ([block, block], block)

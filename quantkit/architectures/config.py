@@ -28,7 +28,8 @@ def model_type(config: Json) -> str:
 def integer(config: Json, *keys: str) -> int | None:
     """The first of the language model's `keys` that holds a positive integer."""
     settings = text_config(config)
-    return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), None)
+    digits = (str(settings.get(key)).removesuffix(".0") for key in keys)  # hand-edited files have 576.0 and "576"
+    return next((int(text) for text in digits if text.isdecimal() and int(text)), None)
 
 
 def compute_dtype(config: Json) -> str | None:

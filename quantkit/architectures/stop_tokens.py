@@ -2,7 +2,10 @@
 
 from quantkit.architectures.config import text_config
 from quantkit.checkpoint import Checkpoint, Json
-from quantkit.jsonfiles import read_json
+from quantkit.inventory import CONFIG
+from quantkit.jsonfiles import Config, parse_config, read_json
+
+_GENERATION_CONFIG = "generation_config.json"
 
 # A chat model often names only its end of turn as EOS, and still ends raw text with another of these.
 _MARKERS = frozenset(
@@ -14,6 +17,10 @@ _MARKERS = frozenset(
 )
 
 
+class _Eos(Config):
+    eos_token_id: int | tuple[int | None, ...] = ()
+
+
 def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
     """The EOS ids of the config, the generation config and the tokenizer, and every end marker it adds."""
 
@@ -21,9 +28,13 @@ def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
         return read_json(checkpoint.side_files[name], name) if name in checkpoint.side_files else {}
 
     ids: set[int] = set()
-    for config in (checkpoint.config, text_config(checkpoint.config), side_file("generation_config.json")):
-        eos = config.get("eos_token_id")
-        ids.update(id for id in (eos if isinstance(eos, list) else [eos]) if type(id) is int and id >= 0)
+    for name, config in (
+        (CONFIG, checkpoint.config),
+        (CONFIG, text_config(checkpoint.config)),
+        (_GENERATION_CONFIG, side_file(_GENERATION_CONFIG)),
+    ):
+        eos = parse_config(_Eos, config, name).eos_token_id
+        ids.update(id for id in ([eos] if isinstance(eos, int) else eos) if id is not None and id >= 0)
 
     tokenizer_config = side_file("tokenizer_config.json")
     tokens = _added_tokens(tokenizer_config) or _added_tokens(side_file("tokenizer.json"))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from quantkit.architectures.config import integer, text_config
+from quantkit.architectures.config import integer
 from quantkit.architectures.fusion import MLA_PAIR, FusedGroup
 from quantkit.architectures.parallel import tensor_parallel_sizes
 from quantkit.checkpoint import Checkpoint, Weight
@@ -35,6 +35,10 @@ class BlockOptions(Options):
     )
 
 
+def _hidden_size(checkpoint: Checkpoint) -> int:
+    return integer(checkpoint.config, "hidden_size", "d_model", "n_embd", "dim") or _BLOCK_SIZES[0]
+
+
 def choose_block(checkpoint: Checkpoint, options: Options) -> Block:
     assert isinstance(options, BlockOptions)
     if options.block:
@@ -44,7 +48,7 @@ def choose_block(checkpoint: Checkpoint, options: Options) -> Block:
     squares = [Block(size, size) for size in _BLOCK_SIZES]
     if (inherited := max(squares, key=stored.__getitem__)) in stored:
         return inherited
-    hidden = integer(checkpoint.config, "hidden_size", "d_model", "n_embd", "dim") or _BLOCK_SIZES[0]
+    hidden = _hidden_size(checkpoint)
     return next((Block(size, size) for size in _BLOCK_SIZES if hidden % size == 0), squares[0])
 
 
@@ -92,8 +96,8 @@ class ScaledScheme(Scheme):
     def warnings(self, selection: Selection) -> Iterable[str]:
         size = self.block.columns
         if size and size != _BLOCK_SIZES[0]:
-            hidden = text_config(self.checkpoint.config).get("hidden_size")
-            why = f", as 128 does not divide the hidden size {hidden}" if type(hidden) is int and hidden % 128 else ""
+            hidden = _hidden_size(self.checkpoint)
+            why = f", as 128 does not divide the hidden size {hidden}" if hidden % 128 else ""
             yield f"Blocks are {size}x{size}{why}. vLLM and SGLang have slower kernels for them."
         if size and (short := [each.module for each in self.ragged(selection) if each.shape[1] % size]):
             yield f"Engines refuse input sizes that the blocks do not divide, as the source has: {some_of(short)}."
