@@ -44,8 +44,8 @@ def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
     if "<|tool_response>" in tokens:
         texts.remove("</s>")  # there it is an HTML tag
     for config in (tokenizer_config, side_file("special_tokens_map.json")):
-        eos = config.get("eos_token")
-        texts.add(str(eos.get("content") if isinstance(eos, dict) else eos))
+        token = config.get("eos_token")
+        texts.add(str(token.get("content") if isinstance(token, dict) else token))
     return sorted(ids.union(tokens[text] for text in texts & tokens.keys()))
 
 

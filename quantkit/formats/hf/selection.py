@@ -1,7 +1,7 @@
 """Which weights a quantized output encodes, and why each other matrix stays as it is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from quantkit.architectures.config import model_type
@@ -101,7 +101,7 @@ def _reason_to_keep(weight: Weight, skipped: set[str], requantizing: bool) -> st
     return None
 
 
-def _spread(reasons: dict[str, str], modules: Iterable[str], groups: list[FusedGroup]) -> None:
+def _spread(reasons: dict[str, str], modules: Collection[str], groups: list[FusedGroup]) -> None:
     """Keep every module that an engine cannot tell apart from a kept one."""
     layers: dict[str | None, list[str]] = defaultdict(list)
     for module in modules:
