@@ -22,6 +22,14 @@ def some_of(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
 
 
+def by_reason(omissions: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """The names of (name, reason) pairs, grouped under each reason."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in omissions:
+        groups.setdefault(reason, []).append(name)
+    return groups
+
+
 def collapse(names: Iterable[str]) -> list[str]:
     """Names that differ only in layer or expert number, as one: `model.layers.*.mlp.gate (58)`."""
     first: dict[str, str] = {}

@@ -11,7 +11,7 @@ from quantkit.engine.outcome import Outcome, relative_error
 from quantkit.engine.plan import Job, Step
 from quantkit.inventory import CONFIG
 from quantkit.layout import Layout, Transfer
-from quantkit.names import some_of
+from quantkit.names import by_reason, some_of
 from quantkit.reports import Change, ConvertReport, FileReport, Omitted
 from quantkit.source import Source
 
@@ -90,10 +90,7 @@ def omitted(omissions: Iterable[Omission]) -> list[Omitted]:
 
 
 def warn_of_dropped(dropped: Iterable[Omission], verb: str) -> Iterator[str]:
-    by_reason = defaultdict(list)
-    for name, reason in dropped:
-        by_reason[reason].append(name)
-    return (f"{verb} {some_of(names)}: {reason}." for reason, names in by_reason.items())
+    return (f"{verb} {some_of(names)}: {reason}." for reason, names in by_reason(dropped).items())
 
 
 def _rounded_again(jobs: Iterable[Job]) -> list[str]:

@@ -4,12 +4,11 @@ import re
 import shutil
 import sys
 import textwrap
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from quantkit.engine.outcome import Progress
-from quantkit.names import collapse
+from quantkit.names import by_reason, collapse
 from quantkit.reports import ConvertReport, FormatReport, InspectReport, Omitted
 from quantkit.sizes import format_size
 
@@ -75,10 +74,8 @@ def _names(names: Iterable[str], indent: str) -> None:
         _say(f"{indent}and {len(lines) - _MOST_NAMES} more kinds; --json lists all")
 
 
-def _by_reason(title: str, items: Sequence[Omitted]) -> None:
-    groups = defaultdict(list)
-    for item in items:
-        groups[item.reason].append(item.name)
+def _with_reasons(title: str, items: Sequence[Omitted]) -> None:
+    groups = by_reason((item.name, item.reason) for item in items)
     if groups:
         _say(f"\n{title}")
     for reason, names in groups.items():
@@ -120,7 +117,7 @@ def show_conversion(report: ConvertReport, dst: str) -> None:
         for c in report.changes
     ]
     _table([("from", "to", "by", "tensors", "parameters", "size"), *rows], "<<<>>>")
-    _by_reason("Unquantized", report.kept)
+    _with_reasons("Unquantized", report.kept)
     if report.dry_run:
         _say()
         _table([("file", "bytes"), *((file.name, f"{file.bytes:,}") for file in report.files)], "<>")

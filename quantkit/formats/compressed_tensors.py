@@ -10,7 +10,6 @@ from typing import Any, Literal, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from quantkit.architectures.config import find_quantization_config
-from quantkit.architectures.fusion import expert_layer
 from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.dtypes import FLOATS
@@ -199,7 +198,7 @@ class CompressedTensorsScheme(ScaledScheme):
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
-        if any(expert_layer(weight.module) for weight in selection.quantized):
+        if selection.quantized_experts:
             if self.codes == INT8:
                 yield "INT8 experts do not load in transformers, and SGLang needs `--quantization w8a8_int8`."
             elif self.block.columns:
@@ -221,5 +220,5 @@ class CompressedTensorsScheme(ScaledScheme):
         if narrowed and self.model_dtype != "F32":
             yield (
                 f"The source's scales are carried over as float32 in {some_of(narrowed)}. Engines use them as "
-                f"they are; transformers rounds them to the model's dtype unless it dequantizes."
+                "they are; transformers rounds them to the model's dtype unless it dequantizes."
             )

@@ -1,12 +1,11 @@
 """Laying out a quantized Hugging Face folder. A format supplies only its `Scheme`."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Iterable
 
 from quantkit.architectures.config import compute_dtype
 from quantkit.architectures.families import family_of
-from quantkit.architectures.fusion import FusedGroup, expert_layer
+from quantkit.architectures.fusion import FusedGroup
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding
@@ -16,7 +15,7 @@ from quantkit.formats.hf.reader import main_dtype
 from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
 from quantkit.formats.hf.writer import FolderWriter
 from quantkit.layout import Layout
-from quantkit.names import some_of
+from quantkit.names import by_reason, some_of
 from quantkit.stored import StoredTensor
 
 
@@ -99,20 +98,23 @@ def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
             *(Omission(name, "this format has no KV-cache scales of its shape") for name in unheld),
         ],
         notes=list(scheme.notes(selection)),
-        warnings=[*_surprises(selection, scheme), *scheme.warnings(selection)],
+        warnings=[
+            *_surprises(selection, scheme.model_dtype),
+            *_split_expert_warnings(selection.quantized_experts, scheme),
+            *scheme.warnings(selection),
+        ],
     )
 
 
-def _surprises(selection: Selection, scheme: Scheme) -> Iterable[str]:
-    by_reason = defaultdict(list)
-    for module, reason in selection.reasons.items():
+def _surprises(selection: Selection, model_dtype: str) -> Iterable[str]:
+    for reason, modules in by_reason(selection.reasons.items()).items():
         if reason not in EXPECTED_REASONS:
-            by_reason[reason].append(module)
-    for reason, modules in by_reason.items():
-        yield f"Left unquantized: {some_of(modules)}: {reason}."
+            yield f"Left unquantized: {some_of(modules)}: {reason}."
     if folded := [weight.module for weight in selection.others if weight.encoding.quantized]:
-        yield f"Quantized in the source but written as {Dense(scheme.model_dtype).label}: {some_of(folded)}."
-    experts = [weight for weight in selection.quantized if expert_layer(weight.module)]
+        yield f"Quantized in the source but written as {Dense(model_dtype).label}: {some_of(folded)}."
+
+
+def _split_expert_warnings(experts: list[Weight], scheme: Scheme) -> Iterable[str]:
     if experts and scheme.family.stacks and not scheme.wants_split_experts:
         yield (
             "Experts are written one by one, for vLLM and SGLang. transformers takes this model's experts only "

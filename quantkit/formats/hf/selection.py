@@ -39,6 +39,10 @@ class Selection(NamedTuple):
     """Why each matrix or stack among `others` is there, by module name."""
     groups: list[FusedGroup]
 
+    @property
+    def quantized_experts(self) -> list[Weight]:
+        return [weight for weight in self.quantized if expert_layer(weight.module)]
+
 
 def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep_stacks_whole: bool) -> Selection:
     family = family_of(checkpoint.config)
