@@ -15,7 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from quantkit.stored import Shape, StoredTensor
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
+
+    from quantkit.kernels import Operand, Product
 
 
 class Part(NamedTuple):
@@ -47,6 +50,14 @@ class Band:
 
     def decode(self) -> Tensor:
         return self.encoding.decode(self)
+
+    def rows(self, start: int, stop: int) -> Band:
+        """A view of some rows. `start` is a multiple of the encoding's row alignment."""
+        parts = dict(self.parts)
+        for key, part in self.encoding.parts(self.shape).items():
+            if step := part.covers_rows:
+                parts[key] = parts[key][start // step : -(-stop // step)]
+        return Band(self.encoding, (stop - start, self.shape[1]), parts)
 
 
 class Encoding(ABC):
@@ -98,6 +109,10 @@ class Encoding(ABC):
     def amax(self, band: Band) -> Tensor:
         """Float32 magnitudes whose maximum is the band's largest."""
         return band.decode().abs().amax(1)
+
+    def product(self, inputs: Operand, band: Band, dtype: torch.dtype) -> Product | None:
+        """Quantized `inputs` times the band transposed, without decoding it. With None, the runner decodes."""
+        return None
 
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
         """Fill `out` from a band in any encoding, and measure the error. Override it to fuse the steps.

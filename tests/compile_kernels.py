@@ -3,11 +3,13 @@
 import sys
 from types import SimpleNamespace
 
+import torch
 import triton
 from kernel_cases import KINDS
 from triton.backends.compiler import GPUTarget
 
-from quantkit.kernels import triton_launch
+from quantkit import kernels
+from quantkit.kernels import product_launch, triton_launch
 
 PAIRS = [
     ("bf16", "block128"),
@@ -49,3 +51,8 @@ if __name__ == "__main__":
     for source, target in PAIRS:
         triton_launch.transcode(KINDS[source].empty((256, 7168)), KINDS[target].empty((256, 7168)), 1.0)
     triton_launch.amax(KINDS["block128"].empty((256, 7168)))
+    for name in ("block128", "block32", "channel", "int8"):
+        weights, values = KINDS[name].empty((256, 7168)), torch.ones(128, 7168, dtype=torch.bfloat16)
+        inputs = kernels.quantize_inputs(values, weights.values.dtype, weights.block.columns, False)
+        product_launch.quantize_inputs(values, inputs, None)
+        product_launch.triton_product(inputs, weights, torch.bfloat16)

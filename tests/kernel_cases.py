@@ -85,7 +85,7 @@ def awkward():
 
 
 def same_bytes(ours, theirs):
-    return torch.equal(ours.cpu().contiguous().view(torch.uint8), theirs.cpu().contiguous().view(torch.uint8))
+    return torch.equal(ours.cpu().flatten().view(torch.uint8), theirs.cpu().flatten().view(torch.uint8))
 
 
 def on(device, operand):

@@ -13,7 +13,9 @@ from quantkit.kernels import CHANNEL, TENSOR, Block
 from quantkit.stored import StoredTensor
 
 if TYPE_CHECKING:
-    from quantkit.kernels import Operand
+    import torch
+
+    from quantkit.kernels import Operand, Product
 
 CODES = "codes"
 SCALES = "scales"
@@ -51,6 +53,9 @@ class Scaled(FusedEncoding):
 
     def operand(self, band: Band) -> Operand:
         return kernels.Operand(band.parts[CODES], band.parts[SCALES], self.block, self.power_of_two)
+
+    def product(self, inputs: Operand, band: Band, dtype: torch.dtype) -> Product | None:
+        return kernels.product(inputs, self.operand(band), dtype)
 
     def reuse(
         self, source: Encoding, parts: Mapping[str, StoredTensor], shape: tuple[int, int]

@@ -1,20 +1,34 @@
 """The arithmetic of the dense and scaled encodings, and the one place that chooses who does it.
 
 `torch_twins` defines every result and serves the CPU; `triton_launch` gives the same bytes on a GPU.
-Both are imported on first use, so that this package costs nothing to commands that read only headers.
+`product_twins` and `product_launch` are the same pair for running a linear layer. All are imported on
+first use, so that this package costs nothing to commands that read only headers.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol
 
-from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand
+from quantkit.kernels.operand import CHANNEL, MIN_INPUT_AMAX, TENSOR, Block, Operand, Product
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-__all__ = ["CHANNEL", "TENSOR", "Block", "Operand", "amax", "backend_for", "decode", "transcode"]
+__all__ = [
+    "CHANNEL",
+    "TENSOR",
+    "Block",
+    "Operand",
+    "Product",
+    "amax",
+    "backend_for",
+    "decode",
+    "product",
+    "quantize_inputs",
+    "tensor_scale",
+    "transcode",
+]
 
 
 class Backend(Protocol):
@@ -51,3 +65,41 @@ def amax(source: Operand) -> Tensor:
 def decode(source: Operand) -> Tensor:
     """The values as float32: one float32 product of code and scale."""
     return backend_for(source.values.device).decode(source)
+
+
+def quantize_inputs(
+    values: Tensor, dtype: torch.dtype, group_size: int | None, power_of_two: bool, scale: Tensor | None = None
+) -> Operand:
+    """Contiguous [tokens, columns] as codes of `dtype`, with a scale per token or per group of its columns.
+
+    The float32 `scale`, if given, serves for all. A group that holds NaN or infinity gets a scale of NaN.
+    """
+    import torch
+
+    if values.is_cuda:
+        from quantkit.kernels.product_launch import quantize_inputs
+    else:
+        from quantkit.kernels.product_twins import quantize_inputs
+
+    block = Block(1, group_size)
+    scales = values.new_empty(block.grid((values.shape[0], values.shape[1]))[::-1], dtype=torch.float32).T
+    out = Operand(torch.empty_like(values, dtype=dtype), scales, block, power_of_two)
+    quantize_inputs(values, out, scale)
+    return out
+
+
+def tensor_scale(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The one float32 scale that covers all of a layer's inputs with codes of `dtype`."""
+    import torch
+
+    largest: Tensor = torch.linalg.vector_norm(values, torch.inf).float()
+    return largest.clamp_min(MIN_INPUT_AMAX) / Operand(values.new_empty(0, dtype=dtype)).max_code
+
+
+def product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Product | None:
+    """inputs × weightsᵀ from the codes themselves. None on a CPU, and for pairs that no kernel takes."""
+    if not inputs.values.is_cuda:
+        return None
+    from quantkit.kernels import product_launch
+
+    return product_launch.product(inputs, weights, dtype)

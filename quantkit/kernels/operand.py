@@ -25,10 +25,14 @@ CHANNEL = Block(1, None)
 
 FP8_MAX = 448.0
 INT8_MAX = 127.0
+MIN_INPUT_AMAX = 1e-10
 
 
 class Operand(NamedTuple):
-    """A contiguous matrix: plain floats, or FP8 or INT8 codes with their contiguous grid of scales."""
+    """A contiguous matrix: plain floats, or FP8 or INT8 codes with their grid of scales.
+
+    The grid is row-major, except for that of a layer's inputs, which is float32 and column-major.
+    """
 
     values: Tensor
     scales: Tensor | None = None
@@ -54,3 +58,10 @@ class Operand(NamedTuple):
     def keeps_scales_of(self, source: Operand) -> bool:
         """Whether a source block that already has a power-of-two scale keeps it, and so keeps its codes."""
         return self.power_of_two and (source.block, source.values.dtype) == (self.block, self.values.dtype)
+
+
+class Product(NamedTuple):
+    """The result of a matrix product, and a name for the kernel that made it, for reports."""
+
+    values: Tensor
+    kernel: str

@@ -49,9 +49,9 @@ def transcode(source: Operand, out: Operand, amax: float | None) -> Tensor:
         out.values.copy_(values)
     else:
         largest = _largest_magnitudes(values, work, source, out, amax)
-        scales = _round_scales(largest.clamp_min(out.min_amax) / largest.new_tensor(out.max_code), out)
+        scales = round_scales(largest.clamp_min(out.min_amax) / largest.new_tensor(out.max_code), out)
         out.scales.copy_(scales)
-        _multiply(values, scales.reciprocal(), out.block, work).clamp_(-out.max_code, out.max_code)
+        multiply(values, scales.reciprocal(), out.block, work).clamp_(-out.max_code, out.max_code)
         out.values.copy_(work if out.values.is_floating_point() else work.round_())
     error = _decode_into(work, out, may_hold_nan=False).sub_(values).view(-1)
     flat = values.view(-1)
@@ -62,14 +62,14 @@ def _largest_magnitudes(values: Tensor, work: Tensor, source: Operand, out: Oper
     """The magnitude that each scale of `out` must cover."""
     if out.block == TENSOR:
         return values.new_tensor([[amax]])
-    largest = _block_max(_block_max(torch.abs(values, out=work), 0, out.block.rows), 1, out.block.columns)
+    largest = block_max(block_max(torch.abs(values, out=work), 0, out.block.rows), 1, out.block.columns)
     if source.scales is not None and out.keeps_scales_of(source):
         old = source.scales.float()
         largest = torch.where(old.view(torch.int32) & _MANTISSA == 0, old.abs() * out.max_code, largest)
     return largest
 
 
-def _block_max(magnitudes: Tensor, axis: int, size: int | None) -> Tensor:
+def block_max(magnitudes: Tensor, axis: int, size: int | None) -> Tensor:
     if size is None:
         return magnitudes.amax(axis, keepdim=True)
     if size == 1:
@@ -79,7 +79,7 @@ def _block_max(magnitudes: Tensor, axis: int, size: int | None) -> Tensor:
     return torch.unflatten(magnitudes, axis, (-1, size)).amax(axis + 1)
 
 
-def _round_scales(scales: Tensor, out: Operand) -> Tensor:
+def round_scales(scales: Tensor, out: Operand) -> Tensor:
     """Float32 scales that the stored type holds exactly, so that codes are chosen for the stored value."""
     assert out.scales is not None
     if out.power_of_two:
@@ -97,7 +97,7 @@ def _decode_into(result: Tensor, source: Operand, may_hold_nan: bool = True) -> 
     else:
         result.copy_(source.values)
     if source.scales is not None:
-        _multiply(result, source.scales.float(), source.block, result)
+        multiply(result, source.scales.float(), source.block, result)
     return result
 
 
@@ -110,7 +110,7 @@ def _widen_fp8(result: Tensor, codes: Tensor, may_hold_nan: bool) -> None:
         result.copy_(codes)
 
 
-def _multiply(values: Tensor, scales: Tensor, block: Block, result: Tensor) -> Tensor:
+def multiply(values: Tensor, scales: Tensor, block: Block, result: Tensor) -> Tensor:
     """Each value times the scale of its block."""
     rows, columns = values.shape
     if block.rows == 1 and block.columns and columns % block.columns == 0:

@@ -123,19 +123,19 @@ def _plan_walk(source: Operand, block: Block) -> Walk:
 
 
 def _launch(kernel: Any, walk: Walk, source: Operand, *arguments: Any) -> None:
-    """Run a kernel on the current stream of the source's device."""
-    device = source.values.device
-    addressed = [
-        item.view(_ADDRESSED_AS[item.dtype]) if isinstance(item, Tensor) and item.dtype in _ADDRESSED_AS else item
-        for item in (source.values, source.scales, source.shape[0], *arguments)
-    ]
+    operands = map(addressed, (source.values, source.scales, source.shape[0], *arguments))
     constants = Walk(*map(triton.language.constexpr, walk))  # Triton 3.6 needs each field marked
+    launch(kernel, walk.programs(source.shape[0]), *operands, WALK=constants, num_warps=walk.warps)
+
+
+def addressed(item: Any) -> Any:
+    """A tensor under the type that the kernels take it as. Other arguments pass."""
+    return item.view(_ADDRESSED_AS[item.dtype]) if isinstance(item, Tensor) and item.dtype in _ADDRESSED_AS else item
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
+    """Run a kernel on the current stream of its first argument's device."""
+    device = arguments[0].device
     native = has_fp8_instructions(device)
     with _launching, torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[(walk.programs(source.shape[0]),)](
-            *addressed,
-            WALK=constants,
-            NATIVE=native,
-            num_warps=walk.warps,
-            enable_fp_fusion=native,
-        )
+        kernel[(programs,)](*arguments, NATIVE=native, enable_fp_fusion=native, **settings)
