@@ -1,25 +1,45 @@
 """Convert LLM checkpoints between formats, as fast as copying them."""
 
+from quantkit.comparison import diff
 from quantkit.conversion import convert
-from quantkit.errors import CheckpointError, DeviceError, OutputError, PluginError, QuantkitError, UsageError
+from quantkit.errors import (
+    CheckpointError,
+    DeviceError,
+    OutputError,
+    PluginError,
+    QualityError,
+    QuantkitError,
+    TextError,
+    UsageError,
+)
+from quantkit.evaluation import perplexity
+from quantkit.generation import generate
 
 # Importing `inspection` loads the subpackage `quantkit.formats` first, so the function keeps the name.
 from quantkit.inspection import formats, inspect
-from quantkit.reports import ConvertReport, FormatReport, InspectReport
+from quantkit.reports import ConvertReport, DiffReport, FormatReport, GenerateReport, InspectReport, PerplexityReport
 from quantkit.version import __version__
 
 __all__ = [
     "CheckpointError",
     "ConvertReport",
     "DeviceError",
+    "DiffReport",
     "FormatReport",
+    "GenerateReport",
     "InspectReport",
     "OutputError",
+    "PerplexityReport",
     "PluginError",
+    "QualityError",
     "QuantkitError",
+    "TextError",
     "UsageError",
     "__version__",
     "convert",
+    "diff",
     "formats",
+    "generate",
     "inspect",
+    "perplexity",
 ]

@@ -68,6 +68,8 @@ class Activations(NamedTuple):
     """False when the scales are stored, in `Checkpoint.input_scales`."""
     group_size: int | None = None
     power_of_two: bool = False
+    obstacle: str | None = None
+    """Why the fields above do not tell the whole scheme, if they do not. The runner then refuses to serve it."""
 
 
 class Omission(NamedTuple):

@@ -1,4 +1,4 @@
-"""`convert`: open, plan, execute, publish."""
+"""`convert`: open, plan, execute, check, publish."""
 
 import os
 import time
@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from quantkit import registry
+from quantkit import page, registry
 from quantkit.checkpoint import Checkpoint
 from quantkit.engine.destination import check_destination
 from quantkit.engine.devices import check_device_name
 from quantkit.engine.outcome import Progress
 from quantkit.engine.plan import plan_jobs
+from quantkit.errors import UsageError
 from quantkit.format import Request
 from quantkit.inventory import PROVENANCE
 from quantkit.jsonfiles import dump_json
@@ -20,9 +21,12 @@ from quantkit.reports import ConvertReport
 from quantkit.sizes import parse_size
 from quantkit.source import Source, resolve
 from quantkit.summary import as_dry_run, describe_plan, with_outcome
+from quantkit.trial import Trial, read_text
 from quantkit.version import __version__
 
 PROVENANCE_VERSION = 1
+MAX_INCREASE = 25.0
+"""The default gate of a check, in percent: far above what sound 8-bit models lose, and far below a broken one."""
 
 
 def convert(
@@ -37,12 +41,20 @@ def convert(
     max_shard_size: int | str = "5GB",
     dry_run: bool = False,
     overwrite: bool = False,
+    check: bool = False,
+    text: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    windows: int | None = None,
+    max_increase: float | None = None,
+    html: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    check_progress: Progress | None = None,
 ) -> ConvertReport:
     """Write the checkpoint `src`, a folder, file or hub id, to the folder `dst` in the format `to`.
 
     `max_memory` bounds the buffers on the host and on the GPU; the output's bytes depend on neither it nor
     the device. Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
+    With `check`, that includes a perplexity on `text` more than `max_increase` percent above the source's.
     """
     started = time.perf_counter()
     format, variant = registry.find_target(to)
@@ -51,6 +63,11 @@ def convert(
     request = Request(variant, chosen, patterns, parse_size(max_shard_size, "--max-shard-size"))
     budget_bytes = parse_size(max_memory, "--max-memory")
     device = check_device_name(device)
+    page_path = page.check_path(html)
+    if not check and any(each is not None for each in (text, context, windows, max_increase)):
+        raise UsageError("--text, --context, --windows and --max-increase belong to --check. Add it.")
+    limit = MAX_INCREASE if max_increase is None else max_increase
+    trial = Trial(read_text(text), device, budget_bytes, context=context, windows=windows, max_increase=limit).checked()
 
     source = resolve(src)
     checkpoint = registry.open_checkpoint(source)
@@ -59,6 +76,10 @@ def convert(
     folder = Path(dst).expanduser().absolute()
     warnings = check_destination(folder, source.path, checkpoint.files, layout.files, overwrite)
     report = describe_plan(source, checkpoint, layout, jobs, format.spell(variant), device, warnings)
+    if check:
+        from quantkit import checking  # brings in torch and transformers
+
+        checking.check_source(checkpoint, trial)
 
     if dry_run:
         report = as_dry_run(report, jobs, folder)
@@ -67,10 +88,14 @@ def convert(
         from quantkit.engine.staging import staged
 
         with staged(folder, layout.files) as stage:
-            outcome = execute(jobs, stage.locate, device, budget_bytes, progress)
+            report = with_outcome(report, jobs, execute(jobs, stage.locate, device, budget_bytes, progress))
+            if check:
+                report = checking.check_output(report, checkpoint, layout.files, stage.locate, trial, check_progress)
             stage.publish()
-        report = with_outcome(report, jobs, outcome)
-    return report.model_copy(update={"seconds": time.perf_counter() - started})
+    report = report.model_copy(update={"seconds": time.perf_counter() - started})
+    if page_path:
+        page.write(page_path, page.of_conversion(report, source.name))
+    return report
 
 
 def _with_provenance(layout: Layout, source: Source, checkpoint: Checkpoint, to: str, request: Request) -> Layout:

@@ -1,5 +1,10 @@
 """The errors quantkit raises. Each message names its subject, what was found and the way out."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from quantkit.reports import ConvertReport, PerplexityReport
+
 
 class QuantkitError(Exception):
     """Base of every error that quantkit raises on purpose."""
@@ -23,3 +28,15 @@ class DeviceError(QuantkitError):
 
 class PluginError(QuantkitError):
     """An installed format plugin is broken."""
+
+
+class TextError(QuantkitError):
+    """The text or prompt cannot be read, or does not suit the model's windows."""
+
+
+class QualityError(QuantkitError):
+    """A model scored worse than was allowed. `report` is what the command would have returned."""
+
+    def __init__(self, message: str, report: "PerplexityReport | ConvertReport | None" = None) -> None:
+        super().__init__(message)
+        self.report = report

@@ -60,5 +60,5 @@ def read_json(file: Path | bytes, name: str | None = None) -> Json:
     return data
 
 
-def dump_json(data: Json) -> bytes:
-    return (json.dumps(data, indent=2) + "\n").encode()
+def dump_json(data: Json, indent: int | None = 2) -> bytes:
+    return (json.dumps(data, indent=indent) + "\n").encode()

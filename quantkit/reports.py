@@ -1,6 +1,6 @@
 """What the commands return. `--json` prints these models as they are."""
 
-from typing import Any
+from typing import Any, Literal
 
 from quantkit.jsonfiles import Model
 
@@ -26,6 +26,43 @@ class Change(Model):
     """In the output."""
     copied: bool
     """The numbers are carried over exactly, without encoding."""
+
+
+class PerplexityReport(Model):
+    perplexity: float
+    stderr: float
+    tokens: int
+    """Those that were scored."""
+    baseline_perplexity: float | None = None
+    increase_percent: float | None = None
+    increase_stderr_percent: float | None = None
+    kl: float | None = None
+    """Of this model from the baseline, in nats per token."""
+    kl_stderr: float | None = None
+    top1_agreement: float | None = None
+    """The share of positions where both rank the same token first."""
+    max_increase_percent: float | None = None
+    passed: bool | None = None
+    format: str
+    baseline_format: str | None = None
+    text: str
+    smoke_check: bool
+    """The text was the short bundled one."""
+    protocol: str
+    context: int
+    windows: int
+    weights_only: bool
+    activations: str | None
+    """How the inputs of quantized weights were quantized, if they were."""
+    device: str
+    device_name: str
+    dtype: str
+    products: dict[str, int]
+    """Quantized weights by the kernel that multiplied them, or "decoded"."""
+    streamed: bool
+    seconds: float
+    """Reading the weights and scoring."""
+    warnings: list[str]
 
 
 class ConvertReport(Model):
@@ -56,6 +93,8 @@ class ConvertReport(Model):
     """Matrices left unquantized in a quantized output."""
     dropped: list[Omitted]
     """Source tensors and files that the output lacks."""
+    check: PerplexityReport | None = None
+    """The output against the source, if that was asked for."""
     notes: list[str]
     warnings: list[str]
 
@@ -115,3 +154,53 @@ class FormatReport(Model):
     options: list[OptionReport]
     writable: bool
     package: str
+
+
+class GenerateReport(Model):
+    text: str
+    token_ids: list[int]
+    """The new tokens, without the one that stopped them."""
+    stop_reason: Literal["stop", "length"]
+    stop_token_id: int | None
+    stop_token_ids: list[int]
+    prompt_tokens: int
+    chat_template: bool
+    """Whether the prompt went through one."""
+    format: str
+    device: str
+    activations: str | None
+    products: dict[str, int]
+    seconds: float
+    warnings: list[str]
+
+
+class TensorDifference(Model):
+    name: str
+    relative_error: float
+    parameters: int
+    encoding_a: str
+    encoding_b: str
+
+
+class DiffSide(Model):
+    name: str
+    format: str
+    bytes: int
+    """Of weights and their scales."""
+    parameters: int
+    only_here: list[str]
+
+
+class DiffReport(Model):
+    relative_error: float
+    """‖B − A‖ / ‖A‖ over all the tensors compared."""
+    changed_relative_error: float
+    """The same over those that differ, as `convert` reports it."""
+    tensors: list[TensorDifference]
+    """Worst first."""
+    a: DiffSide
+    b: DiffSide
+    different_shapes: list[str]
+    device: str
+    seconds: float
+    warnings: list[str]

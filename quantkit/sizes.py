@@ -22,3 +22,10 @@ def format_size(count: float) -> str:
         if count >= step:
             return f"{count / step:.2f} {unit}"
     return f"{count:.0f} B"
+
+
+def format_count(number: int) -> str:
+    for unit, step in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= step:
+            return f"{number / step:.2f}{unit}"
+    return str(number)

@@ -33,6 +33,14 @@ def llama8(tmp_path_factory):
     return tiny.save(folder, tiny.block_fp8(tiny.llama()), quantization_config=tiny.BLOCK_FP8)
 
 
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    import language
+    import oracles
+
+    return language.train(tmp_path_factory.mktemp("trained"), oracles.CONFIGS["llama"](), 60, batch=6, context=96)
+
+
 @pytest.fixture
 def convert(tmp_path):
     """Converts into a new folder. Returns the folder and the report."""

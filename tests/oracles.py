@@ -47,18 +47,35 @@ CONFIGS = {
         **TEXT | {"intermediate_size": 128}, intermediate_size_mlp=256, num_local_experts=3, head_dim=64
     ),
 }
+# Each does something in its forward pass that a runner could get wrong.
+SMALL = TEXT | {"head_dim": 64, "sliding_window": 16}
+RUNNER_CONFIGS = {
+    "gpt2": lambda: hf.GPT2Config(n_embd=128, n_layer=2, n_head=4, vocab_size=320),  # transposed weights
+    "opt": lambda: hf.OPTConfig(**TEXT, ffn_dim=512, word_embed_proj_dim=128),  # goes around its base model
+    "gemma2": lambda: hf.Gemma2Config(**SMALL, attn_logit_softcapping=0.5, final_logit_softcapping=0.5),
+    "granite": lambda: hf.GraniteConfig(**TEXT, logits_scaling=4.0),
+    "gpt-oss": lambda: hf.GptOssConfig(**SMALL, num_local_experts=4, num_experts_per_tok=2),  # interleaved stacks
+    "gemma4": lambda: hf.Gemma4TextConfig(  # later layers take the keys and values of earlier ones
+        **SMALL | {"num_hidden_layers": 4},
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_kv_shared_layers=2,
+        vocab_size_per_layer_input=320,
+        hidden_size_per_layer_input=16,
+    ),
+}
 
 
 def auto_class(config):
     return hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else hf.AutoModelForCausalLM
 
 
-def generate(name, folder, **saving):
-    config = CONFIGS[name]()
+def generate(name, folder, lively=False, **saving):
+    """`lively` makes the weights large enough that every layer, and each token's place, moves the logits."""
+    config = (CONFIGS | RUNNER_CONFIGS)[name]()
     model = auto_class(config).from_config(config, dtype=torch.bfloat16)
     for seed, parameter in enumerate(model.parameters()):
         if parameter.ndim > 1:
-            parameter.data = tiny.randn(*parameter.shape, seed=seed)
+            parameter.data = tiny.randn(*parameter.shape, seed=seed) * (4 if lively else 1)
     model.save_pretrained(folder, **saving)
     return folder
 
@@ -71,6 +88,8 @@ def load(folder, dequantize=True, dtype=torch.bfloat16):
         arguments["quantization_config"] = hf.CompressedTensorsConfig(dequantize=True)
     elif method == "fp8":
         arguments["quantization_config"] = hf.FineGrainedFP8Config(dequantize=True)
+    if "attn_logit_softcapping" in tiny.config_of(folder):
+        arguments["attn_implementation"] = "eager"
     loader = auto_class(hf.AutoConfig.from_pretrained(folder))
     model, info = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True, **arguments)
     assert {key: found for key, found in info.items() if found} == {}

@@ -36,13 +36,16 @@ def test_formats():
     assert "modelopt-fp8  (quantkit, read only)" in run("formats").stdout
 
 
-def test_screens_say_what_matters_within_80_columns(llama, tmp_path, monkeypatch):
+def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
+    (tmp_path / "in").symlink_to(llama)
     convert = ("convert", llama, "out", "--to", "fp8-block", "--skip", "down_proj")
     screens = [
         (run(*convert, "--dry-run"), ["Would write out: bf16 -> fp8-block", "bytes in 3 files", "config.json"]),
         (run(*convert), ["of 1.34M parameters", "/s", "kernels", "error", "model.layers.*.mlp.down_proj (2)"]),
+        (run("diff", "in", "out"), ["21 compared, 12 differ", "2 more that differ"]),
+        (run("perplexity", trained, "--baseline", trained, "--context", 64), ["smoke check", "KL divergence"]),
         (run("inspect", "out", "--tensors"), ["bits per weight", "size as bf16", "Unquantized", "256x512"]),
     ]
     for result, words in screens:

@@ -1,5 +1,6 @@
 """A format registered through the entry-point group converts from and to the built-in ones."""
 
+import language
 import pytest
 import sign_plugin
 import tiny
@@ -37,6 +38,15 @@ def test_from_and_to_built_in_formats(llama8, convert):
     assert report.tensor_errors[WEIGHT] == pytest.approx(tiny.error_between(after, before, [WEIGHT]), rel=1e-4)
     assert tiny.error_between(tiny.dequantized(convert(folder, "ct-fp8:tensor")[0]), after, [WEIGHT]) < 0.04
     tiny.assert_same(tiny.load(convert(folder, "signs")[0]), stored)
+
+
+def test_it_runs_and_diffs_with_no_code_of_its_own(trained, convert):
+    folder, converted = convert(trained, "signs")
+    folded = language.with_tokenizer(convert(folder, "fp32")[0])
+    report = quantkit.perplexity(language.with_tokenizer(folder), baseline=folded, context=64, windows=2, device="cpu")
+    assert report.products == {"decoded": 14}
+    assert report.perplexity == pytest.approx(report.baseline_perplexity, rel=1e-5)
+    assert quantkit.diff(trained, folder).changed_relative_error == pytest.approx(converted.relative_error, rel=1e-4)
 
 
 def test_a_taken_name_is_refused(monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import language
 import oracles
 import pytest
 import tiny
@@ -48,3 +49,20 @@ def test_a_hub_id_takes_blocks_that_fit_its_hidden_size(smollm2, convert):
     assert tiny.quantization_of(folder)["weight_block_size"] == [64, 64]
     assert any("64x64" in warning and "576" in warning for warning in report.warnings)
     assert len(tiny.quantized_modules(folder)) == 30 * 7
+
+
+def test_perplexity_equals_that_of_transformers_in_float32(smollm2, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(language.HELD_OUT_TEXT, "utf-8")
+    tokens = transformers.AutoTokenizer.from_pretrained(smollm2).encode(language.HELD_OUT_TEXT)
+    expected = language.perplexity(smollm2, [tokens[:256], tokens[256:512]])
+    for max_memory in (None, "100MB"):
+        report = quantkit.perplexity(smollm2, text=text, context=256, windows=2, device="cpu", max_memory=max_memory)
+        assert (report.streamed, report.warnings) == (bool(max_memory), [])
+        assert report.perplexity == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_chat_model_stops_at_either_marker(smollm2):
+    chat = quantkit.generate(smollm2, "Say hello.", system="Answer in one word.", max_tokens=24, device="cpu")
+    assert (chat.stop_token_id, chat.chat_template, chat.warnings) == (2, True, [])
+    assert "Hello" in chat.text

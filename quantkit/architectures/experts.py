@@ -28,7 +28,7 @@ def split_stack(stack: Weight, transposed: bool) -> Iterator[Weight]:
     """Views named `experts.{e}.gate_proj.weight` and so on, each [out, in]."""
     layer, _, kind = stack.module.rpartition(".")
     for expert in range(stack.shape[0]):
-        matrix = _transpose(stack.at(expert)) if transposed else stack.at(expert)
+        matrix = transpose(stack.at(expert)) if transposed else stack.at(expert)
         if kind == DOWN:
             yield matrix._replace(name=f"{layer}.{expert}.{DOWN}.weight")
             continue
@@ -41,7 +41,7 @@ def split_stack(stack: Weight, transposed: bool) -> Iterator[Weight]:
         yield matrix.rows(half, 2 * half)._replace(name=f"{layer}.{expert}.up_proj.weight")
 
 
-def _transpose(matrix: Weight) -> Weight:
+def transpose(matrix: Weight) -> Weight:
     if (encoding := matrix.encoding.transposed()) is None:
         raise CheckpointError(f"{matrix.name} is stored transposed as {matrix.encoding.label}. Convert to fp32 first.")
     parts = {key: part.transposed() for key, part in matrix.parts.items()}

@@ -1,5 +1,7 @@
 """The token ids that end generation."""
 
+from collections.abc import Mapping
+
 from quantkit.architectures.config import text_config
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.inventory import CONFIG
@@ -11,7 +13,7 @@ _GENERATION_CONFIG = "generation_config.json"
 _MARKERS = frozenset(
     """
     <|eot_id|> <|eom_id|> <|im_end|> <|end|> <|endoftext|> <|end_of_text|> <end_of_turn> <end_of_utterance>
-    </s> <eos> <EOT> [EOT] [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response>
+    </s> <eos> <EOT> _<EOT> [EOT] [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response>
     <｜end▁of▁sentence｜>
     """.split()  # noqa: SIM905
 )
@@ -21,8 +23,11 @@ class _Eos(Config):
     eos_token_id: int | tuple[int | None, ...] = ()
 
 
-def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
-    """The EOS ids of the config, the generation config and the tokenizer, and every end marker it adds."""
+def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None = None) -> list[int]:
+    """The EOS ids of the config, the generation config and the tokenizer, and every end marker in the vocabulary.
+
+    That is read from the tokenizer's JSON files, unless a loaded tokenizer gives its `vocabulary`.
+    """
 
     def side_file(name: str) -> Json:
         return read_json(checkpoint.side_files[name], name) if name in checkpoint.side_files else {}
@@ -37,7 +42,16 @@ def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
         ids.update(id for id in ([eos] if isinstance(eos, int) else eos) if id is not None and id >= 0)
 
     tokenizer_config = side_file("tokenizer_config.json")
-    tokens = _added_tokens(tokenizer_config) or _added_tokens(side_file("tokenizer.json"))
+    tokens = vocabulary
+    if tokens is None:
+        tokenizer = side_file("tokenizer.json")
+        base = _base_tokens(tokenizer) if tokenizer else side_file("vocab.json")
+        tokens = {
+            **base,
+            **side_file("added_tokens.json"),
+            **_added_tokens(tokenizer_config),
+            **_added_tokens(tokenizer),
+        }
     texts = set(_MARKERS)
     if tokens.keys() & {"<|call|>", "<|calls|>"} and tokens.keys() & {"<|return|>", "<|flush|>"}:
         texts.remove("<|end|>")  # there it only closes one message of a turn
@@ -46,11 +60,20 @@ def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
     for config in (tokenizer_config, side_file("special_tokens_map.json")):
         token = config.get("eos_token")
         texts.add(str(token.get("content") if isinstance(token, dict) else token))
-    return sorted(ids.union(tokens[text] for text in texts & tokens.keys()))
+    return sorted(ids.union(tokens[text] for text in texts & tokens.keys() if isinstance(tokens[text], int)))
+
+
+def _base_tokens(tokenizer: Json) -> Json:
+    """Text to id. BPE stores that mapping, and Unigram a list of pieces with their scores."""
+    model = tokenizer.get("model")
+    vocabulary = model.get("vocab") if isinstance(model, dict) else None
+    if isinstance(vocabulary, list):
+        return {str(piece[0]): id for id, piece in enumerate(vocabulary) if isinstance(piece, list) and piece}
+    return vocabulary if isinstance(vocabulary, dict) else {}
 
 
 def _added_tokens(config: Json) -> dict[str, int]:
-    """Text to id, from tokenizer_config.json or from the much larger tokenizer.json."""
+    """Text to id, from tokenizer_config.json or from tokenizer.json."""
     by_id, listed = config.get("added_tokens_decoder"), config.get("added_tokens")
     if isinstance(by_id, dict):
         listed = [{**token, "id": id} for id, token in by_id.items() if isinstance(token, dict)]

@@ -1,19 +1,21 @@
-"""The commands and their flags."""
+"""The program, and the commands that work on weights without running the model."""
 
 import gc
 import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 
 import typer
 
 import quantkit
-from quantkit.cli import screens
-from quantkit.errors import QuantkitError, UsageError
+from quantkit.cli import flags, running, screens
+from quantkit.cli.flags import AsJson, Src
+from quantkit.cli.results import reporting_errors, show
+from quantkit.conversion import MAX_INCREASE
+from quantkit.errors import UsageError
 
 app = typer.Typer(
     help="Convert LLM checkpoints between formats, as fast as copying them.",
@@ -23,9 +25,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Src = Annotated[str, typer.Argument(metavar="SRC", help="A folder, a .safetensors file or a hub id.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -56,17 +55,31 @@ def convert(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Leave modules unquantized: a name, a glob or re:REGEX. Repeatable."),
     ] = None,
-    device: Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto",
-    max_memory: Annotated[str, typer.Option(metavar="SIZE", help="Limit on buffers, on the host and the GPU.")] = "2GB",
+    device: flags.Device = "auto",
+    max_memory: flags.Buffers = "2GB",
     max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Limit on the weights in one file.")] = "5GB",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and exact size; write nothing.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is whole.")
     ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Score the output against the source, and publish it only if it passes.")
+    ] = False,
+    text: flags.Text = None,
+    context: flags.Context = None,
+    windows: flags.Windows = None,
+    max_increase: Annotated[
+        float | None, flags.percent(f"The rise in perplexity that --check allows.  [default: {MAX_INCREASE:g}]")
+    ] = None,
+    html: flags.Html = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint in another format."""
-    with _reporting_errors(), screens.progress_bar() as progress:
+    with (
+        reporting_errors(as_json),
+        screens.progress_bar("converting", in_bytes=True) as progress,
+        screens.progress_bar("checking", in_bytes=False) as check_progress,
+    ):
         report = quantkit.convert(
             src,
             dst,
@@ -78,13 +91,16 @@ def convert(
             max_shard_size=max_shard_size,
             dry_run=dry_run,
             overwrite=overwrite,
+            check=check,
+            text=text,
+            context=context,
+            windows=windows,
+            max_increase=max_increase,
+            html=html,
             progress=progress,
+            check_progress=check_progress,
         )
-    if as_json:
-        print(report.model_dump_json(indent=2))
-    else:
-        screens.show_conversion(report, dst)
-    screens.show_warnings(report.warnings)
+    show(report, as_json, partial(screens.show_conversion, dst=dst))
 
 
 @app.command()
@@ -94,19 +110,35 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Describe a checkpoint from its headers."""
-    with _reporting_errors():
+    with reporting_errors():
         report = quantkit.inspect(src, tensors=tensors)
-    if as_json:
-        print(report.model_dump_json(indent=2))
-    else:
-        screens.show_inspection(report)
-    screens.show_warnings(report.warnings)
+    show(report, as_json, screens.show_inspection)
+
+
+app.command()(running.perplexity)
+app.command()(running.generate)
+
+
+@app.command()
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help="The reference: a folder, a .safetensors file or a hub id.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The checkpoint to compare with it, in any format.")],
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor, not only the worst.")] = False,
+    device: flags.Device = "auto",
+    max_memory: flags.Buffers = "2GB",
+    html: flags.Html = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the error between two checkpoints' weights."""
+    with reporting_errors(), screens.progress_bar("comparing", in_bytes=True) as progress:
+        report = quantkit.diff(a, b, device=device, max_memory=max_memory, html=html, progress=progress)
+    show(report, as_json, partial(screens.show_diff, every_tensor=tensors))
 
 
 @app.command()
 def formats(as_json: AsJson = False) -> None:
     """List the installed formats and their options."""
-    with _reporting_errors():
+    with reporting_errors():
         reports = quantkit.formats()
     if as_json:
         print(json.dumps([report.model_dump() for report in reports], indent=2))
@@ -122,15 +154,6 @@ def _parse_pairs(pairs: list[str]) -> dict[str, str]:
             raise UsageError(f"-o takes KEY=VALUE, such as block=64, not {pair!r}.")
         options[key.strip()] = value.strip()
     return options
-
-
-@contextmanager
-def _reporting_errors() -> Iterator[None]:
-    try:
-        yield
-    except (QuantkitError, OSError) as error:
-        screens.show_error(str(error))
-        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
 
 
 def main() -> None:

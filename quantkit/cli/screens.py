@@ -8,12 +8,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from quantkit.engine.outcome import Progress
+from quantkit.facts import conversion_facts, diff_facts, quality_facts
 from quantkit.names import by_reason, collapse
-from quantkit.reports import ConvertReport, FormatReport, InspectReport, Omitted
-from quantkit.sizes import format_size
+from quantkit.reports import (
+    ConvertReport,
+    DiffReport,
+    FormatReport,
+    GenerateReport,
+    InspectReport,
+    Omitted,
+    PerplexityReport,
+)
+from quantkit.sizes import format_count, format_size
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _MOST_NAMES = 6
+_WORST = 10
 
 
 def _plain(text: str) -> str:
@@ -59,13 +69,6 @@ def _table(rows: Sequence[Sequence[str]], align: str) -> None:
         _say("  ".join(f"{cell:{a}{width}}" for cell, a, width in zip(row, align, widths, strict=True)).rstrip())
 
 
-def _count(number: int) -> str:
-    for unit, step in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if number >= step:
-            return f"{number / step:.2f}{unit}"
-    return str(number)
-
-
 def _names(names: Iterable[str], indent: str) -> None:
     lines = collapse(names)
     for line in lines[:_MOST_NAMES]:
@@ -85,25 +88,10 @@ def _with_reasons(title: str, items: Sequence[Omitted]) -> None:
 
 def show_conversion(report: ConvertReport, dst: str) -> None:
     _say(f"{'Would write' if report.dry_run else 'Wrote'} {dst}: {report.source_format} -> {report.format}\n")
-    exact = f" ({report.bytes_out:,} bytes in {len(report.files)} files)"
-    facts = [
-        ("size", f"{format_size(report.bytes_in)} -> {format_size(report.bytes_out)}{exact}"),
-        ("quantized", f"{report.quantized_share:.1%} of {_count(report.parameters)} parameters"),
-    ]
-    if report.relative_error is not None:
-        facts.append(("time", f"{report.seconds:.1f} s, {format_size(report.bytes_in / report.seconds)}/s"))
-        where = report.device if report.device == "cpu" else f"{report.device} ({report.device_name})"
-        facts.append(("device", f"{where}, {report.kernels} kernels"))
-        facts.append(
-            (
-                "error",
-                f"{report.relative_error:.3%} of the encoded weights" if report.relative_error else "none",
-            )
-        )
-    if report.relative_error:
-        worst = max(report.tensor_errors, key=report.tensor_errors.__getitem__)
-        facts.append(("worst", f"{report.tensor_errors[worst]:.3%} in {worst}"))
-    _table(facts, "<<")
+    _table(conversion_facts(report), "<<")
+    if report.check:
+        _say()
+        show_quality(report.check)
     _say()
     rows = [
         (
@@ -111,7 +99,7 @@ def show_conversion(report: ConvertReport, dst: str) -> None:
             c.target,
             "copy" if c.copied else "encode",
             f"{c.tensors:,}",
-            _count(c.parameters),
+            format_count(c.parameters),
             format_size(c.bytes),
         )
         for c in report.changes
@@ -129,7 +117,7 @@ def show_inspection(report: InspectReport) -> None:
     facts = [
         ("format", report.format),
         ("architecture", report.architecture or "unknown"),
-        ("parameters", f"{_count(report.parameters)} ({report.parameters:,})"),
+        ("parameters", f"{format_count(report.parameters)} ({report.parameters:,})"),
         ("size", f"{format_size(report.bytes)}, {report.bits_per_weight:.2f} bits per weight"),
         ("size as bf16", format_size(report.bf16_bytes)),
         ("embeddings", "tied to the head" if report.tied_embeddings else "not tied"),
@@ -139,7 +127,9 @@ def show_inspection(report: InspectReport) -> None:
         facts.append(("KV cache", f"{report.kv_cache_scales} FP8 scales"))
     _table(facts, "<<")
     _say()
-    kinds = [(k.kind, k.encoding, f"{k.tensors:,}", _count(k.parameters), format_size(k.bytes)) for k in report.kinds]
+    kinds = [
+        (k.kind, k.encoding, f"{k.tensors:,}", format_count(k.parameters), format_size(k.bytes)) for k in report.kinds
+    ]
     _table([("kind", "encoding", "tensors", "parameters", "size"), *kinds], "<<>>>")
     if report.unquantized:
         _say("\nUnquantized")
@@ -148,6 +138,26 @@ def show_inspection(report: InspectReport) -> None:
         _say()
         rows = [(t.name, t.encoding, "x".join(map(str, t.shape)) or "scalar") for t in report.tensors]
         _table([("tensor", "encoding", "shape"), *rows], "<<>")
+
+
+def show_quality(report: PerplexityReport) -> None:
+    _table(quality_facts(report), "<<")
+
+
+def show_generation(report: GenerateReport) -> None:
+    print("\t".join(map(_plain, report.text.split("\t"))))
+    if report.stop_reason == "length":
+        _alert("note", f"Stopped after {len(report.token_ids):,} tokens, before the model did. See --max-tokens.")
+
+
+def show_diff(report: DiffReport, every_tensor: bool) -> None:
+    _table(diff_facts(report), "<<")
+    changed = [tensor for tensor in report.tensors if tensor.relative_error]
+    if shown := report.tensors if every_tensor else changed[:_WORST]:
+        _say()
+        _table([("error", "tensor"), *((f"{tensor.relative_error:.3%}", tensor.name) for tensor in shown)], "><")
+    if len(shown) < len(changed):
+        _say(f"and {len(changed) - len(shown):,} more that differ; --tensors lists all")
 
 
 def show_formats(reports: Sequence[FormatReport]) -> None:
@@ -159,28 +169,26 @@ def show_formats(reports: Sequence[FormatReport]) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress | None]:
-    """A bar with rate and time left, on a terminal only. It appears once there is progress to show."""
+def progress_bar(label: str, in_bytes: bool) -> Iterator[Progress | None]:
+    """A bar with the time left, on a terminal only. It appears with the first progress and goes with the last."""
     if not sys.stderr.isatty():
         yield None
         return
     from rich import progress
     from rich.console import Console
 
-    bar = progress.Progress(
-        progress.TextColumn("converting"),
-        progress.BarColumn(bar_width=None),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
+    amount = (
+        [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.TaskProgressColumn()]
     )
+    columns = progress.TextColumn(label), progress.BarColumn(bar_width=None), *amount, progress.TimeRemainingColumn()
+    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
     task = bar.add_task("", total=None)
 
-    def update(done_bytes: int, total_bytes: int) -> None:
-        bar.update(task, completed=done_bytes, total=total_bytes)
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
         bar.start()
+        if done == total:
+            bar.stop()
 
     try:
         yield update

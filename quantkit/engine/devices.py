@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from quantkit.errors import DeviceError, UsageError
@@ -85,3 +87,26 @@ def share_budget(device: Device, budget_bytes: int, smallest_band: int) -> Share
     elements = budget_bytes // BYTES_PER_ELEMENT
     workers = max(1, min(device.workers, elements // max(smallest_band, 1)))
     return Shares(workers, min(device.band_elements, elements // workers), min(_GPU_BAND, elements // workers))
+
+
+@contextmanager
+def out_of_memory(device: Device) -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise DeviceError(f"{device.name} is out of memory. Set a lower --max-memory, or use --device cpu.") from None
+
+
+@contextmanager
+def one_thread_per_operation() -> Iterator[None]:
+    """Where workers are the parallelism, torch's own pool would only make them fight for the cores."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

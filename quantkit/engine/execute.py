@@ -3,17 +3,23 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from quantkit.encoding import Statistics
 from quantkit.engine import files
 from quantkit.engine.copier import Copier
 from quantkit.engine.crew import Crew
-from quantkit.engine.devices import BYTES_PER_ELEMENT, Device, open_device, share_budget
+from quantkit.engine.devices import (
+    BYTES_PER_ELEMENT,
+    Device,
+    one_thread_per_operation,
+    open_device,
+    out_of_memory,
+    share_budget,
+)
 from quantkit.engine.outcome import Outcome, Progress, WeightError
 from quantkit.engine.plan import Job, Step, Task, cut_tasks
-from quantkit.errors import DeviceError
 from quantkit.sizes import format_size
 
 _COPIERS = 4
@@ -40,7 +46,7 @@ def execute(
         crew.start(cut_tasks(copies, copy_band, copy_band), _COPIERS, run.copier)
         crew.start(_first_tasks(encodes), 1, lambda: _read_ahead)
         device = open_device(device_name)
-        afterwards.enter_context(_one_thread_per_operation())
+        afterwards.enter_context(one_thread_per_operation())
         shares = share_budget(device, budget_bytes - budget_bytes // 8, smallest_band)
         tasks = cut_tasks(encodes, shares.band_elements, shares.largest_band_elements)
         crew.start(run.maxima.announce(tasks), shares.workers, lambda: run.encoder(device))
@@ -61,19 +67,6 @@ def _first_tasks(jobs: Sequence[Job]) -> Iterator[Task]:
 
 def _read_ahead(task: Task) -> None:
     files.read_ahead(task.source.parts.values())
-
-
-@contextmanager
-def _one_thread_per_operation() -> Iterator[None]:
-    """The workers are the parallelism: torch's own pool would only make them fight for the cores."""
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 class _Maxima:
@@ -129,21 +122,17 @@ class _Run:
         return work
 
     def encoder(self, device: Device) -> Callable[[Task], None]:
-        import torch
-
         from quantkit.engine.encoder import Encoder
 
         encoder = Encoder(device.name, self._locate)
 
         def work(task: Task) -> None:
-            try:
+            with out_of_memory(device):
                 if task.step == Step.SURVEY:
                     self.maxima.survey(task, encoder.survey)
                 else:
                     statistics = Statistics(amax=self.maxima.wait(task.job.scale_group))
                     self._finish(task, *encoder.encode(task, statistics))
-            except torch.OutOfMemoryError:
-                raise DeviceError(f"{device.name} is out of memory. Lower --max-memory, or use --device cpu.") from None
 
         return work
 

@@ -7,7 +7,7 @@ from math import sqrt
 from quantkit.engine.devices import Device
 
 Progress = Callable[[int, int], None]
-"""Called with the source bytes done and their total, from worker threads, one call at a time."""
+"""Called with the work done and its total, perhaps from worker threads, one call at a time."""
 
 
 @dataclass
@@ -17,12 +17,12 @@ class WeightError:
 
 
 def relative_error(errors: Iterable[WeightError]) -> float:
-    """‖written − source‖ / ‖source‖ over these weights."""
+    """‖written − source‖ / ‖source‖ over these weights. Any change to a source of zeros counts as 1."""
     squared_error = squared_values = 0.0
     for error in errors:
         squared_error += error.squared_error
         squared_values += error.squared_values
-    return sqrt(squared_error / squared_values) if squared_values else 0.0
+    return sqrt(squared_error / squared_values) if squared_values else float(squared_error > 0)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Step(Enum):
     SURVEY = auto()
     """Find a band's largest magnitude, for a scale that spans bands."""
     ENCODE = auto()
+    COMPARE = auto()
+    """Read both sides, and write nothing."""
 
 
 class Job(NamedTuple):
@@ -76,20 +78,35 @@ def plan_jobs(transfers: Iterable[Transfer]) -> list[Job]:
 
 def _jobs(source: Weight, target: Weight, scale_group: str | None) -> Iterator[Job]:
     if not (source.encoding.quantized or target.encoding.quantized):
-        yield _dense_job(source.name, source.parts[VALUES], target.parts[VALUES], Step.ENCODE)
+        yield _cast_job(source.name, source.parts[VALUES], target.parts[VALUES], Step.ENCODE)
     elif len(source.shape) > 2:
         for index in range(source.shape[0]):
             yield from _jobs(source.at(index), target.at(index), scale_group)
     elif parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape):
         for key, part in parts.items():
-            yield _dense_job(source.name, part, target.parts[key], Step.WIDEN)
+            yield _cast_job(source.name, part, target.parts[key], Step.WIDEN)
     else:
         yield Job(Step.ENCODE, source, target, (scale_group or target.name) if target.encoding.needs_amax else None)
 
 
-def _dense_job(name: str, source: StoredTensor, target: StoredTensor, cast: Step) -> Job:
+def plan_comparisons(pairs: Iterable[tuple[Weight, Weight]]) -> list[Job]:
+    jobs = []
+    for first, second in (pair for pair in pairs if pair[0].parameters):
+        if not (first.encoding.quantized or second.encoding.quantized):
+            jobs.append(_dense_job(first.name, first.parts[VALUES], second.parts[VALUES], Step.COMPARE))
+        elif len(first.shape) > 2:
+            jobs += plan_comparisons((first.at(index), second.at(index)) for index in range(first.shape[0]))
+        else:
+            jobs.append(Job(Step.COMPARE, first, second))
+    return jobs
+
+
+def _cast_job(name: str, source: StoredTensor, target: StoredTensor, cast: Step) -> Job:
+    return _dense_job(name, source, target, Step.COPY if source.dtype == target.dtype else cast)
+
+
+def _dense_job(name: str, source: StoredTensor, target: StoredTensor, step: Step) -> Job:
     """Plain tensors have no row structure to respect, so they are viewed as whichever matrix suits."""
-    step = Step.COPY if source.dtype == target.dtype else cast
     if not (source.strides or target.strides):
         count = prod(source.shape)
         columns = 1

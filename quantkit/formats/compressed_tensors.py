@@ -156,11 +156,21 @@ def open_checkpoint(source: Source, config: CompressedTensorsConfig, label: str)
             raise CheckpointError(f"{source.path} has asymmetric weights. quantkit reads symmetric ones only.")
         assert weights.block
         blocks[weights.codes] = (*blocks.get(weights.codes, ()), weights.block)
-    inputs = next((group.input_activations for group in config.config_groups.values() if group.weights), None)
-    activations = inputs and Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size)
     cache = config.kv_cache_scheme
     fp8_cache = cache is None or (cache.codes, cache.num_bits) == (FP8, 8)
-    return read_checkpoint(source, Declared(label, blocks, activations or None, fp8_cache))
+    return read_checkpoint(source, Declared(label, blocks, _activations(config), fp8_cache))
+
+
+def _activations(config: CompressedTensorsConfig) -> Activations | None:
+    schemes = [group.input_activations for group in config.config_groups.values() if group.weights]
+    if (inputs := next(filter(None, schemes), None)) is None:
+        return None
+    obstacle = None
+    if len(set(schemes)) > 1:
+        obstacle = "they differ between the config's groups"
+    elif inputs.num_bits != 8 or not inputs.symmetric:
+        obstacle = "they are not symmetric 8-bit numbers"
+    return Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size, obstacle=obstacle)
 
 
 class CompressedTensorsScheme(ScaledScheme):

@@ -1,0 +1,26 @@
+"""Arguments and flags that several commands take."""
+
+from typing import Annotated, Any
+
+import typer
+
+Src = Annotated[str, typer.Argument(metavar="SRC", help="A folder, a .safetensors file or a hub id.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Buffers = Annotated[str, typer.Option(metavar="SIZE", help="Limit on buffers, on the host and the GPU.")]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page with a heat map of the error.")]
+Text = Annotated[
+    str | None, typer.Option(metavar="FILE", help="UTF-8 text to score. Without it, a short smoke check is run.")
+]
+Context = Annotated[int | None, typer.Option(metavar="N", help="Tokens in each window.  [default: 2048]")]
+Windows = Annotated[int | None, typer.Option(metavar="N", help="Score only the first N windows.")]
+WeightsOnly = Annotated[
+    bool, typer.Option("--weights-only", help="Do not quantize activations, although an engine would.")
+]
+
+
+def percent(help: str) -> Any:
+    def number(text: str) -> float:
+        return float(text.removesuffix("%"))
+
+    return typer.Option(metavar="PERCENT", parser=number, help=help)

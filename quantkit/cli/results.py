@@ -1,0 +1,37 @@
+"""How a command ends: with its report, or with an error and an exit code."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import typer
+
+from quantkit.cli import screens
+from quantkit.errors import QualityError, QuantkitError, UsageError
+from quantkit.reports import ConvertReport, DiffReport, GenerateReport, InspectReport, PerplexityReport
+
+_Report = TypeVar("_Report", bound=ConvertReport | DiffReport | GenerateReport | InspectReport | PerplexityReport)
+
+
+def show(report: _Report, as_json: bool, screen: Callable[[_Report], None]) -> None:
+    if as_json:
+        print(report.model_dump_json(indent=2))
+    else:
+        screen(report)
+    screens.show_warnings(report.warnings)
+
+
+@contextmanager
+def reporting_errors(as_json: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except (QuantkitError, OSError) as error:
+        if isinstance(error, QualityError) and error.report:
+            show(error.report, as_json, _show_failed_check)
+        screens.show_error(str(error))
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def _show_failed_check(report: ConvertReport | PerplexityReport) -> None:
+    if figures := report.check if isinstance(report, ConvertReport) else report:
+        screens.show_quality(figures)

@@ -1,0 +1,106 @@
+"""`diff`: the error between two checkpoints in any formats, tensor by tensor."""
+
+import os
+import time
+from collections.abc import Iterator
+
+from quantkit import page, registry
+from quantkit.architectures.embeddings import ties_embeddings
+from quantkit.architectures.experts import find_stacks
+from quantkit.architectures.roles import Role, role_of
+from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.engine.devices import check_device_name
+from quantkit.engine.outcome import Progress, relative_error
+from quantkit.engine.plan import plan_comparisons
+from quantkit.errors import CheckpointError
+from quantkit.names import natural, some_of
+from quantkit.reports import DiffReport, DiffSide, TensorDifference
+from quantkit.sizes import parse_size
+from quantkit.source import resolve
+
+
+def diff(
+    a: str | os.PathLike[str],
+    b: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    max_memory: int | str = "2GB",
+    html: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> DiffReport:
+    """‖b − a‖ / ‖a‖ for every tensor that both hold, worst first, from their decoded values."""
+    started = time.perf_counter()
+    budget_bytes = parse_size(max_memory, "--max-memory")
+    device = check_device_name(device)
+    page_path = page.check_path(html)
+    first, second = (registry.open_checkpoint(resolve(each)) for each in (a, b))
+    ours, theirs = _comparable(first, second), _comparable(second, first)
+    shared = sorted(ours.keys() & theirs.keys(), key=natural)
+    pairs = [(ours[name], theirs[name]) for name in shared if ours[name].shape == theirs[name].shape]
+    if not pairs:
+        raise CheckpointError(f"{a} and {b} have no tensor with the same name and shape. Compare two of one model.")
+
+    from quantkit.engine.differ import measure_distances  # brings in torch
+
+    place, errors = measure_distances(plan_comparisons(pairs), (str(a), str(b)), device, budget_bytes, progress)
+    tensors = [
+        TensorDifference(
+            name=one.name,
+            relative_error=relative_error([errors[one.name]]),
+            parameters=one.parameters,
+            encoding_a=one.encoding.label,
+            encoding_b=other.encoding.label,
+        )
+        for one, other in pairs
+    ]
+    sides = _side(str(a), first, ours, theirs), _side(str(b), second, theirs, ours)
+    reshaped = [name for name in shared if ours[name].shape != theirs[name].shape]
+    report = DiffReport(
+        relative_error=relative_error(errors.values()),
+        changed_relative_error=relative_error(error for error in errors.values() if error.squared_error),
+        tensors=sorted(tensors, key=lambda tensor: -tensor.relative_error),
+        a=sides[0],
+        b=sides[1],
+        different_shapes=reshaped,
+        device=place.name,
+        seconds=time.perf_counter() - started,
+        warnings=[*_left_out(sides, reshaped), *filter(None, [place.warning])],
+    )
+    if page_path:
+        page.write(page_path, page.of_diff(report))
+    return report
+
+
+def _comparable(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Weight]:
+    """The weights under names that `other` can share: experts apart, and a tied head where the other stores one."""
+    weights = dict(checkpoint.weights)
+    for stacks in find_stacks(checkpoint.weights):
+        twin = other.weights.get(stacks.gate_up.name)
+        if twin is None or twin.shape != stacks.gate_up.shape:
+            del weights[stacks.gate_up.name], weights[stacks.down.name]
+            weights.update((weight.name, weight) for weight in stacks.split())
+    if ties_embeddings(checkpoint.config, weights):
+        embeddings = [weight for weight in weights.values() if role_of(weight) == Role.EMBEDDING]
+        for head in (weight for weight in other.weights.values() if role_of(weight) == Role.HEAD):
+            if embedding := next((each for each in embeddings if each.shape == head.shape), None):
+                weights.setdefault(head.name, embedding._replace(name=head.name))
+    return weights
+
+
+def _side(name: str, checkpoint: Checkpoint, ours: dict[str, Weight], theirs: dict[str, Weight]) -> DiffSide:
+    weights = checkpoint.weights.values()
+    return DiffSide(
+        name=name,
+        format=checkpoint.format,
+        bytes=sum(weight.nbytes for weight in weights),
+        parameters=sum(weight.parameters for weight in weights),
+        only_here=sorted(ours.keys() - theirs.keys(), key=natural),
+    )
+
+
+def _left_out(sides: tuple[DiffSide, DiffSide], reshaped: list[str]) -> Iterator[str]:
+    for side in sides:
+        if side.only_here:
+            yield f"Not compared, since only {side.name} has it: {some_of(side.only_here)}."
+    if reshaped:
+        yield f"Not compared, since the shapes differ: {some_of(reshaped)}."

@@ -1,0 +1,53 @@
+"""`perplexity`: how well a checkpoint predicts a text, and what it lost against a baseline."""
+
+import os
+
+from quantkit import registry
+from quantkit.engine.devices import check_device_name
+from quantkit.engine.outcome import Progress
+from quantkit.errors import QualityError, UsageError
+from quantkit.reports import PerplexityReport
+from quantkit.sizes import parse_size
+from quantkit.source import resolve
+from quantkit.trial import FULL, Trial, read_text
+
+
+def perplexity(
+    src: str | os.PathLike[str],
+    *,
+    text: str | os.PathLike[str] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    windows: int | None = None,
+    protocol: str = FULL,
+    weights_only: bool = False,
+    max_increase: float | None = None,
+    device: str = "auto",
+    max_memory: int | str | None = None,
+    progress: Progress | None = None,
+) -> PerplexityReport:
+    """Score `src` on the file `text` as an engine would serve it, straight from its stored weights.
+
+    Without `text` it is a smoke check on a short bundled text. Raises `QualityError`, which holds the report, if
+    the perplexity is more than `max_increase` percent above that of `baseline`.
+    """
+    if max_increase is not None and baseline is None:
+        raise UsageError("--max-increase needs a --baseline to compare with.")
+    budget_bytes = None if max_memory is None else parse_size(max_memory, "--max-memory")
+    settings = protocol.strip().lower(), context, windows, weights_only, max_increase
+    trial = Trial(read_text(text), check_device_name(device), budget_bytes, *settings).checked()
+    named = [(str(each), registry.open_checkpoint(resolve(each))) for each in (src, baseline) if each is not None]
+
+    from quantkit.runner.measurement import measure  # brings in torch and transformers
+
+    report = measure(named, trial, progress)
+    if report.passed is False:
+        raise QualityError(f"{excess(report)}. `quantkit diff` shows which tensors differ most.", report)
+    return report
+
+
+def excess(report: PerplexityReport) -> str:
+    return (
+        f"Perplexity rose from {report.baseline_perplexity:.5g} to {report.perplexity:.5g}, by "
+        f"{report.increase_percent:,.2f}%, and --max-increase allows {report.max_increase_percent:g}%"
+    )

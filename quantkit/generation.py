@@ -1,0 +1,45 @@
+"""`generate`: a greedy answer from a checkpoint."""
+
+import os
+
+from quantkit import registry
+from quantkit.engine.devices import check_device_name
+from quantkit.engine.outcome import Progress
+from quantkit.errors import UsageError
+from quantkit.reports import GenerateReport
+from quantkit.sizes import parse_size
+from quantkit.source import resolve
+
+
+def generate(
+    src: str | os.PathLike[str],
+    prompt: str,
+    *,
+    system: str | None = None,
+    raw: bool = False,
+    max_tokens: int = 256,
+    weights_only: bool = False,
+    device: str = "auto",
+    max_memory: int | str | None = None,
+    progress: Progress | None = None,
+) -> GenerateReport:
+    """Answer `prompt` through the chat template, or continue it as it is if `raw`."""
+    if raw and system:
+        raise UsageError("--system needs the chat template, which --raw turns off. Put its text in --prompt.")
+    if max_tokens < 1:
+        raise UsageError(f"--max-tokens takes 1 or more, not {max_tokens}.")
+    budget_bytes = None if max_memory is None else parse_size(max_memory, "--max-memory")
+    device = check_device_name(device)
+    checkpoint = registry.open_checkpoint(resolve(src))
+
+    from quantkit.runner.greedy import continue_prompt  # brings in torch and transformers
+    from quantkit.runner.model import Runner
+    from quantkit.runner.prompts import build_prompt
+    from quantkit.runner.store import opened_store
+    from quantkit.runner.tokenizer import load_tokenizer
+
+    with opened_store(device) as (place, store):
+        runner = Runner(str(src), checkpoint, store, weights_only)
+        tokenizer = load_tokenizer(checkpoint, str(src))
+        tokens = build_prompt(tokenizer, prompt, system, raw)
+        return continue_prompt(runner, place, tokenizer, tokens, max_tokens, budget_bytes, progress)

@@ -1,0 +1,143 @@
+"""A report as one HTML page with no scripts and no outside files."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+
+from quantkit.errors import OutputError, UsageError
+from quantkit.facts import conversion_facts, diff_facts, quality_facts
+from quantkit.names import natural, without_indices
+from quantkit.reports import ConvertReport, DiffReport
+from quantkit.sizes import format_count, format_size
+
+_LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
+_WORST = 10
+_SHADES = 8  # as in page.css
+
+Cells = dict[tuple[int, str], tuple[float, str]]
+"""(layer, module) to the largest error there, and the tensor that has it."""
+
+
+def check_path(file: str | os.PathLike[str] | None) -> Path | None:
+    """Refuse before the work what could not be written after it."""
+    if file is None:
+        return None
+    path = Path(file).expanduser().absolute()
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--html takes the name of a file that ends in .html, not {str(file)!r}.")
+    folder = next(parent for parent in path.parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
+        raise OutputError(f"Cannot write {path}. Name another place for --html.")
+    return path
+
+
+def write(path: Path, content: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content, encoding="utf-8", errors="xmlcharrefreplace")
+    except OSError as error:
+        raise OutputError(f"The work is done, but {path} cannot be written: {error.strerror}.") from None
+
+
+def of_conversion(report: ConvertReport, name: str) -> str:
+    changes = [
+        (c.source, c.target, f"{c.tensors:,}", format_count(c.parameters), format_size(c.bytes)) for c in report.changes
+    ]
+    return _page(
+        f"{name}: {report.source_format} → {report.format}{' (dry run)' if report.dry_run else ''}",
+        _facts("Conversion", conversion_facts(report)),
+        _facts("Quality", quality_facts(report.check)) if report.check else "",
+        _sizes([(report.source_format, report.bytes_in), (report.format, report.bytes_out)]),
+        _table("Encodings", ("from", "to", "tensors", "parameters", "size"), changes, text_columns=2),
+        *_errors(report.tensor_errors),
+        _notes([*report.warnings, *report.notes]),
+    )
+
+
+def of_diff(report: DiffReport) -> str:
+    return _page(
+        f"{report.b.name} against {report.a.name}",
+        _facts("Difference", diff_facts(report)),
+        _sizes([(f"A, {report.a.format}", report.a.bytes), (f"B, {report.b.format}", report.b.bytes)]),
+        *_errors({tensor.name: tensor.relative_error for tensor in report.tensors}),
+        _notes(report.warnings),
+    )
+
+
+def _page(title: str, *sections: str) -> str:
+    style = files("quantkit").joinpath("page.css").read_text("utf-8")
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(title)}</title><style>\n{style}</style></head>\n"
+        f"<body><h1>{escape(title)}</h1><main>\n{''.join(sections)}</main></body></html>\n"
+    )
+
+
+def _section(title: str, body: str, wide: bool = False) -> str:
+    return f"<section{' class=wide' if wide else ''}><h2>{escape(title)}</h2>{body}</section>\n"
+
+
+def _facts(title: str, facts: Iterable[tuple[str, str]]) -> str:
+    return _section(title, f"<dl>{''.join(f'<dt>{escape(k)}</dt><dd>{escape(v)}</dd>' for k, v in facts)}</dl>")
+
+
+def _sizes(sizes: Sequence[tuple[str, int]]) -> str:
+    largest = max(1, *(size for _, size in sizes))
+    bars = (
+        f'<p>{escape(label)}: {format_size(size)}</p><div class="bar" style="width:{size / largest:.1%}"></div>'
+        for label, size in sizes
+    )
+    return _section("Size", "".join(bars))
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
+    def line(tag: str, row: Sequence[str]) -> str:
+        kinds = ["text"] * text_columns + ["number"] * (len(row) - text_columns)
+        return f"<tr>{''.join(f'<{tag} class={k}>{escape(c)}</{tag}>' for k, c in zip(kinds, row, strict=True))}</tr>"
+
+    return _section(title, f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>")
+
+
+def _notes(notes: Sequence[str]) -> str:
+    return _section("Notes", f"<ul>{''.join(f'<li>{escape(note)}</li>' for note in notes)}</ul>") if notes else ""
+
+
+def _errors(errors: Mapping[str, float]) -> Iterator[str]:
+    """A heat map for each stack of layers, then the worst tensors wherever they are."""
+    worst = sorted(((error, name) for name, error in errors.items() if error), reverse=True)
+    stacks: dict[str, Cells] = defaultdict(dict)
+    for error, name in worst:
+        if match := _LAYER.fullmatch(name):
+            module = without_indices(match["module"]).removesuffix(".weight")
+            stacks[match["stack"]].setdefault((int(match["index"]), module), (error, name))
+    for stack in sorted(stacks, key=natural):
+        yield _section(f"Relative error in {stack}, %", _heat_map(stacks[stack]), wide=True)
+    if worst:
+        rows = [(name, f"{error:.3%}") for error, name in worst[:_WORST]]
+        yield _table("Worst tensors", ("tensor", "relative error"), rows, text_columns=1)
+
+
+def _heat_map(cells: Cells) -> str:
+    layers, modules = sorted({layer for layer, _ in cells}), sorted({module for _, module in cells})
+    low, high = min(cells.values())[0], max(cells.values())[0]
+
+    def cell(layer: int, module: str) -> str:
+        if (layer, module) not in cells:
+            return "<td></td>"
+        error, name = cells[layer, module]
+        shade = min(int((error - low) / (high - low or 1) * _SHADES), _SHADES - 1)
+        return f'<td class="s{shade}" title="{escape(name)}: {error:.4%}">{100 * error:.3g}</td>'
+
+    header = "".join(f"<th>{escape(module).replace('.', '.<wbr>')}</th>" for module in modules)
+    rows = "".join(f"<tr><th>{layer}</th>{''.join(cell(layer, m) for m in modules)}</tr>\n" for layer in layers)
+    ramp = "".join(f'<i class="s{shade}"></i>' for shade in range(_SHADES))
+    experts = " A column of experts shows the worst of them." if any("*" in module for module in modules) else ""
+    return (
+        f'<p class="legend">{100 * low:.3g}% {ramp} {100 * high:.3g}%. What did not change is left out.{experts}</p>'
+        f'<table class="heat"><tr><th>layer</th>{header}</tr>\n{rows}</table>'
+    )

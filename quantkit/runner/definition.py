@@ -1,0 +1,129 @@
+"""A checkpoint's model class from transformers, built without memory and then bound to the stored weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import build_glob_alternation
+from transformers.models.auto import modeling_auto as auto
+
+from quantkit.architectures.config import model_type, text_config
+from quantkit.checkpoint import Checkpoint, Json
+from quantkit.errors import CheckpointError, QuantkitError
+from quantkit.inventory import CONFIG
+from quantkit.jsonfiles import dump_json
+from quantkit.runner.arithmetic import Arithmetic
+from quantkit.runner.parameter import StoredParameter
+from quantkit.runner.views import Computed, Decode, View
+
+# Through these a config can name code: a Python file beside it, or a kernel on the hub.
+_NAMES_CODE = ("auto_map", "attn_implementation", "experts_implementation", "configuration_files")
+
+
+@contextmanager
+def blamed_on(subject: str) -> Iterator[None]:
+    """transformers raises errors of every type on files that it does not like."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    except (QuantkitError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{subject}: {' '.join(str(error).split()) or type(error).__name__}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def config_folder(checkpoint: Checkpoint) -> Iterator[Path]:
+    """A temporary folder with the checkpoint's config, and none of its code."""
+    with TemporaryDirectory(prefix="quantkit-") as name:
+        (Path(name) / CONFIG).write_bytes(dump_json(_without_code(checkpoint.config)))
+        yield Path(name)
+
+
+def _without_code(config: Json) -> Json:
+    return {
+        key: _without_code(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not key.lstrip("_").startswith(_NAMES_CODE)
+    }
+
+
+def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
+    """The model with its parameters on the meta device."""
+    kind = model_type(checkpoint.config)
+    if not kind:
+        raise CheckpointError("There is no config.json with a model_type, so the model cannot be run. Restore it.")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"transformers {transformers.__version__} does not define the model type {kind!r}, and quantkit never "
+            "runs a checkpoint's own code. Try a newer transformers."
+        )
+    with blamed_on(f"transformers cannot build a {kind} model from config.json"), config_folder(checkpoint) as folder:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # Of the attention functions that need no other package, only the eager one caps its logits.
+        attention = "eager" if text_config(checkpoint.config).get("attn_logit_softcapping") else None
+        with torch.device("meta"):
+            model: PreTrainedModel = _auto_class(config).from_config(
+                config, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
+            )
+        model.train(False).requires_grad_(False)
+    return model
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    kind = config.model_type
+    reads_both_ways = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if not (config.is_encoder_decoder or reads_both_ways):
+        if kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            return transformers.AutoModelForImageTextToText
+        if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return transformers.AutoModelForCausalLM
+    raise CheckpointError(f"A {kind} model is not a causal language model, the only kind that can be run.")
+
+
+def bind(model: PreTrainedModel, views: dict[str, View], arithmetic: Arithmetic) -> None:
+    """Vectors and buffers get their values now. Larger parameters are read when the model first uses them."""
+    device = arithmetic.store.device
+    _compute_buffers(model, device, views)
+    plan = model._get_dtype_plan(model.dtype)
+    float32 = build_glob_alternation(list(plan))[0] if plan else None
+    head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
+    for key, empty in model.state_dict().items():
+        path, _, leaf = key.rpartition(".")
+        module = model.get_submodule(path)
+        dtype = torch.float32 if float32 and float32.search(key) else empty.dtype
+        view = views.get(key) or _absent(key, tuple(empty.shape))
+        stored = StoredParameter(view, dtype, arithmetic, torch.float32 if module is head else None)
+        if leaf in module._buffers:
+            if key in views:
+                module._buffers[leaf] = stored.decoded()
+        elif leaf in module._parameters:
+            module._parameters[leaf] = stored.decoded() if key in views and empty.ndim < 2 else stored  # type: ignore[assignment]
+
+
+def _compute_buffers(model: PreTrainedModel, device: torch.device, views: dict[str, View]) -> None:
+    """Rotary frequencies and the like come from the model's own initializer, as in `from_pretrained`."""
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+    for key, buffer in model.named_buffers(remove_duplicate=False):
+        if key not in views:
+            path, _, leaf = key.rpartition(".")
+            model.get_submodule(path)._buffers[leaf] = torch.zeros_like(buffer, device=device)
+    for module in model.modules():
+        module._is_hf_initialized = False  # type: ignore[assignment]
+    model.initialize_weights()  # type: ignore[no-untyped-call]
+
+
+def _absent(key: str, shape: tuple[int, ...]) -> Computed:
+    def refuse(decode: Decode) -> NoReturn:
+        raise CheckpointError(f"The model uses {key}, which the checkpoint lacks or holds in another shape.")
+
+    return Computed((), shape, refuse)

@@ -1,0 +1,134 @@
+"""Runs a trial on a checkpoint and its baseline, and puts the result in a report."""
+
+import time
+from collections.abc import Sequence
+from math import exp, log, sqrt
+from sys import float_info
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint import Checkpoint
+from quantkit.engine.devices import Device
+from quantkit.engine.outcome import Progress
+from quantkit.errors import CheckpointError, TextError
+from quantkit.reports import PerplexityReport
+from quantkit.runner.memory import plan_memory
+from quantkit.runner.model import Runner
+from quantkit.runner.scoring import Scores, score
+from quantkit.runner.store import opened_store
+from quantkit.runner.tokenizer import has_tokenizer, load_tokenizer
+from quantkit.runner.windows import Windows, cut_windows
+from quantkit.trial import DEFAULT_CONTEXT, Trial
+
+Named = tuple[str, Checkpoint]
+"""What messages call a checkpoint, and the checkpoint."""
+
+
+def rehearse(named: Named, trial: Trial) -> None:
+    """Raise now whatever would keep this checkpoint from being scored."""
+    with opened_store("cpu") as (_, store):
+        _windows([Runner(*named, store, trial.weights_only)], trial)
+
+
+def measure(named: Sequence[Named], trial: Trial, progress: Progress | None) -> PerplexityReport:
+    """Score the first checkpoint, against the second if there is one."""
+    with opened_store(trial.device) as (device, store):
+        return assess([Runner(*each, store, trial.weights_only) for each in named], device, trial, progress)
+
+
+def assess(runners: Sequence[Runner], device: Device, trial: Trial, progress: Progress | None) -> PerplexityReport:
+    """`measure`, with runners that are already built and share a store."""
+    windows, warnings = _windows(runners, trial)
+    plan = plan_memory(runners, len(windows.ids[0]), trial.max_memory)
+    started = time.perf_counter()
+    scores = score(runners, windows, plan, progress)
+    seconds = time.perf_counter() - started
+
+    warnings += [warning for warning in (device.warning, plan.warning) if warning]
+    warnings += [warning for runner in runners for warning in (*runner.checkpoint.warnings, *runner.warnings)]
+    subject = runners[0]
+    perplexity = _exp_of_mean(scores.loss, subject.name)
+    report = PerplexityReport(
+        perplexity=perplexity,
+        stderr=perplexity * _standard_error(scores.loss),
+        tokens=len(scores.loss),
+        format=subject.checkpoint.format,
+        text=trial.text.name,
+        smoke_check=trial.text.bundled,
+        protocol=trial.protocol,
+        context=len(windows.ids[0]),
+        windows=len(windows.ids),
+        weights_only=trial.weights_only,
+        activations=subject.arithmetic.describe_activations(),
+        device=device.name,
+        device_name=device.description,
+        dtype=str(subject.dtype).removeprefix("torch."),
+        products=subject.arithmetic.count_products(),
+        streamed=plan.streamed,
+        seconds=seconds,
+        warnings=list(dict.fromkeys(warnings)),
+    )
+    return _with_baseline(report, scores, runners[1], trial.max_increase) if len(runners) > 1 else report
+
+
+def _with_baseline(report: PerplexityReport, scores: Scores, baseline: Runner, limit: float | None) -> PerplexityReport:
+    assert scores.baseline_loss is not None and scores.kl is not None and scores.same_top is not None
+    theirs = _exp_of_mean(scores.baseline_loss, baseline.name)
+    ratio = report.perplexity / theirs
+    increase = 100 * (ratio - 1)
+    update = {
+        "baseline_format": baseline.checkpoint.format,
+        "baseline_perplexity": theirs,
+        "increase_percent": increase,
+        # Both saw the same tokens, so the differences vary far less than either's losses.
+        "increase_stderr_percent": 100 * ratio * _standard_error(scores.loss - scores.baseline_loss),
+        "kl": max(float(scores.kl.mean()), 0.0),
+        "kl_stderr": _standard_error(scores.kl),
+        "top1_agreement": float(scores.same_top.mean()),
+        "max_increase_percent": limit,
+        "passed": None if limit is None else increase <= limit,
+    }
+    return report.model_copy(update=update)
+
+
+def _exp_of_mean(loss: Tensor, name: str) -> float:
+    if (mean := float(loss.mean())) > log(float_info.max) / 2:
+        raise CheckpointError(
+            f"The perplexity of {name} overflows: its loss is {mean:.4g} per token. The head or the final norm is "
+            "far too large; `quantkit diff` against a sound copy shows which."
+        )
+    return exp(mean)
+
+
+def _standard_error(values: Tensor) -> float:
+    return float(values.std()) / sqrt(len(values)) if len(values) > 1 else 0.0
+
+
+def _windows(runners: Sequence[Runner], trial: Trial) -> tuple[Windows, list[str]]:
+    """The windows that all the checkpoints are scored on, and warnings."""
+    positions = min((runner.max_positions for runner in runners if runner.max_positions), default=None)
+    context = trial.context or min(DEFAULT_CONTEXT[trial.protocol], positions or DEFAULT_CONTEXT[trial.protocol])
+    if positions and context > positions:
+        raise TextError(f"--context {context} is beyond the model's {positions} positions. Lower it.")
+    speakers = [runner for runner in runners if has_tokenizer(runner.checkpoint)] or runners[:1]
+    windows, *others = (
+        cut_windows(trial.text, load_tokenizer(each.checkpoint, each.name), trial.protocol, context, trial.windows)
+        for each in speakers
+    )
+    ids = torch.cat(windows.ids)
+    sizes = [runner.vocabulary_size for runner in runners]
+    if len(set(sizes)) > 1 or any(not ids.equal(torch.cat(other.ids)) for other in others):
+        how = f"have vocabularies of {sizes[0]:,} and {sizes[1]:,}" if len(set(sizes)) > 1 else "tokenize differently"
+        raise CheckpointError(
+            f"{runners[0].name} and {runners[1].name} {how}, so they cannot be compared. Score each alone."
+        )
+    runners[0].check_tokens(ids)
+    warnings = [
+        f"{each.name} has no tokenizer, so that of {speakers[0].name} was used."
+        for each in runners
+        if each not in speakers
+    ]
+    if trial.windows and len(windows.ids) < trial.windows:
+        warnings.append(f"{trial.text.name} fills only {len(windows.ids)} of the {trial.windows} windows asked for.")
+    return windows, warnings

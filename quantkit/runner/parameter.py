@@ -1,0 +1,125 @@
+"""A tensor that stands in for a weight, so that transformers' model code runs unchanged on stored encodings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from quantkit.architectures.experts import transpose
+from quantkit.runner.arithmetic import Arithmetic
+from quantkit.runner.views import Matrix, Stack, View
+
+
+class StoredParameter(Tensor):
+    """Has a shape, dtype and device, but no memory.
+
+    Products, row lookups and taking one expert go to `Arithmetic`. Any other operation gets decoded values.
+    """
+
+    made_of: View
+    arithmetic: Arithmetic
+    product_dtype: torch.dtype | None
+
+    @staticmethod
+    def __new__(
+        cls: type[StoredParameter],
+        view: View,
+        dtype: torch.dtype,
+        arithmetic: Arithmetic,
+        product_dtype: torch.dtype | None = None,
+    ) -> StoredParameter:
+        self = Tensor._make_wrapper_subclass(cls, view.shape, dtype=dtype, device=arithmetic.store.device)
+        self.made_of, self.arithmetic, self.product_dtype = view, arithmetic, product_dtype
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StoredParameter({tuple(self.shape)})"
+
+    def like(self, view: View) -> StoredParameter:
+        return StoredParameter(view, self.dtype, self.arithmetic, self.product_dtype)
+
+    def decoded(self) -> Tensor:
+        return self.made_of.values(lambda weight: self.arithmetic.values(weight, self.dtype))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            handler = _HANDLERS.get(function)
+            result = handler(*args, **kwargs or {}) if handler else None
+            return function(*args, **kwargs or {}) if result is None else result
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+# A handler that returns None leaves the operation to decoded values.
+
+
+def _view(tensor: object) -> View | None:
+    return tensor.made_of if isinstance(tensor, StoredParameter) else None
+
+
+def _linear(input: Tensor, weight: StoredParameter, bias: Tensor | None = None) -> Tensor | None:
+    if not isinstance(matrix := _view(weight), Matrix) or _view(input):
+        return None
+    stored = matrix.weights
+    if matrix.flipped:
+        # Plain numbers gain nothing from being read across the grain.
+        if len(stored) > 1 or not (stored[0].encoding.quantized and stored[0].encoding.transposed()):
+            return None
+        stored = (transpose(stored[0]),)
+    pieces = [weight.arithmetic.linear(input, each, weight.product_dtype or input.dtype) for each in stored]
+    out = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
+    return out if bias is None else out.add_(bias)
+
+
+def _matmul(input: Tensor, other: StoredParameter, **options: Any) -> Tensor | None:
+    view = None if options or _view(input) else _view(other)
+    if isinstance(view, Matrix):
+        return _linear(input, other.like(view.transposed()))
+    if isinstance(view, Stack) and input.ndim == 3 and len(input) == len(view.matrices):
+        products = [_matmul(rows, other.like(matrix)) for rows, matrix in zip(input, view.matrices, strict=True)]
+        return None if products[0] is None else torch.stack(products)  # type: ignore[arg-type]
+    return None
+
+
+def _addmm(bias: Tensor, input: Tensor, other: StoredParameter, **options: Any) -> Tensor | None:
+    product = _matmul(input, other, **options)
+    return None if product is None else product.add_(bias)
+
+
+def _embedding(
+    input: Tensor, weight: StoredParameter, padding_idx: object = None, max_norm: object = None, *_: Any, **__: Any
+) -> Tensor | None:
+    matrix = _view(weight)
+    if not isinstance(matrix, Matrix) or matrix.flipped or len(matrix.weights) > 1 or max_norm:
+        return None
+    return weight.arithmetic.lookup(input, matrix.weights[0], weight.dtype)
+
+
+def _index(tensor: StoredParameter, index: Any) -> Tensor | None:
+    stack = _view(tensor)
+    if isinstance(stack, Stack) and (isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)):
+        return tensor.like(stack.matrices[int(index)])
+    return None
+
+
+def _transposed(tensor: StoredParameter) -> Tensor | None:
+    return tensor.like(matrix.transposed()) if isinstance(matrix := _view(tensor), Matrix) else None
+
+
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.linear: _linear,
+    functional.embedding: _embedding,
+    torch.addmm: _addmm,
+    Tensor.__getitem__: _index,
+    **dict.fromkeys([torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__], _matmul),
+    **dict.fromkeys([Tensor.t, Tensor.T.__get__], _transposed),  # type: ignore[attr-defined]
+}

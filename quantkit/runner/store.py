@@ -1,0 +1,112 @@
+"""Weights in device memory, in their stored encoding. Each is read when it is first used."""
+
+import threading
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint import Weight
+from quantkit.dtypes import torch_dtype
+from quantkit.encoding import Band
+from quantkit.encodings.dense import VALUES
+from quantkit.engine import files
+from quantkit.engine.devices import Device, open_device, out_of_memory
+from quantkit.stored import StoredTensor
+
+_READERS = 4
+_CHUNK_BYTES = 8 << 20
+
+
+def cut_rows(weight: Weight | Band, elements: int) -> Iterator[tuple[int, int]]:
+    """Bounds of bands of about this many elements, on the encoding's alignment."""
+    rows, columns = weight.shape
+    alignment = weight.encoding.row_alignment((rows, columns))
+    height = max(1, elements // columns // alignment) * alignment
+    return ((start, min(start + height, rows)) for start in range(0, rows, height))
+
+
+class WeightStore:
+    """Keeps what it has read, up to `capacity_bytes`. A matrix past that is read in bands at every use."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.capacity_bytes = 0
+        self.band_elements = 1 << 22
+        """The most that is read or decoded at once and not kept."""
+        self._held: dict[Hashable, Band] = {}
+        self._held_bytes = 0
+        self._readers = ThreadPoolExecutor(_READERS, "quantkit-reader")
+        self._local = threading.local()
+
+    def clear(self) -> None:
+        self._held.clear()
+        self._held_bytes = 0
+
+    def close(self) -> None:
+        self.clear()
+        self._readers.shutdown()
+
+    def bands(self, matrix: Weight) -> Iterator[tuple[int, Band]]:
+        """The matrix from top to bottom, each band with the index of its first row."""
+        key = tuple(matrix.parts.values())
+        if key not in self._held and self._held_bytes + matrix.nbytes <= self.capacity_bytes:
+            self._held[key] = self._read_band(matrix)
+            self._held_bytes += matrix.nbytes
+        if key in self._held:
+            yield 0, self._held[key]
+            return
+        for start, stop in cut_rows(matrix, self.band_elements):
+            yield start, self._read_band(matrix.rows(start, stop))
+
+    def values(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        """A weight of any rank as plain numbers."""
+        if len(weight.shape) != 2 and not weight.encoding.quantized:
+            return self.read(weight.parts[VALUES]).to(dtype)
+        if len(weight.shape) > 2:
+            return torch.stack([self.values(weight.at(index), dtype) for index in range(weight.shape[0])])
+        pieces = [as_values(band, dtype) for _, band in self.bands(weight)]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def read(self, stored: StoredTensor) -> Tensor:
+        """A stored tensor on the device. It is not kept."""
+        whole = stored if stored.shape else stored.reshaped((1,))
+        rows = whole.shape[0]
+        row_bytes = whole.nbytes // max(rows, 1)
+        memory = torch.empty(whole.nbytes, dtype=torch.uint8, device=self.device)
+        height = max(1, _CHUNK_BYTES // max(row_bytes, 1))
+
+        def read_chunk(top: int) -> None:
+            bottom = min(top + height, rows)
+            self._fill(memory[top * row_bytes : bottom * row_bytes], whole.rows(top, bottom))
+
+        tops = range(0, rows, height)
+        list(self._readers.map(read_chunk, tops) if len(tops) > 1 else map(read_chunk, tops))
+        return memory.view(torch_dtype(stored.dtype)).view(stored.shape)
+
+    def _read_band(self, matrix: Weight) -> Band:
+        return Band(matrix.encoding, matrix.matrix_shape, {key: self.read(part) for key, part in matrix.parts.items()})
+
+    def _fill(self, memory: Tensor, stored: StoredTensor) -> None:
+        if not memory.is_cuda:
+            files.read(stored, memory.numpy())
+            return
+        if len(getattr(self._local, "pinned", ())) < len(memory):
+            self._local.pinned = torch.empty(max(len(memory), _CHUNK_BYTES), dtype=torch.uint8, pin_memory=True)
+        pinned = self._local.pinned[: len(memory)]
+        files.read(stored, pinned.numpy())
+        memory.copy_(pinned)
+
+
+@contextmanager
+def opened_store(device_name: str) -> Iterator[tuple[Device, WeightStore]]:
+    device = open_device(device_name)
+    with out_of_memory(device), closing(WeightStore(torch.device(device.name))) as store:
+        yield device, store
+
+
+def as_values(band: Band, dtype: torch.dtype) -> Tensor:
+    """The band as plain numbers, with no copy if it is stored so."""
+    return (band.decode() if band.encoding.quantized else band.parts[VALUES]).to(dtype)

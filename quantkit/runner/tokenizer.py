@@ -1,0 +1,51 @@
+"""A checkpoint's tokenizer, loaded by transformers from the side files."""
+
+from pathlib import Path
+
+import transformers
+from transformers import PreTrainedTokenizerBase
+
+from quantkit.checkpoint import Checkpoint
+from quantkit.errors import CheckpointError
+from quantkit.jsonfiles import dump_json, read_json
+from quantkit.runner.definition import blamed_on, config_folder
+
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}
+_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}
+_TEMPLATE = "chat_template.jinja"
+_PROCESSOR_TEMPLATE = "chat_template.json"
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    return not _VOCABULARIES.isdisjoint(checkpoint.side_files)
+
+
+def load_tokenizer(checkpoint: Checkpoint, name: str) -> PreTrainedTokenizerBase:
+    files = checkpoint.side_files
+    if not has_tokenizer(checkpoint):
+        raise CheckpointError(f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it.")
+    with config_folder(checkpoint) as folder:
+        for file in files.keys() & {*_VOCABULARIES, *_SETTINGS, _TEMPLATE}:
+            with blamed_on(f"Cannot read {file} of {name}"):
+                (folder / file).write_bytes(_cleaned(files[file], file))
+        with blamed_on(f"transformers cannot load the tokenizer of {name}"):
+            tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False
+            )
+    if not tokenizer.chat_template and _PROCESSOR_TEMPLATE in files:
+        tokenizer.chat_template = read_json(files[_PROCESSOR_TEMPLATE], _PROCESSOR_TEMPLATE).get("chat_template")
+    return tokenizer
+
+
+def _cleaned(file: Path | bytes, name: str) -> bytes:
+    """The file without the byte-order mark of an editor, which transformers fails on or takes for text."""
+    if name.endswith(".json"):
+        return dump_json(read_json(file, name), indent=None)
+    content = file if isinstance(file, bytes) else file.read_bytes()
+    return content if name.endswith(".model") else content.decode("utf-8-sig").encode()
+
+
+def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The token that the tokenizer really puts before a text, whatever its config says."""
+    with_special, plain = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
+    return with_special[0] if with_special and with_special[: len(plain)] != plain else None

@@ -1,0 +1,50 @@
+"""From a text to the windows of tokens that are scored, under each protocol."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from quantkit.errors import TextError
+from quantkit.runner.tokenizer import leading_bos
+from quantkit.trial import LLAMA_CPP, Text
+
+
+class Windows(NamedTuple):
+    ids: list[Tensor]
+    """All of one length, except that the last may be shorter."""
+    first_scored: int = 0
+    """The first position whose prediction of the next token counts."""
+    kl_floor: float | None = None
+    """KL leaves out tokens whose log-probability under the baseline is no higher than this."""
+
+    def batches(self, size: int) -> list[Tensor]:
+        whole = [window for window in self.ids if len(window) == len(self.ids[0])]
+        batches = [torch.stack(whole[start : start + size]) for start in range(0, len(whole), size)]
+        return batches + [window[None] for window in self.ids[len(whole) :]]
+
+
+def cut_windows(
+    text: Text, tokenizer: PreTrainedTokenizerBase, protocol: str, context: int, most: int | None
+) -> Windows:
+    bos = leading_bos(tokenizer)
+    first = [] if bos is None else [bos]
+    if protocol == LLAMA_CPP:
+        content = text.content.removesuffix("\n")
+        tokens = first + tokenizer.encode(content, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        if len(tokens) < 2 * context:
+            raise TextError(
+                f"{text.name} has {len(tokens):,} tokens, and llama.cpp's protocol needs two windows of {context:,}. "
+                "Use a longer --text or a shorter --context."
+            )
+        starts = range(0, len(tokens) - context + 1, context)
+        chunks = [first + tokens[start + len(first) : start + context] for start in starts[:most]]
+        return Windows([torch.tensor(chunk) for chunk in chunks], context // 2, -16.0)
+
+    tokens = tokenizer.encode(text.content, add_special_tokens=False, verbose=False)
+    step = context - len(first)
+    chunks = [first + tokens[start : start + step] for start in range(0, len(tokens), step)[:most]]
+    if not chunks or len(chunks[0]) < 2:
+        raise TextError(f"{text.name} is too short to score: it has {len(tokens)} tokens. Use a longer --text.")
+    return Windows([torch.tensor(chunk) for chunk in chunks if len(chunk) > 1])

@@ -1,0 +1,63 @@
+"""The runner on a GPU against its float32 reference on the CPU."""
+
+import language
+import oracles
+import pytest
+import tiny
+import torch
+import transformers as hf
+
+import quantkit
+
+pytestmark = pytest.mark.gpu
+
+# 512 columns suit torch's block product. The 1408 of down_proj do not, so both kinds of kernel run.
+SMALL = oracles.TEXT | {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}
+CONFIGS = {
+    "dense": lambda: hf.LlamaConfig(**SMALL),
+    "moe": lambda: hf.DeepseekV3Config(**oracles.MLA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, q_lora_rank=128),
+}
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def small(request, tmp_path_factory):
+    folder = language.train(tmp_path_factory.mktemp("small"), CONFIGS[request.param](), 400, 32, 256, "cuda")
+    (folder / "held-out.txt").write_text(language.HELD_OUT_TEXT, "utf-8")
+    return folder
+
+
+def scored(folder, device, **arguments):
+    return quantkit.perplexity(folder, text=folder / "held-out.txt", context=256, device=device, **arguments)
+
+
+@pytest.mark.parametrize("to", tiny.FORMATS)
+def test_every_format_scores_as_on_the_cpu(small, convert, to):
+    folder, _ = convert(small, to)
+    cpu, gpu, streamed = scored(folder, "cpu"), scored(folder, "cuda"), scored(folder, "cuda", max_memory="60MB")
+    print(f"{to}: CPU {cpu.perplexity:.4f}, GPU {gpu.perplexity:.4f}, streamed {streamed.perplexity:.4f}", gpu.products)
+    assert cpu.perplexity < 6  # of 320 by chance
+    assert gpu.perplexity == pytest.approx(cpu.perplexity, rel=0.005)
+    assert streamed.perplexity == pytest.approx(gpu.perplexity, rel=0.002)
+    assert "decoded" not in gpu.products
+    assert bool(gpu.products) == (to in tiny.QUANTIZED)
+
+
+def test_weights_only_a_baseline_and_generation(small, convert):
+    folder, converted = convert(small, "fp8-block", check=True, text=small / "held-out.txt", context=256, device="cuda")
+    assert 0 < converted.check.kl < 0.02
+    cpu, gpu = (scored(folder, device, baseline=small, weights_only=True) for device in ("cpu", "cuda"))
+    assert gpu.perplexity == pytest.approx(cpu.perplexity, rel=0.005)
+    assert list(gpu.products) == ["decoded"]
+    assert cpu.kl == pytest.approx(gpu.kl, abs=0.002)
+    report = quantkit.generate(folder, "The following stateme", raw=True, max_tokens=8, device="cuda")
+    assert report.text.startswith("nt")
+    assert "decoded" not in report.products
+
+
+def test_weights_stay_in_8_bits(small, convert):
+    folder, _ = convert(small, "int8")
+    with language.running(folder, device="cuda") as runner:
+        language.logits(runner)
+        held = torch.cuda.memory_allocated()
+        runner.store.clear()
+        assert 0.5 < (held - torch.cuda.memory_allocated()) / quantkit.inspect(folder).bytes < 1.1
