@@ -94,7 +94,7 @@ def convert(
             stage.publish()
     report = report.model_copy(update={"seconds": time.perf_counter() - started})
     if page_path:
-        page.write(page_path, page.of_conversion(report, source.name))
+        page.write(page_path, page.of_conversion(report, str(src)))
     return report
 
 

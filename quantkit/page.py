@@ -124,13 +124,14 @@ def _errors(errors: Mapping[str, float]) -> Iterator[str]:
 
 def _heat_map(cells: Cells) -> str:
     layers, modules = sorted({layer for layer, _ in cells}), sorted({module for _, module in cells})
-    low, high = min(cells.values())[0], max(cells.values())[0]
+    low = min(cells.values())[0]
+    high = max(max(cells.values())[0], 1.25 * low)  # so that errors which are all alike look alike
 
     def cell(layer: int, module: str) -> str:
         if (layer, module) not in cells:
             return "<td></td>"
         error, name = cells[layer, module]
-        shade = min(int((error - low) / (high - low or 1) * _SHADES), _SHADES - 1)
+        shade = min(int((error - low) / (high - low) * _SHADES), _SHADES - 1)
         return f'<td class="s{shade}" title="{escape(name)}: {error:.4%}">{100 * error:.3g}</td>'
 
     header = "".join(f"<th>{escape(module).replace('.', '.<wbr>')}</th>" for module in modules)

@@ -93,6 +93,16 @@ def test_streamed_and_resident_runs_agree(trained, text, convert, to):
         assert streamed.baseline_perplexity == pytest.approx(resident.baseline_perplexity, rel=1e-5)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3-moe"])
+def test_a_scale_per_tensor_does_not_depend_on_the_batch(name, text, tmp_path, convert):
+    source = language.with_tokenizer(oracles.generate(name, tmp_path / "in", lively=True))
+    folder, _ = convert(source, "ct-fp8:tensor", skip=["layers.0", "o_proj"])
+    together, alone = (
+        quantkit.perplexity(folder, text=text, context=32, device="cpu", max_memory=size) for size in (None, "3MB")
+    )
+    assert together.perplexity == pytest.approx(alone.perplexity, rel=2e-5)
+
+
 def test_weights_that_do_not_fit_are_streamed_unasked(trained, monkeypatch):
     monkeypatch.setattr("quantkit.runner.memory.free_memory", lambda device: 3_000_000)
     assert quantkit.perplexity(trained, context=32, windows=2, device="cpu").streamed

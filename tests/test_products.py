@@ -19,6 +19,7 @@ RULES = {  # codes, group size, power of two, given scale
     "fp8 group 96": (FP8, 96, False, None),
     "fp8 group ue8m0": (FP8, 64, True, None),
     "fp8 static": (FP8, None, False, 2.0**-11),
+    "fp8 windows": (FP8, None, False, [0.001 * (1 + window) for window in range(7)]),
     "int8 token": (INT8, None, False, None),
     "int8 static": (INT8, None, False, 0.003),
 }
@@ -33,10 +34,10 @@ def instructions(request, monkeypatch):
 
 def quantized_by_both(values, rule):
     codes, group_size, power_of_two, scale = RULES[rule]
-    scale = scale and torch.tensor(scale)
+    scale = None if scale is None else torch.tensor(scale)
     expected = kernels.quantize_inputs(values, codes, group_size, power_of_two, scale)
     found = on(DEVICE, expected._replace(values=torch.zeros_like(expected.values), scales=expected.scales * 0))
-    product_launch.quantize_inputs(values.to(DEVICE), found, scale and scale.to(DEVICE))
+    product_launch.quantize_inputs(values.to(DEVICE), found, None if scale is None else scale.to(DEVICE))
     return found, expected
 
 
@@ -60,10 +61,10 @@ def test_inputs_of_real_widths(rule, columns):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("rule", RULES)
 def test_a_value_that_is_not_finite_is_never_rounded_away(rule, value):
-    values = random((3, 256))
+    values = random((7, 256))
     values[1, 200] = value
     for operand in quantized_by_both(values, rule):
-        assert operand.scales.isfinite().all(1).tolist() == [True, False, True]
+        assert operand.scales.isfinite().all(1).tolist() == [True, False, *[True] * 5]
 
 
 def operands(kind, tokens, rows, columns):

@@ -26,8 +26,8 @@ __all__ = [
     "decode",
     "product",
     "quantize_inputs",
-    "tensor_scale",
     "transcode",
+    "window_scales",
 ]
 
 
@@ -68,11 +68,12 @@ def decode(source: Operand) -> Tensor:
 
 
 def quantize_inputs(
-    values: Tensor, dtype: torch.dtype, group_size: int | None, power_of_two: bool, scale: Tensor | None = None
+    values: Tensor, dtype: torch.dtype, group_size: int | None, power_of_two: bool, given: Tensor | None = None
 ) -> Operand:
     """Contiguous [tokens, columns] as codes of `dtype`, with a scale per token or per group of its columns.
 
-    The float32 `scale`, if given, serves for all. A group that holds NaN or infinity gets a scale of NaN.
+    Float32 scales that are `given` each serve an equal run of the tokens. A group that holds NaN or infinity gets
+    a scale of NaN.
     """
     import torch
 
@@ -84,15 +85,15 @@ def quantize_inputs(
     block = Block(1, group_size)
     scales = values.new_empty(block.grid((values.shape[0], values.shape[1]))[::-1], dtype=torch.float32).T
     out = Operand(torch.empty_like(values, dtype=dtype), scales, block, power_of_two)
-    quantize_inputs(values, out, scale)
+    quantize_inputs(values, out, given)
     return out
 
 
-def tensor_scale(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The one float32 scale that covers all of a layer's inputs with codes of `dtype`."""
+def window_scales(values: Tensor, windows: int, dtype: torch.dtype) -> Tensor:
+    """For each of so many equal runs of tokens, the one float32 scale that covers it with codes of `dtype`."""
     import torch
 
-    largest: Tensor = torch.linalg.vector_norm(values, torch.inf).float()
+    largest: Tensor = torch.linalg.vector_norm(values, torch.inf, dim=1).view(windows, -1).amax(1).float()
     return largest.clamp_min(MIN_INPUT_AMAX) / Operand(values.new_empty(0, dtype=dtype)).max_code
 
 

@@ -9,13 +9,14 @@ import triton.language as tl
 from quantkit.kernels.triton_numbers import choose_scale, narrow, round_to_codes, widen, widen_scale
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "tokens_per_given"])
 def quantize_inputs(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    given_scale: tl.tensor,
+    given: tl.tensor,
     tokens: tl.tensor,
+    tokens_per_given: tl.tensor,
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     MAX_CODE: tl.constexpr,
@@ -35,12 +36,11 @@ def quantize_inputs(
     inside = (token < tokens)[:, None] & ((lane < GROUP) & (column < COLUMNS))[None, :]
     x = widen(tl.load(values + offset, inside, other=0), NATIVE)
 
-    if given_scale is None:
+    if given is None:
         _, scale, reciprocal = choose_scale(tl.max(tl.abs(x), 1), tl.float32, MAX_CODE, MIN_AMAX, POWER_OF_TWO)
     else:
-        one = tl.full((HEIGHT,), 1.0, tl.float32)
-        scale = one * tl.load(given_scale)
-        reciprocal = tl.div_rn(one, scale)
+        scale = tl.load(given + token // tokens_per_given, token < tokens, other=1.0)
+        reciprocal = tl.div_rn(tl.full((HEIGHT,), 1.0, tl.float32), scale)
     rounded, _error = round_to_codes(
         tl.clamp(x * reciprocal[:, None], -MAX_CODE, MAX_CODE), codes.dtype.element_ty, NATIVE
     )

@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-def quantize_inputs(values: Tensor, out: Operand, scale: Tensor | None) -> None:
+def quantize_inputs(values: Tensor, out: Operand, given: Tensor | None) -> None:
     tokens, columns = out.shape
     group = min(out.block.columns or columns, columns)
     width = triton.next_power_of_2(group)
@@ -29,7 +29,8 @@ def quantize_inputs(values: Tensor, out: Operand, scale: Tensor | None) -> None:
     triton_launch.launch(
         product_kernels.quantize_inputs,
         triton.cdiv(tokens, height) * triton.cdiv(columns, group),
-        *map(triton_launch.addressed, (values, out.values, out.scales, scale, tokens)),
+        *map(triton_launch.addressed, (values, out.values, out.scales, given, tokens)),
+        tokens if given is None else tokens // given.numel(),
         COLUMNS=columns,
         GROUP=group,
         MAX_CODE=out.max_code,
@@ -87,7 +88,7 @@ def _tile(inputs: Operand, weights: Operand) -> Tile:
         return Tile(64, 32, 4, 4)
     if not inputs.values.is_floating_point():
         return Tile(128, 128, 8, 3)
-    return Tile(128, 64 if weights.block.rows == 64 else 128, 8, 3)
+    return Tile(128, 64, 4, 4) if (weights.block.columns or 128) < 128 else Tile(64, 128, 4, 3)
 
 
 def triton_product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Tensor | None:

@@ -10,14 +10,14 @@ from quantkit.kernels import torch_twins
 from quantkit.kernels.operand import MIN_INPUT_AMAX, Operand
 
 
-def quantize_inputs(values: Tensor, out: Operand, scale: Tensor | None) -> None:
+def quantize_inputs(values: Tensor, out: Operand, given: Tensor | None) -> None:
     assert out.scales is not None
     values = values.float()
     largest = torch_twins.block_max(values.abs(), 1, out.block.columns)
-    if scale is None:
+    if given is None:
         scales = torch_twins.round_scales(largest.clamp_min(MIN_INPUT_AMAX) / largest.new_tensor(out.max_code), out)
     else:
-        scales = scale.expand_as(largest)
+        scales = given.reshape(-1).repeat_interleave(len(values) // given.numel())[:, None].expand_as(largest)
     quotients = torch_twins.multiply(values, scales.reciprocal(), out.block, torch.empty_like(values))
     quotients.clamp_(-out.max_code, out.max_code)
     out.values.copy_(quotients if out.values.is_floating_point() else quotients.round_())

@@ -39,6 +39,8 @@ class Arithmetic:
         """The quantized weights that each kind of kernel has multiplied."""
         self.unserved: set[str] = set()
         """Quantized weights that the model took as plain numbers, so that their inputs were not quantized."""
+        self.window_tokens: int | None = None
+        """A dynamic scale per tensor covers one window, so that the result does not depend on the batch."""
         self._recent: _Recent | None = None
         self._static: dict[str, Tensor] = {}
         if self.activations:
@@ -122,7 +124,7 @@ class Arithmetic:
         flat = values.reshape(-1, values.shape[-1]).contiguous()
         codes = torch_dtype(rule.dtype)
         if rule.strategy == "tensor" and scale is None:
-            scale = kernels.tensor_scale(flat, codes)
+            scale = kernels.window_scales(flat, max(len(flat) // (self.window_tokens or len(flat)), 1), codes)
         group_size = rule.group_size if rule.strategy == "group" else None
         quantized = kernels.quantize_inputs(flat, codes, group_size, rule.power_of_two, scale)
         self._recent = _Recent(weakref.ref(values), key, quantized)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from quantkit.architectures.config import integer
-from quantkit.architectures.roles import tower_of
+from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Stack, View
 from quantkit.sizes import format_size
@@ -52,9 +52,8 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
 
     window_bytes = context * max(_work_per_token(runner, context) for runner in runners)
     batch_windows = max(1, min(_BATCH_TOKENS[kind] // context, usable // 4 // window_bytes))
-    rules = [runner.arithmetic.activations for runner in runners]
-    if with_cache or any(rule and rule.dynamic and rule.strategy == "tensor" for rule in rules):
-        batch_windows = 1  # one scale for a whole batch would make the result depend on the budget
+    if with_cache or any(map(_mixes_windows, runners)):
+        batch_windows = 1
     logit_bytes = 4 * runners[0].vocabulary_size * (1 + 2 * len(runners))
     slice_tokens = 1 if with_cache else max(16, min(_SLICE_TOKENS[kind], usable // 4 // logit_bytes))
     state_bytes = batch_windows * context * max(_state_per_token(runner, context, with_cache) for runner in runners)
@@ -73,6 +72,13 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
     store.capacity_bytes = min(_largest_step(runners), spare * 7 // 8)
     pass_batches = min(1 + (spare - store.capacity_bytes) // state_bytes, _MOST_BATCHES)
     return Plan(True, batch_windows, pass_batches, slice_tokens, warning)
+
+
+def _mixes_windows(runner: Runner) -> bool:
+    """An expert gets tokens of all of a batch's windows. Under one scale, the result would depend on the budget."""
+    rule = runner.arithmetic.activations
+    one_scale = rule is not None and rule.dynamic and rule.strategy == "tensor"
+    return one_scale and any(role_of(weight) == Role.EXPERT for weight in runner.checkpoint.weights.values())
 
 
 def _nbytes(views: Iterable[View]) -> int:

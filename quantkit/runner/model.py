@@ -88,6 +88,7 @@ class Runner:
         def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
             raise _ReachedHead(args[0])
 
+        self.arithmetic.window_tokens = max(batch.shape[1] for batch in batches)
         works = [partial(self._run_to_head, batch.to(self.store.device)) for batch in batches]
         with blamed_on(self.failure), torch.no_grad(), self.head.register_forward_pre_hook(stop):
             if streamed:

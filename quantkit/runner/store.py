@@ -16,7 +16,7 @@ from quantkit.engine import files
 from quantkit.engine.devices import Device, open_device, out_of_memory
 from quantkit.stored import StoredTensor
 
-_READERS = 4
+_READERS = 8
 _CHUNK_BYTES = 8 << 20
 
 
