@@ -83,6 +83,20 @@ def test_experts_that_transformers_wants_stacked_run_apart(sources, convert):
         assert runner.warnings == []
 
 
+def test_matrices_that_transformers_splits_stay_quantized(convert, tmp_path):
+    settings = {key: oracles.TEXT[key] for key in ("vocab_size", "hidden_size", "intermediate_size")}
+    config = hf.HrmTextConfig(**settings, num_hidden_layers=2, num_attention_heads=4, head_dim=64)
+    torch.manual_seed(0)
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "in")
+    folder, _ = convert(tmp_path / "in", "ct-fp8")
+    assert any(name.endswith("gate_up_proj") for name in tiny.quantized_modules(folder))
+    expected = oracles.logits(dequantized_model(folder, tmp_path / "plain"))
+    with running(folder, weights_only=True) as plain, running(folder) as served:
+        assert distance(logits(plain, streamed=True), expected) < 1e-4
+        assert distance(logits(served), expected) > 1e-4
+        assert served.warnings == []
+
+
 def test_quantized_stacks_of_experts(sources, convert, tmp_path):
     tensors = tiny.load(sources("llama4"))
     for name in [name for name in tensors if tensors[name].ndim == 3]:
@@ -198,6 +212,7 @@ def test_an_interrupted_stream_leaves_no_threads(sources):
         ({}, {"model_type": "home-made"}, "never runs a checkpoint's own code"),
         ({}, {"model_type": None}, "no config.json with a model_type"),
         ({}, {"model_type": "bert"}, "not a causal language model"),
+        ({}, {"model_type": "gemma", "use_bidirectional_attention": True}, "not a causal language model"),
         ({}, {"num_attention_heads": "many"}, "cannot build a llama model.*num_attention_heads"),
     ],
 )

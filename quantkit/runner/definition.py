@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import build_glob_alternation
 from transformers.models.auto import modeling_auto as auto
 
-from quantkit.architectures.config import model_type, text_config
+from quantkit.architectures.config import model_type
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.errors import CheckpointError, QuantkitError
 from quantkit.inventory import CONFIG
@@ -23,6 +23,8 @@ from quantkit.runner.views import Computed, Decode, View
 
 # Through these a config can name code: a Python file beside it, or a kernel on the hub.
 _NAMES_CODE = ("auto_map", "attn_implementation", "experts_implementation", "configuration_files")
+# transformers lists these as causal, yet each token sees those after it.
+_ENCODERS = ("bert-generation", "cpmant", "xlnet")
 
 
 @contextmanager
@@ -69,7 +71,7 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     with blamed_on(f"transformers cannot build a {kind} model from config.json"), config_folder(checkpoint) as folder:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # Of the attention functions that need no other package, only the eager one caps its logits.
-        attention = "eager" if text_config(checkpoint.config).get("attn_logit_softcapping") else None
+        attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
         with torch.device("meta"):
             model: PreTrainedModel = _auto_class(config).from_config(
                 config, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
@@ -80,13 +82,22 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
 
 def _auto_class(config: PreTrainedConfig) -> Any:
     kind = config.model_type
-    reads_both_ways = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if not (config.is_encoder_decoder or reads_both_ways):
+    encoder = kind in (*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *_ENCODERS) and not getattr(config, "is_decoder", False)
+    sees_ahead = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+    if not (config.is_encoder_decoder or encoder or sees_ahead):
         if kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
             return transformers.AutoModelForImageTextToText
         if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             return transformers.AutoModelForCausalLM
     raise CheckpointError(f"A {kind} model is not a causal language model, the only kind that can be run.")
+
+
+def find_head(model: PreTrainedModel) -> tuple[str, torch.nn.Module]:
+    declared = model.get_output_embeddings()  # type: ignore[no-untyped-call]
+    for name, module in model.named_modules():
+        if module is declared or (declared is None and name.rpartition(".")[2] == "lm_head"):
+            return name, module
+    raise CheckpointError(f"{type(model).__name__} has no output head that the runner can find.")
 
 
 def bind(model: PreTrainedModel, views: dict[str, View], arithmetic: Arithmetic) -> None:
@@ -95,7 +106,7 @@ def bind(model: PreTrainedModel, views: dict[str, View], arithmetic: Arithmetic)
     _compute_buffers(model, device, views)
     plan = model._get_dtype_plan(model.dtype)
     float32 = build_glob_alternation(list(plan))[0] if plan else None
-    head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
+    head = find_head(model)[1]
     for key, empty in model.state_dict().items():
         path, _, leaf = key.rpartition(".")
         module = model.get_submodule(path)

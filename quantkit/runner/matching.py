@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.errors import CheckpointError
 from quantkit.names import natural, some_of
 from quantkit.runner.views import Computed, Decode, Matrix, Stack, View, view_of
+from quantkit.stored import Shape
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"\.(attn|attention)\.(masked_)?bias$")
@@ -95,21 +97,14 @@ def _stack(key: str, projections: list[list[Weight]], flipped: bool) -> Stack:
 
 def _convert(
     model: PreTrainedModel, converter: loading.WeightConverter, key: str, sources: Sources, state: Mapping[str, Tensor]
-) -> Iterator[tuple[str, View]]:
-    """Stacking and transposing become views. Other conversions run on decoded values."""
+) -> dict[str, View]:
+    """A view for each parameter that the converter makes. Where it must, the converter runs on decoded values."""
     ordered = [sources[pattern] for pattern in converter.source_patterns if pattern in sources]
     weights = tuple(weight for each in ordered for weight in each)
-    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
-    merge, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
-    if steps in ([merge], [merge, join]) and all(len(weight.shape) == 2 for weight in weights):
-        yield key, _stack(key, ordered, flipped=False)
-        return
-    view, step = _as_stored(weights[0]), converter.operations[0]
-    if len(steps) == 1 and isinstance(step, loading.Transpose) and not isinstance(view, Computed):
-        rank = len(view.shape)
-        if {step.dim0 % rank, step.dim1 % rank} == {rank - 2, rank - 1}:
-            yield key, view if step.check_dims and view.shape == state[key].shape else view.transposed()
-            return
+    names = [key.replace(converter.target_patterns[0], pattern) for pattern in converter.target_patterns]
+    shapes = {name: tuple(state[name].shape) for name in names if name in state}
+    if views := _rearranged(converter.operations, ordered, shapes):
+        return dict(zip(shapes, views, strict=True))
 
     def run(target: str, decode: Decode) -> Tensor:
         for pattern, matched in sources.items():
@@ -118,9 +113,32 @@ def _convert(
         result = converter.convert(key, model=model, config=model.config)[target]
         return result[0] if isinstance(result, list) else result  # type: ignore[no-any-return]
 
-    for pattern in converter.target_patterns:
-        if (target := key.replace(converter.target_patterns[0], pattern)) in state:
-            yield target, Computed(weights, tuple(state[target].shape), partial(run, target))
+    return {name: Computed(weights, shape, partial(run, name)) for name, shape in shapes.items()}
+
+
+def _rearranged(
+    operations: Sequence[loading.ConversionOps], sources: list[list[Weight]], shapes: dict[str, Shape]
+) -> Sequence[View] | None:
+    """Stacking, joining, splitting and transposing leave the stored numbers as they are."""
+    weights = tuple(weight for each in sources for weight in each)
+    steps = [(type(step), getattr(step, "dim", None)) for step in operations]
+    key, shape = next(iter(shapes.items()))
+    if all(len(weight.shape) == 2 for weight in weights):
+        if steps in ([(loading.MergeModulelist, 0)], [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]):
+            return [_stack(key, sources, flipped=False)]
+        if steps == [(loading.Concatenate, 0)]:
+            return [Matrix(weights)]
+        if [(kind.__name__, dim) for kind, dim in steps] in ([("Chunk", 0)], [("Split", 0)]):  # 5.17 has no Split
+            edges = [0, *accumulate(shape[0] for shape in shapes.values())]
+            alignment = weights[0].encoding.row_alignment(weights[0].matrix_shape)
+            if edges[-1] == weights[0].shape[0] and not any(edge % alignment for edge in edges[:-1]):
+                return [Matrix((weights[0].rows(*bounds),)) for bounds in pairwise(edges)]
+    view, [step, *others] = _as_stored(weights[0]), operations
+    if isinstance(step, loading.Transpose) and not others and not isinstance(view, Computed):
+        rank = len(view.shape)
+        if {step.dim0 % rank, step.dim1 % rank} == {rank - 2, rank - 1}:
+            return [view if step.check_dims and view.shape == shape else view.transposed()]
+    return None
 
 
 def _check(model: PreTrainedModel, views: dict[str, View], state: Mapping[str, Tensor]) -> None:

@@ -17,7 +17,7 @@ from quantkit.errors import CheckpointError
 from quantkit.formats.hf.quantized import stored_dtype
 from quantkit.names import some_of
 from quantkit.runner.arithmetic import Arithmetic
-from quantkit.runner.definition import bind, blamed_on, build_model
+from quantkit.runner.definition import bind, blamed_on, build_model, find_head
 from quantkit.runner.lockstep import in_lockstep, replaced_forward
 from quantkit.runner.matching import match_weights
 from quantkit.runner.store import WeightStore
@@ -45,12 +45,9 @@ class Runner:
         with blamed_on(self.failure):
             self.views, self._unused = match_weights(self.model, checkpoint)
             bind(self.model, self.views, self.arithmetic)
-            self.head: nn.Module = self.model.get_output_embeddings()  # type: ignore[no-untyped-call]
+            self.head_name, self.head = find_head(self.model)
             self.vocabulary_size: int = self.model.get_input_embeddings().weight.shape[0]  # type: ignore[index,assignment]
-        if self.head is None:
-            raise CheckpointError(f"{type(self.model).__name__} has no output head that the runner can find.")
-        self.head_name: str = next(name for name, module in self.model.named_modules() if module is self.head)
-        self.steps = {name: module for name, module in _steps(self.model) if module is not self.head}
+        self.steps = dict(_steps(self.model, self.head))
         """The layers, and the modules around them that hold tensors, such as the embedding."""
         self.layers = [module for name, module in self.steps.items() if name.rpartition(".")[2].isdecimal()]
         self._body: tuple[nn.Module, Any] | None = None
@@ -157,14 +154,14 @@ class Runner:
         self._body = module, output  # of nested bodies, the outermost returns last
 
 
-def _steps(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The members of lists of layers, and modules outside them that hold a tensor and no such list."""
+def _steps(module: nn.Module, head: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The members of lists of layers, and modules outside them that hold a tensor, bar the head."""
     for leaf, child in module.named_children():
-        if tower_of(leaf):
+        if tower_of(leaf) or child is head:
             continue
-        holds_layers = any(isinstance(inner, nn.ModuleList) for inner in child.modules())
-        if not isinstance(module, nn.ModuleList) and holds_layers:
-            yield from _steps(child, f"{prefix}{leaf}.")
+        holds_more = any(isinstance(inner, nn.ModuleList) or inner is head for inner in child.modules())
+        if not isinstance(module, nn.ModuleList) and holds_more:
+            yield from _steps(child, head, f"{prefix}{leaf}.")
         elif [*child.parameters(), *child.buffers()]:
             yield prefix + leaf, child
 

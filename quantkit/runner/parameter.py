@@ -24,6 +24,7 @@ class StoredParameter(Tensor):
     made_of: View
     arithmetic: Arithmetic
     product_dtype: torch.dtype | None
+    _is_param = True  # makes it an instance of nn.Parameter
 
     @staticmethod
     def __new__(
