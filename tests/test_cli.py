@@ -102,9 +102,9 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(llama, tmp_path):
     assert all(word in shown for word in (b"converting", b"B/s", b"0:00:00"))
 
 
-def test_the_python_example_in_the_docs_runs(llama, tmp_path, monkeypatch, capsys):
+def test_the_python_example_in_the_docs_runs(trained, tmp_path, monkeypatch, capsys):
     [example] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/usage.md").read_text(), re.DOTALL)
-    (tmp_path / "model").symlink_to(llama)
+    (tmp_path / "model").symlink_to(trained)
     monkeypatch.chdir(tmp_path)
     exec(example)
     assert capsys.readouterr().out.startswith("0.026")
