@@ -1,0 +1,69 @@
+"""ggml's block types: each row is a run of fixed-size blocks that hold their own scales."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from quantkit.containers.ggml_types import GGML_TYPES
+from quantkit.encoding import Band, Encoding, Part, Statistics
+from quantkit.encodings.dense import VALUES, Dense
+from quantkit.errors import CheckpointError
+from quantkit.kernels import ggml
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BLOCKS = "blocks"
+ENCODABLE = tuple(ggml.BLOCK_TYPES)
+
+_READ_DIRECTLY = (Dense("BF16"), Dense("F16"), Dense("F32"))
+
+
+@dataclass(frozen=True)
+class Ggml(Encoding):
+    """The types in `ENCODABLE` have kernels. The others can only be decoded, by the `gguf` package on the CPU."""
+
+    type: str
+    """A key of `GGML_TYPES`."""
+
+    @property
+    def label(self) -> str:
+        return self.type.lower()
+
+    def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
+        return {BLOCKS: Part("U8", (shape[0], GGML_TYPES[self.type].nbytes(shape[1])))}
+
+    def decode(self, band: Band) -> Tensor:
+        if self.type in ENCODABLE:
+            return ggml.decode(self.type, band.parts[BLOCKS])
+        return self._decode_with_gguf(band.parts[BLOCKS])
+
+    def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
+        self._encode(rows, out, statistics)
+
+    def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
+        # A GPU widens as it reads. A CPU would widen once for each step.
+        direct = source.encoding in _READ_DIRECTLY and source.parts[VALUES].is_cuda
+        return self._encode(source.parts[VALUES] if direct else source.decode(), out, statistics)
+
+    def _encode(self, values: Tensor, out: Band, statistics: Statistics) -> Tensor:
+        if self.type not in ENCODABLE:
+            raise CheckpointError(f"quantkit cannot encode {self.type}. Choose one of {', '.join(ENCODABLE)}.")
+        scales = ggml.choose_scales(self.type, values, statistics.importance)
+        codes, sums = ggml.round_codes(values, scales)
+        ggml.pack(scales, codes, out.parts[BLOCKS])
+        return sums
+
+    def _decode_with_gguf(self, blocks: Tensor) -> Tensor:
+        import gguf
+        import torch
+
+        try:
+            values = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[self.type])
+        except (KeyError, NotImplementedError):
+            raise CheckpointError(
+                f"Neither quantkit nor the installed gguf package can decode {self.type}. "
+                "Upgrade gguf, or start from a file of another type."
+            ) from None
+        return torch.from_numpy(values).to(blocks.device)
