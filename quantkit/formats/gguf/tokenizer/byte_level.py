@@ -1,0 +1,72 @@
+"""Byte-level BPE, which GGUF calls "gpt2", in both directions."""
+
+import re
+from itertools import pairwise
+
+from quantkit.checkpoint import Json
+from quantkit.containers.gguf import Metadata, Value
+from quantkit.formats.gguf.tokenizer.settings import Settings
+from quantkit.formats.gguf.tokenizer.splits import CLASS_SPLITS, RULES, choose_rule, pre_tokenizer_steps
+from quantkit.formats.gguf.tokenizer.vocabulary import NORMAL, Description, Merge, Tokens, is_utf8, some
+
+_APPROXIMATE = (
+    "llama.cpp only approximates the {} split: ids can differ from transformers' at combining marks and at "
+    "capitals outside ASCII."
+)
+
+
+def export_byte_level(source: Description, settings: Settings, tokens: Tokens, warnings: list[str]) -> Metadata:
+    ignore_merges = bool(source.model.get("ignore_merges"))
+    pre, spanning = choose_rule(source.pre_tokenizers, ignore_merges, source.file)
+    if RULES[pre].approximate:
+        warnings.append(_APPROXIMATE.format(pre))
+    if spanning and (found := some(filter(re.compile(spanning).search, tokens.of_type(NORMAL)))):
+        warnings.append(f"{source.file} cuts at digits where llama.cpp does not, so only llama.cpp makes {found}.")
+    if RULES[pre].ignore_merges != ignore_merges:
+        ranks = {merge: rank for rank, merge in enumerate(source.merges)}
+        if found := some(text for text in tokens.of_type(NORMAL) if not _rebuilt(text, ranks)):
+            warnings.append(
+                f"{source.file} has ignore_merges {'on' if ignore_merges else 'off'}, and llama.cpp's {pre} rule does "
+                f"not. Ids differ for the words that merges alone do not build: {found}."
+            )
+    if source.normalizers:
+        warnings.append(
+            f"llama.cpp does not apply the tokenizer's normalizer ({some(step['type'] for step in source.normalizers)})"
+            ", so text that it would change gets other ids. Normalize prompts first."
+        )
+    by_class = settings.tokenizer_class in CLASS_SPLITS and settings.options.add_prefix_space
+    if by_class or any(step.get("add_prefix_space") for step in source.pre_tokenizers):
+        warnings.append("The tokenizer puts a space before each text and llama.cpp does not. Start prompts with one.")
+    # Spaces are spelled Ġ by the time merges apply, so a merge that holds one never does.
+    merges = [merge for merge in map(" ".join, source.merges) if merge.count(" ") == 1 and is_utf8(merge)]
+    return {"model": Value("string", "gpt2"), "pre": Value("string", pre), "merges": Value("string", merges)}
+
+
+def _rebuilt(text: str, ranks: dict[Merge, int]) -> bool:
+    parts = list(text)
+    while options := [(ranks[pair], at) for at, pair in enumerate(pairwise(parts)) if pair in ranks]:
+        _, at = min(options)
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return len(parts) <= 1
+
+
+def import_byte_level(pre: str, merges: list[str], vocab: dict[str, int], warnings: list[str]) -> Json:
+    """The parts of tokenizer.json that differ from SentencePiece's."""
+    usable, unusable = [], []
+    for merge in dict.fromkeys(merges):
+        left, _, right = merge.partition(" ")
+        if left in vocab and right in vocab and left + right in vocab and " " not in right:
+            usable.append(merge)
+        else:
+            unusable.append(merge)
+    if unusable:
+        warnings.append(f"transformers rejects merges of unknown tokens, so these are left out: {some(unusable)}.")
+    if RULES[pre].approximate:
+        warnings.append(_APPROXIMATE.format(pre))
+    steps = pre_tokenizer_steps(pre)
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": steps[-1],
+        "model": {"type": "BPE", "ignore_merges": RULES[pre].ignore_merges, "vocab": vocab, "merges": usable},
+    }

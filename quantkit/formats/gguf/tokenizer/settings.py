@@ -1,0 +1,143 @@
+"""tokenizer_config.json and the small files beside it, with the precedence that transformers gives them."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import NonNegativeInt
+
+from quantkit.architectures.config import model_type
+from quantkit.checkpoint import Checkpoint, Json
+from quantkit.errors import CheckpointError
+from quantkit.formats.gguf.tokenizer.vocabulary import Added, Description, some
+from quantkit.jsonfiles import Config, parse_config, read_json
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_END_OF_TEXT = "<|endoftext|>"
+_CLASSES = {  # by the start of the model type
+    "gpt2": "GPT2Tokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    "qwen": "Qwen2Tokenizer",
+    "gemma": "GemmaTokenizer",
+}
+_DEFAULT_NAMES = {
+    "GPT2Tokenizer": dict.fromkeys(("unk", "bos", "eos"), _END_OF_TEXT),
+    "Qwen2Tokenizer": dict.fromkeys(("unk", "eos", "pad"), _END_OF_TEXT),
+    "Qwen3_5Tokenizer": dict.fromkeys(("unk", "eos", "pad"), _END_OF_TEXT),
+    "GemmaTokenizer": {role: f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
+    "LlamaTokenizer": {"unk": "<unk>", "bos": "<s>", "eos": "</s>"},
+}
+
+
+class AddedEntry(Config):
+    content: str
+    special: bool = False
+    normalized: bool | None = None
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+    def at(self, id: int) -> Added:
+        normalized = not self.special if self.normalized is None else self.normalized
+        return Added(id, self.content, self.special, normalized, self.lstrip, self.rstrip, self.single_word)
+
+
+class Options(Config):
+    tokenizer_class: str = ""
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_prefix_space: bool | None = None
+    legacy: bool = False
+    added_tokens_decoder: dict[NonNegativeInt, AddedEntry] | None = None
+
+
+class Settings(NamedTuple):
+    options: Options
+    tokenizer_class: str
+    """As declared, or else as the model type implies."""
+    names: dict[str, str]
+    """The text for each role, such as "bos"."""
+    default_names: dict[str, str]
+    """The class's texts for the roles that no file mentions."""
+    special: list[str]
+    """Every text that the files call a special token."""
+    added: list[Added]
+
+
+def side_json(checkpoint: Checkpoint, name: str) -> Json:
+    return read_json(checkpoint.side_files[name], name) if name in checkpoint.side_files else {}
+
+
+def side_bytes(checkpoint: Checkpoint, name: str) -> bytes:
+    file = checkpoint.side_files[name]
+    try:
+        return file.read_bytes() if isinstance(file, Path) else file
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def side_text(checkpoint: Checkpoint, name: str) -> str:
+    try:
+        return side_bytes(checkpoint, name).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{name} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+
+
+def token_ids(data: object, where: str) -> dict[str, int]:
+    if not isinstance(data, dict):
+        raise CheckpointError(f"{where} has no mapping from tokens to ids. Mend or replace it.")
+    if wrong := some(item for item in data.items() if type(item[1]) is not int or item[1] < 0):
+        raise CheckpointError(f"{where} has ids that are not whole numbers from 0 up: {wrong}. Mend or replace it.")
+    return data
+
+
+def _text(token: object) -> str:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else ""
+
+
+def read_settings(checkpoint: Checkpoint) -> Settings:
+    config = side_json(checkpoint, TOKENIZER_CONFIG)
+    options = parse_config(Options, config, TOKENIZER_CONFIG)
+    if options.added_tokens_decoder is None:
+        config = {**config, **side_json(checkpoint, "special_tokens_map.json")}
+    names = {role: text for role in _ROLES if (text := _text(config.get(f"{role}_token")))}
+    special = list(names.values())
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(extra := config.get(key), list | dict):
+            special += filter(None, map(_text, extra.values() if isinstance(extra, dict) else extra))
+    if options.added_tokens_decoder is None:
+        listed = token_ids(side_json(checkpoint, "added_tokens.json"), "added_tokens.json")
+        added = [Added(id, text, text in special, text not in special) for text, id in listed.items()]
+    else:
+        added = [entry.at(id) for id, entry in options.added_tokens_decoder.items()]
+    implied = next((name for start, name in _CLASSES.items() if model_type(checkpoint.config).startswith(start)), "")
+    tokenizer_class = options.tokenizer_class.removesuffix("Fast") or implied
+    defaults = _DEFAULT_NAMES.get(tokenizer_class, {})
+    defaults = {role: text for role, text in defaults.items() if f"{role}_token" not in config}
+    return Settings(options, tokenizer_class, names, defaults, special, added)
+
+
+def gather_added(source: Description, settings: Settings, warnings: list[str]) -> list[Added]:
+    """The added tokens of every file by id, then the special tokens that no file has numbered."""
+    first, last = source.added, settings.added
+    if settings.options.added_tokens_decoder is None and source.scores is None:
+        first, last = last, first  # tokenizer.json says more about a token than added_tokens.json
+    added = sorted({token.id: token for token in (*first, *last) if token.content}.values())
+    ids, moved = dict(source.vocab), []
+    for token in added:
+        if ids.setdefault(token.content, len(ids)) != token.id and token.content not in source.vocab:
+            moved.append((token.id, token.content))
+    if moved and source.scores is None:
+        warnings.append(
+            f"The added tokens {some(moved)} keep these ids, as the files state them. transformers gives them others, "
+            "because it numbers added tokens from the end of the vocabulary without gaps."
+        )
+    known = {token.content for token in added}
+    end = max([*source.vocab.values(), *(token.id for token in added)], default=-1) + 1
+    for text in dict.fromkeys([*settings.special, *(text for text in settings.default_names.values() if text in ids)]):
+        if text not in known:
+            added.append(Added(ids.get(text, end), text, special=True))
+            end += text not in ids
+    named = {*settings.names.values(), *settings.default_names.values()}
+    return [token._replace(special=True) if token.content in named else token for token in added]
