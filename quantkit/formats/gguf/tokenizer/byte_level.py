@@ -9,17 +9,17 @@ from quantkit.formats.gguf.tokenizer.settings import Settings
 from quantkit.formats.gguf.tokenizer.splits import CLASS_SPLITS, RULES, choose_rule, pre_tokenizer_steps
 from quantkit.formats.gguf.tokenizer.vocabulary import NORMAL, Description, Merge, Tokens, is_utf8, some
 
-_APPROXIMATE = (
-    "llama.cpp only approximates the {} split: ids can differ from transformers' at combining marks and at "
-    "capitals outside ASCII."
-)
+
+def _inexact(pre: str) -> list[str]:
+    where = RULES[pre].inexact_at
+    warning = f"llama.cpp only approximates the {pre} split: its ids can differ from transformers' at {where}."
+    return [warning] if where else []
 
 
 def export_byte_level(source: Description, settings: Settings, tokens: Tokens, warnings: list[str]) -> Metadata:
     ignore_merges = bool(source.model.get("ignore_merges"))
     pre, spanning = choose_rule(source.pre_tokenizers, ignore_merges, source.file)
-    if RULES[pre].approximate:
-        warnings.append(_APPROXIMATE.format(pre))
+    warnings += _inexact(pre)
     if spanning and (found := some(filter(re.compile(spanning).search, tokens.of_type(NORMAL)))):
         warnings.append(f"{source.file} cuts at digits where llama.cpp does not, so only llama.cpp makes {found}.")
     if RULES[pre].ignore_merges != ignore_merges:
@@ -61,8 +61,7 @@ def import_byte_level(pre: str, merges: list[str], vocab: dict[str, int], warnin
             unusable.append(merge)
     if unusable:
         warnings.append(f"transformers rejects merges of unknown tokens, so these are left out: {some(unusable)}.")
-    if RULES[pre].approximate:
-        warnings.append(_APPROXIMATE.format(pre))
+    warnings += _inexact(pre)
     steps = pre_tokenizer_steps(pre)
     return {
         "normalizer": None,

@@ -39,11 +39,11 @@ def export_tokenizer(checkpoint: Checkpoint, rows: int) -> Exported:
         warning = "The source has no tokenizer, so llama.cpp will take only token ids. Copy in tokenizer.json for text."
         return Exported({PREFIX + "model": Value("string", "none")}, [warning])
     warnings: list[str] = []
-    added = gather_added(source, settings, warnings)
-    tokens = list_tokens(source, added, rows)
-    if left_out := some((token.id, token.content) for token in added if token.id >= rows):
+    source = source._replace(added=gather_added(source, settings, warnings))
+    tokens = list_tokens(source, rows)
+    if left_out := some((token.id, token.content) for token in source.added if token.id >= rows):
         warnings.append(f"These added tokens are left out, as the embedding has only {rows:,} rows: {left_out}.")
-    source = source._replace(added=[token for token in added if token.id < rows])
+    source = source._replace(added=[token for token in source.added if token.id < rows])
 
     is_byte_level = any(step["type"] == "ByteLevel" for step in source.pre_tokenizers)
     if is_byte_level:

@@ -5,7 +5,8 @@ So a score is a negated rank, and a token's merges are all the ways to cut it in
 """
 
 import json
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Metadata, Value
@@ -126,7 +127,7 @@ def _respell(token: Added, merged: bool, tokens: Tokens) -> None:
 
 def _merge_warnings(source: Description, tokens: Tokens, ranks: dict[str, int]) -> Iterator[str]:
     unmerged = (text for text in tokens.of_type(NORMAL) if text not in ranks)
-    if found := some(text for text in unmerged if _cuts(text, source.vocab)):
+    if found := some(filter(_cutter(source.vocab), unmerged)):
         yield f"No merge of {source.file} makes {found}, but llama.cpp joins any two tokens that spell a third."
     step = _metaspace(source)
     if step and step.get("split", True) and (found := some(text for text in ranks if SPACE in text[1:])):
@@ -135,10 +136,15 @@ def _merge_warnings(source: Description, tokens: Tokens, ranks: dict[str, int]) 
         yield f"{source.file} has ignore_merges on, which llama.cpp lacks for SentencePiece. Ids can differ."
 
 
-def _cuts(text: str, vocab: dict[str, int]) -> list[Merge]:
-    return [
-        (left, right) for at in range(1, len(text)) if (left := text[:at]) in vocab and (right := text[at:]) in vocab
-    ]
+def _cutter(vocab: dict[str, int]) -> Callable[[str], list[Merge]]:
+    """Lists the ways to cut a text into two tokens. Trying only lengths that exist keeps a huge token cheap."""
+    lengths = sorted(set(map(len, vocab)) - {0})
+
+    def cuts(text: str) -> list[Merge]:
+        places = lengths[: bisect_left(lengths, len(text))]
+        return [(text[:at], text[at:]) for at in places if text[:at] in vocab and text[at:] in vocab]
+
+    return cuts
 
 
 def import_pieces(
@@ -146,9 +152,9 @@ def import_pieces(
 ) -> Json:
     """The parts of tokenizer.json that differ from byte-level BPE's."""
     by_score: dict[float, list[Merge]] = {}
-    joined = 0
+    cuts_of, joined = _cutter(vocab), 0
     for text, id in vocab.items():
-        if tokens.types[id] not in (UNKNOWN, CONTROL, BYTE) and (cuts := _cuts(text, vocab)):
+        if tokens.types[id] not in (UNKNOWN, CONTROL, BYTE) and (cuts := cuts_of(text)):
             by_score.setdefault(scores[id], []).extend(cuts)
             joined += 1
     if len(by_score) * 2 < joined:

@@ -64,8 +64,12 @@ class Rule(NamedTuple):
     aliases: str = ""
     ignore_merges: bool = False
     """A piece that is a token is taken whole. Such rules also add BOS unless the file says otherwise."""
-    approximate: bool = False
-    """llama.cpp tells upper from lower case only in ASCII, and takes no combining mark for part of a word."""
+    inexact_at: str = ""
+    """Where llama.cpp's stand-ins for Unicode classes cut otherwise than the patterns."""
+
+
+_CASE_AND_MARKS = "combining marks and capitals outside ASCII"
+_WIDE_SPACES = "whitespace outside ASCII"
 
 
 RULES = {
@@ -75,12 +79,16 @@ RULES = {
     "dbrx": Rule((_LLAMA3,), "smaug-bpe glm4 chatglm-bpe"),
     "qwen2": Rule((_QWEN2,), "deepseek-r1-qwen stablelm2 megrez hunyuan grok-2 bailingmoe bailingmoe2 llada-moe"),
     "qwen35": Rule((_QWEN35,)),
-    "tekken": Rule((_TEKKEN,), ignore_merges=True, approximate=True),
-    "gpt-4o": Rule((_GPT4O,), "llama4 minimax-m2", approximate=True),
+    "tekken": Rule((_TEKKEN,), ignore_merges=True, inexact_at=_CASE_AND_MARKS),
+    "gpt-4o": Rule((_GPT4O,), "llama4 minimax-m2", inexact_at=_CASE_AND_MARKS),
     "seed-coder": Rule((_SEED,)),
-    "deepseek-v3": Rule((_UP_TO_THREE, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK3), "hunyuan-dense"),
-    "deepseek-llm": Rule((*_DEEPSEEK, _DIGITS)),
-    "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
+    "deepseek-v3": Rule(
+        (_UP_TO_THREE, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK3),
+        "hunyuan-dense",
+        inexact_at="the character ~",
+    ),
+    "deepseek-llm": Rule((*_DEEPSEEK, _DIGITS), inexact_at=_WIDE_SPACES),
+    "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT), inexact_at=_WIDE_SPACES),
     "falcon": Rule((_PUNCTUATION, _GPT2, _THREE)),
     "default": Rule((_PUNCTUATION.replace("`", ""), _GPT2, _DIGITS, _THREE)),
 }

@@ -76,8 +76,8 @@ def is_utf8(text: str) -> bool:
     return True
 
 
-def list_tokens(source: Description, added: list[Added], rows: int) -> Tokens:
-    """One token for each embedding row. `added` holds only tokens that have a row."""
+def list_tokens(source: Description, rows: int) -> Tokens:
+    """One token for each embedding row. Added tokens that have no row are left out."""
     added_ids = {token.id for token in source.added}
     if beyond := sorted(id for id in source.vocab.values() if id >= rows and id not in added_ids):
         raise CheckpointError(
@@ -90,8 +90,9 @@ def list_tokens(source: Description, added: list[Added], rows: int) -> Tokens:
             if types[id] != UNUSED:
                 raise CheckpointError(f"{source.file} gives id {id} to both {texts[id]!r} and {text!r}. Mend it.")
             texts[id], types[id] = text, NORMAL
-    for token in added:
-        texts[token.id], types[token.id] = token.content, CONTROL if token.special else USER_DEFINED
+    for token in source.added:
+        if token.id < rows:
+            texts[token.id], types[token.id] = token.content, CONTROL if token.special else USER_DEFINED
     return Tokens(texts, types)
 
 

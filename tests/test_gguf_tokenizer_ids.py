@@ -1,0 +1,280 @@
+"""The source tokenizer, llama.cpp and the tokenizer rebuilt from the GGUF keys give the same ids."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+from conftest import download
+from tokenizers import Tokenizer, processors
+from vocabularies import (
+    AWKWARD,
+    MARKS,
+    TEXT,
+    LlamaCpp,
+    auto_tokenizer,
+    byte_level_tokenizer,
+    checkpoint_of,
+    export,
+    key,
+    piece_tokenizer,
+    structures,
+)
+
+from quantkit.checkpoint import Checkpoint
+from quantkit.containers.gguf import Value, read_header
+from quantkit.errors import CheckpointError
+from quantkit.formats.gguf.tokenizer import export_tokenizer, import_tokenizer, safe_name
+from quantkit.formats.gguf.tokenizer.splits import RULES
+
+ADDED = "<|begin|> a<think>\n two wörds<|endoftext|><|endoftext|>  b"
+INEXACT = {  # the rules that llama.cpp approximates, with the part of the probe at which it shows
+    "tekken": MARKS,
+    "gpt-4o": MARKS,
+    "deepseek-v3": "~",
+    "deepseek-llm": "\u3000",
+    "deepseek-coder": "\u3000",
+}
+REFERENCE_VOCABULARIES = Path(__file__).parent / "../../shared/data/vocab"
+
+
+def rebuilt(metadata):
+    return Tokenizer.from_str(import_tokenizer(metadata).side_files["tokenizer.json"].decode())
+
+
+def exported_again(metadata):
+    imported = import_tokenizer(metadata)
+    checkpoint = Checkpoint("gguf", {"model_type": "llama", **imported.token_ids}, {}, imported.side_files)
+    return export_tokenizer(checkpoint, len(key(metadata, "tokens"))).metadata
+
+
+def probe(pre):
+    return (TEXT + ADDED + MARKS).replace(INEXACT.get(pre, ""), "")
+
+
+def structured(pre):
+    return byte_level_tokenizer(structures()[pre], ignore_merges=pre in ("llama-bpe", "tekken"))
+
+
+@pytest.mark.parametrize("pre", RULES)
+def test_each_structure_gets_its_rule(pre, tmp_path):
+    tokenizer = structured(pre)
+    metadata, warnings = export(tokenizer, spare_rows=5)
+    assert key(metadata, "pre") == pre
+    assert ["approximates" in warning for warning in warnings] == [True] * (pre in INEXACT)
+    assert exported_again(metadata) == metadata
+    text = probe(pre)
+    expected = tokenizer.encode(text).ids
+    assert auto_tokenizer(import_tokenizer(metadata).side_files).encode(text) == expected
+    assert LlamaCpp(tmp_path, metadata).encode(text) == expected
+
+
+def test_the_probe_text_tells_all_rules_apart():
+    distinct = RULES.keys() - {"dbrx"}  # it splits as llama-bpe does
+    assert len({tuple(structured(pre).encode(TEXT + MARKS).ids) for pre in distinct}) == len(distinct)
+
+
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_ignore_merges_chooses_between_rules_that_split_alike(ignore_merges, tmp_path):
+    data = json.loads(byte_level_tokenizer(structures()["llama-bpe"], ignore_merges).to_str())
+    data["model"]["merges"] = []
+    tokenizer = Tokenizer.from_str(json.dumps(data))
+    metadata, warnings = export(tokenizer)
+    assert warnings == []
+    assert tokenizer.encode(TEXT).ids == rebuilt(metadata).encode(TEXT).ids == LlamaCpp(tmp_path, metadata).encode(TEXT)
+
+
+@pytest.mark.parametrize("pre", [pre for pre, rule in RULES.items() if rule.aliases])
+def test_aliases_split_as_their_rule(pre, tmp_path):
+    metadata = export(structured(pre)).metadata
+    del metadata["tokenizer.ggml.add_bos_token"]  # its default goes with the name
+    for alias in RULES[pre].aliases.split():
+        metadata["tokenizer.ggml.pre"] = Value("string", alias)
+        assert rebuilt(metadata).encode(probe(pre)).ids == LlamaCpp(tmp_path, metadata).encode(probe(pre)), alias
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "mistral", "phi3", "gemma3_text", "qwen2", "qwen3", "deepseek_v3"])
+def test_the_model_type_does_not_change_the_rebuilt_tokenizer(model_type):
+    tokenizer = structured("qwen2")
+    loaded = auto_tokenizer(import_tokenizer(export(tokenizer).metadata).side_files, model_type)
+    assert loaded.encode(TEXT + ADDED) == tokenizer.encode(TEXT + ADDED).ids
+    assert loaded.decode(loaded.encode(TEXT + ADDED)) == TEXT + ADDED
+    assert len(loaded) == tokenizer.get_vocab_size()
+
+
+def test_tokens_that_the_post_processor_adds(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    pairs = [(text, tokenizer.token_to_id(text)) for text in ("<|begin|>", "<|endoftext|>")]
+    template = processors.TemplateProcessing(single="<|begin|> $A <|endoftext|>", special_tokens=pairs)
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
+    metadata, warnings = export(tokenizer, add_bos_token=False, bos_token="<|endoftext|>")
+    assert warnings == []
+    expected = tokenizer.encode("fox").ids
+    assert auto_tokenizer(import_tokenizer(metadata).side_files).encode("fox") == expected
+    assert LlamaCpp(tmp_path, metadata).encode("fox") == expected
+
+
+@pytest.mark.parametrize(
+    ("style", "model_type", "texts"),
+    [
+        ("llama2", "llama", [" leading", "a</s>b <s> c"]),
+        ("mistral", "mistral", []),
+        ("gemma", "gemma2", [" leading", "a<table> b</s>c" + " " * 9 + "d"]),
+        ("phi3", "phi3", ["<|user|>\n hi <|end|>\n<|endoftext|> a<s> b</s>  c"]),
+    ],
+)
+def test_sentencepiece_styles(style, model_type, texts, tmp_path):
+    tokenizer = piece_tokenizer(style)
+    checkpoint = checkpoint_of(tokenizer, {"model_type": model_type}, tokenizer_class="PreTrainedTokenizerFast")
+    metadata, warnings = export_tokenizer(checkpoint, tokenizer.get_vocab_size() + 3)
+    assert ["puts a space" in warning for warning in warnings] == [True] * (style == "mistral")
+    assert key(metadata, "add_space_prefix") == (style != "gemma")
+    judge = LlamaCpp(tmp_path, metadata, "my-phi3-tune" if style == "llama2" else "tune")
+    source = auto_tokenizer(checkpoint.side_files, model_type)
+    back = auto_tokenizer(import_tokenizer(judge.metadata).side_files, model_type)
+    for text in [TEXT + MARKS, *texts]:
+        assert source.encode(text) == judge.encode(text) == back.encode(text)
+    assert back.decode(back.encode(TEXT), skip_special_tokens=True) == TEXT
+
+    again = exported_again(judge.metadata)
+    assert again | {"tokenizer.ggml.scores": None} == metadata | {"tokenizer.ggml.scores": None}
+    assert LlamaCpp(tmp_path, again).encode(TEXT) == source.encode(TEXT)
+
+
+@pytest.mark.parametrize("add_prefix_space", [None, False])
+def test_the_llama_class_decides_the_prefix_space(add_prefix_space, tmp_path):
+    tokenizer = piece_tokenizer("llama2")
+    checkpoint = checkpoint_of(tokenizer, tokenizer_class="LlamaTokenizerFast", add_prefix_space=add_prefix_space)
+    metadata, warnings = export_tokenizer(checkpoint, tokenizer.get_vocab_size())
+    assert len(warnings) == key(metadata, "add_space_prefix") == (add_prefix_space is None)
+    assert LlamaCpp(tmp_path, metadata).encode(TEXT) == auto_tokenizer(checkpoint.side_files).encode(TEXT)
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def message(*fields):
+    encoded = b""
+    for number, value in fields:
+        if isinstance(value, bytes):
+            encoded += varint(number << 3 | 2) + varint(len(value)) + value
+        elif isinstance(value, float):
+            encoded += varint(number << 3 | 5) + struct.pack("<f", value)
+        else:
+            encoded += varint(number << 3) + varint(value % 2**64)
+    return encoded
+
+
+def model_file(tokenizer, algorithm=2):
+    """Trained tokens are numbered in the order of their merges."""
+    types = [2, 3, 3] + [6] * 256 + [1] * (tokenizer.get_vocab_size() - 259)
+    pieces = [message((1, tokenizer.id_to_token(id).encode()), (2, -1.0 * id), (3, t)) for id, t in enumerate(types)]
+    trainer = message((3, algorithm), (35, 1), (43, -1))
+    return message(*((1, piece) for piece in pieces), (2, trainer), (3, message((1, b"identity"), (4, 0))))
+
+
+def test_a_model_file_alone(tmp_path):
+    tokenizer = piece_tokenizer("llama2")
+    size = tokenizer.get_vocab_size()
+    files = {"tokenizer.model": model_file(tokenizer), "added_tokens.json": {"<tool>": size}}
+    metadata, warnings = export_tokenizer(checkpoint_of(files=files), size + 1)
+    assert warnings == []
+    assert [key(metadata, f"{slot}_token_id") for slot in ("unknown", "bos", "eos")] == [0, 1, 2]
+    assert LlamaCpp(tmp_path, metadata).encode(TEXT + "<tool>") == [*tokenizer.encode(TEXT).ids, size]
+
+
+def test_tokenizer_json_wins_over_a_model_file():
+    tokenizer = piece_tokenizer("gemma")
+    assert export(tokenizer, files={"tokenizer.model": model_file(piece_tokenizer("llama2"))}) == export(tokenizer)
+
+
+def test_unusable_model_files_are_refused():
+    tokenizer = piece_tokenizer("llama2")
+    for content, found in [
+        (model_file(tokenizer, algorithm=1), "holds a Unigram model"),
+        (model_file(tokenizer)[:-3], "middle of a field"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "not a SentencePiece model"),
+        (message((1, 5), (2, 5)), "not a SentencePiece model"),
+        (b"", "no pieces"),
+    ]:
+        with pytest.raises(CheckpointError, match=found):
+            export_tokenizer(checkpoint_of(files={"tokenizer.model": content}), 1000)
+
+
+@pytest.mark.parametrize(
+    ("texts", "uncovered"),
+    [
+        (["<|im_end|>", "<stop1>", "<stop2>", "<|eot_id|>"], []),
+        (["<stop1>", "<stop2>", "<stop3>"], ["<stop3>"]),
+        (["<|call|>", "<|return|>", "<|end|>"], ["<|end|>"]),
+        (["<|tool_response>", "</s>"], ["</s>"]),
+        (["<|file_sep|>", "<reponame>", "<stop1>", "<stop2>"], []),
+    ],
+)
+def test_stop_tokens_end_generation_or_are_named(texts, uncovered, tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens([*texts, "<|fim_pad|>", "[PAD]"])
+    stops, missed = ([tokenizer.token_to_id(text) for text in each] for each in (texts, uncovered))
+    files = {"generation_config.json": {"eos_token_id": stops}}
+    metadata, warnings = export(tokenizer, files=files, eos_token="<|endoftext|>")
+    assert [f"ids {id} cannot" in warning for id, warning in zip(missed, warnings, strict=True)] == [True] * len(missed)
+    printed = LlamaCpp(tmp_path, metadata).stops()
+    assert set(stops) - printed == set(missed)
+    assert set(json.loads(import_tokenizer(metadata).side_files["generation_config.json"])["eos_token_id"]) == printed
+
+
+def test_repeated_texts_and_nul_do_not_abort_llama_cpp(tmp_path):
+    data = json.loads(byte_level_tokenizer().to_str())
+    end = data["added_tokens"][-1]["id"] + 1
+    texts = ["<think>", f"[PAD{end + 4}]", "a\0", "\ud800"]
+    data["added_tokens"] += [{"id": end + at, "content": text} for at, text in enumerate(texts)]
+    metadata, warnings = export_tokenizer(checkpoint_of(data), end + 5)
+    assert f"unused padding: ({end}, '<think>'), ({end + 2}, " in warnings[-1]
+    assert LlamaCpp(tmp_path, metadata).encode(f"<think>[PAD{end + 4}]") == [end - 2, end + 1]
+
+
+def test_the_name_switches_phi3_behaviour_only_where_needed():
+    plain, phi3 = (export(piece_tokenizer(style)).metadata for style in ("llama2", "phi3"))
+    assert [safe_name(name, plain) for name in ("PHI-3.5", "delphi3", "Phi-4")] == ["PHI 3.5", "delphi 3", "Phi-4"]
+    assert [safe_name(name, phi3) for name in ("Phi-3-mini", "tune")] == ["Phi-3-mini", "tune (Phi-3 tokenizer)"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("repo", "pre", "stops"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm", {0, 2, 4}), ("openai-community/gpt2", "gpt-2", {50256})],
+)
+def test_published_tokenizers(repo, pre, stops, tmp_path):
+    folder = download(repo)
+    config = json.loads((folder / "config.json").read_text())
+    files = {file.name: file for file in folder.iterdir() if file.suffix in (".json", ".txt")}
+    metadata, warnings = export_tokenizer(Checkpoint("bf16", config, {}, files), config["vocab_size"])
+    assert (key(metadata, "pre"), warnings) == (pre, [])
+    assert exported_again(metadata) == metadata
+    source, judge = Tokenizer.from_file(str(folder / "tokenizer.json")), LlamaCpp(tmp_path, metadata)
+    back = auto_tokenizer(import_tokenizer(metadata).side_files, config["model_type"])
+    for text in (TEXT + MARKS, f"  <|im_start|>user\n{AWKWARD[1]}<|im_end|>\n<|endoftext|>  "):
+        assert source.encode(text).ids == judge.encode(text) == back.encode(text)
+    assert judge.stops() == stops
+    if pre == "gpt-2":
+        del files["tokenizer.json"]
+        assert export_tokenizer(Checkpoint("bf16", config, {}, files), config["vocab_size"]).metadata == metadata
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "phi-3"])
+def test_vocabularies_written_by_llama_cpp(name, tmp_path):
+    path = REFERENCE_VOCABULARIES / f"ggml-vocab-{name}.gguf"
+    if not path.exists():
+        pytest.skip(f"needs llama.cpp's {path.name} in ../shared/data/vocab")
+    metadata = read_header(path).metadata
+    imported = import_tokenizer(metadata)
+    assert imported.warnings == []
+    tokenizer = auto_tokenizer(imported.side_files, metadata["general.architecture"].data)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [[int(id) for id in line.split()] for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
+    text = "".join([*texts, TEXT, "<|user|>\n a</s> b<|endoftext|> c", *(" " * count + "x" for count in range(40))])
+    ids = LlamaCpp(tmp_path, metadata).encode(text)
+    assert tokenizer.encode(text) == ids
+    assert LlamaCpp(tmp_path, exported_again(metadata)).encode(text) == ids
