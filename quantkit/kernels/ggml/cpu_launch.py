@@ -21,7 +21,7 @@ def choose_scales(values: Tensor, importance: Tensor | None, out: Scales) -> Non
         cpu_search.plain_factors(blocks, grid, x, kept, factors)
         out.multipliers.fill_(1)
         return
-    effort, emphasis, tries = search_for(out.type, on_gpu=False)
+    effort, emphasis, tries = search_for(out.type, importance is not None, on_gpu=False)
     columns = blocks[:0] if importance is None else _as_blocks(importance, grid.size)
     table = np.array(tries, np.float32)
     cpu_search.search(blocks, columns, grid, effort, emphasis, table, x, w, kept, factors, out.multipliers.numpy())

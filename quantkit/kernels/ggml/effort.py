@@ -51,14 +51,16 @@ _AIMS = {
     "Q4_1": Aim(0.8, 0.8, 0.1),
     "Q5_0": Aim(3, 1, 0.1),
     "Q5_1": Aim(1.2, 0.8, 0.1),
-    "Q2_K": Aim(0.3, 0.8, 0.1),
+    "Q2_K": Aim(0.35, 0.8, 0.1),
     "Q3_K": Aim(0.8, 1, 0.1),
     "Q4_K": Aim(0.8, 0.8, 0.1),
     "Q5_K": Aim(1.2, 0.8, 0.1),
-    "Q6_K": Aim(6, 0.8, 0.1),
+    "Q6_K": Aim(6.5, 0.8, 0.1),
     "IQ4_NL": Aim(30, 20, 0.1),
     "IQ4_XS": Aim(30, 20, 0.1),
 }
+
+_WEIGHTED_REACH = 1.5  # where a few columns dominate, the grid that suits them may lie further out
 
 # On a CPU, then on a GPU.
 _EFFORTS = {
@@ -92,18 +94,19 @@ class Search(NamedTuple):
 
 
 @cache
-def search_for(name: str, on_gpu: bool) -> Search:
+def search_for(name: str, weighted: bool, on_gpu: bool) -> Search:
     grid, aim, effort = BLOCK_TYPES[name].grid, _AIMS[name], _EFFORTS[name][on_gpu]
-    width = aim.inside + aim.outside
+    reach = _WEIGHTED_REACH if weighted else 1.0
+    inside, width = reach * aim.inside, reach * (aim.inside + aim.outside)
     tries = []
     if grid.affine:
         for k in range(effort.tries):
-            below, above = ((aim.inside + k * stride * width) % width - aim.inside for stride in _STRIDES)
+            below, above = ((inside + k * stride * width) % width - inside for stride in _STRIDES)
             tries.append((1 / (grid.high + below + above), -below))
     else:
         # The levels are lopsided, so it matters which end the extreme value is sent to.
         ends = (LEVELS[0], LEVELS[-1]) if grid.nonlinear else (grid.low, grid.high)
         for k in range(effort.tries):
-            end, beyond = ends[k % 2], (aim.inside + k // 2 * 2 / effort.tries * width) % width - aim.inside
+            end, beyond = ends[k % 2], (inside + k // 2 * 2 / effort.tries * width) % width - inside
             tries.append((1 / (end + beyond if end > 0 else end - beyond), 0.0))
     return Search(effort, aim.emphasis, tuple(tries))

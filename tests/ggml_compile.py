@@ -1,0 +1,32 @@
+"""Compiles the block kernels to machine code for one compute capability, with no GPU. Prints each one's name."""
+
+import sys
+
+import torch
+from compile_kernels import compile_for
+
+from quantkit.kernels import ggml
+from quantkit.kernels.ggml import triton_launch
+
+
+def launch_all(name, importance):
+    values = torch.zeros(4, 256, dtype=torch.bfloat16)
+    scales = ggml.choose_scales(name, values, importance)
+    out = torch.zeros(len(scales.factors), ggml.BLOCK_TYPES[name].nbytes, dtype=torch.uint8)
+    ggml.pack(scales, ggml.round_codes(values, scales)[0], out)
+    ggml.decode(name, out)
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+
+    def check(compiled):
+        assert compiled.asm["cubin"]
+        assert f".target sm_{capability}" in compiled.asm["ptx"]
+        assert compiled.asm["ptx"].count("shfl") < 100, "a group no longer lies in one thread"
+        print(compiled.name)
+
+    compile_for(capability, check)
+    ggml.backend_for = lambda device: triton_launch
+    for name in sys.argv[2:]:
+        launch_all(name, None)

@@ -1,0 +1,79 @@
+"""The Triton block kernels where there is no GPU: in the interpreter, and compiled to machine code.
+
+With a GPU, `test_ggml_blocks` runs them for real.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from ggml_cases import PLAIN, awkward, gaussian, random_blocks, same_values, ties
+from ggml_oracle import encode, error, gguf_decode, uneven_importance
+
+from quantkit.encodings.ggml import ENCODABLE
+from quantkit.kernels import ggml
+
+pytest.importorskip("triton", reason="Triton is not installed")
+from quantkit.kernels.ggml import effort, triton_launch
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")
+
+
+@pytest.fixture
+def use_triton(monkeypatch):
+    """Call it to send CPU tensors to Triton, with the CPU's effort so that the two searches can be compared."""
+
+    def switch():
+        monkeypatch.setattr(ggml, "backend_for", lambda device: triton_launch)
+        monkeypatch.setattr(triton_launch, "search_for", lambda *case, on_gpu: effort.search_for(*case, False))
+        monkeypatch.setattr(triton_launch, "_tries", triton_launch._tries.__wrapped__)
+
+    return switch
+
+
+@interpreted
+@pytest.mark.parametrize("name", ENCODABLE)
+def test_decoding_equals_the_gguf_package(name, use_triton):
+    use_triton()
+    blocks = random_blocks(name, 9, 256)
+    assert same_values(ggml.decode(name, blocks), gguf_decode(name, blocks))
+
+
+@interpreted
+@pytest.mark.parametrize("name", PLAIN)
+def test_the_plain_rule_gives_the_bytes_of_the_cpu(name, use_triton):
+    values = torch.cat([gaussian(2, 256), gaussian(1, 256) * 0, ties(), *awkward().values()])
+    expected, expected_sums = encode(name, values)
+    use_triton()
+    blocks, sums = encode(name, values)
+    assert torch.equal(blocks, expected)
+    torch.testing.assert_close(sums, expected_sums, rtol=1e-4, atol=0)
+
+
+@interpreted
+@pytest.mark.parametrize("name", [name for name in ENCODABLE if name != "Q8_0"])
+def test_the_search_finds_what_that_of_the_cpu_does(name, use_triton):
+    importance = None if name in ("Q3_K", "Q4_K") else uneven_importance(512)
+    values = torch.cat([gaussian(2, 512), torch.zeros(2, 512, dtype=torch.bfloat16)])
+    values[3, 300] = float("nan")
+    expected = encode(name, values, importance)[0]
+    use_triton()
+    blocks, sums = encode(name, values, importance)
+    ours, cpus = (error(name, each[:2], values[:2], importance) for each in (blocks, expected))
+    assert ours == pytest.approx(cpus, rel=0.005)
+    decoded = gguf_decode(name, blocks)
+    assert not decoded[2].any()
+    assert decoded[3, 300].isnan() and sums.isnan().all()
+
+
+@pytest.mark.parametrize(("capability", "names"), [(80, ["Q4_0", "Q2_K"]), (90, ["Q4_K"]), (100, ["Q6_K"])])
+def test_kernels_compile(capability, names, tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("ggml_compile.py"), str(capability), *names]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert set(done.stdout.split()) >= {"search", "round_codes", "pack", "decode"}
