@@ -120,11 +120,13 @@ def test_the_sums_measure_the_bytes_and_bands_do_not_change_them(name, weighted,
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", ENCODABLE)
 def test_awkward_blocks_stay_finite_and_close(name, weighted, device):
+    importance = uneven_importance(256) if weighted else None
     for case, values in awkward().items():
-        blocks, sums = encode(name, values, uneven_importance(256) if weighted else None, device)
+        blocks, sums = encode(name, values, importance, device)
         decoded = gguf_decode(name, blocks)
         assert decoded.isfinite().all() and sums.isfinite().all(), case
-        assert (decoded - values).abs().max() <= 0.8 * values.abs().max() + 1e-30, case
+        squares = (values.double().square() * (importance if weighted else 1)).sum()
+        assert error(name, blocks, values, importance) <= (0.15 if name == "Q2_K" else 0.05) * squares + 1e-60, case
         if case in ("zeros", "zeros beside weights"):
             assert not decoded[:, :64].any(), case
         if case in ("constant", "negative constant"):

@@ -36,6 +36,7 @@ class Effort(NamedTuple):
     offset_window: int = 1
     """How many neighbouring values of s, and of m for each, stage 3 tries."""
     rounds: int = 0
+    """More than one needs odd windows: an even one may miss the multiplier on which it is centred."""
 
 
 class Aim(NamedTuple):
@@ -73,7 +74,7 @@ _EFFORTS = {
     "Q3_K": (Effort(16, 1, 16, 2, 1, 1), Effort(32, 2, 32, 3, 1, 2)),
     "Q4_K": (Effort(20, 2, 16, 2, 2, 1), Effort(32, 2, 32, 3, 3, 1)),
     "Q5_K": (Effort(20, 2, 16, 2, 2, 1), Effort(32, 2, 32, 3, 3, 1)),
-    "Q6_K": (Effort(20, 0, 8, 2, 1, 1), Effort(48, 1, 32, 3, 1, 1)),
+    "Q6_K": (Effort(24, 0, 8, 2, 1, 1), Effort(40, 1, 16, 3, 1, 1)),
     "IQ4_NL": (Effort(16, 1), Effort(32, 2)),
     "IQ4_XS": (Effort(16, 1, 16, 2, 1, 1), Effort(32, 2, 32, 3, 1, 1)),
 }

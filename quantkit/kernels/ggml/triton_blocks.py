@@ -69,19 +69,32 @@ def round_codes(
 
 @triton.jit
 def _gather(rows: tl.tensor, table: tl.tensor, column: tl.tensor, BIAS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """Assemble [rows, columns] from pieces of what `rows` points to. An entry's bytes are index, shifts and mask."""
-    result = tl.zeros((rows.shape[0], column.shape[0]), tl.int32)
+    """Assemble values from pieces of what `rows` points to. An entry's bytes are an index, two shifts and a mask."""
+    result = 0
     for layer in tl.static_range(DEPTH):
-        entry = tl.load(table + layer * TABLE_WIDTH + column)[None, :]
-        source = tl.load(rows[:, None] + (entry & 255)).to(tl.int32) + BIAS
+        entry = tl.load(table + layer * TABLE_WIDTH + column)
+        source = tl.load(rows + (entry & 255)).to(tl.int32) + BIAS
         result |= (source >> (entry >> 8 & 7) & (entry >> 24 & 255)) << (entry >> 16 & 7)
     return result
 
 
 @triton.jit
-def _pack_field(items: tl.tensor, table: tl.tensor, out: tl.tensor, FIELD: tl.constexpr) -> None:
-    byte = FIELD.first_byte + tl.minimum(tl.arange(0, FIELD.padded_bytes), FIELD.nbytes - 1)
-    tl.store(out[:, None] + byte[None, :], _gather(items, table, byte, FIELD.bias, FIELD.depth).to(tl.uint8))
+def _pack_field(
+    items: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    blocks: tl.tensor,
+    ITEMS: tl.constexpr,
+    NBYTES: tl.constexpr,
+    FIELD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The tile is flat, so that neighbouring threads take neighbouring bytes in every version of Triton."""
+    index = tl.arange(0, TILE * FIELD.padded_bytes)
+    block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + index // FIELD.padded_bytes, blocks - 1)
+    byte = tl.minimum(index % FIELD.padded_bytes, FIELD.nbytes - 1) + FIELD.first_byte
+    packed = _gather(items + block * ITEMS, table, byte, FIELD.bias, FIELD.depth)
+    tl.store(out + block * NBYTES + byte, packed.to(tl.uint8))
 
 
 @triton.jit
@@ -116,9 +129,9 @@ def pack(
     groups: tl.constexpr = GRID.size // GRID.group_size
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), blocks - 1)
     start = out + block * NBYTES
-    _pack_field(codes + block * GRID.size, code_table, start, CODES)
+    _pack_field(codes, code_table, out, blocks, GRID.size, NBYTES, CODES, TILE)
     if groups > 1:
-        _pack_field(multipliers + block * 2 * groups, multiplier_table, start, MULTIPLIERS)
+        _pack_field(multipliers, multiplier_table, out, blocks, 2 * groups, NBYTES, MULTIPLIERS, TILE)
     _store_half(start + D_AT, tl.load(factors + 2 * block))
     if GRID.affine:
         _store_half(start + D_AT + 2, tl.load(factors + 2 * block + 1) * (1.0 if groups > 1 else -1.0))
@@ -126,7 +139,7 @@ def pack(
 
 @triton.jit
 def _unpack_field(start: tl.tensor, table: tl.tensor, item: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    return (_gather(start, table, item, 0, FIELD.depth) - FIELD.bias).to(tl.int8)
+    return (_gather(start[:, None], table, item[None, :], 0, FIELD.depth) - FIELD.bias).to(tl.int8)
 
 
 @triton.jit(do_not_specialize=["blocks", "stored"])
