@@ -85,7 +85,8 @@ def awkward():
 
 
 def same_bytes(ours, theirs):
-    return torch.equal(ours.cpu().flatten().view(torch.uint8), theirs.cpu().flatten().view(torch.uint8))
+    packed = (torch.empty(each.shape, dtype=each.dtype).copy_(each).view(torch.uint8) for each in (ours, theirs))
+    return torch.equal(*packed)
 
 
 def on(device, operand):

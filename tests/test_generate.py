@@ -19,6 +19,7 @@ CHATML = (
 )
 REJECTS_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + CHATML
 DROPS_SYSTEM = CHATML.replace("in messages", "in messages if m.role != 'system'")
+IN_PARTS = CHATML.replace("{{ m.content }}", "{{ m.content | selectattr('text') | map(attribute='text') | join }}")
 WORD = 259  # the first of the tokenizer's `words`
 
 
@@ -56,6 +57,7 @@ def test_each_kind_of_marker_stops_it(tmp_path, convert, to, word, config, token
 
 
 def test_other_tokens_do_not_stop_it(tmp_path):
+    assert quantkit.inspect(reciter(tmp_path / "none", WORD, ["None"])).stop_token_ids == [2]
     folder = reciter(tmp_path / "in", WORD, ["<x>"], {"extra_special_tokens": ["<x>"]}, max_position_embeddings=7)
     report = json.loads(run("generate", folder, "--prompt", "a", "--raw", "--max-tokens", 5, "--json").stdout)
     assert (report["text"], report["stop_reason"], len(report["token_ids"])) == ("bc<x>dd", "length", 5)
@@ -90,6 +92,7 @@ def test_each_step_passes_one_token(trained, monkeypatch):
     ("template", "expected", "notice"),
     [
         (CHATML, "<system>Be brief.<|im_end|><user>Hi<|im_end|><assistant>", None),
+        (IN_PARTS, "<system>Be brief.<|im_end|><user>Hi<|im_end|><assistant>", None),
         (REJECTS_SYSTEM, "<user>Be brief.\n\nHi<|im_end|><assistant>", "first user turn"),
         (DROPS_SYSTEM, "<user>Be brief.\n\nHi<|im_end|><assistant>", "first user turn"),
         (None, "<s>Be brief.\n\nHi", "no chat template"),
@@ -115,6 +118,7 @@ def test_templates_in_their_own_files(trained, tmp_path, file):
 def test_errors(trained, tmp_path):
     assert run("generate", trained, "--prompt", "a", "--raw", "--system", "b").exit_code == 2
     assert run("generate", trained, "--prompt", "a", "--max-tokens", 0).exit_code == 2
+    assert "UTF-8" in run("generate", trained, "--prompt", "caf\udce9").stderr
     assert "--prompt is empty" in run("generate", trained, "--prompt", "").stderr
     tensors = tiny.load(trained)
     tensors[f"{tiny.DOWN}.weight"][0, 0] = torch.nan

@@ -58,8 +58,8 @@ def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None 
     if "<|tool_response>" in tokens:
         texts.remove("</s>")  # there it is an HTML tag
     for config in (tokenizer_config, side_file("special_tokens_map.json")):
-        token = config.get("eos_token")
-        texts.add(str(token.get("content") if isinstance(token, dict) else token))
+        if token := config.get("eos_token"):
+            texts.add(str(token.get("content") if isinstance(token, dict) else token))
     return sorted(ids.union(tokens[text] for text in texts & tokens.keys() if isinstance(tokens[text], int)))
 
 

@@ -37,7 +37,7 @@ def blamed_on(subject: str) -> Iterator[None]:
     except (QuantkitError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise CheckpointError(f"{subject}: {' '.join(str(error).split()) or type(error).__name__}") from error
+        raise CheckpointError(f"{subject}: {' '.join(str(error).split())} ({type(error).__name__})") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 

@@ -11,7 +11,6 @@ from quantkit.engine.devices import Device
 from quantkit.engine.outcome import Progress
 from quantkit.errors import TextError
 from quantkit.reports import GenerateReport
-from quantkit.runner.definition import blamed_on
 from quantkit.runner.memory import plan_memory
 from quantkit.runner.model import Runner
 from quantkit.runner.prompts import Prompt
@@ -31,12 +30,14 @@ def continue_prompt(
     if room < 1:
         raise TextError(f"The prompt's {len(prompt.ids):,} tokens fill the model's {runner.max_positions:,}. Cut it.")
     limit = min(max_tokens, room)
-    plan = plan_memory([runner], len(prompt.ids) + limit, max_memory, with_cache=True)
+    plan = plan_memory([runner], len(prompt.ids), max_memory, cached_tokens=len(prompt.ids) + limit)
     stops = stop_token_ids(runner.checkpoint, tokenizer.get_vocab())
     tokens = _decode(runner, prompt.ids, stops, limit, progress)
     stop_token = tokens.pop() if tokens[-1] in stops else None
 
     warnings = [*runner.checkpoint.warnings, *prompt.notices, device.warning, plan.warning, *runner.warnings]
+    if plan.streamed:
+        warnings.append("Not all the weights fit in memory, so some were read again for every token.")
     if stop_token is None and room < max_tokens:
         warnings.append(f"The answer was cut at the model's limit of {runner.max_positions:,} positions.")
     return GenerateReport(
@@ -70,7 +71,7 @@ def _decode(runner: Runner, prompt: list[int], stops: list[int], limit: int, pro
     # A config of our own: the checkpoint's could ask for sampling, penalties or beams.
     config = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=stops or None, use_cache=True)  # type: ignore[no-untyped-call]
     runner.model.generation_config = config
-    with blamed_on(runner.failure):
+    with runner.running():
         out = runner.model.generate(  # type: ignore[operator]
             input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=LogitsProcessorList([watch])
         )

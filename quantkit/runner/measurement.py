@@ -1,7 +1,7 @@
 """Runs a trial on a checkpoint and its baseline, and puts the result in a report."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import exp, log, sqrt
 from sys import float_info
 
@@ -19,7 +19,9 @@ from quantkit.runner.scoring import Scores, score
 from quantkit.runner.store import opened_store
 from quantkit.runner.tokenizer import has_tokenizer, load_tokenizer
 from quantkit.runner.windows import Windows, cut_windows
-from quantkit.trial import DEFAULT_CONTEXT, Trial
+from quantkit.trial import DEFAULT_CONTEXT, LLAMA_CPP, Trial
+
+_FEWEST_TOKENS = 200
 
 Named = tuple[str, Checkpoint]
 """What messages call a checkpoint, and the checkpoint."""
@@ -47,6 +49,7 @@ def assess(runners: Sequence[Runner], device: Device, trial: Trial, progress: Pr
 
     warnings += [warning for warning in (device.warning, plan.warning) if warning]
     warnings += [warning for runner in runners for warning in (*runner.checkpoint.warnings, *runner.warnings)]
+    warnings += _doubts(runners, scores, trial)
     subject = runners[0]
     perplexity = _exp_of_mean(scores.loss, subject.name)
     report = PerplexityReport(
@@ -92,6 +95,14 @@ def _with_baseline(report: PerplexityReport, scores: Scores, baseline: Runner, l
     return report.model_copy(update=update)
 
 
+def _doubts(runners: Sequence[Runner], scores: Scores, trial: Trial) -> Iterator[str]:
+    for runner, loss in zip(runners, scores, strict=False):
+        if loss is not None and loss.mean() > log(runner.vocabulary_size):
+            yield f"The perplexity of {runner.name} is worse than a blind guess's: it is broken or untrained."
+    if trial.max_increase is not None and len(scores.loss) < _FEWEST_TOKENS:
+        yield f"A gate on {len(scores.loss)} tokens proves little. Score more text."
+
+
 def _exp_of_mean(loss: Tensor, name: str) -> float:
     if (mean := float(loss.mean())) > log(float_info.max) / 2:
         raise CheckpointError(
@@ -113,7 +124,13 @@ def _windows(runners: Sequence[Runner], trial: Trial) -> tuple[Windows, list[str
         raise TextError(f"--context {context} is beyond the model's {positions} positions. Lower it.")
     speakers = [runner for runner in runners if has_tokenizer(runner.checkpoint)] or runners[:1]
     windows, *others = (
-        cut_windows(trial.text, load_tokenizer(each.checkpoint, each.name), trial.protocol, context, trial.windows)
+        cut_windows(
+            trial.text,
+            load_tokenizer(each.checkpoint, each.name, trial.protocol == LLAMA_CPP),
+            trial.protocol,
+            context,
+            trial.windows,
+        )
         for each in speakers
     )
     ids = torch.cat(windows.ids)

@@ -42,7 +42,7 @@ def free_memory(device: torch.device) -> int:
     return min(total, int(text) if text.isdecimal() else total) // 2
 
 
-def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None, with_cache: bool = False) -> Plan:
+def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None, cached_tokens: int = 0) -> Plan:
     """Plan for windows of `context` tokens, and set the limits of the store that the runners share."""
     store = runners[0].store
     kind = store.device.type
@@ -52,11 +52,12 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
 
     window_bytes = context * max(_work_per_token(runner, context) for runner in runners)
     batch_windows = max(1, min(_BATCH_TOKENS[kind] // context, usable // 4 // window_bytes))
-    if with_cache or any(map(_mixes_windows, runners)):
+    if cached_tokens or any(map(_mixes_windows, runners)):
         batch_windows = 1
     logit_bytes = 4 * runners[0].vocabulary_size * (1 + 2 * len(runners))
-    slice_tokens = 1 if with_cache else max(16, min(_SLICE_TOKENS[kind], usable // 4 // logit_bytes))
-    state_bytes = batch_windows * context * max(_state_per_token(runner, context, with_cache) for runner in runners)
+    slice_tokens = 1 if cached_tokens else max(16, min(_SLICE_TOKENS[kind], usable // 4 // logit_bytes))
+    state_bytes = batch_windows * context * max(_state_per_token(runner, context) for runner in runners)
+    state_bytes += cached_tokens * _cache_per_token(runners[0])
     needed = max(batch_windows * window_bytes, slice_tokens * logit_bytes) + state_bytes
     spare = max(usable - needed, 0)
 
@@ -66,7 +67,7 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
             f"--max-memory is too low for one window of {context} tokens, which takes about {format_size(needed)}."
         )
     everything = sum(_nbytes(view for key, view in runner.views.items() if not tower_of(key)) for runner in runners)
-    if (everything <= spare and not max_memory) or with_cache:
+    if (everything <= spare and not max_memory) or cached_tokens:
         store.capacity_bytes = spare
         return Plan(everything > spare, batch_windows, 1, slice_tokens, warning)
     store.capacity_bytes = min(_largest_step(runners), spare * 7 // 8)
@@ -128,12 +129,16 @@ def _owner(runner: Runner, key: str) -> torch.nn.Module:
     return runner.model.get_submodule(key.rpartition(".")[0])
 
 
-def _state_per_token(runner: Runner, context: int, with_cache: bool) -> int:
+def _state_per_token(runner: Runner, context: int) -> int:
     """What a waiting pass holds: embeddings, hidden states, the other runner's result, and any attention mask."""
     config = runner.model.config.to_dict()
     window = integer(config, "sliding_window", "attention_chunk_size") or context + 1
     masks = 2 * context if _holds_attention_scores(runner) or window <= context else 0
+    return runner.dtype.itemsize * (3 * _hidden_size(runner) + masks)
+
+
+def _cache_per_token(runner: Runner) -> int:
+    config = runner.model.config.to_dict()
     heads = integer(config, "num_attention_heads", "n_head") or 1
     keys = _hidden_size(runner) * (integer(config, "num_key_value_heads") or heads) // heads
-    cache = 2 * keys * len(runner.layers) if with_cache else 0
-    return runner.dtype.itemsize * (3 * _hidden_size(runner) + masks + cache)
+    return runner.dtype.itemsize * 2 * keys * len(runner.layers)

@@ -1,7 +1,7 @@
 """A checkpoint that can be run, in two halves: tokens to final hidden states, and those to logits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from quantkit.errors import CheckpointError
 from quantkit.formats.hf.quantized import stored_dtype
 from quantkit.names import some_of
 from quantkit.runner.arithmetic import Arithmetic
+from quantkit.runner.attention import PaddedValues
 from quantkit.runner.definition import bind, blamed_on, build_model, find_head
 from quantkit.runner.lockstep import in_lockstep, replaced_forward
 from quantkit.runner.matching import match_weights
@@ -62,12 +63,18 @@ class Runner:
     def warnings(self) -> list[str]:
         warnings = []
         if self._unused:
-            warnings.append(f"{type(self.model).__name__} does not use {some_of(self._unused)}.")
+            warnings.append(f"{type(self.model).__name__} does not use {some_of(self._unused)} of {self.name}.")
         if unserved := sorted(self.arithmetic.unserved):
             warnings.append(f"The inputs of {some_of(unserved)} were not quantized: the model decodes them whole.")
         if self.checkpoint.kv_scales:
             warnings.append("The KV cache was not quantized, although the checkpoint has scales for it.")
         return warnings
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        latent = self.store.device.type == "cpu" and hasattr(self.model.config.get_text_config(), "v_head_dim")
+        with blamed_on(self.failure), torch.no_grad(), PaddedValues() if latent else nullcontext():
+            yield
 
     def check_tokens(self, ids: Tensor) -> None:
         if (largest := int(ids.max())) >= self.vocabulary_size:
@@ -87,7 +94,7 @@ class Runner:
 
         self.arithmetic.window_tokens = max(batch.shape[1] for batch in batches)
         works = [partial(self._run_to_head, batch.to(self.store.device)) for batch in batches]
-        with blamed_on(self.failure), torch.no_grad(), self.head.register_forward_pre_hook(stop):
+        with self.running(), self.head.register_forward_pre_hook(stop):
             if streamed:
                 self.store.clear()
                 return in_lockstep(works, list(self.steps.values()), self.store.clear)
@@ -101,10 +108,10 @@ class Runner:
         """
         assert self._body
         body, output = self._body
+        self.arithmetic.window_tokens = 1  # for a quantized head: slices are not windows
         ids = torch.zeros((1, 1), dtype=torch.long, device=hidden.device)
         with (
-            blamed_on(self.failure),
-            torch.no_grad(),
+            self.running(),
             replaced_forward(body, lambda *args, **kwargs: output),
             self.head.register_forward_pre_hook(lambda module, args: (hidden[None], *args[1:])),
         ):

@@ -1,13 +1,14 @@
 """From what a user typed to the tokens that a model continues."""
 
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from quantkit.errors import UsageError
+from quantkit.errors import CheckpointError, UsageError
 from quantkit.runner.definition import blamed_on
-from quantkit.runner.tokenizer import leading_bos
+from quantkit.runner.tokenizer import encode, leading_bos
 
 
 class Prompt(NamedTuple):
@@ -17,36 +18,49 @@ class Prompt(NamedTuple):
 
 
 def build_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, system: str | None, raw: bool) -> Prompt:
-    merged = f"{system}\n\n{prompt}" if system else prompt
+    text = f"{system}\n\n{prompt}" if system else prompt
+    if any("\ud800" <= character <= "\udfff" for character in text):  # how Python holds undecodable arguments
+        raise UsageError("--prompt or --system is not valid UTF-8. Check the terminal's encoding.")
     notices = []
     chat = bool(tokenizer.chat_template) and not raw
     if chat:
         with blamed_on("The chat template fails, so only --raw will work"):
-            text = _with_system(tokenizer, prompt, system) if system else None
-            if system and text is None:
+            rendered = _with_system(tokenizer, prompt, system) if system else None
+            if system and rendered is None:
                 notices.append("The chat template takes no system role, so --system went into the first user turn.")
-            text = text or _render(tokenizer, user=merged)
-        ids = tokenizer.encode(text, add_special_tokens=False)
-    else:
-        if not raw:
-            notices.append("There is no chat template, so the text was continued as it is, as with --raw.")
-        ids = tokenizer.encode(merged, add_special_tokens=False)
-        if (bos := leading_bos(tokenizer)) is not None and ids[:1] != [bos]:
-            ids.insert(0, bos)
+            if (rendered := rendered or _render(tokenizer, user=text)) is None:
+                raise CheckpointError("The chat template leaves out the user's text, so only --raw will work.")
+            text = rendered
+    elif not raw:
+        notices.append("There is no chat template, so the text was continued as it is, as with --raw.")
+    ids = encode(tokenizer, text)
+    if not chat and (bos := leading_bos(tokenizer)) is not None and ids[:1] != [bos]:
+        ids.insert(0, bos)
     if not ids:
         raise UsageError("--prompt is empty, and this tokenizer puts nothing before a text. Give some words.")
     return Prompt(ids, chat, notices)
 
 
 def _with_system(tokenizer: PreTrainedTokenizerBase, prompt: str, system: str) -> str | None:
-    """None if the template rejects the system role, or drops its text without a word."""
     try:
-        text = _render(tokenizer, system=system, user=prompt)
-        return None if text == _render(tokenizer, system=f"{system} and more", user=prompt) else text
+        return _render(tokenizer, system=system, user=prompt)
     except TemplateError:
         return None
 
 
-def _render(tokenizer: PreTrainedTokenizerBase, **turns: str) -> str:
-    messages = [{"role": role, "content": content} for role, content in turns.items()]
-    return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+def _render(tokenizer: PreTrainedTokenizerBase, **turns: str) -> str | None:
+    """None if the template drops a turn's text without a word. Those of vision models take it only in parts."""
+
+    def apply(texts: dict[str, str], in_parts: bool) -> str:
+        messages: list[Any] = [
+            {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
+            for role, text in texts.items()
+        ]
+        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+
+    for in_parts in (False, True):
+        probes = {role: f"what the {role} wrote" for role in turns}
+        with suppress(TypeError):  # as when it adds parts to a string, or looks inside a string for parts
+            if all(probe in apply(probes, in_parts) for probe in probes.values()):
+                return apply(turns, in_parts)
+    return None

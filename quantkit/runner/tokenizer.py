@@ -20,7 +20,8 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
     return not _VOCABULARIES.isdisjoint(checkpoint.side_files)
 
 
-def load_tokenizer(checkpoint: Checkpoint, name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(checkpoint: Checkpoint, name: str, verbatim: bool = False) -> PreTrainedTokenizerBase:
+    """transformers' classes replace some steps of tokenizer.json with their own, unless `verbatim`."""
     files = checkpoint.side_files
     if not has_tokenizer(checkpoint):
         raise CheckpointError(f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it.")
@@ -29,9 +30,9 @@ def load_tokenizer(checkpoint: Checkpoint, name: str) -> PreTrainedTokenizerBase
             with blamed_on(f"Cannot read {file} of {name}"):
                 (folder / file).write_bytes(_cleaned(files[file], file))
         with blamed_on(f"transformers cannot load the tokenizer of {name}"):
-            tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False
-            )
+            as_stored = verbatim and "tokenizer.json" in files
+            loader = transformers.PreTrainedTokenizerFast if as_stored else transformers.AutoTokenizer
+            tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.chat_template and _PROCESSOR_TEMPLATE in files:
         tokenizer.chat_template = read_json(files[_PROCESSOR_TEMPLATE], _PROCESSOR_TEMPLATE).get("chat_template")
     return tokenizer
@@ -45,7 +46,14 @@ def _cleaned(file: Path | bytes, name: str) -> bytes:
     return content if name.endswith(".model") else content.decode("utf-8-sig").encode()
 
 
+def encode(
+    tokenizer: PreTrainedTokenizerBase, text: str, add_special: bool = False, parse_special: bool = True
+) -> list[int]:
+    with blamed_on("The tokenizer fails; check tokenizer_config.json"):
+        return list(tokenizer.encode(text, add_special_tokens=add_special, split_special_tokens=not parse_special))
+
+
 def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The token that the tokenizer really puts before a text, whatever its config says."""
-    with_special, plain = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
+    with_special, plain = (encode(tokenizer, "a", add) for add in (True, False))
     return with_special[0] if with_special and with_special[: len(plain)] != plain else None

@@ -7,8 +7,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from quantkit.errors import TextError
-from quantkit.runner.tokenizer import leading_bos
+from quantkit.runner.tokenizer import encode, leading_bos
 from quantkit.trial import LLAMA_CPP, Text
+
+_MARGIN = 256  # tokens
 
 
 class Windows(NamedTuple):
@@ -32,7 +34,7 @@ def cut_windows(
     first = [] if bos is None else [bos]
     if protocol == LLAMA_CPP:
         content = text.content.removesuffix("\n")
-        tokens = first + tokenizer.encode(content, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        tokens = first + _enough_tokens(tokenizer, content, most and max(most, 2) * context, parse_special=False)
         if len(tokens) < 2 * context:
             raise TextError(
                 f"{text.name} has {len(tokens):,} tokens, and llama.cpp's protocol needs two windows of {context:,}. "
@@ -42,9 +44,18 @@ def cut_windows(
         chunks = [first + tokens[start + len(first) : start + context] for start in starts[:most]]
         return Windows([torch.tensor(chunk) for chunk in chunks], context // 2, -16.0)
 
-    tokens = tokenizer.encode(text.content, add_special_tokens=False, verbose=False)
+    tokens = _enough_tokens(tokenizer, text.content, most and most * context, parse_special=True)
     step = context - len(first)
     chunks = [first + tokens[start : start + step] for start in range(0, len(tokens), step)[:most]]
     if not chunks or len(chunks[0]) < 2:
         raise TextError(f"{text.name} is too short to score: it has {len(tokens)} tokens. Use a longer --text.")
     return Windows([torch.tensor(chunk) for chunk in chunks if len(chunk) > 1])
+
+
+def _enough_tokens(tokenizer: PreTrainedTokenizerBase, text: str, needed: int | None, parse_special: bool) -> list[int]:
+    """Tokenizing takes over 100 bytes for each one of text. A cut changes only the tokens just before it."""
+    if needed and (length := 8 * (needed + _MARGIN)) < len(text):
+        tokens = encode(tokenizer, text[:length], parse_special=parse_special)
+        if len(tokens) > needed + _MARGIN:
+            return tokens
+    return encode(tokenizer, text, parse_special=parse_special)
