@@ -7,8 +7,7 @@ from tempfile import TemporaryDirectory
 from quantkit import registry
 from quantkit.checkpoint import Checkpoint
 from quantkit.engine.outcome import Progress
-from quantkit.errors import CheckpointError, QualityError
-from quantkit.evaluation import excess
+from quantkit.errors import CheckpointError
 from quantkit.layout import OutputFile
 from quantkit.reports import ConvertReport
 from quantkit.runner.measurement import measure, rehearse
@@ -23,7 +22,8 @@ def check_source(checkpoint: Checkpoint, trial: Trial) -> None:
     try:
         rehearse((_SOURCE, checkpoint), trial)
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot check this model, though it converts without --check. {error}") from None
+        cause = str(error).replace("--weights-only", "`quantkit perplexity --weights-only` afterwards")
+        raise CheckpointError(f"Cannot check this model, though it converts without --check. {cause}") from None
 
 
 def check_output(
@@ -43,7 +43,4 @@ def check_output(
         output = registry.open_checkpoint(resolve(Path(folder)))
         check = measure([("the output", output), (_SOURCE, source)], trial, progress)
     warnings = list(dict.fromkeys([*report.warnings, *check.warnings]))
-    report = report.model_copy(update={"check": check, "warnings": warnings})
-    if not check.passed:
-        raise QualityError(f"{excess(check)}. Nothing was published. Raise the limit, or use --skip.", report)
-    return report
+    return report.model_copy(update={"check": check, "warnings": warnings})

@@ -14,11 +14,16 @@ from quantkit.stored import Shape, StoredTensor
 Json = dict[str, Any]
 
 
+def as_matrix_shape(shape: Shape) -> tuple[int, int]:
+    """A vector is one row. A tensor of higher rank has one for each index of its first axis."""
+    return (shape[0], prod(shape[1:])) if len(shape) > 1 else (1, prod(shape))
+
+
 class Weight(NamedTuple):
     """A tensor of the model, under its Hugging Face name.
 
     A matrix has the parts that its encoding lists. A stack of matrices has one more leading axis on
-    every part. Only unquantized weights have other ranks.
+    every part. Only unquantized weights have other ranks, and their encodings see them by `as_matrix_shape`.
     """
 
     name: str

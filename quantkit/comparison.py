@@ -3,17 +3,19 @@
 import os
 import time
 from collections.abc import Iterator
+from math import prod
 
 from quantkit import page, registry
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.encodings.dense import dense_weight
 from quantkit.engine.devices import check_device_name
 from quantkit.engine.outcome import Progress, relative_error
 from quantkit.engine.plan import plan_comparisons
 from quantkit.errors import CheckpointError
-from quantkit.names import natural, some_of
+from quantkit.names import natural, some_of, without_wrappers
 from quantkit.reports import DiffReport, DiffSide, TensorDifference
 from quantkit.sizes import parse_size
 from quantkit.source import resolve
@@ -54,7 +56,7 @@ def diff(
         for one, other in pairs
     ]
     sides = _side(str(a), first, ours, theirs), _side(str(b), second, theirs, ours)
-    reshaped = [name for name in shared if ours[name].shape != theirs[name].shape]
+    reshaped = [ours[name].name for name in shared if ours[name].shape != theirs[name].shape]
     report = DiffReport(
         relative_error=relative_error(errors.values()),
         changed_relative_error=relative_error(error for error in errors.values() if error.squared_error),
@@ -73,7 +75,11 @@ def diff(
 
 def _comparable(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Weight]:
     """The weights under names that `other` can share: experts apart, and a tied head where the other stores one."""
-    weights = dict(checkpoint.weights)
+    scales = {
+        f"{module}.input_scale": scale for module, scale in checkpoint.input_scales.items()
+    } | checkpoint.kv_scales
+    weights = {name: dense_weight(name, scale.reshaped((prod(scale.shape),))) for name, scale in scales.items()}
+    weights |= checkpoint.weights
     for stacks in find_stacks(checkpoint.weights):
         twin = other.weights.get(stacks.gate_up.name)
         if twin is None or twin.shape != stacks.gate_up.shape:
@@ -84,7 +90,8 @@ def _comparable(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Weight]:
         for head in (weight for weight in other.weights.values() if role_of(weight) == Role.HEAD):
             if embedding := next((each for each in embeddings if each.shape == head.shape), None):
                 weights.setdefault(head.name, embedding._replace(name=head.name))
-    return weights
+    keyed = {without_wrappers(name): weight for name, weight in weights.items()}
+    return keyed if len(keyed) == len(weights) else weights
 
 
 def _side(name: str, checkpoint: Checkpoint, ours: dict[str, Weight], theirs: dict[str, Weight]) -> DiffSide:
@@ -94,7 +101,7 @@ def _side(name: str, checkpoint: Checkpoint, ours: dict[str, Weight], theirs: di
         format=checkpoint.format,
         bytes=sum(weight.nbytes for weight in weights),
         parameters=sum(weight.parameters for weight in weights),
-        only_here=sorted(ours.keys() - theirs.keys(), key=natural),
+        only_here=sorted((ours[name].name for name in ours.keys() - theirs.keys()), key=natural),
     )
 
 

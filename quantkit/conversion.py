@@ -2,18 +2,20 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from quantkit import page, registry
-from quantkit.checkpoint import Checkpoint
-from quantkit.engine.destination import check_destination
+from quantkit.checkpoint import Checkpoint, Json
+from quantkit.engine.destination import Destination, check_file, check_folder
 from quantkit.engine.devices import check_device_name
 from quantkit.engine.outcome import Progress
 from quantkit.engine.plan import plan_jobs
-from quantkit.errors import UsageError
-from quantkit.format import Request
+from quantkit.errors import QualityError, UsageError
+from quantkit.evaluation import excess
+from quantkit.format import Format, Request
 from quantkit.inventory import PROVENANCE
 from quantkit.jsonfiles import dump_json
 from quantkit.layout import Layout, OutputFile
@@ -38,7 +40,8 @@ def convert(
     skip: Iterable[str] = (),
     device: str = "auto",
     max_memory: int | str = "2GB",
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     check: bool = False,
@@ -50,17 +53,15 @@ def convert(
     progress: Progress | None = None,
     check_progress: Progress | None = None,
 ) -> ConvertReport:
-    """Write the checkpoint `src`, a folder, file or hub id, to the folder `dst` in the format `to`.
+    """Write the checkpoint `src`, a folder, file or hub id, to `dst` in the format `to`.
 
-    `max_memory` bounds the buffers on the host and on the GPU; the output's bytes depend on neither it nor
-    the device. Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
+    `max_memory` bounds the buffers on the host and on the GPU; the output's bytes do not depend on it.
+    Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
     With `check`, that includes a perplexity on `text` more than `max_increase` percent above the source's.
     """
     started = time.perf_counter()
     format, variant = registry.find_target(to)
-    patterns = (skip,) if isinstance(skip, str) else tuple(skip)
-    chosen = registry.parse_options(format, options or {})
-    request = Request(variant, chosen, patterns, parse_size(max_shard_size, "--max-shard-size"))
+    request = _request(format, variant, options or {}, skip, max_shard_size, imatrix)
     budget_bytes = parse_size(max_memory, "--max-memory")
     device = check_device_name(device)
     page_path = page.check_path(html)
@@ -71,42 +72,79 @@ def convert(
 
     source = resolve(src)
     checkpoint = registry.open_checkpoint(source)
-    layout = _with_provenance(format.layout(checkpoint, request), source, checkpoint, format.spell(variant), request)
+    place = Path(dst).expanduser().absolute()
+    layout, check_destination = _lay_out(format, request, source, checkpoint, place, overwrite)
     jobs = plan_jobs(layout.transfers)
-    folder = Path(dst).expanduser().absolute()
-    warnings = check_destination(folder, source.path, checkpoint.files, layout.files, overwrite)
-    report = describe_plan(source, checkpoint, layout, jobs, format.spell(variant), device, warnings)
+    destination = check_destination()
+    report = describe_plan(source, checkpoint, layout, jobs, format.spell(variant), device, destination.warnings)
     if check:
         from quantkit import checking  # brings in torch and transformers
 
         checking.check_source(checkpoint, trial)
 
     if dry_run:
-        report = as_dry_run(report, jobs, folder)
+        report = as_dry_run(report, jobs, destination.folder)
     else:
         from quantkit.engine.execute import execute  # brings in numpy, which planning does without
         from quantkit.engine.staging import staged
 
-        with staged(folder, layout.files) as stage:
+        with staged(check_destination, layout.files) as stage:
             report = with_outcome(report, jobs, execute(jobs, stage.locate, device, budget_bytes, progress))
             if check:
                 report = checking.check_output(report, checkpoint, layout.files, stage.locate, trial, check_progress)
-            stage.publish()
+            if report.check is None or report.check.passed:
+                stage.publish()
     report = report.model_copy(update={"seconds": time.perf_counter() - started})
+    failed = report.check if report.check and not report.check.passed else None
     if page_path:
-        page.write(page_path, page.of_conversion(report, str(src)))
+        if (dry_run or failed) and not format.suffix and page_path.is_relative_to(place):
+            report.warnings.append(f"{page_path} was not written, since it would be alone in the destination.")
+        else:
+            page.write(page_path, page.of_conversion(report, str(src)))
+    if failed:
+        raise QualityError(f"{excess(failed)}. Nothing was published. Raise the limit, or use --skip.", report)
     return report
 
 
-def _with_provenance(layout: Layout, source: Source, checkpoint: Checkpoint, to: str, request: Request) -> Layout:
-    """Add a record of how the output was made. It holds no timings or paths, so outputs are reproducible."""
-    record = {
+def _request(
+    format: Format,
+    variant: str,
+    options: Mapping[str, object],
+    skip: Iterable[str],
+    max_shard_size: int | str | None,
+    imatrix: str | os.PathLike[str] | None,
+) -> Request:
+    if imatrix is not None and not format.takes_imatrix:
+        raise UsageError(f"{format.name} has no use for --imatrix.")
+    return Request(
+        variant,
+        registry.parse_options(format, options),
+        (skip,) if isinstance(skip, str) else tuple(skip),
+        None if max_shard_size is None else parse_size(max_shard_size, "--max-shard-size"),
+        None if imatrix is None else Path(imatrix).expanduser().absolute(),
+    )
+
+
+def _lay_out(
+    format: Format, request: Request, source: Source, checkpoint: Checkpoint, dst: Path, overwrite: bool
+) -> tuple[Layout, Callable[[], Destination]]:
+    """The layout with its provenance, which holds no timings or paths, and the check of where it goes."""
+    record: Json = {
         "provenance_version": PROVENANCE_VERSION,
         "quantkit_version": __version__,
-        "format": to,
-        "options": {**request.options.model_dump(mode="json", exclude_none=True), **layout.options},
+        "format": format.spell(request.variant),
+        "options": request.options.model_dump(mode="json", exclude_none=True),
         "skip": list(request.skip),
         "source": {"name": source.name, "format": checkpoint.format},
     }
-    content = dump_json(record)
-    return replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
+    request = replace(request, model_name=source.model_name, provenance=record)
+    if suffix := format.suffix:
+        folder, stem = dst, f"{source.model_name}-{request.variant.upper()}"
+        if dst.suffix.lower() == suffix and not dst.is_dir():
+            folder, stem = dst.parent, dst.stem
+        layout = format.layout(checkpoint, replace(request, stem=stem))
+        return layout, partial(check_file, folder, stem, suffix, checkpoint.files, overwrite)
+    layout = format.layout(checkpoint, request)
+    content = dump_json(record | {"options": record["options"] | layout.options})
+    layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
+    return layout, partial(check_folder, dst, source.path, checkpoint.files, layout.files, overwrite)

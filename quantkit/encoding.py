@@ -85,6 +85,11 @@ class Encoding(ABC):
         return True
 
     @property
+    def value_dtype(self) -> str | None:
+        """The type that holds the values without loss, if they are not quantized."""
+        return None
+
+    @property
     def needs_amax(self) -> bool:
         """Whether `encode` needs `Statistics.amax`, which costs one more pass over the source."""
         return False

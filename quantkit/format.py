@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from pydantic import ConfigDict
 
-from quantkit.checkpoint import Checkpoint
+from quantkit.checkpoint import Checkpoint, Json
 from quantkit.errors import UsageError
 from quantkit.jsonfiles import Model
 from quantkit.layout import Layout
@@ -29,7 +30,14 @@ class Request:
     options: Options
     """An instance of the format's `options` class."""
     skip: tuple[str, ...]
-    max_shard_bytes: int
+    max_shard_bytes: int | None
+    """None leaves it to the format."""
+    imatrix: Path | None = None
+    model_name: str = "model"
+    stem: str = "model"
+    """For a format with a `suffix`: the name of its file, less that."""
+    provenance: Json = field(default_factory=dict)
+    """How the output is made. A format with a `suffix` keeps it in its file; a folder gets it beside the rest."""
 
 
 class Format(ABC):
@@ -41,6 +49,9 @@ class Format(ABC):
     """What may follow the colon in `--to`. The first is the default; "" is the bare name."""
     options: ClassVar[type[Options]] = Options
     writable: ClassVar[bool] = True
+    suffix: ClassVar[str | None] = None
+    """Set if the output is a file, or its numbered parts, and not a whole folder."""
+    takes_imatrix: ClassVar[bool] = False
 
     def spell(self, variant: str) -> str:
         return f"{self.name}:{variant}" if variant else self.name

@@ -1,10 +1,14 @@
 """The hooks that a plugin implements. Plugins are modules in the `quantkit` entry-point group."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import pluggy
 
 from quantkit.format import Format
+
+if TYPE_CHECKING:
+    from quantkit.formats.gguf.architecture import Architecture
 
 PROJECT = "quantkit"
 
@@ -15,4 +19,10 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 @hookspec
 def quantkit_formats() -> Iterable[Format]:
     """The formats that the plugin provides."""
+    return ()
+
+
+@hookspec
+def quantkit_gguf_architectures() -> "Iterable[type[Architecture]]":
+    """The architectures that the plugin adds to the GGUF format."""
     return ()

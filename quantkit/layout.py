@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.checkpoint import Omission, Weight
+from quantkit.stored import StoredTensor
 
 
 class Transfer(NamedTuple):
@@ -17,6 +18,8 @@ class Transfer(NamedTuple):
     target: Weight
     scale_group: str | None = None
     """Transfers with the same group share `Statistics.amax`. None stands for the target's name."""
+    importance: StoredTensor | None = None
+    """Float32 [columns of the stored target], in proportion to `Statistics.importance`."""
 
 
 class OutputFile(NamedTuple):

@@ -13,6 +13,11 @@ def without_indices(name: str) -> str:
     return _INDEX.sub(".*", name)
 
 
+def without_wrappers(name: str) -> str:
+    """A name less the prefixes that depend on which class saved the model."""
+    return name.replace("language_model.", "", 1).removeprefix("model.").removeprefix("transformer.")
+
+
 def natural(name: str) -> str:
     """A sort key that puts layer 2 before layer 10."""
     return _NUMBER.sub(lambda number: number[0].zfill(8), name)

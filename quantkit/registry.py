@@ -5,10 +5,9 @@ from difflib import get_close_matches
 from functools import cache
 from typing import NamedTuple
 
-import pluggy
 from pydantic import ValidationError
 
-from quantkit import hookspecs
+from quantkit import plugins
 from quantkit.architectures.config import find_quantization_config
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError, PluginError, UsageError
@@ -24,9 +23,7 @@ class Installed(NamedTuple):
 
 @cache
 def installed_formats() -> dict[str, Installed]:
-    manager = pluggy.PluginManager(hookspecs.PROJECT)
-    manager.add_hookspecs(hookspecs)
-    manager.load_setuptools_entrypoints(hookspecs.PROJECT)
+    manager = plugins.manager()
     packages = {plugin: dist.project_name for plugin, dist in manager.list_plugin_distinfo()}
     formats: dict[str, Installed] = {}
     for implementation in manager.hook.quantkit_formats.get_hookimpls():
@@ -76,7 +73,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
 def _what_it_is(source: Source) -> str:
     if not source.inventory.shards:
         if source.path.is_file():
-            return f"{source.path} is not a .safetensors file. Name a checkpoint's folder."
+            return f"{source.path} is not a .safetensors or GGUF file. Name a checkpoint's folder."
         if "adapter_config.json" in source.inventory.side_files:
             return f"{source.path} is a LoRA adapter, not a model. Merge it into its base model first."
         others = "".join(f", only {other.name}" for other in source.inventory.ignored[:1])

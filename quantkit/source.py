@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,11 +28,17 @@ class Source:
     def folder(self) -> Path:
         return self.path if self.path.is_dir() else self.path.parent
 
+    @property
+    def model_name(self) -> str:
+        """`name`, less its owner, commit, suffix and part number."""
+        name = self.name.partition("@")[0].rpartition("/")[2]
+        return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors)$", "", name) or "model"
+
     @cached_property
     def config(self) -> Json:
-        """config.json, or nothing where a bare file has none."""
+        """config.json, or nothing where there is none. One beside a file that is not safetensors is another model's."""
         path = self.folder / CONFIG
-        return read_json(path) if os.path.lexists(path) else {}
+        return read_json(path) if os.path.lexists(path) and (self.inventory.shards or self.path.is_dir()) else {}
 
     @cached_property
     def shards(self) -> Shards:
@@ -44,7 +51,7 @@ def resolve(src: str | os.PathLike[str]) -> Source:
     path = Path(src).expanduser().absolute()
     if not path.exists():
         if not isinstance(src, str) or not hub.is_hub_id(src):
-            raise CheckpointError(f"{src} does not exist. Name a folder, a .safetensors file or a hub id.")
+            raise CheckpointError(f"{src} does not exist. Name a folder, a .safetensors or .gguf file, or a hub id.")
         if folder := hub.offline_snapshot(src):
             inventory = take_inventory(_list_files(folder), folder.joinpath)
         else:

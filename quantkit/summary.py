@@ -28,7 +28,7 @@ def describe_plan(
     parameters = sum(weight.parameters for weight in checkpoint.weights.values())
     quantized = sum(each.target.parameters for each in layout.transfers if each.target.encoding.quantized)
     dropped = [*checkpoint.dropped, *layout.dropped]
-    files_in = checkpoint.files | {source.folder / name for name in (CONFIG, INDEX)}
+    files_in = checkpoint.files | {source.folder / name for name in (CONFIG, INDEX) if source.inventory.shards}
     return ConvertReport(
         format=to,
         source_format=checkpoint.format,
@@ -111,12 +111,12 @@ def _rounds_again(figure: str) -> str:
 def _changes(transfers: Iterable[Transfer], jobs: Iterable[Job]) -> list[Change]:
     encoded = {job.source.name for job in jobs if job.step == Step.ENCODE}
     groups = defaultdict(list)
-    for source, target, _ in transfers:
-        groups[source.encoding, target.encoding, source.name not in encoded].append(target)
+    for source, target, *_ in transfers:
+        groups[source.encoding.label, target.encoding.label, source.name not in encoded].append(target)
     changes = [
         Change(
-            source=source.label,
-            target=target.label,
+            source=source,
+            target=target,
             tensors=len(weights),
             parameters=sum(weight.parameters for weight in weights),
             bytes=sum(weight.nbytes for weight in weights),

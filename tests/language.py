@@ -18,10 +18,10 @@ _MANUAL = "\n".join(topics[name] for name in sorted(topics))  # Python's own hel
 TRAINING_TEXT, HELD_OUT_TEXT = _MANUAL[20_000:], _MANUAL[:20_000]
 
 
-def tokenizer(bos=False, words=(), **settings):
-    """Ids 0 to 2 are `SPECIAL`, the next 256 are bytes, and then come `words`, as ordinary tokens."""
-    pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
-    backend = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
+def tokenizer(bos=False, words=(), merges=(), **settings):
+    """Ids 0 to 2 are `SPECIAL`, the next 256 are bytes, and then come `words`, as ordinary tokens, and the `merges`."""
+    pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *words, *map("".join, merges)]
+    backend = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, list(merges)))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(SPECIAL)

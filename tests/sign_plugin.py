@@ -1,12 +1,15 @@
 """A third party's format: each weight as its sign times its row's mean magnitude. No kernel knows it."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding, Part
 from quantkit.encodings.dense import dense_weight
 from quantkit.format import Format
+from quantkit.formats.gguf.architecture import Model
+from quantkit.formats.gguf.architectures.llama import Llama
 from quantkit.formats.hf.quantized import Scheme, lay_out_quantized
 from quantkit.hookspecs import hookimpl
 
@@ -64,3 +67,15 @@ class SignFormat(Format):
 @hookimpl
 def quantkit_formats():
     return [SignFormat()]
+
+
+class Helium(Llama):
+    """A third party's GGUF architecture."""
+
+    name = "helium"
+    models: ClassVar = {"helium": Model("HeliumForCausalLM", Llama.models["llama"].defaults)}
+
+
+@hookimpl
+def quantkit_gguf_architectures():
+    return [Helium]

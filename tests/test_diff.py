@@ -58,6 +58,16 @@ def test_what_cannot_be_compared_is_named(llama, tmp_path):
         quantkit.diff(llama, tiny.save(tmp_path / "alien", {"x": torch.ones(2)}))
 
 
+def test_activation_scales_are_compared_too(tmp_path):
+    config, name = {"quant_method": "fp8", "activation_scheme": "static"}, f"{tiny.DOWN}.input_scale"
+    a, b = (
+        tiny.save(tmp_path / str(scale), tiny.tensor_fp8(tiny.llama()) | {name: scale}, quantization_config=config)
+        for scale in (torch.tensor(1.0), torch.tensor([3.0]))
+    )
+    worst = quantkit.diff(a, b).tensors[0]
+    assert (worst.name, worst.relative_error) == (name, 2.0)
+
+
 def test_a_tied_head_is_the_embedding(llama, tmp_path):
     tensors = tiny.llama()
     del tensors["lm_head.weight"]

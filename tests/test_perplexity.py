@@ -151,6 +151,13 @@ def test_a_result_that_is_not_finite_names_its_layer(trained, convert, tmp_path,
             quantkit.perplexity(model, baseline=baseline, context=32, windows=2, max_memory=max_memory)
 
 
+def test_doubtful_figures_draw_warnings(trained, tmp_path):
+    broken = edited(trained, tmp_path / "broken", "lm_head.weight", lambda head: head.neg_())
+    blind, short = quantkit.perplexity(trained, baseline=broken, context=32, windows=1, max_increase=1).warnings
+    assert "broken is worse than a blind guess" in blind
+    assert "31 tokens proves little" in short
+
+
 def test_a_perplexity_that_overflows_is_a_failure(trained, tmp_path):
     broken = edited(trained, tmp_path / "broken", "lm_head.weight", lambda head: head.mul_(1e5))
     with pytest.raises(quantkit.CheckpointError, match="overflows"):
@@ -193,7 +200,7 @@ def test_errors(trained, tmp_path, content, arguments, code, words):
 def test_tokenizers_must_exist_fit_and_agree(trained, llama, tmp_path):
     with pytest.raises(quantkit.CheckpointError, match="has no tokenizer"):
         quantkit.perplexity(llama)
-    [warning] = quantkit.perplexity(llama, baseline=trained, context=16, windows=1).warnings
+    warning, *_ = quantkit.perplexity(llama, baseline=trained, context=16, windows=1).warnings
     assert f"that of {trained} was used" in warning
     other = language.with_tokenizer(shutil.copytree(trained, tmp_path / "other"), bos=True)
     with pytest.raises(quantkit.CheckpointError, match="tokenize differently"):
@@ -212,7 +219,7 @@ def test_convert_checks_before_it_publishes(trained, text, convert, tmp_path):
     assert tiny.files_of(tmp_path / "out") == tiny.files_of(convert(trained, "int8")[0])
 
 
-def test_a_failed_check_leaves_the_destination_as_it_was(trained, convert, monkeypatch):
+def test_a_failed_check_leaves_the_destination_as_it_was(trained, convert, tmp_path, monkeypatch):
     folder, _ = convert(trained, "int8")
     before = tiny.files_of(folder)
     transcode = Scaled.transcode
@@ -223,7 +230,9 @@ def test_a_failed_check_leaves_the_destination_as_it_was(trained, convert, monke
         return sums
 
     monkeypatch.setattr(Scaled, "transcode", faulty)
-    result = run("convert", trained, folder, "--to", "fp8-block", "--overwrite", "--check", "--context", 64)
+    flags = "--overwrite", "--check", "--context", 64, "--html", tmp_path / "page.html"
+    result = run("convert", trained, folder, "--to", "fp8-block", *flags)
+    assert "FAILS" in (tmp_path / "page.html").read_text("utf-8")
     assert result.exit_code == 1
     assert "Nothing was published" in result.stderr
     assert "a smoke check" in result.stdout

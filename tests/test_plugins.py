@@ -6,6 +6,7 @@ import sign_plugin
 import tiny
 
 import quantkit
+from quantkit.plugins import manager
 from quantkit.registry import installed_formats
 
 WEIGHT = f"{tiny.DOWN}.weight"
@@ -18,8 +19,10 @@ def installed(tmp_path, monkeypatch):
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: quantkit-signs\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[quantkit]\nsigns = sign_plugin\n")
     monkeypatch.syspath_prepend(metadata.parent)
+    manager.cache_clear()
     installed_formats.cache_clear()
     yield
+    manager.cache_clear()
     installed_formats.cache_clear()
 
 
@@ -47,6 +50,12 @@ def test_it_runs_and_diffs_with_no_code_of_its_own(trained, convert):
     assert report.products == {"decoded": 14}
     assert report.perplexity == pytest.approx(report.baseline_perplexity, rel=1e-5)
     assert quantkit.diff(trained, folder).changed_relative_error == pytest.approx(converted.relative_error, rel=1e-4)
+
+
+def test_it_adds_a_gguf_architecture(tmp_path, convert):
+    file, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="helium"), "gguf:bf16")
+    assert b"helium.block_count" in (file / "in-BF16.gguf").read_bytes()
+    tiny.assert_same(tiny.load(convert(file, "bf16")[0]), tiny.llama())
 
 
 def test_a_taken_name_is_refused(monkeypatch):

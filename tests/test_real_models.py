@@ -4,6 +4,7 @@ import os
 import shutil
 
 import language
+import llama_cpp
 import oracles
 import pytest
 import tiny
@@ -66,3 +67,23 @@ def test_a_chat_model_stops_at_either_marker(smollm2):
     chat = quantkit.generate(smollm2, "Say hello.", system="Answer in one word.", max_tokens=24, device="cpu")
     assert (chat.stop_token_id, chat.chat_template, chat.warnings) == (2, True, [])
     assert "Hello" in chat.text
+
+
+@pytest.mark.parametrize(
+    "repo_id",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        *(["HuggingFaceTB/SmolLM2-1.7B-Instruct"] if os.environ.get("QUANTKIT_TEST_LARGE") else []),
+    ],
+)
+def test_published_models_generate_in_llama_cpp(repo_id, tmp_path):
+    source, file, text = download(repo_id), tmp_path / "model.gguf", tmp_path / "text.txt"
+    text.write_text(" ".join(language.HELD_OUT_TEXT.split()), "utf-8")
+    quantkit.convert(source, file, "gguf:f32")
+    ours = quantkit.perplexity(source, text=text, protocol="llama.cpp", context=256, windows=1, device="cpu")
+    assert llama_cpp.perplexity(file, text, 256, 1) == pytest.approx(ours.perplexity, rel=2e-3)
+    quantkit.convert(source, file, "gguf:q4_k_m", overwrite=True)
+    assert "3, 4, 5" in llama_cpp.complete(file, "Counting up: 0, 1, 2,", 12)
+    assert "3, 4, 5" in quantkit.generate(file, "Counting up: 0, 1, 2,", raw=True, max_tokens=9).text
+    file.unlink()

@@ -43,10 +43,12 @@ def _options(
 @app.command()
 def convert(
     src: Src,
-    dst: Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")],
+    dst: Annotated[str, typer.Argument(metavar="DST", help="The folder to write, or a .gguf file.")],
     to: Annotated[
         str,
-        typer.Option(metavar="FORMAT", help="Such as fp8-block, ct-fp8, int8 or bf16. See `quantkit formats`."),
+        typer.Option(
+            metavar="FORMAT", help="Such as fp8-block, ct-fp8, int8, gguf:q4_k_m or bf16. See `quantkit formats`."
+        ),
     ],
     option: Annotated[
         list[str] | None, typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the format.")
@@ -57,7 +59,12 @@ def convert(
     ] = None,
     device: flags.Device = "auto",
     max_memory: flags.Buffers = "2GB",
-    max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Limit on the weights in one file.")] = "5GB",
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Limit on the weights in one file.  [default: 5GB; GGUF: none]")
+    ] = None,
+    imatrix: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For GGUF: llama.cpp's importance matrix.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and exact size; write nothing.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is whole.")
@@ -89,6 +96,7 @@ def convert(
             device=device,
             max_memory=max_memory,
             max_shard_size=max_shard_size,
+            imatrix=imatrix,
             dry_run=dry_run,
             overwrite=overwrite,
             check=check,
@@ -121,7 +129,7 @@ app.command()(running.generate)
 
 @app.command()
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help="The reference: a folder, a .safetensors file or a hub id.")],
+    a: Annotated[str, typer.Argument(metavar="A", help="The reference: a folder, a file or a hub id.")],
     b: Annotated[str, typer.Argument(metavar="B", help="The checkpoint to compare with it, in any format.")],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor, not only the worst.")] = False,
     device: flags.Device = "auto",
@@ -152,6 +160,8 @@ def _parse_pairs(pairs: list[str]) -> dict[str, str]:
         key, equals, value = pair.partition("=")
         if not equals:
             raise UsageError(f"-o takes KEY=VALUE, such as block=64, not {pair!r}.")
+        if key.strip() in options:
+            raise UsageError(f"-o {key.strip()} is given twice. Give it once.")
         options[key.strip()] = value.strip()
     return options
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-Src = Annotated[str, typer.Argument(metavar="SRC", help="A folder, a .safetensors file or a hub id.")]
+Src = Annotated[str, typer.Argument(metavar="SRC", help="A folder, a .safetensors or .gguf file, or a hub id.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
 Buffers = Annotated[str, typer.Option(metavar="SIZE", help="Limit on buffers, on the host and the GPU.")]

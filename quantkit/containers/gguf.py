@@ -85,7 +85,7 @@ class _Reader:
 
     def value(self) -> Value:
         is_array = (kind := self.kind()) == "array"
-        kind, count = (self.kind(), *self.numbers("Q")) if is_array else (kind, 1)
+        kind, count = (self.kind(), self.numbers("Q")[0]) if is_array else (kind, 1)
         if kind == "array":
             raise ValueError("it has nested arrays")
         items = self.strings(count) if kind == "string" else list(self.numbers(_CODES[kind], count))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantkit import kernels
-from quantkit.checkpoint import Weight
+from quantkit.checkpoint import Weight, as_matrix_shape
 from quantkit.encoding import Band, Part
 from quantkit.encodings.fused import FusedEncoding
 from quantkit.stored import StoredTensor
@@ -32,6 +32,10 @@ class Dense(FusedEncoding):
     def quantized(self) -> bool:
         return False
 
+    @property
+    def value_dtype(self) -> str:
+        return self.dtype
+
     def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
         return {VALUES: Part(self.dtype, shape)}
 
@@ -40,6 +44,19 @@ class Dense(FusedEncoding):
 
     def operand(self, band: Band) -> Operand:
         return kernels.Operand(band.parts[VALUES])
+
+
+def is_plain(weight: Weight | Band) -> bool:
+    """Whether its one part is its values, in their order. An unquantized weight need not be plain."""
+    return isinstance(weight.encoding, Dense)
+
+
+def as_matrix(weight: Weight) -> Weight:
+    """An unquantized weight of any rank as the matrix that its encoding works on."""
+    shape = as_matrix_shape(weight.shape)
+    if is_plain(weight):
+        return dense_weight(weight.name, weight.parts[VALUES].reshaped(shape))
+    return weight._replace(shape=shape)
 
 
 def dense_weight(name: str, tensor: StoredTensor) -> Weight:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantkit.encoding import Band
-from quantkit.encodings.dense import VALUES
+from quantkit.encodings.dense import VALUES, is_plain
 from quantkit.engine.buffer import BandBuffer
 from quantkit.engine.crew import Crew
 from quantkit.engine.devices import Device, one_thread_per_operation, open_device, out_of_memory, share_budget
@@ -58,7 +58,7 @@ def measure_distances(
 
 
 def _values(band: Band) -> Tensor:
-    return (band.decode() if band.encoding.quantized else band.parts[VALUES].float()).reshape(-1)
+    return (band.parts[VALUES].float() if is_plain(band) else band.decode()).reshape(-1)
 
 
 def _distance(first: Tensor, second: Tensor, tensor: str, names: tuple[str, str]) -> tuple[float, float]:

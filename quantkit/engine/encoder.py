@@ -9,6 +9,8 @@ from math import isfinite
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from quantkit.encoding import Band, Statistics
 from quantkit.engine import files
@@ -16,6 +18,7 @@ from quantkit.engine.buffer import BandBuffer
 from quantkit.engine.copier import not_finite
 from quantkit.engine.plan import Task
 from quantkit.errors import CheckpointError
+from quantkit.stored import StoredTensor
 
 
 class Encoder:
@@ -23,6 +26,7 @@ class Encoder:
 
     def __init__(self, device: str, locate: Callable[[str], Path]) -> None:
         self._buffer = BandBuffer(device)
+        self._device = device
         self._locate = locate
 
     def survey(self, task: Task) -> float:
@@ -34,11 +38,11 @@ class Encoder:
             raise not_finite(source.weight.name)
         return amax
 
-    def encode(self, task: Task, statistics: Statistics) -> tuple[float, float]:
+    def encode(self, task: Task, amax: float | None) -> tuple[float, float]:
         """Write the band. Returns its squared error and the sum of its squared values."""
         source, target = self._buffer.place(task.source, task.target)
         band, out = self._buffer.load(source), self._buffer.band(target)
-        sums = out.encoding.transcode(band, out, statistics)
+        sums = out.encoding.transcode(band, out, Statistics(amax, self._importance(task.job.importance)))
         self._buffer.fetch(target)
         error, squares = sums.cpu().numpy().sum(0, dtype=np.float64)  # waits for the stream
         if not isfinite(error + squares):
@@ -49,6 +53,17 @@ class Encoder:
             if parts[key].covers_rows or task.start == 0:
                 files.write(self._locate(stored.path), stored, self._buffer.on_host(target, key))
         return float(error), float(squares)
+
+    def _importance(self, stored: StoredTensor | None) -> Tensor | None:
+        """Scaled to a mean of 1. An expert that saw no token has only zeros, and its columns count alike."""
+        if stored is None:
+            return None
+        sums = np.empty(stored.shape, np.float32)
+        files.read(stored, sums.view(np.uint8))
+        if not (np.isfinite(sums) & (sums >= 0)).all():
+            raise CheckpointError(f"{stored.path} holds importances that are negative or not finite. Make it again.")
+        mean = sums.mean(dtype=np.float64)
+        return torch.from_numpy((sums / mean).astype(np.float32) if mean else np.ones_like(sums)).to(self._device)
 
 
 def _measure_with_care(name: str, source: Band, out: Band) -> tuple[float, float]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from quantkit.encoding import Statistics
 from quantkit.engine import files
 from quantkit.engine.copier import Copier
 from quantkit.engine.crew import Crew
@@ -131,8 +130,7 @@ class _Run:
                 if task.step == Step.SURVEY:
                     self.maxima.survey(task, encoder.survey)
                 else:
-                    statistics = Statistics(amax=self.maxima.wait(task.job.scale_group))
-                    self._finish(task, *encoder.encode(task, statistics))
+                    self._finish(task, *encoder.encode(task, self.maxima.wait(task.job.scale_group)))
 
         return work
 

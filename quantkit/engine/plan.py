@@ -7,7 +7,7 @@ from math import lcm, prod
 from typing import NamedTuple
 
 from quantkit.checkpoint import Weight
-from quantkit.encodings.dense import VALUES, dense_weight
+from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_plain
 from quantkit.layout import Transfer
 from quantkit.stored import StoredTensor
 
@@ -35,6 +35,7 @@ class Job(NamedTuple):
     target: Weight
     scale_group: str | None = None
     """Set when the target's encoding needs the group's largest magnitude."""
+    importance: StoredTensor | None = None
 
     @property
     def alignment(self) -> int:
@@ -73,32 +74,37 @@ class Task(NamedTuple):
 
 
 def plan_jobs(transfers: Iterable[Transfer]) -> list[Job]:
-    return [job for transfer in transfers if transfer.source.parameters for job in _jobs(*transfer)]
+    return [job for transfer in transfers if transfer.source.parameters for job in _jobs(transfer)]
 
 
-def _jobs(source: Weight, target: Weight, scale_group: str | None) -> Iterator[Job]:
-    if not (source.encoding.quantized or target.encoding.quantized):
-        yield _cast_job(source.name, source.parts[VALUES], target.parts[VALUES], Step.ENCODE)
-    elif len(source.shape) > 2:
-        for index in range(source.shape[0]):
-            yield from _jobs(source.at(index), target.at(index), scale_group)
-    elif parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape):
-        for key, part in parts.items():
-            yield _cast_job(source.name, part, target.parts[key], Step.WIDEN)
-    else:
-        yield Job(Step.ENCODE, source, target, (scale_group or target.name) if target.encoding.needs_amax else None)
+def _jobs(transfer: Transfer) -> Iterator[Job]:
+    if is_plain(transfer.source) and is_plain(transfer.target):
+        yield _cast_job(transfer.source.name, transfer.source.parts[VALUES], transfer.target.parts[VALUES], Step.ENCODE)
+        return
+    for source, target in _matrices(transfer.source, transfer.target):
+        if parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape):
+            yield from (_cast_job(source.name, part, target.parts[key], Step.WIDEN) for key, part in parts.items())
+        else:
+            group = (transfer.scale_group or target.name) if target.encoding.needs_amax else None
+            yield Job(Step.ENCODE, source, target, group, transfer.importance)
 
 
 def plan_comparisons(pairs: Iterable[tuple[Weight, Weight]]) -> list[Job]:
     jobs = []
     for first, second in (pair for pair in pairs if pair[0].parameters):
-        if not (first.encoding.quantized or second.encoding.quantized):
+        if is_plain(first) and is_plain(second):
             jobs.append(_dense_job(first.name, first.parts[VALUES], second.parts[VALUES], Step.COMPARE))
-        elif len(first.shape) > 2:
-            jobs += plan_comparisons((first.at(index), second.at(index)) for index in range(first.shape[0]))
         else:
-            jobs.append(Job(Step.COMPARE, first, second))
+            jobs += (Job(Step.COMPARE, *pair) for pair in _matrices(first, second))
     return jobs
+
+
+def _matrices(first: Weight, second: Weight) -> list[tuple[Weight, Weight]]:
+    if not (first.encoding.quantized or second.encoding.quantized):
+        return [(as_matrix(first), as_matrix(second))]
+    if len(first.shape) > 2:
+        return [(first.at(index), second.at(index)) for index in range(first.shape[0])]
+    return [(first, second)]
 
 
 def _cast_job(name: str, source: StoredTensor, target: StoredTensor, cast: Step) -> Job:

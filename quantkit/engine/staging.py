@@ -8,12 +8,12 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from quantkit.engine.destination import STAGE, free_bytes, lack_of_space, outdated
+from quantkit.engine.destination import Destination, free_bytes, lack_of_space
 from quantkit.engine.files import opened
 from quantkit.errors import OutputError
 from quantkit.layout import OutputFile
@@ -22,10 +22,10 @@ _LOCK = "lock"
 
 
 class Stage:
-    def __init__(self, folder: Path, files: Sequence[OutputFile]) -> None:
-        self._folder = folder
+    def __init__(self, destination: Destination, files: Sequence[OutputFile]) -> None:
+        self._folder, self._stage, self._outdated, _ = destination
         self._files = files
-        self._paths = {file.name: folder / STAGE / f"{index}.partial" for index, file in enumerate(files)}
+        self._paths = {file.name: self._stage / f"{index}.partial" for index, file in enumerate(files)}
 
     def locate(self, name: str) -> Path:
         return self._paths[name]
@@ -47,8 +47,7 @@ class Stage:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self._seal, self._files))
         # Old files step aside config first, and new ones arrive config last: no mix of the two is loadable.
-        names = outdated(self._folder, self._paths)
-        old = [(self._folder / name, self._folder / STAGE / f"{index}.old") for index, name in enumerate(names)]
+        old = [(self._folder / name, self._stage / f"{index}.old") for index, name in enumerate(self._outdated)]
         new = [(path, self._folder / name) for name, path in self._paths.items()]
         _rename_all([*old, *new])
         for folder in {self._folder.parent, *(target.parent for _, target in new)}:
@@ -62,15 +61,19 @@ class Stage:
 
 
 @contextmanager
-def staged(folder: Path, files: Sequence[OutputFile]) -> Iterator[Stage]:
-    """A stage with its files created. Unless it is published, the destination is left as it was."""
+def staged(check: Callable[[], Destination], files: Sequence[OutputFile]) -> Iterator[Stage]:
+    """A stage with its files created. Unless it is published, the destination is left as it was.
+
+    `check` is called again under the lock, since another run may have published in the meantime.
+    """
+    folder, stage_folder, *_ = check()
     size = sum(file.size for file in files)
     created = [place for place in (folder, *folder.parents) if not place.exists()]
     try:
-        with _exclusive(folder / STAGE):
+        with _exclusive(stage_folder):
             if free_bytes(folder) < size:
                 raise OutputError(lack_of_space(folder, size))
-            stage = Stage(folder, files)
+            stage = Stage(check(), files)
             stage.create()
             yield stage
     except OSError as error:

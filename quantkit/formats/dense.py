@@ -10,7 +10,7 @@ from quantkit.architectures.fusion import expert_layer
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Omission, Weight
 from quantkit.dtypes import DTYPES, FLOATS
-from quantkit.encodings.dense import VALUES, Dense
+from quantkit.encodings.dense import Dense
 from quantkit.errors import CheckpointError
 from quantkit.format import Format, Request
 from quantkit.formats.hf.patterns import match_skips
@@ -30,7 +30,9 @@ class DenseFormat(Format):
         self.summary = f"Unquantized {self.name}. Folds a quantized source's scales into its weights."
 
     def detect(self, source: Source) -> bool:
-        return not find_quantization_config(source) and main_dtype(source.shards.tensors.values()) == self.dtype
+        if find_quantization_config(source):
+            return False
+        return main_dtype((each.dtype, each.shape) for each in source.shards.tensors.values()) == self.dtype
 
     def open(self, source: Source) -> Checkpoint:
         return read_checkpoint(source, Declared(self.name))
@@ -80,9 +82,8 @@ class DenseFormat(Format):
 
 
 def _dtype_for(weight: Weight, dtype: str, model_dtype: str, skipped: bool = False) -> str:
-    if weight.encoding.quantized:
+    if (stored := weight.encoding.value_dtype) is None:
         return dtype
-    stored = weight.parts[VALUES].dtype
     if skipped or stored not in FLOATS or not weight.shape:  # scalars are masks and bounds, often infinite
         return stored
     # In a 16-bit model, a small float32 tensor is float32 on purpose.

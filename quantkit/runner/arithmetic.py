@@ -12,6 +12,7 @@ from quantkit import kernels
 from quantkit.checkpoint import Activations, Checkpoint, Weight
 from quantkit.dtypes import torch_dtype
 from quantkit.encoding import Band
+from quantkit.encodings.dense import VALUES, is_plain
 from quantkit.encodings.scaled import FP8
 from quantkit.errors import CheckpointError
 from quantkit.kernels import Operand, torch_twins
@@ -109,7 +110,7 @@ class Arithmetic:
 
     def _pieces(self, band: Band, plain: Tensor) -> Iterator[tuple[int, int]]:
         """How much to decode at once. With few tokens, a CPU is faster if the piece stays in its cache."""
-        if not band.encoding.quantized and all(part.dtype == plain.dtype for part in band.parts.values()):
+        if is_plain(band) and band.parts[VALUES].dtype == plain.dtype:
             return iter([(0, band.shape[0])])
         elements = self.store.band_elements
         return cut_rows(band, elements if plain.is_cuda else min(elements, max(_CACHED_ELEMENTS, 4 * plain.numel())))

@@ -11,7 +11,7 @@ from torch import Tensor
 from quantkit.checkpoint import Weight
 from quantkit.dtypes import torch_dtype
 from quantkit.encoding import Band
-from quantkit.encodings.dense import VALUES
+from quantkit.encodings.dense import VALUES, as_matrix, is_plain
 from quantkit.engine import files
 from quantkit.engine.devices import Device, open_device, out_of_memory
 from quantkit.stored import StoredTensor
@@ -63,8 +63,10 @@ class WeightStore:
 
     def values(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         """A weight of any rank as plain numbers."""
-        if len(weight.shape) != 2 and not weight.encoding.quantized:
+        if len(weight.shape) != 2 and is_plain(weight):
             return self.read(weight.parts[VALUES]).to(dtype)
+        if len(weight.shape) != 2 and not weight.encoding.quantized:
+            return as_values(self._read_band(as_matrix(weight)), dtype).view(weight.shape)
         if len(weight.shape) > 2:
             return torch.stack([self.values(weight.at(index), dtype) for index in range(weight.shape[0])])
         pieces = [as_values(band, dtype) for _, band in self.bands(weight)]
@@ -109,4 +111,4 @@ def opened_store(device_name: str) -> Iterator[tuple[Device, WeightStore]]:
 
 def as_values(band: Band, dtype: torch.dtype) -> Tensor:
     """The band as plain numbers, with no copy if it is stored so."""
-    return (band.decode() if band.encoding.quantized else band.parts[VALUES]).to(dtype)
+    return (band.parts[VALUES] if is_plain(band) else band.decode()).to(dtype)

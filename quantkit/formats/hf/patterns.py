@@ -17,7 +17,7 @@ def match_skips(patterns: Iterable[str], weights: Collection[Weight]) -> set[str
     """
     skipped: set[str] = set()
     for pattern in patterns:
-        search = _compile(pattern).search
+        search = compile_pattern(pattern).search
         matched = {weight.name for weight in weights if search(weight.module) or search(weight.name)}
         if not matched and not search("lm_head"):  # a tied head is a module with no tensor
             known = {part for weight in weights for part in (weight.module, *weight.module.split("."))}
@@ -29,7 +29,7 @@ def match_skips(patterns: Iterable[str], weights: Collection[Weight]) -> set[str
     return skipped
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str) -> re.Pattern[str]:
     if not pattern.startswith("re:"):
         glob = fnmatch.translate(pattern).removesuffix(r"\Z").removesuffix(r"\z")
         return re.compile(rf"(?:^|\.){glob}(?:\.|$)")

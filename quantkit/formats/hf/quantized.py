@@ -9,7 +9,7 @@ from quantkit.architectures.fusion import FusedGroup
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding
-from quantkit.encodings.dense import VALUES, Dense, dense_weight
+from quantkit.encodings.dense import Dense, dense_weight
 from quantkit.format import Request
 from quantkit.formats.hf.reader import main_dtype
 from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
@@ -62,8 +62,7 @@ class Scheme(ABC):
 
 def stored_dtype(checkpoint: Checkpoint) -> str:
     """The dtype of most unquantized numbers."""
-    dense = (weight for weight in checkpoint.weights.values() if not weight.encoding.quantized)
-    return main_dtype(part for weight in dense for part in weight.parts.values()) or "BF16"
+    return main_dtype((weight.encoding.value_dtype, weight.shape) for weight in checkpoint.weights.values()) or "BF16"
 
 
 def unused_input_scales(checkpoint: Checkpoint, reason: str) -> list[Omission]:
@@ -80,7 +79,7 @@ def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
         encoding = scheme.encoding(weight)
         writer.add_encoded(weight, encoding, scheme.tensors(weight, encoding), scale_groups.get(weight.module))
     for weight in selection.others:
-        writer.add_dense(weight, scheme.model_dtype if weight.encoding.quantized else weight.parts[VALUES].dtype)
+        writer.add_dense(weight, weight.encoding.value_dtype or scheme.model_dtype)
     kv_scales = scheme.kv_scales()
     for name, scale in kv_scales.items():
         writer.add_dense(dense_weight(name, scale), scale.dtype)

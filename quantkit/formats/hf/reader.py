@@ -37,12 +37,12 @@ class Declared:
     """False if the config gives the KV cache another type."""
 
 
-def main_dtype(tensors: Iterable[StoredTensor]) -> str | None:
-    """The float type that holds the most numbers."""
+def main_dtype(tensors: Iterable[tuple[str | None, Shape]]) -> str | None:
+    """The float type that holds the most numbers, among tensors given by dtype and shape."""
     counts: Counter[str] = Counter()
-    for tensor in tensors:
-        if tensor.dtype in FLOATS:
-            counts[tensor.dtype] += prod(tensor.shape)
+    for dtype, shape in tensors:
+        if dtype in FLOATS:
+            counts[str(dtype)] += prod(shape)
     return max(counts, key=counts.__getitem__, default=None)
 
 

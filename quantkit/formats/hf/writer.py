@@ -16,6 +16,8 @@ from quantkit.layout import OutputFile, Transfer
 from quantkit.names import natural
 from quantkit.stored import Shape, StoredTensor
 
+_SHARD_BYTES = 5 * 10**9
+
 
 class _Entry(NamedTuple):
     name: str
@@ -50,11 +52,12 @@ class FolderWriter:
         self._entries.append(_Entry(name, shape, Dense(dtype), {VALUES: TensorSpec(name, dtype, shape)}, fill))
 
     def finish(
-        self, checkpoint: Checkpoint, config: Json, max_shard_bytes: int
+        self, checkpoint: Checkpoint, config: Json, max_shard_bytes: int | None
     ) -> tuple[list[OutputFile], list[Transfer]]:
         # By name, so that the bytes do not depend on how the source was sharded.
         entries = sorted(self._entries, key=lambda entry: natural(entry.name))
-        files, places = lay_out_shards((list(entry.tensors.values()) for entry in entries), max_shard_bytes)
+        bundles = (list(entry.tensors.values()) for entry in entries)
+        files, places = lay_out_shards(bundles, max_shard_bytes or _SHARD_BYTES)
         transfers: list[Transfer] = []
         for entry in entries:
             parts: dict[str, StoredTensor] = {key: places[spec.name] for key, spec in entry.tensors.items()}

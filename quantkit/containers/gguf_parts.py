@@ -1,0 +1,86 @@
+"""A model split over GGUF files, each complete in itself. The first holds the metadata."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from quantkit.containers.gguf import Header, Metadata, TensorInfo, Value, lay_out_file, padded, read_header
+from quantkit.errors import CheckpointError, UsageError
+from quantkit.layout import OutputFile
+
+_PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
+
+
+def _part_name(stem: str, index: int, count: int) -> str:
+    return f"{stem}-{index + 1:05}-of-{count:05}.gguf"
+
+
+def first_part(path: Path) -> Path:
+    match = _PART.fullmatch(path.name)
+    return path.with_name(_part_name(match["stem"], 0, int(match["count"]))) if match else path
+
+
+def _number(header: Header, key: str) -> int:
+    value = header.metadata.get(key)
+    return value.data if value and isinstance(value.data, int) else 0
+
+
+def read_parts(first: Path) -> Header:
+    header = read_header(first)
+    if (count := _number(header, "split.count")) < 2:
+        return header
+    match = _PART.fullmatch(first.name)
+    if not match or int(match["count"]) != count or _number(header, "split.no"):
+        raise CheckpointError(f"{first} is one of {count} parts. They must be named like {_part_name('x', 0, count)}.")
+    for index in range(1, count):
+        part = read_header(path := first.with_name(_part_name(match["stem"], index, count)))
+        if _number(part, "split.no") != index or part.tensors.keys() & header.tensors.keys():
+            raise CheckpointError(f"{path} is not part {index + 1} of {first.name}. Fetch all the parts again.")
+        header.tensors.update(part.tensors)
+    if len(header.tensors) != (total := _number(header, "split.tensors.count")):
+        raise CheckpointError(
+            f"The parts of {first} hold {len(header.tensors)} tensors, not {total}. Fetch them again."
+        )
+    return header
+
+
+def lay_out_parts(
+    stem: str,
+    metadata: Metadata,
+    vectors: Mapping[str, bytes],
+    tensors: Mapping[str, TensorInfo],
+    max_bytes: int | None,
+) -> tuple[list[OutputFile], dict[str, TensorInfo]]:
+    """The files, the first of them last, and each tensor's place. The F32 `vectors` go in with the header."""
+    parts: list[dict[str, TensorInfo]] = [
+        {name: TensorInfo("F32", (len(data) // 4,)) for name, data in vectors.items()}
+    ]
+    used_bytes = 0
+    for name, tensor in tensors.items():
+        if max_bytes and used_bytes and used_bytes + tensor.nbytes > max_bytes:
+            parts.append({})
+            used_bytes = 0
+        parts[-1][name] = tensor
+        used_bytes += tensor.nbytes
+    if len(parts) == 1 and _PART.fullmatch(f"{stem}.gguf"):
+        raise UsageError(f"{stem}.gguf is named like a part of a split model. Choose a name without the numbers.")
+
+    files, placed = [], {}
+    for index, part in enumerate(parts):
+        name, keys = f"{stem}.gguf", metadata
+        if len(parts) > 1:
+            name = _part_name(stem, index, len(parts))
+            keys = ({} if index else metadata) | {
+                "split.no": Value("u16", index),
+                "split.count": Value("u16", len(parts)),
+                "split.tensors.count": Value("i32", sum(map(len, parts))),
+            }
+        head, size, header = lay_out_file(name, keys, part)
+        head += b"".join(data.ljust(padded(len(data)), b"\0") for data in vectors.values() if not index)
+        files.append(OutputFile(name, size, head, _verify))
+        placed.update(header.tensors)
+    return files[::-1], placed
+
+
+def _verify(path: Path) -> None:
+    read_header(path)

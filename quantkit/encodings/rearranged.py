@@ -1,0 +1,91 @@
+"""A weight that a file holds in another order or form than the model does, in any encoding."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import TYPE_CHECKING
+
+from quantkit.encoding import Band, Encoding, Part, Statistics
+from quantkit.encodings.dense import VALUES, Dense
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Shape2 = tuple[int, int]
+
+
+class Transform(ABC):
+    """From rows of a float32 matrix to one or more stored matrices, and back. A frozen, hashable value.
+
+    A vector comes as one row. The result for a band of whole groups is a band of each stored matrix.
+    """
+
+    def group_rows(self, shape: Shape2) -> int:
+        return 1
+
+    def stored_shapes(self, shape: Shape2) -> Sequence[Shape2]:
+        return [shape]
+
+    @abstractmethod
+    def forward(self, rows: Tensor) -> Sequence[Tensor]: ...
+
+    @abstractmethod
+    def backward(self, *stored: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Rearranged(Encoding):
+    """Each stored matrix is one part, with a row of that part for each group of the weight's rows."""
+
+    transform: Transform
+    inner: tuple[Encoding, ...]
+    """For each stored matrix. Each has a single part, with one row for each of its own."""
+    float_dtype: str = field(default="F32", compare=False)
+    """The type that the values had before they were stored, if they are not quantized."""
+
+    @property
+    def label(self) -> str:
+        return "+".join(dict.fromkeys(each.label for each in self.inner))
+
+    @property
+    def quantized(self) -> bool:
+        return any(each.quantized for each in self.inner)
+
+    @property
+    def value_dtype(self) -> str | None:
+        return None if self.quantized else self.float_dtype
+
+    def parts(self, shape: Shape2) -> dict[str, Part]:
+        height = self.transform.group_rows(shape)
+        parts = {}
+        for index, (inner, stored) in enumerate(zip(self.inner, self.transform.stored_shapes(shape), strict=True)):
+            [part] = inner.parts(stored).values()
+            groups = shape[0] // height
+            parts[str(index)] = Part(part.dtype, (groups, prod(part.shape) // groups), height)
+        return parts
+
+    def decode(self, band: Band) -> Tensor:
+        return self.transform.backward(*(stored.decode() for stored in self._stored(band))).contiguous()
+
+    def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
+        self.transcode(_plain(rows), out, statistics)
+
+    def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
+        import torch
+
+        pieces = zip(self.transform.forward(source.decode()), self._stored(out), strict=True)
+        return torch.cat([stored.encoding.transcode(_plain(rows), stored, statistics) for rows, stored in pieces])
+
+    def _stored(self, band: Band) -> list[Band]:
+        bands = []
+        for index, (inner, shape) in enumerate(zip(self.inner, self.transform.stored_shapes(band.shape), strict=True)):
+            [(key, part)] = inner.parts(shape).items()
+            bands.append(Band(inner, shape, {key: band.parts[str(index)].view(part.shape)}))
+        return bands
+
+
+def _plain(rows: Tensor) -> Band:
+    return Band(Dense("F32"), (rows.shape[0], rows.shape[1]), {VALUES: rows.contiguous()})

@@ -1,0 +1,165 @@
+"""DeepSeek-V2 and V3: latent attention, and experts after a few dense layers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from quantkit.checkpoint import Json
+from quantkit.containers.gguf import Value
+from quantkit.formats.gguf import rope
+from quantkit.formats.gguf.architecture import (
+    Architecture,
+    Found,
+    Key,
+    Model,
+    Slot,
+    gated_mlp,
+    linear,
+    norm,
+    routed_experts,
+)
+from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.settings import Settings
+from quantkit.formats.gguf.transforms import SplitKeysAndValues
+
+_SHARED = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "q_lora_rank": 1536}
+_V2 = _SHARED | {"first_k_dense_replace": 0, "n_shared_experts": 2, "routed_scaling_factor": 1.0}
+_V3 = _SHARED | {"first_k_dense_replace": 3, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
+_V3 |= {"n_group": 8, "topk_group": 4, "norm_topk_prob": True}
+_SOFTMAX, _SIGMOID = 1, 2
+_LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
+
+
+def _is_lite(layers: int, vocabulary: int) -> bool:
+    """llama.cpp knows the models without a query rank by their sizes, and then does not read the key."""
+    return layers in (26, 27) or (layers, vocabulary) == (48, 128256)
+
+
+class DeepSeek2(Architecture):
+    name = "deepseek2"
+    models: ClassVar[Mapping[str, Model]] = {
+        "deepseek_v3": Model("DeepseekV3ForCausalLM", _V3),
+        "deepseek_v2": Model("DeepseekV2ForCausalLM", _V2),
+        "kimi_k2": Model("DeepseekV3ForCausalLM", _V3),
+    }
+    keys: ClassVar[Sequence[Key]] = (
+        *Architecture.keys,
+        Key("vocab_size", "vocab_size"),
+        Key("attention.kv_lora_rank", "kv_lora_rank"),
+        Key("leading_dense_block_count", "first_k_dense_replace"),
+        Key("expert_count", "n_routed_experts"),
+        Key("expert_used_count", "num_experts_per_tok"),
+        Key("expert_feed_forward_length", "moe_intermediate_size"),
+        Key("expert_shared_count", "n_shared_experts"),
+        Key("expert_weights_scale", "routed_scaling_factor", "f32"),
+        Key("expert_weights_norm", "norm_topk_prob", "bool"),
+    )
+    scalings = ("yarn",)
+
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config)
+        self.is_v2 = config.get("model_type") == "deepseek_v2"
+        self.query_rank = config.count("q_lora_rank", 0, least=0)
+        self.rank, self.plain_size, self.rope_size, self.value_size = map(
+            config.count, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        )
+
+    def attention_slots(self, layer: int) -> list[Slot]:
+        hidden, heads, rank = self.hidden, self.heads, self.rank
+        queries = heads * (self.plain_size + self.rope_size)
+        query_slots = linear("q_proj", "attn_q", (queries, hidden))
+        if self.query_rank:
+            query_slots = [
+                *linear("q_a_proj", "attn_q_a", (self.query_rank, hidden)),
+                norm("q_a_layernorm", "attn_q_a_norm", self.query_rank),
+                *linear("q_b_proj", "attn_q_b", (queries, self.query_rank)),
+            ]
+        pieces = (
+            ("attn_k_b.weight", (heads, rank, self.plain_size)),
+            ("attn_v_b.weight", (heads, self.value_size, rank)),
+        )
+        shape = heads * (self.plain_size + self.value_size), rank
+        split = SplitKeysAndValues(self.plain_size, self.value_size)
+        slots = [
+            *query_slots,
+            *linear("kv_a_proj_with_mqa", "attn_kv_a_mqa", (rank + self.rope_size, hidden)),
+            norm("kv_a_layernorm", "attn_kv_a_norm", rank),
+            Slot("kv_b_proj.weight", "attn_kv_b.weight", shape, split, pieces=pieces),
+            *linear("o_proj", "attn_output", (hidden, heads * self.value_size)),
+        ]
+        return [slot._replace(name=f"self_attn.{slot.name}") for slot in slots]
+
+    def mlp_slots(self, layer: int) -> list[Slot]:
+        if layer < self.config.count("first_k_dense_replace", least=0):
+            return super().mlp_slots(layer)
+        experts, inner = self.setting("expert_count"), self.setting("expert_feed_forward_length")
+        return [
+            *routed_experts(experts, self.hidden, inner),
+            *gated_mlp("mlp.shared_experts", "_shexp", self.hidden, inner * self.setting("expert_shared_count")),
+            *([] if self.is_v2 else [Slot("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", (experts,))]),
+        ]
+
+    def reason_to_drop(self, name: str) -> str | None:
+        layer = re.match(r"layers\.(\d+)\.", name)
+        beyond = layer and int(layer[1]) >= self.layers
+        return "a layer for multi-token prediction" if beyond else super().reason_to_drop(name)
+
+    def describe_attention(self, out: Description) -> None:
+        config = self.config
+        config.require(config.get("rope_interleave", True), "rope_interleave", "turns neighbouring elements")
+        lite = _is_lite(self.layers, config.count("vocab_size"))
+        config.require(not (lite and self.query_rank), "q_lora_rank", f"assumes none at {self.layers} layers")
+        sizes = {
+            "head_count_kv": 1,
+            "key_length": self.rank + self.rope_size,
+            "value_length": self.rank,
+            "key_length_mla": self.plain_size + self.rope_size,
+            "value_length_mla": self.value_size,
+            "q_lora_rank": self.query_rank,
+        }
+        out.keys |= {f"attention.{key}": Value("u32", size) for key, size in sizes.items()}
+        parameters = self.rope()
+        rope.describe_rope(parameters, self.rope_size, self.setting("context_length"), self.scalings, out)
+        if parameters.get("rope_type") == "yarn":
+            weight = parameters.real("mscale_all_dim", 0)
+            usual = weight > 0 and parameters.real("mscale", 0) == weight and not parameters.get("attention_factor")
+            parameters.require(usual, "mscale", "takes it to equal mscale_all_dim")
+            out.keys.pop("rope.scaling.attn_factor", None)
+            out.keys[_LOG_MULTIPLIER] = Value("f32", 0.1 * weight)
+
+    def describe(self) -> Description:
+        config, out = self.config, super().describe()
+        scoring = "softmax" if self.is_v2 else "sigmoid"
+        config.require(config.get("scoring_func", scoring) == scoring, "scoring_func", f"is told {scoring}")
+        out.keys["expert_gating_func"] = Value("u32", _SOFTMAX if self.is_v2 else _SIGMOID)
+        grouped = not self.is_v2 or config.get("topk_method") == "group_limited_greedy"
+        groups, used = (config.count(key, 1) if grouped else 1 for key in ("n_group", "topk_group"))
+        out.keys |= {"expert_group_count": Value("u32", groups), "expert_group_used_count": Value("u32", used)}
+        if self.is_v2 and used < groups:
+            out.warnings.append("llama.cpp ranks a group of experts by its best two, and this model by its best one.")
+        return out
+
+    @classmethod
+    def read_attention(cls, found: Found) -> Json:
+        keys = found.keys
+        size = keys.count("rope.dimension_count")
+        key_size, value_size = (  # older files hold kv_b_proj whole, and have no keys of MLA's own
+            keys.count(f"attention.{x}_length_mla", keys.get(f"attention.{x}_length")) for x in ("key", "value")
+        )
+        parameters = rope.read_rope(keys, size, found.vectors)
+        if weight := round(10 * keys.real(_LOG_MULTIPLIER, 0), 6):
+            parameters |= {"mscale": weight, "mscale_all_dim": weight}
+        sigmoid = keys.get("expert_gating_func") == _SIGMOID
+        groups = keys.count("expert_group_count", 1, least=0) or 1
+        return {
+            "model_type": "deepseek_v3" if sigmoid else "deepseek_v2",
+            "num_key_value_heads": keys.count("attention.head_count"),
+            "q_lora_rank": keys.count("attention.q_lora_rank") if "blk.0.attn_q_a.weight" in found.tensors else None,
+            "qk_nope_head_dim": key_size - size,
+            "qk_rope_head_dim": size,
+            "v_head_dim": value_size,
+            "rope_parameters": parameters,
+            "n_group": groups,
+            "topk_group": keys.count("expert_group_used_count", 1, least=0) or 1,
+            **({} if sigmoid else {"topk_method": "group_limited_greedy" if groups > 1 else "greedy"}),
+        }

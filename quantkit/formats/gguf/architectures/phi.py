@@ -1,0 +1,60 @@
+"""Phi-3 and Phi-4, whose projections stay fused."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from quantkit.checkpoint import Json
+from quantkit.containers.gguf import Value
+from quantkit.formats.gguf.architecture import Architecture, Found, Model, Slot, linear
+from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.settings import Settings
+
+_ORIGINAL = "original_max_position_embeddings"
+_DEFAULTS = {"max_position_embeddings": 4096, _ORIGINAL: 4096, "rms_norm_eps": 1e-5, "rope_theta": 1e4}
+
+
+class Phi3(Architecture):
+    name = "phi3"
+    models: ClassVar[Mapping[str, Model]] = {"phi3": Model("Phi3ForCausalLM", _DEFAULTS)}
+    scalings = ("longrope",)
+
+    def attention_slots(self, layer: int) -> list[Slot]:
+        rows = (self.heads + 2 * self.kv_heads) * self.head_size
+        return [
+            *linear("self_attn.qkv_proj", "attn_qkv", (rows, self.hidden)),
+            *linear("self_attn.o_proj", "attn_output", (self.hidden, self.hidden)),
+        ]
+
+    def mlp_slots(self, layer: int) -> list[Slot]:
+        inner = self.config.count("intermediate_size")
+        return [
+            *linear("mlp.gate_up_proj", "ffn_up", (2 * inner, self.hidden)),
+            *linear("mlp.down_proj", "ffn_down", (self.hidden, inner)),
+        ]
+
+    def rope(self) -> Settings:
+        rope = super().rope()
+        older_name = rope.get("rope_type") in ("su", "yarn")
+        return Settings({**rope.values, "rope_type": "longrope"}, rope.origin) if older_name else rope
+
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.rope().real("partial_rotary_factor", 1))
+
+    def ignored_window(self) -> int:
+        return self.config.count("sliding_window", 0, least=0)
+
+    def describe(self) -> Description:
+        self.require_full_heads()
+        out = super().describe()
+        out.keys["rope.scaling.original_context_length"] = Value("u32", self.config.count(_ORIGINAL))
+        out.keys["attention.sliding_window"] = Value("u32", self.ignored_window())
+        return out
+
+    @classmethod
+    def read_config(cls, found: Found) -> Json:
+        keys = found.keys
+        return super().read_config(found) | {
+            _ORIGINAL: keys.count("rope.scaling.original_context_length", keys.count("context_length")),
+            "sliding_window": keys.count("attention.sliding_window", 0, least=0) or None,
+            "pad_token_id": None,  # the class would assume 32000
+        }

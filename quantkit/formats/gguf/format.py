@@ -1,0 +1,63 @@
+"""The GGUF format's entry point. The tables load only when a GGUF file is read or written."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantkit.checkpoint import Checkpoint
+from quantkit.errors import CheckpointError
+from quantkit.format import Format, Request
+from quantkit.formats.gguf.mixes import ALIASES, MIXES
+from quantkit.formats.gguf.options import GgufOptions
+from quantkit.hookspecs import hookimpl
+from quantkit.layout import Layout
+from quantkit.source import Source
+
+if TYPE_CHECKING:
+    from quantkit.formats.gguf.architecture import Architecture
+
+
+class Gguf(Format):
+    name = "gguf"
+    summary = "One file for llama.cpp, in its named mixes of types. DST is a .gguf file, or a folder that gets one."
+    variants = (*MIXES, *ALIASES)
+    options = GgufOptions
+    suffix = ".gguf"
+    takes_imatrix = True
+
+    def detect(self, source: Source) -> bool:
+        return not source.inventory.shards and bool(self._candidates(source))
+
+    def open(self, source: Source) -> Checkpoint:
+        from quantkit.containers.gguf_parts import first_part
+        from quantkit.formats.gguf.reading import read_checkpoint
+
+        first, *others = sorted({first_part(path) for path in self._candidates(source)})
+        if others:
+            raise CheckpointError(f"{source.path} holds {1 + len(others)} GGUF files. Name one, such as {first}.")
+        return read_checkpoint(first)
+
+    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
+        from quantkit.formats.gguf.writing import lay_out
+
+        return lay_out(checkpoint, request)
+
+    def _candidates(self, source: Source) -> list[Path]:
+        if source.path.is_dir():
+            files = (path for path in source.path.iterdir() if path.suffix.lower() == self.suffix)
+            return [path for path in files if not path.name.startswith(("mmproj", "imatrix", "."))]
+        with source.path.open("rb") as file:  # Ollama keeps its models without a suffix
+            return [source.path] if source.path.suffix.lower() == self.suffix or file.read(4) == b"GGUF" else []
+
+
+@hookimpl
+def quantkit_formats() -> list[Format]:
+    return [Gguf()]
+
+
+@hookimpl
+def quantkit_gguf_architectures() -> list[type[Architecture]]:
+    from quantkit.formats.gguf.architectures import BUILT_IN
+
+    return BUILT_IN

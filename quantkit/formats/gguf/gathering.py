@@ -1,0 +1,67 @@
+"""Which of a checkpoint's weights fill each slot of its architecture."""
+
+from typing import NamedTuple
+
+from quantkit.architectures.embeddings import ties_embeddings
+from quantkit.architectures.experts import find_stacks
+from quantkit.architectures.roles import tower_of
+from quantkit.checkpoint import Checkpoint, Omission, Weight
+from quantkit.errors import CheckpointError
+from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, Architecture, Slot
+from quantkit.formats.gguf.placement import names_of
+from quantkit.names import natural, some_of, without_wrappers
+
+
+class Gathered(NamedTuple):
+    slots: dict[Slot, list[Weight]]
+    dropped: list[Omission]
+    tied: bool
+    vocabulary: int
+
+
+def gather(checkpoint: Checkpoint, architecture: Architecture) -> Gathered:
+    weights = dict(checkpoint.weights)
+    for stacks in find_stacks(checkpoint.weights):
+        del weights[stacks.gate_up.name], weights[stacks.down.name]
+        weights.update((weight.name, weight) for weight in stacks.split())
+    dropped = [Omission(name, "GGUF holds the language model alone") for name in weights if tower_of(name)]
+    left = {without_wrappers(name): weight for name, weight in weights.items() if not tower_of(name)}
+
+    names = {slot.tensor: slot.name for slot in architecture.outer_slots(0)}
+    tied = ties_embeddings(checkpoint.config, checkpoint.weights)
+    if tied and names[OUTPUT] in left:
+        head = left.pop(names[OUTPUT])
+        if left.setdefault(names[EMBEDDING], head) is not head:
+            dropped.append(Omission(head.name, "config.json ties the head to the embedding"))
+    embedding = left.get(names[EMBEDDING])
+    if tied and embedding and architecture.head == "always":
+        left[names[OUTPUT]] = embedding._replace(name=names[OUTPUT])
+    architecture.config.require(tied or architecture.head != "never", "tie_word_embeddings", "always ties them")
+
+    vocabulary = embedding.shape[0] if embedding and embedding.shape else 0
+    slots = {}
+    for slot in architecture.slots(vocabulary):
+        if not slot.optional or slot.name in left or (slot.tensor == OUTPUT and not tied):
+            slots[slot] = [_take(name, slot, left, architecture) for name in names_of(slot)]
+    reasons = {weight.name: architecture.reason_to_drop(name) for name, weight in left.items()}
+    if unknown := sorted((name for name, reason in reasons.items() if not reason), key=natural):
+        raise CheckpointError(
+            f"llama.cpp's {architecture.name} architecture has no place for {some_of(unknown)}, and the model would "
+            "not be the same without it. Check that config.json belongs to these weights."
+        )
+    return Gathered(
+        slots, dropped + [Omission(name, str(reason)) for name, reason in reasons.items()], tied, vocabulary
+    )
+
+
+def _take(name: str, slot: Slot, left: dict[str, Weight], architecture: Architecture) -> Weight:
+    saved = architecture.saved_name(name)
+    weight = left.pop(name, None) or left.pop(without_wrappers(saved), None)
+    if weight is None:
+        raise CheckpointError(f"The source lacks {saved}, which its config.json calls for. Fetch the model again.")
+    if weight.shape != slot.shape or not weight.parameters:
+        raise CheckpointError(
+            f"{weight.name} is {list(weight.shape)}, where config.json calls for {list(slot.shape)}. "
+            "Check that both come from one model."
+        )
+    return weight

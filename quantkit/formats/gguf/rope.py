@@ -1,0 +1,144 @@
+"""Rotary embeddings between transformers' `rope_parameters` and llama.cpp's keys and tensors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import isclose, log, pi, sqrt
+
+from quantkit.checkpoint import Json
+from quantkit.containers.gguf import Metadata, Value
+from quantkit.errors import CheckpointError
+from quantkit.formats.gguf.settings import Settings
+
+_DIVISORS = "rope_freqs.weight"
+_FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
+TENSORS = (_DIVISORS, *_FACTORS.values())
+_ORIGINAL = "original_max_position_embeddings"
+
+
+@dataclass
+class Description:
+    """What a config becomes in a file."""
+
+    keys: Metadata = field(default_factory=dict)
+    """Without the architecture's prefix."""
+    vectors: dict[str, list[float]] = field(default_factory=dict)
+    """Small F32 tensors that come from the config."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def rope_parameters(config: Settings) -> Settings:
+    """Old and new spellings merged."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    shared = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    merged = {**shared, **{name: value for name, value in config.section(key).values.items() if value is not None}}
+    merged[_ORIGINAL] = config.get(_ORIGINAL) or merged.get(_ORIGINAL) or config.get("max_position_embeddings")
+    return Settings({**merged, "rope_type": merged.get("rope_type") or merged.get("type") or "default"}, config.origin)
+
+
+def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str], out: Description) -> None:
+    """`size` is the rotated part of a head, and `kinds` the scalings that llama.cpp has for the architecture."""
+    kind, theta = rope.get("rope_type"), rope.real("rope_theta")
+    out.keys |= {"rope.dimension_count": Value("u32", size), "rope.freq_base": Value("f32", theta)}
+    if kind == "dynamic":
+        out.warnings.append(f"llama.cpp has no dynamic rope scaling, so results differ beyond {context:,} tokens.")
+    elif kind != "default":
+        rope.require(isinstance(kind, str) and kind in kinds, "rope_type", f"has only {', '.join(kinds)} scaling")
+    if kind == "llama3":  # with no scaling key at all: a factor there would be applied as well
+        limits = (rope.real(key) for key in ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL))
+        out.vectors[_DIVISORS] = _llama3_divisors(theta, size, *limits)
+    if kind in ("linear", "yarn", "longrope"):
+        out.keys["rope.scaling.type"] = Value("string", kind)
+    if kind in ("yarn", "longrope"):
+        out.keys["rope.scaling.original_context_length"] = Value("u32", rope.count(_ORIGINAL, least=2))
+    if kind in ("linear", "yarn"):
+        factor = rope.real("factor", context / rope.count(_ORIGINAL) if kind == "yarn" else None)
+        rope.require(factor >= 1, "factor", "only stretches positions")
+        out.keys["rope.scaling.factor"] = Value("f32", factor)
+        if kind == "yarn":
+            _describe_yarn(rope, factor, out)
+    if kind == "longrope":
+        _describe_longrope(rope, size, context, out)
+
+
+def _describe_yarn(rope: Settings, factor: float, out: Description) -> None:
+    for key, fixed in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
+        rope.require(rope.get(key, fixed) == fixed, key, f"always takes {fixed}")
+    wanted = plain = _yarn_size(factor)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        wanted = _yarn_size(factor, rope.real("mscale")) / _yarn_size(factor, rope.real("mscale_all_dim"))
+    if not isclose(wanted := rope.real("attention_factor", wanted), plain):
+        out.keys["rope.scaling.attn_factor"] = Value("f32", wanted / plain)  # llama.cpp multiplies the two
+
+
+def _yarn_size(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * log(factor)
+
+
+def _describe_longrope(rope: Settings, size: int, context: int, out: Description) -> None:
+    original = rope.count(_ORIGINAL, least=2)
+    for key, name in _FACTORS.items():
+        factors = rope.get(key)
+        if not isinstance(factors, list) or len(factors) != size // 2 or {*map(type, factors)} - {int, float}:
+            raise rope.wrong(key, f"a list of {size // 2} numbers")
+        out.vectors[name] = factors
+    stretch = max(rope.real("factor", context / original), 1.0)
+    gain = rope.real("attention_factor", sqrt(1 + log(stretch) / log(original)))
+    out.keys["rope.scaling.attn_factor"] = Value("f32", gain)
+    out.warnings.append(
+        f"llama.cpp takes the long rope factors whenever its context is set above {original:,} tokens. "
+        "transformers takes them only once the text is that long."
+    )
+
+
+def _wavelengths(theta: float, size: int) -> list[float]:
+    return [2 * pi * theta ** (2 * pair / size) for pair in range(size // 2)]
+
+
+def _llama3_divisors(theta: float, size: int, factor: float, low: float, high: float, original: float) -> list[float]:
+    if not (theta and factor):
+        raise CheckpointError("llama3 rope scaling needs a rope_theta and a factor above 0. Mend config.json.")
+    turns = (original / length for length in _wavelengths(theta, size))
+    shares = (float(each > low) if high == low else min(max((each - low) / (high - low), 0), 1) for each in turns)
+    return [1 / ((1 - share) / factor + share) for share in shares]
+
+
+def read_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float]]) -> Json:
+    """`rope_parameters` for a file's keys, which lack the architecture's prefix."""
+    rope: Json = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base", 10000.0)}
+    kind, factor = keys.get("rope.scaling.type", "linear"), keys.real("rope.scaling.factor", 0) or 1.0
+    gain = keys.real("rope.scaling.attn_factor", 1.0)
+    original = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
+    if _DIVISORS in vectors:
+        return rope | _fit_llama3(rope["rope_theta"], size, vectors[_DIVISORS], keys.origin)
+    if all(name in vectors for name in _FACTORS.values()):
+        factors = {key: list(vectors[name]) for key, name in _FACTORS.items()}
+        return rope | {"rope_type": "longrope", _ORIGINAL: original, "attention_factor": gain, **factors}
+    if kind == "yarn":
+        extra = {"attention_factor": gain * _yarn_size(factor)} if gain != 1 else {}
+        return rope | {"rope_type": "yarn", "factor": factor, _ORIGINAL: original, **extra}
+    if kind not in ("none", "linear"):
+        raise keys.wrong("rope.scaling.type", "none, linear, yarn, or longrope with its two tensors,")
+    return rope | {"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else rope
+
+
+def _fit_llama3(theta: float, size: int, divisors: Sequence[float], origin: str) -> Json:
+    """Only the ratios of the three limits matter. With the low one at 1, two blended pairs give the others."""
+    factor = max(divisors, default=0)
+    guesses = [(4.0, 8192)]
+    if theta and factor > 1 and min(divisors) > 0:
+        pairs = zip(_wavelengths(theta, size), divisors, strict=False)
+        points = [(1 / length, (factor / each - 1) / (factor - 1)) for length, each in pairs]
+        blended = [point for point in points if 1e-4 < point[1] < 1 - 1e-4]
+        if len(blended) > 1 and blended[0][0] != blended[-1][0]:
+            (x0, s0), (x1, s1) = blended[0], blended[-1]
+            slope = (s0 - s1) / (x0 - x1)
+            if (width := slope * x0 - s0) > 0:
+                guesses.append((round(1 + 1 / width, 3), round(slope / width)))
+    for high, original in guesses if theta and factor > 0 else ():
+        made = _llama3_divisors(theta, size, factor, 1.0, high, original)
+        if len(made) == len(divisors) and all(
+            isclose(*pair, rel_tol=1e-3) for pair in zip(made, divisors, strict=True)
+        ):
+            limits = {"low_freq_factor": 1.0, "high_freq_factor": high, _ORIGINAL: original}
+            return {"rope_type": "llama3", "factor": factor, **limits}
+    raise CheckpointError(f"{_DIVISORS} in {origin} follows no rope scaling that transformers has.")

@@ -1,0 +1,50 @@
+"""A model's settings, from config.json or from a file's keys, with errors that name what is wrong."""
+
+from collections.abc import Mapping
+from math import isfinite
+from typing import Any
+
+from quantkit.errors import CheckpointError
+
+
+class Settings:
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.values = values
+        self.origin = origin
+        """What messages call the place that they came from."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def real(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        try:
+            if isfinite(number := float(value)) and 0 <= number < 3e38:
+                return number
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise self.wrong(key, "a number of 0 or more")
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        """Hand-edited files have 576.0 and "576"."""
+        text = str(self.get(key, default)).removesuffix(".0")
+        if not (text.isdecimal() and len(text) < 11 and least <= int(text) < 1 << 31):
+            raise self.wrong(key, f"a whole number of {least} or more")
+        return int(text)
+
+    def section(self, key: str) -> "Settings":
+        if not isinstance(values := self.get(key, {}), dict):
+            raise self.wrong(key, "a JSON object")
+        return Settings(values, f"{key} in {self.origin}")
+
+    def wrong(self, key: str, expected: str) -> CheckpointError:
+        found = "has no" if self.values.get(key) is None else f"has {str(self.values[key])[:60]} for"
+        return CheckpointError(f"{self.origin} {found} {key}, where {expected} is needed.")
+
+    def require(self, holds: bool, key: str, what_runs: str) -> None:
+        """Refuse a setting that llama.cpp has no key for and would silently run otherwise."""
+        if not holds:
+            raise CheckpointError(
+                f"{self.origin} sets {key} to {str(self.values.get(key))[:60]}, but for this architecture llama.cpp "
+                f"{what_runs}. The result would be a different model, so GGUF cannot hold this one."
+            )

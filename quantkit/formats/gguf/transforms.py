@@ -1,0 +1,109 @@
+"""The ways in which llama.cpp wants a weight changed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from quantkit.encodings.rearranged import Shape2, Transform
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Plus(Transform):
+    """Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight."""
+
+    amount: float
+
+    def forward(self, rows: Tensor) -> Sequence[Tensor]:
+        return [rows + self.amount if self.amount else rows]
+
+    def backward(self, *stored: Tensor) -> Tensor:
+        return stored[0] - self.amount
+
+
+UNCHANGED = Plus(0.0)
+
+
+@dataclass(frozen=True)
+class Interleave(Transform):
+    """Along `axis` and from `start` on, each [outer, inner] grid of runs of `size` becomes [inner, outer]."""
+
+    axis: int
+    outer: int
+    inner: int
+    size: int = 1
+    start: int = 0
+
+    def group_rows(self, shape: Shape2) -> int:
+        return 1 if self.axis else self.start + self.outer * self.inner * self.size
+
+    def forward(self, rows: Tensor) -> Sequence[Tensor]:
+        return [self._swap(rows, self.outer, self.inner)]
+
+    def backward(self, *stored: Tensor) -> Tensor:
+        return self._swap(stored[0], self.inner, self.outer)
+
+    def _swap(self, rows: Tensor, outer: int, inner: int) -> Tensor:
+        import torch
+
+        order = torch.arange(rows.shape[self.axis], device=rows.device)
+        order[self.start :] = order[self.start :].view(-1, outer, inner, self.size).transpose(1, 2).flatten().clone()
+        return rows.index_select(self.axis, order)
+
+
+@dataclass(frozen=True)
+class NegativeExp(Transform):
+    then: Transform
+
+    def forward(self, rows: Tensor) -> Sequence[Tensor]:
+        return self.then.forward(-rows.double().exp().float())
+
+    def backward(self, *stored: Tensor) -> Tensor:
+        return self.then.backward(*stored).double().neg().log().float()
+
+
+@dataclass(frozen=True)
+class Transposed(Transform):
+    def group_rows(self, shape: Shape2) -> int:
+        return shape[0]
+
+    def stored_shapes(self, shape: Shape2) -> Sequence[Shape2]:
+        return [(shape[1], shape[0])]
+
+    def forward(self, rows: Tensor) -> Sequence[Tensor]:
+        return [rows.T]
+
+    def backward(self, *stored: Tensor) -> Tensor:
+        return stored[0].T
+
+
+@dataclass(frozen=True)
+class SplitKeysAndValues(Transform):
+    """MLA's kv_b_proj: each head's key rows, transposed, and its value rows."""
+
+    key_size: int
+    value_size: int
+
+    def group_rows(self, shape: Shape2) -> int:
+        return self.key_size + self.value_size
+
+    def stored_shapes(self, shape: Shape2) -> Sequence[Shape2]:
+        heads, rank = shape[0] // self.group_rows(shape), shape[1]
+        return [(heads * rank, self.key_size), (heads * self.value_size, rank)]
+
+    def forward(self, rows: Tensor) -> Sequence[Tensor]:
+        heads = rows.view(-1, self.key_size + self.value_size, rows.shape[1])
+        return [heads[:, : self.key_size].mT.flatten(0, 1), heads[:, self.key_size :].flatten(0, 1)]
+
+    def backward(self, *stored: Tensor) -> Tensor:
+        import torch
+
+        keys, values = stored
+        rank = values.shape[1]
+        return torch.cat([keys.view(-1, rank, self.key_size).mT, values.view(-1, self.value_size, rank)], 1).flatten(
+            0, 1
+        )

@@ -1,0 +1,42 @@
+"""llama.cpp's programs as outside readers."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+
+import numpy as np
+import pytest
+
+
+def run(program, *arguments):
+    if not (path := shutil.which(program)):
+        pytest.skip("llama.cpp is not on the path")
+    command = [path, *map(str, arguments)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done
+
+
+def perplexity(file, text, context, chunks):
+    """From the log-probabilities that it saves. It can exit before its logging thread has printed the result."""
+    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"
+    sizes = "-c", context, "-b", context, "--chunks", chunks
+    with tempfile.NamedTemporaryFile() as saved:
+        run("llama-perplexity", "-m", file, "-f", text, "-t", 1, *sizes, *exact, "--kl-divergence-base", saved.name)
+        _, vocabulary, _ = np.fromfile(saved.name, "<i4", 3, offset=8)
+        tokens = np.fromfile(saved.name, "<i4", chunks * context, offset=20).reshape(chunks, context)
+        row = np.dtype([("step", "<f4"), ("floor", "<f4"), ("codes", "<u2", vocabulary + vocabulary % 2)])
+        rows = np.fromfile(saved.name, row, offset=20 + tokens.nbytes)
+    targets = tokens[:, context // 2 + 1 :].ravel()
+    return float(np.exp(-np.mean(rows["floor"] + rows["step"] * rows["codes"][range(len(rows)), targets], dtype=float)))
+
+
+def complete(file, prompt, tokens):
+    return run("llama-simple", "-m", file, "-n", tokens, prompt).stdout
+
+
+def chosen_types(file, mix):
+    """The type that llama-quantize would give each tensor."""
+    lines = re.findall(r"\] +(\S+) +- \[.*type = +(\w+),(.*)", run("llama-quantize", "--dry-run", file, mix, 1).stderr)
+    return {name: (re.findall(r"\((\w+)\)", rest) or [old])[-1].upper() for name, old, rest in lines}

@@ -1,0 +1,173 @@
+"""Every architecture against llama.cpp and transformers, in both directions."""
+
+import json
+
+import gguf_models
+import language
+import llama_cpp
+import oracles
+import pytest
+import tiny
+import torch
+import transformers as hf
+from gguf_models import MODELS, generate, rewritten
+
+import quantkit
+
+CONTEXT, CHUNKS = 256, 2  # llama.cpp rounds a context up to 256, and picks rope factors by that
+TEXT = language.HELD_OUT_TEXT[:2000].encode("ascii", "ignore").decode()
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    file = tmp_path_factory.mktemp("text") / "text.txt"
+    file.write_text(TEXT)
+    return file
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def pair(request, tmp_path_factory):
+    """A source, and the same as F32 GGUF."""
+    folder = tmp_path_factory.mktemp(request.param)
+    source = generate(request.param, folder / "source")
+    quantkit.convert(source, folder / "model.gguf", "gguf:f32")
+    return source, folder / "model.gguf"
+
+
+def in_transformers(folder):
+    tokens = hf.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT)
+    windows = [tokens[start : start + CONTEXT] for start in range(0, CHUNKS * CONTEXT, CONTEXT)]
+    return language.perplexity(folder, windows, CONTEXT // 2)
+
+
+def test_llama_cpp_gives_the_perplexity_of_transformers(pair, text):
+    source, file = pair
+    assert llama_cpp.perplexity(file, text, CONTEXT, CHUNKS) == pytest.approx(in_transformers(source), rel=1e-3)
+
+
+def test_the_runner_does_too(pair, text):
+    source, file = pair
+    report = quantkit.perplexity(file, text=text, context=CONTEXT, windows=CHUNKS, protocol="llama.cpp", device="cpu")
+    assert report.perplexity == pytest.approx(in_transformers(source), rel=1e-4)
+
+
+@pytest.mark.parametrize("to", ["gguf:bf16", "gguf:f32"])
+def test_back_to_bf16_gives_the_same_tensors_and_config(pair, to, convert):
+    source, _ = pair
+    file, _ = convert(source, to)
+    assert quantkit.diff(source, file).relative_error < 1e-8
+    back, _ = convert(file, "bf16")
+    assert tiny.config_of(back) == tiny.config_of(source)
+    found, expected = (oracles.load(each).state_dict() for each in (back, source))
+    tiny.assert_same(found, expected)
+    if not any(tensor.ndim == 3 and "experts" in name for name, tensor in tiny.load(source).items()):
+        tiny.assert_same(tiny.load(back), tiny.load(source))
+
+
+def test_a_file_with_only_the_standard_keys_becomes_the_same_model(pair, tmp_path, convert):
+    source, file = pair
+    back, report = convert(rewritten(file, tmp_path / "foreign.gguf"), "fp32")
+    assert [each for each in report.warnings if "AutoTokenizer" not in each] == []
+    assert in_transformers(back) == pytest.approx(in_transformers(source), rel=1e-4)
+
+
+def test_quantized_files_load_in_llama_cpp_and_keep_their_blocks(pair, text, tmp_path):
+    source, _ = pair
+    quantkit.convert(source, tmp_path / "a.gguf", "gguf:q8_0")
+    assert llama_cpp.perplexity(tmp_path / "a.gguf", text, CONTEXT, CHUNKS) == pytest.approx(
+        in_transformers(source), rel=0.1
+    )
+    again = quantkit.convert(tmp_path / "a.gguf", tmp_path / "b.gguf", "gguf:q8_0")
+    assert all(change.copied for change in again.changes if change.target == "q8_0")
+    first, second = (gguf_models.tensors_of(tmp_path / name) for name in ("a.gguf", "b.gguf"))
+    assert all(first[name].data.tobytes() == second[name].data.tobytes() for name in first if "ssm_a" not in name)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("llama", {"rope_theta": 330.0}),
+        ("llama-llama3", {"rope_parameters": gguf_models.LLAMA3 | {"high_freq_factor": 4.0}}),
+        ("gemma3", {"sliding_window": 17}),
+    ],
+)
+def test_these_models_show_a_slightly_wrong_setting(name, change, tmp_path):
+    right, wrong = generate(name, tmp_path / "right"), generate(name, tmp_path / "wrong", **change)
+    assert in_transformers(wrong) != pytest.approx(in_transformers(right), rel=2e-3)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_a_vision_model_gives_its_language_model(name, text, tmp_path, convert):
+    towers = {
+        "gemma3": (hf.Gemma3Config, oracles.CLIP | {"image_size": 28, "patch_size": 14}, {"mm_tokens_per_image": 4}),
+        "qwen35": (hf.Qwen3_5Config, oracles.QWEN_VISION | {"out_hidden_size": 128}, {}),
+    }
+    kind, vision, more = towers[name]
+    config = kind(text_config=gguf_models.config_of(name).to_dict(), vision_config=vision, **more)
+    source = generate(name, tmp_path / "source", config)
+    report = quantkit.convert(source, tmp_path / "model.gguf", "gguf:f32")
+    assert any("language model alone" in warning for warning in report.warnings)
+    expected = pytest.approx(in_transformers(source), rel=1e-3)
+    assert in_transformers(convert(tmp_path / "model.gguf", "bf16")[0]) == expected
+    assert quantkit.diff(source, tmp_path / "model.gguf").relative_error < 1e-8
+    assert llama_cpp.perplexity(tmp_path / "model.gguf", text, CONTEXT, CHUNKS) == expected
+
+
+def edited(name, folder, **changes):
+    generate(name, folder)
+    (folder / "config.json").write_text(json.dumps(tiny.config_of(folder) | changes))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("llama", {"model_type": "olmo"}, "'olmo'.*A plugin can add"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act.*always uses silu"),
+        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type"),
+        ("llama", {"rope_parameters": gguf_models.YARN | {"beta_fast": 16}}, "beta_fast"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"num_hidden_layers": 1}, "no place for model.layers.1"),
+        ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ("llama", {"num_key_value_heads": 4}, r"k_proj.weight is \[128, 128\], where config.json calls for \[256"),
+        ("llama", {"rms_norm_eps": "small"}, "small for rms_norm_eps"),
+        ("llama-llama3", {"tie_word_embeddings": False}, "lacks lm_head"),
+        ("qwen2", {"rope_parameters": gguf_models.LLAMA3}, "only linear, yarn"),
+        ("qwen2moe", {"norm_topk_prob": True}, "never renormalizes"),
+        ("qwen3moe", {"norm_topk_prob": False}, "always renormalizes"),
+        ("qwen3moe", {"mlp_only_layers": [0]}, "every layer"),
+        ("qwen35", {"layer_types": ["linear_attention", "full_attention", "full_attention"]}, "fixed interval"),
+        ("gemma2", {"query_pre_attn_scalar": 32}, "takes 64"),
+        ("gemma2", {"final_logit_softcapping": None}, "always caps"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "does not cap"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "head size alone"),
+        ("deepseek3", {"rope_interleave": False}, "rope_interleave"),
+    ],
+)
+def test_what_llama_cpp_would_run_differently_is_refused(name, changes, words, tmp_path):
+    with pytest.raises(quantkit.CheckpointError, match=words):
+        quantkit.convert(edited(name, tmp_path / "in", **changes), tmp_path / "out.gguf", "gguf")
+    assert not (tmp_path / "out.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("mistral", {"sliding_window": 100}, "differ beyond 100 tokens"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 100}, "differ beyond 100 tokens"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "differ beyond 256 tokens"),
+        ("deepseek2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}, "best two"),
+        ("deepseek3", {"num_hidden_layers": 1}, "multi-token prediction"),
+    ],
+)
+def test_what_differs_only_sometimes_draws_a_warning(name, changes, words, tmp_path):
+    report = quantkit.convert(edited(name, tmp_path / "in", **changes), tmp_path / "out.gguf", "gguf", dry_run=True)
+    assert any(words in warning for warning in report.warnings)
+
+
+def test_float32_state_stays_float32(tmp_path, convert):
+    source = generate("deepseek3", tmp_path / "source")
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    tensors = tiny.load(source) | {name: torch.linspace(0, 0.1, 8)}
+    folder = language.with_tokenizer(tiny.save(tmp_path / "in", tensors, tiny.config_of(source)), merges=[("Ġ", "t")])
+    tiny.assert_same(tiny.load(convert(convert(folder, "gguf:bf16")[0], "bf16")[0]), tensors)
