@@ -44,6 +44,8 @@ class Aim(NamedTuple):
     outside: float
     """How far inside and outside the outermost level a group's extreme value may be placed, in levels."""
     emphasis: float
+    """Without importance. Too little lets a coarse grid clip large weights: Q2_K's KL on SmolLM2-1.7B then passes
+    ggml's although its squared error is a quarter lower. docs/ggml-encoders.md has the figures."""
 
 
 _AIMS = {
@@ -52,9 +54,9 @@ _AIMS = {
     "Q4_1": Aim(0.8, 0.8, 0.1),
     "Q5_0": Aim(3, 1, 0.1),
     "Q5_1": Aim(1.2, 0.8, 0.1),
-    "Q2_K": Aim(0.35, 0.8, 0.1),
+    "Q2_K": Aim(0.35, 0.8, 0.25),
     "Q3_K": Aim(0.8, 1, 0.1),
-    "Q4_K": Aim(0.8, 0.8, 0.1),
+    "Q4_K": Aim(0.8, 0.8, 0.0),
     "Q5_K": Aim(1.2, 0.8, 0.1),
     "Q6_K": Aim(6.5, 0.8, 0.1),
     "IQ4_NL": Aim(30, 20, 0.1),
@@ -62,6 +64,7 @@ _AIMS = {
 }
 
 _WEIGHTED_REACH = 1.5  # where a few columns dominate, the grid that suits them may lie further out
+_WEIGHTED_EMPHASIS = 0.05  # importance already says which weights matter
 
 # On a CPU, then on a GPU.
 _EFFORTS = {
@@ -110,4 +113,4 @@ def search_for(name: str, weighted: bool, on_gpu: bool) -> Search:
         for k in range(effort.tries):
             end, beyond = ends[k % 2], (inside + k // 2 * 2 / effort.tries * width) % width - inside
             tries.append((1 / (end + beyond if end > 0 else end - beyond), 0.0))
-    return Search(effort, aim.emphasis, tuple(tries))
+    return Search(effort, _WEIGHTED_EMPHASIS if weighted else aim.emphasis, tuple(tries))
