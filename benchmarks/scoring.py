@@ -72,22 +72,22 @@ def whole_process(label: str, *arguments: str | Path) -> str:
 
 
 def rows(model: Path, scratch: Path, trial: Trial) -> Iterator[str]:
+    # First, since a child's peak host memory starts from its parent's.
+    folder = scratch / "model"
+    run([*QUANTKIT, "convert", model, folder, "--to", FORMATS[0]])
+    flags = "--text", trial.text.name, "--windows", str(trial.windows), "--max-memory", "4GB"
+    yield whole_process(f"{FORMATS[0]} against bf16 under 4GB, whole process", folder, "--baseline", model, *flags)
+
     yield "| Tool, format | Tokens/s | GPU GB | Perplexity |\n|---|---|---|---|"
     yield row("transformers, `bf16`", partial(with_transformers, model), trial)
+    yield row(f"transformers, `{FORMATS[0]}`", partial(with_transformers, folder), trial)
     yield row("quantkit, `bf16`", partial(with_quantkit, model), trial)
-    folder = scratch / "model"
-    for to in FORMATS:
+    yield row(f"quantkit, `{FORMATS[0]}`", partial(with_quantkit, folder), trial)
+    limited = trial._replace(max_memory=4 * 10**9)
+    yield row(f"quantkit, `{FORMATS[0]}`, `--max-memory 4GB`", partial(with_quantkit, folder), limited)
+    for to in FORMATS[1:]:
         quantkit.convert(model, folder, to, overwrite=True)
-        if to == FORMATS[0]:
-            yield row(f"transformers, `{to}`", partial(with_transformers, folder), trial)
         yield row(f"quantkit, `{to}`", partial(with_quantkit, folder), trial)
-        if to == "fp8-block":
-            limited = trial._replace(max_memory=4 * 10**9)
-            yield row(f"quantkit, `{to}`, `--max-memory 4GB`", partial(with_quantkit, folder), limited)
-    gc.collect()
-    torch.cuda.empty_cache()
-    flags = "--text", trial.text.name, "--windows", str(trial.windows), "--max-memory", "4GB"
-    yield whole_process(f"{to} against bf16 under 4GB, whole process", folder, "--baseline", model, *flags)
 
 
 if __name__ == "__main__":

@@ -101,6 +101,8 @@ class Checkpoint:
     dropped: list[Omission] = field(default_factory=list)
     """Stored tensors and files that are no part of the model."""
     warnings: list[str] = field(default_factory=list)
+    native: object = None
+    """What the format that opened it wants to carry over, should it be the target too."""
 
     @property
     def files(self) -> set[Path]:

@@ -16,7 +16,7 @@ from quantkit.engine.plan import plan_jobs
 from quantkit.errors import QualityError, UsageError
 from quantkit.evaluation import excess
 from quantkit.format import Format, Request
-from quantkit.inventory import PROVENANCE
+from quantkit.inventory import PROVENANCE, is_weight_file
 from quantkit.jsonfiles import dump_json
 from quantkit.layout import Layout, OutputFile
 from quantkit.reports import ConvertReport
@@ -28,7 +28,7 @@ from quantkit.version import __version__
 
 PROVENANCE_VERSION = 1
 MAX_INCREASE = 25.0
-"""The default gate of a check, in percent: far above what sound 8-bit models lose, and far below a broken one."""
+"""The default gate of a check, in percent: above what a usable conversion loses, and far below a broken one."""
 
 
 def convert(
@@ -140,10 +140,13 @@ def _lay_out(
     request = replace(request, model_name=source.model_name, provenance=record)
     if suffix := format.suffix:
         folder, stem = dst, f"{source.model_name}-{request.variant.upper()}"
-        if dst.suffix.lower() == suffix and not dst.is_dir():
+        if dst.suffix == suffix and not dst.is_dir():
             folder, stem = dst.parent, dst.stem
+        elif is_weight_file(dst.name.lower()) and not dst.is_dir():
+            raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
+        inputs = checkpoint.files | {file for file in (request.imatrix,) if file}
         layout = format.layout(checkpoint, replace(request, stem=stem))
-        return layout, partial(check_file, folder, stem, suffix, checkpoint.files, overwrite)
+        return layout, partial(check_file, folder, stem, suffix, inputs, overwrite)
     layout = format.layout(checkpoint, request)
     content = dump_json(record | {"options": record["options"] | layout.options})
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])

@@ -35,7 +35,9 @@ def download(repo_id: str) -> tuple[Path, Inventory]:
         names = [sibling.rfilename for sibling in info.siblings or []]
         inventory = take_inventory(names, lambda name: Path(hf_hub_download(repo_id, name, revision=info.sha)))
         if not inventory.shards:
-            raise CheckpointError(f"{repo_id} on the hub holds no safetensors weights.")
+            files = [name for name in names if name.endswith(".gguf")]
+            hint = f" For GGUF, fetch one file and name its path: hf download {repo_id} {files[0]}" if files else ""
+            raise CheckpointError(f"{repo_id} on the hub holds no safetensors weights.{hint}")
         needed = [CONFIG, *inventory.shards, *inventory.side_files]
         folder = snapshot_download(repo_id, revision=info.sha, allow_patterns=list(map(glob.escape, needed)))
     except GatedRepoError:

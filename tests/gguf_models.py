@@ -125,15 +125,19 @@ def types_of(file):
     return {name: tensor.tensor_type.name for name, tensor in tensors_of(file).items()}
 
 
-def rewritten(file, out, keep=lambda key: not key.startswith("quantkit."), **changes):
+def rewritten(file, out, keep=lambda key: not key.startswith("quantkit."), tensors=None, **changes):
     """A copy by the `gguf` package. Without our own keys, it stands for a file that another tool made."""
     reader = gguf.GGUFReader(file)
     writer = gguf.GGUFWriter(out, changes.pop("architecture", reader.fields["general.architecture"].contents()))
     for key, field in reader.fields.items():
         if keep(key) and not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(key, changes.get(key, field.contents()), *field.types)
+            writer.add_key_value(key, changes.pop(key, field.contents()), *field.types)
+    for key, value in changes.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for tensor in filter(lambda tensor: keep(tensor.name), reader.tensors):
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for name, data in (tensors or {}).items():
+        writer.add_tensor(name, data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -57,7 +57,7 @@ def test_each_kind_of_marker_stops_it(tmp_path, convert, to, word, config, token
 
 
 def test_other_tokens_do_not_stop_it(tmp_path):
-    assert quantkit.inspect(reciter(tmp_path / "none", WORD, ["None"])).stop_token_ids == [2]
+    assert quantkit.inspect(reciter(tmp_path / "none", WORD, ["None", "</s>"])).stop_token_ids == [2]
     folder = reciter(tmp_path / "in", WORD, ["<x>"], {"extra_special_tokens": ["<x>"]}, max_position_embeddings=7)
     report = json.loads(run("generate", folder, "--prompt", "a", "--raw", "--max-tokens", 5, "--json").stdout)
     assert (report["text"], report["stop_reason"], len(report["token_ids"])) == ("bc<x>dd", "length", 5)

@@ -5,6 +5,7 @@ import json
 import gguf_models
 import language
 import llama_cpp
+import numpy as np
 import oracles
 import pytest
 import tiny
@@ -113,6 +114,29 @@ def test_a_vision_model_gives_its_language_model(name, text, tmp_path, convert):
     assert llama_cpp.perplexity(tmp_path / "model.gguf", text, CONTEXT, CHUNKS) == expected
 
 
+def test_a_stored_head_counts_although_the_config_ties_it(text, tmp_path):
+    source = edited("qwen2", tmp_path / "in", tie_word_embeddings=True)
+    quantkit.convert(source, tmp_path / "out.gguf", "gguf:f32")
+    expected = pytest.approx(in_transformers(generate("qwen2", tmp_path / "untied")), rel=1e-3)
+    assert llama_cpp.perplexity(tmp_path / "out.gguf", text, CONTEXT, CHUNKS) == expected
+
+
+def test_other_spellings_that_llama_cpp_takes(text, tmp_path, convert):
+    quantkit.convert(generate("qwen35moe", tmp_path / "in"), file := tmp_path / "ours.gguf", "gguf:f32")
+    stored = gguf_models.tensors_of(file)
+    halves = {
+        f"blk.{i}.ffn_gate_up_exps.weight": [f"blk.{i}.ffn_{x}_exps.weight" for x in ("gate", "up")] for i in range(3)
+    }
+    fused = {name: np.concatenate([stored[each].data for each in pair], axis=1) for name, pair in halves.items()}
+    gone = ("quantkit.", *(each for pair in halves.values() for each in pair))
+    old_key = {"qwen35moe.rope.scale_linear": 4.0}
+    other = rewritten(file, tmp_path / "other.gguf", lambda key: not key.startswith(gone), fused, **old_key)
+    back, _ = convert(other, "fp32")
+    assert in_transformers(back) == pytest.approx(llama_cpp.perplexity(other, text, CONTEXT, CHUNKS), rel=1e-3)
+    config = tiny.config_of(back)  # in the older spelling too
+    assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (300, 4)
+
+
 def edited(name, folder, **changes):
     generate(name, folder)
     (folder / "config.json").write_text(json.dumps(tiny.config_of(folder) | changes))
@@ -157,6 +181,7 @@ def test_what_llama_cpp_would_run_differently_is_refused(name, changes, words, t
         ("qwen2", {"use_sliding_window": True, "sliding_window": 100}, "differ beyond 100 tokens"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "differ beyond 256 tokens"),
         ("deepseek2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}, "best two"),
+        ("deepseek2", {"norm_topk_prob": True}, "transformers ignores"),
         ("deepseek3", {"num_hidden_layers": 1}, "multi-token prediction"),
     ],
 )

@@ -50,6 +50,8 @@ def test_a_file_is_replaced_only_when_asked_and_never_by_its_own_conversion(sour
             quantkit.convert(copy, dst, "gguf:f16", overwrite=True)
     with pytest.raises(quantkit.OutputError, match="not a folder"):
         quantkit.convert(source, tmp_path / "a.gguf" / "b.gguf", "gguf")
+    with pytest.raises(quantkit.UsageError, match="another kind of file"):
+        quantkit.convert(source, tmp_path / "a.safetensors", "gguf")
     assert copy.read_bytes() == file.read_bytes()
     quantkit.convert(source, copy, "gguf:f16", overwrite=True)
     assert quantkit.inspect(copy).format == "gguf:f16"
@@ -106,6 +108,20 @@ def test_edits_by_other_tools_win_over_our_copies(file, tmp_path, convert):
     assert ["edited after it was written" in each for each in report.warnings] == [True, True]
 
 
+def test_from_gguf_to_gguf_every_key_carries_over(file, tmp_path):
+    changes = {"general.license": "mit", "general.name": "Mine", "tokenizer.ggml.pre": "viking"}
+    quantkit.convert(rewritten(file, tmp_path / "foreign.gguf", **changes), tmp_path / "out.gguf", "gguf:q4_0")
+    fields = gguf.GGUFReader(tmp_path / "out.gguf").fields
+    assert {key: fields[key].contents() for key in changes} == changes
+    assert fields["general.file_type"].contents() == 2
+    assert llama_cpp.complete(tmp_path / "out.gguf", "The", 2).startswith("The")
+
+
+def test_a_missing_tensor_is_refused(file, tmp_path):
+    with pytest.raises(quantkit.CheckpointError, match=r"lacks blk\.1\.ffn_up"):
+        quantkit.inspect(rewritten(file, tmp_path / "bad.gguf", lambda key: key != "blk.1.ffn_up.weight"))
+
+
 def test_a_model_with_no_tokenizer_converts_with_a_warning(llama, tmp_path, convert):
     report = quantkit.convert(llama, tmp_path / "bare.gguf", "gguf:bf16")
     assert "tokenizer" in report.warnings[0]
@@ -143,7 +159,7 @@ def test_inspect_and_a_dry_run_stay_light(source, file, tmp_path):
         (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
         (lambda data: data[:16] + b"\xff" * 8 + data[24:], "middle of its header"),
         (lambda data: data.replace(b"blk.1.ffn_up.", b"blk.0.ffn_up."), "names blk.0.ffn_up.weight twice"),
-        (lambda data: data.replace(b"blk.1.ffn_up.", b"blk.1.ffn_xx."), "lacks blk.1.ffn_up.weight"),
+        (lambda data: data.replace(b"blk.1.ffn_up.", b"blk.1.ffn_xx."), "holds blk.1.ffn_xx.weight"),
         (lambda data: data.replace(b"token_embd", b"token_xxxx"), "not a language model"),
     ],
 )
@@ -157,7 +173,7 @@ def test_a_damaged_file_is_refused(file, tmp_path, damage, words):
     ("changes", "words"),
     [
         ({"architecture": "rwkv7"}, "'rwkv7'. quantkit reads llama"),
-        ({"llama.block_count": 1}, "holds blk.1.attn_norm.weight and 8 more"),
+        ({"llama.block_count": 1}, "holds blk.1.attn_k.weight and 8 more"),
         ({"llama.feed_forward_length": 128}, r"is \[256, 128\], where its keys call for \[128, 128\]"),
         ({"llama.attention.head_count": 0}, "head_count"),
     ],

@@ -41,21 +41,16 @@ def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None 
         eos = parse_config(_Eos, config, name).eos_token_id
         ids.update(id for id in ([eos] if isinstance(eos, int) else eos) if id is not None and id >= 0)
 
-    tokenizer_config = side_file("tokenizer_config.json")
+    tokenizer_config, tokenizer = side_file("tokenizer_config.json"), side_file("tokenizer.json")
+    added = _added_tokens(tokenizer_config) | _added_tokens(tokenizer)
     tokens = vocabulary
     if tokens is None:
-        tokenizer = side_file("tokenizer.json")
         base = _base_tokens(tokenizer) if tokenizer else side_file("vocab.json")
-        tokens = {
-            **base,
-            **side_file("added_tokens.json"),
-            **_added_tokens(tokenizer_config),
-            **_added_tokens(tokenizer),
-        }
+        tokens = base | side_file("added_tokens.json") | {text: int(token["id"]) for text, token in added.items()}
     texts = set(_MARKERS)
     if tokens.keys() & {"<|call|>", "<|calls|>"} and tokens.keys() & {"<|return|>", "<|flush|>"}:
         texts.remove("<|end|>")  # there it only closes one message of a turn
-    if "<|tool_response>" in tokens:
+    if "<|tool_response>" in tokens or "</s>" not in added or added["</s>"].get("special") is False:
         texts.remove("</s>")  # there it is an HTML tag
     for config in (tokenizer_config, side_file("special_tokens_map.json")):
         if token := config.get("eos_token"):
@@ -72,13 +67,13 @@ def _base_tokens(tokenizer: Json) -> Json:
     return vocabulary if isinstance(vocabulary, dict) else {}
 
 
-def _added_tokens(config: Json) -> dict[str, int]:
-    """Text to id, from tokenizer_config.json or from tokenizer.json."""
+def _added_tokens(config: Json) -> dict[str, Json]:
+    """By their text, from tokenizer_config.json or from tokenizer.json."""
     by_id, listed = config.get("added_tokens_decoder"), config.get("added_tokens")
     if isinstance(by_id, dict):
         listed = [{**token, "id": id} for id, token in by_id.items() if isinstance(token, dict)]
     return {
-        str(token.get("content")): int(token["id"])
+        str(token.get("content")): token
         for token in (listed if isinstance(listed, list) else [])
         if isinstance(token, dict) and str(token.get("id")).isdecimal()
     }

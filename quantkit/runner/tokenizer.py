@@ -24,7 +24,10 @@ def load_tokenizer(checkpoint: Checkpoint, name: str, verbatim: bool = False) ->
     """transformers' classes replace some steps of tokenizer.json with their own, unless `verbatim`."""
     files = checkpoint.side_files
     if not has_tokenizer(checkpoint):
-        raise CheckpointError(f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it.")
+        raise CheckpointError(
+            f"{name} has no tokenizer that transformers can load. It needs tokenizer.json and tokenizer_config.json "
+            "in its folder; convert a single file to one first."
+        )
     with config_folder(checkpoint) as folder:
         for file in files.keys() & {*_VOCABULARIES, *_SETTINGS, _TEMPLATE}:
             with blamed_on(f"Cannot read {file} of {name}"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ from quantkit.source import Source
 
 if TYPE_CHECKING:
     from quantkit.formats.gguf.architecture import Architecture
+
+_COMPANION = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # files published beside a model
 
 
 class Gguf(Format):
@@ -46,7 +49,7 @@ class Gguf(Format):
     def _candidates(self, source: Source) -> list[Path]:
         if source.path.is_dir():
             files = (path for path in source.path.iterdir() if path.suffix.lower() == self.suffix)
-            return [path for path in files if not path.name.startswith(("mmproj", "imatrix", "."))]
+            return [path for path in files if not _COMPANION.search(path.name)]
         with source.path.open("rb") as file:  # Ollama keeps its models without a suffix
             return [source.path] if source.path.suffix.lower() == self.suffix or file.read(4) == b"GGUF" else []
 

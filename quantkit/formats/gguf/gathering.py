@@ -16,6 +16,7 @@ class Gathered(NamedTuple):
     slots: dict[Slot, list[Weight]]
     dropped: list[Omission]
     tied: bool
+    copied_head: bool
     vocabulary: int
 
 
@@ -29,12 +30,16 @@ def gather(checkpoint: Checkpoint, architecture: Architecture) -> Gathered:
 
     names = {slot.tensor: slot.name for slot in architecture.outer_slots(0)}
     tied = ties_embeddings(checkpoint.config, checkpoint.weights)
-    if tied and names[OUTPUT] in left:
-        head = left.pop(names[OUTPUT])
-        if left.setdefault(names[EMBEDDING], head) is not head:
-            dropped.append(Omission(head.name, "config.json ties the head to the embedding"))
+    if tied and names[EMBEDDING] not in left and names[OUTPUT] in left:
+        left[names[EMBEDDING]] = left.pop(names[OUTPUT])
+    # A stored head is kept even if the config ties it: transformers uses it whenever it differs.
+    if tied and architecture.head == "never" and (head := left.pop(names[OUTPUT], None)):
+        dropped.append(
+            Omission(head.name, "llama.cpp uses the embedding instead, which is right only if they are equal")
+        )
     embedding = left.get(names[EMBEDDING])
-    if tied and embedding and architecture.head == "always":
+    copied_head = tied and architecture.head == "always" and names[OUTPUT] not in left
+    if copied_head and embedding:
         left[names[OUTPUT]] = embedding._replace(name=names[OUTPUT])
     architecture.config.require(tied or architecture.head != "never", "tie_word_embeddings", "always ties them")
 
@@ -50,7 +55,11 @@ def gather(checkpoint: Checkpoint, architecture: Architecture) -> Gathered:
             "not be the same without it. Check that config.json belongs to these weights."
         )
     return Gathered(
-        slots, dropped + [Omission(name, str(reason)) for name, reason in reasons.items()], tied, vocabulary
+        slots,
+        dropped + [Omission(name, str(reason)) for name, reason in reasons.items()],
+        tied,
+        copied_head,
+        vocabulary,
     )
 
 

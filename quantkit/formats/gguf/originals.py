@@ -41,10 +41,12 @@ def _digest(metadata: Metadata, prefix: str) -> Value:
     return Value("string", digest.hexdigest())
 
 
-def keep_originals(checkpoint: Checkpoint, config: Json, float32: list[str], metadata: Metadata) -> Metadata:
+def keep_originals(
+    checkpoint: Checkpoint, config: Json, float32: list[str], metadata: Metadata, with_tokenizer: bool
+) -> Metadata:
     """The keys to add to `metadata`, which holds the standard ones."""
     files = {CONFIG: dump_json(config).decode()}
-    if _TOKENIZER in checkpoint.side_files:
+    if with_tokenizer and _TOKENIZER in checkpoint.side_files:
         for name in filter(_TOKENIZER_FILES.fullmatch, sorted(checkpoint.side_files)):
             files[name] = _as_text(checkpoint, name)
         generation = read_json(files.get(_GENERATION, "{}").encode(), _GENERATION)
@@ -56,6 +58,10 @@ def keep_originals(checkpoint: Checkpoint, config: Json, float32: list[str], met
         "quantkit.float32": Value("string", " ".join(float32)),
         **{_FILE + name: Value("string", text) for name, text in sorted(files.items())},
     }
+
+
+def holds_tokenizer(metadata: Metadata) -> bool:
+    return _FILE + _TOKENIZER in metadata
 
 
 def _as_text(checkpoint: Checkpoint, name: str) -> str:

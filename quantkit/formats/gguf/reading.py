@@ -1,14 +1,16 @@
 """From the header of a GGUF file to a `Checkpoint` under Hugging Face names."""
 
+import re
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Mapping
 from math import prod
 from pathlib import Path
 
 from quantkit.architectures.config import compute_dtype, with_compute_dtype
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
+from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.containers.gguf import Header, TensorInfo
 from quantkit.containers.gguf_parts import read_parts
 from quantkit.dtypes import FLOATS
@@ -18,19 +20,17 @@ from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, Architecture, 
 from quantkit.formats.gguf.originals import restore_originals
 from quantkit.formats.gguf.placement import same_shape, tensors_of, weights_of
 from quantkit.formats.gguf.settings import Settings
-from quantkit.names import some_of, without_indices
+from quantkit.names import natural, some_of, without_indices
 
 _LONGEST_VECTOR = 4096
+_EXTRA = "nextn_predict_layers"
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     header, origin = read_parts(path), str(path)
     values = {key: value.data for key, value in header.metadata.items()}
     if EMBEDDING not in header.tensors or len(header.tensors[EMBEDDING].shape) != 2:
-        what = values.get("general.type") if values.get("general.type") in ("imatrix", "adapter", "mmproj") else None
-        raise CheckpointError(
-            f"{path} is not a language model: it has no {EMBEDDING}{f', and is an {what}' * bool(what)}."
-        )
+        raise CheckpointError(f"{path} is not a language model: it has no {EMBEDDING}.")
     kind = catalogue.by_name(values.get("general.architecture"), origin)
     config, side_files, float32, warnings = restore_originals(header.metadata, origin)
     config = config or _rebuild_config(kind, header, origin)
@@ -41,28 +41,36 @@ def read_checkpoint(path: Path) -> Checkpoint:
         config, warnings = config | token_ids, warnings + more
     architecture, _ = catalogue.for_config(config, origin)
 
+    if values.get(f"{kind.name}.attention.causal") is False:
+        warnings.append(f"{path} turns causal attention off. Only another GGUF file keeps that.")
+
     tensors = {name: tensor for name, tensor in header.tensors.items() if name not in rope.TENSORS}
-    weights = {
-        weight.name: weight
-        for slot in architecture.slots(header.tensors[EMBEDDING].shape[0])
-        for weight in _take(slot, tensors, architecture, compute_dtype(config) or "BF16", float32, origin)
-    }
-    if config.get("tie_word_embeddings"):
-        weights.pop("lm_head.weight", None)  # a copy, for an architecture that cannot tie
-    layer_of = {name: name.split(".")[1] if name.startswith("blk.") else "" for name in tensors}
-    extra = [name for name, layer in layer_of.items() if layer.isdecimal() and int(layer) >= architecture.layers]
-    if unknown := [
-        name for name in tensors if name not in extra or not values.get(f"{kind.name}.nextn_predict_layers")
-    ]:
-        raise CheckpointError(f"{path} holds {some_of(unknown)}, for which its model in transformers has no place.")
+    slots = [_as_stored(slot, tensors) for slot in architecture.slots(header.tensors[EMBEDDING].shape[0])]
+    left = tensors.keys() - {name for slot, _ in slots for name in tensors_of(slot)}
+    extra = {name for name in left if _layer(name) >= architecture.layers and values.get(f"{kind.name}.{_EXTRA}")}
+    if unknown := sorted(left - extra, key=natural):
+        raise CheckpointError(f"{path} holds {some_of(unknown)}, which quantkit cannot place in a {kind.name} model.")
+    weights = {}
+    for slot, rows in slots:
+        for weight in _weights(slot, tensors, compute_dtype(config) or "BF16", float32, origin):
+            name = architecture.saved_name(weight.name)
+            weights[name] = (weight.rows(*rows) if rows else weight)._replace(name=name)
+    if values.get("quantkit.copied_head") and config.get("tie_word_embeddings"):
+        weights.pop("lm_head.weight", None)
     return Checkpoint(
         format=f"gguf:{_label(header)}",
         config=config,
         weights=weights,
         side_files=dict(side_files),
-        dropped=[Omission(name, "a layer for multi-token prediction") for name in extra],
+        dropped=[Omission(name, "a layer for multi-token prediction") for name in sorted(extra)],
         warnings=warnings,
+        native=header,
     )
+
+
+def _layer(name: str) -> int:
+    match = re.match(r"blk\.(\d{1,9})\.", name)
+    return int(match[1]) if match else -1
 
 
 def _label(header: Header) -> str:
@@ -85,6 +93,7 @@ def _rebuild_config(kind: type[Architecture], header: Header, origin: str) -> Js
     config = {
         "architectures": [kind.models[config["model_type"]].class_name],
         **config,
+        **rope.older_spelling(config.get("rope_parameters", {})),
         "vocab_size": vocabulary,
         "tie_word_embeddings": OUTPUT not in header.tensors,
     }
@@ -99,36 +108,33 @@ def _read_vector(name: str, tensor: TensorInfo) -> tuple[float, ...]:
         return struct.unpack(f"<{prod(tensor.shape)}f", file.read(tensor.nbytes))
 
 
-def _take(
-    slot: Slot,
-    tensors: dict[str, TensorInfo],
-    architecture: Architecture,
-    model_dtype: str,
-    float32: list[str] | None,
-    origin: str,
-) -> Iterator[Weight]:
-    """Remove the slot's tensors from `tensors`, and give its weights."""
-    if len(slot.pieces) > 1 and slot.tensor in tensors:  # an older file, which holds it whole
-        slot = slot._replace(transform=None, pieces=())
-    shapes = tensors_of(slot)
+def _as_stored(slot: Slot, tensors: Collection[str]) -> tuple[Slot, tuple[int, int] | None]:
+    """The slot as other writers may fill it, and which of its rows are wanted if not all."""
+    if len(slot.pieces) > 1 and slot.tensor in tensors:  # whole, in an older file
+        return slot._replace(transform=None, pieces=()), None
+    for half, name in enumerate(("ffn_gate_exps", "ffn_up_exps")):
+        if name in slot.tensor and (fused := slot.tensor.replace(name, "ffn_gate_up_exps")) in tensors:
+            rows, columns = slot.shape
+            return slot._replace(tensor=fused, shape=(2 * rows, columns)), (half * rows, (half + 1) * rows)
+    return slot, None
+
+
+def _weights(
+    slot: Slot, tensors: Mapping[str, TensorInfo], model_dtype: str, float32: list[str] | None, origin: str
+) -> Iterable[Weight]:
     if slot.optional and slot.tensor not in tensors:
-        return
+        return ()
+    shapes = tensors_of(slot)
     for name, shape in shapes.items():
-        if name not in tensors:
-            raise CheckpointError(f"{origin} lacks {name}, which a {architecture.name} model needs. Fetch it again.")
-        found = tensors[name]
+        if (found := tensors.get(name)) is None:
+            raise CheckpointError(f"{origin} lacks {name}, which its keys call for. Fetch it again.")
         if not same_shape(found.shape, shape):
             raise CheckpointError(f"{name} in {origin} is {list(found.shape)}, where its keys call for {list(shape)}.")
-        if (found.type[1:].isdecimal() and found.type not in FLOATS) or (
-            len(slot.shape) != 2 and found.type not in FLOATS
-        ):
+        if found.type not in FLOATS and (GGML_TYPES[found.type].block_size == 1 or len(slot.shape) != 2):
             raise CheckpointError(f"{name} in {origin} is {found.type}, which no model has for it.")
-    taken = {name: tensors.pop(name) for name in shapes}
-    float_dtype = None
-    if all(tensor.type == "F32" and mixes.is_always_f32(name, len(shapes[name])) for name, tensor in taken.items()):
-        # GGUF widens these whatever they were. A foreign file does not say, so the role decides.
-        is_state = role_of(next(weights_of(slot, taken))) == Role.STATE
-        was_float32 = is_state if float32 is None else without_indices(slot.tensor) in float32
-        float_dtype = "F32" if was_float32 else model_dtype
-    for weight in weights_of(slot, taken, float_dtype):
-        yield weight._replace(name=architecture.saved_name(weight.name))
+    if not all(tensors[name].type == "F32" and mixes.is_always_f32(name, len(shapes[name])) for name in shapes):
+        return weights_of(slot, tensors)
+    # GGUF widens these whatever they were. A foreign file does not say, so the role decides.
+    is_state = role_of(next(weights_of(slot, tensors))) == Role.STATE
+    was_float32 = is_state if float32 is None else without_indices(slot.tensor) in float32
+    return weights_of(slot, tensors, "F32" if was_float32 else model_dtype)

@@ -105,7 +105,10 @@ def _llama3_divisors(theta: float, size: int, factor: float, low: float, high: f
 def read_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float]]) -> Json:
     """`rope_parameters` for a file's keys, which lack the architecture's prefix."""
     rope: Json = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base", 10000.0)}
-    kind, factor = keys.get("rope.scaling.type", "linear"), keys.real("rope.scaling.factor", 0) or 1.0
+    kind, factor = (
+        keys.get("rope.scaling.type", "linear"),
+        keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 0)) or 1.0,
+    )
     gain = keys.real("rope.scaling.attn_factor", 1.0)
     original = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
     if _DIVISORS in vectors:
@@ -119,6 +122,19 @@ def read_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float]])
     if kind not in ("none", "linear"):
         raise keys.wrong("rope.scaling.type", "none, linear, yarn, or longrope with its two tensors,")
     return rope | {"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else rope
+
+
+def older_spelling(parameters: Json) -> Json:
+    """The same settings for transformers 4, which would ignore `rope_parameters` without a word."""
+    older: Json = {}
+    if "sliding_attention" in parameters:
+        older["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
+        parameters = parameters["full_attention"]
+    shared = ("rope_theta", "partial_rotary_factor")
+    older |= {key: parameters[key] for key in shared if key in parameters}
+    if (kind := parameters.get("rope_type", "default")) != "default":
+        older["rope_scaling"] = {"type": kind} | {key: value for key, value in parameters.items() if key not in shared}
+    return older
 
 
 def _fit_llama3(theta: float, size: int, divisors: Sequence[float], origin: str) -> Json:

@@ -4,37 +4,26 @@ import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from quantkit.architectures.config import compute_dtype, with_compute_dtype
+from quantkit.architectures.config import compute_dtype
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.containers.gguf import Metadata, TensorInfo, Value
+from quantkit.containers.gguf import TensorInfo, Value
 from quantkit.containers.gguf_parts import lay_out_parts
 from quantkit.errors import CheckpointError, UsageError
 from quantkit.format import Request
 from quantkit.formats.gguf import catalogue, mixes
-from quantkit.formats.gguf.architecture import Architecture
 from quantkit.formats.gguf.choices import choose, traits_of
 from quantkit.formats.gguf.gathering import Gathered, gather
 from quantkit.formats.gguf.imatrix import read_imatrix
+from quantkit.formats.gguf.keys import own_keys, standard_keys
 from quantkit.formats.gguf.options import GgufOptions
-from quantkit.formats.gguf.originals import keep_originals
 from quantkit.formats.gguf.placement import tensors_of, weights_of
 from quantkit.formats.gguf.rope import Description
-from quantkit.formats.gguf.tokenizer import export_tokenizer, safe_name
 from quantkit.formats.hf.quantized import stored_dtype, unused_input_scales
 from quantkit.inventory import CONFIG
-from quantkit.jsonfiles import dump_json, read_json
 from quantkit.layout import Layout, Transfer
-from quantkit.names import some_of, without_indices
+from quantkit.names import some_of
 from quantkit.stored import StoredTensor
-
-_GENERATION = "generation_config.json"
-_SAMPLING = {
-    "temperature": ("temp", "f32"),
-    "top_k": ("top_k", "i32"),
-    "top_p": ("top_p", "f32"),
-    "min_p": ("min_p", "f32"),
-}
 
 
 def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
@@ -51,15 +40,12 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     model_dtype = compute_dtype(checkpoint.config) or stored_dtype(checkpoint)
     choices = choose(mix, gathered, traits, request.options, request.skip, model_dtype)
 
-    tokenizer = export_tokenizer(checkpoint, gathered.vocabulary)
-    metadata = _general(architecture, mix, safe_name(request.model_name, tokenizer.metadata)) | _sampling(checkpoint)
-    description.keys["vocab_size"] = Value("u32", gathered.vocabulary)  # needed where there is no tokenizer
-    metadata |= {f"{architecture.name}.{key}": value for key, value in description.keys.items()} | tokenizer.metadata
+    metadata, key_warnings = standard_keys(checkpoint, architecture, description, gathered, request)
+    metadata["general.file_type"] = Value("u32", mixes.MIXES[mix].file_type)
+    metadata["general.quantization_version"] = Value("u32", 2)
     if config is not checkpoint.config:
         config = config | {"architectures": [class_name], "tie_word_embeddings": gathered.tied}
-    config = config if compute_dtype(config) else with_compute_dtype(config, model_dtype)
-    metadata |= keep_originals(checkpoint, config, _float32(gathered), metadata)
-    metadata["quantkit.provenance"] = Value("string", dump_json(request.provenance, indent=None).decode())
+    metadata |= own_keys(checkpoint, config, gathered, model_dtype, metadata, request)
     if request.imatrix:
         metadata["quantize.imatrix.file"] = Value("string", request.imatrix.name)
         metadata["quantize.imatrix.entries_count"] = Value("u32", len(imatrix))
@@ -80,39 +66,15 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
         notes=[f"It is split into {len(files)} files. Give llama.cpp {files[-1].name}."] if len(files) > 1 else [],
         warnings=[
             *description.warnings,
-            *tokenizer.warnings,
+            *key_warnings,
             *choices.warnings,
             *(_imatrix_warnings(request.imatrix, imatrix, tensors) if request.imatrix else ()),
         ],
     )
 
 
-def _general(architecture: Architecture, mix: str, name: str) -> Metadata:
-    return {
-        "general.architecture": Value("string", architecture.name),
-        "general.type": Value("string", "model"),
-        "general.name": Value("string", name),
-        "general.file_type": Value("u32", mixes.MIXES[mix].file_type),
-        "general.quantization_version": Value("u32", 2),
-    }
-
-
-def _sampling(checkpoint: Checkpoint) -> Metadata:
-    config = read_json(checkpoint.side_files.get(_GENERATION, b"{}"), _GENERATION)
-    return {
-        f"general.sampling.{key}": Value(kind, int(value) if kind == "i32" else float(value))
-        for name, (key, kind) in _SAMPLING.items()
-        if isinstance(value := config.get(name), int | float) and 0 <= value < 1 << 31
-    }
-
-
 def _packed(description: Description) -> dict[str, bytes]:
     return {name: struct.pack(f"<{len(values)}f", *values) for name, values in description.vectors.items()}
-
-
-def _float32(gathered: Gathered) -> list[str]:
-    slots = (slot for slot, weights in gathered.slots.items() if weights[0].encoding.value_dtype == "F32")
-    return sorted({without_indices(slot.tensor) for slot in slots})
 
 
 def _transfers(

@@ -135,6 +135,8 @@ class DeepSeek2(Architecture):
         grouped = not self.is_v2 or config.get("topk_method") == "group_limited_greedy"
         groups, used = (config.count(key, 1) if grouped else 1 for key in ("n_group", "topk_group"))
         out.keys |= {"expert_group_count": Value("u32", groups), "expert_group_used_count": Value("u32", used)}
+        if self.is_v2 and config.get("norm_topk_prob"):
+            out.warnings.append("llama.cpp applies norm_topk_prob, which transformers ignores for DeepSeek-V2.")
         if self.is_v2 and used < groups:
             out.warnings.append("llama.cpp ranks a group of experts by its best two, and this model by its best one.")
         return out
