@@ -90,6 +90,11 @@ class Encoding(ABC):
         return None
 
     @property
+    def cpu_kernels(self) -> str:
+        """What computes it on a CPU, for reports."""
+        return "torch"
+
+    @property
     def needs_amax(self) -> bool:
         """Whether `encode` needs `Statistics.amax`, which costs one more pass over the source."""
         return False

@@ -11,7 +11,7 @@ def _place(device: str, name: str | None) -> str:
 
 
 def conversion_facts(report: ConvertReport) -> Facts:
-    exact = f" ({report.bytes_out:,} bytes in {len(report.files)} files)"
+    exact = f" ({report.bytes_out:,} bytes in {len(report.files)} file{'s' * (len(report.files) > 1)})"
     facts = [
         ("size", f"{format_size(report.bytes_in)} -> {format_size(report.bytes_out)}{exact}"),
         ("quantized", f"{report.quantized_share:.1%} of {format_count(report.parameters)} parameters"),

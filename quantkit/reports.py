@@ -74,7 +74,7 @@ class ConvertReport(Model):
     """Where the arithmetic ran. In a dry run, the device as it was asked for."""
     device_name: str | None
     kernels: str | None
-    """"triton" or "torch"."""
+    """Such as "triton", "torch" or "numba"."""
     bytes_in: int
     bytes_out: int
     """The exact size of all output files."""

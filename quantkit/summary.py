@@ -7,6 +7,7 @@ from pathlib import Path
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.containers.shards import INDEX
 from quantkit.engine.destination import free_bytes, lack_of_space
+from quantkit.engine.devices import Device
 from quantkit.engine.outcome import Outcome, relative_error
 from quantkit.engine.plan import Job, Step
 from quantkit.inventory import CONFIG
@@ -77,12 +78,18 @@ def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -
         "dry_run": False,
         "device": outcome.device.name,
         "device_name": outcome.device.description,
-        "kernels": outcome.device.kernels,
+        "kernels": _kernels(jobs, outcome.device),
         "relative_error": relative_error(outcome.errors.values()),
         "tensor_errors": {name: relative_error([error]) for name, error in outcome.errors.items()},
         "warnings": [*warnings, *outcome.warnings],
     }
     return report.model_copy(update=update)
+
+
+def _kernels(jobs: Iterable[Job], device: Device) -> str:
+    encodings = {weight.encoding for job in jobs for weight in (job.source, job.target) if weight.encoding.quantized}
+    names = {encoding.cpu_kernels for encoding in encodings} if device.name == "cpu" else ()
+    return " and ".join(sorted(names)) or device.kernels
 
 
 def omitted(omissions: Iterable[Omission]) -> list[Omitted]:

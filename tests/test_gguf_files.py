@@ -133,6 +133,7 @@ def test_every_command_takes_a_file(trained, tmp_path):
     source = language.with_tokenizer(shutil.copytree(trained, tmp_path / "in"), merges=[("Ā", "ā")])
     result = run("convert", source, tmp_path / "a.gguf", "--to", "gguf:q4_k_m", "--check", "--context", 64, "--json")
     report = json.loads(result.stdout)
+    assert report["kernels"] == ("numba" if report["device"] == "cpu" else "triton")
     assert (report["check"]["format"], report["check"]["passed"]) == ("gguf:q4_k_m", True)
     assert quantkit.diff(source, tmp_path / "a.gguf").relative_error == pytest.approx(report["relative_error"], rel=0.1)
     assert quantkit.generate(tmp_path / "a.gguf", "The", max_tokens=3).products == {"decoded": 15}

@@ -1,5 +1,7 @@
 """The runner on a GPU against its float32 reference on the CPU."""
 
+import shutil
+
 import language
 import oracles
 import pytest
@@ -40,6 +42,17 @@ def test_every_format_scores_as_on_the_cpu(small, convert, to):
     assert streamed.perplexity == pytest.approx(gpu.perplexity, rel=0.002)
     assert "decoded" not in gpu.products
     assert bool(gpu.products) == (to in tiny.QUANTIZED)
+
+
+@pytest.mark.parametrize("to", ["gguf:bf16", "gguf:q8_0", "gguf:q4_k_m", "gguf:iq4_xs"])
+def test_gguf_scores_as_on_the_cpu(small, convert, to):
+    """Written on the GPU, whose wider search leaves no more error."""
+    (folder, on_gpu), (_, on_cpu) = (convert(small, to, device=device) for device in ("cuda", "cpu"))
+    assert on_gpu.relative_error <= on_cpu.relative_error * 1.001
+    shutil.copy(small / "held-out.txt", folder)
+    cpu, gpu = scored(folder, "cpu"), scored(folder, "cuda")
+    print(f"{to}: CPU {cpu.perplexity:.4f}, GPU {gpu.perplexity:.4f}")
+    assert gpu.perplexity == pytest.approx(cpu.perplexity, rel=0.005)
 
 
 def test_weights_only_a_baseline_and_generation(small, convert):

@@ -31,6 +31,10 @@ class Ggml(Encoding):
     def label(self) -> str:
         return self.type.lower()
 
+    @property
+    def cpu_kernels(self) -> str:
+        return "numba" if self.type in ENCODABLE else "gguf"
+
     def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
         return {BLOCKS: Part("U8", (shape[0], GGML_TYPES[self.type].nbytes(shape[1])))}
 

@@ -58,6 +58,10 @@ class Rearranged(Encoding):
     def value_dtype(self) -> str | None:
         return None if self.quantized else self.float_dtype
 
+    @property
+    def cpu_kernels(self) -> str:
+        return self.inner[0].cpu_kernels
+
     def parts(self, shape: Shape2) -> dict[str, Part]:
         height = self.transform.group_rows(shape)
         parts = {}
