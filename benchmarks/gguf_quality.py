@@ -46,8 +46,10 @@ def compare(model: Path, scratch: Path, mixes: list[str], text: Path | None, chu
             figures = f"{seconds:.1f} | {host_bytes / 1e9:.2f} | {out.stat().st_size / 1e6:,.1f}"
             print(f"| `{mix}` | {tool} | {figures} | {kl(out, base) if text else ''} |", flush=True)
             out.unlink()
-    for tool in ([*QUANTKIT, "inspect"], [sys.executable, "-m", "gguf.scripts.gguf_dump"]):
-        print(f"{tool[-1]}: {statistics.median(run([*tool, plain]).seconds for _ in range(7)):.2f} s")
+    readers = {"inspect": [*QUANTKIT, "inspect"], "gguf-dump": [sys.executable, "-m", "gguf.scripts.gguf_dump"]}
+    rounds = [[run([*command, plain]).seconds for command in readers.values()] for _ in range(7)]
+    for name, times in zip(readers, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(times):.2f} s")
 
 
 if __name__ == "__main__":

@@ -231,6 +231,6 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
         "cpu_blocks.pack_field(numpy.ones((1, 1), 'int8'), numpy.array([[0, 0, 0, 4, 15]], 'uint8'), 2, out);"
         "print(out[0, 0], cpu_blocks.pack_field.stats.cache_path)"
     )
-    environment = {**os.environ, **places, "PYTHONPATH": str(tmp_path)}
+    environment = {**os.environ, **places}  # the copy is found first, in the working folder
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["48", "None"], done.stderr

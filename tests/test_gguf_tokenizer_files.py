@@ -22,7 +22,8 @@ from vocabularies import (
 
 from quantkit.containers.gguf import Value
 from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer import export_tokenizer, import_tokenizer
+from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
+from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
 
 BOM = b"\xef\xbb\xbf"
 

@@ -24,7 +24,9 @@ from vocabularies import (
 from quantkit.checkpoint import Checkpoint
 from quantkit.containers.gguf import Value, read_header
 from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer import export_tokenizer, import_tokenizer, safe_name
+from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
+from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
+from quantkit.formats.gguf.tokenizer.special import safe_name
 from quantkit.formats.gguf.tokenizer.splits import RULES
 
 ADDED = "<|begin|> a<think>\n two wörds<|endoftext|><|endoftext|>  b"

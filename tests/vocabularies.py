@@ -12,7 +12,8 @@ from tokenizers import pre_tokenizers as pre
 
 from quantkit.checkpoint import Checkpoint
 from quantkit.containers.gguf import Value, lay_out_file
-from quantkit.formats.gguf.tokenizer import export_tokenizer, safe_name
+from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
+from quantkit.formats.gguf.tokenizer.special import safe_name
 from quantkit.formats.gguf.tokenizer.splits import RULES
 from quantkit.runner.tokenizer import load_tokenizer
 

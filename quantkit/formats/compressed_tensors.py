@@ -206,6 +206,11 @@ class CompressedTensorsScheme(ScaledScheme):
             config["kv_cache_scheme"] = Arguments(type="float", strategy=strategy).model_dump(exclude_none=True)
         return config
 
+    def notes(self, selection: Selection) -> Iterable[str]:
+        yield from super().notes(selection)
+        if self.codes == INT8:
+            yield "Engines round the activations to INT8 too, which ruins some models. --check measures the cost."
+
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
         if selection.quantized_experts:

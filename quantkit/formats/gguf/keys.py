@@ -8,7 +8,8 @@ from quantkit.formats.gguf.architecture import Architecture
 from quantkit.formats.gguf.gathering import Gathered
 from quantkit.formats.gguf.originals import holds_tokenizer, keep_originals
 from quantkit.formats.gguf.rope import Description
-from quantkit.formats.gguf.tokenizer import export_tokenizer, safe_name
+from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
+from quantkit.formats.gguf.tokenizer.special import safe_name
 from quantkit.jsonfiles import dump_json, read_json
 from quantkit.names import without_indices
 

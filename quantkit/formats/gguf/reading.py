@@ -35,7 +35,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     config, side_files, float32, warnings = restore_originals(header.metadata, origin)
     config = config or _rebuild_config(kind, header, origin)
     if not side_files:
-        from quantkit.formats.gguf.tokenizer import import_tokenizer
+        from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
 
         side_files, token_ids, more = import_tokenizer(header.metadata)
         config, warnings = config | token_ids, warnings + more
