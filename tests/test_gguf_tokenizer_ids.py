@@ -1,6 +1,7 @@
 """The source tokenizer, llama.cpp and the tokenizer rebuilt from the GGUF keys give the same ids."""
 
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -37,7 +38,7 @@ INEXACT = {  # the rules that llama.cpp approximates, with the part of the probe
     "deepseek-llm": "\u3000",
     "deepseek-coder": "\u3000",
 }
-REFERENCE_VOCABULARIES = Path(__file__).parent / "../../shared/data/vocab"
+REFERENCE_VOCABULARIES = Path(os.environ.get("QUANTKIT_TEST_VOCABULARIES", ""))
 
 
 def rebuilt(metadata):
@@ -268,7 +269,7 @@ def test_published_tokenizers(repo, pre, stops, tmp_path):
 def test_vocabularies_written_by_llama_cpp(name, tmp_path):
     path = REFERENCE_VOCABULARIES / f"ggml-vocab-{name}.gguf"
     if not path.exists():
-        pytest.skip(f"needs llama.cpp's {path.name} in ../shared/data/vocab")
+        pytest.skip(f"set QUANTKIT_TEST_VOCABULARIES to a folder with llama.cpp's {path.name}")
     metadata = read_header(path).metadata
     imported = import_tokenizer(metadata)
     assert imported.warnings == []

@@ -116,7 +116,7 @@ def _work_per_token(runner: Runner, context: int) -> int:
     """An estimate of a layer's temporaries: a few of its widest activation, and a dozen of the hidden size."""
     hidden = widest = _hidden_size(runner)
     for key, view in runner.views.items():
-        if len(view.shape) > 1 and not tower_of(key) and max(view.shape) < runner.vocabulary_size:
+        if len(view.shape) > 1 and not tower_of(key) and runner.vocabulary_size not in view.shape:
             # Llama 4 sends every token to every expert.
             everyone = isinstance(view, Stack) and not hasattr(_owner(runner, key), "is_transposed")
             widest = max(widest, max(view.shape[-2:]) * (view.shape[0] if everyone else 1))
