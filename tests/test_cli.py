@@ -44,6 +44,7 @@ def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, mo
     screens = [
         (run(*convert, "--dry-run"), ["Would write out: bf16 -> fp8-block", "bytes in 3 files", "config.json"]),
         (run(*convert), ["of 1.34M parameters", "/s", "kernels", "error", "model.layers.*.mlp.down_proj (2)"]),
+        (run("formats"), ["gguf:q4_k_m", "-o types="]),
         (run("diff", "in", "out"), ["21 compared, 12 differ", "2 more that differ"]),
         (run("perplexity", trained, "--baseline", trained, "--context", 64), ["smoke check", "KL divergence"]),
         (run("inspect", "out", "--tensors"), ["bits per weight", "size as bf16", "Unquantized", "256x512"]),

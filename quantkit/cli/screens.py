@@ -162,7 +162,8 @@ def show_diff(report: DiffReport, every_tensor: bool) -> None:
 
 def show_formats(reports: Sequence[FormatReport]) -> None:
     for report in reports:
-        _say(f"{', '.join(report.variants)}  ({report.package}{'' if report.writable else ', read only'})")
+        origin = report.package + ("" if report.writable else ", read only")
+        _say(_wrap(f"{', '.join(report.variants)}  ({origin})", rest=""))
         _say(_wrap(report.summary, "    ", "    "))
         for option in report.options:
             _say(_wrap(f"-o {option.name}=...  {option.description}", "    ", "        "))
