@@ -56,9 +56,8 @@ class Weight(NamedTuple):
     def rows(self, start: int, stop: int) -> Weight:
         """A band of a matrix. `start` is a multiple of the encoding's row alignment."""
         parts = dict(self.parts)
-        for key, part in self.encoding.parts(self.matrix_shape).items():
-            if step := part.covers_rows:
-                parts[key] = parts[key].rows(start // step, -(-stop // step))
+        for key, bounds in self.encoding.part_rows(self.matrix_shape, start, stop).items():
+            parts[key] = parts[key].rows(*bounds)
         return Weight(self.name, (stop - start, self.shape[1]), self.encoding, parts)
 
 

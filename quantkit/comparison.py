@@ -83,8 +83,7 @@ def _comparable(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Weight]:
     for stacks in find_stacks(checkpoint.weights):
         twin = other.weights.get(stacks.gate_up.name)
         if twin is None or twin.shape != stacks.gate_up.shape:
-            del weights[stacks.gate_up.name], weights[stacks.down.name]
-            weights.update((weight.name, weight) for weight in stacks.split())
+            stacks.split_in(weights)
     if ties_embeddings(checkpoint.config, weights):
         embeddings = [weight for weight in weights.values() if role_of(weight) == Role.EMBEDDING]
         for head in (weight for weight in other.weights.values() if role_of(weight) == Role.HEAD):

@@ -23,7 +23,7 @@ from quantkit.reports import ConvertReport
 from quantkit.sizes import parse_size
 from quantkit.source import Source, resolve
 from quantkit.summary import as_dry_run, describe_plan, with_outcome
-from quantkit.trial import Trial, read_text
+from quantkit.trial import FULL, Trial, read_text
 from quantkit.version import __version__
 
 PROVENANCE_VERSION = 1
@@ -65,10 +65,11 @@ def convert(
     budget_bytes = parse_size(max_memory, "--max-memory")
     device = check_device_name(device)
     page_path = page.check_path(html)
-    if not check and any(each is not None for each in (text, context, windows, max_increase)):
+    if check:
+        limit = MAX_INCREASE if max_increase is None else max_increase
+        trial = Trial(read_text(text), device, budget_bytes, FULL, context, windows, max_increase=limit).checked()
+    elif any(each is not None for each in (text, context, windows, max_increase)):
         raise UsageError("--text, --context, --windows and --max-increase belong to --check. Add it.")
-    limit = MAX_INCREASE if max_increase is None else max_increase
-    trial = Trial(read_text(text), device, budget_bytes, context=context, windows=windows, max_increase=limit).checked()
 
     source = resolve(src)
     checkpoint = registry.open_checkpoint(source)

@@ -54,9 +54,8 @@ class Band:
     def rows(self, start: int, stop: int) -> Band:
         """A view of some rows. `start` is a multiple of the encoding's row alignment."""
         parts = dict(self.parts)
-        for key, part in self.encoding.parts(self.shape).items():
-            if step := part.covers_rows:
-                parts[key] = parts[key][start // step : -(-stop // step)]
+        for key, (top, bottom) in self.encoding.part_rows(self.shape, start, stop).items():
+            parts[key] = parts[key][top:bottom]
         return Band(self.encoding, (stop - start, self.shape[1]), parts)
 
 
@@ -102,6 +101,11 @@ class Encoding(ABC):
     def row_alignment(self, shape: tuple[int, int]) -> int:
         """Bands of a matrix of this shape start at multiples of this row."""
         return lcm(*(part.covers_rows or 1 for part in self.parts(shape).values()))
+
+    def part_rows(self, shape: tuple[int, int], start: int, stop: int) -> dict[str, tuple[int, int]]:
+        """The rows of each part behind these rows of the matrix. Parts that belong to all of it are left out."""
+        steps = {key: part.covers_rows for key, part in self.parts(shape).items()}
+        return {key: (start // step, -(-stop // step)) for key, step in steps.items() if step}
 
     def transposed(self) -> Encoding | None:
         """The encoding that reads the transposed parts as the transposed matrix, if there is one."""

@@ -10,6 +10,7 @@ from quantkit.containers.shards import INDEX, SINGLE, read_index
 from quantkit.errors import CheckpointError
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 PROVENANCE = "quantkit.json"
 
 _WEIGHT_FILE = re.compile(

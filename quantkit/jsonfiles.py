@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from quantkit.checkpoint import Json
+from quantkit.checkpoint import Checkpoint, Json
 from quantkit.errors import CheckpointError
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -58,6 +58,11 @@ def read_json(file: Path | bytes, name: str | None = None) -> Json:
     if not isinstance(data, dict):
         raise CheckpointError(f"{name or file!s} should hold a JSON object. Mend or replace it.")
     return data
+
+
+def side_json(checkpoint: Checkpoint, name: str) -> Json:
+    """The JSON object in a side file, or an empty one if there is no such file."""
+    return read_json(checkpoint.side_files[name], name) if name in checkpoint.side_files else {}
 
 
 def dump_json(data: Json, indent: int | None = 2) -> bytes:

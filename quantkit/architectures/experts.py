@@ -23,6 +23,13 @@ class ExpertStacks(NamedTuple):
         yield from split_stack(self.gate_up, self.transposed)
         yield from split_stack(self.down, self.transposed)
 
+    def split_in(self, weights: dict[str, Weight]) -> list[str]:
+        """Put the experts in place of the two stacks. Returns their names."""
+        del weights[self.gate_up.name], weights[self.down.name]
+        experts = {expert.name: expert for expert in self.split()}
+        weights.update(experts)
+        return list(experts)
+
 
 def split_stack(stack: Weight, transposed: bool) -> Iterator[Weight]:
     """Views named `experts.{e}.gate_proj.weight` and so on, each [out, in]."""

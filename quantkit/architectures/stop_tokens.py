@@ -1,13 +1,12 @@
 """The token ids that end generation."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from quantkit.architectures.config import text_config
 from quantkit.checkpoint import Checkpoint, Json
-from quantkit.inventory import CONFIG
-from quantkit.jsonfiles import Config, parse_config, read_json
-
-_GENERATION_CONFIG = "generation_config.json"
+from quantkit.inventory import CONFIG, GENERATION_CONFIG
+from quantkit.jsonfiles import Config, parse_config, side_json
 
 # A chat model often names only its end of turn as EOS, and still ends raw text with another of these.
 _MARKERS = frozenset(
@@ -28,15 +27,12 @@ def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None 
 
     That is read from the tokenizer's JSON files, unless a loaded tokenizer gives its `vocabulary`.
     """
-
-    def side_file(name: str) -> Json:
-        return read_json(checkpoint.side_files[name], name) if name in checkpoint.side_files else {}
-
+    side_file = partial(side_json, checkpoint)
     ids: set[int] = set()
     for name, config in (
         (CONFIG, checkpoint.config),
         (CONFIG, text_config(checkpoint.config)),
-        (_GENERATION_CONFIG, side_file(_GENERATION_CONFIG)),
+        (GENERATION_CONFIG, side_file(GENERATION_CONFIG)),
     ):
         eos = parse_config(_Eos, config, name).eos_token_id
         ids.update(id for id in ([eos] if isinstance(eos, int) else eos) if id is not None and id >= 0)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from quantkit.architectures.config import compute_dtype, integer
+from quantkit.architectures.config import integer
 from quantkit.architectures.roles import tower_of
 from quantkit.checkpoint import Checkpoint
 from quantkit.dtypes import torch_dtype
 from quantkit.errors import CheckpointError
-from quantkit.formats.hf.quantized import stored_dtype
+from quantkit.formats.hf.quantized import model_dtype_of
 from quantkit.names import some_of
 from quantkit.runner.arithmetic import Arithmetic
 from quantkit.runner.attention import PaddedValues
@@ -39,7 +39,7 @@ class Runner:
         self.checkpoint = checkpoint
         self.store = store
         on_gpu = store.device.type == "cuda"
-        self.dtype = torch_dtype((compute_dtype(checkpoint.config) or stored_dtype(checkpoint)) if on_gpu else "F32")
+        self.dtype = torch_dtype(model_dtype_of(checkpoint) if on_gpu else "F32")
         self.arithmetic = Arithmetic(checkpoint, store, weights_only)
         self.model = build_model(checkpoint, self.dtype)
         self.failure = f"transformers cannot run {type(self.model).__name__}"

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
-from quantkit.jsonfiles import dump_json, read_json
+from quantkit.jsonfiles import dump_json, read_json, side_json
 from quantkit.runner.definition import blamed_on, config_folder
 
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}
@@ -36,8 +36,8 @@ def load_tokenizer(checkpoint: Checkpoint, name: str, verbatim: bool = False) ->
             as_stored = verbatim and "tokenizer.json" in files
             loader = transformers.PreTrainedTokenizerFast if as_stored else transformers.AutoTokenizer
             tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(folder, trust_remote_code=False)
-    if not tokenizer.chat_template and _PROCESSOR_TEMPLATE in files:
-        tokenizer.chat_template = read_json(files[_PROCESSOR_TEMPLATE], _PROCESSOR_TEMPLATE).get("chat_template")
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = side_json(checkpoint, _PROCESSOR_TEMPLATE).get("chat_template")
     return tokenizer
 
 

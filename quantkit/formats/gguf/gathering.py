@@ -23,8 +23,7 @@ class Gathered(NamedTuple):
 def gather(checkpoint: Checkpoint, architecture: Architecture) -> Gathered:
     weights = dict(checkpoint.weights)
     for stacks in find_stacks(checkpoint.weights):
-        del weights[stacks.gate_up.name], weights[stacks.down.name]
-        weights.update((weight.name, weight) for weight in stacks.split())
+        stacks.split_in(weights)
     dropped = [Omission(name, "GGUF holds the language model alone") for name in weights if tower_of(name)]
     left = {without_wrappers(name): weight for name, weight in weights.items() if not tower_of(name)}
 

@@ -10,10 +10,10 @@ from quantkit.formats.gguf.originals import holds_tokenizer, keep_originals
 from quantkit.formats.gguf.rope import Description
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name
-from quantkit.jsonfiles import dump_json, read_json
+from quantkit.inventory import GENERATION_CONFIG
+from quantkit.jsonfiles import dump_json, side_json
 from quantkit.names import without_indices
 
-_GENERATION = "generation_config.json"
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _OF_THE_OLD_FILE = ("split.", "quantize.", "quantkit.", "general.alignment")
 
@@ -52,7 +52,7 @@ def own_keys(
 
 
 def _sampling(checkpoint: Checkpoint) -> Metadata:
-    config = read_json(checkpoint.side_files.get(_GENERATION, b"{}"), _GENERATION)
+    config = side_json(checkpoint, GENERATION_CONFIG)
     return {
         f"general.sampling.{key}": Value("i32", int(value)) if key == "top_k" else Value("f32", float(value))
         for name, key in _SAMPLING.items()

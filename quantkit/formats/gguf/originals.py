@@ -11,12 +11,11 @@ from quantkit.architectures.stop_tokens import stop_token_ids
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.containers.gguf import Metadata, Value, pack_value
 from quantkit.errors import CheckpointError
-from quantkit.inventory import CONFIG
-from quantkit.jsonfiles import dump_json, read_json
+from quantkit.inventory import CONFIG, GENERATION_CONFIG
+from quantkit.jsonfiles import dump_json, read_json, side_json
 
 _VERSION = 1
 _FILE = "quantkit.file."
-_GENERATION = "generation_config.json"
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|chat_template)\.json"
@@ -49,8 +48,8 @@ def keep_originals(
     if with_tokenizer and _TOKENIZER in checkpoint.side_files:
         for name in filter(_TOKENIZER_FILES.fullmatch, sorted(checkpoint.side_files)):
             files[name] = _as_text(checkpoint, name)
-        generation = read_json(files.get(_GENERATION, "{}").encode(), _GENERATION)
-        files[_GENERATION] = dump_json(generation | {"eos_token_id": stop_token_ids(checkpoint) or None}).decode()
+        generation = side_json(checkpoint, GENERATION_CONFIG)
+        files[GENERATION_CONFIG] = dump_json(generation | {"eos_token_id": stop_token_ids(checkpoint) or None}).decode()
     return {
         "quantkit.version": Value("u32", _VERSION),
         "quantkit.model_digest": _digest(metadata, f"{metadata['general.architecture'].data}."),

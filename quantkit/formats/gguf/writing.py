@@ -4,7 +4,6 @@ import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from quantkit.architectures.config import compute_dtype
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.containers.gguf import TensorInfo, Value
@@ -19,7 +18,7 @@ from quantkit.formats.gguf.keys import own_keys, standard_keys
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of, weights_of
 from quantkit.formats.gguf.rope import Description
-from quantkit.formats.hf.quantized import stored_dtype, unused_input_scales
+from quantkit.formats.hf.quantized import model_dtype_of, unused_input_scales
 from quantkit.inventory import CONFIG
 from quantkit.layout import Layout, Transfer
 from quantkit.names import some_of
@@ -37,7 +36,7 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     gathered = gather(checkpoint, architecture)
     imatrix = read_imatrix(request.imatrix) if request.imatrix else {}
     traits = traits_of(architecture, description, gathered, bool(imatrix))
-    model_dtype = compute_dtype(checkpoint.config) or stored_dtype(checkpoint)
+    model_dtype = model_dtype_of(checkpoint)
     choices = choose(mix, gathered, traits, request.options, request.skip, model_dtype)
 
     metadata, key_warnings = standard_keys(checkpoint, architecture, description, gathered, request)

@@ -25,7 +25,7 @@ class Scheme(ABC):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.family = family_of(checkpoint.config)
-        self.model_dtype = compute_dtype(checkpoint.config) or stored_dtype(checkpoint)
+        self.model_dtype = model_dtype_of(checkpoint)
 
     @abstractmethod
     def encoding(self, source: Weight) -> Encoding: ...
@@ -63,6 +63,11 @@ class Scheme(ABC):
 def stored_dtype(checkpoint: Checkpoint) -> str:
     """The dtype of most unquantized numbers."""
     return main_dtype((weight.encoding.value_dtype, weight.shape) for weight in checkpoint.weights.values()) or "BF16"
+
+
+def model_dtype_of(checkpoint: Checkpoint) -> str:
+    """What loaders compute in: the config's dtype, or else the stored one."""
+    return compute_dtype(checkpoint.config) or stored_dtype(checkpoint)
 
 
 def unused_input_scales(checkpoint: Checkpoint, reason: str) -> list[Omission]:

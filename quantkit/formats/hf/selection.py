@@ -55,9 +55,7 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
     skipped = match_skips(skip, weights.values())
     stacks = [] if family.loads_split_experts is False else find_stacks(weights)
     for stack in stacks:
-        del weights[stack.gate_up.name], weights[stack.down.name]
-        experts = {expert.name: expert for expert in stack.split()}
-        weights.update(experts)
+        experts = stack.split_in(weights)
         if skipped & {stack.gate_up.name, stack.down.name}:
             skipped.update(experts)
 

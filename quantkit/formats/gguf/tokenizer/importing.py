@@ -25,6 +25,7 @@ from quantkit.formats.gguf.tokenizer.vocabulary import (
     Tokens,
     make_distinct,
 )
+from quantkit.inventory import GENERATION_CONFIG
 from quantkit.jsonfiles import dump_json
 
 _INTEGERS = ("u32", "i32", "u64", "i64", "u16", "i16", "u8", "i8")
@@ -78,7 +79,7 @@ def import_tokenizer(metadata: Metadata) -> Imported:
     if stops:
         token_ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     generation = token_ids | _sampling(metadata)
-    files = {"generation_config.json": dump_json(generation)} if generation else {}
+    files = {GENERATION_CONFIG: dump_json(generation)} if generation else {}
 
     if model == "llama" or rule:
         if not texts:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from pydantic import NonNegativeInt
 
 from quantkit.architectures.config import model_type
-from quantkit.checkpoint import Checkpoint, Json
+from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.vocabulary import Added, Description, some
-from quantkit.jsonfiles import Config, parse_config, read_json
+from quantkit.jsonfiles import Config, parse_config, side_json
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -62,10 +62,6 @@ class Settings(NamedTuple):
     special: list[str]
     """Every text that the files call a special token."""
     added: list[Added]
-
-
-def side_json(checkpoint: Checkpoint, name: str) -> Json:
-    return read_json(checkpoint.side_files[name], name) if name in checkpoint.side_files else {}
 
 
 def side_bytes(checkpoint: Checkpoint, name: str) -> bytes:

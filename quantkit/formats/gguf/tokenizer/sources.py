@@ -7,10 +7,10 @@ from pydantic import NonNegativeInt
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.model_file import MODEL_FILE, read_model_file
-from quantkit.formats.gguf.tokenizer.settings import AddedEntry, Settings, side_bytes, side_json, side_text, token_ids
+from quantkit.formats.gguf.tokenizer.settings import AddedEntry, Settings, side_bytes, side_text, token_ids
 from quantkit.formats.gguf.tokenizer.splits import CLASS_SPLITS, pre_tokenizer_steps
 from quantkit.formats.gguf.tokenizer.vocabulary import Description, Merge
-from quantkit.jsonfiles import parse_config
+from quantkit.jsonfiles import parse_config, side_json
 
 TOKENIZER = "tokenizer.json"
 _OTHER_VOCABULARIES = {"vocab.json", "vocab.txt", "spiece.model", "tekken.json", "tiktoken.model"}

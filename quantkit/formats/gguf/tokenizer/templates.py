@@ -5,8 +5,9 @@ import re
 from quantkit.checkpoint import Checkpoint
 from quantkit.containers.gguf import Metadata, Value
 from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.settings import TOKENIZER_CONFIG, side_json, side_text
+from quantkit.formats.gguf.tokenizer.settings import TOKENIZER_CONFIG, side_text
 from quantkit.formats.gguf.tokenizer.vocabulary import is_utf8, some
+from quantkit.jsonfiles import side_json
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 _FILE = "chat_template.jinja"
