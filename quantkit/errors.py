@@ -1,8 +1,10 @@
 """The errors quantkit raises. Each message names its subject, what was found and the way out."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from quantkit.findings import Finding
     from quantkit.reports import ConvertReport, PerplexityReport
 
 
@@ -16,6 +18,10 @@ class UsageError(QuantkitError):
 
 class CheckpointError(QuantkitError):
     """The source is missing, damaged, or cannot be written in the requested format."""
+
+    def __init__(self, message: str, findings: "Sequence[Finding]" = ()) -> None:
+        super().__init__(message)
+        self.findings = findings
 
 
 class OutputError(QuantkitError):
