@@ -9,10 +9,12 @@ from pathlib import Path
 
 from quantkit import page, registry
 from quantkit.checkpoint import Checkpoint, Json
-from quantkit.engine.destination import Destination, check_file, check_folder
+from quantkit.engine.destination import Destination, as_place, check_file, check_folder
 from quantkit.engine.devices import check_device_name
+from quantkit.engine.fingerprint import stamp_source, take_fingerprint
 from quantkit.engine.outcome import Progress
 from quantkit.engine.plan import plan_jobs
+from quantkit.engine.staging import recover, staged
 from quantkit.errors import QualityError, UsageError
 from quantkit.evaluation import excess
 from quantkit.format import Format, Request
@@ -58,6 +60,7 @@ def convert(
     `max_memory` bounds the buffers on the host and on the GPU; the output's bytes do not depend on it.
     Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
     With `check`, that includes a perplexity on `text` more than `max_increase` percent above the source's.
+    After a kill, an interrupt or a failed write, the same call continues from what is safely on disk.
     """
     started = time.perf_counter()
     format, variant = registry.find_target(to)
@@ -71,37 +74,46 @@ def convert(
     elif any(each is not None for each in (text, context, windows, max_increase)):
         raise UsageError("--text, --context, --windows and --max-increase belong to --check. Add it.")
 
+    to, place = format.spell(variant), as_place(dst)
+    recovered = [] if dry_run else recover(place)  # first, since `dst` may lie inside the source
     source = resolve(src)
+    stamps = stamp_source(source, request.imatrix)
     checkpoint = registry.open_checkpoint(source)
-    place = Path(dst).expanduser().absolute()
     layout, check_destination = _lay_out(format, request, source, checkpoint, place, overwrite)
     jobs = plan_jobs(layout.transfers)
     destination = check_destination()
-    report = describe_plan(source, checkpoint, layout, jobs, format.spell(variant), device, destination.warnings)
+    report = describe_plan(source, checkpoint, layout, jobs, to, device, [*recovered, *destination.warnings])
     if check:
         from quantkit import checking  # brings in torch and transformers
 
         checking.check_source(checkpoint, trial)
 
     if dry_run:
-        report = as_dry_run(report, jobs, destination.folder)
+        report = as_dry_run(report, jobs, destination)
     else:
         from quantkit.engine.execute import execute  # brings in numpy, which planning does without
-        from quantkit.engine.staging import staged
 
-        with staged(check_destination, layout.files) as stage:
-            report = with_outcome(report, jobs, execute(jobs, stage.locate, device, budget_bytes, progress))
+        fingerprint = take_fingerprint(source, stamps, checkpoint, to, request, layout.files, jobs)
+        with staged(check_destination, layout.files, jobs, fingerprint) as stage:
+            outcome = execute(jobs, stage.locate, stage.ledger, device, budget_bytes, progress)
+            report = with_outcome(report, jobs, outcome)
             if check:
                 report = checking.check_output(report, checkpoint, layout.files, stage.locate, trial, check_progress)
             if report.check is None or report.check.passed:
                 stage.publish()
+        report.warnings.extend(stage.warnings)
     report = report.model_copy(update={"seconds": time.perf_counter() - started})
+    return _conclude(report, str(src), page_path, None if format.suffix else place)
+
+
+def _conclude(report: ConvertReport, src: str, page_path: Path | None, folder: Path | None) -> ConvertReport:
+    """Write the page, and raise if the check failed. `folder` is the destination, if the output is all of it."""
     failed = report.check if report.check and not report.check.passed else None
     if page_path:
-        if (dry_run or failed) and not format.suffix and page_path.is_relative_to(place):
+        if (report.dry_run or failed) and folder and page_path.is_relative_to(folder):
             report.warnings.append(f"{page_path} was not written, since it would be alone in the destination.")
         else:
-            page.write(page_path, page.of_conversion(report, str(src)))
+            page.write(page_path, page.of_conversion(report, src))
     if failed:
         raise QualityError(f"{excess(failed)}. Nothing was published. Raise the limit, or use --skip.", report)
     return report
@@ -147,7 +159,7 @@ def _lay_out(
             raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
         inputs = checkpoint.files | {file for file in (request.imatrix,) if file}
         layout = format.layout(checkpoint, replace(request, stem=stem))
-        return layout, partial(check_file, folder, stem, suffix, inputs, overwrite)
+        return layout, partial(check_file, dst, folder, stem, suffix, source.path, inputs, overwrite)
     layout = format.layout(checkpoint, request)
     content = dump_json(record | {"options": record["options"] | layout.options})
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])

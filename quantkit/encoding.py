@@ -98,6 +98,10 @@ class Encoding(ABC):
         """Whether `encode` needs `Statistics.amax`, which costs one more pass over the source."""
         return False
 
+    def depends_on_device(self, weighted: bool) -> bool:
+        """Whether two devices may encode it differently, with or without importance. Then no run resumes another's."""
+        return True
+
     def row_alignment(self, shape: tuple[int, int]) -> int:
         """Bands of a matrix of this shape start at multiples of this row."""
         return lcm(*(part.covers_rows or 1 for part in self.parts(shape).values()))

@@ -16,8 +16,12 @@ def conversion_facts(report: ConvertReport) -> Facts:
         ("size", f"{format_size(report.bytes_in)} -> {format_size(report.bytes_out)}{exact}"),
         ("quantized", f"{report.quantized_share:.1%} of {format_count(report.parameters)} parameters"),
     ]
+    if report.resumed_bytes:
+        share = f"{report.resumed_bytes / report.bytes_out:.0%} of the output"
+        facts.append(("resumed", f"{format_size(report.resumed_bytes)} from an earlier run, {share}"))
     if report.relative_error is not None:
-        rate = "with the check" if report.check else f"{format_size(report.bytes_in / report.seconds)}/s"
+        rate = "for the rest" if report.resumed_bytes else f"{format_size(report.bytes_in / report.seconds)}/s"
+        rate = "with the check" if report.check else rate
         facts += [
             ("time", f"{report.seconds:.1f} s, {rate}"),
             ("device", f"{_place(report.device, report.device_name)}, {report.kernels} kernels"),

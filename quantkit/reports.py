@@ -80,7 +80,7 @@ class ConvertReport(Model):
     """The exact size of all output files."""
     seconds: float
     resumed_bytes: int
-    """Always 0: an interrupted conversion starts over."""
+    """Of `bytes_out`, the weights that an earlier run had finished. 0 in a dry run."""
     parameters: int
     quantized_share: float
     """Of the parameters, in the output."""

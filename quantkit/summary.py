@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.containers.shards import INDEX
-from quantkit.engine.destination import free_bytes, lack_of_space
+from quantkit.engine.destination import Destination, has_room, space_needed
 from quantkit.engine.devices import Device
 from quantkit.engine.outcome import Outcome, relative_error
 from quantkit.engine.plan import Job, Step
@@ -60,13 +59,13 @@ def describe_plan(
     )
 
 
-def as_dry_run(report: ConvertReport, jobs: Sequence[Job], folder: Path) -> ConvertReport:
+def as_dry_run(report: ConvertReport, jobs: Sequence[Job], destination: Destination) -> ConvertReport:
     """Add what a real run would find out for itself."""
     warnings = list(report.warnings)
     if _rounded_again(jobs):
         warnings.append(_rounds_again(""))
-    if free_bytes(folder) < report.bytes_out:
-        warnings.append(lack_of_space(folder, report.bytes_out))
+    if not has_room(destination, report.bytes_out):
+        warnings.append(space_needed(destination, report.bytes_out))
     return report.model_copy(update={"warnings": warnings})
 
 
@@ -79,6 +78,7 @@ def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -
         "device": outcome.device.name,
         "device_name": outcome.device.description,
         "kernels": _kernels(jobs, outcome.device),
+        "resumed_bytes": outcome.resumed_bytes,
         "relative_error": relative_error(outcome.errors.values()),
         "tensor_errors": {name: relative_error([error]) for name, error in outcome.errors.items()},
         "warnings": [*warnings, *outcome.warnings],

@@ -17,6 +17,9 @@ class FusedEncoding(Encoding):
     def operand(self, band: Band) -> kernels.Operand:
         """The band as the kernels take it."""
 
+    def depends_on_device(self, weighted: bool) -> bool:
+        return False
+
     def decode(self, band: Band) -> Tensor:
         return kernels.decode(self.operand(band))
 

@@ -35,6 +35,9 @@ class Ggml(Encoding):
     def cpu_kernels(self) -> str:
         return "numba" if self.type in ENCODABLE else "gguf"
 
+    def depends_on_device(self, weighted: bool) -> bool:
+        return self.type in ENCODABLE and ggml.is_searched(self.type, weighted)
+
     def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
         return {BLOCKS: Part("U8", (shape[0], GGML_TYPES[self.type].nbytes(shape[1])))}
 

@@ -62,6 +62,9 @@ class Rearranged(Encoding):
     def cpu_kernels(self) -> str:
         return self.inner[0].cpu_kernels
 
+    def depends_on_device(self, weighted: bool) -> bool:
+        return any(each.depends_on_device(weighted) for each in self.inner)
+
     def parts(self, shape: Shape2) -> dict[str, Part]:
         height = self.transform.group_rows(shape)
         parts = {}

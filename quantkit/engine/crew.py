@@ -12,7 +12,8 @@ class Crew:
     """Leaving the `with` block waits for all threads, and raises the first error of any of them."""
 
     def __init__(self) -> None:
-        self._threads: list[threading.Thread] = []
+        # Not `Thread.join`, which after Ctrl-C takes a running thread for finished in some versions of Python.
+        self._endings: list[threading.Event] = []
         self._errors: list[BaseException] = []
 
     def start(self, tasks: Iterator[_Task], count: int, make_worker: Callable[[], Callable[[_Task], None]]) -> None:
@@ -23,18 +24,21 @@ class Crew:
             with taking:
                 return None if self._errors else next(tasks, None)
 
-        def run() -> None:
+        def run(ended: threading.Event) -> None:
+            self._endings.append(ended)  # here too, in case Ctrl-C cuts `start` short
             try:
                 worker = make_worker()
                 for task in iter(take, None):
                     worker(task)
             except BaseException as error:
                 self._errors.append(error)
+            finally:
+                ended.set()
 
         for _ in range(count):
-            thread = threading.Thread(target=run, name="quantkit-worker")
-            thread.start()
-            self._threads.append(thread)
+            ended = threading.Event()
+            threading.Thread(target=run, args=(ended,), name="quantkit-worker").start()
+            self._endings.append(ended)
 
     def __enter__(self) -> Self:
         return self
@@ -42,10 +46,10 @@ class Crew:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error:
             self._errors.append(error)
-        for thread in self._threads:
-            while thread.is_alive():
+        for ended in self._endings:
+            while not ended.is_set():
                 try:
-                    thread.join()
+                    ended.wait()
                 except KeyboardInterrupt as interrupt:  # nothing may write once the caller cleans up
                     self._errors.append(interrupt)
         if self._errors and not error:

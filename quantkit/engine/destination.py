@@ -3,10 +3,12 @@
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from quantkit.engine.publishing import is_unsettled
 from quantkit.errors import OutputError
 from quantkit.inventory import CONFIG, PROVENANCE, is_weight_file
 from quantkit.layout import OutputFile
@@ -14,6 +16,7 @@ from quantkit.names import some_of
 from quantkit.sizes import format_size
 
 STAGE = ".quantkit-partial"
+PARTIAL = ".partial"
 
 _NOT_CONTENT = {STAGE, "lost+found", ".DS_Store"}
 # Left over from an older model, any of these would change what a loader makes of the new one.
@@ -33,45 +36,76 @@ class Destination(NamedTuple):
     warnings: list[str]
 
 
-def check_file(folder: Path, stem: str, suffix: str, source_files: Collection[Path], overwrite: bool) -> Destination:
+def as_place(dst: str | os.PathLike[str]) -> Path:
+    """Absolute and without "..", behind which a folder that is yet to be made could hide the source."""
+    parts = Path(dst).expanduser().absolute().parts
+    end = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=1)
+    return Path(os.path.realpath(Path(*parts[:end])), *parts[end:])
+
+
+def stages_at(dst: Path) -> list[Path]:
+    """Those that a conversion to `dst`, as a folder or as a file, may have left."""
+    stages = [dst.parent / f".{dst.stem}{STAGE}"]
+    with suppress(OSError):
+        stages += (dst / name for name in sorted(os.listdir(dst)) if name.startswith(".") and name.endswith(STAGE))
+    return [stage for stage in stages if os.path.isdir(stage) and not stage.is_symlink()]
+
+
+def check_file(
+    dst: Path, folder: Path, stem: str, suffix: str, source: Path, source_files: Collection[Path], overwrite: bool
+) -> Destination:
     """For an output of one file or its parts, which shares its folder with whatever is there."""
-    if not (existing := next(place for place in (folder, *folder.parents) if os.path.lexists(place))).is_dir():
+    if not (existing := _nearest(folder)).is_dir():
         raise OutputError(f"{existing} exists and is not a folder. Name a {suffix} file or a folder.")
+    stage = _check_stage(folder / f".{stem}{STAGE}")
+    if dst.is_dir() and dst.samefile(source):
+        raise OutputError(f"The destination {dst} is the source {source}. Name a {suffix} file, or another folder.")
+    if stage.exists() and _holds(stage, (source, *source_files)):
+        raise OutputError(f"{stage}, where the output is staged, holds the source {source}. Name another file.")
+    if is_unsettled(stage):
+        return _unsettled(stage)
     ours = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?{re.escape(suffix)}")
     old = sorted(filter(ours.fullmatch, _contents(folder)))
     for path in (folder / name for name in old):
         if path.is_dir():
             raise OutputError(f"{path} is a folder. Name another file.")
-        if path.exists() and any(path.samefile(file) for file in source_files):
-            raise OutputError(f"The destination {path} is the source. Name another file.")
+        if path.exists() and (same := [file for file in source_files if path.samefile(file)]):
+            raise OutputError(f"The destination {path} is the source {min(same)}. Name another file.")
     if old and not overwrite:
         raise OutputError(f"{folder / old[0]} already exists. Pass --overwrite to replace it.")
-    return Destination(folder, folder / f".{stem}{STAGE}", old, [])
+    return Destination(folder, stage, old, [])
 
 
 def check_folder(
-    folder: Path, source: Path, source_files: Iterable[Path], files: Iterable[OutputFile], overwrite: bool
+    folder: Path, source: Path, source_files: Collection[Path], files: Collection[OutputFile], overwrite: bool
 ) -> Destination:
     """Refuse a destination that holds the source, or anything but a checkpoint that may be replaced."""
     if not folder.is_dir():
+        if source.is_file() and folder.exists() and folder.samefile(source):
+            raise OutputError(f"The destination {folder} is the source {source}. Name a new or empty folder.")
         if is_weight_file(folder.name):
             raise OutputError(f"{folder} is named like a file, but this format is written as a folder. Name a folder.")
-        if os.path.lexists(folder):
-            raise OutputError(f"{folder} exists and is not a folder. Name a new or empty folder.")
+        if not (existing := _nearest(folder)).is_dir():
+            raise OutputError(f"{existing} exists and is not a folder. Name a new or empty folder.")
         return Destination(folder, folder / STAGE, [], [])
-    # A source file counts both where its link is and where that leads.
-    ends = {end for path in (source, *source_files) for end in (path.resolve(), path.parent.resolve())}
-    if any(place.samefile(folder) for place in ends.union(*(end.parents for end in ends))):
-        raise OutputError(f"The destination {folder} is or holds the source {source}. Name another folder.")
+    # A subfolder of the old output may be a link to one of the source.
+    subfolders = {(folder / file.name).parent for file in files} - {folder}
+    for place in (folder, *sorted(filter(Path.is_dir, subfolders))):
+        if _holds(place, (source, *source_files)):
+            raise OutputError(f"The destination {place} is or holds the source {source}. Name another folder.")
+    if is_unsettled(_check_stage(folder / STAGE)):
+        return _unsettled(folder / STAGE)
     if names := _contents(folder):
         if not ({CONFIG, PROVENANCE} & names and any(map(is_weight_file, names))):
             raise OutputError(
-                f"{folder} is not empty, and holds no checkpoint for --overwrite to replace. "
-                "Name a new or empty folder."
+                f"{folder} is not empty ({some_of(sorted(names))}), and holds no checkpoint for --overwrite to "
+                "replace. Name a new or empty folder."
             )
         if not overwrite:
             raise OutputError(f"{folder} already holds a checkpoint. Pass --overwrite to replace it.")
     new_names = {file.name for file in files}
+    if blocked := sorted(name for name in new_names if (folder / name).is_dir()):
+        raise OutputError(f"{folder / blocked[0]} is a folder, where the output has a file. Move it away.")
     replaced = _outdated(folder, new_names)
     warnings = []
     if removed := [name for name in replaced if name not in new_names]:
@@ -79,6 +113,36 @@ def check_folder(
     if others := sorted(names - {name.partition("/")[0] for name in replaced}):
         warnings.append(f"--overwrite leaves in place what is no part of a checkpoint: {some_of(others)}.")
     return Destination(folder, folder / STAGE, replaced, warnings)
+
+
+def _nearest(folder: Path) -> Path:
+    return next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+
+
+def _check_stage(stage: Path) -> Path:
+    if stage.is_symlink() or stage.is_file():
+        raise OutputError(f"{stage} is a link or a file, where quantkit stages its output in a folder. Remove it.")
+    return stage
+
+
+def _unsettled(stage: Path) -> Destination:
+    """What is in the folder cannot be judged until the publication is settled, under the lock."""
+    warning = f"Another run began to publish in {stage.parent}. A real run first puts back what was there."
+    return Destination(stage.parent, stage, [], [warning])
+
+
+def _holds(folder: Path, paths: Iterable[Path]) -> bool:
+    ends = {end for path in paths for end in _stations(path)}
+    return any(place.exists() and place.samefile(folder) for place in ends.union(*(end.parents for end in ends)))
+
+
+def _stations(path: Path) -> Iterator[Path]:
+    """Where a path leads, and the folder of each link on the way there."""
+    yield path.resolve()
+    for step in (path, *path.parents):
+        if step.is_symlink():
+            yield step.parent.resolve()
+            yield from _stations(step.parent.resolve() / step.readlink())
 
 
 def _contents(folder: Path) -> set[str]:
@@ -93,12 +157,27 @@ def _outdated(folder: Path, new_names: Collection[str]) -> list[str]:
     return sorted(present, key=lambda name: (name != CONFIG, name))
 
 
-def free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(_nearest(folder)).free
 
 
-def lack_of_space(folder: Path, needed_bytes: int) -> str:
+def _held_bytes(stage: Path) -> int:
+    """What an unfinished run has taken of the disk. The next either continues in those files or deletes them."""
+    held_bytes = 0
+    for path in stage.glob(f"*{PARTIAL}"):
+        with suppress(FileNotFoundError):  # a dry run holds no lock
+            held_bytes += min((found := path.lstat()).st_size, found.st_blocks * 512)
+    return held_bytes
+
+
+def has_room(destination: Destination, size: int) -> bool:
+    return _free_bytes(destination.folder) + _held_bytes(destination.stage) >= size
+
+
+def space_needed(destination: Destination, size: int) -> str:
+    free_bytes, held_bytes = _free_bytes(destination.folder), _held_bytes(destination.stage)
+    held = f", of which {destination.stage} already holds {held_bytes:,}" if held_bytes else ""
     return (
-        f"{folder} needs {format_size(needed_bytes)} ({needed_bytes:,} bytes), and its disk has "
-        f"{format_size(free_bytes(folder))} free. Make room, or name a folder on another disk."
+        f"{destination.folder} needs {format_size(size)} ({size:,} bytes{held}), and its disk has "
+        f"{format_size(free_bytes)} free ({free_bytes:,} bytes). Make room, or name a folder on another disk."
     )

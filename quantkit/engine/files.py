@@ -3,12 +3,16 @@
 import mmap
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.dtypes import DTYPES
+from quantkit.engine.disk import opened, write_at
+from quantkit.engine.outcome import Unreadable
 from quantkit.errors import CheckpointError
 from quantkit.stored import StoredTensor
 
@@ -18,67 +22,74 @@ _WINDOW_BYTES = 4 << 20
 _CAN_ADVISE = hasattr(os, "posix_fadvise")  # macOS cannot; the advice only affects speed
 
 
-@contextmanager
-def opened(path: str | os.PathLike[str], flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
 def read(tensor: StoredTensor, into: Bytes) -> None:
     """Fill `into` with the tensor's elements in row-major order."""
     try:
         with opened(tensor.path, os.O_RDONLY) as file:
             if tensor.strides:
-                return _exchange(file, tensor, into, writing=False)
+                return _gather(file, tensor, into)
             done = 0
             while done < len(into):
                 if not (count := os.preadv(file, [into[done:].data], tensor.offset + done)):
-                    raise CheckpointError(f"{tensor.path} shrank while it was being read.")
+                    raise _shrank(tensor)
                 done += count
     except OSError as error:
-        raise CheckpointError(f"Cannot read {tensor.path}: {error.strerror}.") from None
+        raise Unreadable(f"Cannot read {tensor.path}: {error.strerror}.") from None
+
+
+def _shrank(tensor: StoredTensor) -> CheckpointError:
+    return CheckpointError(f"{tensor.path} shrank while it was being read. Try again once nothing writes to it.")
 
 
 def write(path: str | os.PathLike[str], tensor: StoredTensor, data: Bytes) -> None:
-    with opened(path, os.O_RDWR) as file:
+    with opened(path, os.O_WRONLY) as file:
         if tensor.strides:
-            _exchange(file, tensor, data, writing=True)
+            _scatter(file, tensor, data)
             return
-        done = 0
-        while done < len(data):
-            done += os.pwrite(file, data[done:].data, tensor.offset + done)
+        write_at(file, data.data, tensor.offset)
         if _CAN_ADVISE:
             # On dirty pages this starts writeback at once, so the disk works while the next band is encoded.
-            os.posix_fadvise(file, tensor.offset, done, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file, tensor.offset, len(data), os.POSIX_FADV_DONTNEED)
 
 
-def _exchange(file: int, tensor: StoredTensor, buffer: Bytes, writing: bool) -> None:
-    """Gather or scatter a strided matrix through small mappings, which keep resident memory fixed."""
+def _windows(tensor: StoredTensor, buffer: Bytes) -> Iterator[tuple[int, int, int, NDArray[Any]]]:
+    """A strided matrix in the file's order, a few rows at a time: offset, bytes down and across, and the memory."""
     itemsize = DTYPES[tensor.dtype].itemsize
     memory = buffer.view(f"u{itemsize}").reshape(tensor.shape)
     if tensor.steps[0] < tensor.steps[1]:
         tensor, memory = tensor.transposed(), memory.T
-    rows, columns = tensor.shape
     down, across = (step * itemsize for step in tensor.steps)
     height = max(1, _WINDOW_BYTES // max(down, 1))
-    for top in range(0, rows, height):
-        window = memory[top : top + height]
-        start = tensor.offset + top * down
+    for top in range(0, len(memory), height):
+        yield tensor.offset + top * down, down, across, memory[top : top + height]
+
+
+def _gather(file: int, tensor: StoredTensor, buffer: Bytes) -> None:
+    """Through small mappings, which keep resident memory fixed."""
+    for start, down, across, window in _windows(tensor, buffer):
         lead = start % mmap.ALLOCATIONGRANULARITY
-        length = lead + (len(window) - 1) * down + (columns - 1) * across + itemsize
-        access = mmap.ACCESS_WRITE if writing else mmap.ACCESS_READ
-        mapping = mmap.mmap(file, length, offset=start - lead, access=access)
-        stored = np.ndarray(window.shape, window.dtype, mapping, lead, (down, across))
-        np.copyto(*((stored, window) if writing else (window, stored)))
+        length = lead + (len(window) - 1) * down + (window.shape[1] - 1) * across + window.itemsize
+        try:
+            mapping = mmap.mmap(file, length, offset=start - lead, access=mmap.ACCESS_READ)
+        except ValueError:  # past the end
+            raise _shrank(tensor) from None
+        np.copyto(window, np.ndarray(window.shape, window.dtype, mapping, lead, (down, across)))
+
+
+def _scatter(file: int, tensor: StoredTensor, buffer: Bytes) -> None:
+    """One write for each run of bytes. A mapping would end in SIGBUS where a full disk has reserved nothing."""
+    for start, down, across, window in _windows(tensor, buffer):
+        data = np.ascontiguousarray(window).view(np.uint8).reshape(-1).data
+        runs = 1 if across == window.itemsize else window.shape[1]
+        length = len(data) // len(window) // runs
+        for index, (row, run) in enumerate(product(range(len(window)), range(runs))):
+            write_at(file, data[index * length : (index + 1) * length], start + row * down + run * across)
 
 
 def read_ahead(tensors: Iterable[StoredTensor]) -> None:
     """Ask the kernel to start loading these into the page cache."""
     for tensor in tensors if _CAN_ADVISE else ():
-        with opened(tensor.path, os.O_RDONLY) as file:
+        with suppress(OSError), opened(tensor.path, os.O_RDONLY) as file:  # the read itself will report it
             # Linux cuts each request down to the disk's read-ahead window, so ask in small steps.
             for done in range(0, tensor.nbytes, 1 << 20):
                 os.posix_fadvise(file, tensor.offset + done, 1 << 20, os.POSIX_FADV_WILLNEED)

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from math import sqrt
 
 from quantkit.engine.devices import Device
+from quantkit.errors import CheckpointError
 
 Progress = Callable[[int, int], None]
 """Called with the work done and its total, perhaps from worker threads, one call at a time."""
+
+
+class Unreadable(CheckpointError):
+    """The source's disk failed. Unlike a fault in its content, that may pass, so the finished work is kept."""
 
 
 @dataclass
@@ -30,4 +35,5 @@ class Outcome:
     device: Device
     errors: dict[str, WeightError]
     """Of each weight that was encoded rather than copied."""
+    resumed_bytes: int
     warnings: list[str]

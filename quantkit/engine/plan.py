@@ -1,7 +1,7 @@
 """From a layout's transfers to tasks, each a band of rows of one matrix."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from math import lcm, prod
 from typing import NamedTuple
@@ -13,6 +13,9 @@ from quantkit.stored import StoredTensor
 
 _FILES_AT_ONCE = 4  # writes to one file take turns in the kernel
 _WIDEST_ROW = 1 << 16
+
+Finished = Mapping[int, Sequence[tuple[int, int]]]
+"""Ranges of rows, by the number of their job."""
 
 
 class Step(Enum):
@@ -36,6 +39,8 @@ class Job(NamedTuple):
     scale_group: str | None = None
     """Set when the target's encoding needs the group's largest magnitude."""
     importance: StoredTensor | None = None
+    number: int = 0
+    """Its place in the plan, by which a journal knows it."""
 
     @property
     def alignment(self) -> int:
@@ -50,6 +55,15 @@ class Job(NamedTuple):
     @property
     def strided(self) -> bool:
         return any(part.strides for weight in (self.source, self.target) for part in weight.parts.values())
+
+    @property
+    def depends_on_device(self) -> bool:
+        return self.step == Step.ENCODE and self.target.encoding.depends_on_device(self.importance is not None)
+
+    def share(self, total: int, start: int, stop: int) -> int:
+        """These rows' share of `total`. Over any cut of the job the shares add up exactly."""
+        rows = self.source.shape[0]
+        return total * stop // rows - total * start // rows
 
 
 class Task(NamedTuple):
@@ -68,13 +82,13 @@ class Task(NamedTuple):
 
     @property
     def progress_bytes(self) -> int:
-        """The band's share of the source's bytes. Over a job's tasks they add up exactly."""
-        total, rows = self.job.source.nbytes, self.job.source.shape[0]
-        return 0 if self.step == Step.SURVEY else total * self.stop // rows - total * self.start // rows
+        """The band's share of the source's bytes."""
+        return 0 if self.step == Step.SURVEY else self.job.share(self.job.source.nbytes, self.start, self.stop)
 
 
 def plan_jobs(transfers: Iterable[Transfer]) -> list[Job]:
-    return [job for transfer in transfers if transfer.source.parameters for job in _jobs(transfer)]
+    jobs = (job for transfer in transfers if transfer.source.parameters for job in _jobs(transfer))
+    return [job._replace(number=number) for number, job in enumerate(jobs)]
 
 
 def _jobs(transfer: Transfer) -> Iterator[Job]:
@@ -124,8 +138,13 @@ def _dense_job(name: str, source: StoredTensor, target: StoredTensor, step: Step
     return Job(step, dense_weight(name, source), dense_weight(name, target))
 
 
-def cut_tasks(jobs: Sequence[Job], band_elements: int, strided_band_elements: int) -> Iterator[Task]:
-    """Tasks in the order to start them. All surveys of a scale group come just before its first encoding."""
+def cut_tasks(
+    jobs: Sequence[Job], band_elements: int, strided_band_elements: int, finished: Finished | None = None
+) -> Iterator[Task]:
+    """Tasks in the order to start them. All surveys of a scale group come just before its first encoding.
+
+    Rows that are `finished` are surveyed with the rest of their group, and otherwise left out.
+    """
     unsurveyed: dict[str | None, list[Job]] = defaultdict(list)
     for job in jobs:
         if job.scale_group:
@@ -135,9 +154,14 @@ def cut_tasks(jobs: Sequence[Job], band_elements: int, strided_band_elements: in
         rows, columns = job.source.matrix_shape
         elements = strided_band_elements if job.strided else band_elements
         height = max(1, elements // columns // job.alignment) * job.alignment
-        return (Task(step, job, start, min(start + height, rows)) for start in range(0, rows, height))
+        done = finished.get(job.number, ()) if finished and step != Step.SURVEY else ()
+        top = 0
+        for bottom, next_top in (*sorted(done), (rows, rows)):
+            yield from (Task(step, job, start, min(start + height, bottom)) for start in range(top, bottom, height))
+            top = next_top
 
-    for task in _alternate([task for job in lane for task in bands(job, job.step)] for lane in _by_file(jobs)):
+    lanes = ([task for job in lane for task in bands(job, job.step)] for lane in _by_file(jobs))
+    for task in _alternate(filter(None, lanes)):
         for job in unsurveyed.pop(task.job.scale_group, ()):
             yield from bands(job, Step.SURVEY)
         yield task

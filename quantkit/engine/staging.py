@@ -1,142 +1,230 @@
 """An output is staged, synced, verified and only then given names that a loader would open.
 
 A preallocated safetensors file loads as zeros without complaint, so staged files carry another suffix, in
-a hidden folder. That folder is inside the destination, which may therefore be a mount point.
+a hidden folder. That folder is inside the destination, which may therefore be a mount point. It outlives a run that
+is stopped, and the next run continues in it.
 """
 
 import errno
-import fcntl
+import logging
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from quantkit.engine.destination import Destination, free_bytes, lack_of_space
-from quantkit.engine.files import opened
-from quantkit.errors import OutputError
+from quantkit.checkpoint import Json
+from quantkit.engine import disk, publishing
+from quantkit.engine.destination import PARTIAL, Destination, has_room, space_needed, stages_at
+from quantkit.engine.fingerprint import Fingerprint
+from quantkit.engine.journal import Journal, UnknownJournal
+from quantkit.engine.ledger import Ledger, altered_file
+from quantkit.engine.lock import LOCK, Busy, exclusive
+from quantkit.engine.outcome import Unreadable
+from quantkit.engine.plan import Job
+from quantkit.errors import CheckpointError, DeviceError, OutputError, QuantkitError
 from quantkit.layout import OutputFile
-
-_LOCK = "lock"
+from quantkit.sizes import format_size
 
 
 class Stage:
-    def __init__(self, destination: Destination, files: Sequence[OutputFile]) -> None:
-        self._folder, self._stage, self._outdated, _ = destination
-        self._files = files
-        self._paths = {file.name: self._stage / f"{index}.partial" for index, file in enumerate(files)}
+    ledger: Ledger
+
+    def __init__(
+        self, folder: Path, check: Callable[[], Destination], files: Sequence[OutputFile], fingerprint: Fingerprint
+    ) -> None:
+        self.warnings: list[str] = []
+        self._folder, self._check, self._files, self._fingerprint = folder, check, files, fingerprint
+        self._filled = [file for file in files if isinstance(file.head, bytes) and file.size > len(file.head)]
+        self._journal = Journal(folder / "journal")
+        self._paths: dict[str, Path] = {}
+        self._header: Json = {}
+        self._settled = False
 
     def locate(self, name: str) -> Path:
         return self._paths[name]
 
-    def create(self) -> None:
-        """Write each file's head, and reserve its full size."""
-        for file in self._files:
-            path = self.locate(file.name)
-            if isinstance(file.head, Path):
-                shutil.copyfile(file.head, path)
-                continue
-            with path.open("wb") as handle:
-                handle.write(file.head)
-                handle.truncate(file.size)
-                if file.size > len(file.head):
-                    _reserve(handle.fileno(), file.size)
+    @property
+    def saved_bytes(self) -> int:
+        return self.ledger.saved_bytes if hasattr(self, "ledger") and not self._settled else 0
+
+    def open(self, jobs: Sequence[Job]) -> None:
+        """Take up the earlier work, or else start afresh."""
+        records = self._earlier_records()
+        try:
+            if not records:
+                self._journal.remove()
+                publishing.clear(self._folder)
+                # With new names, no link that a killed --check left behind can lead to unfinished files.
+                self._header = {"fingerprint": self._fingerprint.record, "token": secrets.token_hex(4)}
+                self._name_files()
+                self._header["files"] = {file.name: self._create(file) for file in self._filled}
+            self.ledger = Ledger(self._journal, self._header, records, jobs, self._paths)
+            for file in self._files:
+                if file.name not in self._header["files"]:  # small, so written again and not checked
+                    self._create(file)
+        except BaseException:
+            if not records:
+                self.discard()
+            raise
 
     def publish(self) -> None:
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self._seal, self._files))
-        # Old files step aside config first, and new ones arrive config last: no mix of the two is loadable.
-        old = [(self._folder / name, self._stage / f"{index}.old") for index, name in enumerate(self._outdated)]
-        new = [(path, self._folder / name) for name, path in self._paths.items()]
-        _rename_all([*old, *new])
-        for folder in {self._folder.parent, *(target.parent for _, target in new)}:
-            with suppress(PermissionError):  # the destination's parent need not be ours to open
-                _sync(folder)
+        self._fingerprint.check_inputs()
+        try:
+            if damage := self._damage(self._journal.read()[1:]):
+                raise OutputError(f"{damage} since the conversion began, so nothing was published. Convert again.")
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(self._seal, self._files))
+        except QuantkitError:
+            self.discard()
+            raise
+        publishing.publish(self._folder, self._paths, self._check().outdated)
+        self._settled = True
+        try:
+            publishing.finish(self._folder)
+        except OSError as error:
+            self.warnings.append(f"The output is whole, but {self._folder} is left over ({error.strerror}). Delete it.")
+
+    def discard(self) -> None:
+        if not self._settled and not publishing.is_unsettled(self._folder):
+            self._settled = True
+            with suppress(OSError):  # what a failing disk keeps is checked or cleared by the next run
+                self._journal.remove()
+                publishing.clear(self._folder)
+
+    def _earlier_records(self) -> list[Json]:
+        try:
+            records = self._journal.read()
+        except UnknownJournal as error:
+            self.warnings.append(_started_over(self._folder, f"its journal {error}"))
+            return []
+        if len(records) < 2:
+            return []
+        self._header = records.pop(0)
+        if not (reason := self._fingerprint.difference(self._header["fingerprint"])):
+            self._name_files()
+            reason = self._damage(records) or self._replaced()
+        if reason:
+            self.warnings.append(_started_over(self._folder, reason))
+        return [] if reason else records
+
+    def _name_files(self) -> None:
+        for index, file in enumerate(self._files):
+            self._paths[file.name] = self._folder / f"{index}-{self._header['token']}{PARTIAL}"
+
+    def _create(self, file: OutputFile) -> int:
+        """Write its head and reserve its full size. Returns its inode."""
+        path = self.locate(file.name)
+        path.unlink(missing_ok=True)
+        if isinstance(file.head, Path):
+            shutil.copyfile(file.head, path)
+        else:
+            with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                disk.write_at(descriptor, file.head, 0)
+                if file.size > len(file.head):
+                    disk.reserve(descriptor, file.size)
+        return path.stat().st_ino
+
+    def _damage(self, records: Sequence[Json]) -> str | None:
+        for file in self._filled:
+            assert isinstance(file.head, bytes)
+            if not (path := self.locate(file.name)).is_file():
+                return f"{path} has gone missing"
+            if (size := path.lstat().st_size) != file.size:
+                return f"{path} went from {file.size:,} to {size:,} bytes"
+            with path.open("rb") as handle:
+                if handle.read(len(file.head)) != file.head:
+                    return f"{path} was altered"
+        altered = altered_file(records, self._paths)
+        return f"{altered} was altered" if altered else None
+
+    def _replaced(self) -> str | None:
+        """Reason enough to start over, but not to refuse: FAT and FUSE may number a file anew at any time."""
+        names = [name for name, inode in self._header["files"].items() if self.locate(name).lstat().st_ino != inode]
+        return f"{self.locate(names[0])} was replaced" if names else None
 
     def _seal(self, file: OutputFile) -> None:
-        _sync(self.locate(file.name))
+        disk.sync(self.locate(file.name))
         if file.verify:
             file.verify(self.locate(file.name))
 
 
+def _started_over(stage: Path, reason: str) -> str:
+    return f"Started over without the unfinished work in {stage}: {reason}."
+
+
+def recover(dst: Path) -> list[str]:
+    """Settle what a run that was killed as it published left at `dst`. Returns warnings."""
+    warnings = []
+    for stage in stages_at(dst):
+        if publishing.is_unsettled(stage) or set(os.listdir(stage)) <= {LOCK}:
+            with suppress(Busy), exclusive(stage):  # a live run settles its own
+                warnings += publishing.settle(stage)
+    return warnings
+
+
 @contextmanager
-def staged(check: Callable[[], Destination], files: Sequence[OutputFile]) -> Iterator[Stage]:
-    """A stage with its files created. Unless it is published, the destination is left as it was.
+def staged(
+    check: Callable[[], Destination], files: Sequence[OutputFile], jobs: Sequence[Job], fingerprint: Fingerprint
+) -> Iterator[Stage]:
+    """A stage with its files created. It is kept only if the run is cut short with work that another can use.
 
     `check` is called again under the lock, since another run may have published in the meantime.
     """
-    folder, stage_folder, *_ = check()
-    size = sum(file.size for file in files)
-    created = [place for place in (folder, *folder.parents) if not place.exists()]
+    destination, size = check(), sum(file.size for file in files)
+    stage = Stage(destination.stage, check, files, fingerprint)
+    created = [place for place in destination.stage.parents if not place.exists()]
     try:
-        with _exclusive(stage_folder):
-            if free_bytes(folder) < size:
-                raise OutputError(lack_of_space(folder, size))
-            stage = Stage(check(), files)
-            stage.create()
-            yield stage
+        with exclusive(destination.stage):
+            stage.warnings += publishing.settle(destination.stage)
+            if not has_room(check(), size):
+                raise OutputError(space_needed(destination, size))
+            stage.open(jobs)
+            try:
+                yield stage
+            except BaseException as error:
+                if not _worth_keeping(stage.ledger, error):
+                    stage.discard()
+                raise
+            stage.discard()
     except OSError as error:
+        message = f"Cannot write {destination.folder}: {error.strerror} ({error.filename or destination.folder})."
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise OutputError(lack_of_space(folder, size)) from None
-        raise OutputError(f"Cannot write {folder}: {error.strerror} ({error.filename or folder}).") from None
+            message += f" {space_needed(destination, size)}"
+        raise OutputError(f"{message} {_what_remains(destination.stage, stage.saved_bytes)}".strip()) from None
+    except BaseException as error:
+        if stage.saved_bytes:
+            _tell(error, _what_remains(destination.stage, stage.saved_bytes))
+        raise
     finally:
         for place in created:
-            with suppress(OSError):  # not empty once published
+            with suppress(OSError):  # not empty if it holds the output or the stage
                 place.rmdir()
 
 
-@contextmanager
-def _exclusive(stage: Path) -> Iterator[None]:
-    """Hold the stage folder alone, cleared of what a killed run left, and remove it afterwards."""
-    stage.mkdir(parents=True, exist_ok=True)
-    try:
-        with (stage / _LOCK).open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OutputError(f"Another conversion is writing {stage.parent}. Wait for it to end.") from None
-            try:
-                _clear(stage)
-                yield
-            finally:
-                _clear(stage)
-                (stage / _LOCK).unlink()
-    finally:
-        with suppress(OSError):  # not empty if it is another run's
-            stage.rmdir()
+def _worth_keeping(ledger: Ledger, error: BaseException) -> bool:
+    if isinstance(error, DeviceError) and ledger.device is None:  # the same command would be refused again
+        return ledger.resumed_bytes > 0
+    return ledger.saved_bytes > 0 and (isinstance(error, Unreadable) or not isinstance(error, CheckpointError))
 
 
-def _clear(stage: Path) -> None:
-    for path in stage.iterdir():
-        if path.name != _LOCK:
-            path.unlink()
+def _what_remains(stage: Path, saved_bytes: int) -> str:
+    if publishing.is_unsettled(stage):
+        return f"Do not delete {stage}: it may hold files of the old output, which the same command puts back."
+    if saved_bytes:
+        return (
+            f"The same command continues from the {format_size(saved_bytes)} finished so far. "
+            f"To give that work up, delete {stage}."
+        )
+    return ""
 
 
-def _reserve(descriptor: int, size: int) -> None:
-    """Claim the blocks now, so that a full disk shows before the work and not after it."""
-    if hasattr(os, "posix_fallocate"):
-        try:
-            os.posix_fallocate(descriptor, 0, size)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
-
-
-def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:
-    """All of the moves, or none."""
-    done = []
-    try:
-        for origin, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            origin.rename(target)
-            done.append((origin, target))
-    except BaseException:
-        for origin, target in reversed(done):
-            target.rename(origin)
-        raise
-
-
-def _sync(path: Path) -> None:
-    with opened(path, os.O_RDONLY) as descriptor:
-        os.fsync(descriptor)
+def _tell(error: BaseException, advice: str) -> None:
+    if isinstance(error, QuantkitError):
+        error.args = (f"{error} {advice}",)
+    elif isinstance(error, KeyboardInterrupt):  # which has no message that anyone prints
+        logging.getLogger("quantkit").warning("Interrupted. %s", advice)
+    else:
+        error.add_note(advice)

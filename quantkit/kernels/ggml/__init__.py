@@ -43,6 +43,10 @@ def backend_for(device: torch.device) -> Backend:
     return cpu_launch
 
 
+def is_searched(name: str, weighted: bool) -> bool:
+    return name != "Q8_0" and (weighted or not BLOCK_TYPES[name].plain_rule)
+
+
 def choose_scales(name: str, values: Tensor, importance: Tensor | None = None) -> Scales:
     """`importance` is float32 [columns]: the mean square of each input. Only ratios within a block matter.
 
@@ -59,7 +63,7 @@ def choose_scales(name: str, values: Tensor, importance: Tensor | None = None) -
     blocks = values.numel() // kind.grid.size
     factors = values.new_empty(blocks, 2, dtype=torch.float32)
     multipliers = values.new_empty(blocks, 2, kind.grid.groups, dtype=torch.int8)
-    scales = Scales(name, factors, multipliers, name == "Q8_0" or (kind.plain_rule and importance is None))
+    scales = Scales(name, factors, multipliers, not is_searched(name, importance is not None))
     importance = None if importance is None or scales.plain else importance.float().contiguous()
     backend_for(values.device).choose_scales(values.contiguous(), importance, scales)
     return scales

@@ -1,0 +1,52 @@
+"""Writes that are whole, and the syncs that make them last."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    except OSError as error:
+        error.filename = error.filename or os.fspath(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        if not (count := os.pwrite(descriptor, rest, offset)):
+            raise OSError(errno.EIO, "the disk accepts no more bytes")
+        rest, offset = rest[count:], offset + count
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Claim the blocks now, so that a full disk shows before the work and not after it."""
+    os.ftruncate(descriptor, size)
+    if hasattr(os, "posix_fallocate"):
+        try:
+            os.posix_fallocate(descriptor, 0, size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+
+
+def sync(path: Path) -> None:
+    with opened(path, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Make its entries last. Some network and FUSE filesystems have no such call, and commit each as it is made."""
+    try:
+        sync(path)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+            raise
