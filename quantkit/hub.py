@@ -4,6 +4,7 @@ import glob
 import re
 from pathlib import Path
 
+from quantkit.contents import no_weights
 from quantkit.errors import CheckpointError
 from quantkit.inventory import CONFIG, Inventory, take_inventory
 
@@ -35,9 +36,7 @@ def download(repo_id: str) -> tuple[Path, Inventory]:
         names = [sibling.rfilename for sibling in info.siblings or []]
         inventory = take_inventory(names, lambda name: Path(hf_hub_download(repo_id, name, revision=info.sha)))
         if not inventory.shards:
-            files = [name for name in names if name.endswith(".gguf")]
-            hint = f" For GGUF, fetch one file and name its path: hf download {repo_id} {files[0]}" if files else ""
-            raise CheckpointError(f"{repo_id} on the hub holds no safetensors weights.{hint}")
+            raise no_weights(repo_id, inventory, is_hub_id=True)
         needed = [CONFIG, *inventory.shards, *inventory.side_files]
         folder = snapshot_download(repo_id, revision=info.sha, allow_patterns=list(map(glob.escape, needed)))
     except GatedRepoError:
@@ -51,7 +50,7 @@ def download(repo_id: str) -> tuple[Path, Inventory]:
         raise
     except Exception as error:  # transport errors have no common base across huggingface_hub's releases
         raise CheckpointError(
-            f"{repo_id} is not a path here, and the hub did not serve it: {str(error).strip()}\n"
+            f"{repo_id} is not a path here, and the hub did not serve it: {' '.join(str(error).split())}. "
             "To work offline, name a local folder, or set HF_HUB_OFFLINE=1 for a model in the cache."
         ) from error
     return Path(folder), inventory

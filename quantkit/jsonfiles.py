@@ -1,15 +1,18 @@
 """JSON in and out, and the pydantic models that check it."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from quantkit import limits
 from quantkit.checkpoint import Checkpoint, Json
-from quantkit.errors import CheckpointError
+from quantkit.inputs import read_whole, refuse
 
 _Model = TypeVar("_Model", bound=BaseModel)
+_MEND = "Mend or replace it."
 
 
 class Model(BaseModel):
@@ -33,7 +36,7 @@ def parse_config(model: type[_Model], data: object, where: str) -> _Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise CheckpointError(f"{where} is not valid: {describe(error)}.") from None
+        raise refuse("invalid-config", where, f"is not valid: {describe(error)}", _MEND) from None
 
 
 def describe(error: ValidationError) -> str:
@@ -49,14 +52,27 @@ def describe(error: ValidationError) -> str:
 
 def read_json(file: Path | bytes, name: str | None = None) -> Json:
     """The JSON object in a file, or in the content of the file called `name`."""
+    subject = name or file
     try:
-        data = json.loads(file if isinstance(file, bytes) else file.read_bytes())
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {name or file!s}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{name or file!s} is not valid JSON: {error}. Mend or replace it.") from None
+        data = parse_json(read_whole(file), subject)
+    except ValueError as error:
+        raise refuse("invalid-json", subject, f"is not valid JSON: {error}", _MEND) from None
     if not isinstance(data, dict):
-        raise CheckpointError(f"{name or file!s} should hold a JSON object. Mend or replace it.")
+        raise refuse("invalid-json", subject, "should hold a JSON object", _MEND)
+    return data
+
+
+def parse_json(content: bytes, subject: object) -> Any:
+    """`json.loads`, of what nests no deeper than the limit."""
+    try:
+        data = json.loads(content)
+    except RecursionError:
+        raise limits.JSON_DEPTH.refusal(subject) from None
+    level = [data]
+    for _ in range(limits.JSON_DEPTH.most + 1):
+        level = gc.get_referents(*level)  # the members of every list and dict, at a tenth of a loop's cost
+    if level:
+        raise limits.JSON_DEPTH.refusal(subject)
     return data
 
 
@@ -66,4 +82,6 @@ def side_json(checkpoint: Checkpoint, name: str) -> Json:
 
 
 def dump_json(data: Json, indent: int | None = 2) -> bytes:
-    return (json.dumps(data, indent=indent) + "\n").encode()
+    content = (json.dumps(data, indent=indent) + "\n").encode()
+    limits.TEXT_BYTES.check(len(content), "A JSON file of the output")
+    return content

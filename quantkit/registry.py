@@ -10,8 +10,10 @@ from pydantic import ValidationError
 from quantkit import plugins
 from quantkit.architectures.config import find_quantization_config
 from quantkit.checkpoint import Checkpoint
+from quantkit.contents import an_adapter, is_adapter, no_weights, not_a_checkpoint
 from quantkit.errors import CheckpointError, PluginError, UsageError
 from quantkit.format import Format, Options
+from quantkit.inputs import refuse
 from quantkit.jsonfiles import describe
 from quantkit.source import Source
 
@@ -63,24 +65,24 @@ def parse_options(format: Format, options: Mapping[str, object]) -> Options:
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
-    formats = installed_formats()
-    for found in formats.values():
-        if found.format.detect(source):
-            return found.format.open(source)
-    raise CheckpointError(f"{_what_it_is(source)} The installed formats are {', '.join(formats)}.")
+    if is_adapter(source.shards.tensors):
+        raise an_adapter(source.path)
+    for found in installed_formats().values():
+        # A quantization config alone makes a format answer, even where there are no weights.
+        if found.format.detect(source) and (checkpoint := found.format.open(source)).weights:
+            return checkpoint
+    raise _what_it_is(source)
 
 
-def _what_it_is(source: Source) -> str:
+def _what_it_is(source: Source) -> CheckpointError:
     if not source.inventory.shards:
-        if source.path.is_file():
-            return f"{source.path} is not a .safetensors or GGUF file. Name a checkpoint's folder."
-        if "adapter_config.json" in source.inventory.side_files:
-            return f"{source.path} is a LoRA adapter, not a model. Merge it into its base model first."
-        others = "".join(f", only {other.name}" for other in source.inventory.ignored[:1])
-        return f"{source.path} holds no safetensors weights{others}."
+        return no_weights(source.path, source.inventory) if source.path.is_dir() else not_a_checkpoint(source.path)
+    if not source.shards.tensors:
+        return refuse("no-weights", source.path, "holds no tensors", "Fetch or export the model again.")
+    fault = "holds no bf16, fp16 or fp32 tensors, and no quantization config"
     if config := find_quantization_config(source):
         details = config.get("quantization") if isinstance(config.get("quantization"), dict) else config
         keys = ("quant_method", "format", "quant_algo", "bits")
         named = ", ".join(f"{key} {details[key]!r}" for key in keys if details and details.get(key))
-        return f"{source.path} is quantized in a way that no format reads ({named or 'no quant_method'})."
-    return f"{source.path} holds no bf16, fp16 or fp32 tensors, and no quantization config."
+        fault = f"is quantized in a way that no format reads ({named or 'no quant_method'})"
+    return refuse("unknown-format", source.path, fault, f"The installed formats are {', '.join(installed_formats())}.")

@@ -11,7 +11,9 @@ from pathlib import Path
 from quantkit import hub
 from quantkit.checkpoint import Json
 from quantkit.containers.shards import Shards, read_shards
+from quantkit.contents import an_adapter
 from quantkit.errors import CheckpointError
+from quantkit.inputs import opened
 from quantkit.inventory import CONFIG, Inventory, take_inventory
 from quantkit.jsonfiles import read_json
 
@@ -43,13 +45,13 @@ class Source:
     @cached_property
     def shards(self) -> Shards:
         """The headers of the safetensors files."""
-        return read_shards(self.folder, self.inventory.shards, self.inventory.weight_map)
+        return read_shards(self.folder, self.inventory.shards, self.inventory.weight_map, self.inventory.index_file)
 
 
 def resolve(src: str | os.PathLike[str]) -> Source:
     """A folder, a file, or else a hub id, which is downloaded."""
     path = Path(src).expanduser().absolute()
-    if not path.exists():
+    if not os.path.exists(path):
         if not isinstance(src, str) or not hub.is_hub_id(src):
             raise CheckpointError(f"{src} does not exist. Name a folder, a .safetensors or .gguf file, or a hub id.")
         if folder := hub.offline_snapshot(src):
@@ -60,6 +62,9 @@ def resolve(src: str | os.PathLike[str]) -> Source:
 
     if path.is_dir():
         return Source(path, path.resolve().name, take_inventory(_list_files(path), path.joinpath))
+    with opened(path):  # refuses a pipe or a pointer before any format looks into it
+        if path.name.startswith("adapter_model."):
+            raise an_adapter(path)
     if path.suffix != ".safetensors":
         return Source(path, path.name, Inventory([], None, [], []))
     # Without a config beside it, the file's neighbours are not known to belong to the model.

@@ -158,7 +158,7 @@ def test_inspect_and_a_dry_run_stay_light(source, file, tmp_path):
         (lambda data: b"", "not a GGUF file"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
-        (lambda data: data[:16] + b"\xff" * 8 + data[24:], "middle of its header"),
+        (lambda data: data[:16] + b"\xff" * 8 + data[24:], "GGUF keys; the limit"),
         (lambda data: data.replace(b"blk.1.ffn_up.", b"blk.0.ffn_up."), "names blk.0.ffn_up.weight twice"),
         (lambda data: data.replace(b"blk.1.ffn_up.", b"blk.1.ffn_xx."), "holds blk.1.ffn_xx.weight"),
         (lambda data: data.replace(b"token_embd", b"token_xxxx"), "not a language model"),

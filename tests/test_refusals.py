@@ -66,7 +66,7 @@ def test_a_truncated_or_missing_shard(copy, refused):
     (copy / SHARD).write_bytes((copy / SHARD).read_bytes()[:-1000])
     refused(copy, SHARD, "1,000 bytes are missing")
     (copy / SHARD).unlink()
-    refused(copy, SHARD, "No such file")
+    refused(copy, SHARD, "is missing")
     (copy / INDEX).unlink()
     refused(copy, SHARD, "missing")
 
@@ -158,7 +158,7 @@ def test_fp16_overflow(tmp_path, refused, quantized):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ([], "no safetensors"),
+        ([], "is empty"),
         (["pytorch_model.bin"], "pytorch_model.bin"),
         (["adapter_config.json", "adapter_model.safetensors"], "LoRA"),
     ],

@@ -3,18 +3,20 @@
 import mmap
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from quantkit import limits
+from quantkit.containers.bounds import check_name, check_shape
 from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.errors import CheckpointError
+from quantkit.inputs import damaged, opened, refuse, truncated
 from quantkit.stored import Shape
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
 _VERSION = 3
-_MOST_AXES = 4
 _KINDS = ("u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "string", "array", "u64", "i64", "f64")  # by id
 _CODES = dict(zip(_KINDS, "BbHhIif?  Qqd", strict=True))
 _TYPE_NAMES = {each.id: name for name, each in GGML_TYPES.items()}
@@ -51,102 +53,115 @@ class Header(NamedTuple):
 
 
 class _Reader:
-    """Every count is checked against the bytes that are left before anything is allocated for it."""
+    """Every count is checked against its limit and the bytes that are left before anything is allocated for it."""
 
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes, path: Path) -> None:
         self.data = data
+        """The file, as far as a header may reach."""
+        self.path = path
         self.position = 0
+        self.items = 0
 
     def need(self, nbytes: int) -> None:
         if self.position + nbytes > len(self.data):
-            raise EOFError
+            raise self.cut_short(self.position + nbytes)
+
+    def cut_short(self, end: int) -> CheckpointError:
+        limits.GGUF_HEADER_BYTES.check(end, self.path)
+        return refuse("truncated-file", self.path, "ends in the middle of its header")
+
+    def damaged(self, fault: str) -> CheckpointError:
+        return damaged(self.path, "GGUF file", fault)
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         self.need(nbytes := count * struct.calcsize(f"<{code}"))
         self.position += nbytes
         return struct.unpack_from(f"<{count}{code}", self.data, self.position - nbytes)
 
-    def strings(self, count: int = 1) -> list[str]:
+    def strings(self, count: int, limit: limits.Limit) -> list[str]:
+        """`limit` is on all their bytes together."""
         self.need(count * _LENGTH.size)
-        data, position, size, length_at, found = self.data, self.position, len(self.data), _LENGTH.unpack_from, []
+        data, position, length_at, found = self.data, self.position, _LENGTH.unpack_from, []
+        free = position + count * _LENGTH.size
+        end = min(len(data), free + limit.most)
         for _ in range(count):
             start = position + 8
-            if start > size or (position := start + length_at(data, position)[0]) > size:
-                raise EOFError
+            if start > end or (position := start + length_at(data, position)[0]) > end:
+                limit.check(max(start, position) - free, self.path)
+                raise self.cut_short(max(start, position))
             found.append(data[start:position].decode("utf-8", "surrogateescape"))
         self.position = position
         return found
 
-    def kind(self) -> str:
+    def kind(self, key: str) -> str:
         [id] = self.numbers("I")
         if id >= len(_KINDS):
-            raise ValueError(f"a value has the unknown type {id}")
+            raise self.damaged(f"{key} has the unknown type {id}")
         return str(_KINDS[id])
 
-    def value(self) -> Value:
-        is_array = (kind := self.kind()) == "array"
-        kind, count = (self.kind(), self.numbers("Q")[0]) if is_array else (kind, 1)
+    def value(self, key: str) -> Value:
+        is_array = (kind := self.kind(key)) == "array"
+        kind, count = (self.kind(key), self.numbers("Q")[0]) if is_array else (kind, 1)
         if kind == "array":
-            raise ValueError("it has nested arrays")
-        items = self.strings(count) if kind == "string" else list(self.numbers(_CODES[kind], count))
+            raise self.damaged(f"{key} has nested arrays")
+        self.items += count * is_array
+        limits.GGUF_ITEMS.check(self.items, self.path)
+        items = self.strings(count, limits.TEXT_BYTES) if kind == "string" else list(self.numbers(_CODES[kind], count))
         return Value(kind, items if is_array else items[0])
 
-    def tensor(self) -> TensorInfo:
+    def tensor(self, name: str) -> TensorInfo:
+        check_name(name, self.path)
         [rank] = self.numbers("I")
-        if rank > _MOST_AXES:
-            raise ValueError(f"a tensor has {rank} axes")
+        limits.GGUF_AXES.check(rank, subject := f"{name} in {self.path}")
         shape, [id], [offset] = self.numbers("Q", rank)[::-1], self.numbers("I"), self.numbers("Q")
+        check_shape(shape, subject)
         if id not in _TYPE_NAMES:
-            raise ValueError(f"a tensor has the type {id}, which quantkit does not know")
+            fault = f"in {self.path} has the type {id}, which quantkit does not know"
+            raise refuse("unknown-dtype", name, fault, "Convert from another file of this model.")
         if (shape or (1,))[-1] % GGML_TYPES[_TYPE_NAMES[id]].block_size:
-            raise ValueError(f"a tensor of {list(shape)} does not divide into blocks of {_TYPE_NAMES[id]}")
+            raise self.damaged(f"{name} of {list(shape)} does not divide into blocks of {_TYPE_NAMES[id]}")
         return TensorInfo(_TYPE_NAMES[id], shape, offset=offset)
 
-    def table(self, count: int, read: Callable[[], Any]) -> dict[str, Any]:
+    def table(self, count: int, read: Callable[[str], Any], code_if_twice: str) -> dict[str, Any]:
         self.need(count * _LENGTH.size)
         entries = {}
         for _ in range(count):
-            [name] = self.strings()
+            [name] = self.strings(1, limits.NAME_BYTES)
             if name in entries:
-                raise ValueError(f"it names {name} twice")
-            entries[name] = read()
+                raise refuse(code_if_twice, self.path, f"names {name} twice")
+            entries[name] = read(name)
         return entries
 
 
 def read_header(path: Path) -> Header:
-    try:
-        with path.open("rb") as file:
-            if (start := file.read(64))[:4] != MAGIC:
-                what = "a Git LFS pointer. Run `git lfs pull`" if b"git-lfs" in start else "not a GGUF file"
-                raise CheckpointError(f"{path} is {what}.")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(_Reader(data), path)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-    except EOFError:
-        raise CheckpointError(f"{path} ends in the middle of its header. Fetch it again.") from None
-    except ValueError as error:
-        raise CheckpointError(f"{path} cannot be read as GGUF: {error}.") from None
+    with opened(path) as (file, size):
+        if file.read(4) != MAGIC:
+            raise refuse("unknown-format", path, "is not a GGUF file")
+        with mmap.mmap(file.fileno(), min(size, limits.GGUF_HEADER_BYTES.most), access=mmap.ACCESS_READ) as data:
+            return _parse(_Reader(data, path), path, size)
 
 
-def _parse(reader: _Reader, path: Path) -> Header:
+def _parse(reader: _Reader, path: Path, size: float) -> Header:
     _, version = reader.numbers("I", 2)
     if version not in (2, _VERSION):
-        raise ValueError("it is big-endian" if version & 0xFFFF == 0 else f"its version is {version}, not 2 or 3")
+        fault = "is big-endian" if version and version & 0xFFFF == 0 else f"has the GGUF version {version}"
+        raise refuse("unknown-format", path, fault, "Fetch a little-endian file of version 2 or 3.")
     tensor_count, key_count = reader.numbers("Q", 2)
-    metadata = reader.table(key_count, reader.value)
-    tensors = reader.table(tensor_count, reader.tensor)
+    limits.TENSORS.check(tensor_count, path)
+    limits.GGUF_KEYS.check(key_count, path)
+    metadata = reader.table(key_count, reader.value, "damaged-file")
+    tensors = reader.table(tensor_count, reader.tensor, "duplicate-tensor")
     alignment = metadata.get("general.alignment", Value("u32", ALIGNMENT)).data
     if type(alignment) is not int or alignment < 1:
-        raise ValueError(f"its alignment is {alignment!r}")
+        raise reader.damaged(f"its alignment is {alignment!r:.60}")
     end = start = reader.position + -reader.position % alignment
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
         if start + tensor.offset < end:
-            raise ValueError(f"{name} overlaps the tensor before it")
+            raise reader.damaged(f"{name} overlaps the tensor before it")
         tensors[name] = tensor._replace(path=str(path), offset=start + tensor.offset)
         end = start + tensor.offset + tensor.nbytes
-    if tensors and end > len(reader.data):
-        raise CheckpointError(f"{path} is truncated: {end - len(reader.data):,} bytes are missing. Fetch it again.")
+    if tensors and end > size:
+        raise truncated(path, end - int(size))
     return Header(metadata, tensors)
 
 
@@ -180,5 +195,12 @@ def lay_out_file(name: str, metadata: Metadata, tensors: Mapping[str, TensorInfo
         size += padded(tensor.nbytes)
     head = b"".join(pieces)
     head = head.ljust(padded(len(head)), b"\0")
+    _read_back(head, Path(name))
     placed = {key: tensor._replace(path=name, offset=len(head) + offsets[key]) for key, tensor in tensors.items()}
     return head, len(head) + size, Header(metadata, placed)
+
+
+def _read_back(head: bytes, name: Path) -> None:
+    """Refuse now what our own limits would refuse once it is written."""
+    limits.GGUF_HEADER_BYTES.check(len(head), name)
+    _parse(_Reader(head, name), name, inf)

@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from quantkit import limits
 from quantkit.containers.gguf import Header, Metadata, TensorInfo, Value, lay_out_file, padded, read_header
-from quantkit.errors import CheckpointError, UsageError
+from quantkit.errors import UsageError
+from quantkit.inputs import refuse
 from quantkit.layout import OutputFile
 
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
@@ -29,18 +31,19 @@ def read_parts(first: Path) -> Header:
     header = read_header(first)
     if (count := _number(header, "split.count")) < 2:
         return header
-    match = _PART.fullmatch(first.name)
+    limits.SHARDS.check(count, first)
+    match, again = _PART.fullmatch(first.name), "Fetch all the parts again."
     if not match or int(match["count"]) != count or _number(header, "split.no"):
-        raise CheckpointError(f"{first} is one of {count} parts. They must be named like {_part_name('x', 0, count)}.")
+        remedy = f"They must be named like {_part_name('x', 0, count)}."
+        raise refuse("index-mismatch", first, f"is one of {count} parts", remedy)
     for index in range(1, count):
         part = read_header(path := first.with_name(_part_name(match["stem"], index, count)))
         if _number(part, "split.no") != index or part.tensors.keys() & header.tensors.keys():
-            raise CheckpointError(f"{path} is not part {index + 1} of {first.name}. Fetch all the parts again.")
+            raise refuse("index-mismatch", path, f"is not part {index + 1} of {first.name}", again)
         header.tensors.update(part.tensors)
+        limits.TENSORS.check(len(header.tensors), first)
     if len(header.tensors) != (total := _number(header, "split.tensors.count")):
-        raise CheckpointError(
-            f"The parts of {first} hold {len(header.tensors)} tensors, not {total}. Fetch them again."
-        )
+        raise refuse("index-mismatch", first, f"and its parts hold {len(header.tensors)} tensors, not {total}", again)
     return header
 
 
@@ -65,6 +68,7 @@ def lay_out_parts(
     if len(parts) == 1 and _PART.fullmatch(f"{stem}.gguf"):
         raise UsageError(f"{stem}.gguf is named like a part of a split model. Choose a name without the numbers.")
 
+    limits.SHARDS.check(len(parts), "This --max-shard-size")
     files, placed = [], {}
     for index, part in enumerate(parts):
         name, keys = f"{stem}.gguf", metadata

@@ -1,13 +1,17 @@
 """A model split over safetensors files, with the index that says which file holds what."""
 
 import itertools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from quantkit import limits
 from quantkit.checkpoint import Omission
 from quantkit.containers.safetensors import TensorSpec, lay_out_file, read_header
 from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, refusal
+from quantkit.inputs import refuse
 from quantkit.jsonfiles import dump_json, read_json
 from quantkit.layout import OutputFile
 from quantkit.stored import StoredTensor
@@ -26,34 +30,62 @@ def read_index(path: Path) -> dict[str, str]:
     """Tensor name to file name."""
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or {type(file) for file in weight_map.values()} != {str}:
-        raise CheckpointError(f"{path} has no weight_map from tensor names to files. Fetch it again.")
-    for file in set(weight_map.values()):
+        raise refuse("index-mismatch", path, "has no weight_map from tensor names to files")
+    limits.TENSORS.check(len(weight_map), path)
+    limits.SHARDS.check(len(files := set(weight_map.values())), path)
+    for file in sorted(files):
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
-            raise CheckpointError(f"{path} names {file}, which is outside its folder. Mend the index.")
+            raise refuse("index-outside", path, f"names {file}, which is outside its folder", "Mend the index.")
+        if not file.isprintable():
+            raise refuse("index-mismatch", path, f"names {file!a}, which is no name of a file", "Mend the index.")
     return weight_map
 
 
-def read_shards(folder: Path, files: Iterable[str], weight_map: Mapping[str, str] | None) -> Shards:
-    """The tensors of all files. Where there is an index, it decides."""
-    shards = Shards({}, [])
+def read_shards(
+    folder: Path, files: Sequence[str], weight_map: Mapping[str, str] | None, index: str | None = None
+) -> Shards:
+    """The tensors of all files. Where there is an index, it decides. A refusal lists every file at fault."""
+    limits.SHARDS.check(len(files), folder)
+    shards, faults, absent = Shards({}, []), list[Finding](), []
     for file in files:
-        header = read_header(folder / file)
+        if not os.path.exists(folder / file):
+            absent.append(folder / file)
+            continue
+        try:
+            header = read_header(folder / file)
+        except CheckpointError as error:
+            faults += error.findings
+            continue
         if weight_map is not None:
             for name in [name for name in header if weight_map.get(name) != file]:
                 del header[name]
                 shards.stale.append(Omission(name, f"{file} holds it, but the index does not put it there"))
         elif twice := header.keys() & shards.tensors.keys():
-            raise CheckpointError(
-                f"{min(twice)} is in both {shards.tensors[min(twice)].path} and {folder / file}, and no "
-                "index says which counts. Name one file as the source, or remove the other."
-            )
+            fault = f"is in both {shards.tensors[min(twice)].path} and {folder / file}, and no index says which counts"
+            raise refuse("duplicate-tensor", min(twice), fault, "Name one file as the source, or remove the other.")
         shards.tensors.update(header)
+        limits.TENSORS.check(len(shards.tensors) + len(shards.stale), folder)
+    if absent:
+        faults += _missing(absent, _bytes_lacking(folder / index, shards) if index and not faults else 0)
+    if faults:
+        raise refusal(*faults)
     if weight_map is not None and (missing := weight_map.keys() - shards.tensors.keys()):
         name = min(missing)
-        raise CheckpointError(
-            f"The index puts {name} in {folder / weight_map[name]}, which does not hold it. Fetch both files again."
-        )
+        message = f"The index puts {name} in {folder / weight_map[name]}, which does not hold it."
+        raise refusal(Finding("index-mismatch", name, message, "Fetch both files again."))
     return shards
+
+
+def _bytes_lacking(index: Path, shards: Shards) -> int:
+    metadata = read_json(index).get("metadata")
+    total = metadata.get("total_size") if isinstance(metadata, dict) else None
+    return max(0, total - sum(each.nbytes for each in shards.tensors.values())) if type(total) is int else 0
+
+
+def _missing(files: Sequence[Path], nbytes: int) -> list[Finding]:
+    whose = "it holds" if len(files) == 1 else f"the {len(files):,} missing files hold"
+    amount = f": by the index, {whose} {nbytes:,} bytes of tensors" if nbytes else ""
+    return [Finding("missing-file", str(file), f"{file} is missing{amount}.", "Fetch it.") for file in files]
 
 
 def lay_out_shards(
@@ -70,6 +102,8 @@ def lay_out_shards(
         shards[-1].extend(bundle)
         used_bytes += nbytes
 
+    limits.SHARDS.check(len(shards), "This --max-shard-size")
+    limits.TENSORS.check(sum(map(len, shards)), "The output")
     files = []
     places: dict[str, StoredTensor] = {}
     for number, specs in enumerate(shards, 1):
@@ -81,7 +115,7 @@ def lay_out_shards(
         names = [spec.name for specs in shards for spec in specs]
         names.sort()
         twice = next(name for name, after in itertools.pairwise(names) if name == after)
-        raise CheckpointError(f"Two source tensors would both be written as {twice}. Remove one of them.")
+        raise refuse("duplicate-tensor", twice, "is what two source tensors would be written as", "Remove one of them.")
     if len(shards) > 1:
         metadata = {"total_size": sum(place.nbytes for place in places.values())}
         weight_map = {name: places[name].path for name in sorted(places)}

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
+from quantkit.inputs import read_whole
 from quantkit.jsonfiles import dump_json, read_json, side_json
 from quantkit.runner.definition import blamed_on, config_folder
 
@@ -45,7 +46,7 @@ def _cleaned(file: Path | bytes, name: str) -> bytes:
     """The file without the byte-order mark of an editor, which transformers fails on or takes for text."""
     if name.endswith(".json"):
         return dump_json(read_json(file, name), indent=None)
-    content = file if isinstance(file, bytes) else file.read_bytes()
+    content = read_whole(file)
     return content if name.endswith(".model") else content.decode("utf-8-sig").encode()
 
 

@@ -7,6 +7,7 @@ the hook `quantkit_gguf_architectures`.
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
+from quantkit import limits
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Value
 from quantkit.encodings.rearranged import Transform
@@ -15,7 +16,6 @@ from quantkit.formats.gguf.rope import Description
 from quantkit.formats.gguf.settings import Settings
 from quantkit.stored import Shape
 
-MOST_LAYERS = MOST_EXPERTS = 512  # llama.cpp's limits
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
 
@@ -114,9 +114,9 @@ class Architecture:
         self.heads = self.setting("attention.head_count")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
         self.head_size = config.count("head_dim", self.hidden // self.heads)
-        for key, limit in (("block_count", MOST_LAYERS), ("expert_count", MOST_EXPERTS)):
+        for key, limit in (("block_count", limits.GGUF_LAYERS), ("expert_count", limits.GGUF_EXPERTS)):
             for row in (row for row in self.keys if row.gguf == key):
-                config.require(config.count(row.config) <= limit, row.config, f"takes at most {limit}")
+                limit.check(config.count(row.config), config.origin)
 
     def setting(self, gguf_key: str) -> int:
         return self.config.count(next(key.config for key in self.keys if key.gguf == gguf_key))
@@ -124,6 +124,7 @@ class Architecture:
     # Tensors
 
     def slots(self, vocabulary: int) -> Iterator[Slot]:
+        limits.GGUF_TOKENS.check(vocabulary, "The embedding")
         yield from self.outer_slots(vocabulary)
         for layer in range(self.layers):
             for slot in self.layer_slots(layer):

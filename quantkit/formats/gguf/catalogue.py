@@ -3,9 +3,10 @@
 from quantkit import plugins
 from quantkit.architectures.config import model_type, text_config
 from quantkit.checkpoint import Json
-from quantkit.errors import CheckpointError, PluginError
+from quantkit.errors import PluginError
 from quantkit.formats.gguf.architecture import Architecture
 from quantkit.formats.gguf.settings import Settings
+from quantkit.inputs import refuse
 
 _FROM_OUTER_CONFIG = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -22,7 +23,8 @@ def installed_architectures() -> dict[str, type[Architecture]]:
 def by_name(name: object, origin: str) -> type[Architecture]:
     architectures = installed_architectures()
     if not isinstance(name, str) or name not in architectures:
-        raise CheckpointError(f"{origin} has the architecture {name!r}. quantkit reads {', '.join(architectures)}.")
+        remedy = f"quantkit reads {', '.join(architectures)}."
+        raise refuse("unknown-architecture", origin, f"has the architecture {name!r:.60}", remedy)
     return architectures[name]
 
 
@@ -44,4 +46,5 @@ def for_config(config: Json, origin: str) -> tuple[Architecture, str]:
             return architecture(Settings({**model.defaults, **config}, origin)), model.class_name
     known = ", ".join(name for architecture in architectures for name in architecture.models)
     what = f"the model type {kind!r}" if kind else "no model type"
-    raise CheckpointError(f"{origin} gives {what}. quantkit knows these in GGUF: {known}. A plugin can add others.")
+    remedy = f"quantkit knows these in GGUF: {known}. A plugin can add others."
+    raise refuse("unknown-architecture", origin, f"gives {what}", remedy)

@@ -5,23 +5,21 @@ from math import prod
 from pathlib import Path
 from typing import BinaryIO
 
+from quantkit import limits
 from quantkit.containers.gguf import MAGIC, read_header
-from quantkit.errors import CheckpointError
+from quantkit.inputs import opened, refuse, truncated
 from quantkit.stored import StoredTensor
 
 _SUMS = ".in_sum2"
-_LONGEST_NAME = 1024
+_REMEDY = "Make one with llama-imatrix."
 
 
 def read_imatrix(path: Path) -> dict[str, StoredTensor]:
     """Each GGUF tensor's summed squared inputs, flat, with one row of columns after another for its experts."""
-    try:
-        with path.open("rb") as file:
-            entries = _from_gguf(path) if file.read(4) == MAGIC else _from_legacy(file, path)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    with opened(path) as (file, size):
+        entries = _from_gguf(path) if file.read(4) == MAGIC else _from_legacy(file, path, size)
     if not entries:
-        raise CheckpointError(f"{path} is not an importance matrix, or is cut short. Make one with llama-imatrix.")
+        raise refuse("unknown-format", path, "is not an importance matrix", _REMEDY)
     return entries
 
 
@@ -33,18 +31,32 @@ def _from_gguf(path: Path) -> dict[str, StoredTensor]:
     }
 
 
-def _from_legacy(file: BinaryIO, path: Path) -> dict[str, StoredTensor] | None:
+def _from_legacy(file: BinaryIO, path: Path, size: int) -> dict[str, StoredTensor] | None:
+    """This form has no magic, so a file that fails within its first name is taken to be something else."""
+
     def number() -> int:
         data = file.read(4)
-        return int(struct.unpack("<i", data)[0]) if len(data) == 4 else -1
+        if len(data) < 4:
+            raise truncated(path, 4 - len(data), exact=False)
+        return int(struct.unpack("<I", data)[0])
 
-    entries, size = {}, path.stat().st_size
     file.seek(0)
-    for _ in range(number()):
-        if not 0 < (length := number()) <= _LONGEST_NAME:
+    if size < 8:
+        return None
+    entries: dict[str, StoredTensor] = {}
+    for _ in range(total := number()):
+        length = number()
+        if not entries and not 0 < length <= limits.NAME_BYTES.most:
             return None
+        limits.TENSORS.check(total, path)
+        limits.NAME_BYTES.check(length, path)
         name, _calls, count = file.read(length).decode("utf-8", "replace"), number(), number()
+        if name in entries:
+            raise refuse("duplicate-tensor", path, f"names {name} twice", _REMEDY)
+        if not count:
+            raise refuse("damaged-file", path, f"has no values for {name}", _REMEDY)
         entries[name] = StoredTensor(str(path), file.tell(), "F32", (count,))
-        if count < 1 or file.seek(4 * count, 1) > size:
-            return None
+        if (end := file.tell() + 4 * count) > size:
+            raise truncated(path, end - size, exact=False)
+        file.seek(end)
     return entries

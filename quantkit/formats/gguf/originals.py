@@ -10,7 +10,7 @@ from typing import NamedTuple
 from quantkit.architectures.stop_tokens import stop_token_ids
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.containers.gguf import Metadata, Value, pack_value
-from quantkit.errors import CheckpointError
+from quantkit.inputs import read_whole, refuse
 from quantkit.inventory import CONFIG, GENERATION_CONFIG
 from quantkit.jsonfiles import dump_json, read_json, side_json
 
@@ -68,9 +68,9 @@ def _as_text(checkpoint: Checkpoint, name: str) -> str:
     if name.endswith(".json"):
         return dump_json(read_json(file, name), indent=None if name == _TOKENIZER else 2).decode()
     try:
-        return file.decode("utf-8-sig") if isinstance(file, bytes) else file.read_text("utf-8-sig")
+        return read_whole(file).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
-        raise CheckpointError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise refuse("damaged-file", name, "is not UTF-8 text", "Save it as UTF-8.") from None
 
 
 def restore_originals(metadata: Metadata, origin: str) -> Originals:

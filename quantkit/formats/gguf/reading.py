@@ -7,30 +7,31 @@ from collections.abc import Collection, Iterable, Mapping
 from math import prod
 from pathlib import Path
 
+from quantkit import limits
 from quantkit.architectures.config import compute_dtype, with_compute_dtype
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.containers.gguf import Header, TensorInfo
 from quantkit.containers.gguf_parts import read_parts
+from quantkit.contents import an_adapter
 from quantkit.dtypes import FLOATS
-from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, refusal
 from quantkit.formats.gguf import catalogue, mixes, rope
 from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, Architecture, Found, Slot
 from quantkit.formats.gguf.originals import restore_originals
 from quantkit.formats.gguf.placement import same_shape, tensors_of, weights_of
 from quantkit.formats.gguf.settings import Settings
+from quantkit.inputs import FETCH_AGAIN, refuse
 from quantkit.names import natural, some_of, without_indices
 
-_LONGEST_VECTOR = 4096
 _EXTRA = "nextn_predict_layers"
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     header, origin = read_parts(path), str(path)
     values = {key: value.data for key, value in header.metadata.items()}
-    if EMBEDDING not in header.tensors or len(header.tensors[EMBEDDING].shape) != 2:
-        raise CheckpointError(f"{path} is not a language model: it has no {EMBEDDING}.")
+    _require_model(values, header.tensors, origin)
     kind = catalogue.by_name(values.get("general.architecture"), origin)
     config, side_files, float32, warnings = restore_originals(header.metadata, origin)
     config = config or _rebuild_config(kind, header, origin)
@@ -49,7 +50,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     left = tensors.keys() - {name for slot, _ in slots for name in tensors_of(slot)}
     extra = {name for name in left if _layer(name) >= architecture.layers and values.get(f"{kind.name}.{_EXTRA}")}
     if unknown := sorted(left - extra, key=natural):
-        raise CheckpointError(f"{path} holds {some_of(unknown)}, which quantkit cannot place in a {kind.name} model.")
+        message = f"{path} holds {some_of(unknown)}, which quantkit cannot place in a {kind.name} model."
+        raise refusal(Finding("unexpected-tensor", unknown[0], message, "Convert from the original model."))
     weights = {}
     for slot, rows in slots:
         for weight in _weights(slot, tensors, compute_dtype(config) or "BF16", float32, origin):
@@ -66,6 +68,22 @@ def read_checkpoint(path: Path) -> Checkpoint:
         warnings=warnings,
         native=header,
     )
+
+
+def _require_model(values: Json, tensors: Mapping[str, TensorInfo], origin: str) -> None:
+    purpose = values.get("general.type")
+    if purpose == "adapter" or "adapter.type" in values:
+        raise an_adapter(origin)
+    if purpose == "mmproj" or values.get("general.architecture") == "clip":
+        remedy = "Name the language model's file that was published with it."
+        raise refuse("no-weights", origin, "is a multimodal projector (mmproj), not a language model", remedy)
+    if purpose == "imatrix":
+        raise refuse("no-weights", origin, "is an importance matrix, not a model", "Give it to --imatrix.")
+    if EMBEDDING not in tensors:
+        message = f"{origin} is not a language model: it has no {EMBEDDING}."
+        raise refusal(Finding("missing-tensor", EMBEDDING, message, "Name the model's own file."))
+    if len(shape := tensors[EMBEDDING].shape) != 2 or 0 in shape:
+        raise refuse("wrong-shape", EMBEDDING, f"in {origin} is {list(shape)}, where a matrix is needed")
 
 
 def _layer(name: str) -> int:
@@ -101,8 +119,9 @@ def _rebuild_config(kind: type[Architecture], header: Header, origin: str) -> Js
 
 
 def _read_vector(name: str, tensor: TensorInfo) -> tuple[float, ...]:
-    if tensor.type != "F32" or prod(tensor.shape) > _LONGEST_VECTOR:
-        raise CheckpointError(f"{name} in {tensor.path} is {tensor.type} {list(tensor.shape)}, not a short F32 vector.")
+    if tensor.type != "F32" or prod(tensor.shape) > limits.GGUF_ROTARY.most // 2:
+        fault = f"in {tensor.path} is {tensor.type} {list(tensor.shape)}, not a short F32 vector"
+        raise refuse("wrong-shape", name, fault)
     with open(tensor.path, "rb") as file:
         file.seek(tensor.offset)
         return struct.unpack(f"<{prod(tensor.shape)}f", file.read(tensor.nbytes))
@@ -127,11 +146,14 @@ def _weights(
     shapes = tensors_of(slot)
     for name, shape in shapes.items():
         if (found := tensors.get(name)) is None:
-            raise CheckpointError(f"{origin} lacks {name}, which its keys call for. Fetch it again.")
+            message = f"{origin} lacks {name}, which its keys call for."
+            raise refusal(Finding("missing-tensor", name, message, FETCH_AGAIN))
         if not same_shape(found.shape, shape):
-            raise CheckpointError(f"{name} in {origin} is {list(found.shape)}, where its keys call for {list(shape)}.")
+            raise refuse(
+                "wrong-shape", name, f"in {origin} is {list(found.shape)}, where its keys call for {list(shape)}"
+            )
         if found.type not in FLOATS and (GGML_TYPES[found.type].block_size == 1 or len(slot.shape) != 2):
-            raise CheckpointError(f"{name} in {origin} is {found.type}, which no model has for it.")
+            raise refuse("unknown-dtype", name, f"in {origin} is {found.type}, which no model has for it")
     if not all(tensors[name].type == "F32" and mixes.is_always_f32(name, len(shapes[name])) for name in shapes):
         return weights_of(slot, tensors)
     # GGUF widens these whatever they were. A foreign file does not say, so the role decides.

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isclose, log, pi, sqrt
 
+from quantkit import limits
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Metadata, Value
-from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.settings import Settings
+from quantkit.inputs import refuse
 
 _DIVISORS = "rope_freqs.weight"
 _FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
@@ -37,6 +38,7 @@ def rope_parameters(config: Settings) -> Settings:
 
 def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str], out: Description) -> None:
     """`size` is the rotated part of a head, and `kinds` the scalings that llama.cpp has for the architecture."""
+    limits.GGUF_ROTARY.check(size, rope.origin)
     kind, theta = rope.get("rope_type"), rope.real("rope_theta")
     out.keys |= {"rope.dimension_count": Value("u32", size), "rope.freq_base": Value("f32", theta)}
     if kind == "dynamic":
@@ -44,8 +46,8 @@ def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str
     elif kind != "default":
         rope.require(isinstance(kind, str) and kind in kinds, "rope_type", f"has only {', '.join(kinds)} scaling")
     if kind == "llama3":  # with no scaling key at all: a factor there would be applied as well
-        limits = (rope.real(key) for key in ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL))
-        out.vectors[_DIVISORS] = _llama3_divisors(theta, size, *limits)
+        bounds = (rope.real(key) for key in ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL))
+        out.vectors[_DIVISORS] = _llama3_divisors(theta, size, *bounds)
     if kind in ("linear", "yarn", "longrope"):
         out.keys["rope.scaling.type"] = Value("string", kind)
     if kind in ("yarn", "longrope"):
@@ -96,7 +98,9 @@ def _wavelengths(theta: float, size: int) -> list[float]:
 
 def _llama3_divisors(theta: float, size: int, factor: float, low: float, high: float, original: float) -> list[float]:
     if not (theta and factor):
-        raise CheckpointError("llama3 rope scaling needs a rope_theta and a factor above 0. Mend config.json.")
+        raise refuse(
+            "invalid-config", "config.json", "has llama3 rope scaling with a rope_theta or factor of 0", "Mend it."
+        )
     turns = (original / length for length in _wavelengths(theta, size))
     shares = (float(each > low) if high == low else min(max((each - low) / (high - low), 0), 1) for each in turns)
     return [1 / ((1 - share) / factor + share) for share in shares]
@@ -104,6 +108,7 @@ def _llama3_divisors(theta: float, size: int, factor: float, low: float, high: f
 
 def read_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float]]) -> Json:
     """`rope_parameters` for a file's keys, which lack the architecture's prefix."""
+    limits.GGUF_ROTARY.check(size, keys.origin)
     rope: Json = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base", 10000.0)}
     kind, factor = (
         keys.get("rope.scaling.type", "linear"),
@@ -155,6 +160,7 @@ def _fit_llama3(theta: float, size: int, divisors: Sequence[float], origin: str)
         if len(made) == len(divisors) and all(
             isclose(*pair, rel_tol=1e-3) for pair in zip(made, divisors, strict=True)
         ):
-            limits = {"low_freq_factor": 1.0, "high_freq_factor": high, _ORIGINAL: original}
-            return {"rope_type": "llama3", "factor": factor, **limits}
-    raise CheckpointError(f"{_DIVISORS} in {origin} follows no rope scaling that transformers has.")
+            bounds = {"low_freq_factor": 1.0, "high_freq_factor": high, _ORIGINAL: original}
+            return {"rope_type": "llama3", "factor": factor, **bounds}
+    fault = f"in {origin} follows no rope scaling that transformers has"
+    raise refuse("invalid-config", _DIVISORS, fault, "Convert from the original model.")

@@ -5,6 +5,8 @@ from math import isfinite
 from typing import Any
 
 from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, refusal
+from quantkit.inputs import refuse
 
 
 class Settings:
@@ -39,12 +41,14 @@ class Settings:
 
     def wrong(self, key: str, expected: str) -> CheckpointError:
         found = "has no" if self.values.get(key) is None else f"has {str(self.values[key])[:60]} for"
-        return CheckpointError(f"{self.origin} {found} {key}, where {expected} is needed.")
+        return refuse(
+            "invalid-config", self.origin, f"{found} {key}, where {expected} is needed", "Mend or replace it."
+        )
 
     def require(self, holds: bool, key: str, what_runs: str) -> None:
         """Refuse a setting that llama.cpp has no key for and would silently run otherwise."""
         if not holds:
-            raise CheckpointError(
-                f"{self.origin} sets {key} to {str(self.values.get(key))[:60]}, but for this architecture llama.cpp "
-                f"{what_runs}. The result would be a different model, so GGUF cannot hold this one."
-            )
+            found = str(self.values.get(key))[:60]
+            message = f"{self.origin} sets {key} to {found}, but for this architecture llama.cpp {what_runs}."
+            remedy = "The result would be a different model, so GGUF cannot hold this one."
+            raise refusal(Finding("invalid-config", self.origin, message, remedy, engines=("llama.cpp",)))

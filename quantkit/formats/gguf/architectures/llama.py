@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from quantkit import limits
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Value
 from quantkit.encodings.rearranged import Transform
 from quantkit.formats.gguf.architecture import (
-    MOST_EXPERTS,
     Architecture,
     Found,
     Model,
@@ -48,7 +48,7 @@ class Llama(Architecture):
         if self.config.get("model_type") != "mixtral":
             return 0
         count = self.config.count("num_local_experts")
-        self.config.require(count <= MOST_EXPERTS, "num_local_experts", f"takes at most {MOST_EXPERTS}")
+        limits.GGUF_EXPERTS.check(count, self.config.origin)
         return count
 
     def attention_slots(self, layer: int) -> list[Slot]:

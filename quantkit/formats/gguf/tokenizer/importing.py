@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Metadata
-from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import import_byte_level
 from quantkit.formats.gguf.tokenizer.pieces import import_pieces
@@ -25,10 +24,12 @@ from quantkit.formats.gguf.tokenizer.vocabulary import (
     Tokens,
     make_distinct,
 )
+from quantkit.inputs import refuse
 from quantkit.inventory import GENERATION_CONFIG
 from quantkit.jsonfiles import dump_json
 
 _INTEGERS = ("u32", "i32", "u64", "i64", "u16", "i16", "u8", "i8")
+_AGAIN = "Convert or fetch the file again."
 _REALS = ("f32", "f64")
 _DEFAULT_SLOTS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
@@ -49,16 +50,14 @@ def _get(metadata: Metadata, key: str, kinds: tuple[str, ...], default: Any = No
     kind, data = metadata[key]
     if kind not in kinds or isinstance(data, list) != array:
         found, expected = (("an array of " if each else "") for each in (isinstance(data, list), array))
-        raise CheckpointError(f"{key} is {found}{kind}, not {expected}{kinds[0]}. Convert or fetch the file again.")
+        raise refuse("invalid-config", key, f"is {found}{kind}, not {expected}{kinds[0]}", _AGAIN)
     return data
 
 
 def _per_token(metadata: Metadata, key: str, kinds: tuple[str, ...], count: int, default: float) -> list[Any]:
     values = list(_get(metadata, PREFIX + key, kinds, [default] * count, array=True))
     if len(values) != count:
-        raise CheckpointError(
-            f"{PREFIX}{key} has {len(values):,} entries for {count:,} tokens. Convert or fetch the file again."
-        )
+        raise refuse("invalid-config", PREFIX + key, f"has {len(values):,} entries for {count:,} tokens", _AGAIN)
     return values
 
 
@@ -83,7 +82,7 @@ def import_tokenizer(metadata: Metadata) -> Imported:
 
     if model == "llama" or rule:
         if not texts:
-            raise CheckpointError(f"{PREFIX}tokens is missing or empty. Convert or fetch the file again.")
+            raise refuse("invalid-config", f"{PREFIX}tokens", "is missing or empty", _AGAIN)
         files |= _tokenizer_files(metadata, rule, tokens, ids, slots, warnings)
     else:
         found = f"the split rule {pre!r}" if model == "gpt2" else f"a tokenizer of the kind {model!r}"
@@ -177,7 +176,7 @@ def _pipeline(metadata: Metadata, rule: str | None, tokens: Tokens, vocab: dict[
             "not trained with; copy in the original model's tokenizer files."
         )
     if (merges := _get(metadata, PREFIX + "merges", ("string",), array=True)) is None:
-        raise CheckpointError(f"{PREFIX}merges is missing, and BPE needs it. Convert or fetch the file again.")
+        raise refuse("invalid-config", f"{PREFIX}merges", "is missing, and BPE needs it", _AGAIN)
     return import_byte_level(rule, merges, vocab, warnings)
 
 

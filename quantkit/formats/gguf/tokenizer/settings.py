@@ -1,6 +1,5 @@
 """tokenizer_config.json and the small files beside it, with the precedence that transformers gives them."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import NonNegativeInt
@@ -9,6 +8,7 @@ from quantkit.architectures.config import model_type
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.vocabulary import Added, Description, some
+from quantkit.inputs import read_whole
 from quantkit.jsonfiles import Config, parse_config, side_json
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -65,11 +65,7 @@ class Settings(NamedTuple):
 
 
 def side_bytes(checkpoint: Checkpoint, name: str) -> bytes:
-    file = checkpoint.side_files[name]
-    try:
-        return file.read_bytes() if isinstance(file, Path) else file
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {name}: {error.strerror}.") from None
+    return read_whole(checkpoint.side_files[name])
 
 
 def side_text(checkpoint: Checkpoint, name: str) -> str:

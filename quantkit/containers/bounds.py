@@ -1,0 +1,21 @@
+"""What the name and shape of a tensor must be, in any container."""
+
+from math import prod
+
+from quantkit import limits
+from quantkit.inputs import refuse
+from quantkit.stored import Shape
+
+
+def check_name(name: str, file: object) -> None:
+    try:
+        limits.NAME_BYTES.check(len(name.encode()), file)
+    except UnicodeEncodeError:
+        raise refuse("damaged-file", file, f"has a tensor whose name is not Unicode: {name[:100]!a}") from None
+
+
+def check_shape(shape: Shape, subject: str) -> None:
+    limits.AXES.check(len(shape), subject)
+    if 0 in shape:
+        limits.EMPTY_AXIS.check(max(shape), subject)
+    limits.ELEMENTS.check(prod(size or 1 for size in shape), subject)

@@ -1,0 +1,43 @@
+"""The most that quantkit reads or writes, each well above real checkpoints. docs/sources.md lists them."""
+
+from typing import NamedTuple
+
+from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, refusal
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str
+
+    def check(self, found: int, subject: object) -> None:
+        if found > self.most:
+            raise self.refusal(subject, found)
+
+    def refusal(self, subject: object, found: int | None = None) -> CheckpointError:
+        count = f"{found:,}" if found is not None and found < 1 << 64 else "too many"
+        message = f"{subject} calls for {count} {self.unit}; the limit is {self.most:,}."
+        remedy = "No real model comes near it: fetch or export the source again."
+        return refusal(Finding("over-limit", str(subject), message, remedy))
+
+
+SHARDS = Limit(50_000, "files of weights")  # GGUF counts its parts in 16 bits
+TENSORS = Limit(2_000_000, "tensors")
+NAME_BYTES = Limit(1_024, "bytes in a name")
+AXES = Limit(8, "axes")
+ELEMENTS = Limit(1 << 40, "elements in a tensor")
+EMPTY_AXIS = Limit(100_000, "places on an axis of an empty tensor")  # they cost no bytes, yet loops run over them
+
+SAFETENSORS_HEADER_BYTES = Limit(100_000_000, "bytes of safetensors header")  # the format's own limit
+TEXT_BYTES = Limit(250_000_000, "bytes of text")
+"""In a JSON or tokenizer file, and in one GGUF key, which may hold such a file."""
+JSON_DEPTH = Limit(64, "levels of JSON nesting")
+
+GGUF_HEADER_BYTES = Limit(500_000_000, "bytes of GGUF header")
+GGUF_KEYS = Limit(65_536, "GGUF keys")
+GGUF_ITEMS = Limit(10_000_000, "items in all GGUF arrays")
+GGUF_AXES = Limit(4, "axes in GGUF")  # this and the next two are llama.cpp's
+GGUF_LAYERS = Limit(512, "layers in GGUF")
+GGUF_EXPERTS = Limit(512, "experts in GGUF")
+GGUF_TOKENS = Limit(2_000_000, "tokens in GGUF")
+GGUF_ROTARY = Limit(8_192, "rotary dimensions in GGUF")
