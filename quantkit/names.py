@@ -23,6 +23,11 @@ def natural(name: str) -> str:
     return _NUMBER.sub(lambda number: number[0].zfill(8), name)
 
 
+def printable(text: str) -> str:
+    """With escapes for what could steer a terminal, reorder a line or fail to encode. Names come from anywhere."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def some_of(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
 

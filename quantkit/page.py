@@ -1,16 +1,16 @@
 """A report as one HTML page with no scripts and no outside files."""
 
+import html
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from html import escape
 from importlib.resources import files
 from pathlib import Path
 
 from quantkit.errors import OutputError, UsageError
 from quantkit.facts import conversion_facts, diff_facts, quality_facts
-from quantkit.names import natural, without_indices
+from quantkit.names import natural, printable, without_indices
 from quantkit.reports import ConvertReport, DiffReport
 from quantkit.sizes import format_count, format_size
 
@@ -38,7 +38,7 @@ def check_path(file: str | os.PathLike[str] | None) -> Path | None:
 def write(path: Path, content: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(content, encoding="utf-8", errors="xmlcharrefreplace")
+        path.write_text(content, encoding="utf-8")
     except OSError as error:
         raise OutputError(f"The work is done, but {path} cannot be written: {error.strerror}.") from None
 
@@ -68,28 +68,32 @@ def of_diff(report: DiffReport) -> str:
     )
 
 
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
 def _page(title: str, *sections: str) -> str:
     style = files("quantkit").joinpath("page.css").read_text("utf-8")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(title)}</title><style>\n{style}</style></head>\n"
-        f"<body><h1>{escape(title)}</h1><main>\n{''.join(sections)}</main></body></html>\n"
+        f"<title>{_escape(title)}</title><style>\n{style}</style></head>\n"
+        f"<body><h1>{_escape(title)}</h1><main>\n{''.join(sections)}</main></body></html>\n"
     )
 
 
 def _section(title: str, body: str, wide: bool = False) -> str:
-    return f"<section{' class=wide' if wide else ''}><h2>{escape(title)}</h2>{body}</section>\n"
+    return f"<section{' class=wide' if wide else ''}><h2>{_escape(title)}</h2>{body}</section>\n"
 
 
 def _facts(title: str, facts: Iterable[tuple[str, str]]) -> str:
-    return _section(title, f"<dl>{''.join(f'<dt>{escape(k)}</dt><dd>{escape(v)}</dd>' for k, v in facts)}</dl>")
+    return _section(title, f"<dl>{''.join(f'<dt>{_escape(k)}</dt><dd>{_escape(v)}</dd>' for k, v in facts)}</dl>")
 
 
 def _sizes(sizes: Sequence[tuple[str, int]]) -> str:
     largest = max(1, *(size for _, size in sizes))
     bars = (
-        f'<p>{escape(label)}: {format_size(size)}</p><div class="bar" style="width:{size / largest:.1%}"></div>'
+        f'<p>{_escape(label)}: {format_size(size)}</p><div class="bar" style="width:{size / largest:.1%}"></div>'
         for label, size in sizes
     )
     return _section("Size", "".join(bars))
@@ -98,13 +102,13 @@ def _sizes(sizes: Sequence[tuple[str, int]]) -> str:
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
     def line(tag: str, row: Sequence[str]) -> str:
         kinds = ["text"] * text_columns + ["number"] * (len(row) - text_columns)
-        return f"<tr>{''.join(f'<{tag} class={k}>{escape(c)}</{tag}>' for k, c in zip(kinds, row, strict=True))}</tr>"
+        return f"<tr>{''.join(f'<{tag} class={k}>{_escape(c)}</{tag}>' for k, c in zip(kinds, row, strict=True))}</tr>"
 
     return _section(title, f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>")
 
 
 def _notes(notes: Sequence[str]) -> str:
-    return _section("Notes", f"<ul>{''.join(f'<li>{escape(note)}</li>' for note in notes)}</ul>") if notes else ""
+    return _section("Notes", f"<ul>{''.join(f'<li>{_escape(note)}</li>' for note in notes)}</ul>") if notes else ""
 
 
 def _errors(errors: Mapping[str, float]) -> Iterator[str]:
@@ -132,9 +136,9 @@ def _heat_map(cells: Cells) -> str:
             return "<td></td>"
         error, name = cells[layer, module]
         shade = min(int((error - low) / (high - low) * _SHADES), _SHADES - 1)
-        return f'<td class="s{shade}" title="{escape(name)}: {error:.4%}">{100 * error:.3g}</td>'
+        return f'<td class="s{shade}" title="{_escape(name)}: {error:.4%}">{100 * error:.3g}</td>'
 
-    header = "".join(f"<th>{escape(module).replace('.', '.<wbr>')}</th>" for module in modules)
+    header = "".join(f"<th>{_escape(module).replace('.', '.<wbr>')}</th>" for module in modules)
     rows = "".join(f"<tr><th>{layer}</th>{''.join(cell(layer, m) for m in modules)}</tr>\n" for layer in layers)
     ramp = "".join(f'<i class="s{shade}"></i>' for shade in range(_SHADES))
     experts = " A column of experts shows the worst of them." if any("*" in module for module in modules) else ""

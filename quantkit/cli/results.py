@@ -15,7 +15,7 @@ _Report = TypeVar("_Report", bound=ConvertReport | DiffReport | GenerateReport |
 
 def show(report: _Report, as_json: bool, screen: Callable[[_Report], None]) -> None:
     if as_json:
-        print(report.model_dump_json(indent=2))
+        screens.show_json(report)
     else:
         screen(report)
     screens.show_warnings(report.warnings)

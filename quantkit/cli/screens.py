@@ -1,5 +1,6 @@
 """Reports as text. Results go to standard output; progress, warnings and errors to standard error."""
 
+import json
 import re
 import shutil
 import sys
@@ -7,9 +8,11 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from pydantic import BaseModel
+
 from quantkit.engine.outcome import Progress
 from quantkit.facts import conversion_facts, diff_facts, quality_facts
-from quantkit.names import by_reason, collapse
+from quantkit.names import by_reason, collapse, printable
 from quantkit.reports import (
     ConvertReport,
     DiffReport,
@@ -21,24 +24,20 @@ from quantkit.reports import (
 )
 from quantkit.sizes import format_count, format_size
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_NAMES = 6
 _WORST = 10
 
 
-def _plain(text: str) -> str:
-    """Names come from checkpoints, and must not steer the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-
-
 def _say(text: str = "") -> None:
-    print(_plain(text))
+    """Lines are ours to break, so a name goes through `printable` before it comes here."""
+    print("\n".join(map(printable, text.split("\n"))))
 
 
 def _wrap(text: str, first: str = "", rest: str = "  ") -> str:
     width = min(shutil.get_terminal_size().columns, 110)
     return textwrap.fill(
-        text,
+        printable(text),
         width,
         initial_indent=first,
         subsequent_indent=rest,
@@ -50,7 +49,13 @@ def _wrap(text: str, first: str = "", rest: str = "  ") -> str:
 def _alert(level: str, text: str) -> None:
     sys.stdout.flush()
     line = f"{level}: {text}"
-    print(_plain(_wrap(line) if sys.stderr.isatty() else line), file=sys.stderr)
+    print(_wrap(line) if sys.stderr.isatty() else printable(line), file=sys.stderr)
+
+
+def show_json(report: BaseModel) -> None:
+    """In ASCII. Pydantic's own encoder passes terminal controls on, and fails on a name that is not Unicode."""
+    data = json.loads(json.dumps(report.model_dump(mode="json")), parse_constant=lambda _: None)  # JSON has no NaN
+    print(json.dumps(data, indent=2))
 
 
 def show_error(message: str) -> None:
@@ -64,6 +69,7 @@ def show_warnings(warnings: Iterable[str]) -> None:
 
 def _table(rows: Sequence[Sequence[str]], align: str) -> None:
     """Columns aligned left or right, as `align` says with < and >. Nothing is ever cut short."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         _say("  ".join(f"{cell:{a}{width}}" for cell, a, width in zip(row, align, widths, strict=True)).rstrip())
@@ -72,7 +78,7 @@ def _table(rows: Sequence[Sequence[str]], align: str) -> None:
 def _names(names: Iterable[str], indent: str) -> None:
     lines = collapse(names)
     for line in lines[:_MOST_NAMES]:
-        _say(indent + line)
+        _say(indent + printable(line))
     if len(lines) > _MOST_NAMES:
         _say(f"{indent}and {len(lines) - _MOST_NAMES} more kinds; --json lists all")
 
@@ -87,7 +93,9 @@ def _with_reasons(title: str, items: Sequence[Omitted]) -> None:
 
 
 def show_conversion(report: ConvertReport, dst: str) -> None:
-    _say(f"{'Would write' if report.dry_run else 'Wrote'} {dst}: {report.source_format} -> {report.format}\n")
+    _say(
+        f"{'Would write' if report.dry_run else 'Wrote'} {printable(dst)}: {report.source_format} -> {report.format}\n"
+    )
     _table(conversion_facts(report), "<<")
     if report.check:
         _say()
@@ -145,7 +153,7 @@ def show_quality(report: PerplexityReport) -> None:
 
 
 def show_generation(report: GenerateReport) -> None:
-    print("\t".join(map(_plain, report.text.split("\t"))))
+    print(_CONTROL.sub(lambda match: printable(match[0]), report.text))  # prose needs its line breaks and joiners
     if report.stop_reason == "length":
         _alert("note", f"Stopped after {len(report.token_ids):,} tokens, before the model did. See --max-tokens.")
 
