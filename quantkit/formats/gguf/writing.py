@@ -2,21 +2,24 @@
 
 import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.containers.gguf import TensorInfo, Value
+from quantkit.containers.gguf import Metadata, TensorInfo, Value
 from quantkit.containers.gguf_parts import lay_out_parts
 from quantkit.errors import CheckpointError, UsageError
 from quantkit.format import Request
 from quantkit.formats.gguf import catalogue, mixes
+from quantkit.formats.gguf.architecture import Architecture
 from quantkit.formats.gguf.choices import choose, traits_of
 from quantkit.formats.gguf.gathering import Gathered, gather
 from quantkit.formats.gguf.imatrix import read_imatrix
 from quantkit.formats.gguf.keys import own_keys, standard_keys
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of, weights_of
+from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_keys_of_tensors
 from quantkit.formats.gguf.rope import Description
 from quantkit.formats.hf.quantized import model_dtype_of, unused_input_scales
 from quantkit.inventory import CONFIG
@@ -26,25 +29,48 @@ from quantkit.stored import StoredTensor
 
 
 def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
-    assert isinstance(request.options, GgufOptions)
     mix = mixes.ALIASES.get(request.variant, request.variant)
-    if mix == "q2_k_s" and not request.imatrix:
+    repaired = header_to_repair(checkpoint, mix, request)
+    if mix == "q2_k_s" and not (request.imatrix or repaired):
         raise UsageError("gguf:q2_k_s is too coarse to be useful without --imatrix. Give one, or use gguf:q2_k.")
     config = catalogue.language_config(checkpoint.config)
     architecture, class_name = catalogue.for_config(config, CONFIG)
     description = architecture.describe()
     gathered = gather(checkpoint, architecture)
-    imatrix = read_imatrix(request.imatrix) if request.imatrix else {}
-    traits = traits_of(architecture, description, gathered, bool(imatrix))
     model_dtype = model_dtype_of(checkpoint)
-    choices = choose(mix, gathered, traits, request.options, request.skip, model_dtype)
 
     metadata, key_warnings = standard_keys(checkpoint, architecture, description, gathered, request)
     metadata["general.file_type"] = Value("u32", mixes.MIXES[mix].file_type)
     metadata["general.quantization_version"] = Value("u32", 2)
+    if repaired:
+        metadata = with_keys_of_tensors(metadata, repaired, architecture.name)
     if config is not checkpoint.config:
         config = config | {"architectures": [class_name], "tie_word_embeddings": gathered.tied}
     metadata |= own_keys(checkpoint, config, gathered, model_dtype, metadata, request)
+
+    if repaired:
+        layout = lay_out_copy(repaired, mix, metadata, request)
+    else:
+        layout = _lay_out_mix(checkpoint, architecture, description, gathered, mix, metadata, request)
+    files = layout.files
+    split = [f"It is split into {len(files)} files. Give llama.cpp {files[-1].name}."] if len(files) > 1 else []
+    warnings = [*description.warnings, *key_warnings, *layout.warnings]
+    return replace(layout, notes=[*split, *layout.notes], warnings=warnings)
+
+
+def _lay_out_mix(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    description: Description,
+    gathered: Gathered,
+    mix: str,
+    metadata: Metadata,
+    request: Request,
+) -> Layout:
+    assert isinstance(request.options, GgufOptions)
+    imatrix = read_imatrix(request.imatrix) if request.imatrix else {}
+    traits = traits_of(architecture, description, gathered, bool(imatrix))
+    choices = choose(mix, gathered, traits, request.options, request.skip, model_dtype_of(checkpoint))
     if request.imatrix:
         metadata["quantize.imatrix.file"] = Value("string", request.imatrix.name)
         metadata["quantize.imatrix.entries_count"] = Value("u32", len(imatrix))
@@ -62,10 +88,7 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
             *unused_input_scales(checkpoint, reason),
             *(Omission(name, reason) for name in checkpoint.kv_scales),
         ],
-        notes=[f"It is split into {len(files)} files. Give llama.cpp {files[-1].name}."] if len(files) > 1 else [],
         warnings=[
-            *description.warnings,
-            *key_warnings,
             *choices.warnings,
             *(_imatrix_warnings(request.imatrix, imatrix, tensors) if request.imatrix else ()),
         ],

@@ -1,0 +1,60 @@
+"""A GGUF file written again in its own mix: its tensors stay as they are, under fresh metadata.
+
+A mix's name does not fix the types. An imatrix, a writer's flags and its version all move them, so choosing again
+would round weights a second time. Nor do the tensors pass through slots, which would regroup or drop some.
+"""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+
+from quantkit.checkpoint import Checkpoint, Omission, Weight
+from quantkit.containers.ggml_types import GGML_TYPES
+from quantkit.containers.gguf import Header, Metadata, TensorInfo
+from quantkit.containers.gguf_parts import lay_out_parts
+from quantkit.encodings.dense import dense_weight
+from quantkit.encodings.ggml import BLOCKS, Ggml
+from quantkit.format import Request
+from quantkit.formats.gguf import mixes
+from quantkit.formats.gguf.options import GgufOptions
+from quantkit.layout import Layout, Transfer
+from quantkit.stored import StoredTensor
+
+
+def header_to_repair(checkpoint: Checkpoint, mix: str, request: Request) -> Header | None:
+    """The source's header, if it is labelled with this mix and the request has no say in the types."""
+    label = checkpoint.format.partition(":")[2]
+    unasked = request.options == GgufOptions() and not request.skip and not request.imatrix
+    if unasked and isinstance(checkpoint.native, Header) and mixes.ALIASES.get(label, label) == mix:
+        return checkpoint.native
+    return None
+
+
+def with_keys_of_tensors(metadata: Metadata, source: Header, architecture: str) -> Metadata:
+    """The keys that say how the tensors are arranged and how they were made stay the source's, and only those."""
+    prefixes = f"{architecture}.", "quantize."
+    others = {key: value for key, value in metadata.items() if not key.startswith(prefixes)}
+    return others | {key: value for key, value in source.metadata.items() if key.startswith(prefixes)}
+
+
+def lay_out_copy(source: Header, mix: str, metadata: Metadata, request: Request) -> Layout:
+    files, placed = lay_out_parts(request.stem, metadata, {}, source.tensors, request.max_shard_bytes)
+    return Layout(
+        files,
+        [Transfer(_as_weight(name, tensor), _as_weight(name, placed[name])) for name, tensor in source.tensors.items()],
+        kept=list(_unquantized(source.tensors)) if GGML_TYPES[mixes.MIXES[mix].base].block_size > 1 else [],
+        notes=[f"The source is gguf:{mix} already, so its tensors are copied in the types that they have."],
+    )
+
+
+def _as_weight(name: str, tensor: TensorInfo) -> Weight:
+    if GGML_TYPES[tensor.type].block_size == 1:
+        return dense_weight(name, StoredTensor(tensor.path, tensor.offset, tensor.type, tensor.shape))
+    encoding, shape = Ggml(tensor.type), (prod(tensor.shape[:-1]), prod(tensor.shape[-1:]))
+    part = encoding.parts(shape)[BLOCKS]
+    return Weight(name, shape, encoding, {BLOCKS: StoredTensor(tensor.path, tensor.offset, part.dtype, part.shape)})
+
+
+def _unquantized(tensors: Mapping[str, TensorInfo]) -> Iterator[Omission]:
+    for name, tensor in tensors.items():
+        if GGML_TYPES[tensor.type].block_size == 1 and not mixes.is_always_f32(name, len(tensor.shape)):
+            yield Omission(name, "the source leaves it unquantized")
