@@ -83,8 +83,11 @@ class Rearranged(Encoding):
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
         import torch
 
-        pieces = zip(self.transform.forward(source.decode()), self._stored(out), strict=True)
-        return torch.cat([stored.encoding.transcode(_plain(rows), stored, statistics) for rows, stored in pieces])
+        values = source.decode()
+        pieces = zip(self.transform.forward(values), self._stored(out), strict=True)
+        sums = [stored.encoding.transcode(_plain(rows), stored, statistics) for rows, stored in pieces]
+        # A transform can hide an infinity, as exp does a negative one. The last row is zero unless there is one.
+        return torch.cat([*sums, (values.sum() * 0).expand(1, 2)])
 
     def _stored(self, band: Band) -> list[Band]:
         bands = []

@@ -10,14 +10,22 @@ from quantkit.encodings.dense import VALUES
 from quantkit.engine import files
 from quantkit.engine.plan import Task
 from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, refusal
 
-_FIRST_NON_FINITE = {"F8_E4M3": 0x7F, "BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
-# Other tensors are buffers, where infinity can be meant: attention masks, clipping bounds.
-_MUST_BE_FINITE = (".weight", ".bias", "_scale", "_proj")
+_INFINITY = {"F8_E5M2": 0x7C, "BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80 << 16, "F64": 0x7FF0 << 48}
+_FIRST_NAN = {dtype: bits + 1 for dtype, bits in _INFINITY.items()} | {"F8_E4M3": 0x7F}
+_ONLY_NAN = {"F8_E8M0": 0xFF, "F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80}
+_MASK_OR_BOUND = frozenset({"mask", "masked", "min", "max", "bound", "bounds", "limit", "clip", "clamp"})
 
 
 def not_finite(name: str) -> CheckpointError:
-    return CheckpointError(f"{name} holds NaN or infinity in its values or scales. Fetch or export the model again.")
+    message = f"{name} holds NaN or infinity in its values or scales."
+    return refusal(Finding("not-finite", name, message, "Fetch or export the model again."))
+
+
+def may_be_infinite(name: str) -> bool:
+    """Attention masks and clipping bounds can mean infinity. No tensor means NaN."""
+    return not _MASK_OR_BOUND.isdisjoint(name.rpartition(".")[2].split("_"))
 
 
 class Copier:
@@ -31,15 +39,22 @@ class Copier:
             self._buffer = np.empty(source.nbytes, np.uint8)
         data = self._buffer[: source.nbytes]
         files.read(source, data)
-        if task.job.source.name.endswith(_MUST_BE_FINITE) and not _is_finite(data, source.dtype):
+        if not is_sound(data, source.dtype, may_be_infinite(task.job.source.name)):
             raise not_finite(task.job.source.name)
         files.write(self._locate(target.path), target, data)
 
 
-def _is_finite(data: files.Bytes, dtype: str) -> bool:
-    """By bit pattern: the largest signed integer finds positive faults, the largest unsigned negative ones."""
-    if (limit := _FIRST_NON_FINITE.get(dtype)) is None:
+def is_sound(data: files.Bytes, dtype: str, allow_infinity: bool = False) -> bool:
+    """Whether there is no NaN or infinity.
+
+    By bit pattern: the largest signed integer finds positive faults, the largest unsigned negative ones.
+    """
+    if dtype in _ONLY_NAN:
+        return not (data == _ONLY_NAN[dtype]).any()
+    dtype = "F32" if dtype == "C64" else dtype
+    if dtype not in _FIRST_NAN:
         return True
+    limit = _FIRST_NAN[dtype] if allow_infinity else _INFINITY.get(dtype, _FIRST_NAN[dtype])
     size = DTYPES[dtype].itemsize
     sign = 1 << (8 * size - 1)
-    return bool(data.view(f"i{size}").max() < limit and data.view(f"u{size}").max() < sign | limit)
+    return int(data.view(f"i{size}").max()) < limit and int(data.view(f"u{size}").max()) < sign | limit

@@ -15,7 +15,7 @@ from torch import Tensor
 from quantkit.encoding import Band, Statistics
 from quantkit.engine import files
 from quantkit.engine.buffer import BandBuffer
-from quantkit.engine.copier import not_finite
+from quantkit.engine.copier import may_be_infinite, not_finite
 from quantkit.engine.plan import Task
 from quantkit.errors import CheckpointError
 from quantkit.stored import StoredTensor
@@ -69,6 +69,9 @@ class Encoder:
 def _measure_with_care(name: str, source: Band, out: Band) -> tuple[float, float]:
     """Find out why the float32 sums are not finite: bad values, overflow, or only very large squares."""
     values, result = source.decode().double(), out.decode().double()
+    if may_be_infinite(name):
+        unchanged = values.isinf() & (result == values)
+        values, result = values.masked_fill(unchanged, 0), result.masked_fill(unchanged, 0)
     if not values.isfinite().all():
         raise not_finite(name)
     if not result.isfinite().all():
