@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 from quantkit import kernels
@@ -36,9 +37,7 @@ class Scaled(FusedEncoding):
 
     @property
     def label(self) -> str:
-        layout = {TENSOR: "tensor", CHANNEL: "channel"}.get(self.block)
-        layout = layout or "x".join(str(size or "all") for size in self.block)
-        return f"{'fp8' if self.codes == FP8 else 'int8'} {layout}{' ue8m0' if self.power_of_two else ''}"
+        return _label(self.codes, self.block, self.power_of_two)
 
     @property
     def needs_amax(self) -> bool:
@@ -70,3 +69,9 @@ class Scaled(FusedEncoding):
         ):
             return {CODES: parts[CODES], SCALES: parts[SCALES].broadcast(self.block.grid(shape))}
         return None
+
+
+@cache  # a plan asks twice for each of tens of thousands of weights
+def _label(codes: str, block: Block, power_of_two: bool) -> str:
+    layout = {TENSOR: "tensor", CHANNEL: "channel"}.get(block) or "x".join(str(size or "all") for size in block)
+    return f"{'fp8' if codes == FP8 else 'int8'} {layout}{' ue8m0' if power_of_two else ''}"
