@@ -9,37 +9,107 @@ import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from quantkit.containers.safetensors import TensorSpec, lay_out_file
 from quantkit.containers.shards import INDEX, lay_out_shards
 from quantkit.stored import StoredTensor
 
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "attention_bias": False,
+    "attention_dropout": 0.0,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "ep_size": 1,
+    "first_k_dense_replace": 3,
+    "hidden_act": "silu",
+    "hidden_size": 7168,
+    "initializer_range": 0.02,
+    "intermediate_size": 18432,
+    "kv_lora_rank": 512,
+    "max_position_embeddings": 163840,
+    "model_type": "deepseek_v3",
+    "moe_intermediate_size": 2048,
+    "moe_layer_freq": 1,
+    "n_group": 8,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_attention_heads": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 61,
+    "num_key_value_heads": 128,
+    "num_nextn_predict_layers": 1,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "quantization_config": {
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+    },
+    "rms_norm_eps": 1e-06,
+    "rope_scaling": {
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "factor": 40,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 4096,
+        "type": "yarn",
+    },
+    "rope_theta": 10000,
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "tie_word_embeddings": False,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "torch_dtype": "bfloat16",
+    "use_cache": True,
+    "v_head_dim": 128,
+    "vocab_size": 129280,
+}
 
-def llama_8b() -> Iterator[TensorSpec]:
-    hidden, inner, keys, vocabulary = 4096, 14336, 1024, 128256
-    layer = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (hidden, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, hidden),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    yield TensorSpec("model.embed_tokens.weight", "BF16", (vocabulary, hidden))
-    for index in range(32):
-        yield from (TensorSpec(f"model.layers.{index}.{name}.weight", "BF16", shape) for name, shape in layer.items())
-    yield TensorSpec("model.norm.weight", "BF16", (hidden,))
-    yield TensorSpec("lm_head.weight", "BF16", (vocabulary, hidden))
+
+class Llama(NamedTuple):
+    """The defaults are Llama-3-8B's. Other widths keep its proportions, and are multiples of 512."""
+
+    hidden: int = 4096
+    layers: int = 32
+    vocabulary: int = 128256
+
+    @property
+    def inner(self) -> int:
+        return self.hidden * 7 // 2
+
+    def tensors(self) -> Iterator[TensorSpec]:
+        hidden, inner, keys = self.hidden, self.inner, self.hidden // 4
+        layer = {
+            "input_layernorm": (hidden,),
+            "self_attn.q_proj": (hidden, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, hidden),
+            "post_attention_layernorm": (hidden,),
+            "mlp.gate_proj": (inner, hidden),
+            "mlp.up_proj": (inner, hidden),
+            "mlp.down_proj": (hidden, inner),
+        }
+        yield TensorSpec("model.embed_tokens.weight", "BF16", (self.vocabulary, hidden))
+        for index in range(self.layers):
+            for name, shape in layer.items():
+                yield TensorSpec(f"model.layers.{index}.{name}.weight", "BF16", shape)
+        yield TensorSpec("model.norm.weight", "BF16", (hidden,))
+        yield TensorSpec("lm_head.weight", "BF16", (self.vocabulary, hidden))
 
 
-def write_8b(folder: Path) -> None:
+def write_llama(folder: Path, model: Llama) -> None:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    files, places = lay_out_shards(([spec] for spec in llama_8b()), 5 * 10**9)
+    files, places = lay_out_shards(([spec] for spec in model.tensors()), 5 * 10**9)
     for file in files:
         assert isinstance(file.head, bytes)
         (folder / file.name).write_bytes(file.head)
@@ -57,12 +127,12 @@ def write_8b(folder: Path) -> None:
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
+        "hidden_size": model.hidden,
+        "intermediate_size": model.inner,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.hidden // 128,
+        "num_key_value_heads": model.hidden // 512,
+        "vocab_size": model.vocabulary,
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
@@ -131,22 +201,18 @@ def write_deepseek(folder: Path) -> None:
             handle.truncate(file.size)
         weight_map.update(dict.fromkeys(places, file.name))
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))
-    config = {
-        "architectures": ["DeepseekV3ForCausalLM"],
-        "model_type": "deepseek_v3",
-        "torch_dtype": "bfloat16",
-        "hidden_size": 7168,
-        "num_hidden_layers": 61,
-        "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(DEEPSEEK_V3))
 
 
 if __name__ == "__main__":
-    writers = {"8b": write_8b, "deepseek": write_deepseek}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=writers)
+    parser.add_argument("model", choices=("8b", "deepseek"))
     parser.add_argument("folder", type=Path)
+    for name, default in Llama._field_defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"in place of the 8b's {default}")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True)
-    writers[arguments.model](arguments.folder)
+    if arguments.model == "deepseek":
+        write_deepseek(arguments.folder)
+    else:
+        write_llama(arguments.folder, Llama(arguments.hidden, arguments.layers, arguments.vocabulary))

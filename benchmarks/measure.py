@@ -18,10 +18,14 @@ QUANTKIT = (sys.executable, "-m", "quantkit")
 class Run(NamedTuple):
     seconds: float
     host_bytes: int
+    cpu_seconds: float
 
 
 def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> Run:
-    """Wall time from start to exit, and peak resident memory."""
+    """Wall time from start to exit, peak resident memory and CPU time.
+
+    Linux starts a child's peak at its parent's, so the caller must stay smaller than what it measures.
+    """
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(environment or {})})
@@ -31,7 +35,7 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
         if process.returncode:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read().decode()[-3000:]}")
-    return Run(seconds, usage.ru_maxrss * 1024)
+    return Run(seconds, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
 
 
 @contextmanager
