@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from math import gcd, lcm
 from typing import TYPE_CHECKING
 
 from quantkit import kernels
@@ -10,6 +11,8 @@ from quantkit.encoding import Band, Encoding, Statistics
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_CPU_PIECE = 1 << 19  # elements, as in a band that the engine is free to size
 
 
 class FusedEncoding(Encoding):
@@ -27,11 +30,46 @@ class FusedEncoding(Encoding):
         kernels.transcode(kernels.Operand(rows.contiguous()), self.operand(out), statistics.amax)
 
     def amax(self, band: Band) -> Tensor:
-        return kernels.amax(self.operand(band))
+        import torch
+
+        operand = self.operand(band)
+        return torch.cat([kernels.amax(piece) for piece, _ in _pieces(operand, kernels.Operand(operand.values))])
 
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
+        import torch
+
         if isinstance(source.encoding, FusedEncoding):
             operand = source.encoding.operand(source)
         else:
             operand = kernels.Operand(source.decode().contiguous())
-        return kernels.transcode(operand, self.operand(out), statistics.amax)
+        sums = [kernels.transcode(*pair, statistics.amax) for pair in _pieces(operand, self.operand(out))]
+        return torch.cat(sums) if len(sums) > 1 else sums[0]
+
+
+def _pieces(source: kernels.Operand, out: kernels.Operand) -> list[tuple[kernels.Operand, kernels.Operand]]:
+    """A band holds at least a row of blocks, however wide. The CPU's float32 scratch memory must not grow with that.
+
+    No piece splits a block of `out`. It is whole blocks of `source`, or lies within one.
+    """
+    rows, columns = source.shape
+    if source.values.is_cuda or rows * columns <= 2 * _CPU_PIECE:
+        return [(source, out)]
+    if (out.block.rows or 1) > 1 and out.block.columns:
+        axis, unit = 1, lcm(source.block.columns or 1, out.block.columns)
+        step = max(1, _CPU_PIECE // rows // unit) * unit
+    elif out.block.rows == 1 or out.block == kernels.TENSOR:
+        axis, step = 0, 1 << max(0, (_CPU_PIECE // columns).bit_length() - 1)
+        if step % (height := source.block.rows or 1):
+            step = gcd(step, height)
+    else:
+        return [(source, out)]
+    length = source.shape[axis]
+    spans = [(start, min(start + step, length)) for start in range(0, length, step)]
+    return [(_narrow(source, axis, *span), _narrow(out, axis, *span)) for span in spans]
+
+
+def _narrow(operand: kernels.Operand, axis: int, start: int, stop: int) -> kernels.Operand:
+    scales = operand.scales
+    if scales is not None and (size := operand.block[axis]):
+        scales = scales.narrow(axis, start // size, -(-stop // size) - start // size)
+    return operand._replace(values=operand.values.narrow(axis, start, stop - start), scales=scales)
