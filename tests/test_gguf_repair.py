@@ -27,7 +27,7 @@ def assert_copied(file, to):
     prefixes = "general.file_type", "quantize.", f"{keys(file, 'general.')['general.architecture']}."
     assert keys(copy, *prefixes) == keys(file, *prefixes)
     assert all(change.copied for change in report.changes)
-    assert (report.relative_error, report.warnings) == (0, quantkit.inspect(file).warnings)
+    assert (report.relative_error, report.dropped) == (0, [])
     assert quantkit.diff(file, copy).relative_error == 0
     return copy
 
