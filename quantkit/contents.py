@@ -8,7 +8,6 @@ from quantkit.inputs import refuse
 from quantkit.inventory import CONFIG, Inventory
 
 _LOW_RANK = re.compile(r"\.lora_(embedding_)?(a|b|up|down)(\.|$)", re.IGNORECASE)
-_RESAVE = "Load it in transformers and write it with save_pretrained, or fetch the safetensors release."
 _OTHER_WEIGHTS = {
     r"mmproj.*\.gguf$": ("a multimodal projector (mmproj)", "Fetch the language model's GGUF file."),
     r"imatrix.*\.gguf$": ("an importance matrix", "Give it to --imatrix, and name the model as the source."),
@@ -18,8 +17,8 @@ _OTHER_WEIGHTS = {
     ),
     r"\.(h5|tflite)$": ("TensorFlow weights", "Fetch the safetensors or PyTorch release."),
     r"\.msgpack$": ("Flax weights", "Fetch the safetensors or PyTorch release."),
-    r"\.onnx(_data)?$": ("an ONNX model", "Fetch the model that it was exported from."),
-    r"(training_args|optimizer|scheduler)[^/]*\.bin$": ("a trainer's state", "Name the model's folder."),
+    r"\.onnx(_data)?$|^openvino.*\.bin$": ("an ONNX or OpenVINO model", "Fetch the model that it was exported from."),
+    r"^(training_args|optimizer|scheduler).*\.bin$": ("a trainer's state", "Name the model's folder."),
 }
 
 
@@ -63,7 +62,7 @@ def no_weights(subject: object, inventory: Inventory, is_hub_id: bool = False) -
         remedy = f"Fetch one and name its path: hf download {subject} --include '{folders[0]}*'"
         remedy = remedy if is_hub_id else f"Name one, such as {subject}/{folders[0]}."
     elif others:
-        held, remedy = others[0], f"If that is the model, name it as the source. Otherwise: {_RESAVE}"
+        held, remedy = others[0], "If that file is the model, name it as the source."
     elif inventory.has_config or inventory.side_files:
         first = CONFIG if inventory.has_config else inventory.side_files[0]
         held, remedy = f"files such as {first}", "Fetch the model's .safetensors files too."

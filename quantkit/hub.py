@@ -14,7 +14,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def is_hub_id(text: str) -> bool:
     """Whether `text` is shaped like a hub id rather than like a mistyped path."""
     owner, slash, _ = text.partition("/")
-    looks_local = text.endswith((".safetensors", ".gguf")) or (slash and Path(owner).is_dir())
+    looks_local = text.endswith((".safetensors", ".gguf", ".bin")) or (slash and Path(owner).is_dir())
     return _HUB_ID.fullmatch(text) is not None and not looks_local
 
 

@@ -18,7 +18,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILE = re.compile(
     r"(\.(safetensors|gguf|pt|pth|ckpt|h5|msgpack|ot|tflite|onnx|onnx_data)|model[^/]*\.bin)(\.index\.json)?$"
 )
-_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
+_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
+_BIN, _BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+_BIN_SHARD = re.compile(r"pytorch_model[-_]\d+-of-\d+\.bin")
 
 
 class Inventory(NamedTuple):
@@ -39,18 +41,17 @@ def is_weight_file(name: str) -> bool:
 
 def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: str | None = None) -> Inventory:
     """Sort relative file names into shards, side files and the rest. `only` names the one file to read."""
-    weight_map = read_index(fetch(INDEX)) if INDEX in names else None
-    indexed = sorted(set(weight_map.values())) if weight_map else []
-    if only is not None:
-        if (only in indexed and len(indexed) > 1) or _missing_siblings([only]):
-            raise refuse("missing-file", only, "is one shard of a larger checkpoint", "Name its folder instead.")
-        shards, weight_map = [only], weight_map if only in indexed else None
-    elif weight_map and SINGLE in names and not any(file in names for file in indexed):
-        shards, weight_map = [SINGLE], None  # the index is left over from before the shards were merged
+    if only is None:
+        shards, weight_map, index = _choose_set(names, fetch)
     else:
-        shards = indexed or _unindexed_shards(names)
+        index = _BIN_INDEX if only.endswith(".bin") else INDEX
+        shards, weight_map = [only], read_index(fetch(index)) if index in names else None
+        indexed = set(weight_map.values()) if weight_map else set()
+        if (only in indexed and len(indexed) > 1) or _missing_siblings(shards):
+            raise refuse("missing-file", only, "is one shard of a larger checkpoint", "Name its folder instead.")
+        if only not in indexed:
+            weight_map, index = None, None
 
-    index = INDEX if weight_map else None
     read = {*shards, CONFIG, PROVENANCE, index}
     rest = sorted(name for name in names if name not in read)
     other_models = {name.rpartition("/")[0] + "/" for name in rest if "/" in name and is_weight_file(name)}
@@ -66,12 +67,30 @@ def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: s
     return Inventory(shards, weight_map, side_files, ignored, index, CONFIG in names)
 
 
-def _unindexed_shards(names: Collection[str]) -> list[str]:
-    if SINGLE in names:
-        return [SINGLE]
-    files = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
-    files = [name for name in files if not name.startswith("adapter_")]
-    shards = [name for name in files if name.startswith("model")] or files
+def _choose_set(
+    names: Collection[str], fetch: Callable[[str], Path]
+) -> tuple[list[str], dict[str, str] | None, str | None]:
+    """The shards, with their index and its name. A download of one kind of weights often brings both indexes."""
+    top = sorted(name for name in names if "/" not in name and not name.startswith("adapter_"))
+    safetensors = [name for name in top if name.endswith(".safetensors")]
+    kinds = (
+        (INDEX, SINGLE, [name for name in safetensors if name.startswith(("model", "pytorch_model"))]),
+        (_BIN_INDEX, _BIN, list(filter(_BIN_SHARD.fullmatch, top))),
+    )
+    unfulfilled = None
+    for index, single, files in kinds:
+        if index in names:
+            weight_map = read_index(fetch(index))
+            indexed = sorted(set(weight_map.values())), weight_map, index
+            if any(file in names for file in indexed[0]) or (files and single not in names):
+                return indexed
+            unfulfilled = unfulfilled or indexed
+        if single in names or files:
+            return _whole_set([single] if single in names else files), None, None
+    return unfulfilled or (_whole_set(safetensors), None, None)
+
+
+def _whole_set(shards: list[str]) -> list[str]:
     if missing := _missing_siblings(shards):
         raise refuse("missing-file", missing, "is missing", "Fetch it.")
     return shards
@@ -80,10 +99,10 @@ def _unindexed_shards(names: Collection[str]) -> list[str]:
 def _missing_siblings(shards: list[str]) -> str | None:
     """The first file that names such as model-00001-of-00004.safetensors promise but the list lacks."""
     present = set(shards)
-    sets = {(match[1], len(match[2]), match[3]): match[0] for match in filter(None, map(_NUMBERED.fullmatch, shards))}
-    for (stem, width, total), example in sets.items():
+    matches = filter(None, map(_NUMBERED.fullmatch, shards))
+    for (stem, width, total, suffix), example in {(m[1], len(m[2]), m[3], m[4]): m[0] for m in matches}.items():
         limits.SHARDS.check(int(total), example)
-        first, *middle, last = (f"{stem}-{n:0{width}}-of-{total}.safetensors" for n in range(max(int(total), 1) + 1))
+        first, *middle, last = (f"{stem}-{n:0{width}}-of-{total}{suffix}" for n in range(max(int(total), 1) + 1))
         # Some publishers count from zero, so either end completes the set.
         needed = middle if first in present else [*middle, last]
         if missing := next((name for name in needed if name not in present), None):

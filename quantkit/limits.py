@@ -22,18 +22,21 @@ class Limit(NamedTuple):
 
 
 SHARDS = Limit(50_000, "files of weights")  # GGUF counts its parts in 16 bits
-TENSORS = Limit(2_000_000, "tensors")
+TENSORS = Limit(1_000_000, "tensors")
 NAME_BYTES = Limit(1_024, "bytes in a name")
 AXES = Limit(8, "axes")
 ELEMENTS = Limit(1 << 40, "elements in a tensor")
 EMPTY_AXIS = Limit(100_000, "places on an axis of an empty tensor")  # they cost no bytes, yet loops run over them
 
 SAFETENSORS_HEADER_BYTES = Limit(100_000_000, "bytes of safetensors header")  # the format's own limit
-TEXT_BYTES = Limit(250_000_000, "bytes of text")
+TEXT_BYTES = Limit(128_000_000, "bytes of text")
 """In a JSON or tokenizer file, and in one GGUF key, which may hold such a file."""
 JSON_DEPTH = Limit(64, "levels of JSON nesting")
 
-GGUF_HEADER_BYTES = Limit(500_000_000, "bytes of GGUF header")
+PICKLE_BYTES = Limit(100_000_000, "bytes of pickle or zip directory")
+PICKLE_STEPS = Limit(10_000_000, "pickle instructions")  # a tensor takes about 30
+
+GGUF_HEADER_BYTES = Limit(256_000_000, "bytes of GGUF header")
 GGUF_KEYS = Limit(65_536, "GGUF keys")
 GGUF_ITEMS = Limit(10_000_000, "items in all GGUF arrays")
 GGUF_AXES = Limit(4, "axes in GGUF")  # this and the next two are llama.cpp's

@@ -1,6 +1,7 @@
 """The installed formats: finding one by name, or by what a source holds."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from typing import NamedTuple
@@ -9,7 +10,9 @@ from pydantic import ValidationError
 
 from quantkit import plugins
 from quantkit.architectures.config import find_quantization_config
-from quantkit.checkpoint import Checkpoint
+from quantkit.architectures.embeddings import ties_embeddings
+from quantkit.architectures.roles import Role, role_of
+from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.contents import an_adapter, is_adapter, no_weights, not_a_checkpoint
 from quantkit.errors import CheckpointError, PluginError, UsageError
 from quantkit.format import Format, Options
@@ -70,8 +73,25 @@ def open_checkpoint(source: Source) -> Checkpoint:
     for found in installed_formats().values():
         # A quantization config alone makes a format answer, even where there are no weights.
         if found.format.detect(source) and (checkpoint := found.format.open(source)).weights:
-            return checkpoint
+            pickled = any(file.endswith(".bin") for file in source.inventory.shards)
+            return _without_tied_head(checkpoint) if pickled else checkpoint
     raise _what_it_is(source)
+
+
+def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
+    """A .bin file lists a tied head as a second name for the embedding. In safetensors, transformers leaves it out."""
+    config, weights = checkpoint.config, checkpoint.weights.values()
+    # transformers omits the key only where it is true. In a config from elsewhere, the model class may not tie.
+    assumed = [] if "transformers_version" in config else ["lm_head.weight"]
+    embeddings = [weight.parts for weight in weights if role_of(weight) == Role.EMBEDDING]
+    heads = [weight.name for weight in weights if role_of(weight) == Role.HEAD and weight.parts in embeddings]
+    if not ties_embeddings(config, assumed):
+        return checkpoint
+    return replace(
+        checkpoint,
+        weights={weight.name: weight for weight in weights if weight.name not in heads},
+        dropped=[*checkpoint.dropped, *(Omission(name, "it is the embedding, tied to it") for name in heads)],
+    )
 
 
 def _what_it_is(source: Source) -> CheckpointError:

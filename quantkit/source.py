@@ -11,7 +11,7 @@ from pathlib import Path
 from quantkit import hub
 from quantkit.checkpoint import Json
 from quantkit.containers.shards import Shards, read_shards
-from quantkit.contents import an_adapter
+from quantkit.contents import an_adapter, other_kind
 from quantkit.errors import CheckpointError
 from quantkit.inputs import opened
 from quantkit.inventory import CONFIG, Inventory, take_inventory
@@ -34,17 +34,17 @@ class Source:
     def model_name(self) -> str:
         """`name`, less its owner, commit, suffix and part number."""
         name = self.name.partition("@")[0].rpartition("/")[2]
-        return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors)$", "", name) or "model"
+        return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors|bin)$", "", name) or "model"
 
     @cached_property
     def config(self) -> Json:
-        """config.json, or nothing where there is none. One beside a file that is not safetensors is another model's."""
+        """config.json, or nothing where there is none. One beside a GGUF file is another model's."""
         path = self.folder / CONFIG
         return read_json(path) if os.path.lexists(path) and (self.inventory.shards or self.path.is_dir()) else {}
 
     @cached_property
     def shards(self) -> Shards:
-        """The headers of the safetensors files."""
+        """The headers of the safetensors or .bin files."""
         return read_shards(self.folder, self.inventory.shards, self.inventory.weight_map, self.inventory.index_file)
 
 
@@ -53,7 +53,7 @@ def resolve(src: str | os.PathLike[str]) -> Source:
     path = Path(src).expanduser().absolute()
     if not os.path.exists(path):
         if not isinstance(src, str) or not hub.is_hub_id(src):
-            raise CheckpointError(f"{src} does not exist. Name a folder, a .safetensors or .gguf file, or a hub id.")
+            raise CheckpointError(f"{src} does not exist. Name a folder, a file of weights, or a hub id.")
         if folder := hub.offline_snapshot(src):
             inventory = take_inventory(_list_files(folder), folder.joinpath)
         else:
@@ -62,10 +62,11 @@ def resolve(src: str | os.PathLike[str]) -> Source:
 
     if path.is_dir():
         return Source(path, path.resolve().name, take_inventory(_list_files(path), path.joinpath))
-    with opened(path):  # refuses a pipe or a pointer before any format looks into it
-        if path.name.startswith("adapter_model."):
-            raise an_adapter(path)
-    if path.suffix != ".safetensors":
+    with opened(path) as (file, _):  # refuses a pipe or a pointer before any format looks into it
+        is_pickled = path.suffix == ".bin" and file.read(4) != b"GGUF" and not other_kind(path.name)
+    if path.name.startswith("adapter_model."):
+        raise an_adapter(path)
+    if path.suffix != ".safetensors" and not is_pickled:
         return Source(path, path.name, Inventory([], None, [], []))
     # Without a config beside it, the file's neighbours are not known to belong to the model.
     names = _list_files(path.parent) if (path.parent / CONFIG).exists() else {path.name}

@@ -6,8 +6,10 @@ from math import prod
 from typing import NamedTuple
 
 from quantkit.dtypes import DTYPES
+from quantkit.inputs import refuse
 
 Shape = tuple[int, ...]
+RESAVE = "Load it with torch, and save its tensors as safetensors."
 
 
 class StoredTensor(NamedTuple):
@@ -34,28 +36,32 @@ class StoredTensor(NamedTuple):
 
     def rows(self, start: int, stop: int) -> StoredTensor:
         """`self[start:stop]`."""
-        return self._view(start * self.steps[0], (stop - start, *self.shape[1:]), self.steps)
+        return self.view(start * self.steps[0], (stop - start, *self.shape[1:]), self.steps)
 
     def at(self, index: int) -> StoredTensor:
         """`self[index]`."""
-        return self._view(index * self.steps[0], self.shape[1:], self.steps[1:])
+        return self.view(index * self.steps[0], self.shape[1:], self.steps[1:])
 
     def transposed(self) -> StoredTensor:
-        return self._view(0, self.shape[::-1], self.steps[::-1])
+        return self.view(0, self.shape[::-1], self.steps[::-1])
 
     def broadcast(self, shape: Shape) -> StoredTensor:
         """Repeat every axis of length 1 to fill `shape`, which has the same rank."""
         steps = tuple(0 if size == 1 else step for size, step in zip(self.shape, self.steps, strict=True))
-        return self._view(0, shape, steps)
+        return self.view(0, shape, steps)
 
     def reshaped(self, shape: Shape) -> StoredTensor:
         if shape == self.shape:
             return self
-        if self.strides is not None or prod(shape) != prod(self.shape):
+        if prod(shape) != prod(self.shape):
             raise ValueError(f"cannot view {self} as {shape}")
+        if self.strides is not None:
+            fault = f"holds a tensor of {list(self.shape)} that is not contiguous, and is needed as {list(shape)}"
+            raise refuse("unknown-format", self.path, fault, RESAVE)
         return StoredTensor(self.path, self.offset, self.dtype, shape)
 
-    def _view(self, skipped: int, shape: Shape, steps: Shape) -> StoredTensor:
+    def view(self, skipped: int, shape: Shape, steps: Shape) -> StoredTensor:
+        """`torch.as_strided`, from `skipped` elements on."""
         axes = zip(shape, steps, _row_major(shape), strict=True)
         gapless = all(size == 1 or step == expected for size, step, expected in axes)
         offset = self.offset + skipped * DTYPES[self.dtype].itemsize

@@ -1,16 +1,20 @@
 """Bad sources get an error that names the cause, and nothing is published."""
 
 import json
+import re
 import shutil
 
 import pytest
 import tiny
 import torch
+from gguf_models import rewritten
+from safetensors.torch import load_file, save_file
 
 import quantkit
 
 SHARD = "model-00001-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 WEIGHT, SCALE = f"{tiny.DOWN}.weight", f"{tiny.DOWN}.weight_scale_inv"
 CT = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"FP8_BLOCK": ["Linear"]}}
 
@@ -43,7 +47,7 @@ def entry(begin, end, dtype="F32", shape=(1,)):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "LFS pointer"),
+        (POINTER, "LFS pointer"),
         (b"", "truncated"),
         (b"<!DOCTYPE html><html>", "the limit is"),
         ((2).to_bytes(8, "little") + b"{]", "not valid JSON"),
@@ -155,18 +159,123 @@ def test_fp16_overflow(tmp_path, refused, quantized):
     refused(source, WEIGHT, "overflows fp16", "bf16 holds it", to="fp16")
 
 
+def findings_of(source, **arguments):
+    with pytest.raises(quantkit.CheckpointError) as caught:
+        quantkit.convert(source, source.parent / "out.gguf", "gguf", dry_run=True, **arguments)
+    return caught.value.findings
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "code"),
+    [
+        (SHARD, b"", "truncated-file"),
+        (SHARD, with_header({"a": entry(4, 8)}), "damaged-file"),
+        (SHARD, with_header({"\ud800": entry(0, 8, shape=(2,))}), "damaged-file"),
+        (INDEX, b'{"weight_map": {"a": "../b"}}', "index-outside"),
+        (INDEX, b'{"weight_map": {"a": "b\\u0000"}}', "index-mismatch"),
+        ("config.json", b"{", "invalid-json"),
+        ("generation_config.json", b'{"eos_token_id": "a"}', "invalid-config"),
+        *((name, POINTER, "lfs-pointer") for name in (SHARD, INDEX, "config.json", "tokenizer.json")),
+    ],
+)
+def test_a_refusal_has_a_code_and_a_subject(copy, name, content, code):
+    (copy / name).write_bytes(content)
+    with pytest.raises(quantkit.CheckpointError) as caught:
+        quantkit.inspect(copy)
+    assert [(each.code, each.subject.rpartition("/")[2]) for each in caught.value.findings] == [(code, name)]
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "a.gguf", "imatrix.dat"])
+def test_a_pointer_in_place_of_any_file(llama, tmp_path, name):
+    (tmp_path / name).write_bytes(POINTER)
+    [finding] = findings_of(llama, imatrix=tmp_path / name) if name == "imatrix.dat" else findings_of(tmp_path)
+    assert (finding.code, finding.subject) == ("lfs-pointer", str(tmp_path / name))
+
+
+def test_every_shard_at_fault_is_listed(copy):
+    for file in copy.glob("*.safetensors"):
+        file.write_bytes(POINTER)
+    (copy / SHARD).unlink()
+    assert [each.code for each in findings_of(copy)] == ["lfs-pointer", "missing-file"]
+
+
+def test_the_index_tells_how_much_is_missing(llama, convert):
+    folder, _ = convert(llama, "bf16", max_shard_size="2MB")
+    nbytes = sum(tensor.nbytes for tensor in load_file(folder / SHARD).values())
+    (folder / SHARD).unlink()
+    [finding] = findings_of(folder)
+    assert finding.message == f"{folder / SHARD} is missing: by the index, it holds {nbytes:,} bytes of tensors."
+
+
+@pytest.mark.parametrize("second", [entry(0, 4, "I32"), entry(4, 8)])
+def test_a_name_twice_in_a_header(tmp_path, second):
+    content = with_header({"__metadata__": {"a": "b"}, "x": entry(0, 4), "y": second}, bytes(second["data_offsets"][1]))
+    (tmp_path / "model.safetensors").write_bytes(content.replace(b'"y"', b'"x"'))
+    assert [each[:2] for each in findings_of(tmp_path)] == [("duplicate-tensor", "x")]
+
+
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
         ([], "is empty"),
-        (["pytorch_model.bin"], "pytorch_model.bin"),
-        (["adapter_config.json", "adapter_model.safetensors"], "LoRA"),
+        (["config.json", "tokenizer.json"], "only files such as config.json. Fetch"),
+        (["config.json", "tf_model.h5"], "tf_model.h5, which is TensorFlow"),
+        (["flax_model.msgpack"], "Flax"),
+        (["model.onnx", "model.onnx_data"], "ONNX"),
+        (["consolidated.00.pth", "params.json"], "outside the Hugging Face layout"),
+        (["mmproj-f16.gguf"], "multimodal projector"),
+        (["training_args.bin", "checkpoint-5/model.safetensors"], "Name one, such as .*/checkpoint-5/"),
     ],
 )
-def test_a_folder_with_no_model(tmp_path, refused, files, cause):
+def test_a_folder_with_no_model(tmp_path, files, cause):
     for name in files:
-        (tmp_path / name).touch()
-    refused(tmp_path, cause)
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps({"quantization_config": tiny.BLOCK_FP8}))
+    [finding] = findings_of(tmp_path)
+    assert finding.code == "no-weights"
+    assert re.search(cause, str(finding))
+
+
+@pytest.mark.parametrize("beside", [[], ["config.json"], ["adapter_config.json"]])
+@pytest.mark.parametrize(
+    "name", ["adapter_model.safetensors", "adapter_model.bin", "model.safetensors", "pytorch_model.bin"]
+)
+def test_an_adapter(tmp_path, name, beside):
+    factors = {f"base_model.model.{tiny.DOWN}.lora_{x}.weight": torch.ones(2, 2) for x in "AB"}
+    (torch.save if name.endswith(".bin") else save_file)(factors, tmp_path / name)
+    for other in beside:
+        (tmp_path / other).write_text(json.dumps(tiny.CONFIG))
+    for source in (tmp_path, tmp_path / name):
+        [finding] = findings_of(source)
+        assert (finding.code, "Merge it" in finding.remedy) == ("adapter", True)
+
+
+def test_a_model_that_comes_with_an_adapter_is_a_model(tmp_path, convert):
+    factors = {f"{tiny.DOWN}.lora_{x}.{n}.weight": torch.ones(2, 2) for x in "AB" for n in range(20)}
+    source = tiny.save(tmp_path / "in", tiny.llama() | factors)
+    (source / "adapter_config.json").write_text("{}")
+    (source / "adapter_model.safetensors").touch()
+    folder, report = convert(source, "bf16")
+    assert "adapter_config.json" not in tiny.files_of(folder)
+    assert [each.reason for each in report.dropped] == ["an adapter, which is not merged in"] * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "words"),
+    [
+        ({"general.type": "adapter"}, "adapter", "LoRA"),
+        ({"architecture": "clip"}, "no-weights", "mmproj"),
+        ({"general.type": "imatrix"}, "no-weights", "--imatrix"),
+        ({"architecture": "rwkv7"}, "unknown-architecture", "rwkv7"),
+        ({"llama.block_count": 1}, "unexpected-tensor", "blk.1."),
+        ({"llama.block_count": 3}, "missing-tensor", "blk.2."),
+        ({"llama.feed_forward_length": 32}, "wrong-shape", "ffn_gate"),
+    ],
+)
+def test_a_gguf_file_that_is_no_sound_model(llama, tmp_path, changes, code, words):
+    quantkit.convert(llama, tmp_path / "a.gguf", "gguf:bf16")
+    [finding] = findings_of(rewritten(tmp_path / "a.gguf", tmp_path / "b.gguf", **changes))
+    assert (finding.code, words in str(finding)) == (code, True)
 
 
 def test_a_path_that_does_not_exist(tmp_path, refused):

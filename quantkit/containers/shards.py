@@ -1,4 +1,4 @@
-"""A model split over safetensors files, with the index that says which file holds what."""
+"""A model split over safetensors or .bin files, with the index that says which file holds what."""
 
 import itertools
 import os
@@ -23,7 +23,7 @@ INDEX = "model.safetensors.index.json"
 class Shards(NamedTuple):
     tensors: dict[str, StoredTensor]
     stale: list[Omission]
-    """Tensors that a shard holds although the index does not put them there."""
+    """Tensors that a shard holds although the index does not put them there, and entries that are not tensors."""
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -46,16 +46,18 @@ def read_shards(
 ) -> Shards:
     """The tensors of all files. Where there is an index, it decides. A refusal lists every file at fault."""
     limits.SHARDS.check(len(files), folder)
-    shards, faults, absent = Shards({}, []), list[Finding](), []
+    shards, faults, absent, not_tensors = Shards({}, []), list[Finding](), [], set[str]()
     for file in files:
         if not os.path.exists(folder / file):
             absent.append(folder / file)
             continue
         try:
-            header = read_header(folder / file)
+            header, others = _read_file(folder / file)
         except CheckpointError as error:
             faults += error.findings
             continue
+        shards.stale.extend(others)
+        not_tensors.update(each.name for each in others)
         if weight_map is not None:
             for name in [name for name in header if weight_map.get(name) != file]:
                 del header[name]
@@ -69,11 +71,19 @@ def read_shards(
         faults += _missing(absent, _bytes_lacking(folder / index, shards) if index and not faults else 0)
     if faults:
         raise refusal(*faults)
-    if weight_map is not None and (missing := weight_map.keys() - shards.tensors.keys()):
+    if weight_map is not None and (missing := weight_map.keys() - shards.tensors.keys() - not_tensors):
         name = min(missing)
         message = f"The index puts {name} in {folder / weight_map[name]}, which does not hold it."
         raise refusal(Finding("index-mismatch", name, message, "Fetch both files again."))
     return shards
+
+
+def _read_file(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]]:
+    if path.suffix != ".bin":
+        return read_header(path), []
+    from quantkit.containers import torch_files  # brings in zipfile and pickletools
+
+    return torch_files.read_header(path)
 
 
 def _bytes_lacking(index: Path, shards: Shards) -> int:
