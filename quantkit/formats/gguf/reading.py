@@ -4,7 +4,7 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from math import prod
+from math import isfinite, prod
 from pathlib import Path
 
 from quantkit import limits
@@ -124,7 +124,10 @@ def _read_vector(name: str, tensor: TensorInfo) -> tuple[float, ...]:
         raise refuse("wrong-shape", name, fault)
     with open(tensor.path, "rb") as file:
         file.seek(tensor.offset)
-        return struct.unpack(f"<{prod(tensor.shape)}f", file.read(tensor.nbytes))
+        values = struct.unpack(f"<{prod(tensor.shape)}f", file.read(tensor.nbytes))
+    if not all(map(isfinite, values)):
+        raise refuse("damaged-file", name, f"in {tensor.path} holds NaN or infinity")
+    return values
 
 
 def _as_stored(slot: Slot, tensors: Collection[str]) -> tuple[Slot, tuple[int, int] | None]:
