@@ -1,0 +1,27 @@
+"""A quick share of the fuzzer."""
+
+import re
+import subprocess
+import sys
+
+import fuzz
+import fuzz_inputs
+import pytest
+from fuzz_targets import TARGETS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fuzz")
+    fuzz_inputs.write(folder / "sound", ["mixtral", "llama-llama3"])
+    return folder
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
+@pytest.mark.parametrize("target", TARGETS)
+def test_damaged_inputs_raise_only_our_own_errors(folder, target):
+    command = [sys.executable, fuzz.__file__, target, folder, "--cases", "150"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.startswith("150 cases")
+    assert re.search(r"accepted \d+", result.stdout), "no case gets past the first checks"
