@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from quantkit import plugins
+from quantkit import limits, plugins
 from quantkit.architectures.config import find_quantization_config
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.roles import Role, role_of
@@ -73,9 +73,17 @@ def open_checkpoint(source: Source) -> Checkpoint:
     for found in installed_formats().values():
         # A quantization config alone makes a format answer, even where there are no weights.
         if found.format.detect(source) and (checkpoint := found.format.open(source)).weights:
+            _check_stacks(checkpoint, source)
             pickled = any(file.endswith(".bin") for file in source.inventory.shards)
             return _without_tied_head(checkpoint) if pickled else checkpoint
     raise _what_it_is(source)
+
+
+def _check_stacks(checkpoint: Checkpoint, source: Source) -> None:
+    """Planning takes a stack apart, so each of its matrices counts as a tensor."""
+    stacks = (weight for weight in checkpoint.weights.values() if len(weight.shape) == 3)
+    count = sum(each.shape[0] for each in stacks if each.encoding.quantized or role_of(each) == Role.EXPERT)
+    limits.TENSORS.check(count, source.path)
 
 
 def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:

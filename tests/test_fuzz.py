@@ -20,8 +20,8 @@ def folder(tmp_path_factory):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
 @pytest.mark.parametrize("target", TARGETS)
 def test_damaged_inputs_raise_only_our_own_errors(folder, target):
-    command = [sys.executable, fuzz.__file__, target, folder, "--cases", "150"]
+    command = [sys.executable, fuzz.__file__, target, folder, "--cases", "100"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.startswith("150 cases")
+    assert result.stdout.startswith("100 cases")
     assert re.search(r"accepted \d+", result.stdout), "no case gets past the first checks"

@@ -97,6 +97,18 @@ def test_a_safetensors_header_that_has_its_bytes(copy):
     assert_over(limits.SAFETENSORS_HEADER_BYTES, quantkit.inspect, copy)
 
 
+def test_a_stack_of_countless_experts(tmp_path):
+    start = with_header({"mlp.experts.down_proj": entry(0, 1 << 30, shape=(1 << 28, 1, 1))}, b"")
+    assert_over(limits.TENSORS, quantkit.inspect, sparse(tmp_path / "a.safetensors", start, len(start) + (1 << 30)))
+
+
+@pytest.mark.parametrize("factor", [1e300, 10**400, float("nan")], ids=["large", "long", "nan"])
+def test_rope_factors_that_float32_does_not_hold(tmp_path, factor):
+    rope = {"rope_type": "longrope", "long_factor": [factor] * 32, "short_factor": [1] * 32}
+    with pytest.raises(quantkit.CheckpointError, match="long_factor, where a list of 32 numbers"):
+        quantkit.convert(tiny.save(tmp_path / "in", tiny.llama(), rope_scaling=rope), tmp_path / "a.gguf", "gguf")
+
+
 def test_a_count_in_a_file_name(tmp_path):
     (tmp_path / "model-00001-of-99999999999.safetensors").touch()
     assert_over(limits.SHARDS, quantkit.inspect, tmp_path)

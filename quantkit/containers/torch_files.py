@@ -56,9 +56,9 @@ class _Archive:
     def __init__(self, file: BinaryIO, path: Path, size: int) -> None:
         self.file, self.path, self.size = file, path, size
         bounded: Any = _Bounded(file, path)
-        if not zipfile.is_zipfile(bounded):
-            raise refuse("truncated-file", path, "is truncated: the zip directory at its end is missing")
         try:
+            if not zipfile.is_zipfile(bounded):
+                raise refuse("truncated-file", path, "is truncated: the zip directory at its end is missing")
             entries = zipfile.ZipFile(bounded).infolist()
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
             raise unsound(path, f"its zip directory is damaged ({error})") from None

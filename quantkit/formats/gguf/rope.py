@@ -80,7 +80,8 @@ def _describe_longrope(rope: Settings, size: int, context: int, out: Description
     original = rope.count(_ORIGINAL, least=2)
     for key, name in _FACTORS.items():
         factors = rope.get(key)
-        if not isinstance(factors, list) or len(factors) != size // 2 or {*map(type, factors)} - {int, float}:
+        numbers = isinstance(factors, list) and all(type(each) in (int, float) and abs(each) < 3e38 for each in factors)
+        if not numbers or len(factors) != size // 2:
             raise rope.wrong(key, f"a list of {size // 2} numbers")
         out.vectors[name] = factors
     stretch = max(rope.real("factor", context / original), 1.0)
