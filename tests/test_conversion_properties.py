@@ -36,7 +36,7 @@ def model(rng, kind, folder):
     for name, parameter in built.named_parameters():
         rows = parameter.data.view(-1, parameter.shape[-1])
         rows.copy_(matrix(rng, rows.shape) if parameter.ndim > 1 else tiny.randn(*rows.shape))
-        rows[:, 0] = 0.5  # no matrix is all of values that round to zero, which would be an error of 100%
+        rows[:, [0, -1]] = 0.5  # so that no matrix, or half of a stack, is all of values that round to zero
         if "experts" in name and parameter.ndim == 3:
             parameter.data[1] = 0
     built.save_pretrained(folder, max_shard_size=rng.choice(["300kB", "1GB"]), save_original_format=kind != "stacked")

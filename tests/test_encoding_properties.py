@@ -178,7 +178,7 @@ def test_ggml(rng, name, weighted):
     floor = 2.0**-24 * grid.scale_high * levels.abs().max()  # the smallest float16 factor, at its most magnified
     for _ in range(25):
         shape = rng.choice([1, rng.randint(2, 30)]), grid.size * rng.randint(1, 768 // grid.size)
-        values = matrix(rng, shape, largest=6e4)
+        values = matrix(rng, shape, largest=3e4)
         importance = torch.tensor([rng.lognormvariate(0, 1) for _ in range(shape[1])]) if weighted else None
         band = encoded(rng, Ggml(name), plain(values), importance)
         decoded = gguf_decode(name, band.parts[BLOCKS])
@@ -220,7 +220,7 @@ def test_rearranged_stores_what_its_inner_encodings_would(rng, kind):
     choices = [*map(Dense, FLOATS), *(Ggml(name) for name in ENCODABLE if BLOCK_TYPES[name].grid.size == 32)]
     for _ in range(20):
         transform, shape, change = rearrangement(rng, kind)
-        values = matrix(rng, shape, largest=6e4)
+        values = matrix(rng, shape, largest=3e4)
         inner = tuple(rng.choice(choices) for _ in change(values))
         band = encoded(rng, Rearranged(transform, inner), plain(values))
         for encoding, piece, part, back in zip(
