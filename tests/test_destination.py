@@ -1,14 +1,19 @@
 """What may be written where: the source, an old output, a full disk, another run."""
 
 import errno
+import fcntl
 import os
 import shutil
+from functools import partial
 
+import gguf_models
 import pytest
 import tiny
+from faults import STAGE, Fault, run_with, visible
+from test_resume import stop
 
 import quantkit
-from quantkit.engine import disk, files
+from quantkit.engine import disk, files, lock
 
 
 @pytest.mark.parametrize("spelling", ["in", "in/../in", "link", ".", "new/../in", "link/new/..", "link/.."])
@@ -72,7 +77,7 @@ def test_an_old_output_survives_a_failed_replacement(llama, llama8, tmp_path, mo
     monkeypatch.setattr(owner, step, fail_once)
     with pytest.raises(quantkit.OutputError, match=words):
         quantkit.convert(llama, folder, "ct-fp8:tensor", overwrite=True)
-    shutil.rmtree(folder / ".quantkit-partial", ignore_errors=True)
+    shutil.rmtree(folder / STAGE, ignore_errors=True)
     assert tiny.files_of(folder) == tiny.files_of(llama8)
     assert sorted(os.listdir(folder)) == sorted(os.listdir(llama8))
 
@@ -101,3 +106,112 @@ def test_files_follow_the_umask(llama, convert):
     finally:
         os.umask(before)
     assert {file.stat().st_mode & 0o777 for file in folder.iterdir()} == {0o640}
+
+
+def test_the_destination_may_not_hold_a_link_on_the_way_to_the_source(llama, tmp_path):
+    middle = shutil.copytree(llama, tmp_path / "middle", copy_function=os.symlink)
+    source = shutil.copytree(middle, tmp_path / "in", copy_function=os.symlink)
+    with pytest.raises(quantkit.OutputError, match=f"{middle} is or holds the source {source}"):
+        quantkit.convert(source, middle, "int8", overwrite=True)
+
+
+def test_a_subfolder_of_the_destination_may_not_lead_into_the_source(llama, llama8, tmp_path):
+    source, folder = shutil.copytree(llama, tmp_path / "in"), shutil.copytree(llama8, tmp_path / "old")
+    (source / "notes").mkdir()
+    (source / "notes" / "card.md").write_text("mine")
+    (folder / "notes").symlink_to(source / "notes")
+    with pytest.raises(quantkit.OutputError, match=f"{folder}/notes is or holds the source {source}"):
+        quantkit.convert(source, folder, "int8", overwrite=True)
+
+
+def test_no_part_of_a_gguf_source_is_replaced_under_any_name(tmp_path):
+    model = gguf_models.generate("llama-llama3", tmp_path / "in")
+    first, second = quantkit.convert(model, tmp_path / "a.gguf", "gguf", max_shard_size="300kB").files[::-1]
+    os.link(tmp_path / second.name, tmp_path / "hard.gguf")
+    (tmp_path / "soft-00007-of-00009.gguf").symlink_to(second.name)
+    for dst in ("a.gguf", "new/../a.gguf", "hard.gguf", "soft.gguf"):
+        with pytest.raises(quantkit.OutputError, match=rf"\.gguf is the source {tmp_path}/a-0000"):
+            quantkit.convert(tmp_path / first.name, tmp_path / dst, "gguf:f16", overwrite=True)
+    with pytest.raises(quantkit.OutputError, match=f"{model} is the source {model}"):
+        quantkit.convert(model, model, "gguf", overwrite=True)
+    with pytest.raises(quantkit.OutputError, match="is the source"):
+        quantkit.convert(tmp_path / first.name, tmp_path / first.name, "bf16", overwrite=True)
+    with pytest.raises(quantkit.OutputError, match=f"{first.name} already exists. Pass --overwrite"):
+        quantkit.convert(model, tmp_path / "a.gguf", "gguf")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_stage_that_is_a_link_is_not_followed(llama, llama8, tmp_path):
+    other = shutil.copytree(llama8, tmp_path / "other")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / STAGE).symlink_to(other)
+    with pytest.raises(quantkit.OutputError, match="is a link"):
+        quantkit.convert(llama, tmp_path / "out", "int8")
+    assert tiny.files_of(other) == tiny.files_of(llama8)
+
+
+def test_what_appears_in_the_destination_during_the_run_is_not_replaced(llama, tmp_path):
+    with pytest.raises(quantkit.OutputError, match=r"not empty \(config.json\).*same command continues"):
+        quantkit.convert(llama, tmp_path, "int8", progress=lambda *_: (tmp_path / "config.json").write_text("mine"))
+    assert visible(tmp_path) == {"config.json": b"mine"}
+
+
+def test_the_space_check_counts_what_the_stage_holds(llama, tmp_path, monkeypatch):
+    stop(llama, tmp_path, "int8")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 5000))
+    with pytest.raises(quantkit.OutputError, match=r"needs 5\.\d\d MB .* already holds 1,5.* free \(5,000 bytes"):
+        quantkit.convert(llama, tmp_path, "fp32")
+    assert quantkit.convert(llama, tmp_path, "int8", dry_run=True).warnings == []
+    assert quantkit.convert(llama, tmp_path, "int8").resumed_bytes
+
+
+def test_a_lock_on_a_file_that_was_just_removed_does_not_count(tmp_path, monkeypatch):
+    flock, third = fcntl.flock, []
+
+    def as_one_run_ends_and_a_third_begins(descriptor, flags):
+        monkeypatch.setattr(fcntl, "flock", flock)
+        (tmp_path / "stage" / lock.LOCK).unlink()
+        third.append((tmp_path / "stage" / lock.LOCK).open("w"))
+        flock(third[0], flags)
+        flock(descriptor, flags)
+
+    monkeypatch.setattr(fcntl, "flock", as_one_run_ends_and_a_third_begins)
+    with pytest.raises(quantkit.OutputError, match="Another conversion"), lock.exclusive(tmp_path / "stage"):
+        pass
+    third[0].close()
+
+
+def half_published(source, old, folder):
+    """Killed with the old config and the old weights set aside."""
+    shutil.copytree(old, folder)
+    replace = partial(quantkit.convert, source, folder, "int8", overwrite=True, device="cpu")
+    assert run_with(Fault("kill", "rename", len(os.listdir(old)) + 1), folder, replace).killed
+    return folder
+
+
+def test_after_a_kill_among_the_renames_a_dry_run_changes_nothing_and_a_refused_run_restores(llama, llama8, tmp_path):
+    before = tiny.files_of(folder := half_published(llama, llama8, tmp_path / "old"))
+    assert "puts back" in quantkit.convert(llama, folder, "bf16", dry_run=True).warnings[0]
+    assert tiny.files_of(folder) == before
+    with pytest.raises(quantkit.CheckpointError, match="does not exist"):
+        quantkit.convert(tmp_path / "nowhere", folder, "bf16", overwrite=True)
+    assert visible(folder) == tiny.files_of(llama8)
+
+
+@pytest.mark.parametrize(("name", "words"), [("config.json", "has appeared since"), (f"{STAGE}/moves", "is damaged")])
+def test_an_old_output_that_cannot_be_put_back_is_left_alone(llama, llama8, tmp_path, name, words):
+    folder = half_published(llama, llama8, tmp_path / "old")
+    (folder / name).write_text("something else\n")
+    (folder / STAGE / lock.LOCK).unlink()
+    before = tiny.files_of(folder)
+    with pytest.raises(quantkit.OutputError, match=f"{words}.*are in {folder / STAGE}/old"):
+        quantkit.convert(llama, folder, "bf16", overwrite=True)
+    assert tiny.files_of(folder) == before
+
+
+def test_a_half_published_destination_inside_the_source_adds_no_side_files(llama, llama8, tmp_path, convert):
+    source = shutil.copytree(llama, tmp_path / "llama")
+    report = quantkit.convert(source, half_published(source, llama8, source / "out"), "int8", overwrite=True)
+    assert "has been put back" in " ".join(report.warnings)
+    assert report.resumed_bytes
+    assert tiny.files_of(source / "out") == tiny.files_of(convert(llama, "int8")[0])

@@ -1,0 +1,199 @@
+"""Kills, power cuts and write errors at seeded points. QUANTKIT_TEST_FAULTS=100 runs 100 of each."""
+
+import errno
+import os
+import random
+import shutil
+from collections import Counter
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf_models
+import pytest
+import tiny
+from faults import POINTS, STAGE, Fault, run_with, visible
+
+import quantkit
+
+COUNT = int(os.environ.get("QUANTKIT_TEST_FAULTS", 12))
+CASES = [
+    ("llama", "bf16", {"max_shard_size": "1MB"}),
+    ("llama", "fp8-block", {}),
+    ("llama", "ct-fp8:tensor", {"max_shard_size": "600kB"}),
+    ("tokenized", "gguf:q8_0", {}),
+    ("tokenized", "gguf:q4_0", {"max_shard_size": "80kB"}),
+    ("stacked", "fp8-block", {"max_shard_size": "600kB"}),
+    ("experts", "bf16", {}),  # into transposed stacks, which are written in runs
+]
+NO_FAULT = Fault("kill", "none", 0)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+
+
+class Case(NamedTuple):
+    source: Path
+    convert: object
+    report: object
+    new: dict
+    old: Path
+    entries: set
+    """The files that make the old or the new output loadable."""
+    calls: dict
+    """With and without an old output, how often a run reaches each point."""
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    root, layer = tmp_path_factory.mktemp("sources"), "model.layers.0.mlp.experts"
+    stacks = {f"{layer}.gate_up_proj": tiny.randn(3, 256, 768), f"{layer}.down_proj": tiny.randn(3, 384, 256)}
+    shapes = {"gate_proj": (128, 64), "up_proj": (128, 64), "down_proj": (64, 128)}
+    experts = {
+        f"{layer}.{expert}.{leaf}.weight": tiny.randn(*shape, seed=3 * expert + seed)
+        for seed, (leaf, shape) in enumerate(shapes.items())
+        for expert in range(2)
+    }
+    llama = tiny.save(root / "llama", tiny.llama())
+    (llama / "notes").mkdir()
+    (llama / "notes" / "card.md").write_text("a side file in a subfolder")
+    return {
+        "llama": llama,
+        "tokenized": gguf_models.generate("llama-llama3", root / "tokenized"),
+        "stacked": tiny.save(root / "stacked", tiny.llama() | stacks, model_type="qwen3_vl_moe"),
+        "experts": tiny.save(
+            root / "experts", tiny.block_fp8(experts), model_type="llama4_text", quantization_config=tiny.BLOCK_FP8
+        ),
+    }
+
+
+@pytest.fixture(scope="module")
+def cases(sources, tmp_path_factory):
+    @cache
+    def prepare(index):
+        (name, to, flags), root = CASES[index], tmp_path_factory.mktemp("case")
+
+        def convert(folder, to=to, **more):
+            dst = folder / "model.gguf" if to.startswith("gguf") else folder
+            return quantkit.convert(sources[name], dst, to, device="cpu", **({"max_memory": "1MB"} | flags | more))
+
+        report = convert(root / "new")
+        old = convert(root / "old", "gguf:f16" if to.startswith("gguf") else "fp32", max_shard_size="300kB")
+        shutil.copytree(root / "old", root / "True")
+        calls = {
+            over: run_with(NO_FAULT, root, partial(convert, root / str(over), overwrite=over)).calls
+            for over in (False, True)
+        }
+        entries = {report.files[-1].name, old.files[-1].name}
+        return Case(sources[name], convert, report, visible(root / "new"), root / "old", entries, calls)
+
+    return prepare
+
+
+def assert_safe(folder, case, old):
+    """Nothing loadable is partial or mixed, and the old output is all there until the new one is."""
+    found = visible(folder)
+    if case.entries & found.keys():
+        assert found in (old, case.new)
+    assert any(found.items() <= whole.items() for whole in (old, case.new))
+    staged = [path for path in folder.rglob("*") if path.is_file() and STAGE in str(path)]
+    assert {path.suffix for path in staged} <= {".partial", ".old", ""}
+    if found != case.new:
+        aside = {str(path).partition(f"{STAGE}/old/")[2].removesuffix(".old"): path.read_bytes() for path in staged}
+        assert old.items() <= (found | aside).items()
+
+
+def strike(fault, root, folder, convert):
+    """A run that ends before the fault is undone, and repeated with an earlier one."""
+    before = root.with_name("before")
+    while True:
+        shutil.rmtree(before, ignore_errors=True)
+        fresh = not list(folder.glob(f"*{STAGE}"))
+        if fresh:
+            shutil.copytree(root, before)
+        if (ending := run_with(fault, root, convert)).struck or not fresh:
+            return ending
+        assert fault.index, "the run never reaches this point"
+        fault = fault._replace(index=min(fault.index - 1, ending.calls[fault.point] * 3 // 4))
+        shutil.rmtree(root)
+        before.rename(root)
+
+
+def trial(case, kind, seed, root):
+    """Up to three faults in a row, then a sound run. Returns what happened, for the tally."""
+    draw, tally, folder = random.Random(f"{kind}{seed}"), Counter(), root / "models" / "out"
+    root.mkdir(parents=True)
+    if overwrite := draw.random() < 0.5:
+        shutil.copytree(case.old, folder)
+    old, source = visible(folder), tiny.files_of(case.source)
+    convert = partial(case.convert, folder, overwrite=overwrite)
+
+    for repeat in range(draw.choice((1, 1, 2, 3))):
+        point = draw.choice(POINTS) if repeat else POINTS[seed % len(POINTS)]
+        index = draw.randrange(case.calls[overwrite][point]) // (repeat + 1)
+        error = draw.choice(("ENOSPC", "EIO"))
+        fault = Fault(error if kind == "error" else kind, point, index, seed, lasting=draw.random() < 0.3)
+        ending = strike(fault, root, folder, partial(convert, max_memory=draw.choice(("1MB", "400kB"))))
+        tally["faults"] += ending.struck
+        assert ending.struck or repeat
+        assert_safe(folder, case, old)
+        if isinstance(ending.result, Exception):
+            assert isinstance(ending.result, quantkit.OutputError), ending.result
+            assert os.strerror(getattr(errno, error)) in str(ending.result)
+        elif not ending.killed:
+            assert visible(folder) == case.new
+        if visible(folder) == case.new:
+            break
+
+    if visible(folder) == case.new or (overwrite and draw.random() < 0.5):
+        expected = case.new if visible(folder) == case.new else old
+        with pytest.raises(quantkit.OutputError, match="Pass --overwrite"):
+            convert(overwrite=False)
+        assert visible(folder) == expected
+    if visible(folder) == case.new:
+        tally["already whole"] += 1
+    else:
+        report = convert(max_memory=draw.choice(("300kB", "1MB", "2GB")))
+        assert not [warning for warning in report.warnings if "Started over" in warning]
+        # Bands of another height round their float32 sums differently, resumed or not.
+        assert report.relative_error == pytest.approx(case.report.relative_error, rel=1e-4)
+        assert report.tensor_errors == pytest.approx(case.report.tensor_errors, rel=1e-4)
+        assert report.resumed_bytes < report.bytes_out
+        tally["resumed" if report.resumed_bytes else "nothing saved"] += 1
+    assert tiny.files_of(folder) == case.new
+    assert not list(folder.glob(f"*{STAGE}"))
+    assert tiny.files_of(case.source) == source
+    return tally
+
+
+@pytest.mark.parametrize("kind", ["kill", "power", "error"])
+def test_no_fault_leaves_a_loadable_part_or_changes_the_bytes(cases, tmp_path, kind):
+    tally = Counter()
+    for seed in range(COUNT):
+        try:
+            tally += trial(cases(seed % len(CASES)), kind, seed, tmp_path / str(seed) / "disk")
+        except BaseException as error:
+            error.add_note(f"seed {seed}: {CASES[seed % len(CASES)]}")
+            raise
+        shutil.rmtree(tmp_path / str(seed))
+    print(kind, dict(tally))
+    assert tally["resumed"] >= COUNT // 4
+
+
+@pytest.mark.parametrize("kind", ["kill", "power"])
+@pytest.mark.parametrize("index", [0, 4])
+def test_every_rename_of_a_replacement_can_be_cut_short(cases, tmp_path, kind, index):
+    case, folder = cases(index), tmp_path / "out"
+    shutil.copytree(case.old, folder)
+    old, count = visible(folder), case.calls[True]["rename"]
+    # The last rename is of the old files' folder, once the new output is in place.
+    for number in range(count - 1) if COUNT >= 100 else (1, count - 2):
+        convert = partial(case.convert, folder, overwrite=True)
+        assert run_with(Fault(kind, "rename", number, number), tmp_path, convert).killed
+        assert_safe(folder, case, old)
+        run_with(Fault(kind, "rename", number // 2, number), tmp_path, partial(case.convert, folder))  # in the undoing
+        assert_safe(folder, case, old)
+        with pytest.raises(quantkit.OutputError, match="Pass --overwrite"):
+            case.convert(folder)
+        assert visible(folder) == old
+    assert convert().resumed_bytes
+    assert tiny.files_of(folder) == case.new

@@ -1,0 +1,49 @@
+"""The journal, on its own."""
+
+import pytest
+
+from quantkit.engine import journal
+from quantkit.engine.journal import Journal, UnknownJournal
+
+RECORDS = [{"number": 0.1 + 0.2}, {"text": "two\nlines é"}, {"rows": [[1, 2]]}]
+
+
+@pytest.fixture
+def path(tmp_path):
+    writer = Journal(tmp_path / "journal")
+    for record in RECORDS:
+        writer.append(record)
+    return tmp_path / "journal"
+
+
+def test_cut_at_any_byte_it_keeps_the_whole_lines_and_goes_on_after_them(path):
+    whole = path.read_bytes()
+    for length in range(len(whole) + 1):
+        path.write_bytes(whole[:length])
+        reader, kept = Journal(path), RECORDS[: max(0, whole[:length].count(b"\n") - 1)]
+        assert reader.read() == kept
+        reader.append({})
+        assert Journal(path).read() == [*kept, {}]
+
+
+def test_nothing_counts_from_a_corrupt_byte_on(path):
+    whole = path.read_bytes()
+    for index in range(len(whole)):
+        path.write_bytes(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :])
+        if line := whole[:index].count(b"\n"):
+            assert Journal(path).read() == RECORDS[: line - 1]
+        else:
+            with pytest.raises(UnknownJournal, match="damaged"):
+                Journal(path).read()
+
+
+def test_nothing_counts_after_a_lost_line(path):
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(lines[:2] + lines[3:]))
+    assert Journal(path).read() == RECORDS[:1]
+
+
+def test_another_version_is_not_read(path, monkeypatch):
+    monkeypatch.setattr(journal, "VERSION", 2)
+    with pytest.raises(UnknownJournal, match="has version 1"):
+        Journal(path).read()
