@@ -209,6 +209,16 @@ def test_an_old_output_that_cannot_be_put_back_is_left_alone(llama, llama8, tmp_
     assert tiny.files_of(folder) == before
 
 
+def test_a_disk_that_fails_as_the_old_output_is_put_back_loses_nothing(llama, llama8, tmp_path):
+    again = partial(quantkit.convert, llama, half_published(llama, llama8, tmp_path / "old"), "int8")
+    error = run_with(Fault("EIO", "rename", 2, lasting=True), tmp_path, again).result
+    assert isinstance(error, quantkit.OutputError)
+    assert "Do not delete" in str(error)
+    with pytest.raises(quantkit.OutputError, match="Pass --overwrite"):
+        again()
+    assert visible(tmp_path / "old") == tiny.files_of(llama8)
+
+
 def test_a_half_published_destination_inside_the_source_adds_no_side_files(llama, llama8, tmp_path, convert):
     source = shutil.copytree(llama, tmp_path / "llama")
     report = quantkit.convert(source, half_published(source, llama8, source / "out"), "int8", overwrite=True)

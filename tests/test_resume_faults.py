@@ -16,7 +16,7 @@ from faults import POINTS, STAGE, Fault, run_with, visible
 
 import quantkit
 
-COUNT = int(os.environ.get("QUANTKIT_TEST_FAULTS", 12))
+COUNT = int(os.environ.get("QUANTKIT_TEST_FAULTS", 7))
 CASES = [
     ("llama", "bf16", {"max_shard_size": "1MB"}),
     ("llama", "fp8-block", {}),

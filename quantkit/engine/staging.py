@@ -159,10 +159,22 @@ def recover(dst: Path) -> list[str]:
     """Settle what a run that was killed as it published left at `dst`. Returns warnings."""
     warnings = []
     for stage in stages_at(dst):
-        if publishing.is_unsettled(stage) or set(os.listdir(stage)) <= {LOCK}:
-            with suppress(Busy), exclusive(stage):  # a live run settles its own
-                warnings += publishing.settle(stage)
+        try:
+            if publishing.is_unsettled(stage) or _is_bare(stage):
+                with exclusive(stage):
+                    warnings += publishing.settle(stage)
+        except Busy:  # a live run settles its own
+            continue
+        except OSError as error:
+            raise OutputError(f"{_cannot_write(stage.parent, error)} {_what_remains(stage, 0)}".strip()) from None
     return warnings
+
+
+def _is_bare(stage: Path) -> bool:
+    try:
+        return set(os.listdir(stage)) <= {LOCK}
+    except (FileNotFoundError, PermissionError):  # just removed by its run, or another user's
+        return False
 
 
 @contextmanager
@@ -190,7 +202,7 @@ def staged(
                 raise
             stage.discard()
     except OSError as error:
-        message = f"Cannot write {destination.folder}: {error.strerror} ({error.filename or destination.folder})."
+        message = _cannot_write(destination.folder, error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             message += f" {space_needed(destination, size)}"
         raise OutputError(f"{message} {_what_remains(destination.stage, stage.saved_bytes)}".strip()) from None
@@ -208,6 +220,10 @@ def _worth_keeping(ledger: Ledger, error: BaseException) -> bool:
     if isinstance(error, DeviceError) and ledger.device is None:  # the same command would be refused again
         return ledger.resumed_bytes > 0
     return ledger.saved_bytes > 0 and (isinstance(error, Unreadable) or not isinstance(error, CheckpointError))
+
+
+def _cannot_write(folder: Path, error: OSError) -> str:
+    return f"Cannot write {folder}: {error.strerror} ({error.filename or folder})."
 
 
 def _what_remains(stage: Path, saved_bytes: int) -> str:
