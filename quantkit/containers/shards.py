@@ -54,6 +54,8 @@ def read_shards(
         try:
             header, others = _read_file(folder / file)
         except CheckpointError as error:
+            if not error.findings:
+                raise
             faults += error.findings
             continue
         shards.stale.extend(others)
