@@ -30,6 +30,14 @@ class Part(NamedTuple):
     """Rows of the matrix behind each row of this part; None if the part belongs to the whole matrix."""
 
 
+class Packing(NamedTuple):
+    """Where the scales lie in a part of bytes, so that a copy can check them without decoding."""
+
+    block_bytes: int
+    exponents: tuple[Mapping[int, int], ...]
+    """For each scale of a block, masks by byte. It is NaN or infinite if all those bits are set."""
+
+
 @dataclass(frozen=True)
 class Statistics:
     """What an encoder may need to know beyond the rows in hand."""
@@ -123,6 +131,10 @@ class Encoding(ABC):
         Each is copied, or widened if the part has a wider dtype.
         """
         return parts if source == self else None
+
+    def packing(self, key: str) -> Packing | None:
+        """For a part that holds floats which its dtype does not show."""
+        return None
 
     def amax(self, band: Band) -> Tensor:
         """Float32 magnitudes whose maximum is the band's largest."""

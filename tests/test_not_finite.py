@@ -1,17 +1,22 @@
 """NaN or infinity is refused wherever it lies, whether its bytes are copied, widened or encoded."""
 
+import ctypes
 import itertools
 
 import gguf
 import gguf_models
+import numpy as np
 import oracles
 import pytest
 import tiny
 import torch
+from ggml_oracle import library
 
 import quantkit
+from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.dtypes import DTYPES, torch_dtype
-from quantkit.engine.copier import is_sound
+from quantkit.encodings.ggml import BLOCKS, Ggml
+from quantkit.engine.copier import blocks_are_sound, is_sound
 
 FAULTS = [torch.nan, -torch.inf]
 WEIGHT = f"{tiny.DOWN}.weight"
@@ -112,3 +117,38 @@ def test_a_rearranged_gguf_tensor(hybrid, tmp_path, refused, to, name):
     [tensor] = [each for each in gguf.GGUFReader(file, "r+").tensors if each.name == "blk.0.ssm_a"]
     tensor.data[1] = torch.nan
     refused(file, name, to)
+
+
+@pytest.mark.skipif(library() is None, reason="needs llama-quantize on PATH, with its libggml-base")
+@pytest.mark.parametrize("name", [name for name, kind in GGML_TYPES.items() if kind.block_size > 1])
+def test_blocks_are_judged_as_ggml_judges_them(name):
+    validate, kind = library().ggml_validate_row_data, GGML_TYPES[name]
+    validate.argtypes, validate.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t], ctypes.c_bool
+    blocks = np.random.default_rng(0).integers(0, 256, (2000, kind.block_bytes), np.uint8)
+    expected = [validate(kind.id, block.ctypes.data, kind.block_bytes) for block in blocks]
+    assert [blocks_are_sound(block, Ggml(name).packing(BLOCKS)) for block in blocks] == expected
+    assert all(expected) == (name == "NVFP4")
+
+
+@pytest.fixture(scope="module")
+def blocks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("blocks")
+    quantkit.convert(gguf_models.generate("mixtral", folder / "source"), folder / "in.gguf", "gguf:q4_1")
+    return folder / "in.gguf"
+
+
+@pytest.mark.parametrize(
+    ("tensor", "name"),
+    [
+        ("blk.0.attn_q.weight", "model.layers.0.self_attn.q_proj.weight"),
+        ("blk.1.ffn_up_exps.weight", "model.layers.1.block_sparse_moe.experts.0.w3.weight"),
+    ],
+)
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_copied_gguf_block(blocks, tmp_path, refused, tensor, name, at):
+    (file := tmp_path / "in.gguf").write_bytes(blocks.read_bytes())
+    [data] = [each.data.reshape(-1, 20) for each in gguf.GGUFReader(file, "r+").tensors if each.name == tensor]
+    data[50, at : at + 2].view(np.float16)[:] = np.inf
+    refused(file, tensor, "gguf:q4_1")
+    for band_bytes in (1000, 1001, 1003, 1004):  # the block starts at byte 1,000
+        refused(file, name, "gguf:q4_1", skip=["attn_v"], max_memory=128 * band_bytes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.encoding import Band, Encoding, Part, Statistics
+from quantkit.encoding import Band, Encoding, Packing, Part, Statistics
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.errors import CheckpointError
 from quantkit.kernels import ggml
@@ -18,6 +18,21 @@ BLOCKS = "blocks"
 ENCODABLE = tuple(ggml.BLOCK_TYPES)
 
 _READ_DIRECTLY = (Dense("BF16"), Dense("F16"), Dense("F32"))
+
+
+def _halves(*first_bytes: int) -> tuple[dict[int, int], ...]:
+    return tuple({first + 1: 0x7C} for first in first_bytes)
+
+
+_EXPONENTS = {
+    **{name: _halves(*(each.d_at, each.d_at + 2)[: 1 + each.grid.affine]) for name, each in ggml.BLOCK_TYPES.items()},
+    **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q1_0"), _halves(0)),
+    "TQ1_0": _halves(52),
+    "TQ2_0": _halves(64),
+    "IQ1_M": ({53: 0xC0, 55: 0x70},),  # a float16 spread over the top nibbles of four words
+    "MXFP4": ({0: 0xFF},),
+    "NVFP4": (),  # ggml reads every byte as a finite scale
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,9 @@ class Ggml(Encoding):
 
     def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
         return {BLOCKS: Part("U8", (shape[0], GGML_TYPES[self.type].nbytes(shape[1])))}
+
+    def packing(self, key: str) -> Packing:
+        return Packing(GGML_TYPES[self.type].block_bytes, _EXPONENTS[self.type])
 
     def decode(self, band: Band) -> Tensor:
         if self.type in ENCODABLE:

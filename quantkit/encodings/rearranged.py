@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import TYPE_CHECKING
 
-from quantkit.encoding import Band, Encoding, Part, Statistics
+from quantkit.encoding import Band, Encoding, Packing, Part, Statistics
 from quantkit.encodings.dense import VALUES, Dense
 
 if TYPE_CHECKING:
@@ -73,6 +73,11 @@ class Rearranged(Encoding):
             groups = shape[0] // height
             parts[str(index)] = Part(part.dtype, (groups, prod(part.shape) // groups), height)
         return parts
+
+    def packing(self, key: str) -> Packing | None:
+        inner = self.inner[int(key)]
+        [own_key] = inner.parts((0, 0))
+        return inner.packing(own_key)
 
     def decode(self, band: Band) -> Tensor:
         return self.transform.backward(*(stored.decode() for stored in self._stored(band))).contiguous()

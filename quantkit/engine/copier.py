@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.dtypes import DTYPES
+from quantkit.encoding import Packing
 from quantkit.encodings.dense import VALUES
 from quantkit.engine import files
 from quantkit.engine.plan import Task
@@ -34,14 +35,28 @@ class Copier:
         self._buffer = np.empty(0, np.uint8)
 
     def copy(self, task: Task) -> None:
-        source, target = task.source.parts[VALUES], task.target.parts[VALUES]
+        name, packing = task.job.source.name, task.job.packing
+        # A band of blocks is cut at any byte. Each block is checked with the band in which it ends.
+        lead = task.start % packing.block_bytes if packing and not task.job.strided else 0
+        source = task.job.source.rows(task.start - lead, task.stop).parts[VALUES]
         if len(self._buffer) < source.nbytes:
             self._buffer = np.empty(source.nbytes, np.uint8)
         data = self._buffer[: source.nbytes]
         files.read(source, data)
-        if not is_sound(data, source.dtype, may_be_infinite(task.job.source.name)):
-            raise not_finite(task.job.source.name)
-        files.write(self._locate(target.path), target, data)
+        if not (blocks_are_sound(data, packing) if packing else is_sound(data, source.dtype, may_be_infinite(name))):
+            raise not_finite(name)
+        target = task.target.parts[VALUES]
+        files.write(self._locate(target.path), target, data[lead:])
+
+
+def blocks_are_sound(data: files.Bytes, packing: Packing) -> bool:
+    """Whether the scales of all the whole blocks are finite."""
+    size = packing.block_bytes
+    blocks = data[: len(data) // size * size].reshape(-1, size)
+    return not any(
+        np.all([blocks[:, byte] & mask == mask for byte, mask in masks.items()], axis=0).any()
+        for masks in packing.exponents
+    )
 
 
 def is_sound(data: files.Bytes, dtype: str, allow_infinity: bool = False) -> bool:

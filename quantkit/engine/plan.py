@@ -7,6 +7,7 @@ from math import lcm, prod
 from typing import NamedTuple
 
 from quantkit.checkpoint import Weight
+from quantkit.encoding import Packing
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_plain
 from quantkit.layout import Transfer
 from quantkit.stored import StoredTensor
@@ -41,6 +42,8 @@ class Job(NamedTuple):
     importance: StoredTensor | None = None
     number: int = 0
     """Its place in the plan, by which a journal knows it."""
+    packing: Packing | None = None
+    """Set when the bytes that are copied are blocks."""
 
     @property
     def alignment(self) -> int:
@@ -97,7 +100,9 @@ def _jobs(transfer: Transfer) -> Iterator[Job]:
         return
     for source, target in _matrices(transfer.source, transfer.target):
         if parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape):
-            yield from (_cast_job(source.name, part, target.parts[key], Step.WIDEN) for key, part in parts.items())
+            for key, part in parts.items():
+                job = _cast_job(source.name, part, target.parts[key], Step.WIDEN)
+                yield job._replace(packing=packing) if (packing := target.encoding.packing(key)) else job
         else:
             group = (transfer.scale_group or target.name) if target.encoding.needs_amax else None
             yield Job(Step.ENCODE, source, target, group, transfer.importance)
