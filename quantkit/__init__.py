@@ -17,7 +17,16 @@ from quantkit.generation import generate
 
 # Importing `inspection` loads the subpackage `quantkit.formats` first, so the function keeps the name.
 from quantkit.inspection import formats, inspect
-from quantkit.reports import ConvertReport, DiffReport, FormatReport, GenerateReport, InspectReport, PerplexityReport
+from quantkit.reports import (
+    ConvertReport,
+    DiffReport,
+    FormatReport,
+    GenerateReport,
+    InspectReport,
+    PerplexityReport,
+    ValidateReport,
+)
+from quantkit.validation import validate
 from quantkit.version import __version__
 
 __all__ = [
@@ -35,6 +44,7 @@ __all__ = [
     "QuantkitError",
     "TextError",
     "UsageError",
+    "ValidateReport",
     "__version__",
     "convert",
     "diff",
@@ -42,4 +52,5 @@ __all__ = [
     "generate",
     "inspect",
     "perplexity",
+    "validate",
 ]

@@ -1,17 +1,10 @@
 """`convert --check`: scoring a staged output against its source, before it is published."""
 
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from quantkit import registry
 from quantkit.checkpoint import Checkpoint
 from quantkit.engine.outcome import Progress
 from quantkit.errors import CheckpointError
-from quantkit.layout import OutputFile
 from quantkit.reports import ConvertReport
 from quantkit.runner.measurement import measure, rehearse
-from quantkit.source import resolve
 from quantkit.trial import Trial
 
 _SOURCE = "the source"
@@ -27,20 +20,8 @@ def check_source(checkpoint: Checkpoint, trial: Trial) -> None:
 
 
 def check_output(
-    report: ConvertReport,
-    source: Checkpoint,
-    files: Iterable[OutputFile],
-    locate: Callable[[str], Path],
-    trial: Trial,
-    progress: Progress | None,
+    report: ConvertReport, source: Checkpoint, output: Checkpoint, trial: Trial, progress: Progress | None
 ) -> ConvertReport:
-    """The output is opened from its own files, as a user's copy would be, through links that bear their names."""
-    with TemporaryDirectory(prefix="quantkit-") as folder:
-        for file in files:
-            link = Path(folder, file.name)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(locate(file.name))
-        output = registry.open_checkpoint(resolve(Path(folder)))
-        check = measure([("the output", output), (_SOURCE, source)], trial, progress)
+    check = measure([("the output", output), (_SOURCE, source)], trial, progress)
     warnings = list(dict.fromkeys([*report.warnings, *check.warnings]))
     return report.model_copy(update={"check": check, "warnings": warnings})

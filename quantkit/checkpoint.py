@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,6 +103,10 @@ class Checkpoint:
     warnings: list[str] = field(default_factory=list)
     native: object = None
     """What the format that opened it wants to carry over, should it be the target too."""
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(weight.encoding.quantized for weight in self.weights.values())
 
     @property
     def files(self) -> set[Path]:

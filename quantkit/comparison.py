@@ -11,7 +11,7 @@ from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.encodings.dense import dense_weight
-from quantkit.engine.devices import check_device_name
+from quantkit.engine.devices import check_device_name, open_device
 from quantkit.engine.outcome import Progress, relative_error
 from quantkit.engine.plan import plan_comparisons
 from quantkit.errors import CheckpointError
@@ -44,7 +44,8 @@ def diff(
 
     from quantkit.engine.differ import measure_distances  # brings in torch
 
-    place, errors = measure_distances(plan_comparisons(pairs), (str(a), str(b)), device, budget_bytes, progress)
+    place = open_device(device)
+    errors = measure_distances(plan_comparisons(pairs), (str(a), str(b)), place, budget_bytes, progress)
     tensors = [
         TensorDifference(
             name=one.name,

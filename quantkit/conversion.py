@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from quantkit import page, registry
+from quantkit import page, registry, vetting
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.engine.destination import Destination, as_place, check_file, check_folder
 from quantkit.engine.devices import check_device_name
@@ -46,6 +46,7 @@ def convert(
     imatrix: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
+    allow: Iterable[str] = (),
     check: bool = False,
     text: str | os.PathLike[str] | None = None,
     context: int | None = None,
@@ -59,6 +60,7 @@ def convert(
 
     `max_memory` bounds the buffers on the host and on the GPU; the output's bytes do not depend on it.
     Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
+    `allow` names the codes of `validate`'s errors that are to be let through.
     With `check`, that includes a perplexity on `text` more than `max_increase` percent above the source's.
     After a kill, an interrupt or a failed write, the same call continues from what is safely on disk.
     """
@@ -78,7 +80,7 @@ def convert(
     recovered = [] if dry_run else recover(place)  # first, since `dst` may lie inside the source
     source = resolve(src)
     stamps = stamp_source(source, request.imatrix)
-    checkpoint = registry.open_checkpoint(source)
+    checkpoint = vetting.open_source(source, allowed := _as_tuple(allow))
     layout, check_destination = _lay_out(format, request, source, checkpoint, place, overwrite)
     jobs = plan_jobs(layout.transfers)
     destination = check_destination()
@@ -97,8 +99,9 @@ def convert(
         with staged(check_destination, layout.files, jobs, fingerprint) as stage:
             outcome = execute(jobs, stage.locate, stage.ledger, device, budget_bytes, progress)
             report = with_outcome(report, jobs, outcome)
-            if check:
-                report = checking.check_output(report, checkpoint, layout.files, stage.locate, trial, check_progress)
+            with vetting.opened_output(layout.files, stage.locate, bool(format.suffix), allowed) as output:
+                if check:
+                    report = checking.check_output(report, checkpoint, output, trial, check_progress)
             if report.check is None or report.check.passed:
                 stage.publish()
         report.warnings.extend(stage.warnings)
@@ -119,6 +122,10 @@ def _conclude(report: ConvertReport, src: str, page_path: Path | None, folder: P
     return report
 
 
+def _as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(texts)
+
+
 def _request(
     format: Format,
     variant: str,
@@ -132,7 +139,7 @@ def _request(
     return Request(
         variant,
         registry.parse_options(format, options),
-        (skip,) if isinstance(skip, str) else tuple(skip),
+        _as_tuple(skip),
         None if max_shard_size is None else parse_size(max_shard_size, "--max-shard-size"),
         None if imatrix is None else Path(imatrix).expanduser().absolute(),
     )

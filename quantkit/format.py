@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -11,8 +12,10 @@ from pydantic import ConfigDict
 
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.errors import UsageError
+from quantkit.findings import Finding
 from quantkit.jsonfiles import Model
 from quantkit.layout import Layout
+from quantkit.scope import Scope
 from quantkit.source import Source
 
 
@@ -52,6 +55,8 @@ class Format(ABC):
     suffix: ClassVar[str | None] = None
     """Set if the output is a file, or its numbered parts, and not a whole folder."""
     takes_imatrix: ClassVar[bool] = False
+    engines: ClassVar[tuple[str, ...]] = ()
+    """Those that load it, as `--engine` spells them, where `validate` knows their rules."""
 
     def spell(self, variant: str) -> str:
         return f"{self.name}:{variant}" if variant else self.name
@@ -62,6 +67,10 @@ class Format(ABC):
 
     @abstractmethod
     def open(self, source: Source) -> Checkpoint: ...
+
+    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        """The format's own checks of what `open` returned. `convert` runs them on its source and its output too."""
+        return ()
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         """Decide every byte of the output, or refuse."""

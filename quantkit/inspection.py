@@ -2,14 +2,14 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from quantkit import registry
 from quantkit.architectures.config import model_type
-from quantkit.architectures.embeddings import ties_embeddings
+from quantkit.architectures.embeddings import lacks_head, ties_embeddings
 from quantkit.architectures.roles import is_matrix, role_of
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.checkpoint import Json, Weight
+from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.formats.dense import folded_bytes
 from quantkit.names import natural
 from quantkit.reports import FormatReport, InspectReport, KindReport, OptionReport, TensorReport
@@ -40,8 +40,16 @@ def inspect(src: str | os.PathLike[str], *, tensors: bool = False) -> InspectRep
         unquantized=sorted((w.module for w in plain if is_matrix(w)), key=natural) if len(plain) < len(weights) else [],
         tensors=[_tensor(w) for w in sorted(weights, key=lambda w: natural(w.name))] if tensors else None,
         dropped=omitted(checkpoint.dropped),
-        warnings=[*checkpoint.warnings, *warn_of_dropped(checkpoint.dropped, "Not counted:")],
+        warnings=[*checkpoint.warnings, *_faults(checkpoint), *warn_of_dropped(checkpoint.dropped, "Not counted:")],
     )
+
+
+def _faults(checkpoint: Checkpoint) -> Iterator[str]:
+    """The two that would make the description misleading. `validate` looks for the rest."""
+    if checkpoint.activations and not checkpoint.is_quantized:
+        yield f"config.json declares {checkpoint.format}, but no weight is quantized."
+    if lacks_head(checkpoint.config, checkpoint.weights):
+        yield "config.json does not tie the embeddings, yet there is no lm_head. See `quantkit validate`."
 
 
 def _architecture(config: Json) -> str | None:

@@ -68,6 +68,11 @@ def parse_options(format: Format, options: Mapping[str, object]) -> Options:
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
+    return identify(source)[1]
+
+
+def identify(source: Source) -> tuple[Format, Checkpoint]:
+    """The format that a source is in, and what that reads."""
     if is_adapter(source.shards.tensors):
         raise an_adapter(source.path)
     for found in installed_formats().values():
@@ -75,7 +80,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
         if found.format.detect(source) and (checkpoint := found.format.open(source)).weights:
             _check_stacks(checkpoint, source)
             pickled = any(file.endswith(".bin") for file in source.inventory.shards)
-            return _without_tied_head(checkpoint) if pickled else checkpoint
+            return found.format, _without_tied_head(checkpoint) if pickled else checkpoint
     raise _what_it_is(source)
 
 

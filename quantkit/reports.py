@@ -204,3 +204,29 @@ class DiffReport(Model):
     device: str
     seconds: float
     warnings: list[str]
+
+
+class FindingReport(Model):
+    severity: Literal["error", "warning"]
+    code: str
+    subject: str
+    others: list[str]
+    """The same fault in other layers or experts."""
+    message: str
+    remedy: str
+    engines: list[str]
+    """Those that it concerns. Empty if it is a fault wherever the checkpoint is loaded."""
+    repairable: bool
+
+
+class ValidateReport(Model):
+    ok: bool
+    """No finding is an error."""
+    format: str | None
+    """None if the checkpoint cannot be opened."""
+    engines: list[str]
+    """Whose rules were applied."""
+    tp: int | None
+    deep: bool
+    findings: list[FindingReport]
+    notes: list[str]

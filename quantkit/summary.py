@@ -27,7 +27,8 @@ def describe_plan(
 ) -> ConvertReport:
     parameters = sum(weight.parameters for weight in checkpoint.weights.values())
     quantized = sum(each.target.parameters for each in layout.transfers if each.target.encoding.quantized)
-    written = {each.source.name for each in layout.transfers}  # a copy of a whole file has what its reader drops
+    # A copy of a whole file has what its reader drops.
+    written = {each.source.name for each in layout.transfers} - checkpoint.weights.keys() if checkpoint.dropped else ()
     dropped = [*(each for each in checkpoint.dropped if each.name not in written), *layout.dropped]
     files_in = checkpoint.files | {source.folder / name for name in (CONFIG, INDEX) if source.inventory.shards}
     return ConvertReport(

@@ -47,6 +47,7 @@ def plan(case, rng):
 OPERATIONS = [
     lambda case, rng: quantkit.inspect(case.source, tensors=True),
     check_extents,
+    lambda case, rng: quantkit.validate(case.source, tp=rng.choice([None, 2])),
     plan,
 ]
 """Each gets every case. An importance matrix has a sound model beside it, so it goes to `plan` alone."""

@@ -7,6 +7,7 @@ from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding, Part
 from quantkit.encodings.dense import dense_weight
+from quantkit.findings import Finding
 from quantkit.format import Format
 from quantkit.formats.gguf.architecture import Model
 from quantkit.formats.gguf.architectures.llama import Llama
@@ -59,6 +60,11 @@ class SignFormat(Format):
         weights |= {name: dense_weight(name, tensor) for name, tensor in tensors.items()}
         config = {key: value for key, value in source.config.items() if key != "quantization_config"}
         return Checkpoint(self.name, config, weights)
+
+    def validate(self, source, checkpoint, scope):
+        for weight in (each for each in checkpoint.weights.values() if each.encoding == Signs()):
+            if weight.parts["sizes"].shape != (weight.shape[0], 1):
+                yield Finding("signs-sizes", weight.module, f"{weight.module} lacks sizes.", "Export it again.")
 
     def layout(self, checkpoint, request):
         return lay_out_quantized(SignScheme(checkpoint), request)

@@ -143,6 +143,9 @@ def edited(name, folder, **changes):
     return folder
 
 
+GENERAL = ["unexpected-tensor", "missing-tensor", "wrong-shape", "missing-head"]  # what any format refuses first
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
@@ -170,7 +173,7 @@ def edited(name, folder, **changes):
 )
 def test_what_llama_cpp_would_run_differently_is_refused(name, changes, words, tmp_path):
     with pytest.raises(quantkit.CheckpointError, match=words):
-        quantkit.convert(edited(name, tmp_path / "in", **changes), tmp_path / "out.gguf", "gguf")
+        quantkit.convert(edited(name, tmp_path / "in", **changes), tmp_path / "out.gguf", "gguf", allow=GENERAL)
     assert not (tmp_path / "out.gguf").exists()
 
 

@@ -144,6 +144,7 @@ def test_both_file_forms_of_llama_imatrix(wide, tmp_path):
         flags = "-c", 128, "-t", 1, "--output-format", form, "-o", tmp_path / f"imatrix.{form}"
         llama_cpp.run("llama-imatrix", "-m", model, "-f", tmp_path / "text.txt", *flags)
         outputs.append(converted(wide, tmp_path / f"{form}.gguf", "gguf:q2_k_s", imatrix=flags[-1]))
+        assert quantkit.validate(tmp_path / f"{form}.gguf", engine="llama.cpp", deep=True).ok
         assert outputs[-1][1].warnings == []
     assert quantkit.diff(outputs[0][0], outputs[1][0]).relative_error < 0.02  # their sums are rounded differently
     llama_cpp.run(

@@ -76,10 +76,9 @@ def test_a_mix_that_was_made_with_an_imatrix_needs_none(plain, tmp_path):
     assert not any("copied" in note for note in report.notes)
 
 
-def test_rope_factors_and_norms_in_a_form_that_we_do_not_write(plain, tmp_path):
+def test_rope_factors_in_a_form_that_we_do_not_write(plain, tmp_path):
     found = tensors_of(plain)
     tensors = {"rope_freqs.weight": np.nextafter(found["rope_freqs.weight"].data, np.float32(9))}
-    tensors["output_norm.weight"] = found["output_norm.weight"].data.astype(np.float16)
     assert_copied(rewritten(plain, tmp_path / "other.gguf", lambda key: key not in tensors, tensors), "gguf:f32")
 
 

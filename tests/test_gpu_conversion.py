@@ -32,8 +32,8 @@ def test_real_weights_to_each_format_and_onwards(real_weights, convert, first):
 def test_ragged_zero_tie_and_subnormal_blocks_in_short_bands(tmp_path, convert, to):
     tensors = tiny.llama() | {f"{tiny.DOWN}.weight": awkward().bfloat16()}
     tensors["model.layers.1.mlp.down_proj.weight"] = awkward()[:, :384].repeat(16, 1).bfloat16()
-    assert_same_on_both(convert, tiny.save(tmp_path / "dense", tensors), to, max_memory="4MB")
-    ragged = tiny.save(tmp_path / "fp8", tiny.block_fp8(tensors), quantization_config=tiny.BLOCK_FP8)
+    assert_same_on_both(convert, tiny.save(tmp_path / "dense", tensors, model_type="any"), to, max_memory="4MB")
+    ragged = tiny.save(tmp_path / "fp8", tiny.block_fp8(tensors), model_type="any", quantization_config=tiny.BLOCK_FP8)
     assert_same_on_both(convert, ragged, to, max_memory="4MB")
 
 

@@ -52,6 +52,20 @@ def test_it_runs_and_diffs_with_no_code_of_its_own(trained, convert):
     assert quantkit.diff(trained, folder).changed_relative_error == pytest.approx(converted.relative_error, rel=1e-4)
 
 
+def test_its_own_checks_run_in_validate_and_convert(llama, tmp_path, convert):
+    folder, _ = convert(llama, "signs")
+    assert [each.code for each in quantkit.validate(folder, engine="vllm", deep=True).findings] == [
+        "no-tokenizer",
+        "unchecked",
+    ]
+    tensors = tiny.load(folder)
+    tensors[f"{tiny.DOWN}.sizes"] = tensors[f"{tiny.DOWN}.sizes"][1:]
+    source = tiny.save(tmp_path / "in", tensors, tiny.config_of(folder))
+    assert [each.code for each in quantkit.validate(source).findings] == ["signs-sizes"]
+    with pytest.raises(quantkit.CheckpointError, match="lacks sizes"):
+        convert(source, "bf16")
+
+
 def test_it_adds_a_gguf_architecture(tmp_path, convert):
     file, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="helium"), "gguf:bf16")
     assert b"helium.block_count" in (file / "in-BF16.gguf").read_bytes()

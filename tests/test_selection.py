@@ -42,7 +42,7 @@ def weights(shapes):
 @pytest.fixture(scope="module")
 def zoo(tmp_path_factory):
     others = {"model.layers.1.linear_attn.conv1d": (256, 1, 4), "model.norm": (256,)}
-    return tiny.save(tmp_path_factory.mktemp("zoo") / "in", weights(QUANTIZED | KEPT | others))
+    return tiny.save(tmp_path_factory.mktemp("zoo") / "in", weights(QUANTIZED | KEPT | others), model_type="zoo")
 
 
 def by_regex(entry, module):
@@ -144,7 +144,7 @@ def test_requantizing_covers_every_scaled_module_and_no_other(tmp_path, convert)
     tensors = weights(QUANTIZED | KEPT)
     for module in {*QUANTIZED, "model.layers.1.novelty", "lm_head"} - {plain}:
         tensors[f"{module}.weight"], tensors[f"{module}.weight_scale_inv"] = tiny.to_blocks(tensors[f"{module}.weight"])
-    source = tiny.save(tmp_path / "in", tensors, quantization_config=tiny.BLOCK_FP8)
+    source = tiny.save(tmp_path / "in", tensors, model_type="zoo", quantization_config=tiny.BLOCK_FP8)
     folder, report = convert(source, "fp8-block:ue8m0")
 
     assert tiny.quantized_modules(folder) == {*QUANTIZED, "model.layers.1.novelty"} - {plain}

@@ -1,9 +1,11 @@
 """Facts from config.json. It is edited as data and never passed through a model's config class."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from quantkit.checkpoint import Json
-from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, refusal
+from quantkit.inventory import CONFIG
 from quantkit.jsonfiles import read_json
 from quantkit.source import Source
 
@@ -15,10 +17,15 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
-def text_config(config: Json) -> Json:
-    """The language model's settings, wherever a multimodal config keeps them."""
+def language_settings(config: Json) -> Json:
+    """The language model's own settings, wherever a multimodal config keeps them."""
     nested = config.get("text_config") or config.get("llm_config") or config.get("language_config")
-    return {**config, **nested} if isinstance(nested, dict) else config
+    return nested if isinstance(nested, dict) else config
+
+
+def text_config(config: Json) -> Json:
+    """`language_settings`, over those of the whole model."""
+    return config if (nested := language_settings(config)) is config else {**config, **nested}
 
 
 def model_type(config: Json) -> str:
@@ -53,17 +60,28 @@ def with_compute_dtype(config: Json, dtype: str) -> Json:
     return update(config) if named else {**update(config), "dtype": _DTYPE_NAMES[dtype]}
 
 
-def find_quantization_config(source: Source) -> Json | None:
-    """The quantization config, looked for where and in the order that the engines look."""
+def quantization_configs(source: Source) -> Iterator[tuple[str, Json]]:
+    """Each with its key or file, looked for where and in the order that the engines look."""
     config = source.config
-    places = (config, "quantization_config"), (text_config(config), "quantization_config")
-    for settings, key in (*places, (config, "compression_config")):
-        if found := settings.get(key):
+    nested = language_settings(config)
+    for place, found in (
+        ("quantization_config", config.get("quantization_config")),
+        ("text_config.quantization_config", nested is not config and nested.get("quantization_config")),
+        ("compression_config", config.get("compression_config")),
+    ):
+        if found:
             if not isinstance(found, dict):
-                raise CheckpointError(f"{key} in {source.folder / 'config.json'} should be a JSON object.")
-            return found
-    sidecars = (name for name in QUANTIZATION_SIDECARS if name in source.inventory.side_files)
-    return next((read_json(source.folder / name) for name in sidecars), None)
+                message = f"{place} in {source.folder / CONFIG} should be a JSON object."
+                raise refusal(Finding("invalid-config", place, message, "Mend it."))
+            yield place, found
+    for name in QUANTIZATION_SIDECARS:
+        if name in source.inventory.side_files:
+            yield name, read_json(source.folder / name)
+
+
+def find_quantization_config(source: Source) -> Json | None:
+    """The one that engines follow."""
+    return next((config for _, config in quantization_configs(source)), None)
 
 
 def without_quantization(config: Json) -> Json:

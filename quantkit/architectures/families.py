@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from quantkit.architectures.config import model_type, text_config
 from quantkit.checkpoint import Json
+from quantkit.scope import FOLDER_ENGINES, TRANSFORMERS
 
 
 class Family(NamedTuple):
@@ -24,6 +25,8 @@ class Family(NamedTuple):
     """Parts of module names on disk, and what transformers calls them in memory."""
     unlisted_renames: bool = False
     """transformers renames linear modules in more ways than `renames` follows."""
+    plain_routers: tuple[str, ...] = ()
+    """The engines that build its routers unquantized, whatever the config says."""
 
 
 _ROWS = (
@@ -40,6 +43,8 @@ _ROWS = (
         "qwen2_moe qwen3_moe qwen3_5_moe qwen3_next mixtral deepseek_v glm4_moe glm4v_moe glm_moe_dsa kimi_ olmoe",
         Family(loads_split_experts=True),
     ),
+    ("deepseek_v kimi_k2 glm4_moe glm_moe_dsa mixtral gpt_oss", Family(plain_routers=FOLDER_ENGINES)),
+    ("qwen2_moe qwen3_moe qwen3_5_moe qwen3_next qwen3_vl_moe olmoe", Family(plain_routers=(TRANSFORMERS,))),
     ("phimoe", Family(renames=(("block_sparse_moe.gate", "mlp.router"),))),
     ("nemotron_h dory", Family(renames=(("backbone.", "model."),))),
     (

@@ -1,26 +1,48 @@
-"""The tensor-parallel sizes at which block-quantized weights still split on block boundaries."""
+"""How vLLM and SGLang split weights over GPUs, and whether the pieces fall on the boundaries that kernels need."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import COLUMN_PARALLEL, ROW_PARALLEL
 from quantkit.checkpoint import Json, Weight
 
-_SIZES = (1, 2, 4, 8, 16)
+_SIZES = range(1, 17)
 
 
-def tensor_parallel_sizes(weights: Iterable[Weight], config: Json, block: int) -> list[int]:
-    kv_heads = integer(config, "num_key_value_heads", "num_attention_heads") or max(_SIZES)
-    splits = set()  # (length, the most pieces it is cut into)
+class Split(NamedTuple):
+    """The axis of a weight that is shared out among the ranks."""
+
+    module: str
+    length: int
+    multiple: int
+    """What each rank's piece must be a multiple of."""
+    most_pieces: int | None
+
+    def fits(self, size: int) -> bool:
+        return size == 1 or self.length % (min(size, self.most_pieces or size) * self.multiple) == 0
+
+
+def splits(weights: Iterable[Weight], config: Json, multiples: tuple[int, int]) -> Iterator[Split]:
+    """`multiples` are those of the rows and of the columns."""
+    kv_heads = integer(config, "num_key_value_heads", "num_attention_heads")
     for weight in weights:
-        leaf = weight.module.rpartition(".")[2]
+        module = weight.module
+        leaf = module.rpartition(".")[2]
         if leaf in ROW_PARALLEL:
-            splits.add((weight.shape[1], max(_SIZES)))
-        elif leaf in COLUMN_PARALLEL and ".indexer." not in weight.name:
+            yield Split(module, weight.shape[-1], multiples[1], None)
+        elif leaf in COLUMN_PARALLEL and ".indexer." not in module:
+            rows = weight.shape[-2] // (2 if leaf == "gate_up_proj" else 1)
             # Beyond one head per rank, engines replicate keys and values.
-            splits.add((weight.shape[0], kv_heads if leaf in ("k_proj", "v_proj") else max(_SIZES)))
-    return [
-        size
-        for size in _SIZES
-        if size == 1 or all(length % (min(size, pieces) * block) == 0 for length, pieces in splits)
-    ]
+            yield Split(module, rows, multiples[0], kv_heads if leaf in ("k_proj", "v_proj") else None)
+
+
+def heads_divide(config: Json, size: int) -> bool:
+    heads = integer(config, "num_attention_heads", "n_head", "n_heads") or size
+    kv_heads = integer(config, "num_key_value_heads") or heads
+    return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+
+
+def tensor_parallel_sizes(found: Iterable[Split], config: Json) -> list[int]:
+    kinds = {split[1:]: split for split in found}.values()
+    return [size for size in _SIZES if heads_divide(config, size) and all(split.fits(size) for split in kinds)]

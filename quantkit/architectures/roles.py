@@ -67,7 +67,9 @@ def role_of(weight: Weight) -> Role:
 def is_matrix(weight: Weight) -> bool:
     """Whether an engine could take it for a linear layer, or for a stack of them."""
     if len(weight.shape) == 2:
-        return weight.name.endswith(".weight") and role_of(weight) != Role.NORM
+        return weight.name.endswith("_proj.weight") or (
+            weight.name.endswith(".weight") and role_of(weight) != Role.NORM
+        )
     return len(weight.shape) == 3 and role_of(weight) == Role.EXPERT
 
 

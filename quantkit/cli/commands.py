@@ -69,6 +69,9 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is whole.")
     ] = False,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="CODE", help="Convert in spite of this error of `validate`. Repeatable.")
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Score the output against the source, and publish it only if it passes.")
     ] = False,
@@ -99,6 +102,7 @@ def convert(
             imatrix=imatrix,
             dry_run=dry_run,
             overwrite=overwrite,
+            allow=allow or (),
             check=check,
             text=text,
             context=context,
@@ -121,6 +125,28 @@ def inspect(
     with reporting_errors():
         report = quantkit.inspect(src, tensors=tensors)
     show(report, as_json, screens.show_inspection)
+
+
+@app.command()
+def validate(
+    src: Src,
+    engine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Apply the rules of vllm, sglang, transformers or llama.cpp.")
+    ] = None,
+    tp: Annotated[int | None, typer.Option(metavar="N", help="Check that it divides over N GPUs.")] = None,
+    deep: Annotated[bool, typer.Option("--deep", help="Read every value too, not only the headers.")] = False,
+    device: flags.Device = "auto",
+    max_memory: flags.Buffers = "2GB",
+    as_json: AsJson = False,
+) -> None:
+    """Find what would make a checkpoint fail to load, or load wrongly."""
+    with reporting_errors(), screens.progress_bar("reading", in_bytes=True) as progress:
+        report = quantkit.validate(
+            src, engine=engine, tp=tp, deep=deep, device=device, max_memory=max_memory, progress=progress
+        )
+    show(report, as_json, screens.show_validation)
+    if not report.ok:
+        raise typer.Exit(1)
 
 
 app.command()(running.perplexity)

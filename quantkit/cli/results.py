@@ -8,9 +8,10 @@ import typer
 
 from quantkit.cli import screens
 from quantkit.errors import QualityError, QuantkitError, UsageError
-from quantkit.reports import ConvertReport, DiffReport, GenerateReport, InspectReport, PerplexityReport
+from quantkit.jsonfiles import Model
+from quantkit.reports import ConvertReport, PerplexityReport
 
-_Report = TypeVar("_Report", bound=ConvertReport | DiffReport | GenerateReport | InspectReport | PerplexityReport)
+_Report = TypeVar("_Report", bound=Model)
 
 
 def show(report: _Report, as_json: bool, screen: Callable[[_Report], None]) -> None:
@@ -18,7 +19,7 @@ def show(report: _Report, as_json: bool, screen: Callable[[_Report], None]) -> N
         screens.show_json(report)
     else:
         screen(report)
-    screens.show_warnings(report.warnings)
+    screens.show_warnings(getattr(report, "warnings", ()))
 
 
 @contextmanager

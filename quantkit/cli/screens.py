@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -21,7 +22,9 @@ from quantkit.reports import (
     InspectReport,
     Omitted,
     PerplexityReport,
+    ValidateReport,
 )
+from quantkit.scope import spell
 from quantkit.sizes import format_count, format_size
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -146,6 +149,23 @@ def show_inspection(report: InspectReport) -> None:
         _say()
         rows = [(t.name, t.encoding, "x".join(map(str, t.shape)) or "scalar") for t in report.tensors]
         _table([("tensor", "encoding", "shape"), *rows], "<<>")
+
+
+def show_validation(report: ValidateReport) -> None:
+    for finding in report.findings:
+        more = f" and {len(finding.others):,} more" if finding.others else ""
+        _say(_wrap(f"{finding.severity} {finding.code}: {finding.subject}{more}", rest="    "))
+        _say(_wrap(finding.message, "  "))
+        _say(_wrap(finding.remedy, "  "))
+        _say()
+    counts = Counter(finding.severity for finding in report.findings)
+    tally = " and ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
+    scope = f", for {spell(report.engines)}" if report.engines else ""
+    scope += f" at --tp {report.tp}" if report.tp else ""
+    read = f" {'Every value was' if report.deep else 'Only headers were'} read." if report.format else ""
+    _say(_wrap(f"{'OK' if report.ok else 'FAILED'}: {tally or 'no findings'}{scope}.{read}", rest=""))
+    for note in report.notes:
+        _say(_wrap(note, rest=""))
 
 
 def show_quality(report: PerplexityReport) -> None:

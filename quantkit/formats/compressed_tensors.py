@@ -15,7 +15,8 @@ from quantkit.containers.safetensors import TensorSpec
 from quantkit.dtypes import FLOATS
 from quantkit.encoding import Encoding
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
-from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, refusal
+from quantkit.format import Format
 from quantkit.formats.hf import kv_cache, skip_list
 from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.formats.hf.scaled_scheme import ScaledScheme
@@ -23,6 +24,7 @@ from quantkit.formats.hf.selection import Selection
 from quantkit.jsonfiles import Config, parse_config
 from quantkit.kernels import CHANNEL, TENSOR, Block
 from quantkit.names import some_of
+from quantkit.scope import FOLDER_ENGINES, Scope
 from quantkit.source import Source
 
 _METHOD = "compressed-tensors"
@@ -141,7 +143,8 @@ def read_config(source: Source, codes: str) -> CompressedTensorsConfig | None:
     config = parse_config(CompressedTensorsConfig, raw, f"The quantization config of {source.path}")
     for key in ("sparsity_config", "transform_config"):
         if getattr(config, key):
-            raise CheckpointError(f"{source.path} has a {key}, which quantkit cannot apply. Use a model without one.")
+            message = f"{source.path} has a {key}, which quantkit cannot apply."
+            raise refusal(Finding("unknown-format", key, message, "Use a model without one."))
     formats = {config.format, *(group.format for group in config.config_groups.values())}
     if formats <= _READABLE and all(each.num_bits == 8 and each.block for each in config.weights):
         # A config with only a KV-cache scheme has no weights to go by.
@@ -153,7 +156,8 @@ def open_checkpoint(source: Source, config: CompressedTensorsConfig, label: str)
     blocks: dict[str, tuple[Block, ...]] = {}
     for weights in config.weights:
         if not weights.symmetric:
-            raise CheckpointError(f"{source.path} has asymmetric weights. quantkit reads symmetric ones only.")
+            message = f"{source.path} has asymmetric weights."
+            raise refusal(Finding("unknown-format", "symmetric", message, "quantkit reads symmetric ones only."))
         assert weights.block
         blocks[weights.codes] = (*blocks.get(weights.codes, ()), weights.block)
     cache = config.kv_cache_scheme
@@ -171,6 +175,25 @@ def _activations(config: CompressedTensorsConfig) -> Activations | None:
     elif inputs.num_bits != 8 or not inputs.symmetric:
         obstacle = "they are not symmetric 8-bit numbers"
     return Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size, obstacle=obstacle)
+
+
+class CompressedTensorsFormat(Format):
+    engines = FOLDER_ENGINES
+    codes: str
+
+    def detect(self, source: Source) -> bool:
+        return read_config(source, self.codes) is not None
+
+    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        from quantkit.formats.hf.rules import check_folder, compressed
+
+        config = read_config(source, self.codes)
+        assert config
+        raw = find_quantization_config(source) or {}
+        listed = {key: group for key, group in (raw.get("config_groups") or {}).items() if isinstance(group, list)}
+        groups = [(listed.get(key, group.targets), group.weights) for key, group in config.config_groups.items()]
+        schemes = [(list(map(str, targets)), (w.codes, w.block)) for targets, w in groups if w]
+        return check_folder(source, checkpoint, scope, compressed.CompressedTensorsDialect(raw, checkpoint, schemes))
 
 
 class CompressedTensorsScheme(ScaledScheme):

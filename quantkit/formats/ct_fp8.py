@@ -4,7 +4,12 @@ from quantkit.checkpoint import Checkpoint
 from quantkit.encodings.scaled import FP8
 from quantkit.errors import UsageError
 from quantkit.format import Format, Request
-from quantkit.formats.compressed_tensors import CompressedTensorsScheme, open_checkpoint, read_config
+from quantkit.formats.compressed_tensors import (
+    CompressedTensorsFormat,
+    CompressedTensorsScheme,
+    open_checkpoint,
+    read_config,
+)
 from quantkit.formats.hf.quantized import lay_out_quantized
 from quantkit.formats.hf.scaled_scheme import BlockOptions, choose_block
 from quantkit.hookspecs import hookimpl
@@ -13,14 +18,12 @@ from quantkit.layout import Layout
 from quantkit.source import Source
 
 
-class CtFp8(Format):
+class CtFp8(CompressedTensorsFormat):
     name = "ct-fp8"
     summary = "compressed-tensors FP8 with a scale per channel, block or tensor, and dynamic activations."
     variants = ("channel", "block", "tensor")
     options = BlockOptions
-
-    def detect(self, source: Source) -> bool:
-        return read_config(source, FP8) is not None
+    codes = FP8
 
     def open(self, source: Source) -> Checkpoint:
         config = read_config(source, FP8)

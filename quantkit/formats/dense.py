@@ -1,6 +1,6 @@
 """bf16, fp16 and fp32. From a quantized source, this folds the scales into the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from quantkit.architectures.config import find_quantization_config, with_compute_dtype
@@ -12,6 +12,7 @@ from quantkit.checkpoint import Checkpoint, Omission, Weight
 from quantkit.dtypes import DTYPES, FLOATS
 from quantkit.encodings.dense import Dense
 from quantkit.errors import CheckpointError
+from quantkit.findings import Finding
 from quantkit.format import Format, Request
 from quantkit.formats.hf.patterns import match_skips
 from quantkit.formats.hf.quantized import stored_dtype, unused_input_scales
@@ -20,10 +21,13 @@ from quantkit.formats.hf.writer import FolderWriter
 from quantkit.hookspecs import hookimpl
 from quantkit.layout import Layout, Transfer
 from quantkit.names import some_of
+from quantkit.scope import FOLDER_ENGINES, Scope
 from quantkit.source import Source
 
 
 class DenseFormat(Format):
+    engines = FOLDER_ENGINES
+
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
         self.name = Dense(dtype).label
@@ -36,6 +40,11 @@ class DenseFormat(Format):
 
     def open(self, source: Source) -> Checkpoint:
         return read_checkpoint(source, Declared(self.name))
+
+    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        from quantkit.formats.hf.rules import check_folder
+
+        return check_folder(source, checkpoint, scope, None)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         writer = FolderWriter()

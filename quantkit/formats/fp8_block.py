@@ -5,11 +5,12 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from quantkit.architectures.config import find_quantization_config
+from quantkit.architectures.config import find_quantization_config, model_type
 from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding
 from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
+from quantkit.findings import Finding
 from quantkit.format import Format, Request
 from quantkit.formats.hf import kv_cache, skip_list
 from quantkit.formats.hf.quantized import lay_out_quantized
@@ -21,6 +22,7 @@ from quantkit.jsonfiles import Config, parse_config
 from quantkit.kernels import CHANNEL, TENSOR, Block
 from quantkit.layout import Layout
 from quantkit.names import some_of
+from quantkit.scope import FOLDER_ENGINES, Scope
 from quantkit.source import Source
 from quantkit.stored import StoredTensor
 
@@ -42,7 +44,19 @@ def _read_config(source: Source) -> Fp8Config | None:
     return parse_config(Fp8Config, config, f"The quantization config of {source.path}")
 
 
-class Fp8Block(Format):
+class _Fp8(Format):
+    engines = FOLDER_ENGINES
+
+    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        from quantkit.formats.hf.rules import check_folder, fp8
+
+        own_format = checkpoint.format if self.writable else "ct-fp8:tensor"
+        native_names = model_type(checkpoint.config).startswith("deepseek_v4")
+        dialect = fp8.Fp8Dialect(find_quantization_config(source) or {}, own_format, native_names)
+        return check_folder(source, checkpoint, scope, dialect)
+
+
+class Fp8Block(_Fp8):
     name = "fp8-block"
     summary = "FP8 with a scale per block, as DeepSeek ships it. ue8m0 makes the scales powers of two."
     variants = ("", UE8M0)
@@ -65,7 +79,7 @@ class Fp8Block(Format):
         return lay_out_quantized(_BlockScheme(checkpoint, block, request.variant == UE8M0), request)
 
 
-class Fp8Tensor(Format):
+class Fp8Tensor(_Fp8):
     name = "fp8-tensor"
     summary = "quant_method fp8 with one scale per tensor. Engines and transformers name that scale differently."
     writable = False

@@ -1,15 +1,18 @@
 """FP8 as NVIDIA's ModelOpt exports it, with its config inline or in hf_quant_config.json."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from quantkit.architectures.config import find_quantization_config
 from quantkit.checkpoint import Activations, Checkpoint
 from quantkit.encodings.scaled import FP8
+from quantkit.findings import Finding
 from quantkit.format import Format
 from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.hookspecs import hookimpl
 from quantkit.jsonfiles import Config, parse_config
 from quantkit.kernels import CHANNEL, TENSOR
+from quantkit.scope import SERVERS, Scope
 from quantkit.source import Source
 
 _ALGORITHMS = {
@@ -43,6 +46,7 @@ class ModelOptFp8(Format):
     name = "modelopt-fp8"
     summary = "NVIDIA ModelOpt FP8 with a scale per tensor or channel."
     writable = False
+    engines = SERVERS
 
     def detect(self, source: Source) -> bool:
         return _read_config(source) is not None
@@ -52,6 +56,16 @@ class ModelOptFp8(Format):
         assert config
         block, activations = _ALGORITHMS[config.quant_algo.upper()]
         return read_checkpoint(source, Declared(self.name, {FP8: (block,)}, activations, config.fp8_cache))
+
+    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        from quantkit.formats.hf.rules import check_folder, fp8
+
+        raw = find_quantization_config(source) or {}
+        per_token = checkpoint.activations and checkpoint.activations.strategy == "token"
+        dialect = fp8.ModelOptDialect(
+            raw.get("quantization") or raw, "ct-fp8:channel" if per_token else "ct-fp8:tensor"
+        )
+        return check_folder(source, checkpoint, scope, dialect)
 
 
 @hookimpl

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
+from quantkit.findings import Finding
 from quantkit.format import Format, Request
 from quantkit.formats.gguf.mixes import ALIASES, MIXES
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.hookspecs import hookimpl
 from quantkit.layout import Layout
+from quantkit.scope import LLAMA_CPP, Scope
 from quantkit.source import Source
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ class Gguf(Format):
     options = GgufOptions
     suffix = ".gguf"
     takes_imatrix = True
+    engines = (LLAMA_CPP,)
 
     def detect(self, source: Source) -> bool:
         return not source.inventory.shards and bool(self._candidates(source))
@@ -40,6 +44,11 @@ class Gguf(Format):
         if others:
             raise CheckpointError(f"{source.path} holds {1 + len(others)} GGUF files. Name one, such as {first}.")
         return read_checkpoint(first)
+
+    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        from quantkit.formats.gguf.validation import check_file
+
+        return check_file(checkpoint)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         from quantkit.formats.gguf.writing import lay_out

@@ -33,11 +33,23 @@ def with_keys_of_tensors(metadata: Metadata, source: Header, architecture: str) 
     """The keys that say how the tensors are arranged and how they were made stay the source's, and only those."""
     prefixes = f"{architecture}.", "quantize."
     others = {key: value for key, value in metadata.items() if not key.startswith(prefixes)}
-    return others | {key: value for key, value in source.metadata.items() if key.startswith(prefixes)}
+    kept = {key: value for key, value in source.metadata.items() if key.startswith(prefixes)}
+    for key in kept.keys() & metadata.keys():  # llama.cpp takes each number in one type only
+        if isinstance(kept[key].data, int | float) and metadata[key].kind != kept[key].kind:
+            kept[key] = metadata[key]
+    return others | kept
+
+
+def is_narrow_vector(tensor: TensorInfo) -> bool:
+    """llama.cpp computes with vectors only in F32."""
+    return len(tensor.shape) == 1 and tensor.type in ("F16", "BF16")
 
 
 def lay_out_copy(source: Header, mix: str, metadata: Metadata, request: Request) -> Layout:
-    files, placed = lay_out_parts(request.stem, metadata, {}, source.tensors, request.max_shard_bytes)
+    tensors = {
+        name: each._replace(type="F32") if is_narrow_vector(each) else each for name, each in source.tensors.items()
+    }
+    files, placed = lay_out_parts(request.stem, metadata, {}, tensors, request.max_shard_bytes)
     return Layout(
         files,
         [Transfer(_as_weight(name, tensor), _as_weight(name, placed[name])) for name, tensor in source.tensors.items()],

@@ -6,7 +6,7 @@ from math import prod
 
 from quantkit.checkpoint import Omission
 from quantkit.dtypes import FLOATS
-from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, refusal
 from quantkit.stored import StoredTensor
 
 LEAVES = frozenset(
@@ -56,7 +56,9 @@ def take_kv_scales(
 
 def _add(scales: dict[str, StoredTensor], canonical: str, name: str, tensor: StoredTensor) -> None:
     if canonical in scales:
-        raise CheckpointError(f"{name} is a second value for {canonical}. Remove one of the two.")
+        raise refusal(
+            Finding("stray-scale", name, f"{name} is a second value for {canonical}.", "Remove one of the two.")
+        )
     count = prod(tensor.shape)
     scales[canonical] = tensor.reshaped((1,) if count == 1 else (count, 1, 1))
 

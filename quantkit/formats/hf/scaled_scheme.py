@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.fusion import MLA_PAIR, FusedGroup
-from quantkit.architectures.parallel import tensor_parallel_sizes
+from quantkit.architectures.parallel import splits, tensor_parallel_sizes
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.encodings.scaled import Scaled
 from quantkit.format import Options
@@ -90,7 +90,8 @@ class ScaledScheme(Scheme):
 
     def notes(self, selection: Selection) -> Iterable[str]:
         if size := self.block.columns:
-            sizes = tensor_parallel_sizes(selection.quantized, self.checkpoint.config, size)
+            config = self.checkpoint.config
+            sizes = tensor_parallel_sizes(splits(selection.quantized, config, (size, size)), config)
             yield f"The blocks divide at tensor-parallel size {', '.join(map(str, sizes))}."
 
     def warnings(self, selection: Selection) -> Iterable[str]:

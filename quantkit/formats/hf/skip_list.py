@@ -24,13 +24,18 @@ def exact_names(selection: Selection) -> list[str]:
     return sorted(names)
 
 
+def in_memory_names(name: str, family: Family, multimodal: bool) -> list[str]:
+    """What else transformers may call a module once it is loaded."""
+    names = [name.replace(stored, loaded) for stored, loaded in family.renames]
+    if multimodal:
+        names += [_TEXT_MODEL.sub("model.language_model.", name), *([f"model.{name}"] * (tower_of(name) == name))]
+    return [each for each in names if each != name]
+
+
 def with_in_memory_names(names: list[str], family: Family) -> list[str]:
-    """Add what transformers calls the modules once loaded: it renames `fp8` entries, but no others."""
-    known = set(names)
-    for stored, loaded in family.renames:
-        known.update(name.replace(stored, loaded) for name in names)
-    if towers := {tower for name in names if (tower := tower_of(name))}:
-        known.update(_TEXT_MODEL.sub("model.language_model.", name) for name in names)
-        known.update(f"model.{name}" for name in names if name in towers)
+    """transformers renames `fp8` entries as it does the modules, but no others."""
+    towers = {tower for name in names if (tower := tower_of(name))}
+    known = {each for name in names for each in (name, *in_memory_names(name, family, bool(towers)))}
+    if towers:
         towers.update(("vision_tower", "multi_modal_projector"))  # what it renames most others to
     return [*sorted(known), *(rf"re:.*{tower}\..*" for tower in sorted(towers))]

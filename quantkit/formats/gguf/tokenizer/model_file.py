@@ -50,6 +50,14 @@ def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
         yield number, data[start:position]
 
 
+def count_pieces(data: bytes) -> int | None:
+    """None for a file of another kind: tiktoken's goes by the same name."""
+    try:
+        return sum(number == _PIECE for number, _ in _fields(data)) if data[:1] == b"\n" else None
+    except ValueError:
+        return None
+
+
 def read_model_file(data: bytes) -> Description:
     try:
         return _describe(list(_fields(data)))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from quantkit.architectures.stop_tokens import closes_messages_only
 from quantkit.containers.gguf import Metadata, Value
 
 STRIPS_KEY = "tokenizer.quantkit.strips_after_special"
@@ -30,6 +31,8 @@ SLOTS = ("bos", "eos", "eot", "eom", "unknown", "padding", "seperator", *_FIM_TE
 
 _PHI3 = re.compile("(phi)-?(3)", re.IGNORECASE | re.ASCII)
 _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
+PHI3_TOKENS = {*_NEVER_STRIP, "</s>"}
+"""A file with a Phi-3 name loads only if it has these."""
 
 
 def _guessed(ids: Mapping[str, int], slots: Mapping[str, int]) -> dict[str, int]:
@@ -46,7 +49,7 @@ def made_control(ids: Mapping[str, int], slots: Mapping[str, int]) -> set[int]:
 def ends_generation(ids: Mapping[str, int], slots: Mapping[str, int]) -> set[int]:
     filled = {**slots, **_guessed(ids, slots)}
     stops = {ids[text] for text in _END_TEXTS if text in ids} | {filled[slot] for slot in _STOP_SLOTS if slot in filled}
-    if ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}:
+    if closes_messages_only(ids):
         stops.discard(ids.get("<|end|>", -1))
     if "<|tool_response>" in ids:
         stops.discard(ids.get("</s>", -1))
@@ -68,7 +71,7 @@ def is_phi3(name: str) -> bool:
 
 def stripping_as_phi3(matched_whole: set[str], ids: Mapping[str, int]) -> set[str]:
     """The tokens that swallow the whitespace after them under a Phi-3 name. Empty if the file would not load."""
-    return matched_whole.difference(_NEVER_STRIP) if ids.keys() >= {*_NEVER_STRIP, "</s>"} else set()
+    return matched_whole.difference(_NEVER_STRIP) if ids.keys() >= PHI3_TOKENS else set()
 
 
 def safe_name(name: str, metadata: Metadata) -> str:

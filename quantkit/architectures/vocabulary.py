@@ -1,0 +1,50 @@
+"""The tokens of a checkpoint, as its tokenizer's JSON files give them."""
+
+from typing import NamedTuple
+
+from quantkit.checkpoint import Checkpoint, Json
+from quantkit.jsonfiles import side_json
+
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+
+
+class Vocabulary(NamedTuple):
+    ids: dict[str, int]
+    """By text. Empty where the vocabulary is in a file of another kind."""
+    added: dict[str, Json]
+    eos_texts: set[str]
+    truncation: object
+
+
+def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    config, tokenizer = side_json(checkpoint, TOKENIZER_CONFIG), side_json(checkpoint, TOKENIZER)
+    added = _added_tokens(config) | _added_tokens(tokenizer)
+    base = _base_tokens(tokenizer) if tokenizer else side_json(checkpoint, "vocab.json")
+    ids = base | side_json(checkpoint, "added_tokens.json") | {text: int(token["id"]) for text, token in added.items()}
+    if set(map(type, ids.values())) - {int}:
+        ids = {text: id for text, id in ids.items() if type(id) is int}
+    named = (each.get("eos_token") for each in (config, side_json(checkpoint, "special_tokens_map.json")))
+    eos_texts = {str(token.get("content") if isinstance(token, dict) else token) for token in named if token}
+    return Vocabulary(ids, added, eos_texts, tokenizer.get("truncation"))
+
+
+def _base_tokens(tokenizer: Json) -> Json:
+    """Text to id. BPE stores that mapping, and Unigram a list of pieces with their scores."""
+    model = tokenizer.get("model")
+    vocabulary = model.get("vocab") if isinstance(model, dict) else None
+    if isinstance(vocabulary, list):
+        return {str(piece[0]): id for id, piece in enumerate(vocabulary) if isinstance(piece, list) and piece}
+    return vocabulary if isinstance(vocabulary, dict) else {}
+
+
+def _added_tokens(config: Json) -> dict[str, Json]:
+    """By their text, from tokenizer_config.json or from tokenizer.json."""
+    by_id, listed = config.get("added_tokens_decoder"), config.get("added_tokens")
+    if isinstance(by_id, dict):
+        listed = [{**token, "id": id} for id, token in by_id.items() if isinstance(token, dict)]
+    return {
+        str(token.get("content")): token
+        for token in (listed if isinstance(listed, list) else [])
+        if isinstance(token, dict) and str(token.get("id")).isdecimal()
+    }

@@ -1,0 +1,44 @@
+"""A model that ties its embeddings and stores a head as well. Loaders disagree on which of the two counts."""
+
+from collections.abc import Iterator
+
+from quantkit.architectures.embeddings import find_embedding, find_head, says_tied
+from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.findings import Finding
+from quantkit.stored import StoredTensor
+
+_SAMPLES = 64
+_SAMPLE_BYTES = 64 << 10
+
+
+def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
+    if not says_tied(checkpoint.config):
+        return None
+    embedding, head = find_embedding(checkpoint.weights), find_head(checkpoint.weights)
+    return (embedding, head) if embedding and head and embedding.shape == head.shape else None
+
+
+def check_head(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """From 4 MB of each, evenly spread. Two that are stored in different ways are left to `--deep`."""
+    if (pair := tied_pair(checkpoint)) and pair[0].encoding == pair[1].encoding:
+        parts = [(part, pair[1].parts[key]) for key, part in pair[0].parts.items()]
+        if any(_sample(ours) != _sample(theirs) for ours, theirs in parts if not (ours.strides or theirs.strides)):
+            yield head_differs(*pair)
+
+
+def head_differs(embedding: Weight, head: Weight) -> Finding:
+    return Finding(
+        "tied-head-differs",
+        head.name,
+        f"config.json ties the embeddings, but {head.name} differs from {embedding.name}. Some loaders use the one "
+        "and some the other.",
+        "Set tie_word_embeddings to false if the head was trained, or else remove it.",
+        "warning",
+    )
+
+
+def _sample(tensor: StoredTensor) -> list[bytes]:
+    size = min(_SAMPLE_BYTES, tensor.nbytes)
+    starts = {(tensor.nbytes - size) * index // (_SAMPLES - 1) for index in range(_SAMPLES)}
+    with open(tensor.path, "rb") as file:
+        return [file.read(size) for start in sorted(starts) if file.seek(tensor.offset + start) >= 0]

@@ -1,0 +1,54 @@
+"""The values of activation and KV-cache scales, which come from a calibration that may not have run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import TYPE_CHECKING
+
+from quantkit.findings import Finding
+from quantkit.stored import StoredTensor
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_PIECE = 1 << 22
+
+
+def read_floats(tensor: StoredTensor) -> Iterator[NDArray[np.float32]]:
+    """A tensor's values in flat pieces."""
+    import numpy as np
+
+    from quantkit.engine import files
+
+    if tensor.strides and len(tensor.shape) > 2:
+        for index in range(tensor.shape[0]):
+            yield from read_floats(tensor.at(index))
+        return
+    if not tensor.strides:
+        tensor = tensor.reshaped((prod(tensor.shape), 1))
+    height = max(1, _PIECE // max(tensor.shape[-1], 1))
+    for top in range(0, tensor.shape[0], height):
+        piece = tensor.rows(top, min(top + height, tensor.shape[0]))
+        files.read(piece, data := np.empty(piece.nbytes, np.uint8))
+        if tensor.dtype == "BF16":
+            yield (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        elif tensor.dtype == "F8_E8M0":
+            yield np.where(data == 255, np.nan, np.exp2(data - 127.0)).astype(np.float32)
+        else:
+            yield data.view({"F16": "<f2", "F32": "<f4", "F64": "<f8"}[tensor.dtype]).astype(np.float32)
+
+
+def check_calibrated(scales: Mapping[str, StoredTensor]) -> Iterator[Finding]:
+    for name, tensor in scales.items():
+        if tensor.dtype not in ("BF16", "F16", "F32", "F64", "F8_E8M0"):
+            yield Finding("scale-dtype", name, f"{name} is {tensor.dtype}, not a float.", "Export the model again.")
+            continue
+        for piece in read_floats(tensor):
+            if not (abs(piece) < float("inf")).all():
+                yield Finding("not-finite", name, f"{name} holds NaN or infinity.", "Calibrate the model again.")
+            elif (piece <= 0).any():
+                message = f"{name} is {piece.min():g}, and engines divide by it."
+                remedy = "Calibrate the model again, or convert it, which drops such scales."
+                yield Finding("scale-not-positive", name, message, remedy, repairable=True)

@@ -1,0 +1,79 @@
+"""The tokenizer against the embedding, and whether generation will stop."""
+
+from collections.abc import Iterator
+
+from quantkit.architectures.config import language_settings, text_config
+from quantkit.architectures.embeddings import find_embedding
+from quantkit.architectures.stop_tokens import named_eos_ids, turn_ends
+from quantkit.architectures.vocabulary import TOKENIZER, TOKENIZER_CONFIG, Vocabulary, read_vocabulary
+from quantkit.checkpoint import Checkpoint
+from quantkit.findings import Finding
+from quantkit.formats.gguf.tokenizer.model_file import MODEL_FILE, count_pieces
+from quantkit.formats.gguf.tokenizer.settings import side_bytes
+from quantkit.formats.gguf.tokenizer.vocabulary import some
+from quantkit.inventory import CONFIG, GENERATION_CONFIG
+from quantkit.jsonfiles import side_json
+
+# These stand for an image or a sound, whose features take their place before any row is looked up.
+_PLACEHOLDER_KEYS = [f"{kind}_token_{word}" for kind in ("image", "video", "audio") for word in ("id", "index")]
+_PLACEHOLDER = "<image_soft_token>"  # Gemma 3's text models keep it in their tokenizer
+
+
+def check_tokens(checkpoint: Checkpoint) -> Iterator[Finding]:
+    vocabulary = read_vocabulary(checkpoint)
+    if embedding := find_embedding(checkpoint.weights):
+        yield from _beyond(checkpoint, vocabulary, embedding.name, embedding.shape[0])
+        yield from _stops(checkpoint, vocabulary)
+    if vocabulary.truncation:
+        yield Finding(
+            "tokenizer-truncates",
+            TOKENIZER,
+            f"{TOKENIZER} has truncation left on ({vocabulary.truncation!s:.100}), so servers that load it as it is "
+            "cut long prompts without a word.",
+            'Set "truncation" to null.',
+            "warning",
+        )
+
+
+def _beyond(checkpoint: Checkpoint, vocabulary: Vocabulary, embedding: str, rows: int) -> Iterator[Finding]:
+    config = text_config(checkpoint.config)
+    found = {file: list(ids) for file, ids in named_eos_ids(checkpoint).items()}
+    for file, settings in ((CONFIG, config), (GENERATION_CONFIG, side_json(checkpoint, GENERATION_CONFIG))):
+        found[file] += [id for key in ("bos_token_id", "pad_token_id") if type(id := settings.get(key)) is int]
+    if max(vocabulary.ids.values(), default=0) >= rows:
+        exempt = [vocabulary.ids.get(_PLACEHOLDER), *map(config.get, _PLACEHOLDER_KEYS)]
+        file = TOKENIZER if TOKENIZER in checkpoint.side_files else "The tokenizer"
+        found[file] = [id for id in vocabulary.ids.values() if id >= rows and id not in exempt]
+    if MODEL_FILE in checkpoint.side_files and TOKENIZER not in checkpoint.side_files:
+        found[MODEL_FILE] = list(range(rows, count_pieces(side_bytes(checkpoint, MODEL_FILE)) or 0))
+    for file, ids in found.items():
+        if beyond := sorted({id for id in ids if id >= rows}):
+            yield Finding(
+                "token-out-of-range",
+                file,
+                f"{file} has token ids beyond the {rows:,} rows of the embedding {embedding}: {some(beyond)}.",
+                "Use the files that the model was trained with, or resize the embedding.",
+            )
+
+
+def _stops(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Iterator[Finding]:
+    named = named_eos_ids(checkpoint)
+    stops = {vocabulary.ids[text] for text in vocabulary.eos_texts if text in vocabulary.ids}.union(*named.values())
+    remedy = f"Add it to eos_token_id in {GENERATION_CONFIG}."
+    settings = language_settings(checkpoint.config)
+    if not (stops or vocabulary.eos_texts) and settings is checkpoint.config:
+        message = "No file names a stop token, so generation may run to its length limit."
+        yield Finding("stop-token-missing", GENERATION_CONFIG, message, remedy, "warning")
+    if ends := {text: id for text, id in turn_ends(vocabulary.ids, vocabulary.added).items() if id not in stops}:
+        template = _chat_templates(checkpoint)
+        for text in (text for text in ends if text in template):
+            message = (
+                f"The chat template ends turns with {text} (id {ends[text]}), which no file names as a stop token."
+            )
+            yield Finding("stop-token-missing", text, message, remedy, "warning")
+
+
+def _chat_templates(checkpoint: Checkpoint) -> str:
+    """All of them, as one text to search."""
+    found = [side_json(checkpoint, name).get("chat_template") for name in (TOKENIZER_CONFIG, "chat_template.json")]
+    return str([*found, *(side_bytes(checkpoint, name) for name in checkpoint.side_files if name.endswith(".jinja"))])

@@ -1,0 +1,23 @@
+"""What vLLM 0.35, SGLang 1.0 and transformers 5 need of a quantized folder. A format supplies its `Dialect`."""
+
+from collections.abc import Iterator
+
+from quantkit.checkpoint import Checkpoint
+from quantkit.findings import Finding
+from quantkit.formats.hf.rules import consistency, loading, scales, skipping
+from quantkit.formats.hf.rules.dialect import Dialect
+from quantkit.scope import Scope
+from quantkit.source import Source
+
+
+def check_folder(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
+    """An unquantized folder has no dialect."""
+    yield from consistency.check_configs(source, checkpoint, scope, dialect)
+    if dialect:
+        yield from dialect.check_config(scope)
+        yield from consistency.check_groups(checkpoint)
+        yield from scales.check_scales(source, checkpoint, scope, dialect)
+    if scope.engines:
+        yield from loading.check_loading(checkpoint, scope, dialect)
+        if dialect and checkpoint.is_quantized:
+            yield from skipping.check_skip_list(checkpoint, scope, dialect)

@@ -1,0 +1,147 @@
+"""How engines read a compressed-tensors config."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+from pydantic import ValidationError
+
+from quantkit.architectures.families import family_of
+from quantkit.architectures.fusion import expert_layer
+from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.encodings.scaled import INT8, SCALES, Scaled
+from quantkit.findings import Finding
+from quantkit.formats.hf import kv_cache
+from quantkit.formats.hf.rules import matching
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
+from quantkit.jsonfiles import describe
+from quantkit.kernels import TENSOR, Block
+from quantkit.names import some_of
+from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
+
+_LINEAR = "Linear"
+
+Scheme = tuple[str, Block | None]
+"""The dtype of the codes, and the layout of the scales."""
+Groups = Sequence[tuple[list[str], Scheme]]
+
+
+class CompressedTensorsDialect(Dialect):
+    list_key = "ignore"
+    renames_entries = False
+    probes_first_expert = True
+    exact_scale_shapes = True
+
+    def __init__(self, config: Json, checkpoint: Checkpoint, groups: Groups) -> None:
+        self.config = config
+        self.checkpoint = checkpoint
+        self.own_format = checkpoint.format
+        self.family = family_of(checkpoint.config)
+        self.splits_experts = self.family.split_under_compressed_tensors
+        self._schemes = {target: scheme for targets, scheme in reversed(groups) for target in targets}
+        self._targeted = cache(lambda engine: _matcher(list(self._schemes), engine))
+
+    def skips(self, engine: str) -> Matcher:
+        entries = matching.as_list(self.config.get("ignore"))
+        return (lambda module: _LINEAR) if engine == TRANSFORMERS and _LINEAR in entries else _matcher(entries, engine)
+
+    def targets(self, engine: str, module: str, linear: bool) -> bool:
+        return self._scheme(engine, module, linear) is not None
+
+    def _scheme(self, engine: str, module: str, linear: bool) -> Scheme | None:
+        """A target by name goes before one by class."""
+        names = [f"{module}.0.down_proj", module] if module.endswith(".experts") else [module]
+        by_class = _LINEAR if linear else "Embedding" if "embed" in module else "ParallelLMHead"
+        return self._schemes.get(next(filter(None, map(self._targeted(engine), names)), by_class))
+
+    def scale_names(self, engine: str) -> tuple[str, ...]:
+        return ("weight_scale",)
+
+    def obstacles(self, engine: str, weight: Weight) -> Iterator[Finding]:
+        encoding, activations = weight.encoding, self.checkpoint.activations
+        assert isinstance(encoding, Scaled)
+        scheme = self._scheme(engine, weight.module, linear=True) if len(weight.shape) == 2 else None
+        if (
+            scheme
+            and scheme[1]
+            and (scheme[0], scheme[1].grid(weight.matrix_shape)) != (encoding.codes, weight.parts[SCALES].shape)
+        ):
+            message = (
+                f"{weight.module} is stored as {encoding.label}, but the group that targets it has another scheme."
+            )
+            yield Finding(
+                "scheme-mismatch", weight.module, message, "Mend the targets in config_groups.", repairable=True
+            )
+        if engine == TRANSFORMERS and encoding.block.columns and weight.shape[-1] % encoding.block.columns:
+            message = f"{weight.module} runs only dequantized, since its inputs do not divide into blocks."
+            remedy = "Load it with CompressedTensorsConfig(dequantize=True)."
+            yield from concerning([engine], "ragged-blocks", weight.module, message, remedy)
+        if not (layer := expert_layer(weight.name)):
+            return
+
+        def experts(message: str, remedy: str, loads: bool = False) -> Iterator[Finding]:
+            for finding in concerning([engine], "experts-unsupported", layer, f"{layer} {message}", remedy):
+                yield finding._replace(severity="warning") if loads else finding
+
+        if engine == TRANSFORMERS and (encoding.codes == INT8 or encoding.block.columns) and not self.splits_experts:
+            yield from experts(f"does not load as {encoding.label}.", "Convert to fp8-block or ct-fp8:channel.")
+        elif engine == SGLANG and encoding.codes == INT8:
+            yield from experts("loads as INT8 only with a flag.", "Pass `--quantization w8a8_int8`.", loads=True)
+        elif engine in SERVERS and encoding.block == TENSOR and activations:
+            if activations.strategy != "tensor":
+                yield from experts("needs per-tensor activations with per-tensor weights.", self.repair)
+            elif activations.dynamic and engine == VLLM:
+                yield from experts("has few kernels for dynamic activations.", "Prefer ct-fp8:channel.", loads=True)
+
+    def check_config(self, scope: Scope) -> Iterator[Finding]:
+        config = self.config
+        groups, cache = config.get("config_groups"), config.get("kv_cache_scheme") or {}
+        presets = isinstance(groups, Mapping) and any(isinstance(group, list) for group in groups.values())
+        unready = config.get("quantization_status") in (None, "frozen") and self.checkpoint.is_quantized
+        missing = kv_cache.missing_scales(self.checkpoint.kv_scales, self.checkpoint.weights)
+        for engines, key, wrong, message in (
+            (
+                (TRANSFORMERS,),
+                "quantization_status",
+                unready,
+                "the model gives NaN unless quantization_status is compressed.",
+            ),
+            (SERVERS, "ignore", not isinstance(config.get("ignore", []), list), "ignore must be a list."),
+            (SERVERS, "config_groups", presets, "a group must be spelled out, not named by a preset."),
+            ((VLLM,), "kv_cache_scheme", cache and "symmetric" not in cache, "kv_cache_scheme must say symmetric."),
+        ):
+            if wrong:
+                yield from concerning(scope.among(*engines), "config-rejected", key, message, self.repair)
+        if cache.get("strategy") == "attn_head":
+            message, remedy = "KV-cache scales per head do not load.", "Convert to fp8-block, which drops them."
+            yield from concerning(scope.among(SGLANG), "config-rejected", "kv_cache_scheme", message, remedy)
+        if cache and (missing or not self.checkpoint.kv_scales) and not cache.get("dynamic"):
+            message = f"the KV-cache scales that are not stored stay uninitialized: {some_of(missing or ['all'])}."
+            remedy = "Remove kv_cache_scheme, or calibrate again."
+            yield from concerning(scope.among(TRANSFORMERS), "missing-scale", "kv_cache_scheme", message, remedy)
+        if self.family.unlisted_renames:
+            message = "this model's modules are renamed in ways that were not checked against ignore."
+            remedy = "Load it with CompressedTensorsConfig(dequantize=True)."
+            for finding in concerning(scope.among(TRANSFORMERS), "unchecked", "ignore", message, remedy):
+                yield finding._replace(severity="warning")
+        if config.get("sparsity_config") == {}:
+            message = 'The config has "sparsity_config": {}, on which vLLM 0.6.6 fails.'
+            yield Finding("empty-sparsity-config", "sparsity_config", message, self.repair, "warning", repairable=True)
+        if scope.values:
+            yield from self._check_schema()
+
+    def _check_schema(self) -> Iterator[Finding]:
+        from compressed_tensors.quantization import QuantizationConfig  # takes seconds
+
+        # transformers hands the library only these. Other keys are harmless at the top level.
+        known = {key: value for key, value in self.config.items() if key in QuantizationConfig.model_fields}
+        try:
+            QuantizationConfig.model_validate(known)
+        except (ValueError, KeyError, TypeError) as error:
+            cause = describe(error) if isinstance(error, ValidationError) else str(error)
+            message = f"The compressed-tensors library rejects the config: {cause}."
+            yield Finding("schema", "quantization_config", message, self.repair, repairable=True)
+
+
+def _matcher(entries: list[str], engine: str) -> Matcher:
+    names = matching.dotted(entries, end=True) if engine == SGLANG else matching.exact(entries)
+    return matching.any_of(names, matching.prefixed_regex(entries))

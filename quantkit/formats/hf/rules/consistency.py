@@ -1,0 +1,73 @@
+"""Faults of a folder in any engine: configs that disagree with the tensors or each other, and mixed groups."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from quantkit.architectures.config import quantization_configs
+from quantkit.architectures.fusion import expert_layer, fused_groups
+from quantkit.architectures.roles import is_matrix
+from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.findings import Finding
+from quantkit.formats.hf.rules.dialect import Dialect, concerning
+from quantkit.jsonfiles import side_json
+from quantkit.scope import TRANSFORMERS, Scope
+from quantkit.source import Source
+
+_DECISIVE = ("quant_method", "format", "weight_block_size", "quant_algo", "activation_scheme", "bits")
+_MISTRAL = "params.json"
+
+
+def check_configs(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
+    configs = list(quantization_configs(source))
+    remedy = "Remove it. A conversion leaves it behind too."
+    if configs and not checkpoint.is_quantized and not checkpoint.kv_scales:
+        place = configs[0][0]
+        message = f"{place} declares {checkpoint.format}, but no weight is quantized."
+        yield Finding("config-without-codes", place, message, remedy, repairable=True)
+    if dialect and configs[0][0] == "compression_config":
+        message = "compression_config is ignored, and the codes are taken for weights."
+        yield from concerning(scope.among(TRANSFORMERS), "config-rejected", configs[0][0], message, dialect.repair)
+    for place, config in configs[1:]:
+        if difference := _difference(configs[0][1], config):
+            message = f"{place} disagrees with {configs[0][0]}, and loaders differ in which they follow: {difference}."
+            yield Finding("configs-disagree", place, message, remedy, repairable=True)
+    if not configs and side_json(checkpoint, _MISTRAL).get("quantization"):
+        message = f"{_MISTRAL} declares a quantization, but config.json and the weights have none."
+        yield Finding("configs-disagree", _MISTRAL, message, "Remove that key, or the file.", "warning")
+
+
+def _difference(first: Json, second: Json) -> str | None:
+    ours, theirs = map(_essence, (first, second))
+    differing = [key for key in _DECISIVE if key in ours and key in theirs and ours[key] != theirs[key]]
+    return next((f"{key} is {theirs[key]} against {ours[key]}" for key in differing), None)
+
+
+def _essence(config: Json) -> dict[str, str]:
+    nested = config.get("quantization")
+    settings = {**config, **nested} if isinstance(nested, dict) else config
+    found = {key: str(settings[key]).lower().replace("_", "-") for key in _DECISIVE if settings.get(key)}
+    method = found.get("quant_method") or ("modelopt" if "quant_algo" in found else f"{found.get('bits', 'other')}-bit")
+    return found | {"quant_method": "modelopt" if method.startswith("modelopt") else method}
+
+
+def check_groups(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if not checkpoint.is_quantized:
+        return
+    layers: dict[str | None, dict[str, Weight]] = defaultdict(dict)
+    for name, weight in checkpoint.weights.items():
+        if is_matrix(weight):
+            layers[expert_layer(name)][weight.module] = weight
+    others = layers.pop(None, {})
+    groups = {group.names[0]: [others[module] for module in group.modules] for group in fused_groups(others)}
+    for name, weights in (groups | {str(layer): list(each.values()) for layer, each in layers.items()}).items():
+        schemes = {encoding.label: weight for encoding, weight in {w.encoding: w for w in weights}.items()}
+        labels = {label.removesuffix(" ue8m0") if w.encoding.quantized else "" for label, w in schemes.items()}
+        if len(labels) > 1:
+            mix = " and ".join(f"{weight.module} is {label}" for label, weight in schemes.items())
+            yield Finding(
+                "fused-group-mixed",
+                min(schemes.values(), key=lambda weight: weight.encoding.quantized).module,
+                f"vLLM and SGLang load {name} as one module with one scheme, but {mix}.",
+                "Convert it again, which gives the whole group one scheme.",
+                repairable=True,
+            )

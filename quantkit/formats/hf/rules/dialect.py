@@ -1,0 +1,64 @@
+"""What differs between the kinds of quantization config."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+from quantkit.checkpoint import Weight
+from quantkit.findings import Finding
+from quantkit.scope import Scope, spell
+
+Matcher = Callable[[str], str | None]
+"""The entry of a list that matches a module's name, if one does."""
+
+
+class Dialect(ABC):
+    list_key: str
+    """What messages call the skip list."""
+    own_format: str
+    """The `--to` that keeps the weights' bytes."""
+    renames_entries = True
+    """Whether transformers renames the entries as it renames the modules."""
+    probes_first_expert = False
+    """Engines ask only about a layer's expert 0. Otherwise naming any expert skips the layer."""
+    refines_expert_blocks = False
+    """Engines can cut the blocks of experts finer where a rank's share does not divide."""
+    strict_fusion: tuple[str, ...] = ()
+    """The engines that need whole blocks in the last shard of a fused module too."""
+    exact_scale_shapes = False
+    """transformers wants [N, 1] and [1], where the others take [N] and [] too."""
+    splits_experts = False
+    """Whether transformers builds this model's experts one by one."""
+
+    @property
+    def repair(self) -> str:
+        """The remedy for a fault that lies in the config or in names."""
+        return f"`quantkit convert SRC DST --to {self.own_format}` mends it and keeps the weights' bytes."
+
+    @abstractmethod
+    def skips(self, engine: str) -> Matcher:
+        """How the engine reads the skip list."""
+
+    def entries(self, engine: str) -> Iterable[str]:
+        return ()
+
+    def targets(self, engine: str, module: str, linear: bool) -> bool:
+        """Whether the engine would quantize a module that is not skipped. Only some builds take a head for `linear`."""
+        return linear
+
+    @abstractmethod
+    def scale_names(self, engine: str) -> tuple[str, ...]:
+        """What the engine lets the scale of a module's weight be called."""
+
+    def check_config(self, scope: Scope) -> Iterable[Finding]:
+        return ()
+
+    def obstacles(self, engine: str, weight: Weight) -> Iterable[Finding]:
+        """Why the engine cannot load this quantized weight. It is asked about one weight of each kind."""
+        return ()
+
+
+def concerning(engines: Iterable[str], code: str, subject: str, message: str, remedy: str) -> list[Finding]:
+    """A finding that starts "In vLLM and SGLang, ", or none if there are no such engines."""
+    if not (named := tuple(engines)):
+        return []
+    return [Finding(code, subject, f"In {spell(named)}, {message}", remedy, engines=named, repairable=True)]

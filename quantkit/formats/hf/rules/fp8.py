@@ -1,0 +1,84 @@
+"""How engines read `quant_method: fp8`, and ModelOpt's config."""
+
+from collections.abc import Iterable, Iterator
+
+from quantkit.checkpoint import Json, Weight
+from quantkit.encodings.scaled import Scaled
+from quantkit.findings import Finding
+from quantkit.formats.hf.rules import matching
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
+from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
+
+_ENGINES_KEY, _TRANSFORMERS_KEY = "ignored_layers", "modules_to_not_convert"
+
+
+class Fp8Dialect(Dialect):
+    list_key = "the skip list"
+    refines_expert_blocks = True
+    strict_fusion = (SGLANG,)
+
+    def __init__(self, config: Json, own_format: str, native_names: bool) -> None:
+        """`native_names` are DeepSeek-V4's, whose loaders expect `scale`."""
+        self.config = config
+        self.own_format = own_format
+        self.native_names = native_names
+
+    def entries(self, engine: str) -> list[str]:
+        first, second = self.config.get(_ENGINES_KEY), self.config.get(_TRANSFORMERS_KEY)
+        if engine == TRANSFORMERS:
+            found = first if second is None else second
+            return ["lm_head"] if found is None else matching.as_list(found)  # a list replaces the default
+        return matching.as_list(first if first or (engine == SGLANG and first is not None) else second)
+
+    def skips(self, engine: str) -> Matcher:
+        entries = self.entries(engine)
+        if engine == VLLM:
+            return matching.exact(entries)
+        if engine == SGLANG:
+            return matching.dotted([*entries, *(entry.removeprefix("model.") for entry in entries)])
+        return matching.any_of(matching.suffix(entries), matching.bare_regex(entries))
+
+    def scale_names(self, engine: str) -> tuple[str, ...]:
+        if engine == TRANSFORMERS:
+            return "weight_scale_inv", "scale"
+        if not self.config.get("weight_block_size"):
+            return "weight_scale", "qscale_weight"
+        return ("scale", "weight_scale_inv") if self.native_names else ("weight_scale_inv",)
+
+    def obstacles(self, engine: str, weight: Weight) -> Iterable[Finding]:
+        assert isinstance(weight.encoding, Scaled)
+        block = weight.encoding.block
+        sides = zip(weight.matrix_shape, block, strict=True)
+        if engine != TRANSFORMERS or not block.columns or not any(n and side > n and side % n for side, n in sides):
+            return ()
+        message = f"the block size is inferred from the shapes, so the short last block of {weight.module} is misread."
+        remedy = f"Convert with --skip {weight.module.rpartition('.')[2]}, or to ct-fp8:block."
+        return concerning([engine], "ragged-blocks", weight.module, message, remedy)
+
+    def check_config(self, scope: Scope) -> Iterator[Finding]:
+        config = self.config
+        static_blocks = config.get("activation_scheme") == "static" and config.get("weight_block_size")
+        for engines, key, wrong, message in (
+            (SERVERS, "activation_scheme", not config.get("activation_scheme"), "activation_scheme must be given."),
+            (SERVERS, "activation_scheme", static_blocks, "activation_scheme must be dynamic with blocks."),
+            ((TRANSFORMERS,), "scale_fmt", config.get("scale_fmt", "") is None, "scale_fmt must not be null."),
+        ):
+            if wrong:
+                yield from concerning(scope.among(*engines), "config-rejected", key, message, self.repair)
+
+
+class ModelOptDialect(Dialect):
+    list_key = "exclude_modules"
+
+    def __init__(self, config: Json, own_format: str) -> None:
+        self.config = config
+        self.own_format = own_format
+
+    def entries(self, engine: str) -> list[str]:
+        return matching.as_list(self.config.get("exclude_modules") or self.config.get("ignore"))
+
+    def skips(self, engine: str) -> Matcher:
+        return matching.substring_or_glob(self.entries(engine))
+
+    def scale_names(self, engine: str) -> tuple[str, ...]:
+        return ("weight_scale",)

@@ -1,0 +1,132 @@
+"""Shapes and layouts that an engine's loader or kernels cannot take, on one GPU or split over several."""
+
+from collections.abc import Iterator
+from math import gcd
+
+from quantkit.architectures.config import integer
+from quantkit.architectures.families import family_of
+from quantkit.architectures.fusion import MLA_PAIR, expert_layer, fused_groups
+from quantkit.architectures.parallel import Split, heads_divide, splits, tensor_parallel_sizes
+from quantkit.architectures.roles import is_matrix
+from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.encodings.scaled import INT8, Scaled
+from quantkit.findings import Finding
+from quantkit.formats.hf.rules.dialect import Dialect, concerning
+from quantkit.kernels import TENSOR, Block
+from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope, spell
+
+_INT8_MULTIPLES = 8, 16  # of a rank's rows and columns, for SGLang, which has no other kernel to fall back on
+_FINEST_BLOCK = 32
+_UNQUANTIZED = "Convert with --skip {}, which leaves it unquantized."
+
+
+def check_loading(checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
+    """Without a `dialect`, for an unquantized folder."""
+    matrices = _one_expert_per_layer(checkpoint)
+    yield from _experts(checkpoint, matrices, scope, dialect)
+    if dialect:
+        scaled = {w.module: (w, w.encoding.block) for w in matrices if isinstance(w.encoding, Scaled)}
+        for weight, block in scaled.values():
+            yield from _module(checkpoint, weight, block, scope)
+            yield from (finding for engine in scope.engines for finding in dialect.obstacles(engine, weight))
+        yield from _fused(scaled, scope, dialect)
+    if scope.tp:
+        yield from _parallel(checkpoint, matrices, scope, bool(dialect and dialect.refines_expert_blocks))
+
+
+def _one_expert_per_layer(checkpoint: Checkpoint) -> list[Weight]:
+    names = (name for name in checkpoint.weights if ".experts." not in name or not _later_expert(name))
+    return [weight for weight in map(checkpoint.weights.__getitem__, names) if is_matrix(weight)]
+
+
+def _later_expert(name: str) -> bool:
+    return name.partition(".experts.")[2][:1] in "123456789"
+
+
+def _experts(
+    checkpoint: Checkpoint, matrices: list[Weight], scope: Scope, dialect: Dialect | None
+) -> Iterator[Finding]:
+    wants_stacks = family_of(checkpoint.config).stacks and not (dialect and dialect.splits_experts)
+    for layer, weight in {expert_layer(weight.name): weight for weight in matrices}.items():
+        if layer and len(weight.shape) == 2 and wants_stacks:
+            message = f"{layer} is left uninitialized: this model's experts load only stacked."
+            remedy = "Convert to bf16, which stacks them, and quantize that with --skip experts."
+            yield from concerning(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
+        elif layer and len(weight.shape) == 3 and weight.encoding.quantized:
+            message = f"the scales of the stacked experts in {layer} are dropped."
+            remedy = dialect.repair if dialect else ""
+            yield from concerning(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
+
+
+def _module(checkpoint: Checkpoint, weight: Weight, block: Block, scope: Scope) -> Iterator[Finding]:
+    module, (rows, columns) = weight.module, weight.matrix_shape
+    leaf, family = module.rpartition(".")[2], family_of(checkpoint.config)
+
+    def unfit(engines: tuple[str, ...], code: str, message: str) -> list[Finding]:
+        return concerning(scope.among(*engines), code, module, message, _UNQUANTIZED.format(leaf))
+
+    if block.columns and columns % block.columns and len(weight.shape) == 2:
+        yield from unfit(
+            SERVERS, "ragged-blocks", f"the {columns} inputs of {module} must be a multiple of {block.columns}."
+        )
+    assert isinstance(weight.encoding, Scaled)
+    if weight.encoding.codes == INT8 and (rows % _INT8_MULTIPLES[0] or columns % _INT8_MULTIPLES[1]):
+        yield from unfit((SGLANG,), "unaligned", f"INT8 needs multiples of 8x16, and {module} is {rows}x{columns}.")
+    if family.conv1d:
+        yield from unfit(
+            scope.engines, "module-unsupported", f"{module} is transposed at load, but its scales are not."
+        )
+    if block.columns and family.permuted_qk and leaf in ("q_proj", "k_proj"):
+        yield from unfit((VLLM,), "module-unsupported", f"the rows of {module} are permuted, but not its block scales.")
+    if not block.columns and module.endswith("indexer.wk"):
+        yield from unfit((SGLANG,), "module-unsupported", f"{module} loads only in blocks or unquantized.")
+
+
+def _fused(scaled: dict[str, tuple[Weight, Block]], scope: Scope, dialect: Dialect) -> Iterator[Finding]:
+    for group in fused_groups(scaled):
+        is_mla = group.modules[0].endswith(MLA_PAIR[0])
+        for module in group.modules:
+            weight, block = scaled[module]
+            remedy = _UNQUANTIZED.format(module.rpartition(".")[2])
+            if block.columns and weight.shape[0] % (block.rows or 1):
+                engines = SERVERS if module != group.modules[-1] else () if is_mla else dialect.strict_fusion
+                message = (
+                    f"{module} is fused with others, so its {weight.shape[0]} rows must be a multiple of {block.rows}."
+                )
+                yield from concerning(scope.among(*engines), "ragged-blocks", module, message, remedy)
+            elif block == TENSOR and is_mla and module == group.modules[0]:
+                message = f"{module} is fused with {MLA_PAIR[1]}, and their two scales cannot both be applied."
+                yield from concerning(scope.among(SGLANG), "module-unsupported", module, message, remedy)
+
+
+def _parallel(checkpoint: Checkpoint, matrices: list[Weight], scope: Scope, refines: bool) -> Iterator[Finding]:
+    size, config = scope.tp or 1, checkpoint.config
+    engines = spell(scope.among(*SERVERS))
+    found = [split for weight in matrices for split in splits([weight], config, _multiples(weight, scope))]
+    sizes = f"The tensor-parallel sizes that divide are {', '.join(map(str, tensor_parallel_sizes(found, config)))}."
+    if not heads_divide(config, size):
+        message = f"{engines} cannot share out the attention heads at --tp {size}. {sizes}"
+        yield Finding("tensor-parallel", "num_attention_heads", message, "Serve it at one of those.", repairable=True)
+    for split in (split for split in found if not split.fits(size)):
+        unit = f" in multiples of {split.multiple}" if split.multiple > 1 else " evenly"
+        message = f"{engines} cannot cut the {split.length} of {split.module}{unit} at --tp {size}. {sizes}"
+        remedy = "Serve it at one of those" + (", or convert with a smaller -o block." if split.multiple > 32 else ".")
+        finding = Finding("tensor-parallel", split.module, message, remedy, repairable=True)
+        if expert_layer(split.module):
+            finding = finding._replace(remedy=f"{remedy} With expert parallelism, experts are not cut.")
+            if refines and _refinable(split, size, integer(config, "hidden_size") or 0):
+                message = f"At --tp {size}, {split.module} loads only in finer blocks, on fewer kernels. {sizes}"
+                finding = finding._replace(message=message, severity="warning")
+        yield finding
+
+
+def _multiples(weight: Weight, scope: Scope) -> tuple[int, int]:
+    if not isinstance(encoding := weight.encoding, Scaled):
+        return 1, 1
+    if encoding.codes == INT8 and SGLANG in scope.engines:
+        return _INT8_MULTIPLES
+    return (encoding.block.rows or 1, encoding.block.columns) if encoding.block.columns else (1, 1)
+
+
+def _refinable(split: Split, size: int, hidden: int) -> bool:
+    return split.length % size == 0 and gcd(split.multiple, split.length // size, hidden) >= _FINEST_BLOCK

@@ -1,0 +1,154 @@
+"""The skip list against the tensors, as each engine reads it.
+
+Engines cast by value at load, so a module on the wrong side of the list gives wrong answers and no error.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from quantkit.architectures.config import integer
+from quantkit.architectures.experts import PROJECTIONS
+from quantkit.architectures.families import family_of
+from quantkit.architectures.fusion import expert_layer, fused_groups
+from quantkit.architectures.roles import Role, is_matrix, role_of, tower_of
+from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.errors import CheckpointError
+from quantkit.findings import Finding, Severity
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
+from quantkit.formats.hf.skip_list import in_memory_names
+from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, Scope
+
+_LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
+
+
+class Module(NamedTuple):
+    """What an engine quantizes or skips as a whole."""
+
+    name: str
+    role: Role
+    quantized: bool
+    fused_names: tuple[str, ...] = ()
+    first_expert: tuple[str, ...] = ()
+
+
+def check_skip_list(checkpoint: Checkpoint, scope: Scope, dialect: Dialect) -> Iterator[Finding]:
+    modules = _modules(checkpoint)
+    faults: dict[tuple[str, str, str, Severity], list[str]] = defaultdict(list)
+    for engine in scope.engines:
+        try:
+            reading = _Reading(checkpoint, dialect, engine, modules)
+            for module in modules:
+                if fault := reading.fault(module):
+                    faults[module.name, *fault].append(engine)
+        except CheckpointError as error:
+            for each in error.findings:
+                faults[each.subject, each.code, each.message, each.severity].append(engine)
+    for (name, code, message, severity), engines in faults.items():
+        yield from (
+            each._replace(severity=severity) for each in concerning(engines, code, name, message, dialect.repair)
+        )
+
+
+def _modules(checkpoint: Checkpoint) -> list[Module]:
+    matrices: dict[str, Weight] = {}
+    layers: dict[str, list[Weight]] = defaultdict(list)
+    for name, weight in checkpoint.weights.items():
+        if (layer := expert_layer(name)) and len(weight.shape) > 1 and not name.endswith("bias"):
+            layers[layer].append(weight)
+        elif is_matrix(weight):
+            matrices[weight.module] = weight
+    fused = {module: group.names for group in fused_groups(matrices) for module in group.modules}
+    modules = [Module(name, role_of(w), w.encoding.quantized, fused.get(name, ())) for name, w in matrices.items()]
+    for layer, weights in layers.items():
+        first = tuple(weight.module for weight in weights if weight.name.startswith(f"{layer}.0."))
+        quantized = any(weight.encoding.quantized for weight in weights)
+        modules.append(Module(layer, Role.EXPERT, quantized, first_expert=first))
+    if not any(module.role == Role.HEAD for module in modules) and checkpoint.config:
+        modules.append(Module("lm_head", Role.HEAD, quantized=False))  # tied, yet a linear layer to transformers
+    return modules
+
+
+class _Reading:
+    """One engine's view of the modules."""
+
+    def __init__(self, checkpoint: Checkpoint, dialect: Dialect, engine: str, modules: list[Module]) -> None:
+        self.dialect = dialect
+        self.engine = engine
+        self.family = family_of(checkpoint.config)
+        self.layers = integer(checkpoint.config, "num_hidden_layers")
+        self.multimodal = any(module.role == Role.TOWER for module in modules)
+        self.skips: Matcher = dialect.skips(engine)
+        self.named_layers = {expert_layer(entry): entry for entry in dialect.entries(engine)}
+
+    def fault(self, module: Module) -> tuple[str, str, Severity] | None:
+        name, key = module.name, self.dialect.list_key
+        severity = self._severity(module)
+        linear = module.role != Role.EMBEDDING and (module.role != Role.HEAD or self.engine == TRANSFORMERS)
+        spellings = self._spellings(module)
+        targeted = any(self.dialect.targets(self.engine, each, linear) for each in spellings)
+        if module.quantized:
+            if self.engine == TRANSFORMERS and self._predicts(name):
+                return None
+            if entry := self._entry(module, spellings[:1] if self.multimodal else spellings, any_one=True):
+                return (
+                    "skip-hits-quantized",
+                    f"the entry {entry!r} of {key} matches {name}, which is quantized.",
+                    "error",
+                )
+            if not targeted:
+                return "not-targeted", f"{name} is built unquantized, but it is stored quantized.", "error"
+        elif severity and not self._entry(module, spellings, any_one=not self.dialect.probes_first_expert):
+            if targeted:
+                message = f"no entry of {key} matches {name}, which is stored unquantized, so it would be misread."
+                return "skip-missing", message, severity
+            if self.engine == SGLANG and module.role in (Role.PROJECTION, Role.EXPERT):
+                return "not-targeted", f"{name} does not load, since neither the targets nor {key} match it.", severity
+        return None
+
+    def _predicts(self, name: str) -> bool:
+        """Whether it belongs to multi-token prediction, which transformers never loads and engines only if asked."""
+        match = _LAYER.search(name)
+        return "mtp" in name.split(".") or bool(match and self.layers and int(match[1]) >= self.layers)
+
+    def _severity(self, module: Module) -> Severity | None:
+        """How bad it is to leave out this unquantized module. None if the engine builds it so in any case."""
+        leaf, in_transformers = module.name.rpartition(".")[2], self.engine == TRANSFORMERS
+        if self._predicts(module.name):
+            return "warning" if module.role in (Role.PROJECTION, Role.EXPERT) and not in_transformers else None
+        if leaf in ("shared_expert_gate", "weights_proj"):
+            return "error" if in_transformers else None
+        if module.role == Role.ROUTER:
+            return None if self.engine in self.family.plain_routers else "error"
+        if module.role == Role.TOWER:
+            return None if "embed" in leaf else "warning"  # engines differ by model, and rename its modules
+        return "warning" if module.role == Role.UNKNOWN else "error"
+
+    def _spellings(self, module: Module) -> list[str]:
+        """The names that the engine may know the module by, the likeliest first."""
+        name = module.name
+        if self.engine == TRANSFORMERS and name.endswith(".lm_head"):
+            return ["lm_head", name]
+        renamed = in_memory_names(name, self.family, self.multimodal)
+        if self.engine == TRANSFORMERS and not self.dialect.renames_entries and self.family.renames:
+            return [*renamed, name] if self.multimodal or not renamed else renamed
+        if not self.multimodal:
+            return [name]
+        return [name, *renamed, *([name.removeprefix("model."), f"model.{name}"] if tower_of(name) else ())]
+
+    def _entry(self, module: Module, spellings: list[str], any_one: bool) -> str | None:
+        """The entry that skips it. Unless `any_one` will do, each projection of the first expert needs one."""
+        if module.role != Role.EXPERT:
+            fused = module.fused_names if self.engine in SERVERS else ()
+            return next(filter(None, map(self.skips, (*spellings, *fused))), None)
+        for layer in spellings:
+            whole = self.engine == TRANSFORMERS or not self.dialect.probes_first_expert
+            if whole and (entry := self.skips(layer) or self.named_layers.get(layer)):
+                return entry
+            canonical = [f"{layer}.0.{projection}" for projection in PROJECTIONS]
+            for probes in (canonical, () if self.engine == SGLANG else module.first_expert):
+                found = list(filter(None, map(self.skips, probes)))
+                if found and (any_one or len(found) == len(probes)):
+                    return found[0]
+        return None

@@ -1,0 +1,116 @@
+"""`validate`: whether a checkpoint is sound, and whether an engine will load it as it was meant."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from quantkit import registry
+from quantkit.architectures import shapes
+from quantkit.checkpoint import Checkpoint
+from quantkit.checks import check_format, check_model, collect, findings_of, grouped
+from quantkit.checks.scales import check_calibrated, read_floats
+from quantkit.engine.devices import check_device_name, open_device
+from quantkit.engine.outcome import Progress
+from quantkit.errors import CheckpointError, UsageError
+from quantkit.findings import Finding
+from quantkit.format import Format
+from quantkit.names import by_reason, some_of
+from quantkit.reports import FindingReport, ValidateReport
+from quantkit.scope import ENGINES, SERVERS, Scope, spell
+from quantkit.sizes import parse_size
+from quantkit.source import Source, resolve
+
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", ".model", ".tiktoken")
+_UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
+
+
+def validate(
+    src: str | os.PathLike[str],
+    *,
+    engine: str | None = None,
+    tp: int | None = None,
+    deep: bool = False,
+    device: str = "auto",
+    max_memory: int | str = "2GB",
+    progress: Progress | None = None,
+) -> ValidateReport:
+    """Check a folder, file or hub id from its headers and JSON files, and with `deep` its values too.
+
+    Without `engine`, the rules of all that load the format apply, and a fault in only some of them is a warning.
+    A damaged checkpoint gives findings. Only one that does not exist, or cannot be fetched, raises.
+    """
+    engine = _check_arguments(engine, tp)
+    budget_bytes, device = parse_size(max_memory, "--max-memory"), check_device_name(device)
+    report = ValidateReport(ok=False, format=None, engines=[], tp=tp, deep=deep, findings=[], notes=[])
+    source = None
+    try:
+        format, checkpoint = registry.identify(source := resolve(src))
+    except CheckpointError as error:
+        if source is None and not error.findings:
+            raise
+        notes = ["It cannot be opened, so nothing else was checked."]
+        return _with_findings(report.model_copy(update={"notes": notes}), findings_of(error, str(src)))
+
+    asked = (engine,) if engine else SERVERS if tp else format.engines
+    scope = Scope(tuple(each for each in asked if each in format.engines), tp, read_floats if deep else None)
+    findings = [
+        *check_model(checkpoint),
+        *_check_files(source, checkpoint, bool(engine)),
+        *_check_engines(format, checkpoint, asked),
+        *check_format(format, source, checkpoint, scope),
+    ]
+    notes = [] if shapes.is_known(checkpoint.config, checkpoint.weights) or format.suffix else [_UNKNOWN_TYPE]
+    if deep:
+        from quantkit.checks.values import check_values  # brings in torch
+
+        place = open_device(device)
+        inputs = {f"{module}.input_scale": scale for module, scale in checkpoint.input_scales.items()}
+        findings += check_calibrated(checkpoint.kv_scales | inputs)
+        findings += collect(str(src), lambda: check_values(checkpoint, place, budget_bytes, progress))
+        notes.append(place.warning or f"The values were decoded on {place.name}.")
+    update = {"format": checkpoint.format, "engines": list(scope.engines), "notes": notes}
+    return _with_findings(report.model_copy(update=update), findings)
+
+
+def _check_arguments(engine: str | None, tp: int | None) -> str | None:
+    name = engine and engine.strip().lower().replace("llamacpp", "llama.cpp").replace("llama-cpp", "llama.cpp")
+    if name is not None and name not in ENGINES:
+        raise UsageError(f"--engine takes one of {', '.join(ENGINES)}, not {engine!r}.")
+    if tp is not None and tp < 1:
+        raise UsageError(f"--tp takes a number of GPUs, 1 or more, not {tp}.")
+    if tp is not None and name not in (None, *SERVERS):
+        raise UsageError(f"--tp applies to {spell(SERVERS)}, not to {spell([str(name)])}.")
+    return name
+
+
+def _check_files(source: Source, checkpoint: Checkpoint, to_serve: bool) -> Iterator[Finding]:
+    for warning in checkpoint.warnings:
+        yield Finding("reader-warning", source.name, warning, "Check that this is meant.", "warning")
+    strays = [*source.inventory.ignored, *source.shards.stale] if source.inventory.shards else []
+    for reason, names in by_reason(strays).items():
+        message = f"Not read: {some_of(names)}: {reason}."
+        yield Finding("stray-weights", names[0], message, "Remove it, so that no loader takes it.", "warning")
+    for name, file in checkpoint.side_files.items():
+        if not isinstance(file, bytes) and not file.is_file():
+            yield Finding(
+                "missing-file", name, f"{file} is a broken link or not a regular file.", "Restore or remove it."
+            )
+    if to_serve and source.inventory.shards and not any(name.endswith(_VOCABULARIES) for name in checkpoint.side_files):
+        message = "There is no tokenizer, so the engine will take only token ids."
+        yield Finding("no-tokenizer", "tokenizer.json", message, "Copy in the model's tokenizer files.", "warning")
+
+
+def _check_engines(format: Format, checkpoint: Checkpoint, asked: tuple[str, ...]) -> Iterator[Finding]:
+    if not (unknown := tuple(engine for engine in asked if engine not in format.engines)):
+        return
+    if format.engines:
+        message = f"{checkpoint.format} is a format for {spell(format.engines)}, not for {spell(unknown)}."
+        remedy = "Convert it: `quantkit formats` lists the choices."
+        yield Finding("wrong-engine", checkpoint.format, message, remedy, engines=unknown)
+    else:
+        message = f"The plugin for {format.name} knows no rules of {spell(unknown)}."
+        yield Finding("unchecked", checkpoint.format, message, "Try it in the engine.", "warning", unknown)
+
+
+def _with_findings(report: ValidateReport, findings: Iterable[Finding]) -> ValidateReport:
+    listed = [FindingReport(**first._asdict(), others=others) for first, others in grouped(findings)]
+    return report.model_copy(update={"findings": listed, "ok": all(each.severity != "error" for each in listed)})

@@ -1,0 +1,72 @@
+"""The checks of `validate` that a conversion runs: on its source before it writes, and on its output."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from quantkit import registry
+from quantkit.checkpoint import Checkpoint, Omission
+from quantkit.checks import Group, check_format, check_model, findings_of, grouped
+from quantkit.checks.scales import check_calibrated
+from quantkit.checks.tensors import NOT_A_MODEL, UNEVEN_LAYERS
+from quantkit.errors import CheckpointError
+from quantkit.findings import Finding
+from quantkit.layout import OutputFile
+from quantkit.scope import Scope
+from quantkit.source import Source, resolve
+
+_TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS)  # made so on purpose as a rule, and no engine loads them by mistake
+_UNSOUND = "The output fails validation, so nothing was published."
+
+
+def open_source(source: Source, allow: Collection[str]) -> Checkpoint:
+    """Refuses an error that a conversion would carry over, unless its code is allowed. The rest become warnings."""
+    format, checkpoint = registry.identify(source)
+    unusable = list(check_calibrated(checkpoint.kv_scales))
+    findings = [*check_model(checkpoint), *check_format(format, source, checkpoint, Scope()), *unusable]
+    if errors := _errors((finding for finding in findings if not finding.repairable), allow):
+        first, more = errors[0].first, sum(1 + len(group.others) for group in errors) - 1
+        listed = f" `quantkit validate` lists this and {more:,} more." if more else ""
+        message = f"{first}{listed} To convert it as it is, pass --allow {first.code}."
+        raise CheckpointError(message, [group.first for group in errors])
+    warnings = [
+        _warning(*group) for group in grouped(findings) if group.first.severity == "error" or not group.first.repairable
+    ]
+    checkpoint = replace(checkpoint, warnings=[*checkpoint.warnings, *warnings])
+    if not unusable:
+        return checkpoint
+    dropped = [Omission(name, "not all the KV-cache scales are usable") for name in checkpoint.kv_scales]
+    return replace(checkpoint, kv_scales={}, dropped=[*checkpoint.dropped, *dropped])
+
+
+def _warning(finding: Finding, others: list[str]) -> str:
+    alike = f" The same holds in {len(others):,} more places." if others else ""
+    return f"{finding.message}{alike} {'The output is free of that.' if finding.repairable else finding.remedy}"
+
+
+@contextmanager
+def opened_output(
+    files: Sequence[OutputFile], locate: Callable[[str], Path], is_file: bool, allow: Collection[str]
+) -> Iterator[Checkpoint]:
+    """The staged files, opened as a user's copy would be, through links that bear their names."""
+    with TemporaryDirectory(prefix="quantkit-") as folder:
+        for file in files:
+            link = Path(folder, file.name)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(locate(file.name))
+        try:
+            output = resolve(Path(folder, files[-1].name) if is_file else Path(folder))
+            format, checkpoint = registry.identify(output)
+        except CheckpointError as error:
+            raise CheckpointError(f"{_UNSOUND} {error}", findings_of(error, "the output")) from None
+        findings = [*check_model(checkpoint), *check_format(format, output, checkpoint, Scope(format.engines))]
+        if errors := [group.first for group in _errors(findings, allow)]:
+            way_out = f"To publish it as it is, pass --allow {errors[0].code}."
+            raise CheckpointError(f"{_UNSOUND} {errors[0].message} {way_out}", errors)
+        yield checkpoint
+
+
+def _errors(findings: Iterable[Finding], allow: Collection[str]) -> list[Group]:
+    return grouped(each for each in findings if each.severity == "error" and each.code not in (*allow, *_TOLERATED))

@@ -1,0 +1,49 @@
+"""Checkpoints with one fault, and short forms of what `validate` says of them."""
+
+import json
+
+import tiny
+
+import quantkit
+
+BLOCK = tiny.BLOCK_FP8
+LAYER = "model.layers.0"
+
+
+def changed(source, folder, tensors=None, **settings):
+    """A copy with other tensors or settings. None removes a tensor."""
+    merged = {name: tensor for name, tensor in (tiny.load(source) | (tensors or {})).items() if tensor is not None}
+    return tiny.save(folder, merged, tiny.config_of(source), **settings)
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def findings(source, **arguments):
+    return [each for each in quantkit.validate(source, **arguments).findings if each.code != "no-tokenizer"]
+
+
+def found(source, **arguments):
+    """Subjects by code."""
+    subjects = {}
+    for each in findings(source, **arguments):
+        subjects.setdefault(each.code, []).extend([each.subject, *each.others])
+    return {code: sorted(names) for code, names in subjects.items()}
+
+
+def only(source, **arguments):
+    [finding] = findings(source, **arguments)
+    return finding
+
+
+def failing(source, code=None, **arguments):
+    """The engines for which it has an error, each of which must be named in its message."""
+    engines = set()
+    for engine in ("vllm", "sglang", "transformers"):
+        for each in findings(source, engine=engine, **arguments):
+            if each.severity == "error":
+                assert each.code == code, each
+                assert engine in each.message.lower()
+                engines.add(engine)
+    return " ".join(sorted(engines, reverse=True))
