@@ -13,7 +13,7 @@ from faults import STAGE, Fault, run_with, visible
 from test_resume import stop
 
 import quantkit
-from quantkit.engine import disk, files, lock
+from quantkit.engine import disk, files, lock, publishing
 
 
 @pytest.mark.parametrize("spelling", ["in", "in/../in", "link", ".", "new/../in", "link/new/..", "link/.."])
@@ -217,6 +217,20 @@ def test_a_disk_that_fails_as_the_old_output_is_put_back_loses_nothing(llama, ll
     with pytest.raises(quantkit.OutputError, match="Pass --overwrite"):
         again()
     assert visible(tmp_path / "old") == tiny.files_of(llama8)
+
+
+@pytest.mark.parametrize("name", ["config.json", "quantkit.json"])
+def test_an_output_that_is_edited_after_its_last_rename_stays_published(llama, llama8, tmp_path, monkeypatch, name):
+    folder = shutil.copytree(llama8, tmp_path / "out")
+    with monkeypatch.context() as patch:
+        patch.setattr(publishing, "finish", lambda stage: None)
+        quantkit.convert(llama, folder, "int8", overwrite=True)
+    assert publishing.is_unsettled(folder / STAGE)
+    (folder / name).write_text((folder / name).read_text() + " ")
+    edited = visible(folder)
+    with pytest.raises(quantkit.OutputError, match="Pass --overwrite"):
+        quantkit.convert(llama, folder, "fp16")
+    assert tiny.files_of(folder) == edited
 
 
 def test_a_half_published_destination_inside_the_source_adds_no_side_files(llama, llama8, tmp_path, convert):

@@ -80,7 +80,8 @@ def settle(stage: Path) -> list[str]:
         Journal(stage / _MOVES).remove()
         return []
     [moves] = records
-    if len(_arrived(stage, moves)) == len(moves["new"]):
+    name, staged, _ = moves["new"][-1]
+    if not os.path.lexists(stage / staged) and os.path.lexists(folder / name):  # the output may have been edited since
         sync_folder(folder)
         finish(stage)
         return [f"An earlier run was stopped just after it published its output in {folder}. Its stage was removed."]
