@@ -15,10 +15,13 @@ from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.contents import an_adapter, is_adapter, no_weights, not_a_checkpoint
 from quantkit.errors import CheckpointError, PluginError, UsageError
+from quantkit.findings import refusal
 from quantkit.format import Format, Options
 from quantkit.inputs import refuse
 from quantkit.jsonfiles import describe
 from quantkit.source import Source
+
+_UNKNOWN = "unknown-format"
 
 
 class Installed(NamedTuple):
@@ -77,11 +80,29 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
         raise an_adapter(source.path)
     for found in installed_formats().values():
         # A quantization config alone makes a format answer, even where there are no weights.
-        if found.format.detect(source) and (checkpoint := found.format.open(source)).weights:
+        if found.format.detect(source) and (checkpoint := _open(found.format, source)).weights:
             _check_stacks(checkpoint, source)
             pickled = any(file.endswith(".bin") for file in source.inventory.shards)
             return found.format, _without_tied_head(checkpoint) if pickled else checkpoint
     raise _what_it_is(source)
+
+
+def _open(format: Format, source: Source) -> Checkpoint:
+    """A format that meets a scheme it cannot read does not know what else is installed, so that is added here."""
+    try:
+        return format.open(source)
+    except CheckpointError as error:
+        if not any(each.code == _UNKNOWN for each in error.findings):
+            raise
+        said = f" The config has {method}." if (method := _method(source)) else ""
+        installed = _installed()
+        findings = (
+            each._replace(message=each.message + said, remedy=f"{each.remedy} {installed}")
+            if each.code == _UNKNOWN
+            else each
+            for each in error.findings
+        )
+        raise refusal(*findings) from None
 
 
 def _check_stacks(checkpoint: Checkpoint, source: Source) -> None:
@@ -113,9 +134,19 @@ def _what_it_is(source: Source) -> CheckpointError:
     if not source.shards.tensors:
         return refuse("no-weights", source.path, "holds no tensors", "Fetch or export the model again.")
     fault = "holds no bf16, fp16 or fp32 tensors, and no quantization config"
-    if config := find_quantization_config(source):
-        details = config.get("quantization") if isinstance(config.get("quantization"), dict) else config
-        keys = ("quant_method", "format", "quant_algo", "bits")
-        named = ", ".join(f"{key} {details[key]!r}" for key in keys if details and details.get(key))
-        fault = f"is quantized in a way that no format reads ({named or 'no quant_method'})"
-    return refuse("unknown-format", source.path, fault, f"The installed formats are {', '.join(installed_formats())}.")
+    if method := _method(source):
+        fault = f"is quantized in a way that no format reads ({method})"
+    return refuse(_UNKNOWN, source.path, fault, _installed())
+
+
+def _method(source: Source) -> str | None:
+    """The keys that name the source's quantization, with their values, if it has a config for one."""
+    if not (config := find_quantization_config(source)):
+        return None
+    details = config["quantization"] if isinstance(config.get("quantization"), dict) else config
+    keys = ("quant_method", "format", "quant_algo", "bits")
+    return ", ".join(f"{key} {details[key]!r}" for key in keys if details.get(key)) or "no quant_method"
+
+
+def _installed() -> str:
+    return f"The installed formats are {', '.join(installed_formats())}."
