@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from quantkit import registry
 from quantkit.architectures import shapes
 from quantkit.checkpoint import Checkpoint
-from quantkit.checks import check_format, check_model, collect, findings_of, grouped
+from quantkit.checks import check_format, check_model, collect, findings_of, for_any_engine, grouped
 from quantkit.checks.scales import check_calibrated, read_floats
+from quantkit.checks.side_files import VOCABULARIES
 from quantkit.engine.devices import check_device_name, open_device
 from quantkit.engine.outcome import Progress
 from quantkit.errors import CheckpointError, UsageError
@@ -19,7 +20,6 @@ from quantkit.scope import ENGINES, SERVERS, Scope, spell
 from quantkit.sizes import parse_size
 from quantkit.source import Source, resolve
 
-_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", ".model", ".tiktoken")
 _UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
 
 
@@ -35,7 +35,7 @@ def validate(
 ) -> ValidateReport:
     """Check a folder, file or hub id from its headers and JSON files, and with `deep` its values too.
 
-    Without `engine`, the rules of all that load the format apply, and a fault in only some of them is a warning.
+    Without `engine`, the rules of all that load the format apply. If one has no error, the others' are warnings.
     A damaged checkpoint gives findings. Only one that does not exist, or cannot be fetched, raises.
     """
     engine = _check_arguments(engine, tp)
@@ -56,7 +56,7 @@ def validate(
         *check_model(checkpoint),
         *_check_files(source, checkpoint, bool(engine)),
         *_check_engines(format, checkpoint, asked),
-        *check_format(format, source, checkpoint, scope),
+        *for_any_engine(check_format(format, source, checkpoint, scope), scope),
     ]
     notes = [] if shapes.is_known(checkpoint.config, checkpoint.weights) or format.suffix else [_UNKNOWN_TYPE]
     if deep:
@@ -94,7 +94,7 @@ def _check_files(source: Source, checkpoint: Checkpoint, to_serve: bool) -> Iter
             yield Finding(
                 "missing-file", name, f"{file} is a broken link or not a regular file.", "Restore or remove it."
             )
-    if to_serve and source.inventory.shards and not any(name.endswith(_VOCABULARIES) for name in checkpoint.side_files):
+    if to_serve and source.inventory.shards and not any(name.endswith(VOCABULARIES) for name in checkpoint.side_files):
         message = "There is no tokenizer, so the engine will take only token ids."
         yield Finding("no-tokenizer", "tokenizer.json", message, "Copy in the model's tokenizer files.", "warning")
 

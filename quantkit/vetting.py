@@ -9,15 +9,17 @@ from tempfile import TemporaryDirectory
 from quantkit import registry
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.checks import Group, check_format, check_model, findings_of, grouped
+from quantkit.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
 from quantkit.checks.scales import check_calibrated
-from quantkit.checks.tensors import NOT_A_MODEL, UNEVEN_LAYERS
+from quantkit.checks.tensors import NOT_A_MODEL
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding
 from quantkit.layout import OutputFile
 from quantkit.scope import Scope
 from quantkit.source import Source, resolve
 
-_TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS)  # made so on purpose as a rule, and no engine loads them by mistake
+# Often made so on purpose: a part of a model, a pruned one, a variant with code of its own.
+_TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS, MISSING_EVERYWHERE)
 _UNSOUND = "The output fails validation, so nothing was published."
 
 
@@ -34,6 +36,8 @@ def open_source(source: Source, allow: Collection[str]) -> Checkpoint:
     warnings = [
         _warning(*group) for group in grouped(findings) if group.first.severity == "error" or not group.first.repairable
     ]
+    for code in sorted({*allow} - {finding.code for finding in findings}):
+        warnings.append(f"--allow {code} matches no finding of the source. `quantkit validate` shows their codes.")
     checkpoint = replace(checkpoint, warnings=[*checkpoint.warnings, *warnings])
     if not unusable:
         return checkpoint
@@ -61,7 +65,10 @@ def opened_output(
             format, checkpoint = registry.identify(output)
         except CheckpointError as error:
             raise CheckpointError(f"{_UNSOUND} {error}", findings_of(error, "the output")) from None
-        findings = [*check_model(checkpoint), *check_format(format, output, checkpoint, Scope(format.engines))]
+        # A fault that spares some engine can come from the source's shapes, and the layout has warned of it.
+        own = check_format(format, output, checkpoint, Scope(format.engines))
+        general = (each for each in own if not each.engines or set(each.engines).issuperset(format.engines))
+        findings = [*check_model(checkpoint), *general]
         if errors := [group.first for group in _errors(findings, allow)]:
             way_out = f"To publish it as it is, pass --allow {errors[0].code}."
             raise CheckpointError(f"{_UNSOUND} {errors[0].message} {way_out}", errors)

@@ -13,6 +13,7 @@ MODELOPT_SIDECAR = "hf_quant_config.json"
 QUANTIZATION_SIDECARS = (MODELOPT_SIDECAR, "quantize_config.json", "quant_config.json")
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_MOST_DIGITS = 100
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
@@ -36,7 +37,12 @@ def integer(config: Json, *keys: str) -> int | None:
     """The first of the language model's `keys` that holds a positive integer."""
     settings = text_config(config)
     digits = (str(settings.get(key)).removesuffix(".0") for key in keys)  # hand-edited files have 576.0 and "576"
-    return next((int(text) for text in digits if text.isdecimal() and int(text)), None)
+    return next((int(text) for text in digits if is_number(text) and int(text)), None)
+
+
+def is_number(text: str) -> bool:
+    """Whether `int` takes it for a whole number. It raises on thousands of digits."""
+    return text.isdecimal() and len(text) <= _MOST_DIGITS
 
 
 def compute_dtype(config: Json) -> str | None:

@@ -3,11 +3,12 @@
 The entries on expert stacks and renamed modules follow transformers 5.27's conversion mappings.
 """
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from quantkit.architectures.config import model_type, text_config
 from quantkit.checkpoint import Json
-from quantkit.scope import FOLDER_ENGINES, TRANSFORMERS
+from quantkit.scope import FOLDER_ENGINES, SGLANG, TRANSFORMERS, VLLM
 
 
 class Family(NamedTuple):
@@ -27,6 +28,12 @@ class Family(NamedTuple):
     """transformers renames linear modules in more ways than `renames` follows."""
     plain_routers: tuple[str, ...] = ()
     """The engines that build its routers unquantized, whatever the config says."""
+    plain_towers: tuple[str, ...] = ()
+    """Likewise for its vision tower."""
+    quantized_towers: tuple[str, ...] = ()
+    """The engines that are known to quantize its tower unless the skip list names it."""
+    base_model: str | None = None
+    """What the class with a head calls the rest, where the names of the layers do not show it."""
 
 
 _ROWS = (
@@ -45,6 +52,8 @@ _ROWS = (
     ),
     ("deepseek_v kimi_k2 glm4_moe glm_moe_dsa mixtral gpt_oss", Family(plain_routers=FOLDER_ENGINES)),
     ("qwen2_moe qwen3_moe qwen3_5_moe qwen3_next qwen3_vl_moe olmoe", Family(plain_routers=(TRANSFORMERS,))),
+    ("qwen3_vl", Family(plain_towers=(SGLANG,), quantized_towers=(VLLM,))),
+    ("gpt_neox", Family(base_model="gpt_neox")),
     ("phimoe", Family(renames=(("block_sparse_moe.gate", "mlp.router"),))),
     ("nemotron_h dory", Family(renames=(("backbone.", "model."),))),
     (
@@ -54,6 +63,20 @@ _ROWS = (
         Family(unlisted_renames=True),
     ),
 )
+
+
+_BASE_MODELS = {
+    "model": ("layers.", "decoder.layers.", "language_model.layers."),
+    "transformer": ("h.", "blocks."),
+}
+
+
+def missing_prefix(config: Json, names: Collection[str]) -> str:
+    """What loaders put before the names of a base model that was saved alone, such as `model.`. Else nothing."""
+    for base, starts in _BASE_MODELS.items():
+        if any(name.startswith(starts) for name in names):
+            return f"{family_of(config).base_model or base}."
+    return ""
 
 
 def family_of(config: Json) -> Family:

@@ -54,3 +54,8 @@ def expert_layer(module: str) -> str | None:
     """`….experts` for a routed expert or a stack of them. Engines build all of a layer's as one module."""
     prefix, experts, _ = module.partition(".experts.")
     return prefix + ".experts" if experts else None
+
+
+def is_later_expert(name: str) -> bool:
+    """Whether it belongs to a routed expert other than a layer's first."""
+    return "1" <= name.partition(".experts.")[2][:1] <= "9"

@@ -42,7 +42,7 @@ ROW_PARALLEL = _names("o_proj out_proj wo wo_b dense down_proj w2 fc2 fc_out c_p
 _REPLICATED = _names("q_a_proj kv_a_proj_with_mqa wq_a wkv wkv_a")
 _PROJECTIONS = COLUMN_PARALLEL | ROW_PARALLEL | _REPLICATED
 
-HEADS = _names("lm_head head output embed_out output_layer score classifier")
+HEADS = _names("lm_head lm_heads head output embed_out output_layer score classifier")
 _EMBEDDINGS = _names("wte wpe embed embedding embeddings shared")
 _ROUTERS = _names("gate router shared_expert_gate")
 _AUXILIARY = _names("in_proj_a in_proj_b in_proj_ba eh_proj weights_proj")

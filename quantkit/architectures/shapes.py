@@ -3,9 +3,11 @@
 A key that the config leaves out takes a default of its model class, so the sizes that need it stay unknown.
 """
 
+import re
 from collections.abc import Collection
 
 from quantkit.architectures.config import integer, language_settings, model_type
+from quantkit.architectures.roles import tower_of
 from quantkit.checkpoint import Json
 
 Sizes = tuple[int | None, ...]
@@ -25,15 +27,23 @@ ATTENTIONS = (
     ("q_a_proj", "q_b_proj", *_LATENT),
 )
 MLPS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("gate", "experts"))
-"""The ways to make up a layer's attention, and its MLP."""
+EXPERTS = (*MLPS[:2], ("w1", "w3", "w2"))
+"""The ways to make up a layer's attention, its MLP, and an expert."""
+_LEAVES = "|".join(sorted({leaf for leaves in (*ATTENTIONS, *MLPS) for leaf in leaves}))
+_ATTENTION = re.compile(r"layers\.\d+\.\w*(attn|attention)\.(?!.*norm).+\.weight")
+_PROJECTION = re.compile(rf"layers\.\d+\.(self_attn|mlp|block_sparse_moe)\.({_LEAVES})\.")
 
 
 def is_known(config: Json, names: Collection[str]) -> bool:
     """Whether the tables apply. Some publishers store these models under names of their own."""
-    renamed = any(".0." in name for name in names) and not any(
-        ".self_attn.o_proj." in name and "layers." in name for name in names
-    )
-    return model_type(language_settings(config)) in KNOWN_TYPES and not renamed
+    return model_type(language_settings(config)) in KNOWN_TYPES and not _is_renamed(names)
+
+
+def _is_renamed(names: Collection[str]) -> bool:
+    """Whether no projection has a usual name. Some rename only the attention's, so those decide if there are any."""
+    attention = [name for name in names if "att" in name and _ATTENTION.search(name) and not tower_of(name)]
+    usual = (name for name in attention or names if _PROJECTION.search(name) and not tower_of(name))
+    return any(".0." in name for name in names) and not any(usual)
 
 
 def expert_count(config: Json) -> int | None:
@@ -63,7 +73,7 @@ def layer_shapes(config: Json) -> dict[str, Sizes]:
     for parent, leaves, size in (
         ("mlp", MLPS[0], inner),
         ("mlp.experts.*", MLPS[0], integer(settings, "moe_intermediate_size")),
-        ("block_sparse_moe.experts.*", ("w1", "w3", "w2"), inner),
+        ("block_sparse_moe.experts.*", EXPERTS[2], inner),
     ):
         gate, up, down = (f"{parent}.{leaf}" for leaf in leaves)
         shapes |= {gate: (size, hidden), up: (size, hidden), down: (hidden, size)}

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from quantkit.architectures.config import is_number
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.jsonfiles import side_json
 
@@ -46,5 +47,5 @@ def _added_tokens(config: Json) -> dict[str, Json]:
     return {
         str(token.get("content")): token
         for token in (listed if isinstance(listed, list) else [])
-        if isinstance(token, dict) and str(token.get("id")).isdecimal()
+        if isinstance(token, dict) and is_number(str(token.get("id")))
     }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from quantkit.checkpoint import Checkpoint
 from quantkit.checks.head import check_head
+from quantkit.checks.side_files import check_side_files
 from quantkit.checks.tensors import check_tensors
 from quantkit.checks.tokens import check_tokens
 from quantkit.errors import CheckpointError
@@ -28,17 +29,23 @@ class Group(NamedTuple):
 
 def check_model(checkpoint: Checkpoint) -> list[Finding]:
     """From headers and JSON files, but for a sample of a head that should equal the embedding."""
-    checks = check_tensors, check_tokens, check_head
+    checks = check_tensors, check_side_files, check_tokens, check_head
     return [finding for check in checks for finding in collect(CONFIG, partial(check, checkpoint))]
 
 
 def check_format(format: Format, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterator[Finding]:
-    """The format's own findings. One that leaves some engine of the scope able to load the model is a warning."""
-    for finding in collect(source.name, lambda: format.validate(source, checkpoint, scope)):
-        if not finding.engines or (set(scope.engines) <= set(finding.engines) and scope.engines):
-            yield finding
-        elif scope.among(*finding.engines):
-            yield finding._replace(severity="warning")
+    """The format's own findings, less those that concern only engines outside the scope."""
+    findings = collect(source.name, lambda: format.validate(source, checkpoint, scope))
+    return (each for each in findings if not each.engines or scope.among(*each.engines))
+
+
+def for_any_engine(findings: Iterable[Finding], scope: Scope) -> list[Finding]:
+    """If some engine of the scope has no error among them, the errors of the others become warnings."""
+    findings = list(findings)
+    failing = {engine for each in findings if each.severity == "error" for engine in each.engines or scope.engines}
+    if failing.issuperset(scope.engines):
+        return findings
+    return [each._replace(severity="warning") for each in findings]
 
 
 def collect(subject: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:

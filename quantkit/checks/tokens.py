@@ -1,12 +1,15 @@
 """The tokenizer against the embedding, and whether generation will stop."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from quantkit.architectures.config import language_settings, text_config
-from quantkit.architectures.embeddings import find_embedding
+from quantkit.architectures.embeddings import find_embedding, find_head, says_tied
 from quantkit.architectures.stop_tokens import named_eos_ids, turn_ends
 from quantkit.architectures.vocabulary import TOKENIZER, TOKENIZER_CONFIG, Vocabulary, read_vocabulary
 from quantkit.checkpoint import Checkpoint
+from quantkit.errors import CheckpointError
 from quantkit.findings import Finding
 from quantkit.formats.gguf.tokenizer.model_file import MODEL_FILE, count_pieces
 from quantkit.formats.gguf.tokenizer.settings import side_bytes
@@ -20,8 +23,23 @@ _PLACEHOLDER = "<image_soft_token>"  # Gemma 3's text models keep it in their to
 
 
 def check_tokens(checkpoint: Checkpoint) -> Iterator[Finding]:
-    vocabulary = read_vocabulary(checkpoint)
-    if embedding := find_embedding(checkpoint.weights):
+    """A file that cannot be read is reported, and the others are checked without it."""
+    try:
+        yield from list(_check(checkpoint))
+    except CheckpointError as error:
+        subjects, files = {each.subject for each in error.findings}, checkpoint.side_files
+        paths = set(map(Path, subjects))
+        rest = {name: file for name, file in files.items() if name not in subjects and file not in paths}
+        if len(rest) == len(files):
+            raise
+        yield from error.findings
+        others = check_tokens(replace(checkpoint, side_files=rest))
+        yield from (each for each in others if each.code != "stop-token-missing")  # that file may name them
+
+
+def _check(checkpoint: Checkpoint) -> Iterator[Finding]:
+    vocabulary, weights = read_vocabulary(checkpoint), checkpoint.weights
+    if embedding := find_embedding(weights) or (find_head(weights) if says_tied(checkpoint.config) else None):
         yield from _beyond(checkpoint, vocabulary, embedding.name, embedding.shape[0])
         yield from _stops(checkpoint, vocabulary)
     if vocabulary.truncation:
