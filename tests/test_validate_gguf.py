@@ -125,6 +125,25 @@ def test_a_missing_split_rule_is_a_warning(file, tmp_path):
     assert PREFIX + "pre" in found(source)["tokenizer-invalid"]
 
 
+def test_a_split_rule_that_is_not_known(file, tmp_path):
+    source = with_keys(file, tmp_path / "in.gguf", {PREFIX + "pre": Value("string", "novel")})
+    assert quantkit.validate(source).ok
+    assert found(source)["unknown-split-rule"] == [PREFIX + "pre"]
+    assert_llama_cpp_fails(source)
+
+
+def test_a_file_that_names_no_kind_of_tokenizer(file, tmp_path):
+    keys = [key for key in read_header(file).metadata if key.startswith("tokenizer.")]
+    source = with_keys(file, tmp_path / "in.gguf", dict.fromkeys(keys))
+    errors = [(each.code, each.subject) for each in findings(source) if each.severity == "error"]
+    assert errors == [("tokenizer-invalid", PREFIX + "model")]
+    quantkit.convert(source, tmp_path / "out.gguf", "gguf:q8_0")
+    assert quantkit.validate(tmp_path / "out.gguf").ok
+    [error, *_] = findings(with_keys(file, tmp_path / "tokens.gguf", {PREFIX + "model": None}))
+    assert (error.subject, error.severity, error.repairable) == (PREFIX + "model", "error", False)
+    assert_llama_cpp_fails(source)
+
+
 @pytest.mark.parametrize("marker", ["<|end_of_turn|>", "<|eot_id|>"])
 def test_a_stop_set_that_misses_a_marker(file, tmp_path, marker):
     tokens = read_header(file).metadata[PREFIX + "tokens"]

@@ -11,6 +11,7 @@ from quantkit.formats.gguf.rope import Description
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name
 from quantkit.formats.gguf.tokenizer.stops import with_missed_stops
+from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
 from quantkit.inventory import GENERATION_CONFIG
 from quantkit.jsonfiles import dump_json, side_json
 from quantkit.names import without_indices
@@ -32,6 +33,8 @@ def standard_keys(
     if isinstance(checkpoint.native, Header):
         stale = (*_OF_THE_OLD_FILE, f"{architecture.name}.nextn_predict_layers")
         carried = {key: value for key, value in checkpoint.native.metadata.items() if not key.startswith(stale)}
+        if PREFIX + "tokens" not in carried:
+            carried.setdefault(PREFIX + "model", Value("string", "none"))  # llama.cpp needs the key even so
         return with_missed_stops(checkpoint, keys | carried | model), []
     tokenizer = export_tokenizer(checkpoint, gathered.vocabulary)
     keys["general.name"] = Value("string", safe_name(request.model_name, tokenizer.metadata))

@@ -12,6 +12,7 @@ from quantkit.formats.gguf import catalogue, mixes
 from quantkit.formats.gguf.architecture import EMBEDDING
 from quantkit.formats.gguf.repair import is_narrow_vector
 from quantkit.formats.gguf.tokenizer import special
+from quantkit.formats.gguf.tokenizer.splits import rule_name
 from quantkit.formats.gguf.tokenizer.stops import missed_stops
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
 
@@ -28,6 +29,9 @@ def check_file(checkpoint: Checkpoint) -> Iterator[Finding]:
         repair = _AGAIN
     yield from _keys(checkpoint, header.metadata, repair)
     yield from _tensors(header, repair)
+    if (key := PREFIX + "model") not in header.metadata:
+        message = f"{key} is missing, and llama.cpp loads no file without it."
+        yield Finding("tokenizer-invalid", key, message, _AGAIN, repairable=PREFIX + "tokens" not in header.metadata)
     if PREFIX + "tokens" in header.metadata:
         yield from _tokenizer(header)
         for text, id, by_text in missed_stops(checkpoint, header.metadata):
@@ -89,6 +93,11 @@ def _tokenizer(header: Header) -> Iterator[Finding]:
     if values.get("model") == "gpt2" and not values.get("pre"):
         message = f"{PREFIX}pre is missing, so llama.cpp splits text by a default rule and can give wrong ids."
         yield Finding("tokenizer-invalid", PREFIX + "pre", message, _AGAIN, "warning")
+    elif values.get("model") == "gpt2" and not rule_name(pre := str(values["pre"])):
+        message = (
+            f"{PREFIX}pre is {pre!r:.60}, which quantkit does not know. llama.cpp refuses the file unless it does."
+        )
+        yield Finding("unknown-split-rule", PREFIX + "pre", message, "Try it in llama.cpp.", "warning")
     if special.is_phi3(name := str(values.get("general.name"))) and not known >= special.PHI3_TOKENS:
         message = f"llama.cpp takes the name {name!r:.60} for Phi-3, and fails to load without that model's tokens."
         yield Finding("tokenizer-invalid", "general.name", message, "Change general.name.")
