@@ -41,7 +41,17 @@ def test_a_sound_checkpoint_has_no_findings(llama, llama8, copy, deep):
         ({f"{LAYER}.self_attn.v_proj.weight": None}, {}, "missing-tensor", "v_proj"),
         ({f"{LAYER}.input_layernorm.weight": None}, {}, "missing-tensor", "input_layernorm"),
         ({"model.norm.weight": None}, {}, "missing-tensor", "model.norm.weight"),
+        ({"model.norm.weight": torch.ones(128)}, {}, "wrong-shape", "model.norm.weight"),
+        ({f"model.layers.{n}.self_attn.o_proj.weight": None for n in (0, 1)}, {}, "missing-tensor", "o_proj"),
+        (
+            {f"{LAYER}.input_layernorm.weight": None, "model.layers.1.post_attention_layernorm.weight": None},
+            {},
+            "missing-tensor",
+            "_layernorm",
+        ),
         ({EMBEDDING: None}, {}, "missing-tensor", EMBEDDING),
+        ({EMBEDDING: None, "lm_head.weight": None}, {"tie_word_embeddings": True}, "missing-tensor", EMBEDDING),
+        ({EMBEDDING: None}, {"tie_word_embeddings": True, "eos_token_id": 999}, "token-out-of-range", "999"),
         ({f"{LAYER}.self_attn.q_proj.bias": torch.ones(256)}, {}, "missing-tensor", "layers.1.self_attn.q_proj.bias"),
         ({}, {"num_hidden_layers": 3}, "missing-tensor", "model.layers.2"),
         ({}, {"num_hidden_layers": 10**12}, "missing-tensor", "model.layers.2"),
@@ -151,6 +161,16 @@ def test_a_second_config_that_disagrees(llama8, tmp_path, convert, place, conten
     assert found(convert(source, "fp8-block")[0]) == {}
 
 
+def test_kv_scales_excuse_only_a_config_that_declares_no_weights(llama, tmp_path):
+    scales = {f"model.layers.{n}.self_attn.{x}_scale": torch.ones(1) for n in (0, 1) for x in "kv"}
+    assert only(changed(llama, tmp_path / "fp8", scales, quantization_config=BLOCK)).code == "config-without-codes"
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}
+    config = {"quant_method": "compressed-tensors", "kv_cache_scheme": cache}
+    assert found(changed(llama, tmp_path / "cache", scales, quantization_config=config)) == {}
+    config["config_groups"] = {"FP8_DYNAMIC": ["Linear"]}
+    assert "config-without-codes" in found(changed(llama, tmp_path / "both", scales, quantization_config=config))
+
+
 def test_a_stale_side_file_beside_dense_tensors(copy):
     (copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     assert found(copy) == {"config-without-codes": ["hf_quant_config.json"]}
@@ -179,6 +199,36 @@ def test_tokens_beyond_the_embedding(copy, tmp_path):
     (copy / "tokenizer.json").unlink()
     (copy / "tokenizer.model").write_bytes(b"\n\x03\n\x01a" * 321)
     assert found(copy) == {"token-out-of-range": ["tokenizer.model"]}
+
+
+def test_a_file_that_cannot_be_read_hides_no_other_fault_of_the_tokens(copy, tmp_path):
+    edit_json(copy / "tokenizer.json", added_tokens=[{"id": 320, "content": "<new>"}])
+    (copy / "generation_config.json").write_text("")
+    assert found(copy) == {"invalid-json": ["generation_config.json"], "token-out-of-range": ["tokenizer.json"]}
+    with pytest.raises(quantkit.CheckpointError, match="--allow token-out-of-range"):
+        quantkit.convert(copy, tmp_path / "out", "bf16", allow=["invalid-json"])
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.json", "merges.txt", "logo.png"])
+def test_a_side_file_that_is_a_pointer(copy, tmp_path, name):
+    (copy / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:aa\nsize 4\n")
+    assert (only(copy).code, only(copy).severity) == ("lfs-pointer", "warning" if name == "logo.png" else "error")
+    if name == "logo.png":
+        assert "logo.png is a Git LFS" in quantkit.convert(copy, tmp_path / "out", "bf16").warnings[0]
+    else:
+        with pytest.raises(quantkit.CheckpointError, match=f"{name} is a Git LFS"):
+            quantkit.convert(copy, tmp_path / "out", "bf16")
+
+
+def test_thousands_of_digits_are_no_number(copy):
+    edit_json(copy / "config.json", hidden_size="9" * 5000)
+    edit_json(copy / "tokenizer_config.json", added_tokens_decoder={"9" * 5000: {"content": "<new>"}})
+    assert found(copy) == {}
+
+
+def test_an_allowed_code_that_the_source_does_not_have(llama, tmp_path, convert):
+    _, report = convert(changed(llama, tmp_path / "in", pad_token_id=400), "bf16", allow=["token-out-of-range", "typo"])
+    assert [each.split()[1] for each in report.warnings if each.startswith("--allow")] == ["typo"]
 
 
 def test_truncation_left_on(copy, convert):

@@ -151,6 +151,8 @@ def test_targets(made, tmp_path):
         ("fp8-block", [], {"scale_fmt": None}, "transformers"),
         ("ct-fp8", ["quantization_status"], {}, "transformers"),
         ("ct-fp8", [], {"quantization_status": "frozen"}, "transformers"),
+        ("ct-fp8", [], {"quantization_status": "initialized"}, "transformers"),
+        ("ct-fp8", [], {"quantization_status": "calibration"}, "transformers"),
         ("ct-fp8", [], {"config_groups": {"FP8_DYNAMIC": ["Linear"]}}, SERVERS),
     ],
 )

@@ -15,7 +15,7 @@ from quantkit.format import Format, Request
 from quantkit.formats.hf import kv_cache, skip_list
 from quantkit.formats.hf.quantized import lay_out_quantized
 from quantkit.formats.hf.reader import Declared, read_checkpoint
-from quantkit.formats.hf.scaled_scheme import BlockOptions, ScaledScheme, choose_block
+from quantkit.formats.hf.scaled_scheme import BlockOptions, ScaledScheme, choose_block, stored_layouts
 from quantkit.formats.hf.selection import Selection
 from quantkit.hookspecs import hookimpl
 from quantkit.jsonfiles import Config, parse_config
@@ -50,9 +50,12 @@ class _Fp8(Format):
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         from quantkit.formats.hf.rules import check_folder, fp8
 
-        own_format = checkpoint.format if self.writable else "ct-fp8:tensor"
+        own_format = checkpoint.format
+        if not self.writable:
+            by_row = any(block == CHANNEL for _, block in stored_layouts(checkpoint))
+            own_format = "ct-fp8:channel" if by_row else "ct-fp8:tensor"
         native_names = model_type(checkpoint.config).startswith("deepseek_v4")
-        dialect = fp8.Fp8Dialect(find_quantization_config(source) or {}, own_format, native_names)
+        dialect = fp8.Fp8Dialect(find_quantization_config(source) or {}, checkpoint, own_format, native_names)
         return check_folder(source, checkpoint, scope, dialect)
 
 

@@ -63,7 +63,7 @@ class ModelOptFp8(Format):
         raw = find_quantization_config(source) or {}
         per_token = checkpoint.activations and checkpoint.activations.strategy == "token"
         dialect = fp8.ModelOptDialect(
-            raw.get("quantization") or raw, "ct-fp8:channel" if per_token else "ct-fp8:tensor"
+            raw.get("quantization") or raw, checkpoint, "ct-fp8:channel" if per_token else "ct-fp8:tensor"
         )
         return check_folder(source, checkpoint, scope, dialect)
 

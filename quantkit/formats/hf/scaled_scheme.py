@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
 from quantkit.architectures.config import integer
-from quantkit.architectures.fusion import MLA_PAIR, FusedGroup
+from quantkit.architectures.families import Family, family_of
+from quantkit.architectures.fusion import MLA_PAIR, FusedGroup, is_later_expert
 from quantkit.architectures.parallel import splits, tensor_parallel_sizes
 from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.encodings.scaled import Scaled
+from quantkit.encodings.scaled import FP8, Scaled
+from quantkit.errors import CheckpointError
 from quantkit.format import Options
 from quantkit.formats.hf.quantized import Scheme
-from quantkit.formats.hf.selection import Selection
+from quantkit.formats.hf.selection import Selection, select
 from quantkit.kernels import TENSOR, Block
 from quantkit.names import some_of
 
@@ -52,6 +56,43 @@ def choose_block(checkpoint: Checkpoint, options: Options) -> Block:
     return next((Block(size, size) for size in _BLOCK_SIZES if hidden % size == 0), squares[0])
 
 
+def stored_layouts(checkpoint: Checkpoint) -> set[tuple[str, Block]]:
+    """The dtypes of its codes, each with the layout of their scales."""
+    encodings = {weight.encoding for weight in checkpoint.weights.values()}
+    return {(each.codes, each.block) for each in encodings if isinstance(each, Scaled)}
+
+
+def keeps_bytes(checkpoint: Checkpoint) -> bool:
+    """Whether the format that is nearest to a checkpoint's own would copy the codes of all its quantized weights."""
+    if len(layouts := stored_layouts(checkpoint)) != 1:
+        return not layouts
+    [(codes, block)] = layouts
+    if block.columns and not (codes == FP8 and block.rows == block.columns and block.rows in _BLOCK_SIZES):
+        return False
+    # A layer's quantized experts share one fate, so the first stands for them all.
+    weights = checkpoint.weights.items()
+    few = {name: each for name, each in weights if not (each.encoding.quantized and is_later_expert(name))}
+    try:
+        selection = select(
+            replace(checkpoint, weights=few), (), partial(_unloadable, family_of(checkpoint.config), block), True
+        )
+    except CheckpointError:  # none of them would stay quantized
+        return False
+    return not any(each.encoding.quantized for each in selection.others)
+
+
+def _unloadable(family: Family, block: Block, source: Weight, group: FusedGroup | None) -> str | None:
+    """Why engines could not load it under these scales, whatever its shape."""
+    leaf = source.module.rpartition(".")[2]
+    if block.columns and family.permuted_qk and leaf in ("q_proj", "k_proj"):
+        return "vLLM permutes its rows, which block scales cannot follow"
+    if not block.columns and source.module.endswith("indexer.wk"):
+        return "SGLang loads it only in blocks"
+    if block == TENSOR and group and leaf in MLA_PAIR:
+        return "SGLang fuses the MLA pair and would apply one scale to both"
+    return None
+
+
 class ScaledScheme(Scheme):
     def __init__(self, checkpoint: Checkpoint, codes: str, block: Block) -> None:
         super().__init__(checkpoint)
@@ -65,12 +106,8 @@ class ScaledScheme(Scheme):
     def obstacle(self, source: Weight, group: FusedGroup | None) -> str | None:
         leaf = source.module.rpartition(".")[2]
         size = self.block.columns
-        if size and self.family.permuted_qk and leaf in ("q_proj", "k_proj"):
-            return "vLLM permutes its rows, which block scales cannot follow"
-        if not size and source.module.endswith("indexer.wk"):
-            return "SGLang loads it only in blocks"
-        if self.block == TENSOR and group and leaf in MLA_PAIR:
-            return "SGLang fuses the MLA pair and would apply one scale to both"
+        if reason := _unloadable(self.family, self.block, source, group):
+            return reason
         if self.has_same_blocks(source):
             return None  # its shape is no more of an obstacle than it was in the source
         rows, columns = source.shape

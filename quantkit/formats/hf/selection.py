@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quantkit.architectures.config import model_type
 from quantkit.architectures.experts import find_stacks
-from quantkit.architectures.families import family_of
+from quantkit.architectures.families import family_of, missing_prefix
 from quantkit.architectures.fusion import FusedGroup, expert_layer, fused_groups
 from quantkit.architectures.roles import Role, is_matrix, role_of
 from quantkit.checkpoint import Checkpoint, Weight
@@ -38,6 +38,8 @@ class Selection(NamedTuple):
     reasons: dict[str, str]
     """Why each matrix or stack among `others` is there, by module name."""
     groups: list[FusedGroup]
+    prefix: str
+    """What loaders put before the modules' names."""
 
     @property
     def quantized_experts(self) -> list[Weight]:
@@ -81,7 +83,7 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
                 del weights[expert.name], reasons[expert.module]
             for whole in (stack.gate_up, stack.down):
                 weights[whole.name], reasons[whole.module] = whole, reason
-    return Selection(quantized, list(weights.values()), reasons, groups)
+    return Selection(quantized, list(weights.values()), reasons, groups, missing_prefix(checkpoint.config, matrices))
 
 
 def _reason_to_keep(weight: Weight, skipped: set[str], requantizing: bool) -> str | None:

@@ -5,7 +5,7 @@ import re
 from quantkit.architectures.experts import PROJECTIONS
 from quantkit.architectures.families import Family
 from quantkit.architectures.fusion import expert_layer
-from quantkit.architectures.roles import tower_of
+from quantkit.architectures.roles import HEADS, tower_of
 from quantkit.formats.hf.selection import Selection
 
 _TEXT_MODEL = re.compile(r"^(language_model\.model|model)\.(?=layers\.)")
@@ -21,7 +21,12 @@ def exact_names(selection: Selection) -> list[str]:
     for layer in filter(None, map(expert_layer, selection.reasons)):
         # transformers asks about the layer. Engines probe expert 0, under these names even if it has others.
         names.update([layer, *(f"{layer}.0.{projection}" for projection in PROJECTIONS)])
-    return sorted(names)
+    return sorted(names | {with_prefix(name, selection.prefix) for name in names})
+
+
+def with_prefix(name: str, prefix: str) -> str:
+    """A module's name under the class that has a head, which is no part of the base model."""
+    return name if name in HEADS else prefix + name
 
 
 def in_memory_names(name: str, family: Family, multimodal: bool) -> list[str]:

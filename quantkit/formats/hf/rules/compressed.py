@@ -32,9 +32,8 @@ class CompressedTensorsDialect(Dialect):
     exact_scale_shapes = True
 
     def __init__(self, config: Json, checkpoint: Checkpoint, groups: Groups) -> None:
-        self.config = config
-        self.checkpoint = checkpoint
-        self.own_format = checkpoint.format
+        super().__init__(config, checkpoint, checkpoint.format)
+        self.declares_weights = bool(groups)
         self.family = family_of(checkpoint.config)
         self.splits_experts = self.family.split_under_compressed_tensors
         self._schemes = {target: scheme for targets, scheme in reversed(groups) for target in targets}
@@ -96,7 +95,7 @@ class CompressedTensorsDialect(Dialect):
         config = self.config
         groups, cache = config.get("config_groups"), config.get("kv_cache_scheme") or {}
         presets = isinstance(groups, Mapping) and any(isinstance(group, list) for group in groups.values())
-        unready = config.get("quantization_status") in (None, "frozen") and self.checkpoint.is_quantized
+        unready = config.get("quantization_status") != "compressed" and self.checkpoint.is_quantized
         missing = kv_cache.missing_scales(self.checkpoint.kv_scales, self.checkpoint.weights)
         for engines, key, wrong, message in (
             (

@@ -20,7 +20,8 @@ _MISTRAL = "params.json"
 def check_configs(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
     configs = list(quantization_configs(source))
     remedy = "Remove it. A conversion leaves it behind too."
-    if configs and not checkpoint.is_quantized and not checkpoint.kv_scales:
+    only_cache = checkpoint.kv_scales and dialect and not dialect.declares_weights
+    if configs and not checkpoint.is_quantized and not only_cache:
         place = configs[0][0]
         message = f"{place} declares {checkpoint.format}, but no weight is quantized."
         yield Finding("config-without-codes", place, message, remedy, repairable=True)

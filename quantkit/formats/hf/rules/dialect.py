@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
-from quantkit.checkpoint import Weight
+from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.findings import Finding
+from quantkit.formats.hf.scaled_scheme import keeps_bytes
 from quantkit.scope import Scope, spell
 
 Matcher = Callable[[str], str | None]
@@ -14,8 +16,8 @@ Matcher = Callable[[str], str | None]
 class Dialect(ABC):
     list_key: str
     """What messages call the skip list."""
-    own_format: str
-    """The `--to` that keeps the weights' bytes."""
+    declares_weights = True
+    """False if the config is only about the KV cache."""
     renames_entries = True
     """Whether transformers renames the entries as it renames the modules."""
     probes_first_expert = False
@@ -29,10 +31,17 @@ class Dialect(ABC):
     splits_experts = False
     """Whether transformers builds this model's experts one by one."""
 
-    @property
+    def __init__(self, config: Json, checkpoint: Checkpoint, own_format: str) -> None:
+        """`own_format` is the `--to` that is nearest to how the weights are stored."""
+        self.config = config
+        self.checkpoint = checkpoint
+        self.own_format = own_format
+
+    @cached_property
     def repair(self) -> str:
         """The remedy for a fault that lies in the config or in names."""
-        return f"`quantkit convert SRC DST --to {self.own_format}` mends it and keeps the weights' bytes."
+        cost = " and keeps the weights' bytes" if keeps_bytes(self.checkpoint) else ", but stores some weights anew"
+        return f"`quantkit convert SRC DST --to {self.own_format}` mends it{cost}."
 
     @abstractmethod
     def skips(self, engine: str) -> Matcher:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from quantkit.checkpoint import Json, Weight
+from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.encodings.scaled import Scaled
 from quantkit.findings import Finding
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
+from quantkit.kernels import CHANNEL
 from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
 
 _ENGINES_KEY, _TRANSFORMERS_KEY = "ignored_layers", "modules_to_not_convert"
@@ -17,10 +18,9 @@ class Fp8Dialect(Dialect):
     refines_expert_blocks = True
     strict_fusion = (SGLANG,)
 
-    def __init__(self, config: Json, own_format: str, native_names: bool) -> None:
+    def __init__(self, config: Json, checkpoint: Checkpoint, own_format: str, native_names: bool) -> None:
         """`native_names` are DeepSeek-V4's, whose loaders expect `scale`."""
-        self.config = config
-        self.own_format = own_format
+        super().__init__(config, checkpoint, own_format)
         self.native_names = native_names
 
     def entries(self, engine: str) -> list[str]:
@@ -48,6 +48,9 @@ class Fp8Dialect(Dialect):
     def obstacles(self, engine: str, weight: Weight) -> Iterable[Finding]:
         assert isinstance(weight.encoding, Scaled)
         block = weight.encoding.block
+        if block == CHANNEL and engine in SERVERS:
+            message = f"quant_method fp8 without blocks takes one scale for {weight.module}, not one for each row."
+            return concerning([engine], "scale-shape", weight.module, message, self.repair)
         sides = zip(weight.matrix_shape, block, strict=True)
         if engine != TRANSFORMERS or not block.columns or not any(n and side > n and side % n for side, n in sides):
             return ()
@@ -69,10 +72,6 @@ class Fp8Dialect(Dialect):
 
 class ModelOptDialect(Dialect):
     list_key = "exclude_modules"
-
-    def __init__(self, config: Json, own_format: str) -> None:
-        self.config = config
-        self.own_format = own_format
 
     def entries(self, engine: str) -> list[str]:
         return matching.as_list(self.config.get("exclude_modules") or self.config.get("ignore"))

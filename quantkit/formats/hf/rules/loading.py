@@ -5,7 +5,7 @@ from math import gcd
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.families import family_of
-from quantkit.architectures.fusion import MLA_PAIR, expert_layer, fused_groups
+from quantkit.architectures.fusion import MLA_PAIR, expert_layer, fused_groups, is_later_expert
 from quantkit.architectures.parallel import Split, heads_divide, splits, tensor_parallel_sizes
 from quantkit.architectures.roles import is_matrix
 from quantkit.checkpoint import Checkpoint, Weight
@@ -35,12 +35,8 @@ def check_loading(checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None)
 
 
 def _one_expert_per_layer(checkpoint: Checkpoint) -> list[Weight]:
-    names = (name for name in checkpoint.weights if ".experts." not in name or not _later_expert(name))
+    names = (name for name in checkpoint.weights if not is_later_expert(name))
     return [weight for weight in map(checkpoint.weights.__getitem__, names) if is_matrix(weight)]
-
-
-def _later_expert(name: str) -> bool:
-    return name.partition(".experts.")[2][:1] in "123456789"
 
 
 def _experts(

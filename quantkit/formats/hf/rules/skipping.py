@@ -9,15 +9,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from quantkit.architectures.config import integer
+from quantkit.architectures.embeddings import generates
 from quantkit.architectures.experts import PROJECTIONS
-from quantkit.architectures.families import family_of
+from quantkit.architectures.families import family_of, missing_prefix
 from quantkit.architectures.fusion import expert_layer, fused_groups
 from quantkit.architectures.roles import Role, is_matrix, role_of, tower_of
-from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding, Severity
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
-from quantkit.formats.hf.skip_list import in_memory_names
+from quantkit.formats.hf.skip_list import in_memory_names, with_prefix
 from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, Scope
 
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
@@ -65,9 +66,13 @@ def _modules(checkpoint: Checkpoint) -> list[Module]:
         first = tuple(weight.module for weight in weights if weight.name.startswith(f"{layer}.0."))
         quantized = any(weight.encoding.quantized for weight in weights)
         modules.append(Module(layer, Role.EXPERT, quantized, first_expert=first))
-    if not any(module.role == Role.HEAD for module in modules) and checkpoint.config:
+    if not any(module.role == Role.HEAD for module in modules) and _may_generate(checkpoint.config):
         modules.append(Module("lm_head", Role.HEAD, quantized=False))  # tied, yet a linear layer to transformers
     return modules
+
+
+def _may_generate(config: Json) -> bool:
+    return generates(config) if config.get("architectures") else bool(config)
 
 
 class _Reading:
@@ -79,6 +84,8 @@ class _Reading:
         self.family = family_of(checkpoint.config)
         self.layers = integer(checkpoint.config, "num_hidden_layers")
         self.multimodal = any(module.role == Role.TOWER for module in modules)
+        self.prefix = missing_prefix(checkpoint.config, [module.name for module in modules])
+        self.has_head = any(module.role == Role.HEAD for module in modules)
         self.skips: Matcher = dialect.skips(engine)
         self.named_layers = {expert_layer(entry): entry for entry in dialect.entries(engine)}
 
@@ -97,7 +104,7 @@ class _Reading:
                     f"the entry {entry!r} of {key} matches {name}, which is quantized.",
                     "error",
                 )
-            if not targeted:
+            if not targeted or self._builds_plain(module):
                 return "not-targeted", f"{name} is built unquantized, but it is stored quantized.", "error"
         elif severity and not self._entry(module, spellings, any_one=not self.dialect.probes_first_expert):
             if targeted:
@@ -112,17 +119,23 @@ class _Reading:
         match = _LAYER.search(name)
         return "mtp" in name.split(".") or bool(match and self.layers and int(match[1]) >= self.layers)
 
+    def _builds_plain(self, module: Module) -> bool:
+        """Whether the engine builds it unquantized whatever the config says."""
+        if module.name.rpartition(".")[2] in ("shared_expert_gate", "weights_proj"):
+            return self.engine in SERVERS
+        if module.role == Role.TOWER:
+            return self.engine in self.family.plain_towers
+        return module.role == Role.ROUTER and self.engine in self.family.plain_routers
+
     def _severity(self, module: Module) -> Severity | None:
         """How bad it is to leave out this unquantized module. None if the engine builds it so in any case."""
         leaf, in_transformers = module.name.rpartition(".")[2], self.engine == TRANSFORMERS
         if self._predicts(module.name):
             return "warning" if module.role in (Role.PROJECTION, Role.EXPERT) and not in_transformers else None
-        if leaf in ("shared_expert_gate", "weights_proj"):
-            return "error" if in_transformers else None
-        if module.role == Role.ROUTER:
-            return None if self.engine in self.family.plain_routers else "error"
-        if module.role == Role.TOWER:
-            return None if "embed" in leaf else "warning"  # engines differ by model, and rename its modules
+        if self._builds_plain(module) or (module.role == Role.TOWER and "embed" in leaf):
+            return None
+        if module.role == Role.TOWER and self.engine not in self.family.quantized_towers:
+            return "warning"  # engines differ by model, and rename its modules
         return "warning" if module.role == Role.UNKNOWN else "error"
 
     def _spellings(self, module: Module) -> list[str]:
@@ -130,6 +143,10 @@ class _Reading:
         name = module.name
         if self.engine == TRANSFORMERS and name.endswith(".lm_head"):
             return ["lm_head", name]
+        if self.prefix and not self.family.unlisted_renames and self.has_head:
+            name = with_prefix(name, self.prefix)
+        elif self.prefix and (self.engine in SERVERS or self.family.unlisted_renames):
+            return [with_prefix(name, self.prefix), name]  # they add it, to the skip list too for some models
         renamed = in_memory_names(name, self.family, self.multimodal)
         if self.engine == TRANSFORMERS and not self.dialect.renames_entries and self.family.renames:
             return [*renamed, name] if self.multimodal or not renamed else renamed
@@ -141,13 +158,15 @@ class _Reading:
         """The entry that skips it. Unless `any_one` will do, each projection of the first expert needs one."""
         if module.role != Role.EXPERT:
             fused = module.fused_names if self.engine in SERVERS else ()
+            fused = tuple(with_prefix(name, self.prefix) for name in fused)
             return next(filter(None, map(self.skips, (*spellings, *fused))), None)
         for layer in spellings:
             whole = self.engine == TRANSFORMERS or not self.dialect.probes_first_expert
             if whole and (entry := self.skips(layer) or self.named_layers.get(layer)):
                 return entry
             canonical = [f"{layer}.0.{projection}" for projection in PROJECTIONS]
-            for probes in (canonical, () if self.engine == SGLANG else module.first_expert):
+            stored = [layer + name.removeprefix(module.name) for name in module.first_expert]
+            for probes in (canonical, () if self.engine == SGLANG else stored):
                 found = list(filter(None, map(self.skips, probes)))
                 if found and (any_one or len(found) == len(probes)):
                     return found[0]
