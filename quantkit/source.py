@@ -36,6 +36,12 @@ class Source:
         name = self.name.partition("@")[0].rpartition("/")[2]
         return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors|bin)$", "", name) or "model"
 
+    @property
+    def descriptions(self) -> set[Path]:
+        """The config and the index of a folder's weights. No `Checkpoint` names them among its files."""
+        names = (CONFIG, self.inventory.index_file) if self.inventory.shards else ()
+        return {self.folder / name for name in names if name}
+
     @cached_property
     def config(self) -> Json:
         """config.json, or nothing where there is none. One beside a GGUF file is another model's."""

@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.containers.shards import INDEX
 from quantkit.engine.destination import Destination, has_room, space_needed
 from quantkit.engine.devices import Device
 from quantkit.engine.outcome import Outcome, relative_error
 from quantkit.engine.plan import Job, Step
-from quantkit.inventory import CONFIG
 from quantkit.layout import Layout, Transfer
 from quantkit.names import by_reason, some_of
 from quantkit.reports import Change, ConvertReport, FileReport, Omitted
@@ -30,7 +28,7 @@ def describe_plan(
     # A copy of a whole file has what its reader drops.
     written = {each.source.name for each in layout.transfers} - checkpoint.weights.keys() if checkpoint.dropped else ()
     dropped = [*(each for each in checkpoint.dropped if each.name not in written), *layout.dropped]
-    files_in = checkpoint.files | {source.folder / name for name in (CONFIG, INDEX) if source.inventory.shards}
+    files_in = checkpoint.files | source.descriptions
     return ConvertReport(
         format=to,
         source_format=checkpoint.format,

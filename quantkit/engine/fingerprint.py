@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.containers.shards import INDEX
 from quantkit.engine.plan import Job
 from quantkit.errors import CheckpointError
 from quantkit.format import Request
-from quantkit.inventory import CONFIG
 from quantkit.layout import OutputFile
 from quantkit.names import some_of
 from quantkit.source import Source
@@ -84,7 +82,7 @@ def take_fingerprint(
 ) -> Fingerprint:
     paths = checkpoint.files | set(map(Path, {part.path for job in jobs for part in job.source.parts.values()}))
     paths |= {file.head for file in files if isinstance(file.head, Path)}
-    paths |= {source.folder / name for name in (CONFIG, INDEX) if source.inventory.shards}
+    paths |= source.descriptions
     paths |= {request.imatrix} if request.imatrix else set()
     inputs = {path: stamps[path] if path in stamps else _stamp(path) for path in paths}
     record = {
