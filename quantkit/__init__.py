@@ -14,6 +14,7 @@ from quantkit.errors import (
 )
 from quantkit.evaluation import perplexity
 from quantkit.generation import generate
+from quantkit.importance import imatrix
 
 # Importing `inspection` loads the subpackage `quantkit.formats` first, so the function keeps the name.
 from quantkit.inspection import formats, inspect
@@ -22,6 +23,7 @@ from quantkit.reports import (
     DiffReport,
     FormatReport,
     GenerateReport,
+    ImatrixReport,
     InspectReport,
     PerplexityReport,
     ValidateReport,
@@ -36,6 +38,7 @@ __all__ = [
     "DiffReport",
     "FormatReport",
     "GenerateReport",
+    "ImatrixReport",
     "InspectReport",
     "OutputError",
     "PerplexityReport",
@@ -50,6 +53,7 @@ __all__ = [
     "diff",
     "formats",
     "generate",
+    "imatrix",
     "inspect",
     "perplexity",
     "validate",

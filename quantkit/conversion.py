@@ -2,35 +2,22 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from quantkit import page, registry, vetting
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.engine.destination import Destination, as_place, check_file, check_folder
+from quantkit import page, vetting
+from quantkit.engine.destination import as_place
 from quantkit.engine.devices import check_device_name
-from quantkit.engine.fingerprint import stamp_source, take_fingerprint
+from quantkit.engine.fingerprint import take_fingerprint
 from quantkit.engine.outcome import Progress
-from quantkit.engine.plan import plan_jobs
 from quantkit.engine.staging import recover, staged
-from quantkit.errors import QualityError, UsageError
+from quantkit.errors import QualityError
 from quantkit.evaluation import excess
-from quantkit.format import Format, Request
-from quantkit.inventory import PROVENANCE, is_weight_file
-from quantkit.jsonfiles import dump_json
-from quantkit.layout import Layout, OutputFile
+from quantkit.order import Order, as_corpus, as_request, as_size, as_tuple
+from quantkit.planning import Plan, plan_conversion
 from quantkit.reports import ConvertReport
-from quantkit.sizes import parse_size
-from quantkit.source import Source, resolve
+from quantkit.source import resolve
 from quantkit.summary import as_dry_run, describe_plan, with_outcome
-from quantkit.trial import FULL, Trial, read_text
-from quantkit.version import __version__
-
-PROVENANCE_VERSION = 1
-MAX_INCREASE = 25.0
-"""The default gate of a check, in percent: above what a usable conversion loses, and far below a broken one."""
 
 
 def convert(
@@ -41,9 +28,12 @@ def convert(
     options: Mapping[str, object] | None = None,
     skip: Iterable[str] = (),
     device: str = "auto",
-    max_memory: int | str = "2GB",
+    max_memory: int | str | None = None,
     max_shard_size: int | str | None = None,
     imatrix: str | os.PathLike[str] | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    calibration_windows: int | None = None,
+    calibration_context: int | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     allow: Iterable[str] = (),
@@ -58,55 +48,62 @@ def convert(
 ) -> ConvertReport:
     """Write the checkpoint `src`, a folder, file or hub id, to `dst` in the format `to`.
 
-    `max_memory` bounds the buffers on the host and on the GPU; the output's bytes do not depend on it.
+    `max_memory` bounds the buffers on the host and on the GPU, by default to 2GB; no byte depends on it.
+    `calibrate` is a file of text or chats, against whose activations the weights are then rounded.
     Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
-    `allow` names the codes of `validate`'s errors that are to be let through.
     With `check`, that includes a perplexity on `text` more than `max_increase` percent above the source's.
+    `allow` names the codes of `validate`'s errors that are to be let through.
     After a kill, an interrupt or a failed write, the same call continues from what is safely on disk.
     """
     started = time.perf_counter()
-    format, variant = registry.find_target(to)
-    request = _request(format, variant, options or {}, skip, max_shard_size, imatrix)
-    budget_bytes = parse_size(max_memory, "--max-memory")
-    device = check_device_name(device)
-    page_path = page.check_path(html)
-    if check:
-        limit = MAX_INCREASE if max_increase is None else max_increase
-        trial = Trial(read_text(text), device, budget_bytes, FULL, context, windows, max_increase=limit).checked()
-    elif any(each is not None for each in (text, context, windows, max_increase)):
-        raise UsageError("--text, --context, --windows and --max-increase belong to --check. Add it.")
+    corpus = as_corpus(calibrate, calibration_windows, calibration_context)
+    format, request = as_request(to, options, skip, max_shard_size, imatrix, corpus)
+    limit = as_size(max_memory, "--max-memory")
+    order = Order(format, request, check_device_name(device), limit, overwrite, as_tuple(allow), corpus)
+    order = order.with_check(check, text, context, windows, max_increase)
+    page_path, place = page.check_path(html), as_place(dst)
 
-    to, place = format.spell(variant), as_place(dst)
     recovered = [] if dry_run else recover(place)  # first, since `dst` may lie inside the source
-    source = resolve(src)
-    stamps = stamp_source(source, request.imatrix)
-    checkpoint = vetting.open_source(source, allowed := _as_tuple(allow))
-    layout, check_destination = _lay_out(format, request, source, checkpoint, place, overwrite)
-    jobs = plan_jobs(layout.transfers)
-    destination = check_destination()
-    report = describe_plan(source, checkpoint, layout, jobs, to, device, [*recovered, *destination.warnings])
-    if check:
+    plan = plan_conversion(order, resolve(src), place)
+    destination = plan.check_destination()
+    warnings = [*recovered, *destination.warnings]
+    report = describe_plan(plan.source, plan.checkpoint, plan.layout, plan.jobs, order.to, order.device, warnings)
+    if order.trial:
         from quantkit import checking  # brings in torch and transformers
 
-        checking.check_source(checkpoint, trial)
-
-    if dry_run:
-        report = as_dry_run(report, jobs, destination)
-    else:
-        from quantkit.engine.execute import execute  # brings in numpy, which planning does without
-
-        fingerprint = take_fingerprint(source, stamps, checkpoint, to, request, layout.files, jobs)
-        with staged(check_destination, layout.files, jobs, fingerprint) as stage:
-            outcome = execute(jobs, stage.locate, stage.ledger, device, budget_bytes, progress)
-            report = with_outcome(report, jobs, outcome)
-            with vetting.opened_output(layout.files, stage.locate, bool(format.suffix), allowed) as output:
-                if check:
-                    report = checking.check_output(report, checkpoint, output, trial, check_progress)
-            if report.check is None or report.check.passed:
-                stage.publish()
-        report.warnings.extend(stage.warnings)
+        checking.check_source(plan.checkpoint, order.trial)
+    report = (
+        as_dry_run(report, plan.jobs, destination) if dry_run else _write(order, plan, report, progress, check_progress)
+    )
     report = report.model_copy(update={"seconds": time.perf_counter() - started})
     return _conclude(report, str(src), page_path, None if format.suffix else place)
+
+
+def _write(
+    order: Order, plan: Plan, report: ConvertReport, progress: Progress | None, check_progress: Progress | None
+) -> ConvertReport:
+    from quantkit.engine.execute import execute  # brings in numpy, which planning does without
+
+    source, stamps, checkpoint, layout, jobs, check_destination = plan
+    calibrator = None
+    if order.corpus:
+        from quantkit.calibration.calibrator import Calibrator  # brings in torch and transformers
+
+        calibrator = Calibrator(checkpoint, layout, jobs, order.corpus, order.max_memory)
+    fingerprint = take_fingerprint(source, stamps, checkpoint, order.to, order.request, layout.files, jobs)
+    with staged(check_destination, layout.files, jobs, fingerprint) as stage:
+        prelude = calibrator.run if calibrator else None
+        outcome = execute(jobs, stage.locate, stage.ledger, order.device, order.budget_bytes, progress, prelude)
+        report = with_outcome(calibrator.added_to(report) if calibrator else report, jobs, outcome)
+        with vetting.opened_output(layout.files, stage.locate, bool(order.format.suffix), order.allow) as output:
+            if order.trial:
+                from quantkit import checking
+
+                report = checking.check_output(report, checkpoint, output, order.trial, check_progress)
+        if report.check is None or report.check.passed:
+            stage.publish()
+    report.warnings.extend(stage.warnings)
+    return report
 
 
 def _conclude(report: ConvertReport, src: str, page_path: Path | None, folder: Path | None) -> ConvertReport:
@@ -120,54 +117,3 @@ def _conclude(report: ConvertReport, src: str, page_path: Path | None, folder: P
     if failed:
         raise QualityError(f"{excess(failed)}. Nothing was published. Raise the limit, or use --skip.", report)
     return report
-
-
-def _as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
-    return (texts,) if isinstance(texts, str) else tuple(texts)
-
-
-def _request(
-    format: Format,
-    variant: str,
-    options: Mapping[str, object],
-    skip: Iterable[str],
-    max_shard_size: int | str | None,
-    imatrix: str | os.PathLike[str] | None,
-) -> Request:
-    if imatrix is not None and not format.takes_imatrix:
-        raise UsageError(f"{format.name} has no use for --imatrix.")
-    return Request(
-        variant,
-        registry.parse_options(format, options),
-        _as_tuple(skip),
-        None if max_shard_size is None else parse_size(max_shard_size, "--max-shard-size"),
-        None if imatrix is None else Path(imatrix).expanduser().absolute(),
-    )
-
-
-def _lay_out(
-    format: Format, request: Request, source: Source, checkpoint: Checkpoint, dst: Path, overwrite: bool
-) -> tuple[Layout, Callable[[], Destination]]:
-    """The layout with its provenance, which holds no timings or paths, and the check of where it goes."""
-    record: Json = {
-        "provenance_version": PROVENANCE_VERSION,
-        "quantkit_version": __version__,
-        "format": format.spell(request.variant),
-        "options": request.options.model_dump(mode="json", exclude_none=True),
-        "skip": list(request.skip),
-        "source": {"name": source.name, "format": checkpoint.format},
-    }
-    request = replace(request, model_name=source.model_name, provenance=record)
-    if suffix := format.suffix:
-        folder, stem = dst, f"{source.model_name}-{request.variant.upper()}"
-        if dst.suffix == suffix and not dst.is_dir():
-            folder, stem = dst.parent, dst.stem
-        elif is_weight_file(dst.name.lower()) and not dst.is_dir():
-            raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
-        inputs = checkpoint.files | {file for file in (request.imatrix,) if file}
-        layout = format.layout(checkpoint, replace(request, stem=stem))
-        return layout, partial(check_file, dst, folder, stem, suffix, source.path, inputs, overwrite)
-    layout = format.layout(checkpoint, request)
-    content = dump_json(record | {"options": record["options"] | layout.options})
-    layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
-    return layout, partial(check_folder, dst, source.path, checkpoint.files, layout.files, overwrite)

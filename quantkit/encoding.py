@@ -7,7 +7,7 @@ loads every encoding; import it inside the methods that compute.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import lcm
 from typing import TYPE_CHECKING, NamedTuple
@@ -65,6 +65,18 @@ class Band:
         for key, (top, bottom) in self.encoding.part_rows(self.shape, start, stop).items():
             parts[key] = parts[key][top:bottom]
         return Band(self.encoding, (stop - start, self.shape[1]), parts)
+
+
+class Lattice(NamedTuple):
+    """The values that each weight of a band can take once the scales are chosen: step × level − offset."""
+
+    levels: Tensor
+    """Float32, ascending. There are at most 256."""
+    steps: Tensor
+    offsets: Tensor | None
+    """Both float32, in the band's shape."""
+    store: Callable[[Tensor], None]
+    """Completes the band from each weight's index into `levels`, as uint8."""
 
 
 class Encoding(ABC):
@@ -139,6 +151,17 @@ class Encoding(ABC):
     def amax(self, band: Band) -> Tensor:
         """Float32 magnitudes whose maximum is the band's largest."""
         return band.decode().abs().amax(1)
+
+    def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice | None:
+        """Choose scales for `rows`, and leave the rounding to calibration.
+
+        With None, calibration calls `encode` several times instead, which is slower and gains less.
+        """
+        return None
+
+    def stored_importance(self, importance: Tensor) -> Tensor | None:
+        """`Statistics.importance` for a band in which each weight has this importance."""
+        return importance.mean(0)
 
     def product(self, inputs: Operand, band: Band, dtype: torch.dtype) -> Product | None:
         """Quantized `inputs` times the band transposed, without decoding it. With None, the runner decodes."""

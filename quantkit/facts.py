@@ -27,6 +27,10 @@ def conversion_facts(report: ConvertReport) -> Facts:
             ("device", f"{_place(report.device, report.device_name)}, {report.kernels} kernels"),
             ("error", f"{report.relative_error:.3%} of the encoded weights" if report.relative_error else "none"),
         ]
+    if done := report.calibration:
+        counts = {"weights": done.calibrated, "smoothed": done.smoothed, "static scales": done.static_scales}
+        what = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        facts.append(("calibrated", f"{what}, on {done.windows:,} windows of {done.context:,}"))
     if report.relative_error:
         worst = max(report.tensor_errors, key=report.tensor_errors.__getitem__)
         facts.append(("worst", f"{report.tensor_errors[worst]:.3%} in {worst}"))

@@ -36,6 +36,8 @@ class Request:
     max_shard_bytes: int | None
     """None leaves it to the format."""
     imatrix: Path | None = None
+    calibrated: bool = False
+    """Whether text will be run through the model, so that the layout may ask for what that gives."""
     model_name: str = "model"
     stem: str = "model"
     """For a format with a `suffix`: the name of its file, less that."""

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from quantkit.checkpoint import Omission, Weight
 from quantkit.stored import StoredTensor
 
+INPUTS, KEYS, CACHED_VALUES = "inputs", "keys", "values"
+
 
 class Transfer(NamedTuple):
     """Store the values of `source` in the parts of `target`, which has the same shape."""
@@ -20,6 +22,15 @@ class Transfer(NamedTuple):
     """Transfers with the same group share `Statistics.amax`. None stands for the target's name."""
     importance: StoredTensor | None = None
     """Float32 [columns of the stored target], in proportion to `Statistics.importance`."""
+
+
+class Measurement(NamedTuple):
+    """A static FP8 scale that calibration is to find and write."""
+
+    kind: str
+    """What it covers: INPUTS of a projection, or the KEYS or CACHED_VALUES of an attention module."""
+    module: str
+    target: StoredTensor
 
 
 class OutputFile(NamedTuple):
@@ -43,6 +54,9 @@ class Layout:
     dropped: list[Omission] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+    smoothing: float = 0.0
+    """How much of each input channel's size calibration is to move into the weights, from 0 to 1."""
 
     @property
     def size(self) -> int:

@@ -65,6 +65,31 @@ class PerplexityReport(Model):
     warnings: list[str]
 
 
+class CalibrationReport(Model):
+    text: str
+    windows: int
+    context: int
+    tokens: int
+    calibrated: int
+    """Weights that were rounded with error feedback."""
+    smoothed: int
+    """Weights that took over some of their inputs' outliers."""
+    static_scales: int
+    plain: list[Omitted]
+    """Quantized weights that were rounded without feedback."""
+
+
+class ImatrixReport(Model):
+    file: str
+    entries: int
+    windows: int
+    context: int
+    tokens: int
+    device: str
+    seconds: float
+    warnings: list[str]
+
+
 class ConvertReport(Model):
     format: str
     source_format: str
@@ -93,6 +118,7 @@ class ConvertReport(Model):
     """Matrices left unquantized in a quantized output."""
     dropped: list[Omitted]
     """Source tensors and files that the output lacks."""
+    calibration: CalibrationReport | None = None
     check: PerplexityReport | None = None
     """The output against the source, if that was asked for."""
     notes: list[str]

@@ -9,7 +9,7 @@ from kernel_cases import KINDS
 from triton.backends.compiler import GPUTarget
 
 from quantkit import kernels
-from quantkit.kernels import product_launch, triton_launch
+from quantkit.kernels import feedback_kernel, product_launch, triton_launch
 
 PAIRS = [
     ("bf16", "block128"),
@@ -51,6 +51,8 @@ if __name__ == "__main__":
     for source, target in PAIRS:
         triton_launch.transcode(KINDS[source].empty((256, 7168)), KINDS[target].empty((256, 7168)), 1.0)
     triton_launch.amax(KINDS["block128"].empty((256, 7168)))
+    run, levels = torch.ones(64, 4096), torch.ones(253)
+    feedback_kernel.launch(run, run, run, run, levels, levels[1:], run.byte())
     for name in ("block128", "block32", "channel", "int8"):
         weights, values = KINDS[name].empty((256, 7168)), torch.ones(128, 7168, dtype=torch.bfloat16)
         inputs = kernels.quantize_inputs(values, weights.values.dtype, weights.block.columns, False)

@@ -1,5 +1,6 @@
 """A format registered through the entry-point group converts from and to the built-in ones."""
 
+import calibrating
 import language
 import pytest
 import sign_plugin
@@ -50,6 +51,12 @@ def test_it_runs_and_diffs_with_no_code_of_its_own(trained, convert):
     assert report.products == {"decoded": 14}
     assert report.perplexity == pytest.approx(report.baseline_perplexity, rel=1e-5)
     assert quantkit.diff(trained, folder).changed_relative_error == pytest.approx(converted.relative_error, rel=1e-4)
+
+
+def test_it_gains_from_calibration_with_no_code_of_its_own(trained, tmp_path, convert):
+    text = calibrating.write_text(tmp_path)
+    plain, better = (convert(trained, "signs", **each)[0] for each in ({}, {"calibrate": text, **calibrating.SAMPLE}))
+    assert calibrating.kl(better, trained, text) < 0.8 * calibrating.kl(plain, trained, text)
 
 
 def test_its_own_checks_run_in_validate_and_convert(llama, tmp_path, convert):

@@ -48,6 +48,7 @@ _ROUTERS = _names("gate router shared_expert_gate")
 _AUXILIARY = _names("in_proj_a in_proj_b in_proj_ba eh_proj weights_proj")
 _STATE = _names("e_score_correction_bias expert_bias A_log dt_bias sinks inv_freq")
 _STACKS = _names("input_linear output_linear")
+_LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
 _TOWER = re.compile(
     r"visual|vision|audio|vit|sam_model|vpm|apm|resampler|connector|mlp1|aligner|speech_encoder|embed_(vision|audio)"
     r"|(vision|visual|image|audio|video)_\w+|\w*projector|modality_projection"
@@ -57,6 +58,12 @@ _TOWER = re.compile(
 def tower_of(name: str) -> str | None:
     """The component that puts a tensor in a vision or audio tower, or in its projector."""
     return next((part for part in name.split(".") if _TOWER.fullmatch(part)), None)
+
+
+def predicts_ahead(name: str, layers: int | None) -> bool:
+    """Whether it belongs to multi-token prediction, in a model of so many layers. No plain forward pass runs that."""
+    match = _LAYER.search(name)
+    return "mtp" in name.split(".") or bool(match and layers and int(match[1]) >= layers)
 
 
 def role_of(weight: Weight) -> Role:

@@ -14,8 +14,8 @@ import quantkit
 from quantkit.cli import flags, running, screens
 from quantkit.cli.flags import AsJson, Src
 from quantkit.cli.results import reporting_errors, show
-from quantkit.conversion import MAX_INCREASE
 from quantkit.errors import UsageError
+from quantkit.order import BUFFERS, MAX_INCREASE
 
 app = typer.Typer(
     help="Convert LLM checkpoints between formats, as fast as copying them.",
@@ -58,13 +58,21 @@ def convert(
         typer.Option(metavar="PATTERN", help="Leave modules unquantized: a name, a glob or re:REGEX. Repeatable."),
     ] = None,
     device: flags.Device = "auto",
-    max_memory: flags.Buffers = "2GB",
+    max_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help=f"Limit on buffers, on the host and the GPU.  [default: {BUFFERS}]"),
+    ] = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Limit on the weights in one file.  [default: 5GB; GGUF: none]")
     ] = None,
     imatrix: Annotated[
         str | None, typer.Option(metavar="FILE", help="For GGUF: llama.cpp's importance matrix.")
     ] = None,
+    calibrate: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Round against the activations of this text or JSON Lines file.")
+    ] = None,
+    calibration_windows: flags.SampleWindows = None,
+    calibration_context: flags.SampleContext = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and exact size; write nothing.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is whole.")
@@ -87,7 +95,7 @@ def convert(
     """Write a checkpoint in another format."""
     with (
         reporting_errors(as_json),
-        screens.progress_bar("converting", in_bytes=True) as progress,
+        screens.progress_bar("calibrating" if calibrate else "converting", in_bytes=True) as progress,
         screens.progress_bar("checking", in_bytes=False) as check_progress,
     ):
         report = quantkit.convert(
@@ -100,6 +108,9 @@ def convert(
             max_memory=max_memory,
             max_shard_size=max_shard_size,
             imatrix=imatrix,
+            calibrate=calibrate,
+            calibration_windows=calibration_windows,
+            calibration_context=calibration_context,
             dry_run=dry_run,
             overwrite=overwrite,
             allow=allow or (),
@@ -151,6 +162,7 @@ def validate(
 
 app.command()(running.perplexity)
 app.command()(running.generate)
+app.command()(running.imatrix)
 
 
 @app.command()

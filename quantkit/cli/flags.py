@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from quantkit.calibration.corpus import DEFAULT_CONTEXT, DEFAULT_WINDOWS
+
 Src = Annotated[str, typer.Argument(metavar="SRC", help="A folder, a .safetensors or .gguf file, or a hub id.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
@@ -14,6 +16,12 @@ Text = Annotated[
 ]
 Context = Annotated[int | None, typer.Option(metavar="N", help="Tokens in each window.  [default: 2048]")]
 Windows = Annotated[int | None, typer.Option(metavar="N", help="Score only the first N windows.")]
+SampleWindows = Annotated[
+    int | None, typer.Option(metavar="N", help=f"Windows to take, spread over the text.  [default: {DEFAULT_WINDOWS}]")
+]
+SampleContext = Annotated[
+    int | None, typer.Option(metavar="N", help=f"Tokens in each of those windows.  [default: {DEFAULT_CONTEXT}]")
+]
 WeightsOnly = Annotated[
     bool, typer.Option("--weights-only", help="Do not quantize activations, although an engine would.")
 ]

@@ -7,6 +7,7 @@ import typer
 import quantkit
 from quantkit.cli import flags, screens
 from quantkit.cli.results import reporting_errors, show
+from quantkit.importance import DEFAULT_FILE
 
 
 def perplexity(
@@ -73,3 +74,21 @@ def generate(
             progress=progress,
         )
     show(report, as_json, screens.show_generation)
+
+
+def imatrix(
+    src: flags.Src,
+    text: Annotated[str, typer.Option(metavar="FILE", help="Text, or JSON Lines with text or chat messages.")],
+    dst: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")] = DEFAULT_FILE,
+    windows: flags.SampleWindows = None,
+    context: flags.SampleContext = None,
+    device: flags.Device = "auto",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an importance matrix.")] = False,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Write an importance matrix for llama-quantize or for convert --imatrix."""
+    with reporting_errors(), screens.progress_bar("measuring", in_bytes=False) as progress:
+        report = quantkit.imatrix(
+            src, dst, text=text, windows=windows, context=context, device=device, overwrite=overwrite, progress=progress
+        )
+    show(report, as_json, screens.show_imatrix)

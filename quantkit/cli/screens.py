@@ -19,6 +19,7 @@ from quantkit.reports import (
     DiffReport,
     FormatReport,
     GenerateReport,
+    ImatrixReport,
     InspectReport,
     Omitted,
     PerplexityReport,
@@ -176,6 +177,11 @@ def show_generation(report: GenerateReport) -> None:
     print(_CONTROL.sub(lambda match: printable(match[0]), report.text))  # prose needs its line breaks and joiners
     if report.stop_reason == "length":
         _alert("note", f"Stopped after {len(report.token_ids):,} tokens, before the model did. See --max-tokens.")
+
+
+def show_imatrix(report: ImatrixReport) -> None:
+    sample = f"{report.windows:,} windows of {report.context:,} tokens"
+    _say(_wrap(f"Wrote {report.file}: {report.entries:,} tensors from {sample}, on {report.device}."))
 
 
 def show_diff(report: DiffReport, every_tensor: bool) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.encoding import Band, Encoding, Packing, Part, Statistics
+from quantkit.encoding import Band, Encoding, Lattice, Packing, Part, Statistics
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.errors import CheckpointError
 from quantkit.kernels import ggml
@@ -71,6 +71,19 @@ class Ggml(Encoding):
         # A GPU widens as it reads. A CPU would widen once for each step.
         direct = source.encoding in _READ_DIRECTLY and source.parts[VALUES].is_cuda
         return self._encode(source.parts[VALUES] if direct else source.decode(), out, statistics)
+
+    def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
+        import torch
+
+        scales = ggml.choose_scales(self.type, rows, statistics.importance)
+        grid = scales.grid
+        steps, offsets = (each.repeat_interleave(grid.group_size, 1) for each in scales.steps_and_offsets(len(rows)))
+        levels = rows.new_tensor(ggml.LEVELS if grid.nonlinear else range(grid.low, grid.high + 1))
+
+        def store(indices: Tensor) -> None:
+            ggml.pack(scales, indices.view(torch.int8) + grid.low, out.parts[BLOCKS])  # Q8_0's sum wraps into place
+
+        return Lattice(levels, steps, offsets if grid.affine else None, store)
 
     def _encode(self, values: Tensor, out: Band, statistics: Statistics) -> Tensor:
         if self.type not in ENCODABLE:

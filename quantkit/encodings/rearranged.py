@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import TYPE_CHECKING
 
-from quantkit.encoding import Band, Encoding, Packing, Part, Statistics
+from quantkit.encoding import Band, Encoding, Lattice, Packing, Part, Statistics
 from quantkit.encodings.dense import VALUES, Dense
 
 if TYPE_CHECKING:
@@ -93,6 +93,26 @@ class Rearranged(Encoding):
         sums = [stored.encoding.transcode(_plain(rows), stored, statistics) for rows, stored in pieces]
         # A transform can hide an infinity, as exp does a negative one. The last row is zero unless there is one.
         return torch.cat([*sums, (values.sum() * 0).expand(1, 2)])
+
+    def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice | None:
+        """Matrices are only ever reordered, so their steps go back to the model's order as values would."""
+        if len(set(self.inner)) > 1:
+            return None
+        pieces = zip(self.transform.forward(rows), self._stored(out), strict=True)
+        found = [stored.encoding.lattice(values.contiguous(), stored, statistics) for values, stored in pieces]
+        if not (lattices := [each for each in found if each]):
+            return None
+
+        def store(indices: Tensor) -> None:
+            for lattice, piece in zip(lattices, self.transform.forward(indices), strict=True):
+                lattice.store(piece.contiguous())
+
+        steps = self.transform.backward(*(each.steps for each in lattices))
+        offsets = [each.offsets for each in lattices if each.offsets is not None]
+        return Lattice(lattices[0].levels, steps, self.transform.backward(*offsets) if offsets else None, store)
+
+    def stored_importance(self, importance: Tensor) -> Tensor | None:
+        return None if len(self.inner) > 1 else self.inner[0].stored_importance(self.transform.forward(importance)[0])
 
     def _stored(self, band: Band) -> list[Band]:
         bands = []

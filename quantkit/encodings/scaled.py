@@ -8,13 +8,14 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from quantkit import kernels
-from quantkit.encoding import Band, Encoding, Part
+from quantkit.encoding import Band, Encoding, Lattice, Part, Statistics
 from quantkit.encodings.fused import FusedEncoding
 from quantkit.kernels import CHANNEL, TENSOR, Block
 from quantkit.stored import StoredTensor
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
 
     from quantkit.kernels import Operand, Product
 
@@ -52,6 +53,24 @@ class Scaled(FusedEncoding):
 
     def operand(self, band: Band) -> Operand:
         return kernels.Operand(band.parts[CODES], band.parts[SCALES], self.block, self.power_of_two)
+
+    def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
+        import torch
+
+        from quantkit.kernels.torch_twins import multiply
+
+        self.encode(rows, out, statistics)
+        codes, steps = out.parts[CODES], torch.ones_like(rows)
+        magnitudes = torch.arange(127 if self.codes == FP8 else 128, dtype=torch.uint8).view(codes.dtype).float()
+        levels = torch.cat([-magnitudes[1:].flip(0), magnitudes])
+        patterns = levels.to(codes.dtype).view(torch.uint8).to(rows.device)
+
+        def store(indices: Tensor) -> None:
+            torch.index_select(patterns, 0, indices.view(-1).int(), out=codes.view(torch.uint8).view(-1))
+
+        return Lattice(
+            levels.to(rows.device), multiply(steps, out.parts[SCALES].float(), self.block, steps), None, store
+        )
 
     def product(self, inputs: Operand, band: Band, dtype: torch.dtype) -> Product | None:
         return kernels.product(inputs, self.operand(band), dtype)

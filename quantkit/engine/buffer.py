@@ -24,10 +24,10 @@ class Placed(NamedTuple):
 class BandBuffer:
     """Create it on the thread that will use it. On a GPU it gives that thread a stream of its own."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, own_stream: bool = True) -> None:
         self._device = torch.device(device)
         self._on_gpu = self._device.type == "cuda"
-        if self._on_gpu:
+        if self._on_gpu and own_stream:
             torch.cuda.set_device(self._device)
             torch.cuda.set_stream(torch.cuda.Stream(self._device))  # type: ignore[no-untyped-call]
         self._host = self._memory = torch.empty(0, dtype=torch.uint8)

@@ -24,8 +24,8 @@ from quantkit.stored import StoredTensor
 class Encoder:
     """Create it on the thread that will use it."""
 
-    def __init__(self, device: str, locate: Callable[[str], Path]) -> None:
-        self._buffer = BandBuffer(device)
+    def __init__(self, device: str, locate: Callable[[str], Path], own_stream: bool = True) -> None:
+        self._buffer = BandBuffer(device, own_stream)
         self._device = device
         self._locate = locate
 
@@ -38,11 +38,13 @@ class Encoder:
             raise not_finite(source.weight.name)
         return amax
 
-    def encode(self, task: Task, amax: float | None) -> tuple[float, float]:
+    def encode(
+        self, task: Task, amax: float | None, transcode: Callable[[Band, Band, Statistics], Tensor] | None = None
+    ) -> tuple[float, float]:
         """Write the band. Returns its squared error and the sum of its squared values."""
         source, target = self._buffer.place(task.source, task.target)
         band, out = self._buffer.load(source), self._buffer.band(target)
-        sums = out.encoding.transcode(band, out, Statistics(amax, self._importance(task.job.importance)))
+        sums = (transcode or out.encoding.transcode)(band, out, Statistics(amax, self._importance(task.job.importance)))
         self._buffer.fetch(target)
         error, squares = sums.cpu().numpy().sum(0, dtype=np.float64)  # waits for the stream
         if not isfinite(error + squares):

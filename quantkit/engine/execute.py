@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Protocol
 
 from quantkit.engine import files
 from quantkit.engine.copier import Copier
@@ -27,6 +28,13 @@ _COPY_BAND = 4 << 20  # elements
 _READ_AHEAD_BYTES = 4 << 30  # about what a disk delivers while torch starts
 
 
+class Claim(Protocol):
+    def is_finished(self, job: Job) -> bool: ...
+
+    def finish(self, job: Job, squared_error: float, squared_values: float) -> None:
+        """All of the job has been written, so no worker is to do it."""
+
+
 def execute(
     jobs: Sequence[Job],
     locate: Callable[[str], Path],
@@ -34,8 +42,12 @@ def execute(
     device_name: str,
     budget_bytes: int,
     progress: Progress | None,
+    prelude: Callable[[Device, Callable[[str], Path], Claim], None] | None = None,
 ) -> Outcome:
-    """Fill the jobs' byte ranges in the files that `locate` gives, except those that `ledger` has."""
+    """Fill the jobs' byte ranges in the files that `locate` gives, except those that `ledger` has.
+
+    A `prelude` runs before any worker, and may do whole jobs in its own way.
+    """
     warnings = []
     if ledger.bound_to and (here := open_device(device_name).description) != ledger.bound_to:
         warnings.append(
@@ -49,6 +61,11 @@ def execute(
     smallest_band = max((job.smallest_band for job in encodes), default=0)
 
     with ExitStack() as afterwards, ledger.recording(), Crew() as crew:
+        if prelude:
+            run.show_progress()  # its first result can be minutes away
+            ledger.all_depends_on_device = True
+            ledger.run_on((device := open_device(device_name)).description)
+            prelude(device, locate, run)
         # Copies and read-ahead keep the disk busy during the seconds that torch and CUDA take to start.
         crew.start(cut_tasks(copies, copy_band, copy_band, run.finished), _COPIERS, run.copier)
         crew.start(_first_tasks(encodes, run.finished), 1, lambda: _read_ahead)
@@ -132,8 +149,20 @@ class _Run:
         for number, start, stop, *sums in ledger.earlier:
             self.finished.setdefault(number, []).append((start, stop))
             self._count(Task(jobs[number].step, jobs[number], start, stop), *sums)
-        if progress and ledger.earlier:
-            progress(self._done_bytes, self._total_bytes)
+        if ledger.earlier:
+            self.show_progress()
+
+    def show_progress(self) -> None:
+        if self._progress:
+            self._progress(self._done_bytes, self._total_bytes)
+
+    def is_finished(self, job: Job) -> bool:
+        return job.number in self.finished
+
+    def finish(self, job: Job, squared_error: float, squared_values: float) -> None:
+        if not self.is_finished(job):
+            self.finished[job.number] = [(0, job.source.shape[0])]
+            self._finish(Task(job.step, job, 0, job.source.shape[0]), squared_error, squared_values)
 
     def copier(self) -> Callable[[Task], None]:
         copier = Copier(self._locate)
@@ -162,8 +191,7 @@ class _Run:
         self._ledger.note(task, squared_error, squared_values)
         with self._lock:
             self._count(task, squared_error, squared_values)
-            if self._progress:
-                self._progress(self._done_bytes, self._total_bytes)
+            self.show_progress()
 
     def _count(self, task: Task, squared_error: float, squared_values: float) -> None:
         if task.step == Step.ENCODE:

@@ -93,6 +93,7 @@ def take_fingerprint(
             "--skip": request.skip,
             "--max-shard-size": request.max_shard_bytes,
             "--imatrix": request.imatrix and os.path.realpath(request.imatrix),
+            "--calibrate": request.provenance.get("calibration"),
         },
         "inputs": {stamp.real_path: stamp[1:] for stamp in inputs.values() if stamp},
         "layout": _digest(files, jobs),

@@ -48,6 +48,7 @@ class Ledger:
         self.bound_to: str | None = next((record["device"] for record in records if record["device"]), None)
         """The device of the earlier work, if another would have given other bytes."""
         self.device: str | None = None
+        self.all_depends_on_device = False
         self._has_header = bool(records)
         self._fresh: list[Rows] = []
         self._lock = threading.Lock()
@@ -121,7 +122,7 @@ class Ledger:
         ends = {name: end for name, *end in sorted(filter(None, map(_last_bytes, jobs, finished)))}
         record = {
             "rows": finished,
-            "device": self.device if any(job.depends_on_device for job in jobs) else None,
+            "device": self.device if self.all_depends_on_device or any(job.depends_on_device for job in jobs) else None,
             "samples": [[name, *end, _checksum(self._paths[name], *end)] for name, end in ends.items()],
         }
         self._journal.append(*([] if self._has_header else [self._header]), record)

@@ -60,6 +60,10 @@ class Job(NamedTuple):
         return any(part.strides for weight in (self.source, self.target) for part in weight.parts.values())
 
     @property
+    def quantizes(self) -> bool:
+        return self.step == Step.ENCODE and self.target.encoding.quantized
+
+    @property
     def depends_on_device(self) -> bool:
         return self.step == Step.ENCODE and self.target.encoding.depends_on_device(self.importance is not None)
 

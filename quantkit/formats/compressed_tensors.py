@@ -7,25 +7,30 @@ schema judges them in the tests.
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from quantkit.architectures.config import find_quantization_config
+from quantkit.architectures.config import find_quantization_config, integer
+from quantkit.architectures.fusion import FusedGroup
+from quantkit.architectures.roles import predicts_ahead
 from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.dtypes import FLOATS
 from quantkit.encoding import Encoding
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
+from quantkit.errors import CheckpointError, UsageError
 from quantkit.findings import Finding, refusal
-from quantkit.format import Format
+from quantkit.format import Format, Options, Request
 from quantkit.formats.hf import kv_cache, skip_list
 from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.formats.hf.scaled_scheme import ScaledScheme
 from quantkit.formats.hf.selection import Selection
 from quantkit.jsonfiles import Config, parse_config
 from quantkit.kernels import CHANNEL, TENSOR, Block
+from quantkit.layout import CACHED_VALUES, INPUTS, KEYS
 from quantkit.names import some_of
 from quantkit.scope import FOLDER_ENGINES, Scope
 from quantkit.source import Source
+from quantkit.stored import StoredTensor
 
 _METHOD = "compressed-tensors"
 _FORMATS = {FP8: "float-quantized", INT8: "int-quantized"}
@@ -196,7 +201,46 @@ class CompressedTensorsFormat(Format):
         return check_folder(source, checkpoint, scope, compressed.CompressedTensorsDialect(raw, checkpoint, schemes))
 
 
+class CacheOptions(Options):
+    kv_cache: Literal["fp8"] | None = Field(None, description="fp8 adds scales for an FP8 KV cache. Needs --calibrate.")
+
+
+def require_calibration(request: Request, *keys: str) -> None:
+    """Refuse these options without --calibrate."""
+    for key in ("kv_cache", *keys):
+        if getattr(request.options, key) not in (None, "dynamic", 0) and not request.calibrated:
+            raise UsageError(f"-o {key} is measured on text. Add --calibrate FILE.")
+
+
 class CompressedTensorsScheme(ScaledScheme):
+    def __init__(
+        self, checkpoint: Checkpoint, codes: str, block: Block, request: Request, static: bool = False
+    ) -> None:
+        super().__init__(checkpoint, codes, block)
+        assert isinstance(request.options, CacheOptions)
+        self.static, self.calibrated, self.measures_cache = static, request.calibrated, bool(request.options.kv_cache)
+        self.layers = integer(checkpoint.config, "num_hidden_layers")
+        if self.measures_cache and (
+            integer(checkpoint.config, "kv_lora_rank") or not kv_cache.attention_modules(checkpoint)
+        ):
+            raise CheckpointError(
+                "-o kv_cache needs attention with plain keys and values, and this model has another kind."
+            )
+
+    def obstacle(self, source: Weight, group: FusedGroup | None) -> str | None:
+        if self.static and predicts_ahead(source.name, self.layers):
+            return "calibration does not run it, so it would have no activation scale"
+        return super().obstacle(source, group)
+
+    def kv_scales(self) -> dict[str, StoredTensor]:
+        return {} if self.measures_cache else super().kv_scales()
+
+    def static_scales(self, selection: Selection) -> Iterable[tuple[str, str, str]]:
+        for weight in selection.quantized if self.static else ():
+            yield INPUTS, weight.module, f"{weight.module}.input_scale"
+        for module in kv_cache.attention_modules(self.checkpoint) if self.measures_cache else ():
+            yield from ((KEYS, module, f"{module}.k_scale"), (CACHED_VALUES, module, f"{module}.v_scale"))
+
     @property
     def wants_split_experts(self) -> bool:
         return self.family.split_under_compressed_tensors
@@ -221,18 +265,18 @@ class CompressedTensorsScheme(ScaledScheme):
             "quant_method": _METHOD,
             "format": _FORMATS[self.codes],
             "quantization_status": "compressed",
-            "config_groups": {"group_0": _group(self.codes, self.block)},
+            "config_groups": {"group_0": _group(self.codes, self.block, not self.static)},
             "ignore": skip_list.with_in_memory_names(skip_list.exact_names(selection), self.family),
         }
-        if scales := self.kv_scales():
+        if (scales := self.kv_scales()) or self.measures_cache:
             strategy = "attn_head" if kv_cache.per_head(scales) else "tensor"
             config["kv_cache_scheme"] = Arguments(type="float", strategy=strategy).model_dump(exclude_none=True)
         return config
 
     def notes(self, selection: Selection) -> Iterable[str]:
         yield from super().notes(selection)
-        if self.codes == INT8:
-            yield "Engines round the activations to INT8 too, which ruins some models. --check measures the cost."
+        if self.codes == INT8 and not self.calibrated:
+            yield "Engines round the activations too, which ruins some models. Use --calibrate and --check."
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
@@ -241,14 +285,14 @@ class CompressedTensorsScheme(ScaledScheme):
                 yield "INT8 experts do not load in transformers, and SGLang needs `--quantization w8a8_int8`."
             elif self.block.columns:
                 yield "Experts in ct-fp8:block do not load in transformers. fp8-block holds the same weights and does."
-            elif self.block == TENSOR:
+            elif self.block == TENSOR and not self.static:
                 yield "vLLM has few kernels for experts with dynamic per-tensor activations. Prefer ct-fp8:channel."
         if self.family.unlisted_renames:
             yield (
                 "transformers renames this model's modules and will not match the ignore list with them. "
                 "Load it there with CompressedTensorsConfig(dequantize=True)."
             )
-        if missing := kv_cache.missing_scales(self.kv_scales(), self.checkpoint.weights):
+        if missing := kv_cache.missing_scales(self.kv_scales(), self.checkpoint):
             yield (
                 f"The source lacks some KV-cache scales: {some_of(missing)}. Engines take 1.0 for them, but "
                 "transformers leaves them uninitialized and gives wrong results."

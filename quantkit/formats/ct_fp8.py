@@ -1,14 +1,20 @@
-"""compressed-tensors FP8 with dynamic activations."""
+"""compressed-tensors FP8."""
+
+from typing import Literal
+
+from pydantic import Field
 
 from quantkit.checkpoint import Checkpoint
 from quantkit.encodings.scaled import FP8
 from quantkit.errors import UsageError
 from quantkit.format import Format, Request
 from quantkit.formats.compressed_tensors import (
+    CacheOptions,
     CompressedTensorsFormat,
     CompressedTensorsScheme,
     open_checkpoint,
     read_config,
+    require_calibration,
 )
 from quantkit.formats.hf.quantized import lay_out_quantized
 from quantkit.formats.hf.scaled_scheme import BlockOptions, choose_block
@@ -18,11 +24,17 @@ from quantkit.layout import Layout
 from quantkit.source import Source
 
 
+class CtFp8Options(CacheOptions, BlockOptions):
+    activations: Literal["dynamic", "static"] | None = Field(
+        None, description="static stores a scale for each projection's inputs. For ct-fp8:tensor; needs --calibrate."
+    )
+
+
 class CtFp8(CompressedTensorsFormat):
     name = "ct-fp8"
-    summary = "compressed-tensors FP8 with a scale per channel, block or tensor, and dynamic activations."
+    summary = "compressed-tensors FP8 with a scale per channel, block or tensor."
     variants = ("channel", "block", "tensor")
-    options = BlockOptions
+    options = CtFp8Options
     codes = FP8
 
     def open(self, source: Source) -> Checkpoint:
@@ -32,13 +44,17 @@ class CtFp8(CompressedTensorsFormat):
         return open_checkpoint(source, config, self.spell("block" if layout == "group" else layout))
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
+        assert isinstance(request.options, CtFp8Options)
+        if (static := request.options.activations == "static") and request.variant != "tensor":
+            raise UsageError(f"Static activations are for ct-fp8:tensor, not for {self.spell(request.variant)}.")
+        require_calibration(request, "activations")
         if request.variant == "block":
             block = choose_block(checkpoint, request.options)
-        elif request.options.model_dump(exclude_none=True):
+        elif request.options.block:
             raise UsageError(f"The option block applies to ct-fp8:block, not to {self.spell(request.variant)}.")
         else:
             block = CHANNEL if request.variant == "channel" else TENSOR
-        return lay_out_quantized(CompressedTensorsScheme(checkpoint, FP8, block), request)
+        return lay_out_quantized(CompressedTensorsScheme(checkpoint, FP8, block, request, static), request)
 
 
 @hookimpl

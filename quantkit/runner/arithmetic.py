@@ -18,9 +18,13 @@ from quantkit.errors import CheckpointError
 from quantkit.kernels import Operand, torch_twins
 from quantkit.names import some_of
 from quantkit.runner.store import WeightStore, as_values, cut_rows
+from quantkit.runner.views import Matrix
 
 DECODED = "decoded"
 _CACHED_ELEMENTS = 1 << 18  # as float32, about what a core's own cache holds
+
+Watcher = Callable[[Tensor, Matrix, Callable[[Tensor], Tensor | None]], Tensor | None]
+"""Gets the inputs of a product, its matrix and a function that multiplies the two. Returns what that does."""
 
 
 class _Recent(NamedTuple):
@@ -42,6 +46,7 @@ class Arithmetic:
         """Quantized weights that the model took as plain numbers, so that their inputs were not quantized."""
         self.window_tokens: int | None = None
         """A dynamic scale per tensor covers one window, so that the result does not depend on the batch."""
+        self.watcher: Watcher | None = None
         self._recent: _Recent | None = None
         self._static: dict[str, Tensor] = {}
         if self.activations:

@@ -5,16 +5,27 @@ chosen modules it waits, and the calling thread makes the call. Whatever a model
 therefore arrives as it always does, and only one thread is ever at work.
 """
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 _Result = TypeVar("_Result")
+
+
+class Turn(NamedTuple):
+    """All the passes, waiting to call one module."""
+
+    module: torch.nn.Module
+    calls: list[partial[Any]]
+    advance: Callable[[], None]
+    """Makes the calls, and lets each pass run on to its next."""
 
 
 class _Abandoned(BaseException):
@@ -23,13 +34,14 @@ class _Abandoned(BaseException):
 
 class _Pass(threading.Thread, Generic[_Result]):
     result: _Result
+    module: torch.nn.Module
 
     def __init__(self, work: Callable[[], _Result]) -> None:
         super().__init__(name="quantkit-pass", daemon=True)
         self._work = work
-        self._requests: SimpleQueue[Callable[[], Any] | BaseException | None] = SimpleQueue()
+        self._requests: SimpleQueue[partial[Any] | BaseException | None] = SimpleQueue()
         self._answers: SimpleQueue[Any] = SimpleQueue()
-        self.request: Callable[[], Any] | None = None
+        self.request: partial[Any] | None = None
 
     def run(self) -> None:
         try:
@@ -39,7 +51,8 @@ class _Pass(threading.Thread, Generic[_Result]):
         except BaseException as error:
             self._requests.put(error)
 
-    def ask(self, call: Callable[[], Any]) -> Any:
+    def ask(self, module: torch.nn.Module, call: partial[Any]) -> Any:
+        self.module = module
         self._requests.put(call)
         if (answer := self._answers.get()) is _Abandoned:
             raise _Abandoned
@@ -75,25 +88,30 @@ def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> It
             module.forward = before
 
 
-def _forward_in_turn(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _forward_in_turn(module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     thread = threading.current_thread()
     call = partial(forward, *args, **kwargs)
-    return thread.ask(call) if isinstance(thread, _Pass) else call()
+    return thread.ask(module, call) if isinstance(thread, _Pass) else call()
+
+
+def _advance(passes: Sequence[_Pass[Any]], calls: list[partial[Any]]) -> None:
+    calls.clear()  # so that each pass's input is freed as its output is made
+    for each in passes:
+        each.advance()
 
 
 def in_lockstep(
-    works: Sequence[Callable[[], _Result]], modules: Sequence[torch.nn.Module], between: Callable[[], None]
+    works: Sequence[Callable[[], _Result]], modules: Sequence[torch.nn.Module], take_turn: Callable[[Turn], None]
 ) -> list[_Result]:
-    """Do all `works`, so that each calls one of `modules` before any calls the next. `between` runs then."""
+    """Do all `works`, so that each calls one of `modules` before any calls the next. `take_turn` must advance them."""
     passes = [_Pass(work) for work in works]
     with ExitStack() as stack:
         for module in modules:
-            stack.enter_context(replaced_forward(module, partial(_forward_in_turn, module.forward)))
+            stack.enter_context(replaced_forward(module, partial(_forward_in_turn, module, module.forward)))
         for each in passes:
             stack.callback(each.abandon)
             each.advance()
         while waiting := [each for each in passes if each.request]:
-            for each in waiting:
-                each.advance()
-            between()
+            calls = [each.request for each in waiting if each.request]
+            take_turn(Turn(waiting[0].module, calls, partial(_advance, waiting, calls)))
     return [each.result for each in passes]

@@ -19,7 +19,7 @@ from quantkit.names import some_of
 from quantkit.runner.arithmetic import Arithmetic
 from quantkit.runner.attention import PaddedValues
 from quantkit.runner.definition import bind, blamed_on, build_model, find_head
-from quantkit.runner.lockstep import in_lockstep, replaced_forward
+from quantkit.runner.lockstep import Turn, in_lockstep, replaced_forward
 from quantkit.runner.matching import match_weights
 from quantkit.runner.store import WeightStore
 
@@ -83,7 +83,9 @@ class Runner:
                 "Check that tokenizer and weights come from one model."
             )
 
-    def hidden_states(self, batches: Sequence[Tensor], streamed: bool) -> list[Tensor]:
+    def hidden_states(
+        self, batches: Sequence[Tensor], streamed: bool, take_turn: Callable[[Turn], None] = lambda turn: turn.advance()
+    ) -> list[Tensor]:
         """The head's inputs for each batch of token ids [windows, length].
 
         Streamed, every batch passes through a layer before that layer's weights make way for the next.
@@ -92,12 +94,16 @@ class Runner:
         def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
             raise _ReachedHead(args[0])
 
+        def take_turn_and_clear(turn: Turn) -> None:
+            take_turn(turn)
+            self.store.clear()
+
         self.arithmetic.window_tokens = max(batch.shape[1] for batch in batches)
         works = [partial(self._run_to_head, batch.to(self.store.device)) for batch in batches]
         with self.running(), self.head.register_forward_pre_hook(stop):
             if streamed:
                 self.store.clear()
-                return in_lockstep(works, list(self.steps.values()), self.store.clear)
+                return in_lockstep(works, list(self.steps.values()), take_turn_and_clear)
             return [work() for work in works]
 
     def logits(self, hidden: Tensor) -> Tensor:

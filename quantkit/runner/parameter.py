@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,6 +71,11 @@ def _view(tensor: object) -> View | None:
 def _linear(input: Tensor, weight: StoredParameter, bias: Tensor | None = None) -> Tensor | None:
     if not isinstance(matrix := _view(weight), Matrix) or _view(input):
         return None
+    multiply = partial(_multiply, weight, matrix, bias)
+    return watcher(input, matrix, multiply) if (watcher := weight.arithmetic.watcher) else multiply(input)
+
+
+def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, input: Tensor) -> Tensor | None:
     stored = matrix.weights
     if matrix.flipped:
         # Plain numbers gain nothing from being read across the grain.

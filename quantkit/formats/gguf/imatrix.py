@@ -1,17 +1,48 @@
 """Importance matrices, in both of llama.cpp's file forms. Only the ratios within a row matter, so sums will do."""
 
 import struct
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from quantkit import limits
-from quantkit.containers.gguf import MAGIC, read_header
+from quantkit.containers.gguf import MAGIC, TensorInfo, Value, lay_out_file, padded, read_header
+from quantkit.errors import CheckpointError
 from quantkit.inputs import opened, refuse, truncated
 from quantkit.stored import StoredTensor
 
 _SUMS = ".in_sum2"
 _REMEDY = "Make one with llama-imatrix."
+
+
+class Entry(NamedTuple):
+    sums: bytes
+    """Float32 [matrices, columns]."""
+    tokens: Sequence[int]
+    """Those behind each matrix's sums."""
+
+
+def dump_imatrix(entries: Mapping[str, Entry], text: str, windows: int, context: int) -> bytes:
+    metadata = {
+        "general.type": Value("string", "imatrix"),
+        "imatrix.datasets": Value("string", [text]),
+        "imatrix.chunk_count": Value("u32", windows),
+        "imatrix.chunk_size": Value("u32", context),
+    }
+    tensors, data = {}, []
+    for name, (sums, counts) in entries.items():
+        for suffix, values in ((_SUMS, sums), (".counts", struct.pack(f"<{len(counts)}f", *counts))):
+            tensors[name + suffix] = TensorInfo("F32", (len(counts), len(values) // 4 // len(counts)))
+            data.append(values.ljust(padded(len(values)), b"\0"))
+    return b"".join([lay_out_file("the importance matrix", metadata, tensors)[0], *data])
+
+
+def is_imatrix(path: Path) -> bool:
+    try:
+        return bool(read_imatrix(path))
+    except CheckpointError:
+        return False
 
 
 def read_imatrix(path: Path) -> dict[str, StoredTensor]:

@@ -23,7 +23,7 @@ from quantkit.stored import StoredTensor
 def header_to_repair(checkpoint: Checkpoint, mix: str, request: Request) -> Header | None:
     """The source's header, if it is labelled with this mix and the request has no say in the types."""
     label = checkpoint.format.partition(":")[2]
-    unasked = request.options == GgufOptions() and not request.skip and not request.imatrix
+    unasked = request.options == GgufOptions() and not request.skip and not request.imatrix and not request.calibrated
     if unasked and isinstance(checkpoint.native, Header) and mixes.ALIASES.get(label, label) == mix:
         return checkpoint.native
     return None

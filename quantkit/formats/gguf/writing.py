@@ -31,8 +31,10 @@ from quantkit.stored import StoredTensor
 def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     mix = mixes.ALIASES.get(request.variant, request.variant)
     repaired = header_to_repair(checkpoint, mix, request)
-    if mix == "q2_k_s" and not (request.imatrix or repaired):
-        raise UsageError("gguf:q2_k_s is too coarse to be useful without --imatrix. Give one, or use gguf:q2_k.")
+    if mix == "q2_k_s" and not (request.imatrix or request.calibrated or repaired):
+        raise UsageError(
+            "gguf:q2_k_s is too coarse to be useful without --imatrix or --calibrate. Give one, or use q2_k."
+        )
     config = catalogue.language_config(checkpoint.config)
     architecture, class_name = catalogue.for_config(config, CONFIG)
     description = architecture.describe()
@@ -69,7 +71,7 @@ def _lay_out_mix(
 ) -> Layout:
     assert isinstance(request.options, GgufOptions)
     imatrix = read_imatrix(request.imatrix) if request.imatrix else {}
-    traits = traits_of(architecture, description, gathered, bool(imatrix))
+    traits = traits_of(architecture, description, gathered, bool(imatrix) or request.calibrated)
     choices = choose(mix, gathered, traits, request.options, request.skip, model_dtype_of(checkpoint))
     if request.imatrix:
         metadata["quantize.imatrix.file"] = Value("string", request.imatrix.name)

@@ -1,10 +1,12 @@
 """KV-cache scales: found under every spelling, and written as `….k_scale` and `….v_scale`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from math import prod
 
-from quantkit.checkpoint import Omission
+from quantkit.architectures.config import integer
+from quantkit.architectures.roles import predicts_ahead, tower_of
+from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.dtypes import FLOATS
 from quantkit.findings import Finding, refusal
 from quantkit.stored import StoredTensor
@@ -67,8 +69,14 @@ def per_head(scales: dict[str, StoredTensor]) -> bool:
     return any(scale.shape != (1,) for scale in scales.values())
 
 
-def missing_scales(scales: dict[str, StoredTensor], weights: Iterable[str]) -> list[str]:
+def attention_modules(checkpoint: Checkpoint) -> list[str]:
+    """Those of the language model, which have a KV cache."""
+    names = [name.removesuffix(".o_proj.weight") for name in checkpoint.weights if name.endswith(".o_proj.weight")]
+    layers = integer(checkpoint.config, "num_hidden_layers")
+    return [name for name in names if not tower_of(name) and not predicts_ahead(name, layers)]
+
+
+def missing_scales(scales: Collection[str], checkpoint: Checkpoint) -> list[str]:
     """Where some attention layers have scales, those that the others lack."""
-    layers = [name.removesuffix(".o_proj.weight") for name in weights if name.endswith(".o_proj.weight")]
-    expected = {f"{layer}.{which}_scale" for layer in layers for which in "kv"}
-    return sorted(expected - scales.keys()) if scales else []
+    expected = {f"{layer}.{which}_scale" for layer in attention_modules(checkpoint) for which in "kv"} if scales else ()
+    return sorted(name for name in expected if name not in scales)

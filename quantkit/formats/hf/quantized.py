@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import partial
 
 from quantkit.architectures.config import compute_dtype
 from quantkit.architectures.families import family_of
@@ -9,12 +10,12 @@ from quantkit.architectures.fusion import FusedGroup
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding
-from quantkit.encodings.dense import Dense, dense_weight
+from quantkit.encodings.dense import VALUES, Dense, dense_weight
 from quantkit.format import Request
 from quantkit.formats.hf.reader import main_dtype
 from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
 from quantkit.formats.hf.writer import FolderWriter
-from quantkit.layout import Layout
+from quantkit.layout import INPUTS, KEYS, Layout, Measurement, Transfer
 from quantkit.names import by_reason, some_of
 from quantkit.stored import StoredTensor
 
@@ -44,6 +45,10 @@ class Scheme(ABC):
     def kv_scales(self) -> dict[str, StoredTensor]:
         """Those of the checkpoint's KV-cache scales that the format can hold."""
         return self.checkpoint.kv_scales
+
+    def static_scales(self, selection: Selection) -> Iterable[tuple[str, str, str]]:
+        """The scales for calibration to measure: each one's kind, its module and the name of its tensor."""
+        return ()
 
     @property
     def wants_split_experts(self) -> bool:
@@ -89,18 +94,30 @@ def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
     for name, scale in kv_scales.items():
         writer.add_dense(dense_weight(name, scale), scale.dtype)
 
+    measurements: list[Measurement] = []
+
+    def measure(kind: str, module: str, target: Weight) -> list[Transfer]:
+        measurements.append(Measurement(kind, module, target.parts[VALUES]))
+        return []
+
+    for kind, module, name in scheme.static_scales(selection):
+        writer.add_assembled(name, (1,), scheme.model_dtype, partial(measure, kind, module))
+
     config = {**checkpoint.config, "quantization_config": scheme.quantization_config(selection)}
     files, transfers = writer.finish(checkpoint, config, request.max_shard_bytes)
-    unheld = [name for name in checkpoint.kv_scales if name not in kv_scales]
+    measured = {each.kind for each in measurements}
+    unheld = [name for name in checkpoint.kv_scales if name not in kv_scales and KEYS not in measured]
+    inputs = "measured anew" if INPUTS in measured else "dynamic"
     return Layout(
         files,
         transfers,
         options=scheme.chosen_options(),
         kept=[Omission(*item) for item in selection.reasons.items()],
         dropped=[
-            *unused_input_scales(checkpoint, "the output's activation scales are dynamic"),
+            *unused_input_scales(checkpoint, f"the output's activation scales are {inputs}"),
             *(Omission(name, "this format has no KV-cache scales of its shape") for name in unheld),
         ],
+        measurements=measurements,
         notes=list(scheme.notes(selection)),
         warnings=[
             *_surprises(selection, scheme.model_dtype),

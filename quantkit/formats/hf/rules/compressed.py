@@ -96,7 +96,7 @@ class CompressedTensorsDialect(Dialect):
         groups, cache = config.get("config_groups"), config.get("kv_cache_scheme") or {}
         presets = isinstance(groups, Mapping) and any(isinstance(group, list) for group in groups.values())
         unready = config.get("quantization_status") != "compressed" and self.checkpoint.is_quantized
-        missing = kv_cache.missing_scales(self.checkpoint.kv_scales, self.checkpoint.weights)
+        missing = kv_cache.missing_scales(self.checkpoint.kv_scales, self.checkpoint)
         for engines, key, wrong, message in (
             (
                 (TRANSFORMERS,),

@@ -3,7 +3,6 @@
 Engines cast by value at load, so a module on the wrong side of the list gives wrong answers and no error.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,15 +12,13 @@ from quantkit.architectures.embeddings import generates
 from quantkit.architectures.experts import PROJECTIONS
 from quantkit.architectures.families import family_of, missing_prefix
 from quantkit.architectures.fusion import expert_layer, fused_groups
-from quantkit.architectures.roles import Role, is_matrix, role_of, tower_of
+from quantkit.architectures.roles import Role, is_matrix, predicts_ahead, role_of, tower_of
 from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding, Severity
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
 from quantkit.formats.hf.skip_list import in_memory_names, with_prefix
 from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, Scope
-
-_LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
 
 
 class Module(NamedTuple):
@@ -96,7 +93,7 @@ class _Reading:
         spellings = self._spellings(module)
         targeted = any(self.dialect.targets(self.engine, each, linear) for each in spellings)
         if module.quantized:
-            if self.engine == TRANSFORMERS and self._predicts(name):
+            if self.engine == TRANSFORMERS and predicts_ahead(name, self.layers):
                 return None
             if entry := self._entry(module, spellings[:1] if self.multimodal else spellings, any_one=True):
                 return (
@@ -114,11 +111,6 @@ class _Reading:
                 return "not-targeted", f"{name} does not load, since neither the targets nor {key} match it.", severity
         return None
 
-    def _predicts(self, name: str) -> bool:
-        """Whether it belongs to multi-token prediction, which transformers never loads and engines only if asked."""
-        match = _LAYER.search(name)
-        return "mtp" in name.split(".") or bool(match and self.layers and int(match[1]) >= self.layers)
-
     def _builds_plain(self, module: Module) -> bool:
         """Whether the engine builds it unquantized whatever the config says."""
         if module.name.rpartition(".")[2] in ("shared_expert_gate", "weights_proj"):
@@ -130,7 +122,7 @@ class _Reading:
     def _severity(self, module: Module) -> Severity | None:
         """How bad it is to leave out this unquantized module. None if the engine builds it so in any case."""
         leaf, in_transformers = module.name.rpartition(".")[2], self.engine == TRANSFORMERS
-        if self._predicts(module.name):
+        if predicts_ahead(module.name, self.layers):
             return "warning" if module.role in (Role.PROJECTION, Role.EXPERT) and not in_transformers else None
         if self._builds_plain(module) or (module.role == Role.TOWER and "embed" in leaf):
             return None

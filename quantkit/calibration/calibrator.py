@@ -1,0 +1,172 @@
+"""`convert --calibrate`: each layer is encoded as soon as the text has passed through it.
+
+Its covariances are then dropped: those of a whole model would be several times its size. A resumed run passes the
+text through the finished layers again, but neither sums products for them nor encodes them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from pathlib import Path
+
+import torch
+
+from quantkit.architectures.roles import Role, role_of
+from quantkit.calibration.corpus import Corpus
+from quantkit.calibration.feedback import plan_feedback
+from quantkit.calibration.folding import Folded, apply_folds
+from quantkit.calibration.observer import Inputs, Observer
+from quantkit.calibration.sampling import FEWEST_TOKENS, sample_windows, shortfall
+from quantkit.calibration.smoothing import find_folds
+from quantkit.calibration.static import StaticScales, never_measured
+from quantkit.calibration.survey import Stop, survey, weights_in
+from quantkit.calibration.writer import Writer
+from quantkit.checkpoint import Checkpoint
+from quantkit.engine.devices import Device, out_of_memory
+from quantkit.engine.execute import Claim
+from quantkit.engine.plan import Job
+from quantkit.layout import CACHED_VALUES, INPUTS, Layout
+from quantkit.names import by_reason, some_of
+from quantkit.reports import CalibrationReport, ConvertReport, Omitted
+from quantkit.runner.memory import free_memory
+from quantkit.runner.model import Runner
+from quantkit.runner.store import WeightStore
+from quantkit.sizes import format_size
+
+_STARVED = f"it saw fewer than {FEWEST_TOKENS} tokens"
+_NEVER_RUN = "text never passes through it"
+
+
+class Calibrator:
+    def __init__(
+        self, checkpoint: Checkpoint, layout: Layout, jobs: Sequence[Job], corpus: Corpus, max_memory: int | None
+    ) -> None:
+        self._warnings: list[str] = []
+        self._checkpoint, self._layout, self._corpus, self._max_memory = checkpoint, layout, corpus, max_memory
+        self._jobs = [job for job in jobs if job.quantizes]
+        self._vector_jobs = {job.source.name: job for job in jobs if not job.target.encoding.quantized}
+        # A static scale is measured for a weight that is only copied too.
+        measured = {each.module for each in layout.measurements if each.kind == INPUTS}
+        measured -= {job.source.module for job in self._jobs}
+        copied = [each.source for each in layout.transfers if each.source.module in measured]
+        self._observer = Observer([*(job.source for job in self._jobs), *copied])
+        self._static = StaticScales(layout.measurements)
+        self._plain = {job.source.name: _NEVER_RUN for job in self._jobs}
+        self._smoothed = 0
+
+    def run(self, device: Device, locate: Callable[[str], Path], claim: Claim) -> None:
+        with out_of_memory(device), closing(WeightStore(torch.device(device.name))) as store:
+            self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True)
+            self._windows = windows = sample_windows(self._corpus, runner)
+            self._writer, self._claim = Writer(device.name, locate, self._jobs), claim
+            self._check_reach()
+            survey(runner, windows, self._observer, self._visit)
+            for measurement, scale in self._static.scales():
+                self._writer.write_tensor(measurement.target, scale)
+        looked_up = {job.source.name for job in self._jobs if role_of(job.source) == Role.EMBEDDING}
+        self._report = CalibrationReport(
+            text=self._corpus.name,
+            windows=len(windows),
+            context=windows.shape[1],
+            tokens=windows.numel(),
+            calibrated=len(self._jobs) - len(self._plain),
+            smoothed=self._smoothed,
+            static_scales=len(self._layout.measurements),
+            plain=[Omitted(name=name, reason=why) for name, why in self._plain.items() if name not in looked_up],
+        )
+        self._warnings += shortfall(self._corpus, windows)
+        for reason, names in by_reason((each.name, each.reason) for each in self._report.plain).items():
+            self._warnings.append(f"Rounded without calibration: {some_of(names)}: {reason}.")
+
+    def added_to(self, report: ConvertReport) -> ConvertReport:
+        return report.model_copy(update={"calibration": self._report, "warnings": [*report.warnings, *self._warnings]})
+
+    def _check_reach(self) -> None:
+        """Refuse now what would otherwise show only after the whole pass."""
+        held = [each for name, step in self._runner.steps.items() for each in weights_in(self._runner, name, step)]
+        reached = {self._observer.matrices[index].module for index in self._observer.within(held)}
+        if missed := [m for m in self._layout.measurements if m.kind == INPUTS and m.module not in reached]:
+            raise never_measured(missed)
+
+    def _visit(self, stop: Stop) -> None:
+        observer, runner = self._observer, self._runner
+        encoded = [index for index in stop.matrices if index < len(self._jobs)]
+        strength = self._layout.smoothing
+        folds = find_folds(runner, stop._replace(matrices=encoded), observer) if strength else []
+        pending = not all(self._claim.is_finished(self._jobs[index]) for index in encoded)
+        rounds = list(self._rounds(encoded)) if pending else [[]]
+        folded = Folded()
+        for number, indices in enumerate(rounds, 1):
+            observer.counting, observer.wants_products = number == 1, set(indices)
+            with self._static.watching_caches(runner, stop) if number == 1 else nullcontext():
+                for call in [stop.advance] if number == len(rounds) else stop.rehearsals:
+                    call()
+            if number == 1:
+                stop.check_finite(observer)
+                folded = apply_folds(folds, runner, observer, self._vector_jobs, strength)
+                self._note(stop, folded)
+                for name, values in folded.vectors.items() if pending else ():
+                    self._writer.write_vector(self._vector_jobs[name], values)
+                    self._claim.finish(self._vector_jobs[name], 0.0, 0.0)  # what it differs by is no error
+            self._encode(indices, folded)
+
+    def _rounds(self, indices: list[int]) -> Iterator[list[int]]:
+        """The matrices in groups whose covariances fit at once. Each group takes a pass through the layer.
+
+        Those of one parent stay together, since they may share their inputs.
+        """
+        store = self._runner.store
+        room = min(free_memory(store.device), self._max_memory or 1 << 62) // 3
+        families: dict[str, list[int]] = defaultdict(list)
+        for index in indices:
+            families[self._jobs[index].source.module.rpartition(".")[0]].append(index)
+        group: list[int] = []
+        used = 0
+        for members in families.values():
+            sizes = [4 * self._jobs[index].source.shape[1] ** 2 for index in members]
+            self._check_memory(max(sizes))
+            if group and used + sum(sizes) > room:
+                yield group
+                group, used = [], 0
+            group, used = group + members, used + sum(sizes)
+        yield group
+
+    def _check_memory(self, covariance_bytes: int) -> None:
+        hidden = self._runner.views[f"{self._runner.head_name}.weight"].shape[1]
+        needed = 4 * covariance_bytes + 2 * self._windows.numel() * hidden * self._runner.dtype.itemsize
+        if self._max_memory and needed > self._max_memory and not self._warnings:
+            self._warnings.append(f"--max-memory is below the {format_size(needed)} or more that calibration takes.")
+
+    def _note(self, stop: Stop, folded: Folded) -> None:
+        """Keep what the report and the static scales need of this layer."""
+        self._smoothed += len(folded.columns)
+        for index in stop.matrices:
+            matrix, inputs = self._observer.matrices[index], self._observer.inputs.get(index)
+            if inputs and self._layout.measurements:
+                self._static.largest[INPUTS, matrix.module] = inputs.largest.max()
+            if (
+                index in folded.rows
+                and (key := (CACHED_VALUES, matrix.module.rpartition(".")[0])) in self._static.largest
+            ):
+                self._static.largest[key] *= folded.rows[index][-len(self._static.largest[key]) :]
+            if inputs and inputs.tokens >= FEWEST_TOKENS:
+                self._plain.pop(matrix.name, None)
+            elif matrix.name in self._plain and (inputs or role_of(matrix) == Role.EXPERT):
+                self._plain[matrix.name] = _STARVED
+
+    def _encode(self, indices: list[int], folded: Folded) -> None:
+        sharing: dict[Inputs | None, list[int]] = defaultdict(list)
+        for index in indices:
+            sharing[self._observer.inputs.get(index)].append(index)
+        for inputs, members in sharing.items():
+            feedback = None
+            if inputs:
+                products = inputs.take_products()
+                if (gains := folded.columns.get(members[0])) is not None:
+                    products.div_(gains).div_(gains[:, None])
+                feedback = plan_feedback(products, inputs.tokens) if inputs.tokens >= FEWEST_TOKENS else None
+                del products
+            for index in members:
+                job, flipped = self._jobs[index], self._observer.flipped.get(index, False)
+                sums = self._writer.encode(job, feedback, flipped, folded.rows.get(index), folded.columns.get(index))
+                self._claim.finish(job, *sums)

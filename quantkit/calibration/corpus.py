@@ -1,0 +1,84 @@
+"""The text to calibrate on, read and checked before any model is loaded."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from quantkit.checkpoint import Json
+from quantkit.errors import TextError, UsageError
+from quantkit.trial import read_text
+
+DEFAULT_WINDOWS = 128
+DEFAULT_CONTEXT = 512
+
+Document = str | list[Json]
+"""Text, or the messages of a chat."""
+
+
+class Corpus(NamedTuple):
+    name: str
+    documents: list[Document]
+    windows: int
+    context: int | None
+    """None is `DEFAULT_CONTEXT`, or fewer if the model has fewer positions."""
+
+    def provenance(self) -> Json:
+        """The digest is of the documents, so it does not depend on how the file was saved."""
+        digest = hashlib.sha256(json.dumps(self.documents).encode()).hexdigest()
+        return {"text": Path(self.name).name, "sha256": digest, "windows": self.windows, "context": self.context}
+
+
+def read_corpus(file: str | os.PathLike[str], windows: int | None, context: int | None, flag: str) -> Corpus:
+    """`flag` is what the names of the two flags start with."""
+    for name, value, least in (("windows", windows, 1), ("context", context, 2)):
+        if value is not None and value < least:
+            raise UsageError(f"{flag}{name} takes {least} or more, not {value}.")
+    name, content, _ = read_text(file)
+    is_json = Path(name).suffix.lower() in (".jsonl", ".ndjson", ".json") or _starts_with_record(content)
+    documents = (
+        [_document(record, f"{place} of {name}") for place, record in _records(content, name)] if is_json else [content]
+    )
+    if not (documents := [each for each in documents if (each.strip() if isinstance(each, str) else each)]):
+        raise TextError(f"{name} holds no text to calibrate on.")
+    return Corpus(name, documents, windows or DEFAULT_WINDOWS, context)
+
+
+def _starts_with_record(content: str) -> bool:
+    try:
+        first = json.loads(content.lstrip().partition("\n")[0])
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(first, dict) and ("text" in first or "messages" in first)
+
+
+def _records(content: str, name: str) -> Iterator[tuple[str, object]]:
+    """One on each line, or the items of one array."""
+    is_array = content.lstrip().startswith("[")
+    for number, text in enumerate([content] if is_array else content.split("\n"), 1):
+        try:
+            if is_array:
+                yield from ((f"Item {index}", item) for index, item in enumerate(json.loads(text), 1))
+            elif text.strip():
+                yield f"Line {number}", json.loads(text)
+        except (ValueError, RecursionError) as error:
+            where = name if is_array else f"Line {number} of {name}"
+            raise TextError(f"{where} is not valid JSON: {error}. Give one object on each line.") from None
+
+
+def _document(record: object, where: str) -> Document:
+    match record:
+        case {"messages": [*messages]} if all(isinstance(each, dict) and "role" in each for each in messages):
+            document: Document = messages
+        case {"text": str() as text} | (str() as text):
+            document = text
+        case _:
+            found = f"the keys {', '.join(record):.80}" if isinstance(record, dict) else f"{record!r:.40}"
+            raise TextError(f'{where} has {found}, where "text", or "messages" that each have a "role", is needed.')
+    try:
+        json.dumps(document, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise TextError(f"{where} has half of a surrogate pair, which is no character. Remove it.") from None
+    return document

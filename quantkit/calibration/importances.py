@@ -1,0 +1,92 @@
+"""The sums behind an importance matrix, under GGUF's names and in its order of columns."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quantkit.calibration.corpus import Corpus
+from quantkit.calibration.observer import Observer
+from quantkit.calibration.sampling import sample_windows, shortfall
+from quantkit.calibration.survey import Stop, survey
+from quantkit.checkpoint import Checkpoint
+from quantkit.encodings.dense import Dense
+from quantkit.encodings.rearranged import Rearranged
+from quantkit.engine.outcome import Progress
+from quantkit.formats.gguf import catalogue, mixes
+from quantkit.formats.gguf.architecture import Slot
+from quantkit.formats.gguf.gathering import gather
+from quantkit.formats.gguf.imatrix import Entry, dump_imatrix
+from quantkit.formats.gguf.placement import tensors_of
+from quantkit.formats.gguf.transforms import UNCHANGED
+from quantkit.inventory import CONFIG
+from quantkit.names import some_of
+from quantkit.reports import ImatrixReport
+from quantkit.runner.model import Runner
+from quantkit.runner.store import opened_store
+
+
+def measure_importances(
+    checkpoint: Checkpoint, corpus: Corpus, device_name: str, progress: Progress | None
+) -> tuple[bytes, ImatrixReport]:
+    architecture, _ = catalogue.for_config(catalogue.language_config(checkpoint.config), CONFIG)
+    slots = {
+        slot: weights for slot, weights in gather(checkpoint, architecture).slots.items() if _takes_importance(slot)
+    }
+    matrices = [(slot, weight) for slot, weights in slots.items() for weight in weights]
+    observer = Observer([weight for _, weight in matrices])
+    seen: dict[int, tuple[Tensor, int]] = {}
+
+    with opened_store(device_name) as (device, store):
+        runner = Runner("the source", checkpoint, store, weights_only=True)
+        windows = sample_windows(corpus, runner)
+        steps = iter(range(1, 1 << 30))
+
+        def visit(stop: Stop) -> None:
+            stop.advance()
+            stop.check_finite(observer)
+            for index in (index for index in stop.matrices if index in observer.inputs):
+                inputs = observer.inputs[index]
+                sums = _in_stored_order(matrices[index][0], inputs.squares, observer.flipped[index])
+                seen[index] = sums.cpu(), inputs.tokens
+            if progress:
+                total = len(runner.steps) + 1
+                progress(total if stop.module is runner.head else min(next(steps), total - 1), total)
+
+        survey(runner, windows, observer, visit)
+
+    entries, unseen, first = {}, [], 0
+    for slot, weights in slots.items():
+        indices = range(first, first := first + len(weights))
+        if any(index in seen for index in indices):
+            nothing = torch.zeros(tensors_of(slot)[slot.tensor][-1]), 0
+            sums, counts = zip(*(seen.get(index, nothing) for index in indices), strict=True)
+            entries[slot.tensor] = Entry(torch.cat(sums).numpy().tobytes(), counts)
+            unseen += [matrices[index][1].module for index in indices if index not in seen]
+    warnings = [*checkpoint.warnings, *shortfall(corpus, windows), *filter(None, [device.warning])]
+    if unseen:
+        warnings.append(f"No token reached {some_of(unseen)}, whose columns will count alike. Use more text.")
+    report = ImatrixReport(
+        file="",
+        entries=len(entries),
+        windows=len(windows),
+        context=windows.shape[1],
+        tokens=windows.numel(),
+        device=device.name,
+        seconds=0.0,
+        warnings=warnings,
+    )
+    return dump_imatrix(entries, Path(corpus.name).name, *windows.shape), report
+
+
+def _takes_importance(slot: Slot) -> bool:
+    """MLA's keys and values are stored by head, which a row of importances cannot describe."""
+    return len(slot.shape) == 2 and not slot.pieces and not mixes.is_always_f32(slot.tensor, 2)
+
+
+def _in_stored_order(slot: Slot, sums: Tensor, flipped: bool) -> Tensor:
+    encoding = Rearranged(slot.transform or UNCHANGED, (Dense("F32"),))
+    rows = encoding.row_alignment((slot.shape[0], slot.shape[1]))
+    found = encoding.stored_importance((sums[:, None] if flipped else sums).expand(rows, slot.shape[1]))
+    assert found is not None
+    return found

@@ -1,0 +1,73 @@
+"""Puts a calibrated layer's tensors into the staged output."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from math import fsum
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quantkit.calibration.feedback import Feedback, encode_with_feedback
+from quantkit.encoding import Band, Statistics
+from quantkit.encodings.dense import VALUES
+from quantkit.engine import files
+from quantkit.engine.encoder import Encoder
+from quantkit.engine.plan import Job, Step, Task, cut_tasks
+from quantkit.errors import CheckpointError
+from quantkit.stored import StoredTensor
+
+# Feedback takes one step for each column whatever the height, so bands are tall. Their size is fixed for the sake of
+# the last bits, and costs about 40 bytes an element.
+_BAND_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}
+
+
+class Writer:
+    def __init__(self, device: str, locate: Callable[[str], Path], jobs: Sequence[Job]) -> None:
+        self._encoder = Encoder(device, locate, own_stream=False)
+        self._elements = _BAND_ELEMENTS[torch.device(device).type]
+        self._locate = locate
+        self._groups: dict[str | None, list[Job]] = {}
+        for job in jobs:
+            self._groups.setdefault(job.scale_group, []).append(job)
+        self._maxima: dict[str | None, float | None] = {None: None}
+
+    def encode(
+        self, job: Job, feedback: Feedback | None, flipped: bool, rows: Tensor | None, columns: Tensor | None
+    ) -> tuple[float, float]:
+        """The whole matrix, times the gains of its `rows` and `columns`. Returns the sums of its error without them."""
+        if (group := job.scale_group) not in self._maxima:
+            self._maxima[group] = max(map(self._encoder.survey, self._tasks(self._groups[group])))
+
+        def transcode(task: Task, source: Band, out: Band, statistics: Statistics) -> Tensor:
+            values = original = source.decode()
+            gains = [
+                each
+                for each in (columns, None if rows is None else rows[task.start : task.stop, None])
+                if each is not None
+            ]
+            for gain in gains:
+                values = values * gain
+            if feedback:
+                encode_with_feedback(values, out, statistics.amax, feedback, flipped)
+            else:
+                out.encoding.encode(values, out, statistics)
+            errors = out.decode() - values
+            for gain in gains:
+                errors /= gain
+            return torch.stack([errors.square_().sum(1), original.square().sum(1)], dim=1)
+
+        tasks = [Task(Step.ENCODE, job, 0, job.source.shape[0])] if flipped else self._tasks([job])
+        sums = [self._encoder.encode(task, self._maxima[group], partial(transcode, task)) for task in tasks]
+        return fsum(each[0] for each in sums), fsum(each[1] for each in sums)
+
+    def write_vector(self, job: Job, values: Tensor) -> None:
+        if not values.isfinite().all():
+            raise CheckpointError(f"{job.source.name} is not finite once it is smoothed. Convert with -o smoothing=0.")
+        self.write_tensor(job.target.parts[VALUES], values)
+
+    def write_tensor(self, target: StoredTensor, values: Tensor) -> None:
+        files.write(self._locate(target.path), target, values.cpu().contiguous().view(torch.uint8).numpy())
+
+    def _tasks(self, jobs: Iterable[Job]) -> Iterable[Task]:
+        return cut_tasks([job._replace(scale_group=None) for job in jobs], self._elements, self._elements)

@@ -1,0 +1,63 @@
+"""`imatrix`: the mean square of every projection's inputs, as llama.cpp's tools take it."""
+
+import os
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from quantkit import registry
+from quantkit.calibration.corpus import read_corpus
+from quantkit.engine.devices import check_device_name
+from quantkit.engine.outcome import Progress
+from quantkit.errors import OutputError
+from quantkit.reports import ImatrixReport
+from quantkit.source import resolve
+
+DEFAULT_FILE = "imatrix.gguf"
+
+
+def imatrix(
+    src: str | os.PathLike[str],
+    dst: str | os.PathLike[str] = DEFAULT_FILE,
+    *,
+    text: str | os.PathLike[str],
+    context: int | None = None,
+    windows: int | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> ImatrixReport:
+    """Pass `text` through the model one layer at a time, and write an importance matrix in GGUF form to `dst`."""
+    started = time.perf_counter()
+    device, corpus = check_device_name(device), read_corpus(text, windows, context, "--")
+    file = Path(dst).expanduser().absolute()
+    file = file / DEFAULT_FILE if file.is_dir() else file
+    _check_destination(file, overwrite)
+    checkpoint = registry.open_checkpoint(resolve(src))
+
+    from quantkit.calibration.importances import measure_importances  # brings in torch and transformers
+
+    content, report = measure_importances(checkpoint, corpus, device, progress)
+    try:
+        with TemporaryDirectory(prefix=".quantkit-", dir=file.parent) as folder:
+            with (staged := Path(folder, "partial")).open("wb") as handle:
+                handle.write(content)
+                handle.flush()
+                os.fsync(handle.fileno())
+            _check_destination(file, overwrite)
+            staged.replace(file)
+    except OSError as error:
+        raise OutputError(f"Cannot write {file}: {error.strerror}.") from None
+    return report.model_copy(update={"file": str(file), "seconds": time.perf_counter() - started})
+
+
+def _check_destination(file: Path, overwrite: bool) -> None:
+    if not os.access(file.parent, os.W_OK) or not file.parent.is_dir():
+        raise OutputError(f"{file.parent} is not a folder that can be written. Make it, or name another file.")
+    if os.path.lexists(file):
+        from quantkit.formats.gguf.imatrix import is_imatrix
+
+        if not is_imatrix(file):
+            raise OutputError(f"{file} exists and is not an importance matrix. Name another file.")
+        if not overwrite:
+            raise OutputError(f"{file} already exists. Pass --overwrite to replace it.")

@@ -1,0 +1,71 @@
+"""From a source and an order to every byte of the output, and where it goes. No tensor data is read."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from quantkit import vetting
+from quantkit.checkpoint import Checkpoint, Json
+from quantkit.engine.destination import Destination, check_file, check_folder
+from quantkit.engine.fingerprint import Stamps, stamp_source
+from quantkit.engine.plan import Job, plan_jobs
+from quantkit.errors import UsageError
+from quantkit.inventory import PROVENANCE, is_weight_file
+from quantkit.jsonfiles import dump_json
+from quantkit.layout import Layout, OutputFile
+from quantkit.order import Order
+from quantkit.source import Source
+from quantkit.version import __version__
+
+PROVENANCE_VERSION = 1
+
+
+class Plan(NamedTuple):
+    source: Source
+    stamps: Stamps
+    checkpoint: Checkpoint
+    layout: Layout
+    jobs: list[Job]
+    check_destination: Callable[[], Destination]
+
+
+def plan_conversion(order: Order, source: Source, dst: Path) -> Plan:
+    stamps = stamp_source(source, order.request.imatrix)
+    checkpoint = vetting.open_source(source, order.allow)
+    layout, check_destination = _lay_out(order, source, checkpoint, dst)
+    jobs = plan_jobs(layout.transfers)
+    if order.corpus and not (layout.measurements or any(job.quantizes for job in jobs)):
+        raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {order.to} quantizes no weight.")
+    return Plan(source, stamps, checkpoint, layout, jobs, check_destination)
+
+
+def _lay_out(
+    order: Order, source: Source, checkpoint: Checkpoint, dst: Path
+) -> tuple[Layout, Callable[[], Destination]]:
+    """The layout with its provenance, which holds no timings or paths, and the check of where it goes."""
+    format, request, overwrite = order.format, order.request, order.overwrite
+    record: Json = {
+        "provenance_version": PROVENANCE_VERSION,
+        "quantkit_version": __version__,
+        "format": order.to,
+        "options": request.options.model_dump(mode="json", exclude_none=True),
+        "skip": list(request.skip),
+        "source": {"name": source.name, "format": checkpoint.format},
+        **request.provenance,
+    }
+    request = replace(request, model_name=source.model_name, provenance=record)
+    if suffix := format.suffix:
+        folder, stem = dst, f"{source.model_name}-{request.variant.upper()}"
+        if dst.suffix == suffix and not dst.is_dir():
+            folder, stem = dst.parent, dst.stem
+        elif is_weight_file(dst.name.lower()) and not dst.is_dir():
+            raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
+        inputs = checkpoint.files | {file for file in (request.imatrix,) if file}
+        layout = format.layout(checkpoint, replace(request, stem=stem))
+        return layout, partial(check_file, dst, folder, stem, suffix, source.path, inputs, overwrite)
+    layout = format.layout(checkpoint, request)
+    content = dump_json(record | {"options": record["options"] | layout.options})
+    layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
+    return layout, partial(check_folder, dst, source.path, checkpoint.files, layout.files, overwrite)

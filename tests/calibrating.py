@@ -1,0 +1,26 @@
+"""Short calibrations of tiny models."""
+
+import language
+import torch
+
+import quantkit
+
+SAMPLE = {"calibration_windows": 16, "calibration_context": 128}
+
+
+def write_text(folder):
+    (folder / "text.txt").write_text(language.TRAINING_TEXT[:2100], "utf-8")
+    return folder / "text.txt"
+
+
+def windows_of(text):
+    """The token ids that `SAMPLE` takes of `write_text`'s file."""
+    return torch.tensor(language.tokenizer().encode(text.read_text("utf-8"))[:2048]).view(16, 128)
+
+
+def kl(folder, source, text, **arguments):
+    held_out = text.with_name("held-out.txt")
+    held_out.write_text(language.HELD_OUT_TEXT[:1100], "utf-8")
+    return quantkit.perplexity(
+        folder, baseline=source, text=held_out, context=128, windows=8, device="cpu", **arguments
+    ).kl

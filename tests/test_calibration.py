@@ -1,0 +1,233 @@
+"""`convert --calibrate` and `imatrix` on whole models."""
+
+import json
+
+import gguf
+import gguf_models
+import language
+import llama_cpp
+import numpy as np
+import oracles
+import pytest
+import tiny
+import torch
+from calibrating import SAMPLE, kl, windows_of, write_text
+from test_cli import run
+from validating import changed, found
+
+import quantkit
+from quantkit.calibration import writer
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return write_text(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture
+def calibrate(convert, text):
+    return lambda source, to, **arguments: convert(source, to, **{"calibrate": text} | SAMPLE | arguments)
+
+
+@pytest.mark.parametrize("to", ["gguf:q4_0", "gguf:q2_k", "fp8-block:ue8m0", "ct-fp8:tensor", "int8"])
+def test_a_trained_model_comes_closer_in_a_file_of_the_same_kind(trained, convert, calibrate, text, to):
+    skip = ["embed_tokens"]  # which has no inputs, and would hide the gain
+    (plain, _), (folder, report) = convert(trained, to, skip=skip), calibrate(trained, to, skip=skip)
+    assert kl(folder, trained, text, weights_only=True) < 0.6 * kl(plain, trained, text, weights_only=True)
+    assert quantkit.inspect(folder).bytes == quantkit.inspect(plain).bytes
+    assert found(folder, deep=True) == {}
+    done = report.calibration
+    assert (done.tokens, done.calibrated, done.plain) == (2048, 15 if "gguf" in to else 14, [])  # GGUF has the head
+    if to != "int8":
+        errors = {each.name: each.relative_error for each in quantkit.diff(trained, folder).tensors}
+        assert {name: errors[name] for name in report.tensor_errors} == pytest.approx(report.tensor_errors, rel=1e-3)
+
+
+def test_requantizing_wins_back_some_of_the_second_rounding(trained, convert, calibrate, text):
+    first, _ = convert(trained, "fp8-block")
+    plain, better = (each(first, "fp8-block:ue8m0")[0] for each in (convert, calibrate))
+    assert kl(better, first, text, weights_only=True) < 0.6 * kl(plain, first, text, weights_only=True)
+
+
+@pytest.mark.parametrize("name", ["llama-llama3", "mixtral", "qwen2moe", "qwen35", "phi3", "gpt2", "deepseek3"])
+def test_each_tensor_gets_the_inputs_that_llama_cpp_gives_it(name, tmp_path, text):
+    source = gguf_models.generate(name, tmp_path / "in")
+    model, ours, theirs = (tmp_path / f"{each}.gguf" for each in ("model", "ours", "theirs"))
+    quantkit.convert(source, model, "gguf:f32")
+    text = tmp_path / "text.txt"
+    text.write_text(language.TRAINING_TEXT[:540])
+    report = quantkit.imatrix(source, ours, text=text, context=128, windows=4, device="cpu")
+    assert report.tokens == 512
+    quantkit.convert(source, tmp_path / "weighted.gguf", "gguf:q4_0", imatrix=ours)
+
+    flags = "-c", 128, "-t", 1, "--chunks", 4, "--process-output", "-ctk", "f32", "-ctv", "f32", "-fa", "off"
+    llama_cpp.run("llama-imatrix", "-m", model, "-f", text, "-o", theirs, *flags)
+    llama_cpp.run("llama-quantize", "--imatrix", ours, model, tmp_path / "out.gguf", "iq4_nl", 1)
+    ours, theirs = ({t.name: t.data for t in gguf.GGUFReader(each).tensors} for each in (ours, theirs))
+    shared = [key for key in theirs if not any(word in key for word in ("gate_inp", "_k_b", "_v_b"))]
+    assert len(shared) >= 16
+    for key in shared:
+        assert np.linalg.norm(ours[key].ravel() - theirs[key].ravel()) < 0.02 * np.linalg.norm(theirs[key]), key
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen35moe", "deepseek3", "gemma3"])
+def test_reordered_and_stacked_tensors_gain_too(name, tmp_path, convert, calibrate, text):
+    source = gguf_models.generate(name, tmp_path / "in")
+    plain, (folder, report) = convert(source, "gguf:q5_0")[0], calibrate(source, "gguf:q5_0")
+    assert kl(folder, source, text) < 0.95 * kl(plain, source, text)
+    assert all("experts" in each.name for each in report.calibration.plain)
+
+
+@pytest.mark.parametrize(("name", "stacked"), [("qwen3-moe", False), ("qwen3-moe", True), ("llama4", True)])
+def test_each_expert_has_its_own_inputs_and_one_that_starves_is_reported(name, stacked, tmp_path, convert, calibrate):
+    source = oracles.generate(name, tmp_path / "made", lively=True, save_original_format=not stacked)
+    tensors = tiny.load(source)
+    for key in [key for key in tensors if key.endswith(("0.mlp.gate.weight", "0.feed_forward.router.weight"))]:
+        tensors[key][:] = 0  # every token goes to the same two
+    source = language.with_tokenizer(changed(source, tmp_path / "in", tensors))
+    (plain, _), (folder, report) = convert(source, "ct-fp8"), calibrate(source, "ct-fp8")
+    starved = {each.name for each in report.calibration.plain}
+    before, after = tiny.dequantized(plain), tiny.dequantized(folder)
+    experts = [key for key in after if ".experts." in key]
+    if name != "llama4":  # which sends every token to every expert, most of them as zeros
+        assert starved == {key for key in experts if before[key].equal(after[key])}
+        assert len([key for key in starved if "layers.0" in key]) == 6
+        assert any("fewer than 128 tokens" in warning for warning in report.warnings)
+    assert report.calibration.calibrated + len(starved) == len(tiny.quantized_modules(folder))
+    assert tiny.error_between(after, before, experts) < 0.08
+
+
+def test_the_bytes_do_not_depend_on_the_run_or_the_memory_limit(tmp_path, calibrate):
+    source = language.with_tokenizer(oracles.generate("qwen3-moe", tmp_path / "in", lively=True))
+    expected = tiny.files_of(calibrate(source, "int8", options={"kv_cache": "fp8"})[0])
+    folder, report = calibrate(source, "int8", options={"kv_cache": "fp8"}, max_memory="3MB")
+    assert tiny.files_of(folder) == expected
+    assert any("--max-memory is below" in warning for warning in report.warnings)
+    assert json.loads(expected["quantkit.json"])["calibration"]["text"] == "text.txt"
+
+
+@pytest.mark.parametrize(
+    ("to", "options"), [("int8", {}), ("gguf:q4_k_m", {}), ("ct-fp8:tensor", {"activations": "static"})]
+)
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_an_interrupted_run_resumes(trained, tmp_path, text, calibrate, monkeypatch, to, options, failure):
+    expected, whole = calibrate(trained, to, options=options)
+    encode, encoded = writer.Writer.encode, []
+
+    def fail_in_the_second_layer(self, job, *arguments):
+        encoded.append(job.source.name)
+        if len(encoded) == 10:
+            raise failure
+        return encode(self, job, *arguments)
+
+    monkeypatch.setattr(writer.Writer, "encode", fail_in_the_second_layer)
+    arguments = {"calibrate": text, "options": options, **SAMPLE}
+    with pytest.raises((KeyboardInterrupt, quantkit.OutputError)):
+        quantkit.convert(trained, tmp_path / "out", to, **arguments)
+    report = quantkit.convert(trained, tmp_path / "out", to, **arguments)
+    assert tiny.files_of(tmp_path / "out") == tiny.files_of(expected)
+    assert report.resumed_bytes > 0
+    assert not any("layers.0" in name for name in encoded[10:])
+    assert (report.calibration, report.relative_error) == (whole.calibration, pytest.approx(whole.relative_error))
+
+
+def test_another_text_starts_over(trained, tmp_path, text):
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        quantkit.convert(trained, tmp_path / "out", "int8", calibrate=text, progress=interrupt, **SAMPLE)
+    (tmp_path / "text.txt").write_text(language.HELD_OUT_TEXT[:2100])
+    report = quantkit.convert(trained, tmp_path / "out", "int8", calibrate=tmp_path / "text.txt", **SAMPLE)
+    assert report.resumed_bytes == 0
+    assert any("--calibrate changed" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("source_format", ["bf16", "ct-fp8:tensor"])
+def test_static_scales_cover_what_transformers_computes(trained, convert, calibrate, text, source_format):
+    source, _ = convert(trained, source_format)
+    folder, report = calibrate(source, "ct-fp8:tensor", options={"activations": "static", "kv_cache": "fp8"})
+    model, largest = (
+        oracles.load(source if source_format == "bf16" else convert(source, "fp32")[0], dtype=torch.float32),
+        {},
+    )
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(lambda _, args, key=f"{name}.input_scale": largest.update({key: args[0]}))
+    for index, layer in enumerate(model(windows_of(text), use_cache=True).past_key_values.layers):
+        largest |= {
+            f"model.layers.{index}.self_attn.{x}_scale": getattr(layer, y) for x, y in (("k", "keys"), ("v", "values"))
+        }
+    stored = tiny.load(folder)
+    assert report.calibration.static_scales == len(largest) == 18
+    for name, values in largest.items():
+        assert 448 * stored[name].item() == pytest.approx(values.abs().max().item(), rel=0.03), name
+    for engine in ("vllm", "sglang", "transformers"):
+        assert found(folder, engine=engine, deep=True) == {}
+    assert language.distance(oracles.logits(oracles.load(folder, dequantize=False)), oracles.logits(model)) < 0.08
+    assert "static" in quantkit.perplexity(folder, context=64, windows=1).activations
+
+
+def test_static_scales_reach_every_expert_and_leave_out_what_never_runs(tmp_path, calibrate):
+    source = oracles.generate("qwen3-moe", tmp_path / "made", lively=True)
+    extra = {
+        "model.layers.0.mlp.gate.weight": torch.zeros(4, 256).bfloat16(),
+        "mtp.0.o_proj.weight": tiny.randn(256, 256),
+    }
+    source = language.with_tokenizer(changed(source, tmp_path / "in", extra))
+    folder, _ = calibrate(source, "ct-fp8:tensor", options={"activations": "static", "kv_cache": "fp8"})
+    assert "mtp.0.o_proj" not in tiny.quantized_modules(folder)
+    assert found(folder, engine="vllm", deep=True).keys() == {"all-zero"}
+    assert "mtp.0.o_proj.weight" in [each.name for each in calibrate(source, "ct-fp8")[1].calibration.plain]
+
+
+@pytest.mark.parametrize(
+    ("to", "arguments", "words"),
+    [
+        ("fp16", {}, "would change nothing"),
+        ("gguf:q4_0", {"imatrix": "x"}, "one of the two"),
+        ("ct-fp8", {"options": {"activations": "static"}}, "ct-fp8:tensor"),
+        ("int8", {"calibration_windows": 0}, "--calibration-windows"),
+        ("int8", {"calibrate": None}, "belong to --calibrate"),
+        ("int8", {"windows": 3}, "--calibration-windows"),
+    ],
+)
+def test_wrong_usage(trained, calibrate, to, arguments, words):
+    with pytest.raises(quantkit.UsageError, match=words):
+        calibrate(trained, to, **arguments)
+
+
+@pytest.mark.parametrize("options", [{"kv_cache": "fp8"}, {"smoothing": 0.5}])
+def test_options_that_need_text(trained, convert, options):
+    with pytest.raises(quantkit.UsageError, match="Add --calibrate"):
+        convert(trained, "int8", options=options)
+
+
+def test_a_source_that_cannot_be_run_leaves_nothing(llama, trained, tmp_path, calibrate):
+    with pytest.raises(quantkit.CheckpointError, match="no tokenizer"):
+        calibrate(llama, "int8")
+    for name, words in (
+        ("input_layernorm", "in model.layers.1 are not finite"),
+        ("mlp.down_proj", "down_proj.weight holds NaN"),
+    ):
+        tensor = tiny.load(trained)[key := f"model.layers.1.{name}.weight"]
+        tensor.view(-1)[5] = torch.nan
+        with pytest.raises(quantkit.CheckpointError, match=words):
+            calibrate(language.with_tokenizer(changed(trained, tmp_path / name, {key: tensor})), "int8")
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_the_commands(trained, tmp_path, text, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = "--to", "int8", "--calibrate", text, "--calibration-context", 128
+    assert "Would write" in run("convert", trained, "out", *flags, "--dry-run").stdout
+    result = run("convert", trained, "out", *flags)
+    assert "14 weights, 14 smoothed, on 16 windows of 128" in result.stdout
+    assert "only 16 of 128 windows" in result.stderr
+
+    command = "imatrix", trained, "--text", text, "--context", 128
+    assert json.loads(run(*command, "--json").stdout)["file"] == str(tmp_path / "imatrix.gguf")
+    assert "--overwrite" in run(*command).stderr
+    assert "Wrote" in run(*command, "--overwrite").stdout
+    assert "not an importance matrix" in run(*command, "-o", "out/model.safetensors", "--overwrite").stderr

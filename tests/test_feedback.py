@@ -1,0 +1,120 @@
+"""Error feedback on single matrices."""
+
+import pytest
+import torch
+from sign_plugin import Signs
+
+from quantkit.calibration import feedback
+from quantkit.dtypes import torch_dtype
+from quantkit.encoding import Band, Statistics
+from quantkit.encodings.ggml import ENCODABLE, Ggml
+from quantkit.encodings.rearranged import Rearranged
+from quantkit.encodings.scaled import FP8, INT8, Scaled
+from quantkit.formats.gguf.transforms import Interleave, SplitKeysAndValues, Transposed
+from quantkit.kernels import CHANNEL, TENSOR, Block
+from quantkit.kernels import feedback as kernels
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ENCODINGS = [
+    *map(Ggml, ENCODABLE),
+    Scaled(INT8, CHANNEL, "BF16"),
+    Scaled(FP8, CHANNEL, "F16"),
+    Scaled(FP8, TENSOR),
+    Scaled(FP8, Block(128, 128), "F32", True),
+    Rearranged(Interleave(0, 2, 16), (Ggml("Q4_1"),)),
+    Rearranged(Interleave(1, 2, 4, 32), (Ggml("Q4_K"),)),
+    Rearranged(SplitKeysAndValues(32, 32), (Ggml("Q4_0"), Ggml("Q4_0"))),
+    Rearranged(SplitKeysAndValues(32, 32), (Ggml("Q5_0"), Ggml("Q4_K"))),  # no lattice, like the next
+    Signs(),
+]
+
+
+def case(rows=64, columns=256, tokens=8192):
+    """Weights, and inputs that are correlated and of unequal sizes."""
+    torch.manual_seed(0)
+    mixing = torch.randn(24, columns) * torch.rand(columns).add(0.3)
+    inputs = torch.randn(tokens, 24) @ mixing + torch.randn(tokens, columns)
+    return (torch.randn(rows, columns) * 0.02).to(DEVICE), inputs.to(DEVICE)
+
+
+def empty(encoding, shape):
+    parts = encoding.parts(tuple(shape)).items()
+    return Band(
+        encoding, tuple(shape), {k: torch.empty(p.shape, dtype=torch_dtype(p.dtype), device=DEVICE) for k, p in parts}
+    )
+
+
+def calibrated(encoding, weights, inputs, flipped=False):
+    out, plan = empty(encoding, weights.shape), feedback.plan_feedback(inputs.T @ inputs, len(inputs))
+    feedback.encode_with_feedback(weights, out, float(weights.abs().max()), plan, flipped)
+    return out.decode()
+
+
+def plain(encoding, weights):
+    encoding.encode(weights, out := empty(encoding, weights.shape), Statistics(float(weights.abs().max())))
+    return out.decode()
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda each: each.label)
+def test_every_encoding_gains_on_inputs_that_it_has_not_seen(encoding):
+    weights, inputs = case()
+    seen, unseen = inputs.split(4096)
+    errors = [
+        (unseen @ (each - weights).T).square().sum()
+        for each in (calibrated(encoding, weights, seen), plain(encoding, weights))
+    ]
+    assert errors[0] < (0.8 if encoding in ENCODINGS[-2:] else 0.5) * errors[1]
+
+
+def test_a_matrix_whose_rows_are_the_inputs():
+    weights, inputs = case()
+    expected = calibrated(Ggml("Q4_0"), weights, inputs).T
+    found = calibrated(Rearranged(Transposed(), (Ggml("Q4_0"),)), weights.T.contiguous(), inputs, flipped=True)
+    assert (found != expected).float().mean() < 0.02
+
+
+def test_it_rounds_as_the_published_form_with_the_inverse_does():
+    weights, inputs = case(8, 200)
+    encoding, products = Scaled(INT8, CHANNEL), (inputs.T @ inputs).double()
+    found = calibrated(encoding, weights, inputs)
+
+    sizes = products.diagonal() + feedback._QUIET * products.diagonal().mean()
+    order = products.diagonal().argsort(descending=True)
+    products.diagonal().copy_(sizes * (1 + feedback._LEAST_DAMPING + feedback._DAMPING_PER_COLUMN * 200 / len(inputs)))
+    inverse, left = products[order][:, order].inverse(), weights.double()[:, order]
+    steps = weights.abs().amax(1).double() / 127
+    for k in range(200):
+        rounded = (left[:, k] / steps).round().clamp(-127, 127) * steps
+        left -= torch.outer((left[:, k] - rounded) / inverse[k, k], inverse[k])
+        inverse -= torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
+    assert ((found[:, order] - left).abs() < 1e-3 * steps[:, None]).all(1).sum() >= 7  # a near tie may part one row
+
+
+@pytest.mark.parametrize("encoding", [Ggml("Q4_K"), Ggml("IQ4_XS"), Scaled(FP8, Block(32, 32))], ids=str)
+def test_rows_of_zeros_and_inputs_that_never_fire(encoding):
+    weights, inputs = case()
+    weights[:32], inputs[:, 100:140] = 0, 0
+    for seen in (inputs, inputs * 0, inputs * 1e12):
+        found = calibrated(encoding, weights, seen)
+        assert not found[:32].any()
+        assert (found - weights).norm() < 0.25 * weights.norm()
+
+
+@pytest.mark.parametrize("levels", [range(-8, 8), range(-127, 128), (-6, -4, -1, 0, 0.5, 2), (-1, 1)])
+@pytest.mark.parametrize(("columns", "rows"), [(64, 32), (13, 70)])
+def test_the_triton_kernel_equals_its_twin(levels, columns, rows):
+    """On numbers so short that every sum is exact in either order, with ties, clipping and steps of zero."""
+    from quantkit.kernels.feedback_kernel import launch
+
+    torch.manual_seed(0)
+    levels = torch.tensor(levels, dtype=torch.float32)
+    weights = torch.randint(-40, 40, (columns, rows)) / 4
+    steps = torch.tensor([0, 0.5, 1, -2])[torch.randint(4, (columns, rows))]
+    carry = (torch.randint(-2, 3, (99, 99)) / 8).tril(-1)
+    results = []
+    for run, device in ((kernels.twin, "cpu"), (launch, DEVICE)):
+        given = [each.to(device, copy=True) for each in (weights + 1, weights, steps, carry, levels)]
+        given[3], indices = given[3][:columns, :columns], torch.empty(columns, rows, dtype=torch.uint8, device=device)
+        run(*given, (given[4][1:] + given[4][:-1]) / 2, indices)
+        results.append((given[1].tolist(), indices.tolist()))
+    assert results[0] == results[1]

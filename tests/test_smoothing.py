@@ -1,0 +1,91 @@
+"""Folds must leave every architecture's function as it was. transformers is the judge."""
+
+import gguf_models
+import language
+import oracles
+import pytest
+import tiny
+import torch
+import transformers as hf
+from calibrating import SAMPLE, kl, windows_of, write_text
+from validating import changed
+
+SIZES = {key: value for key, value in gguf_models.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
+MOE = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+MLA = gguf_models.MLA | {"first_k_dense_replace": 1}
+CASES = {
+    # The settings, and how many weights can take a fold.
+    "llama": ({"attention_bias": True, "mlp_bias": True, "head_dim": 64}, 7),
+    "qwen3": ({"head_dim": 32}, 7),
+    "gemma2": ({"head_dim": 32}, 7),  # 1 + weight
+    "phi3": ({}, 4),  # fused on disk
+    "olmo2": ({}, 2),  # its norms follow the projections
+    "olmo": ({"clip_qkv": 30.0}, 1),  # norms without gains, and a clamp on v that this text never reaches
+    "cohere": ({}, 7),  # one norm for attention and MLP
+    "starcoder2": ({}, 5),  # norms with biases, and no gate, so nothing goes through the activation
+    "bitnet": ({}, 7),  # more norms before o_proj and down_proj, through which v and up cannot fold
+    "qwen3_moe": (MOE, 6),  # the router reads the norm too
+    "deepseek_v3": (MLA, 7),  # the values are among the rows of kv_b_proj
+}
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_folds_keep_the_function(kind, tmp_path, convert):
+    settings, folds = CASES[kind]
+    source = gguf_models.generate("", tmp_path / "in", hf.AutoConfig.for_model(kind, **SIZES | settings))
+    tensors = tiny.load(source)
+    for name in [name for name in tensors if "norm.weight" in name or "up_proj.weight" in name or "v_proj.w" in name]:
+        tensors[name][3::17] *= 3  # channels that smoothing will move far
+    source = language.with_tokenizer(changed(source, tmp_path / "loud", tensors))
+    (plain, _), (folder, report) = (
+        convert(source, "int8"),
+        convert(source, "int8", calibrate=write_text(tmp_path), **SAMPLE),
+    )
+    assert report.calibration.smoothed == folds
+
+    def logits(checkpoint):
+        config = {key: value for key, value in tiny.config_of(checkpoint).items() if key != "quantization_config"}
+        dense = tiny.save(tmp_path / f"dense-{checkpoint.name}", tiny.dequantized(checkpoint), config)
+        return oracles.logits(oracles.load(dense, dtype=torch.float32))
+
+    expected = logits(source)
+    assert language.distance(logits(folder), expected) < 2 * language.distance(logits(plain), expected)
+
+
+@pytest.fixture
+def with_outliers(trained, tmp_path):
+    """The same function, with a few channels of every projection's inputs 32 times as large."""
+    tensors = tiny.load(trained)
+    for layer in ("model.layers.0", "model.layers.1"):
+        for producer, consumers in {
+            "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
+            "mlp.up_proj": ("mlp.down_proj",),
+            "self_attn.v_proj": ("self_attn.o_proj",),
+        }.items():
+            tensors[f"{layer}.{producer}.weight"][5::64] *= 32
+            for consumer in consumers:
+                tensors[f"{layer}.{consumer}.weight"][:, 5::64] /= 32
+    return language.with_tokenizer(changed(trained, tmp_path / "in", tensors))
+
+
+def test_outliers_stop_hurting_as_served(with_outliers, tmp_path, convert):
+    arguments = {"calibrate": (text := write_text(tmp_path)), **SAMPLE}
+    smoothed, _ = convert(with_outliers, "int8", **arguments)
+    unsmoothed, report = convert(with_outliers, "int8", options={"smoothing": 0}, **arguments)
+    assert report.calibration.smoothed == 0
+    assert kl(smoothed, with_outliers, text) < 0.2 * kl(unsmoothed, with_outliers, text)
+    served = oracles.logits(oracles.load(smoothed, dequantize=False))
+    assert language.distance(served, oracles.logits(oracles.load(with_outliers))) < 0.03
+
+
+def test_cache_scales_follow_the_folded_values_and_old_ones_stay_true(with_outliers, tmp_path, convert):
+    arguments = {"calibrate": (text := write_text(tmp_path)), **SAMPLE}
+    folder, _ = convert(with_outliers, "int8", options={"kv_cache": "fp8"}, **arguments)
+    scales = {name: tensor for name, tensor in tiny.load(folder).items() if name.endswith((".k_scale", ".v_scale"))}
+    model = oracles.load(convert(folder, "fp32")[0], dtype=torch.float32)
+    values = model(windows_of(text), use_cache=True).past_key_values.layers[1].values
+    assert 448 * scales["model.layers.1.self_attn.v_scale"].item() == pytest.approx(values.abs().max().item(), rel=0.05)
+
+    source = language.with_tokenizer(changed(with_outliers, tmp_path / "scaled", scales))
+    assert convert(source, "int8", **arguments)[1].calibration.smoothed == 12
