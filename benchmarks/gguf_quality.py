@@ -14,7 +14,7 @@ from pathlib import Path
 
 from measure import QUANTKIT, describe_machine, run
 
-THREADS = str(len(os.sched_getaffinity(0)))
+THREADS = os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))
 
 
 def llama_perplexity(file: Path, base: Path, *flags: str | Path) -> str:

@@ -1,0 +1,92 @@
+"""KL as served of calibrated INT8 and FP8, beside the plain conversions and llm-compressor's SmoothQuant with GPTQ.
+
+python benchmarks/calibration_formats.py MODEL SCRATCH --calibrate FILE --texts FILE... [--peer-python PEER/bin/python]
+
+What SCRATCH already holds is not made again.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from calibration import CONTEXT, call, first_windows, made
+from measure import describe_machine
+from quality import Baseline
+
+import quantkit
+from quantkit.registry import open_checkpoint
+from quantkit.runner.measurement import assess
+from quantkit.runner.model import Runner
+from quantkit.runner.store import opened_store
+from quantkit.source import resolve
+from quantkit.trial import Trial, read_text
+
+ROWS = {
+    # The row that it is made from, the format, its options, and whether it is calibrated.
+    "int8": (None, "int8", {}, False),
+    "int8-calibrated": (None, "int8", {}, True),
+    "fp8": (None, "fp8-block", {}, False),
+    "fp8-to-ue8m0": ("fp8", "fp8-block:ue8m0", {}, False),
+    "fp8-to-ue8m0-calibrated": ("fp8", "fp8-block:ue8m0", {}, True),
+    "fp8-calibrated": (None, "fp8-block", {}, True),
+}
+PEER_ROW = "int8-peer"
+PEER = """
+import sys
+from datasets import Dataset
+from llmcompressor import oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+from transformers import AutoModelForCausalLM, AutoTokenizer
+source, text, out, windows, context = *sys.argv[1:4], *map(int, sys.argv[4:])
+model, tokenizer = AutoModelForCausalLM.from_pretrained(source, dtype="float32"), AutoTokenizer.from_pretrained(source)
+ids = tokenizer.encode(open(text).read())
+rows = [ids[index * context : (index + 1) * context] for index in range(windows)]
+data = Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * context] * windows})
+gptq = GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
+recipe = [SmoothQuantModifier(smoothing_strength=0.8), gptq]
+oneshot(model=model, dataset=data, recipe=recipe, max_seq_length=context, num_calibration_samples=windows)
+model.save_pretrained(out, save_compressed=True)
+tokenizer.save_pretrained(out)
+"""
+
+
+def make(name: str, given: argparse.Namespace) -> Path:
+    folder, sample = given.scratch / name, given.scratch / "sample.txt"
+    made(sample, lambda: sample.write_text(first_windows(given.model, given.calibrate, given.windows)))
+    if name == PEER_ROW:
+        maker = partial(call, given.peer_python, "-c", PEER, given.model, sample, folder, given.windows, CONTEXT)
+    else:
+        origin, to, options, calibrated = ROWS[name]
+        flags = {"calibrate": sample, "calibration_windows": given.windows, "calibration_context": CONTEXT}
+        source = make(origin, given) if origin else given.model
+        maker = partial(quantkit.convert, source, folder, to, options=options, **flags if calibrated else {})
+    return made(folder / "config.json", maker).parent
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("--calibrate", type=Path, required=True)
+    parser.add_argument("--texts", type=Path, nargs="+", required=True)
+    parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=ROWS)
+    parser.add_argument("--peer-python", help="a Python with llmcompressor installed")
+    parser.add_argument("--windows", type=int, default=32, help="of 512 tokens, to calibrate on")
+    parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, to score")
+    arguments = parser.parse_args()
+    arguments.scratch.mkdir(parents=True, exist_ok=True)
+    print(describe_machine())
+    print("| Conversion | " + " | ".join(f"KL and increase, {text.stem}" for text in arguments.texts) + " |")
+    with opened_store("auto") as (device, store):
+        baseline = Baseline("the model", open_checkpoint(resolve(arguments.model)), store)
+        for row in [*arguments.rows, *[PEER_ROW] * bool(arguments.peer_python)]:
+            runner = Runner(row, open_checkpoint(resolve(make(row, arguments))), store)
+            trials = (
+                Trial(read_text(each), "auto", None, context=CONTEXT, windows=arguments.chunks)
+                for each in arguments.texts
+            )
+            reports = [assess([runner, baseline], device, trial, None) for trial in trials]
+            cells = (f"{each.kl:.4f} ± {each.kl_stderr:.4f}, {each.increase_percent:+.1f}%" for each in reports)
+            print(f"| {row} | {' | '.join(cells)} |", flush=True)
+            store.clear()
