@@ -79,16 +79,21 @@ def compare(given: argparse.Namespace) -> None:
     (scratch / "results.json").write_text(json.dumps(results))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--calibrate", type=Path, required=True)
     parser.add_argument("--texts", type=Path, nargs="*", required=True)
-    parser.add_argument("--mixes", nargs="+", default=["q4_k_m", "q3_k_m"])
-    parser.add_argument("--tools", nargs="+", default=["quantkit", "llama.cpp"])
     parser.add_argument("--windows", type=int, default=32, help="of 512 tokens, to calibrate on")
     parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, to score")
+    return parser
+
+
+if __name__ == "__main__":
+    parser = make_parser(__doc__)
+    parser.add_argument("--mixes", nargs="+", default=["q4_k_m", "q3_k_m"])
+    parser.add_argument("--tools", nargs="+", default=["quantkit", "llama.cpp"])
     arguments = parser.parse_args()
     arguments.scratch.mkdir(parents=True, exist_ok=True)
     print(describe_machine())

@@ -9,7 +9,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from calibration import CONTEXT, call, first_windows, made
+from calibration import CONTEXT, call, first_windows, made, make_parser
 from measure import describe_machine
 from quality import Baseline
 
@@ -65,15 +65,9 @@ def make(name: str, given: argparse.Namespace) -> Path:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("scratch", type=Path)
-    parser.add_argument("--calibrate", type=Path, required=True)
-    parser.add_argument("--texts", type=Path, nargs="+", required=True)
+    parser = make_parser(__doc__)
     parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=ROWS)
     parser.add_argument("--peer-python", help="a Python with llmcompressor installed")
-    parser.add_argument("--windows", type=int, default=32, help="of 512 tokens, to calibrate on")
-    parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, to score")
     arguments = parser.parse_args()
     arguments.scratch.mkdir(parents=True, exist_ok=True)
     print(describe_machine())

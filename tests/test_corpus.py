@@ -27,7 +27,7 @@ def corpus_of(tmp_path, content, name="a.jsonl", windows=None, context=None):
         ("a.JSONL", "\ufeff\n" + LINES.replace("\n", "\r\n\r\n").rstrip()),
         ("a.txt", LINES),
         ("a.json", json.dumps([{"text": text, "messages": None} for text in TEXTS], indent=2)),
-        ("a.json", json.dumps([*TEXTS, ""])),
+        ("a.json", json.dumps([*TEXTS, "", {"text": None}])),
     ],
 )
 def test_forms_of_records(tmp_path, name, content):

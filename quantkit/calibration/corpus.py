@@ -27,7 +27,7 @@ class Corpus(NamedTuple):
 
     def provenance(self) -> Json:
         """The digest is of the documents, so it does not depend on how the file was saved."""
-        digest = hashlib.sha256(json.dumps(self.documents).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(self.documents, sort_keys=True).encode()).hexdigest()
         return {"text": Path(self.name).name, "sha256": digest, "windows": self.windows, "context": self.context}
 
 
@@ -74,6 +74,8 @@ def _document(record: object, where: str) -> Document:
             document: Document = messages
         case {"text": str() as text} | (str() as text):
             document = text
+        case {"text": None} if not record.get("messages"):
+            document = ""
         case _:
             found = f"the keys {', '.join(record):.80}" if isinstance(record, dict) else f"{record!r:.40}"
             raise TextError(f'{where} has {found}, where "text", or "messages" that each have a "role", is needed.')
