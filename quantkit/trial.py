@@ -49,7 +49,7 @@ def read_text(file: str | os.PathLike[str] | None) -> Text:
     try:
         content = Path(file).expanduser().read_text("utf-8-sig")
     except OSError as error:
-        raise TextError(f"Cannot read {str(file)[:200]}: {error.strerror}. --text takes a file of text.") from None
+        raise TextError(f"Cannot read {str(file)[:200]}: {error.strerror}. Name a file of text.") from None
     except UnicodeDecodeError as error:
         raise TextError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8.") from None
     if "\0" in content:

@@ -83,16 +83,15 @@ def test_each_expert_has_its_own_inputs_and_one_that_starves_is_reported(name, s
     source = oracles.generate(name, tmp_path / "made", lively=True, save_original_format=not stacked)
     tensors = tiny.load(source)
     for key in [key for key in tensors if key.endswith(("0.mlp.gate.weight", "0.feed_forward.router.weight"))]:
-        tensors[key][:] = 0  # every token goes to the same two
+        tensors[key][:] = 0  # every token goes the same way, past two experts
     source = language.with_tokenizer(changed(source, tmp_path / "in", tensors))
     (plain, _), (folder, report) = convert(source, "ct-fp8"), calibrate(source, "ct-fp8")
     starved = {each.name for each in report.calibration.plain}
     before, after = tiny.dequantized(plain), tiny.dequantized(folder)
     experts = [key for key in after if ".experts." in key]
-    if name != "llama4":  # which sends every token to every expert, most of them as zeros
-        assert starved == {key for key in experts if before[key].equal(after[key])}
-        assert len([key for key in starved if "layers.0" in key]) == 6
-        assert any("fewer than 128 tokens" in warning for warning in report.warnings)
+    assert starved == {key for key in experts if before[key].equal(after[key])}
+    assert len([key for key in starved if "layers.0" in key]) == 6
+    assert any("fewer than 128 tokens" in warning for warning in report.warnings)
     assert report.calibration.calibrated + len(starved) == len(tiny.quantized_modules(folder))
     assert tiny.error_between(after, before, experts) < 0.08
 

@@ -57,7 +57,7 @@ def test_records_that_cannot_be_used(tmp_path, content, words):
 
 def sampled(trained, tmp_path, corpus, **tokenizer):
     with language.running(language.with_tokenizer(changed(trained, tmp_path / "in"), **tokenizer)) as runner:
-        return [language.tokenizer().decode(window) for window in sample_windows(corpus, runner)]
+        return [language.tokenizer().decode(window) for window in sample_windows(corpus, runner)[0]]
 
 
 @pytest.mark.parametrize("length", [400, 20_000])
@@ -77,6 +77,15 @@ def test_chats_go_through_the_template(trained, tmp_path):
     assert sampled(trained, tmp_path, corpus, chat_template=template)[0].endswith("<|im_end|>[assistant]Hi.<|im_end|>")
     with pytest.raises(quantkit.TextError, match="no chat template"):
         sampled(trained, tmp_path / "none", corpus)
+
+
+def test_a_template_gets_the_tools_and_a_fixed_date_and_may_refuse_some_chats(trained, tmp_path):
+    records = [{"messages": [{"role": "system", "content": "No."}]}, {"messages": CHAT, "tools": [{"name": "look"}]}]
+    template = "{{ raise_exception('system') if messages[0].role == 'system' }}{{ strftime_now('%Y') }}{{ tools }}{{ messages }}"
+    [window] = sampled(trained, tmp_path, corpus_of(tmp_path, json.dumps(records)), chat_template=template)
+    assert window.startswith("2025[{'name': 'look'}][{'role': 'user'")
+    with pytest.raises(quantkit.TextError, match=r"refuses 1 chats.*system"):
+        sampled(trained, tmp_path / "all", corpus_of(tmp_path, json.dumps(records[:1])), chat_template=template)
 
 
 def test_too_little_text_or_too_long_a_window(trained, tmp_path):

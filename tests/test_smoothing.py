@@ -10,6 +10,8 @@ import transformers as hf
 from calibrating import SAMPLE, kl, windows_of, write_text
 from validating import changed
 
+from quantkit.calibration import smoothing
+
 SIZES = {key: value for key, value in gguf_models.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
 MOE = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 MLA = gguf_models.MLA | {"first_k_dense_replace": 1}
@@ -89,3 +91,38 @@ def test_cache_scales_follow_the_folded_values_and_old_ones_stay_true(with_outli
 
     source = language.with_tokenizer(changed(with_outliers, tmp_path / "scaled", scales))
     assert convert(source, "int8", **arguments)[1].calibration.smoothed == 12
+
+
+def test_a_norm_that_an_idle_indexer_reads_is_left_alone(tmp_path, convert):
+    indexer = {"index_topk": 128, "index_n_heads": 2, "index_head_dim": 64}  # no window is longer, so it picks all
+    source = gguf_models.generate("", tmp_path / "in", hf.AutoConfig.for_model("deepseek_v32", **SIZES | MLA | indexer))
+    before, after = map(tiny.load, (source, convert(source, "int8", calibrate=write_text(tmp_path), **SAMPLE)[0]))
+    norms = {name for name in before if "norm" in name and not before[name].equal(after[name])}
+    assert "model.layers.0.post_attention_layernorm.weight" in norms
+    assert "model.layers.0.input_layernorm.weight" not in norms
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_form_of_a_norm_is_told_whatever_its_gains(dtype):
+    from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    for norm, shift in (
+        (LlamaRMSNorm(64), 0),
+        (torch.nn.LayerNorm(64), 0),
+        (Gemma3RMSNorm(64), 1),
+        (torch.nn.PReLU(64), None),
+    ):
+        torch.nn.init.constant_(norm.to(dtype).weight, 80)
+        values = tiny.randn(9, 64).to(dtype)
+        assert smoothing._shift_of(norm, (values,), norm(values)) == shift
+
+
+def test_a_block_that_layers_share_is_encoded_once_and_not_folded(tmp_path, convert):
+    sizes = {key: SIZES[key] for key in ("vocab_size", "hidden_size", "num_attention_heads")}
+    layers = {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"], "num_mem_blocks": 1, "chunk_size": 16}
+    config = hf.AutoConfig.for_model("zamba2", **sizes, **layers, mamba_d_state=8, use_mamba_kernels=False)
+    source = gguf_models.generate("", tmp_path / "in", config)
+    _, report = convert(source, "int8", calibrate=write_text(tmp_path), calibration_windows=2, calibration_context=128)
+    assert (report.calibration.calibrated > 0, report.calibration.smoothed) == (True, 0)
+    assert any("Nothing was smoothed" in warning for warning in report.warnings)

@@ -4,24 +4,25 @@ Its covariances are then dropped: those of a whole model would be several times 
 text through the finished layers again, but neither sums products for them nor encodes them.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.feedback import plan_feedback
 from quantkit.calibration.folding import Folded, apply_folds
 from quantkit.calibration.observer import Inputs, Observer
-from quantkit.calibration.sampling import FEWEST_TOKENS, sample_windows, shortfall
+from quantkit.calibration.sampling import FEWEST_TOKENS, sample_windows
 from quantkit.calibration.smoothing import find_folds
 from quantkit.calibration.static import StaticScales, never_measured
 from quantkit.calibration.survey import Stop, survey, weights_in
-from quantkit.calibration.writer import Writer
-from quantkit.checkpoint import Checkpoint
+from quantkit.calibration.writer import Writer, band_bytes
+from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.engine.devices import Device, out_of_memory
 from quantkit.engine.execute import Claim
 from quantkit.engine.plan import Job
@@ -34,7 +35,7 @@ from quantkit.runner.store import WeightStore
 from quantkit.sizes import format_size
 
 _STARVED = f"it saw fewer than {FEWEST_TOKENS} tokens"
-_NEVER_RUN = "text never passes through it"
+_NEVER_RUN = "no product with it was seen"
 
 
 class Calibrator:
@@ -53,13 +54,18 @@ class Calibrator:
         self._static = StaticScales(layout.measurements)
         self._plain = {job.source.name: _NEVER_RUN for job in self._jobs}
         self._smoothed = 0
+        self._visited: set[int] = set()
 
     def run(self, device: Device, locate: Callable[[str], Path], claim: Claim) -> None:
         with out_of_memory(device), closing(WeightStore(torch.device(device.name))) as store:
             self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True)
-            self._windows = windows = sample_windows(self._corpus, runner)
+            windows, self._warnings = sample_windows(self._corpus, runner)
             self._writer, self._claim = Writer(device.name, locate, self._jobs), claim
-            self._check_reach()
+            steps = [weights_in(runner, name, step) for name, step in runner.steps.items()]
+            self._check_reach([weight for step in steps for weight in step])
+            self._check_memory(windows, steps)
+            holders = Counter(name for step in steps for name in {weight.name for weight in step})
+            self._shared = {name for name, count in holders.items() if count > 1}
             survey(runner, windows, self._observer, self._visit)
             for measurement, scale in self._static.scales():
                 self._writer.write_tensor(measurement.target, scale)
@@ -74,24 +80,29 @@ class Calibrator:
             static_scales=len(self._layout.measurements),
             plain=[Omitted(name=name, reason=why) for name, why in self._plain.items() if name not in looked_up],
         )
-        self._warnings += shortfall(self._corpus, windows)
+        if self._layout.smoothing and not self._smoothed:
+            self._warnings.append(
+                "Nothing was smoothed: no fold is exact in this model. Use --check before serving it."
+            )
         for reason, names in by_reason((each.name, each.reason) for each in self._report.plain).items():
             self._warnings.append(f"Rounded without calibration: {some_of(names)}: {reason}.")
 
     def added_to(self, report: ConvertReport) -> ConvertReport:
         return report.model_copy(update={"calibration": self._report, "warnings": [*report.warnings, *self._warnings]})
 
-    def _check_reach(self) -> None:
+    def _check_reach(self, held: list[Weight]) -> None:
         """Refuse now what would otherwise show only after the whole pass."""
-        held = [each for name, step in self._runner.steps.items() for each in weights_in(self._runner, name, step)]
         reached = {self._observer.matrices[index].module for index in self._observer.within(held)}
         if missed := [m for m in self._layout.measurements if m.kind == INPUTS and m.module not in reached]:
             raise never_measured(missed)
 
     def _visit(self, stop: Stop) -> None:
         observer, runner = self._observer, self._runner
-        encoded = [index for index in stop.matrices if index < len(self._jobs)]
-        strength = self._layout.smoothing
+        # Some models run a module several times. It is encoded against the first, and folded only if no other holds it.
+        encoded = [index for index in stop.matrices if index < len(self._jobs) and index not in self._visited]
+        self._visited.update(encoded)
+        alone = self._shared.isdisjoint(weight.name for weight in weights_in(runner, stop.name, stop.module))
+        strength = self._layout.smoothing * alone
         folds = find_folds(runner, stop._replace(matrices=encoded), observer) if strength else []
         pending = not all(self._claim.is_finished(self._jobs[index]) for index in encoded)
         rounds = list(self._rounds(encoded)) if pending else [[]]
@@ -104,7 +115,7 @@ class Calibrator:
             if number == 1:
                 stop.check_finite(observer)
                 folded = apply_folds(folds, runner, observer, self._vector_jobs, strength)
-                self._note(stop, folded)
+                self._note(stop, encoded, folded)
                 for name, values in folded.vectors.items() if pending else ():
                     self._writer.write_vector(self._vector_jobs[name], values)
                     self._claim.finish(self._vector_jobs[name], 0.0, 0.0)  # what it differs by is no error
@@ -124,35 +135,35 @@ class Calibrator:
         used = 0
         for members in families.values():
             sizes = [4 * self._jobs[index].source.shape[1] ** 2 for index in members]
-            self._check_memory(max(sizes))
             if group and used + sum(sizes) > room:
                 yield group
                 group, used = [], 0
             group, used = group + members, used + sum(sizes)
         yield group
 
-    def _check_memory(self, covariance_bytes: int) -> None:
-        hidden = self._runner.views[f"{self._runner.head_name}.weight"].shape[1]
-        needed = 4 * covariance_bytes + 2 * self._windows.numel() * hidden * self._runner.dtype.itemsize
-        if self._max_memory and needed > self._max_memory and not self._warnings:
-            self._warnings.append(f"--max-memory is below the {format_size(needed)} or more that calibration takes.")
+    def _check_memory(self, windows: Tensor, steps: list[list[Weight]]) -> None:
+        runner, sources = self._runner, [job.source for job in self._jobs]
+        hidden = runner.views[f"{runner.head_name}.weight"].shape[1]
+        needed = 2 * windows.numel() * hidden * runner.dtype.itemsize
+        needed += max(sum(weight.nbytes for weight in step) for step in steps)
+        needed += 16 * max((source.shape[1] for source in sources), default=0) ** 2  # a covariance, and its factoring
+        needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))
+        if self._max_memory and needed > self._max_memory:
+            self._warnings.append(f"--max-memory is below the {format_size(needed)} or so that calibration takes.")
 
-    def _note(self, stop: Stop, folded: Folded) -> None:
+    def _note(self, stop: Stop, encoded: list[int], folded: Folded) -> None:
         """Keep what the report and the static scales need of this layer."""
+        matrices, seen = self._observer.matrices, self._observer.inputs
         self._smoothed += len(folded.columns)
-        for index in stop.matrices:
-            matrix, inputs = self._observer.matrices[index], self._observer.inputs.get(index)
-            if inputs and self._layout.measurements:
-                self._static.largest[INPUTS, matrix.module] = inputs.largest.max()
-            if (
-                index in folded.rows
-                and (key := (CACHED_VALUES, matrix.module.rpartition(".")[0])) in self._static.largest
-            ):
-                self._static.largest[key] *= folded.rows[index][-len(self._static.largest[key]) :]
-            if inputs and inputs.tokens >= FEWEST_TOKENS:
-                self._plain.pop(matrix.name, None)
-            elif matrix.name in self._plain and (inputs or role_of(matrix) == Role.EXPERT):
-                self._plain[matrix.name] = _STARVED
+        for index, gains in folded.rows.items():
+            self._static.gains[CACHED_VALUES, matrices[index].module.rpartition(".")[0]] = gains
+        for index in seen.keys() & stop.matrices if self._layout.measurements else ():
+            self._static.note(INPUTS, matrices[index].module, seen[index].largest.max())
+        for index in encoded:
+            if index in seen and seen[index].tokens >= FEWEST_TOKENS:
+                self._plain.pop(matrices[index].name, None)
+            elif index in seen or role_of(matrices[index]) == Role.EXPERT:
+                self._plain[matrices[index].name] = _STARVED
 
     def _encode(self, indices: list[int], folded: Folded) -> None:
         sharing: dict[Inputs | None, list[int]] = defaultdict(list)

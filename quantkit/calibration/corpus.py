@@ -14,8 +14,8 @@ from quantkit.trial import read_text
 DEFAULT_WINDOWS = 128
 DEFAULT_CONTEXT = 512
 
-Document = str | list[Json]
-"""Text, or the messages of a chat."""
+Document = str | Json
+"""Text, or a chat as a template takes it: its `conversation` and its `tools`."""
 
 
 class Corpus(NamedTuple):
@@ -27,8 +27,17 @@ class Corpus(NamedTuple):
 
     def provenance(self) -> Json:
         """The digest is of the documents, so it does not depend on how the file was saved."""
-        digest = hashlib.sha256(json.dumps(self.documents, sort_keys=True).encode()).hexdigest()
-        return {"text": Path(self.name).name, "sha256": digest, "windows": self.windows, "context": self.context}
+        digest = hashlib.sha256()
+        for each in self.documents:
+            digest.update(
+                hashlib.sha256((each if isinstance(each, str) else json.dumps(each, sort_keys=True)).encode()).digest()
+            )
+        return {
+            "text": Path(self.name).name,
+            "sha256": digest.hexdigest(),
+            "windows": self.windows,
+            "context": self.context,
+        }
 
 
 def read_corpus(file: str | os.PathLike[str], windows: int | None, context: int | None, flag: str) -> Corpus:
@@ -71,7 +80,7 @@ def _records(content: str, name: str) -> Iterator[tuple[str, object]]:
 def _document(record: object, where: str) -> Document:
     match record:
         case {"messages": [*messages]} if all(isinstance(each, dict) and "role" in each for each in messages):
-            document: Document = messages
+            document: Document = {"conversation": messages, "tools": record.get("tools")} if messages else ""
         case {"text": str() as text} | (str() as text):
             document = text
         case {"text": None} if not record.get("messages"):

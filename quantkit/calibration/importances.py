@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.observer import Observer
-from quantkit.calibration.sampling import sample_windows, shortfall
+from quantkit.calibration.sampling import sample_windows
 from quantkit.calibration.survey import Stop, survey
 from quantkit.checkpoint import Checkpoint
 from quantkit.encodings.dense import Dense
@@ -39,7 +39,7 @@ def measure_importances(
 
     with opened_store(device_name) as (device, store):
         runner = Runner("the source", checkpoint, store, weights_only=True)
-        windows = sample_windows(corpus, runner)
+        windows, warnings = sample_windows(corpus, runner)
         steps = iter(range(1, 1 << 30))
 
         def visit(stop: Stop) -> None:
@@ -63,7 +63,7 @@ def measure_importances(
             sums, counts = zip(*(seen.get(index, nothing) for index in indices), strict=True)
             entries[slot.tensor] = Entry(torch.cat(sums).numpy().tobytes(), counts)
             unseen += [matrices[index][1].module for index in indices if index not in seen]
-    warnings = [*checkpoint.warnings, *shortfall(corpus, windows), *filter(None, [device.warning])]
+    warnings = [*checkpoint.warnings, *warnings, *filter(None, [device.warning])]
     if unseen:
         warnings.append(f"No token reached {some_of(unseen)}, whose columns will count alike. Use more text.")
     report = ImatrixReport(

@@ -21,13 +21,18 @@ class Inputs:
     """Sums over tokens, for one set of inputs. q, k and v share one, as do gate and up."""
 
     def __init__(self, columns: int, device: torch.device) -> None:
-        self.tokens = 0
+        self._tokens = torch.zeros((), dtype=torch.long, device=device)
         self.squares = torch.zeros(columns, device=device)
         self.largest = torch.zeros(columns, device=device)
         self._products: Tensor | None = None
 
+    @property
+    def tokens(self) -> int:
+        """Rows of zeros do not count: Llama 4 sends them to each expert that a token is not routed to."""
+        return int(self._tokens)
+
     def add(self, values: Tensor) -> None:
-        self.tokens += len(values)
+        self._tokens += values.any(1).sum()
         self.squares += torch.linalg.vector_norm(values, dim=0, dtype=torch.float32).square_()
         self.largest = torch.maximum(self.largest, values.abs().amax(0))
 

@@ -1,6 +1,7 @@
 """From a corpus to windows of tokens, spread evenly over all of it."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TypeVar
 
 import torch
@@ -15,12 +16,13 @@ from quantkit.runner.tokenizer import encode, leading_bos, load_tokenizer
 FEWEST_TOKENS = 128
 """A weight that has seen fewer is rounded plainly."""
 _CHARACTERS_PER_TOKEN = 12  # more than any tokenizer averages
+_DAY = datetime(2025, 1, 1)  # for templates that print the date, on which the output must not depend
 
 _Item = TypeVar("_Item")
 
 
-def sample_windows(corpus: Corpus, runner: Runner) -> Tensor:
-    """Token ids [windows, context]. Each window starts with the BOS that the tokenizer adds, if it adds one."""
+def sample_windows(corpus: Corpus, runner: Runner) -> tuple[Tensor, list[str]]:
+    """Token ids [windows, context], and warnings. Each window starts with the BOS that the tokenizer adds, if any."""
     positions = runner.max_positions
     context = corpus.context or min(DEFAULT_CONTEXT, positions or DEFAULT_CONTEXT)
     if positions and context > positions:
@@ -34,7 +36,7 @@ def sample_windows(corpus: Corpus, runner: Runner) -> Tensor:
     documents = (
         corpus.documents[:: max(surplus, 1)] if len(corpus.documents) > surplus * corpus.windows else corpus.documents
     )
-    text = "\n\n".join(_render(each, tokenizer, corpus.name) for each in documents)
+    text, warnings = _render(documents, tokenizer, corpus.name)
     if len(text) > span * corpus.windows:
         starts = (len(text) * index // corpus.windows for index in range(corpus.windows))
         chunks = [encode(tokenizer, text[start : start + span])[:step] for start in starts]
@@ -47,14 +49,9 @@ def sample_windows(corpus: Corpus, runner: Runner) -> Tensor:
         raise TextError(f"{corpus.name} gives {count} tokens, and calibration needs {FEWEST_TOKENS} or more. Use more.")
     ids = torch.tensor(windows)
     runner.check_tokens(ids)
-    return ids
-
-
-def shortfall(corpus: Corpus, windows: Tensor) -> list[str]:
-    count, context = windows.shape
-    return [f"{corpus.name} fills only {count} of {corpus.windows} windows of {context} tokens."] * (
-        count < corpus.windows
-    )
+    if len(ids) < corpus.windows:
+        warnings.append(f"{corpus.name} fills only {len(ids)} of {corpus.windows} windows of {ids.shape[1]} tokens.")
+    return ids, warnings
 
 
 def _evenly(items: Sequence[_Item], most: int) -> list[_Item]:
@@ -62,12 +59,19 @@ def _evenly(items: Sequence[_Item], most: int) -> list[_Item]:
     return [items[len(items) * (2 * index + 1) // (2 * count)] for index in range(count)]
 
 
-def _render(document: Document, tokenizer: PreTrainedTokenizerBase, name: str) -> str:
-    if isinstance(document, str):
-        return document
-    if not tokenizer.chat_template:
-        raise TextError(f'{name} holds chats, but the model has no chat template. Give each record a "text" instead.')
-    try:
-        return str(tokenizer.apply_chat_template(document, tokenize=False))
-    except Exception as error:  # a template can raise anything
-        raise TextError(f"The chat template refuses a chat of {name} ({error}): {document!r:.120}") from None
+def _render(documents: list[Document], tokenizer: PreTrainedTokenizerBase, name: str) -> tuple[str, list[str]]:
+    texts, refusals = [], []
+    for document in documents:
+        if isinstance(document, str):
+            texts.append(document)
+            continue
+        if not tokenizer.chat_template:
+            raise TextError(f'{name} holds chats, but the model has no chat template. Give each record a "text".')
+        try:
+            texts.append(str(tokenizer.apply_chat_template(**document, tokenize=False, strftime_now=_DAY.strftime)))
+        except Exception as error:  # a template can raise anything
+            refusals.append(f"{error!s:.120}")
+    refused = f"The chat template refuses {len(refusals):,} chats of {name}, such as for this: {''.join(refusals[:1])}."
+    if not texts:
+        raise TextError(f'{refused} Mend them, or give each record a "text".')
+    return "\n\n".join(texts), [f"{refused} They were left out."] * bool(refusals)

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from quantkit.architectures.config import integer
+from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.observer import Inputs, Observer
-from quantkit.calibration.survey import Stop, watching
-from quantkit.checkpoint import Checkpoint
-from quantkit.formats.hf.kv_cache import attention_modules
+from quantkit.calibration.survey import Stop, watching, weights_in
+from quantkit.checkpoint import Weight
+from quantkit.formats.hf.kv_cache import has_own
 from quantkit.names import without_indices
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Matrix
@@ -52,6 +53,8 @@ def find_folds(runner: Runner, stop: Stop, observer: Observer) -> list[Fold]:
     if not stop.matrices:
         return []
     expected, given, folds = _rehearse_with_norms(runner, stop, observer)
+    held = weights_in(runner, stop.name, stop.module)
+    folds = [fold for fold in folds if not _has_unseen_reader(fold, held, observer)]
     added = expected[0] - given if given is not None and given.shape == expected[0].shape else expected[0]
     # One batch does not reach every expert, so those of a kind stand or fall together.
     kinds: dict[object, list[Fold]] = defaultdict(list)
@@ -127,25 +130,33 @@ def _has_gains(module: nn.Module) -> bool:
 
 
 def _shift_of(norm: nn.Module, args: tuple[Any, ...], output: Tensor) -> float | None:
-    """The norm's form, if it is one of the two whose gains can take a divisor."""
-    stored = dict(norm._parameters)
-    weight, bias = stored["weight"], stored.get("bias")
-    assert weight is not None
-    if len(args) != 1 or weight.shape != output.shape[-1:]:
+    """The norm's form, if it is one of the two whose gains can take a divisor. The probes are exact in any dtype."""
+    stored = {key: value for key, value in norm._parameters.items() if value is not None}
+    if len(args) != 1 or stored["weight"].shape != output.shape[-1:]:
         return None
+
+    def with_weight(value: float) -> Tensor:
+        probe = {key: torch.full_like(tensor, value * (key == "weight")) for key, tensor in stored.items()}
+        found: Tensor = torch.func.functional_call(norm, probe, args).float()
+        return found
+
     for shift in (0.0, 1.0):
-        halved = {"weight": (weight + shift) / 2 - shift} | ({} if bias is None else {"bias": bias / 2})
-        found = torch.func.functional_call(norm, halved, args).float()
-        if (2 * found - output).norm() <= 4 * torch.finfo(weight.dtype).eps ** 0.8 * output.float().norm():
+        if not with_weight(-shift).any() and with_weight(2 - shift).allclose(2 * with_weight(1 - shift), atol=1e-6):
             return shift
     return None
 
 
-def _values_may_change(checkpoint: Checkpoint) -> bool:
-    """Not if the source has cache scales for them, or if some layers take theirs from others."""
-    return not checkpoint.kv_scales and all(
-        any(f"{module}.{leaf}.weight" in checkpoint.weights for leaf in _PRODUCERS["o_proj"])
-        for module in attention_modules(checkpoint)
+def _has_unseen_reader(fold: Fold, held: list[Weight], observer: Observer) -> bool:
+    """Whether a matrix that stays as it is may read the norm without a trace in one short batch.
+
+    The indexer of sparse attention does: it has no effect until a text is longer than its limit.
+    """
+    consumers = [observer.matrices[index].name for index in fold.consumers]
+    parent = consumers[0].rsplit(".", 2)[0] + "."
+    return any(
+        "index" in weight.name or (weight.name.startswith(parent) and role_of(weight) in (Role.UNKNOWN, Role.AUXILIARY))
+        for weight in held
+        if weight.shape[1:] == (fold.width,) and weight.name not in consumers
     )
 
 
@@ -158,8 +169,8 @@ def _between_projections(runner: Runner, stop: Stop, observer: Observer) -> Iter
         parent, _, leaf = module.rpartition(".")
         columns = observer.matrices[index].shape[1]
         channels = torch.arange(columns, device=device)
-        if leaf == "o_proj" and not _values_may_change(runner.checkpoint):
-            continue
+        if leaf == "o_proj" and (runner.checkpoint.kv_scales or not has_own(runner.checkpoint, "v_proj")):
+            continue  # stored cache scales, or other layers, take the values as they are
         if leaf == "o_proj" and (size := columns // heads):
             channels = channels // (size * groups) * size + channels % size
         for producer in (indices.get(f"{parent}.{each}") for each in _PRODUCERS.get(leaf, ())):

@@ -1,6 +1,6 @@
 """Static FP8 scales for activations and for the KV cache: the largest magnitude that the text gave, over 448."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,13 +21,12 @@ from quantkit.runner.model import Runner
 class _Cache:
     """Stands in for a KV cache, to see what goes into one: keys after their rotation. It keeps only their sizes."""
 
-    def __init__(self, largest: dict[tuple[str, str], Tensor], module: str) -> None:
-        self._largest, self._module = largest, module
+    def __init__(self, note: Callable[[str, str, Tensor], None], module: str) -> None:
+        self._note, self._module = note, module
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         for kind, states in ((KEYS, keys), (CACHED_VALUES, values)):
-            sizes = states.abs().amax((0, 2)).flatten().float()
-            self._largest[kind, self._module] = sizes.maximum(self._largest.get((kind, self._module), sizes))
+            self._note(kind, self._module, states.abs().amax((0, 2)).flatten().float())
         return keys, values
 
 
@@ -36,13 +35,18 @@ class StaticScales:
         self._measurements = measurements
         self.largest: dict[tuple[str, str], Tensor] = {}
         """For each channel, by kind and module."""
+        self.gains: dict[tuple[str, str], Tensor] = {}
+        """What smoothing multiplies the rows by, the last of which make those channels."""
         self._attentions = {each.module for each in measurements if each.kind == KEYS}
+
+    def note(self, kind: str, module: str, sizes: Tensor) -> None:
+        self.largest[kind, module] = sizes.maximum(self.largest.get((kind, module), sizes))
 
     @contextmanager
     def watching_caches(self, runner: Runner, stop: Stop) -> Iterator[None]:
         def give_cache(stored_name: str, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
             key = "cache" if "cache" in kwargs else "past_key_values"  # transformers has renamed it
-            return args, {**kwargs, key: _Cache(self.largest, stored_name)}
+            return args, {**kwargs, key: _Cache(self.note, stored_name)}
 
         watched = set()
         with ExitStack() as hooks:
@@ -65,6 +69,8 @@ class StaticScales:
 
         largest: dict[tuple[str, ...], float] = {}
         for key, sizes in self.largest.items():
+            if key in self.gains:
+                sizes = sizes * self.gains[key][-len(sizes) :]
             largest[unit(*key)] = max(largest.get(unit(*key), MIN_INPUT_AMAX), float(sizes.max()))
         if unseen := [each for each in self._measurements if unit(each.kind, each.module) not in largest]:
             raise never_measured(unseen)

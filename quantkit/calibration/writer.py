@@ -18,8 +18,13 @@ from quantkit.errors import CheckpointError
 from quantkit.stored import StoredTensor
 
 # Feedback takes one step for each column whatever the height, so bands are tall. Their size is fixed for the sake of
-# the last bits, and costs about 40 bytes an element.
+# the last bits.
 _BAND_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}
+
+
+def band_bytes(device: torch.device, largest_matrix: int) -> int:
+    """About what feedback takes on one band."""
+    return 40 * min(largest_matrix, _BAND_ELEMENTS[device.type])
 
 
 class Writer:

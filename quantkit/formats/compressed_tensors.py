@@ -220,11 +220,10 @@ class CompressedTensorsScheme(ScaledScheme):
         assert isinstance(request.options, CacheOptions)
         self.static, self.calibrated, self.measures_cache = static, request.calibrated, bool(request.options.kv_cache)
         self.layers = integer(checkpoint.config, "num_hidden_layers")
-        if self.measures_cache and (
-            integer(checkpoint.config, "kv_lora_rank") or not kv_cache.attention_modules(checkpoint)
-        ):
+        if self.measures_cache and not kv_cache.has_own(checkpoint, "k_proj"):
             raise CheckpointError(
-                "-o kv_cache needs attention with plain keys and values, and this model has another kind."
+                "-o kv_cache needs an o_proj and a k_proj or qkv_proj in every attention layer, and this model has "
+                "latent attention, shares keys between layers or names them otherwise. Convert without it."
             )
 
     def obstacle(self, source: Weight, group: FusedGroup | None) -> str | None:

@@ -76,6 +76,13 @@ def attention_modules(checkpoint: Checkpoint) -> list[str]:
     return [name for name in names if not tower_of(name) and not predicts_ahead(name, layers)]
 
 
+def has_own(checkpoint: Checkpoint, projection: str) -> bool:
+    """Whether every attention module has this projection, alone or fused, and so takes it from no other."""
+    leaves = projection, "qkv_proj"
+    modules = attention_modules(checkpoint)
+    return bool(modules) and all(any(f"{m}.{leaf}.weight" in checkpoint.weights for leaf in leaves) for m in modules)
+
+
 def missing_scales(scales: Collection[str], checkpoint: Checkpoint) -> list[str]:
     """Where some attention layers have scales, those that the others lack."""
     expected = {f"{layer}.{which}_scale" for layer in attention_modules(checkpoint) for which in "kv"} if scales else ()
