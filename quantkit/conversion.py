@@ -95,6 +95,7 @@ def _write(
         prelude = calibrator.run if calibrator else None
         outcome = execute(jobs, stage.locate, stage.ledger, order.device, order.budget_bytes, progress, prelude)
         report = with_outcome(calibrator.added_to(report) if calibrator else report, jobs, outcome)
+        stage.check_intact()  # or validation would blame the output
         with vetting.opened_output(layout.files, stage.locate, bool(order.format.suffix), order.allow) as output:
             if order.trial:
                 from quantkit import checking

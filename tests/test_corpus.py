@@ -81,9 +81,10 @@ def test_chats_go_through_the_template(trained, tmp_path):
 
 def test_a_template_gets_the_tools_and_a_fixed_date_and_may_refuse_some_chats(trained, tmp_path):
     records = [{"messages": [{"role": "system", "content": "No."}]}, {"messages": CHAT, "tools": [{"name": "look"}]}]
-    template = "{{ raise_exception('system') if messages[0].role == 'system' }}{{ strftime_now('%Y') }}{{ tools }}{{ messages }}"
+    template = "{{ raise_exception('system') if messages[0].role == 'system' }}"
+    template += "{{ strftime_now('%Y') }}{{ tools }}{{ messages }}"
     [window] = sampled(trained, tmp_path, corpus_of(tmp_path, json.dumps(records)), chat_template=template)
-    assert window.startswith("2025[{'name': 'look'}][{'role': 'user'")
+    assert window.startswith("2025-01-01[{'name': 'look'}][{'role': 'user'")
     with pytest.raises(quantkit.TextError, match=r"refuses 1 chats.*system"):
         sampled(trained, tmp_path / "all", corpus_of(tmp_path, json.dumps(records[:1])), chat_template=template)
 

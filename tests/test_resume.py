@@ -18,6 +18,7 @@ from faults import STAGE
 from test_cli import run
 
 import quantkit
+from quantkit import planning
 from quantkit.engine import devices, files, fingerprint, journal
 from quantkit.engine.crew import Crew
 from quantkit.engine.encoder import Encoder
@@ -118,7 +119,7 @@ def test_other_flags_start_over(llama, tmp_path, convert, change, reason):
     [
         (fingerprint, "__version__", "9.9", "and this is 9.9"),
         (journal, "VERSION", 2, "journal has version 1"),
-        (sys.modules["quantkit.conversion"], "PROVENANCE_VERSION", 2, "layout of the output changed"),
+        (planning, "PROVENANCE_VERSION", 2, "layout of the output changed"),
     ],
 )
 def test_another_program_starts_over(llama, tmp_path, monkeypatch, owner, name, value, reason):

@@ -79,11 +79,11 @@ def _records(content: str, name: str) -> Iterator[tuple[str, object]]:
 
 def _document(record: object, where: str) -> Document:
     match record:
-        case {"messages": [*messages]} if all(isinstance(each, dict) and "role" in each for each in messages):
-            document: Document = {"conversation": messages, "tools": record.get("tools")} if messages else ""
+        case {"messages": [*messages], **rest} if all(isinstance(each, dict) and "role" in each for each in messages):
+            document: Document = {"conversation": messages, "tools": rest.get("tools")} if messages else ""
         case {"text": str() as text} | (str() as text):
             document = text
-        case {"text": None} if not record.get("messages"):
+        case {"text": None, **rest} if not rest.get("messages"):
             document = ""
         case _:
             found = f"the keys {', '.join(record):.80}" if isinstance(record, dict) else f"{record!r:.40}"

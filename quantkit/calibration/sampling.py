@@ -1,7 +1,6 @@
 """From a corpus to windows of tokens, spread evenly over all of it."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from typing import TypeVar
 
 import torch
@@ -16,7 +15,8 @@ from quantkit.runner.tokenizer import encode, leading_bos, load_tokenizer
 FEWEST_TOKENS = 128
 """A weight that has seen fewer is rounded plainly."""
 _CHARACTERS_PER_TOKEN = 12  # more than any tokenizer averages
-_DAY = datetime(2025, 1, 1)  # for templates that print the date, on which the output must not depend
+_FIXED_DATE = "{% macro strftime_now(format) %}2025-01-01{% endmacro %}"
+"""Goes before a template, since some print the date and the output must not depend on it."""
 
 _Item = TypeVar("_Item")
 
@@ -68,7 +68,8 @@ def _render(documents: list[Document], tokenizer: PreTrainedTokenizerBase, name:
         if not tokenizer.chat_template:
             raise TextError(f'{name} holds chats, but the model has no chat template. Give each record a "text".')
         try:
-            texts.append(str(tokenizer.apply_chat_template(**document, tokenize=False, strftime_now=_DAY.strftime)))
+            template = _FIXED_DATE + tokenizer.get_chat_template(tools=document["tools"])
+            texts.append(str(tokenizer.apply_chat_template(**document, chat_template=template, tokenize=False)))
         except Exception as error:  # a template can raise anything
             refusals.append(f"{error!s:.120}")
     refused = f"The chat template refuses {len(refusals):,} chats of {name}, such as for this: {''.join(refusals[:1])}."

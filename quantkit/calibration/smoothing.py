@@ -147,13 +147,13 @@ def _shift_of(norm: nn.Module, args: tuple[Any, ...], output: Tensor) -> float |
 
 
 def _has_unseen_reader(fold: Fold, held: list[Weight], observer: Observer) -> bool:
-    """Whether a matrix that stays as it is may read the norm without a trace in one short batch.
+    """Whether a matrix that stays as it is may read a norm before attention without a trace in one short batch.
 
     The indexer of sparse attention does: it has no effect until a text is longer than its limit.
     """
     consumers = [observer.matrices[index].name for index in fold.consumers]
     parent = consumers[0].rsplit(".", 2)[0] + "."
-    return any(
+    return ".mlp." not in parent and any(
         "index" in weight.name or (weight.name.startswith(parent) and role_of(weight) in (Role.UNKNOWN, Role.AUXILIARY))
         for weight in held
         if weight.shape[1:] == (fold.width,) and weight.name not in consumers

@@ -70,11 +70,16 @@ class Stage:
                 self.discard()
             raise
 
-    def publish(self) -> None:
+    def check_intact(self) -> None:
+        """Refuse if something else has changed the source or the staged files."""
         self._fingerprint.check_inputs()
+        if damage := self._damage(self._journal.read()[1:]):
+            self.discard()
+            raise OutputError(f"{damage} since the conversion began, so nothing was published. Convert again.")
+
+    def publish(self) -> None:
+        self.check_intact()
         try:
-            if damage := self._damage(self._journal.read()[1:]):
-                raise OutputError(f"{damage} since the conversion began, so nothing was published. Convert again.")
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(self._seal, self._files))
         except QuantkitError:
