@@ -126,7 +126,7 @@ def test_an_interrupted_run_resumes(trained, tmp_path, text, calibrate, monkeypa
     report = quantkit.convert(trained, tmp_path / "out", to, **arguments)
     assert tiny.files_of(tmp_path / "out") == tiny.files_of(expected)
     assert report.resumed_bytes > 0
-    assert not any("layers.0" in name for name in encoded[10:])
+    assert set(encoded[:9]).isdisjoint(encoded[10:])
     assert (report.calibration, report.relative_error) == (whole.calibration, pytest.approx(whole.relative_error))
 
 

@@ -104,8 +104,7 @@ class Calibrator:
         alone = self._shared.isdisjoint(weight.name for weight in weights_in(runner, stop.name, stop.module))
         strength = self._layout.smoothing * alone
         folds = find_folds(runner, stop._replace(matrices=encoded), observer) if strength else []
-        pending = not all(self._claim.is_finished(self._jobs[index]) for index in encoded)
-        rounds = list(self._rounds(encoded)) if pending else [[]]
+        rounds = list(self._rounds([index for index in encoded if not self._claim.is_finished(self._jobs[index])]))
         folded = Folded()
         for number, indices in enumerate(rounds, 1):
             observer.counting, observer.wants_products = number == 1, set(indices)
@@ -116,9 +115,10 @@ class Calibrator:
                 stop.check_finite(observer)
                 folded = apply_folds(folds, runner, observer, self._vector_jobs, strength)
                 self._note(stop, encoded, folded)
-                for name, values in folded.vectors.items() if pending else ():
-                    self._writer.write_vector(self._vector_jobs[name], values)
-                    self._claim.finish(self._vector_jobs[name], 0.0, 0.0)  # what it differs by is no error
+                for name, values in folded.vectors.items():
+                    if not self._claim.is_finished(job := self._vector_jobs[name]):
+                        self._writer.write_vector(job, values)
+                        self._claim.finish(job, 0.0, 0.0)  # what it differs by is no error
             self._encode(indices, folded)
 
     def _rounds(self, indices: list[int]) -> Iterator[list[int]]:

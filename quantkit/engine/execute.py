@@ -160,9 +160,8 @@ class _Run:
         return job.number in self.finished
 
     def finish(self, job: Job, squared_error: float, squared_values: float) -> None:
-        if not self.is_finished(job):
-            self.finished[job.number] = [(0, job.source.shape[0])]
-            self._finish(Task(job.step, job, 0, job.source.shape[0]), squared_error, squared_values)
+        self.finished[job.number] = [(0, job.source.shape[0])]
+        self._finish(Task(job.step, job, 0, job.source.shape[0]), squared_error, squared_values)
 
     def copier(self) -> Callable[[Task], None]:
         copier = Copier(self._locate)
