@@ -28,7 +28,6 @@ ROWS = {
     "fp8": (None, "fp8-block", {}, False),
     "fp8-to-ue8m0": ("fp8", "fp8-block:ue8m0", {}, False),
     "fp8-to-ue8m0-calibrated": ("fp8", "fp8-block:ue8m0", {}, True),
-    "fp8-calibrated": (None, "fp8-block", {}, True),
 }
 PEER_ROW = "int8-peer"
 PEER = """

@@ -36,5 +36,5 @@ if __name__ == "__main__":
         panel.yaxis.set_major_formatter("{x:g}")
         panel.yaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
         panel.grid(alpha=0.25)
-    panels[0][0].legend(frameon=False)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(given.out, metadata={"Date": None} if given.out.suffix == ".svg" else None)
