@@ -1,5 +1,6 @@
 """The sums behind an importance matrix, under GGUF's names and in its order of columns."""
 
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -40,7 +41,7 @@ def measure_importances(
     with opened_store(device_name) as (device, store):
         runner = Runner("the source", checkpoint, store, weights_only=True)
         windows, warnings = sample_windows(corpus, runner)
-        steps = iter(range(1, 1 << 30))
+        steps = count(1)
 
         def visit(stop: Stop) -> None:
             stop.advance()
