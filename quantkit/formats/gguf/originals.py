@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 from quantkit.architectures.stop_tokens import stop_token_ids
+from quantkit.architectures.vocabulary import TOKENIZER
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.containers.gguf import Metadata, Value, pack_value
 from quantkit.inputs import read_whole, refuse
@@ -16,7 +17,6 @@ from quantkit.jsonfiles import dump_json, read_json, side_json
 
 _VERSION = 1
 _FILE = "quantkit.file."
-_TOKENIZER = "tokenizer.json"
 _TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|chat_template)\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
@@ -45,7 +45,7 @@ def keep_originals(
 ) -> Metadata:
     """The keys to add to `metadata`, which holds the standard ones."""
     files = {CONFIG: dump_json(config).decode()}
-    if with_tokenizer and _TOKENIZER in checkpoint.side_files:
+    if with_tokenizer and TOKENIZER in checkpoint.side_files:
         for name in filter(_TOKENIZER_FILES.fullmatch, sorted(checkpoint.side_files)):
             files[name] = _as_text(checkpoint, name)
         generation = side_json(checkpoint, GENERATION_CONFIG)
@@ -60,13 +60,13 @@ def keep_originals(
 
 
 def holds_tokenizer(metadata: Metadata) -> bool:
-    return _FILE + _TOKENIZER in metadata
+    return _FILE + TOKENIZER in metadata
 
 
 def _as_text(checkpoint: Checkpoint, name: str) -> str:
     file = checkpoint.side_files[name]
     if name.endswith(".json"):
-        return dump_json(read_json(file, name), indent=None if name == _TOKENIZER else 2).decode()
+        return dump_json(read_json(file, name), indent=None if name == TOKENIZER else 2).decode()
     try:
         return read_whole(file).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:

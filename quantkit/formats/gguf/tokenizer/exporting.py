@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from quantkit.architectures.config import model_type, text_config
 from quantkit.architectures.stop_tokens import stop_token_ids
+from quantkit.architectures.vocabulary import TOKENIZER_CONFIG
 from quantkit.checkpoint import Checkpoint
 from quantkit.containers.gguf import Metadata, Value
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import export_byte_level
 from quantkit.formats.gguf.tokenizer.pieces import export_pieces
-from quantkit.formats.gguf.tokenizer.settings import TOKENIZER_CONFIG, Settings, gather_added, read_settings
+from quantkit.formats.gguf.tokenizer.settings import Settings, gather_added, read_settings
 from quantkit.formats.gguf.tokenizer.sources import describe_tokenizer
 from quantkit.formats.gguf.tokenizer.templates import export_templates
 from quantkit.formats.gguf.tokenizer.vocabulary import (

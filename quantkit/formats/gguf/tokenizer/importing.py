@@ -3,13 +3,12 @@
 from math import isfinite
 from typing import Any, NamedTuple
 
+from quantkit.architectures.vocabulary import TOKENIZER, TOKENIZER_CONFIG
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Metadata
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import import_byte_level
 from quantkit.formats.gguf.tokenizer.pieces import import_pieces
-from quantkit.formats.gguf.tokenizer.settings import TOKENIZER_CONFIG
-from quantkit.formats.gguf.tokenizer.sources import TOKENIZER
 from quantkit.formats.gguf.tokenizer.splits import RULES, rule_name
 from quantkit.formats.gguf.tokenizer.templates import template_file
 from quantkit.formats.gguf.tokenizer.vocabulary import (

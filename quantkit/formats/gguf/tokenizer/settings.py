@@ -5,13 +5,13 @@ from typing import NamedTuple
 from pydantic import NonNegativeInt
 
 from quantkit.architectures.config import model_type
+from quantkit.architectures.vocabulary import TOKENIZER_CONFIG
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.vocabulary import Added, Description, some
 from quantkit.inputs import read_whole
 from quantkit.jsonfiles import Config, parse_config, side_json
 
-TOKENIZER_CONFIG = "tokenizer_config.json"
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _END_OF_TEXT = "<|endoftext|>"
 _CLASSES = {  # by the start of the model type

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
+from quantkit.architectures.vocabulary import TOKENIZER
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.model_file import MODEL_FILE, read_model_file
@@ -12,7 +13,6 @@ from quantkit.formats.gguf.tokenizer.splits import CLASS_SPLITS, pre_tokenizer_s
 from quantkit.formats.gguf.tokenizer.vocabulary import Description, Merge
 from quantkit.jsonfiles import parse_config, side_json
 
-TOKENIZER = "tokenizer.json"
 _OTHER_VOCABULARIES = {"vocab.json", "vocab.txt", "spiece.model", "tekken.json", "tiktoken.model"}
 _SAVE_AS_JSON = "Load the tokenizer in transformers and call save_pretrained, which writes tokenizer.json."
 

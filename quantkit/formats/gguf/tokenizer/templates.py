@@ -2,10 +2,11 @@
 
 import re
 
+from quantkit.architectures.vocabulary import TOKENIZER_CONFIG
 from quantkit.checkpoint import Checkpoint
 from quantkit.containers.gguf import Metadata, Value
 from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.settings import TOKENIZER_CONFIG, side_text
+from quantkit.formats.gguf.tokenizer.settings import side_text
 from quantkit.formats.gguf.tokenizer.vocabulary import is_utf8, some
 from quantkit.jsonfiles import side_json
 
