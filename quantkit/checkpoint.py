@@ -9,7 +9,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit.encoding import Encoding
+from quantkit.encoding import Encoding, InputRounding
 from quantkit.stored import Shape, StoredTensor
 
 Json = dict[str, Any]
@@ -65,9 +65,9 @@ class Weight(NamedTuple):
 class Activations(NamedTuple):
     """How an engine quantizes the inputs of the quantized weights."""
 
-    dtype: str
+    dtype: str = "F8_E4M3"
     """F8_E4M3 or I8."""
-    strategy: str
+    strategy: str = "token"
     """"token", "group" or "tensor"."""
     dynamic: bool = True
     """False when the scales are stored, in `Checkpoint.input_scales`."""
@@ -75,6 +75,8 @@ class Activations(NamedTuple):
     power_of_two: bool = False
     obstacle: str | None = None
     """Why the fields above do not tell the whole scheme, if they do not. The runner then refuses to serve it."""
+    rounding: InputRounding | None = None
+    """Any other scheme. Of the fields above, only `dynamic` and `obstacle` then count."""
 
 
 class Omission(NamedTuple):
@@ -95,7 +97,7 @@ class Checkpoint:
     """Tokenizer and other files by relative name: a path to copy, or the content itself."""
     activations: Activations | None = None
     input_scales: dict[str, StoredTensor] = field(default_factory=dict)
-    """Calibrated activation scales by module name."""
+    """Calibrated activation scales by module name, as they are stored."""
     kv_scales: dict[str, StoredTensor] = field(default_factory=dict)
     """FP8 KV-cache scales under their canonical names, `….k_scale` and `….v_scale`."""
     dropped: list[Omission] = field(default_factory=list)

@@ -46,6 +46,8 @@ class Statistics:
     """Largest magnitude in the weight and those that share its scale. Set if `Encoding.needs_amax`."""
     importance: Tensor | None = None
     """Mean square of each input column, float32 [columns], where activations were measured."""
+    shape: tuple[int, int] = (0, 0)
+    """Of the whole matrix, of which a band is some rows."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Lattice(NamedTuple):
 
 
 class Encoding(ABC):
-    """Subclasses give `label`, `parts`, `decode` and `encode`. The rest has working defaults."""
+    """Subclasses give `label`, `parts`, `decode`, and `encode` if they are ever written. The rest has working defaults."""
 
     @property
     @abstractmethod
@@ -95,9 +97,9 @@ class Encoding(ABC):
     def decode(self, band: Band) -> Tensor:
         """The band's values as float32 [rows, columns], on its device. Callers do not modify the result."""
 
-    @abstractmethod
     def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
-        """Fill every part of `out` from float32 `rows`, which must be left as they are."""
+        """Fill every part of `out` from contiguous float32 `rows`, which must be left as they are."""
+        raise NotImplementedError(f"{self.label} can only be decoded")
 
     @property
     def quantized(self) -> bool:
@@ -117,6 +119,11 @@ class Encoding(ABC):
     def needs_amax(self) -> bool:
         """Whether `encode` needs `Statistics.amax`, which costs one more pass over the source."""
         return False
+
+    @property
+    def multiples(self) -> tuple[int, int]:
+        """What a matrix's rows and columns must be multiples of. Other matrices stay unquantized."""
+        return 1, 1
 
     def depends_on_device(self, weighted: bool) -> bool:
         """Whether two devices may encode it differently, with or without importance. Then no run resumes another's."""
@@ -143,6 +150,14 @@ class Encoding(ABC):
         Each is copied, or widened if the part has a wider dtype.
         """
         return parts if source == self else None
+
+    def holds(self, source: Encoding) -> bool:
+        """Whether `repack` keeps the values of any band of `source`. A conversion that finds otherwise is refused."""
+        return False
+
+    def repack(self, source: Band, out: Band, statistics: Statistics) -> None:
+        """Fill `out` with the codes and scales of a band that this encoding `holds`."""
+        self.encode(source.decode(), out, statistics)
 
     def packing(self, key: str) -> Packing | None:
         """For a part that holds floats which its dtype does not show."""
@@ -175,6 +190,25 @@ class Encoding(ABC):
         """
         import torch
 
-        rows = source.decode()
-        self.encode(rows, out, statistics)
-        return torch.stack([(out.decode() - rows).square().sum(1), rows.square().sum(1)], dim=1)
+        rows = source.decode().contiguous()
+        if self.holds(source.encoding):
+            self.repack(source, out, statistics)
+        else:
+            self.encode(rows, out, statistics)
+        return torch.stack([(out.decode() - rows).square_().sum(1), rows.square().sum(1)], dim=1)
+
+
+class InputRounding(ABC):
+    """How engines round the inputs of a quantized weight, where that is not to 8-bit codes under a float scale."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """A short name for reports, such as "mxfp4"."""
+
+    @abstractmethod
+    def round(self, values: Tensor, scale: Tensor | None) -> Tensor:
+        """The float32 values that stand for `values`, which are contiguous float32 [tokens, columns].
+
+        `scale` is the module's entry in `Checkpoint.input_scales` as a float32 scalar, if the activations are static.
+        """

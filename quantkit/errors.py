@@ -36,6 +36,10 @@ class PluginError(QuantkitError):
     """An installed format plugin is broken."""
 
 
+class PluginWarning(UserWarning):
+    """An installed plugin cannot be used. The others can."""
+
+
 class TextError(QuantkitError):
     """The text or prompt cannot be read, or does not suit the model's windows."""
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from quantkit.formats.gguf.architecture import Architecture
 
 PROJECT = "quantkit"
+API_VERSION = 1
+"""A plugin's module states the version that it was written for as `QUANTKIT_API`. Every earlier one keeps working."""
 
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)

@@ -1,15 +1,17 @@
 """`inspect` and `formats`: what a checkpoint holds and what is installed. Neither imports torch."""
 
 import os
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from quantkit import registry
+from quantkit import plugins, registry
 from quantkit.architectures.config import model_type
 from quantkit.architectures.embeddings import lacks_head, ties_embeddings
 from quantkit.architectures.roles import is_matrix, role_of
 from quantkit.architectures.stop_tokens import stop_token_ids
 from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.errors import PluginWarning
 from quantkit.formats.dense import folded_bytes
 from quantkit.names import natural
 from quantkit.reports import FormatReport, InspectReport, KindReport, OptionReport, TensorReport
@@ -77,7 +79,12 @@ def _tensor(weight: Weight) -> TensorReport:
 
 
 def formats() -> list[FormatReport]:
-    """Every installed format, with its variants, its options and the package that provides it."""
+    """Every installed format, with its variants, its options and the package that provides it.
+
+    A plugin that cannot be used gives a `PluginWarning`.
+    """
+    for problem in plugins.problems():
+        warnings.warn(problem, PluginWarning, stacklevel=2)
     return [
         FormatReport(
             name=format.name,
@@ -90,5 +97,5 @@ def formats() -> list[FormatReport]:
             writable=format.writable,
             package=package,
         )
-        for format, package in registry.installed_formats().values()
+        for format, package, _ in plugins.formats().values()
     ]

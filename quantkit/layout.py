@@ -25,12 +25,14 @@ class Transfer(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """A static FP8 scale that calibration is to find and write."""
+    """A static scale that calibration is to find and write."""
 
     kind: str
     """What it covers: INPUTS of a projection, or the KEYS or CACHED_VALUES of an attention module."""
     module: str
     target: StoredTensor
+    rule: Callable[[float], float] | None = None
+    """From the largest magnitude to the value that is stored. By default an FP8 scale, rounded up."""
 
 
 class OutputFile(NamedTuple):

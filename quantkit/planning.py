@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit import vetting
+from quantkit import registry, vetting
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.engine.destination import Destination, check_file, check_folder
 from quantkit.engine.fingerprint import Stamps, stamp_source
@@ -55,6 +55,8 @@ def _lay_out(
         "source": {"name": source.name, "format": checkpoint.format},
         **request.provenance,
     }
+    if versions := registry.third_parties(checkpoint.format, order.to):
+        record["plugins"] = versions  # so that no run resumes the work of another version
     request = replace(request, model_name=source.model_name, provenance=record)
     if suffix := format.suffix:
         folder, stem = dst, f"{source.model_name}-{request.variant.upper()}"

@@ -1,15 +1,157 @@
-"""The installed plugins: modules in the `quantkit` entry-point group, the built-in ones among them."""
+"""The installed plugins: modules in the `quantkit` entry-point group, the built-in ones among them.
 
+Other packages' modules are imported only when the built-in ones have no answer, and one that is broken is set aside.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import pluggy
 
 from quantkit import hookspecs
+from quantkit.errors import PluginError
+from quantkit.format import Format
+from quantkit.hookspecs import API_VERSION, PROJECT
+
+_Item = TypeVar("_Item")
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
+
+
+class Plugin(NamedTuple):
+    package: str
+    version: str
+    manager: pluggy.PluginManager | None
+    problem: str | None = None
+    """Set instead of `manager`."""
+
+
+class Provided(NamedTuple, Generic[_Item]):
+    item: _Item
+    package: str
+    version: str
+
+
+class Catalogue(NamedTuple, Generic[_Item]):
+    by_name: dict[str, Provided[_Item]]
+    problems: list[str]
+
+
+def packages() -> dict[str, str]:
+    """The version of each distribution that registers a plugin, quantkit included. None of them is imported."""
+    return dict(sorted((package, version) for package, version, _ in _entry_points()))
+
+
+def formats(built_in_only: bool = False) -> dict[str, Provided[Format]]:
+    return _formats(built_in_only).by_name
+
+
+def gguf_architectures(built_in_only: bool = False) -> Catalogue[Any]:
+    return _collect("quantkit_gguf_architectures", "GGUF architecture", _check_architecture, built_in_only)
+
+
+def problems() -> list[str]:
+    """Why each plugin or format that is installed cannot be used. This imports them all."""
+    return [*(each.problem for each in _plugins(False) if each.problem), *_formats(False).problems]
+
+
+def forget() -> None:
+    """Look again, after the installed packages have changed."""
+    for cached in (_entry_points, _load, _collect):
+        cached.cache_clear()
+
+
+def _formats(built_in_only: bool) -> Catalogue[Format]:
+    return _collect("quantkit_formats", "format", _check_format, built_in_only)
 
 
 @cache
-def manager() -> pluggy.PluginManager:
-    loaded = pluggy.PluginManager(hookspecs.PROJECT)
-    loaded.add_hookspecs(hookspecs)
-    loaded.load_setuptools_entrypoints(hookspecs.PROJECT)
-    return loaded
+def _entry_points() -> list[tuple[str, str, EntryPoint]]:
+    entries = entry_points(group=PROJECT)
+    metadata = {dist: dist.metadata for dist in {entry.dist for entry in entries} if dist}
+    found = [(metadata[each.dist]["Name"], metadata[each.dist]["Version"], each) for each in entries if each.dist]
+    if not any(package == PROJECT for package, _, _ in found):
+        raise PluginError("No formats are registered. Install quantkit with pip, which registers its own.")
+    return found
+
+
+def _plugins(built_in_only: bool) -> Iterator[Plugin]:
+    return (_load(index) for index, each in enumerate(_entry_points()) if each[0] == PROJECT or not built_in_only)
+
+
+@cache
+def _load(index: int) -> Plugin:
+    package, version, entry = _entry_points()[index]
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(hookspecs)
+    try:
+        module = entry.load()
+        _check_version(getattr(module, "QUANTKIT_API", None))
+        manager.register(module)
+        if not any(hook.has_spec() for hook in manager.get_hookcallers(module) or ()):
+            raise PluginError("it marks none of quantkit's hooks with @hookimpl")
+    except (Exception, SystemExit) as error:
+        if package == PROJECT:
+            raise
+        return Plugin(package, version, None, describe_failure(package, version, f"loading {entry.value}", error))
+    return Plugin(package, version, manager)
+
+
+def _check_version(declared: object) -> None:
+    if type(declared) is not int or declared < 1:
+        raise PluginError(f"it does not state its plugin API, as in QUANTKIT_API = {API_VERSION}")
+    if declared > API_VERSION:
+        raise PluginError(f"it needs plugin API {declared} from a later quantkit, and this one has {API_VERSION}")
+
+
+def describe_failure(package: str, version: str, doing: str, error: BaseException) -> str:
+    cause = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
+    return f"The plugin {package} {version} failed in {doing}: {cause.rstrip('.')}. Upgrade or uninstall {package}."
+
+
+@cache
+def _collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: bool) -> Catalogue[Any]:
+    """A name that quantkit has stays quantkit's. One that other packages contest goes to neither."""
+    claims: dict[str, list[Provided[Any]]] = defaultdict(list)
+    faults = []
+    for package, version, manager, _ in _plugins(built_in_only):
+        try:
+            items = [item for provided in getattr(manager.hook, hook)() for item in provided] if manager else []
+            for item in items:
+                check(item)
+        except (Exception, SystemExit) as error:
+            if package == PROJECT:
+                raise
+            faults.append(describe_failure(package, version, hook, error))
+            continue
+        for item in items:
+            claims[item.name.lower()].append(Provided(item, package, version))
+
+    by_name = {}
+    for name, rivals in sorted(claims.items()):
+        own = [each for each in rivals if each.package == PROJECT]
+        others = " and ".join(f"{each.package} {each.version}" for each in rivals if each.package != PROJECT)
+        if own or len(rivals) == 1:
+            by_name[name] = (own or rivals)[0]
+        if own and others:
+            faults.append(f"The {kind} {name} of {others} is ignored, since quantkit has that name. Uninstall it.")
+        elif len(rivals) > 1:
+            faults.append(f"{others} each provide the {kind} {name}, so it is not available. Uninstall one.")
+    return Catalogue(by_name, faults)
+
+
+def _check_format(item: Any) -> None:
+    if not isinstance(item, Format):
+        raise PluginError(f"it returned {item!r}, which is not an instance of Format")
+    if not _NAME.fullmatch(item.name.lower()) or not isinstance(item.summary, str):
+        raise PluginError(f"the format {item.name!r} needs a summary, and a name of letters, digits and hyphens")
+    if isinstance(item.variants, str) or not item.variants or any(each != each.lower() for each in item.variants):
+        raise PluginError(f"the variants of {item.name} must be a tuple of names in lower case")
+
+
+def _check_architecture(item: Any) -> None:
+    if not (isinstance(item, type) and isinstance(item.name, str) and item.models):  # type: ignore[attr-defined]
+        raise PluginError(f"it returned {item!r}, which is not a subclass of Architecture with a name and models")

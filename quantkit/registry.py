@@ -1,22 +1,21 @@
 """The installed formats: finding one by name, or by what a source holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import cache
-from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from quantkit import limits, plugins
+from quantkit import known_plugins, limits, plugins
 from quantkit.architectures.config import find_quantization_config
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.contents import an_adapter, is_adapter, no_weights, not_a_checkpoint
-from quantkit.errors import CheckpointError, PluginError, UsageError
-from quantkit.findings import refusal
+from quantkit.errors import CheckpointError, QuantkitError, UsageError
+from quantkit.findings import Finding, refusal
 from quantkit.format import Format, Options
+from quantkit.hookspecs import PROJECT
 from quantkit.inputs import refuse
 from quantkit.jsonfiles import describe
 from quantkit.source import Source
@@ -24,39 +23,27 @@ from quantkit.source import Source
 _UNKNOWN = "unknown-format"
 
 
-class Installed(NamedTuple):
-    format: Format
-    package: str
-
-
-@cache
-def installed_formats() -> dict[str, Installed]:
-    manager = plugins.manager()
-    packages = {plugin: dist.project_name for plugin, dist in manager.list_plugin_distinfo()}
-    formats: dict[str, Installed] = {}
-    for implementation in manager.hook.quantkit_formats.get_hookimpls():
-        package = packages[implementation.plugin]
-        for format in implementation.function():  # type: ignore[attr-defined]
-            if taken := formats.get(format.name.lower()):
-                raise PluginError(f"{taken.package} and {package} both provide {format.name}. Uninstall one.")
-            formats[format.name.lower()] = Installed(format, package)
-    if not formats:
-        raise PluginError("No formats are registered. Install quantkit with pip, which registers its own.")
-    return dict(sorted(formats.items()))
-
-
 def find_target(spelling: str) -> tuple[Format, str]:
     """The format and variant that `--to NAME[:VARIANT]` names."""
     name, _, variant = spelling.strip().lower().partition(":")
-    formats = {key: found.format for key, found in installed_formats().items()}
+    formats = {key: found.item for key, found in plugins.formats().items()}
     targets = [each.spell(v) for each in formats.values() if each.writable for v in each.variants]
     if format := formats.get(name):
         if not format.writable:
             raise UsageError(f"{name} can be read but not written. Choose from {', '.join(targets)}.")
         if (variant := variant or format.variants[0]) in format.variants:
             return format, variant
+    elif advice := known_plugins.for_name(name):
+        raise UsageError(f"The format {name} is not installed. {advice}")
     guess = "".join(f" Did you mean {close}?" for close in get_close_matches(spelling.lower(), targets, 1))
-    raise UsageError(f"There is no format {spelling!r}.{guess} Choose from {', '.join(targets)}.")
+    offer = f"There is no format {spelling!r}.{guess} Choose from {', '.join(targets)}."
+    raise UsageError(" ".join([offer, *plugins.problems()]))
+
+
+def third_parties(*spellings: str) -> dict[str, str]:
+    """The versions of the packages, other than quantkit, that provide these formats."""
+    found = (plugins.formats().get(spelling.partition(":")[0].lower()) for spelling in spellings)
+    return {each.package: each.version for each in found if each and each.package != PROJECT}
 
 
 def parse_options(format: Format, options: Mapping[str, object]) -> Options:
@@ -78,31 +65,50 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
     """The format that a source is in, and what that reads."""
     if is_adapter(source.shards.tensors):
         raise an_adapter(source.path)
-    for found in installed_formats().values():
-        # A quantization config alone makes a format answer, even where there are no weights.
-        if found.format.detect(source) and (checkpoint := _open(found.format, source)).weights:
+    failures: list[str] = []
+    unread: list[Finding] = []
+    for format in _candidates(source, failures):
+        try:
+            checkpoint = format.open(source)
+        except CheckpointError as error:
+            if not any(each.code == _UNKNOWN for each in error.findings):
+                raise
+            unread = list(error.findings)  # a plugin may know this variety of the format
+            continue
+        if checkpoint.weights:  # a quantization config alone makes a format answer
             _check_stacks(checkpoint, source)
             pickled = any(file.endswith(".bin") for file in source.inventory.shards)
-            return found.format, _without_tied_head(checkpoint) if pickled else checkpoint
-    raise _what_it_is(source)
+            return format, _without_tied_head(checkpoint) if pickled else checkpoint
+    raise _refuse_unread(unread, source, failures) if unread else _what_it_is(source, failures)
 
 
-def _open(format: Format, source: Source) -> Checkpoint:
-    """A format that meets a scheme it cannot read does not know what else is installed, so that is added here."""
-    try:
-        return format.open(source)
-    except CheckpointError as error:
-        if not any(each.code == _UNKNOWN for each in error.findings):
+def _candidates(source: Source, failures: list[str]) -> Iterator[Format]:
+    """The formats that detect it. No other package is imported until the built-in ones have had their turn."""
+    yield from (each.item for each in plugins.formats(built_in_only=True).values() if each.item.detect(source))
+    for format, package, version in plugins.formats().values():
+        try:
+            detected = package != PROJECT and format.detect(source)
+        except QuantkitError:
             raise
-        said = f" The config has {method}." if (method := _method(source)) else ""
-        installed = _installed()
-        findings = (
-            each._replace(message=each.message + said, remedy=f"{each.remedy} {installed}")
+        except Exception as error:
+            failures.append(plugins.describe_failure(package, version, f"detecting {format.name}", error))
+            continue
+        if detected:
+            yield format
+
+
+def _refuse_unread(findings: list[Finding], source: Source, failures: list[str]) -> CheckpointError:
+    """A format that meets a scheme it cannot read does not know what else is installed, so that is added here."""
+    said = f" The config has {method}." if (method := _method(source)) else ""
+    offer = _offer(source, failures)
+    return refusal(
+        *(
+            each._replace(message=each.message + said, remedy=f"{each.remedy} {offer}")
             if each.code == _UNKNOWN
             else each
-            for each in error.findings
+            for each in findings
         )
-        raise refusal(*findings) from None
+    )
 
 
 def _check_stacks(checkpoint: Checkpoint, source: Source) -> None:
@@ -128,15 +134,15 @@ def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def _what_it_is(source: Source) -> CheckpointError:
+def _what_it_is(source: Source, failures: list[str]) -> CheckpointError:
     if not source.inventory.shards:
         return no_weights(source.path, source.inventory) if source.path.is_dir() else not_a_checkpoint(source.path)
     if not source.shards.tensors:
         return refuse("no-weights", source.path, "holds no tensors", "Fetch or export the model again.")
     fault = "holds no bf16, fp16 or fp32 tensors, and no quantization config"
     if method := _method(source):
-        fault = f"is quantized in a way that no format reads ({method})"
-    return refuse(_UNKNOWN, source.path, fault, _installed())
+        fault = f"is quantized in a way that no installed format reads ({method})"
+    return refuse(_UNKNOWN, source.path, fault, _offer(source, failures))
 
 
 def _method(source: Source) -> str | None:
@@ -148,5 +154,7 @@ def _method(source: Source) -> str | None:
     return ", ".join(f"{key} {details[key]!r}" for key in keys if details.get(key)) or "no quant_method"
 
 
-def _installed() -> str:
-    return f"The installed formats are {', '.join(installed_formats())}."
+def _offer(source: Source, failures: list[str]) -> str:
+    advice = known_plugins.for_config(find_quantization_config(source) or {})
+    installed = f"The installed formats are {', '.join(plugins.formats())}."
+    return " ".join([*filter(None, [advice]), installed, *plugins.problems(), *failures])

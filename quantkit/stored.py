@@ -43,7 +43,9 @@ class StoredTensor(NamedTuple):
         return self.view(index * self.steps[0], self.shape[1:], self.steps[1:])
 
     def transposed(self) -> StoredTensor:
-        return self.view(0, self.shape[::-1], self.steps[::-1])
+        """With the last two axes swapped."""
+        shape, steps = ((*each[:-2], *each[-2:][::-1]) for each in (self.shape, self.steps))
+        return self.view(0, shape, steps)
 
     def broadcast(self, shape: Shape) -> StoredTensor:
         """Repeat every axis of length 1 to fill `shape`, which has the same rank."""

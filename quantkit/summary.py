@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from quantkit import plugins
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.engine.destination import Destination, has_room, space_needed
 from quantkit.engine.devices import Device
@@ -55,6 +56,7 @@ def describe_plan(
             *layout.warnings,
             *warn_of_dropped(dropped, "Left out"),
             *warnings,
+            *plugins.problems(),
         ],
     )
 
@@ -101,11 +103,7 @@ def warn_of_dropped(dropped: Iterable[Omission], verb: str) -> Iterator[str]:
 
 
 def _rounded_again(jobs: Iterable[Job]) -> list[str]:
-    return [
-        job.source.name
-        for job in jobs
-        if job.step == Step.ENCODE and job.source.encoding.quantized and job.target.encoding.quantized
-    ]
+    return [job.source.name for job in jobs if job.quantizes and job.source.encoding.quantized]
 
 
 def _rounds_again(figure: str) -> str:
@@ -116,7 +114,7 @@ def _rounds_again(figure: str) -> str:
 
 
 def _changes(transfers: Iterable[Transfer], jobs: Iterable[Job]) -> list[Change]:
-    encoded = {job.source.name for job in jobs if job.step == Step.ENCODE}
+    encoded = {job.source.name for job in jobs if job.step == Step.ENCODE and not job.lossless}
     groups = defaultdict(list)
     for source, target, *_ in transfers:
         groups[source.encoding.label, target.encoding.label, source.name not in encoded].append(target)

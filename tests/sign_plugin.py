@@ -3,16 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.containers.safetensors import TensorSpec
-from quantkit.encoding import Encoding, Part
-from quantkit.encodings.dense import dense_weight
-from quantkit.findings import Finding
-from quantkit.format import Format
-from quantkit.formats.gguf.architecture import Model
-from quantkit.formats.gguf.architectures.llama import Llama
-from quantkit.formats.hf.quantized import Scheme, lay_out_quantized
-from quantkit.hookspecs import hookimpl
+from quantkit.api import Encoding, Finding, Folder, FolderFormat, Part, Scheme, hookimpl
+from quantkit.api.gguf import Llama, Model
+
+QUANTKIT_API = 1
 
 
 @dataclass(frozen=True)
@@ -34,40 +28,25 @@ class SignScheme(Scheme):
     def encoding(self, source):
         return Signs()
 
-    def tensors(self, source, encoding):
-        parts = encoding.parts(source.shape).items()
-        return {key: TensorSpec(f"{source.module}.{key}", part.dtype, part.shape) for key, part in parts}
-
-    def obstacle(self, source, group):
-        return None
-
     def quantization_config(self, selection):
         return {"quant_method": "signs"}
 
 
-class SignFormat(Format):
+class SignFormat(FolderFormat):
     name = "signs"
     summary = "One sign per weight."
-
-    def detect(self, source):
-        return source.config.get("quantization_config") == {"quant_method": "signs"}
+    scheme = SignScheme
 
     def open(self, source):
-        tensors, weights = dict(source.shards.tensors), {}
-        for module in [name.removesuffix(".signs") for name in tensors if name.endswith(".signs")]:
-            parts = {key: tensors.pop(f"{module}.{key}") for key in ("signs", "sizes")}
-            weights[f"{module}.weight"] = Weight(f"{module}.weight", parts["signs"].shape, Signs(), parts)
-        weights |= {name: dense_weight(name, tensor) for name, tensor in tensors.items()}
-        config = {key: value for key, value in source.config.items() if key != "quantization_config"}
-        return Checkpoint(self.name, config, weights)
+        folder = Folder(source)
+        for module in folder.modules(".signs", ".sizes"):
+            folder.take_weight(module, folder.peek(f"{module}.signs", rank=2).shape, Signs())
+        return folder.checkpoint(self.name)
 
     def validate(self, source, checkpoint, scope):
-        for weight in (each for each in checkpoint.weights.values() if each.encoding == Signs()):
-            if weight.parts["sizes"].shape != (weight.shape[0], 1):
-                yield Finding("signs-sizes", weight.module, f"{weight.module} lacks sizes.", "Export it again.")
-
-    def layout(self, checkpoint, request):
-        return lay_out_quantized(SignScheme(checkpoint), request)
+        yield from super().validate(source, checkpoint, scope)
+        if checkpoint.config.get("hidden_act") == "relu":
+            yield Finding("signs-relu", "hidden_act", "Signs do not suit relu.", "Export it again.")
 
 
 @hookimpl

@@ -46,7 +46,7 @@ def empty(encoding, shape):
 
 def calibrated(encoding, weights, inputs, flipped=False):
     out, plan = empty(encoding, weights.shape), feedback.plan_feedback(inputs.T @ inputs, len(inputs))
-    feedback.encode_with_feedback(weights, out, float(weights.abs().max()), plan, flipped)
+    feedback.encode_with_feedback(weights, out, Statistics(float(weights.abs().max())), plan, flipped)
     return out.decode()
 
 

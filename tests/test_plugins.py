@@ -3,12 +3,10 @@
 import calibrating
 import language
 import pytest
-import sign_plugin
 import tiny
 
 import quantkit
-from quantkit.plugins import manager
-from quantkit.registry import installed_formats
+from quantkit import plugins
 
 WEIGHT = f"{tiny.DOWN}.weight"
 
@@ -20,11 +18,9 @@ def installed(tmp_path, monkeypatch):
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: quantkit-signs\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[quantkit]\nsigns = sign_plugin\n")
     monkeypatch.syspath_prepend(metadata.parent)
-    manager.cache_clear()
-    installed_formats.cache_clear()
+    plugins.forget()
     yield
-    manager.cache_clear()
-    installed_formats.cache_clear()
+    plugins.forget()
 
 
 def test_it_is_listed_with_its_package():
@@ -65,11 +61,9 @@ def test_its_own_checks_run_in_validate_and_convert(llama, tmp_path, convert):
         "no-tokenizer",
         "unchecked",
     ]
-    tensors = tiny.load(folder)
-    tensors[f"{tiny.DOWN}.sizes"] = tensors[f"{tiny.DOWN}.sizes"][1:]
-    source = tiny.save(tmp_path / "in", tensors, tiny.config_of(folder))
-    assert [each.code for each in quantkit.validate(source).findings] == ["signs-sizes"]
-    with pytest.raises(quantkit.CheckpointError, match="lacks sizes"):
+    source = tiny.save(tmp_path / "in", tiny.load(folder), tiny.config_of(folder), hidden_act="relu")
+    assert [each.code for each in quantkit.validate(source).findings] == ["signs-relu"]
+    with pytest.raises(quantkit.CheckpointError, match="do not suit relu"):
         convert(source, "bf16")
 
 
@@ -77,9 +71,3 @@ def test_it_adds_a_gguf_architecture(tmp_path, convert):
     file, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="helium"), "gguf:bf16")
     assert b"helium.block_count" in (file / "in-BF16.gguf").read_bytes()
     tiny.assert_same(tiny.load(convert(file, "bf16")[0]), tiny.llama())
-
-
-def test_a_taken_name_is_refused(monkeypatch):
-    monkeypatch.setattr(sign_plugin.SignFormat, "name", "INT8")
-    with pytest.raises(quantkit.PluginError, match="quantkit-signs"):
-        quantkit.formats()

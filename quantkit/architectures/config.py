@@ -40,6 +40,10 @@ def integer(config: Json, *keys: str) -> int | None:
     return next((int(text) for text in digits if is_number(text) and int(text)), None)
 
 
+def hidden_size(config: Json) -> int | None:
+    return integer(config, "hidden_size", "d_model", "n_embd", "dim")
+
+
 def is_number(text: str) -> bool:
     """Whether `int` takes it for a whole number. It raises on thousands of digits."""
     return text.isdecimal() and len(text) <= _MOST_DIGITS

@@ -5,6 +5,7 @@ output is Σₖ Dₖ ‖eₖ + Σⱼ eⱼ Uⱼₖ‖² over the columns e of the
 from wₖ + Σⱼ eⱼ Uⱼₖ. That takes one Cholesky factorization and no inverse.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -49,10 +50,10 @@ def plan_feedback(products: Tensor, tokens: int) -> Feedback:
     return Feedback(order, carry, roots.square(), importance / importance.mean())
 
 
-def encode_with_feedback(values: Tensor, out: Band, amax: float | None, feedback: Feedback, flipped: bool) -> None:
+def encode_with_feedback(values: Tensor, out: Band, statistics: Statistics, feedback: Feedback, flipped: bool) -> None:
     """Fill `out` from float32 `values`, whose columns meet the inputs, or whose rows do if `flipped`."""
     importance = feedback.importance[:, None] if flipped else feedback.importance
-    statistics = Statistics(amax, out.encoding.stored_importance(importance.expand_as(values)))
+    statistics = replace(statistics, importance=out.encoding.stored_importance(importance.expand_as(values)))
     if lattice := out.encoding.lattice(values, out, statistics):
         _round_by_column(values, lattice, feedback, flipped)
     else:

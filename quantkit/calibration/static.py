@@ -1,4 +1,4 @@
-"""Static FP8 scales for activations and for the KV cache: the largest magnitude that the text gave, over 448."""
+"""Static scales for activations and for the KV cache, from the largest magnitude that the text gave."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -62,7 +62,7 @@ class StaticScales:
             raise never_measured(silent)
 
     def scales(self) -> Iterator[tuple[Measurement, Tensor]]:
-        """Each rounded up to its dtype. Experts take their layer's largest, as engines would in any case."""
+        """Experts take their layer's largest, as engines would in any case."""
 
         def unit(kind: str, module: str) -> tuple[str, ...]:
             return (kind, layer, module.rpartition(".")[2]) if (layer := expert_layer(module)) else (kind, module)
@@ -75,9 +75,10 @@ class StaticScales:
         if unseen := [each for each in self._measurements if unit(each.kind, each.module) not in largest]:
             raise never_measured(unseen)
         for each in self._measurements:
-            exact = torch.tensor([largest[unit(each.kind, each.module)] / FP8_MAX])
+            amax = largest[unit(each.kind, each.module)]
+            exact = torch.tensor([each.rule(amax) if each.rule else amax / FP8_MAX])
             scale = exact.to(torch_dtype(each.target.dtype))
-            yield each, scale if scale >= exact else scale.nextafter(torch.full_like(scale, torch.inf))
+            yield each, scale if each.rule or scale >= exact else scale.nextafter(torch.full_like(scale, torch.inf))
 
 
 def never_measured(measurements: Sequence[Measurement]) -> CheckpointError:

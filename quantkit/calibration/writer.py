@@ -45,7 +45,7 @@ class Writer:
             self._maxima[group] = max(map(self._encoder.survey, self._tasks(self._groups[group])))
 
         def transcode(task: Task, source: Band, out: Band, statistics: Statistics) -> Tensor:
-            values = original = source.decode()
+            values = original = source.decode().contiguous()
             gains = [
                 each
                 for each in (columns, None if rows is None else rows[task.start : task.stop, None])
@@ -54,7 +54,7 @@ class Writer:
             for gain in gains:
                 values = values * gain
             if feedback:
-                encode_with_feedback(values, out, statistics.amax, feedback, flipped)
+                encode_with_feedback(values, out, statistics, feedback, flipped)
             else:
                 out.encoding.encode(values, out, statistics)
             errors = out.decode() - values

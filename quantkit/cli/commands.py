@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from functools import partial
 from typing import Annotated
 
@@ -184,12 +185,14 @@ def diff(
 @app.command()
 def formats(as_json: AsJson = False) -> None:
     """List the installed formats and their options."""
-    with reporting_errors():
+    with reporting_errors(), warnings.catch_warnings(record=True) as problems:
+        warnings.simplefilter("always", quantkit.PluginWarning)
         reports = quantkit.formats()
     if as_json:
         print(json.dumps([report.model_dump() for report in reports], indent=2))
     else:
         screens.show_formats(reports)
+    screens.show_warnings([str(each.message) for each in problems])
 
 
 def _parse_pairs(pairs: list[str]) -> dict[str, str]:

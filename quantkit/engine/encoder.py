@@ -20,6 +20,8 @@ from quantkit.engine.plan import Task
 from quantkit.errors import CheckpointError
 from quantkit.stored import StoredTensor
 
+_REPACKING_ERROR = 1e-6  # relative: a scale that is stored as its reciprocal moves by one float32 rounding
+
 
 class Encoder:
     """Create it on the thread that will use it."""
@@ -44,11 +46,17 @@ class Encoder:
         """Write the band. Returns its squared error and the sum of its squared values."""
         source, target = self._buffer.place(task.source, task.target)
         band, out = self._buffer.load(source), self._buffer.band(target)
-        sums = (transcode or out.encoding.transcode)(band, out, Statistics(amax, self._importance(task.job.importance)))
+        statistics = Statistics(amax, self._importance(task.job.importance), task.job.target.matrix_shape)
+        sums = (transcode or out.encoding.transcode)(band, out, statistics)
         self._buffer.fetch(target)
         error, squares = sums.cpu().numpy().sum(0, dtype=np.float64)  # waits for the stream
         if not isfinite(error + squares):
             error, squares = _measure_with_care(source.weight.name, band, out)
+        if task.job.lossless and error > _REPACKING_ERROR**2 * squares:
+            raise CheckpointError(
+                f"{source.weight.name} is not on the grid that its config declares, so it cannot be repacked as "
+                f"{out.encoding.label} without loss. Mend the config, or convert to fp32 first."
+            )
 
         parts = out.encoding.parts(out.shape)
         for key, stored in target.weight.parts.items():

@@ -44,6 +44,8 @@ class Job(NamedTuple):
     """Its place in the plan, by which a journal knows it."""
     packing: Packing | None = None
     """Set when the bytes that are copied are blocks."""
+    lossless: bool = False
+    """Whether the target's encoding holds the source's, so that it is only repacked."""
 
     @property
     def alignment(self) -> int:
@@ -61,11 +63,12 @@ class Job(NamedTuple):
 
     @property
     def quantizes(self) -> bool:
-        return self.step == Step.ENCODE and self.target.encoding.quantized
+        return self.step == Step.ENCODE and self.target.encoding.quantized and not self.lossless
 
     @property
     def depends_on_device(self) -> bool:
-        return self.step == Step.ENCODE and self.target.encoding.depends_on_device(self.importance is not None)
+        encodes = self.step == Step.ENCODE and not self.lossless
+        return encodes and self.target.encoding.depends_on_device(self.importance is not None)
 
     def share(self, total: int, start: int, stop: int) -> int:
         """These rows' share of `total`. Over any cut of the job the shares add up exactly."""
@@ -107,6 +110,8 @@ def _jobs(transfer: Transfer) -> Iterator[Job]:
             for key, part in parts.items():
                 job = _cast_job(source.name, part, target.parts[key], Step.WIDEN)
                 yield job._replace(packing=packing) if (packing := target.encoding.packing(key)) else job
+        elif target.encoding.holds(source.encoding):
+            yield Job(Step.ENCODE, source, target, lossless=True)
         else:
             group = (transfer.scale_group or target.name) if target.encoding.needs_amax else None
             yield Job(Step.ENCODE, source, target, group, transfer.importance)

@@ -8,20 +8,14 @@ from quantkit.checkpoint import Checkpoint
 from quantkit.encodings.scaled import FP8
 from quantkit.errors import UsageError
 from quantkit.format import Format, Request
-from quantkit.formats.compressed_tensors import (
-    CacheOptions,
-    CompressedTensorsFormat,
-    CompressedTensorsScheme,
-    open_checkpoint,
-    read_config,
-    require_calibration,
-)
+from quantkit.formats.compressed.config import CompressedConfig
+from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
+from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
 from quantkit.formats.hf.quantized import lay_out_quantized
 from quantkit.formats.hf.scaled_scheme import BlockOptions, choose_block
-from quantkit.hookspecs import hookimpl
+from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.kernels import CHANNEL, TENSOR
 from quantkit.layout import Layout
-from quantkit.source import Source
 
 
 class CtFp8Options(CacheOptions, BlockOptions):
@@ -30,18 +24,16 @@ class CtFp8Options(CacheOptions, BlockOptions):
     )
 
 
-class CtFp8(CompressedTensorsFormat):
+class CtFp8(EightBitFormat):
     name = "ct-fp8"
     summary = "compressed-tensors FP8 with a scale per channel, block or tensor."
     variants = ("channel", "block", "tensor")
     options = CtFp8Options
     codes = FP8
 
-    def open(self, source: Source) -> Checkpoint:
-        config = read_config(source, FP8)
-        assert config
-        layout = config.weights[0].layout if config.weights else ""
-        return open_checkpoint(source, config, self.spell("block" if layout == "group" else layout))
+    def _label(self, config: CompressedConfig) -> str:
+        layout = next((group.weights.layout for group in config.groups.values() if group.weights), "")
+        return self.spell("block" if layout == "group" else layout)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         assert isinstance(request.options, CtFp8Options)
@@ -54,7 +46,10 @@ class CtFp8(CompressedTensorsFormat):
             raise UsageError(f"The option block applies to ct-fp8:block, not to {self.spell(request.variant)}.")
         else:
             block = CHANNEL if request.variant == "channel" else TENSOR
-        return lay_out_quantized(CompressedTensorsScheme(checkpoint, FP8, block, request, static), request)
+        return lay_out_quantized(EightBitScheme(checkpoint, request, FP8, block, static))
+
+
+QUANTKIT_API = API_VERSION
 
 
 @hookimpl

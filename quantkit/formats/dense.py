@@ -18,7 +18,7 @@ from quantkit.formats.hf.patterns import match_skips
 from quantkit.formats.hf.quantized import stored_dtype, unused_input_scales
 from quantkit.formats.hf.reader import Declared, main_dtype, read_checkpoint
 from quantkit.formats.hf.writer import FolderWriter
-from quantkit.hookspecs import hookimpl
+from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.layout import Layout, Transfer
 from quantkit.names import some_of
 from quantkit.scope import FOLDER_ENGINES, Scope
@@ -113,6 +113,9 @@ def folded_bytes(checkpoint: Checkpoint) -> int:
 def _fill_stack(matrices: dict[str, Weight], transposed: bool, stack: Weight) -> Iterator[Transfer]:
     for view in split_stack(stack, transposed):
         yield Transfer(matrices[view.name], view)
+
+
+QUANTKIT_API = API_VERSION
 
 
 @hookimpl

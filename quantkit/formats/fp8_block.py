@@ -17,7 +17,7 @@ from quantkit.formats.hf.quantized import lay_out_quantized
 from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.formats.hf.scaled_scheme import BlockOptions, ScaledScheme, choose_block, stored_layouts
 from quantkit.formats.hf.selection import Selection
-from quantkit.hookspecs import hookimpl
+from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.jsonfiles import Config, parse_config
 from quantkit.kernels import CHANNEL, TENSOR, Block
 from quantkit.layout import Layout
@@ -79,7 +79,7 @@ class Fp8Block(_Fp8):
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         block = choose_block(checkpoint, request.options)
-        return lay_out_quantized(_BlockScheme(checkpoint, block, request.variant == UE8M0), request)
+        return lay_out_quantized(_BlockScheme(checkpoint, request, block))
 
 
 class Fp8Tensor(_Fp8):
@@ -99,9 +99,10 @@ class Fp8Tensor(_Fp8):
 
 
 class _BlockScheme(ScaledScheme):
-    def __init__(self, checkpoint: Checkpoint, block: Block, ue8m0: bool) -> None:
-        super().__init__(checkpoint, FP8, block)
-        self.ue8m0 = ue8m0
+    def __init__(self, checkpoint: Checkpoint, request: Request, block: Block) -> None:
+        super().__init__(checkpoint, request)
+        self.codes, self.block = FP8, block
+        self.ue8m0 = request.variant == UE8M0
 
     def encoding(self, source: Weight) -> Encoding:
         return Scaled(FP8, self.block, "F32", self.ue8m0)
@@ -136,6 +137,9 @@ class _BlockScheme(ScaledScheme):
                 f"The last block is short in {some_of(misread)}. vLLM and SGLang expect that, but "
                 "transformers misreads it when it dequantizes; --skip those modules to load it there."
             )
+
+
+QUANTKIT_API = API_VERSION
 
 
 @hookimpl

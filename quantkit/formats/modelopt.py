@@ -9,7 +9,7 @@ from quantkit.encodings.scaled import FP8
 from quantkit.findings import Finding
 from quantkit.format import Format
 from quantkit.formats.hf.reader import Declared, read_checkpoint
-from quantkit.hookspecs import hookimpl
+from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.jsonfiles import Config, parse_config
 from quantkit.kernels import CHANNEL, TENSOR
 from quantkit.scope import SERVERS, Scope
@@ -66,6 +66,9 @@ class ModelOptFp8(Format):
             raw.get("quantization") or raw, checkpoint, "ct-fp8:channel" if per_token else "ct-fp8:tensor"
         )
         return check_folder(source, checkpoint, scope, dialect)
+
+
+QUANTKIT_API = API_VERSION
 
 
 @hookimpl

@@ -7,7 +7,7 @@ first use, so that this package costs nothing to commands that read only headers
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from quantkit.kernels.operand import CHANNEL, MIN_INPUT_AMAX, TENSOR, Block, Operand, Product
 
@@ -26,6 +26,7 @@ __all__ = [
     "decode",
     "product",
     "quantize_inputs",
+    "run_kernel",
     "transcode",
     "window_scales",
 ]
@@ -104,3 +105,10 @@ def product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Product | 
     from quantkit.kernels import product_launch
 
     return product_launch.product(inputs, weights, dtype)
+
+
+def run_kernel(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
+    """Launch any Triton kernel on the current stream of its first argument's device. Threads may call it together."""
+    from quantkit.kernels import triton_launch
+
+    triton_launch.run(kernel, programs, *arguments, **settings)

@@ -134,8 +134,12 @@ def addressed(item: Any) -> Any:
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
-    """Run a kernel on the current stream of its first argument's device."""
+    """Run one of the kernels that have a NATIVE branch."""
+    native = has_fp8_instructions(arguments[0].device)
+    run(kernel, programs, *arguments, NATIVE=native, enable_fp_fusion=native, **settings)
+
+
+def run(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
     device = arguments[0].device
-    native = has_fp8_instructions(device)
     with _launching, torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[(programs,)](*arguments, NATIVE=native, enable_fp_fusion=native, **settings)
+        kernel[(programs,)](*arguments, **settings)

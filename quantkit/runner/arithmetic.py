@@ -57,6 +57,8 @@ class Arithmetic:
     def describe_activations(self) -> str | None:
         if not (rule := self.activations):
             return None
+        if rule.rounding:
+            return rule.rounding.label + ", static" * (not rule.dynamic)
         span = f"group of {rule.group_size}" if rule.strategy == "group" else rule.strategy
         extras = ", ue8m0" * rule.power_of_two + ", static" * (not rule.dynamic)
         return f"{'fp8' if rule.dtype == FP8 else 'int8'} per {span}{extras}"
@@ -99,6 +101,8 @@ class Arithmetic:
         """The product's columns in pieces, each with the index of its first."""
         quantized = weight.encoding.quantized
         inputs = self._quantize(values, weight) if quantized and self.activations else None
+        if inputs and inputs.scales is None:  # a plugin has rounded them
+            values, inputs = inputs.values, None
         plain = None if inputs else values.reshape(-1, values.shape[-1])
         for start, band in self.store.bands(weight):
             if inputs and (product := band.encoding.product(inputs, band, dtype)):
@@ -128,11 +132,14 @@ class Arithmetic:
         if self._recent and self._recent.values() is values and self._recent.key == key:
             return self._recent.quantized
         flat = values.reshape(-1, values.shape[-1]).contiguous()
-        codes = torch_dtype(rule.dtype)
-        if rule.strategy == "tensor" and scale is None:
-            scale = kernels.window_scales(flat, max(len(flat) // (self.window_tokens or len(flat)), 1), codes)
-        group_size = rule.group_size if rule.strategy == "group" else None
-        quantized = kernels.quantize_inputs(flat, codes, group_size, rule.power_of_two, scale)
+        if rule.rounding:
+            quantized = Operand(rule.rounding.round(flat.float(), scale).to(flat.dtype).where(flat.isfinite(), flat))
+        else:
+            codes = torch_dtype(rule.dtype)
+            if rule.strategy == "tensor" and scale is None:
+                scale = kernels.window_scales(flat, max(len(flat) // (self.window_tokens or len(flat)), 1), codes)
+            group_size = rule.group_size if rule.strategy == "group" else None
+            quantized = kernels.quantize_inputs(flat, codes, group_size, rule.power_of_two, scale)
         self._recent = _Recent(weakref.ref(values), key, quantized)
         return quantized
 
@@ -158,7 +165,7 @@ def _check_servable(activations: Activations) -> None:
     obstacle = activations.obstacle
     if activations.strategy not in ("token", "group", "tensor"):
         obstacle = f"their strategy is {activations.strategy}"
-    elif not activations.dynamic and activations.strategy != "tensor":
+    elif not (activations.dynamic or activations.rounding) and activations.strategy != "tensor":
         obstacle = f"they have static scales per {activations.strategy}"
     if obstacle:
         raise CheckpointError(f"The runner cannot quantize activations as served: {obstacle}. Use --weights-only.")

@@ -1,9 +1,11 @@
 """Finding the architecture of a config or of a file, among those that plugins provide."""
 
+from collections.abc import Iterator
+
 from quantkit import plugins
 from quantkit.architectures.config import model_type, text_config
 from quantkit.checkpoint import Json
-from quantkit.errors import PluginError
+from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.architecture import Architecture
 from quantkit.formats.gguf.settings import Settings
 from quantkit.inputs import refuse
@@ -12,20 +14,25 @@ _FROM_OUTER_CONFIG = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "p
 
 
 def installed_architectures() -> dict[str, type[Architecture]]:
-    found: dict[str, type[Architecture]] = {}
-    for provided in plugins.manager().hook.quantkit_gguf_architectures():
-        for architecture in provided:
-            if found.setdefault(architecture.name, architecture) is not architecture:
-                raise PluginError(f"Two packages provide the GGUF architecture {architecture.name}. Uninstall one.")
-    return found
+    return {each.item.name: each.item for each in plugins.gguf_architectures().by_name.values()}
+
+
+def _candidates() -> Iterator[type[Architecture]]:
+    """The built-in ones first, so that no other package is imported for their sake."""
+    for built_in_only in (True, False):
+        yield from (each.item for each in plugins.gguf_architectures(built_in_only).by_name.values())
+
+
+def _unknown(origin: str, fault: str, remedy: str) -> CheckpointError:
+    problems = [*plugins.problems(), *plugins.gguf_architectures().problems]
+    return refuse("unknown-architecture", origin, fault, " ".join([remedy, *problems]))
 
 
 def by_name(name: object, origin: str) -> type[Architecture]:
-    architectures = installed_architectures()
-    if not isinstance(name, str) or name not in architectures:
-        remedy = f"quantkit reads {', '.join(architectures)}."
-        raise refuse("unknown-architecture", origin, f"has the architecture {name!r:.60}", remedy)
-    return architectures[name]
+    if found := next((each for each in _candidates() if each.name == name), None):
+        return found
+    remedy = f"quantkit reads {', '.join(installed_architectures())}."
+    raise _unknown(origin, f"has the architecture {name!r:.60}", remedy)
 
 
 def language_config(config: Json) -> Json:
@@ -40,11 +47,10 @@ def language_config(config: Json) -> Json:
 def for_config(config: Json, origin: str) -> tuple[Architecture, str]:
     """The architecture set up for a language model's config, and the name of its class in transformers."""
     kind = model_type(text_config(config))
-    architectures = installed_architectures().values()
-    for architecture in architectures:
+    for architecture in _candidates():
         if model := architecture.models.get(kind):
             return architecture(Settings({**model.defaults, **config}, origin)), model.class_name
-    known = ", ".join(name for architecture in architectures for name in architecture.models)
+    known = ", ".join(name for architecture in installed_architectures().values() for name in architecture.models)
     what = f"the model type {kind!r}" if kind else "no model type"
     remedy = f"quantkit knows these in GGUF: {known}. A plugin can add others."
-    raise refuse("unknown-architecture", origin, f"gives {what}", remedy)
+    raise _unknown(origin, f"gives {what}", remedy)

@@ -13,7 +13,7 @@ from quantkit.findings import Finding
 from quantkit.format import Format, Request
 from quantkit.formats.gguf.mixes import ALIASES, MIXES
 from quantkit.formats.gguf.options import GgufOptions
-from quantkit.hookspecs import hookimpl
+from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.layout import Layout
 from quantkit.scope import LLAMA_CPP, Scope
 from quantkit.source import Source
@@ -61,6 +61,9 @@ class Gguf(Format):
             return [path for path in files if not _COMPANION.search(path.name)]
         with source.path.open("rb") as file:  # Ollama keeps its models without a suffix
             return [source.path] if source.path.suffix.lower() == self.suffix or file.read(4) == b"GGUF" else []
+
+
+QUANTKIT_API = API_VERSION
 
 
 @hookimpl

@@ -1,16 +1,17 @@
 """Laying out a quantized Hugging Face folder. A format supplies only its `Scheme`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from typing import NamedTuple
 
-from quantkit.architectures.config import compute_dtype
+from quantkit.architectures.config import compute_dtype, hidden_size
 from quantkit.architectures.families import family_of
-from quantkit.architectures.fusion import FusedGroup
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding
 from quantkit.encodings.dense import VALUES, Dense, dense_weight
+from quantkit.errors import UsageError
 from quantkit.format import Request
 from quantkit.formats.hf.reader import main_dtype
 from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
@@ -20,24 +21,42 @@ from quantkit.names import by_reason, some_of
 from quantkit.stored import StoredTensor
 
 
-class Scheme(ABC):
-    """One way to quantize one checkpoint."""
+class StaticScale(NamedTuple):
+    """A tensor of one number that calibration is to measure."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    module: str
+    name: str
+    dtype: str
+    rule: Callable[[float], float] | None = None
+    """From the largest magnitude that the text gave to the value that is stored. By default an FP8 scale."""
+    kind: str = INPUTS
+
+
+class Scheme(ABC):
+    """One way to quantize one checkpoint. Subclasses give `encoding` and `quantization_config`."""
+
+    def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
         self.checkpoint = checkpoint
+        self.request = request
         self.family = family_of(checkpoint.config)
         self.model_dtype = model_dtype_of(checkpoint)
+
+    @property
+    def hidden_size(self) -> int | None:
+        return hidden_size(self.checkpoint.config)
 
     @abstractmethod
     def encoding(self, source: Weight) -> Encoding: ...
 
-    @abstractmethod
     def tensors(self, source: Weight, encoding: Encoding) -> dict[str, TensorSpec]:
-        """How each of the encoding's parts is stored."""
+        """How each of the encoding's parts is stored. By default under the module's name and its key."""
+        parts = encoding.parts(source.matrix_shape).items()
+        return {key: TensorSpec(f"{source.module}.{key}", part.dtype, part.shape) for key, part in parts}
 
-    @abstractmethod
-    def obstacle(self, source: Weight, group: FusedGroup | None) -> str | None:
-        """Why engines could not load this projection quantized, if there is a reason."""
+    def obstacle(self, source: Weight, fused: bool) -> str | None:
+        """Why this projection must stay unquantized, if there is a reason. Engines load it with others if `fused`."""
+        (rows, columns), (down, across) = source.matrix_shape, self.encoding(source).multiples
+        return f"{rows}x{columns} is not a multiple of {down}x{across}" if rows % down or columns % across else None
 
     @abstractmethod
     def quantization_config(self, selection: Selection) -> Json: ...
@@ -46,8 +65,12 @@ class Scheme(ABC):
         """Those of the checkpoint's KV-cache scales that the format can hold."""
         return self.checkpoint.kv_scales
 
-    def static_scales(self, selection: Selection) -> Iterable[tuple[str, str, str]]:
-        """The scales for calibration to measure: each one's kind, its module and the name of its tensor."""
+    def static_scales(self, selection: Selection) -> Iterable[StaticScale]:
+        """The scales for calibration to measure."""
+        return ()
+
+    def carried_scales(self, selection: Selection) -> Iterable[Weight]:
+        """Those of the checkpoint's `input_scales` that the output keeps, as unquantized weights under new names."""
         return ()
 
     @property
@@ -75,12 +98,12 @@ def model_dtype_of(checkpoint: Checkpoint) -> str:
     return compute_dtype(checkpoint.config) or stored_dtype(checkpoint)
 
 
-def unused_input_scales(checkpoint: Checkpoint, reason: str) -> list[Omission]:
-    return [Omission(f"{module}.input_scale", reason) for module in checkpoint.input_scales]
+def unused_input_scales(checkpoint: Checkpoint, reason: str, used: Collection[str] = ()) -> list[Omission]:
+    return [Omission(f"{module}.input_scale", reason) for module in checkpoint.input_scales if module not in used]
 
 
-def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
-    checkpoint = scheme.checkpoint
+def lay_out_quantized(scheme: Scheme) -> Layout:
+    checkpoint, request = scheme.checkpoint, scheme.request
     selection = select(checkpoint, request.skip, scheme.obstacle, not scheme.wants_split_experts)
     scale_groups = {module: group.names[0] for group in selection.groups for module in group.modules}
 
@@ -88,7 +111,8 @@ def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
     for weight in selection.quantized:
         encoding = scheme.encoding(weight)
         writer.add_encoded(weight, encoding, scheme.tensors(weight, encoding), scale_groups.get(weight.module))
-    for weight in selection.others:
+    carried = list(scheme.carried_scales(selection))
+    for weight in (*selection.others, *carried):
         writer.add_dense(weight, weight.encoding.value_dtype or scheme.model_dtype)
     kv_scales = scheme.kv_scales()
     for name, scale in kv_scales.items():
@@ -96,25 +120,27 @@ def lay_out_quantized(scheme: Scheme, request: Request) -> Layout:
 
     measurements: list[Measurement] = []
 
-    def measure(kind: str, module: str, target: Weight) -> list[Transfer]:
-        measurements.append(Measurement(kind, module, target.parts[VALUES]))
+    def measure(wanted: StaticScale, target: Weight) -> list[Transfer]:
+        measurements.append(Measurement(wanted.kind, wanted.module, target.parts[VALUES], wanted.rule))
         return []
 
-    for kind, module, name in scheme.static_scales(selection):
-        writer.add_assembled(name, (1,), scheme.model_dtype, partial(measure, kind, module))
+    for wanted in scheme.static_scales(selection):
+        if not request.calibrated:
+            raise UsageError(f"{wanted.name} is measured on text. Add --calibrate FILE.")
+        writer.add_assembled(wanted.name, (1,), wanted.dtype, partial(measure, wanted))
 
     config = {**checkpoint.config, "quantization_config": scheme.quantization_config(selection)}
     files, transfers = writer.finish(checkpoint, config, request.max_shard_bytes)
     measured = {each.kind for each in measurements}
     unheld = [name for name in checkpoint.kv_scales if name not in kv_scales and KEYS not in measured]
-    inputs = "measured anew" if INPUTS in measured else "dynamic"
+    why = "the output's activation scales are measured anew" if INPUTS in measured else "the output has no such scale"
     return Layout(
         files,
         transfers,
         options=scheme.chosen_options(),
         kept=[Omission(*item) for item in selection.reasons.items()],
         dropped=[
-            *unused_input_scales(checkpoint, f"the output's activation scales are {inputs}"),
+            *unused_input_scales(checkpoint, why, {each.name.rpartition(".")[0] for each in carried}),
             *(Omission(name, "this format has no KV-cache scales of its shape") for name in unheld),
         ],
         measurements=measurements,

@@ -35,6 +35,8 @@ class Declared:
     activations: Activations | None = None
     fp8_cache: bool = True
     """False if the config gives the KV cache another type."""
+    configured: bool = False
+    """True if there is a config although it names no `blocks`."""
 
 
 def main_dtype(tensors: Iterable[tuple[str | None, Shape]]) -> str | None:
@@ -46,11 +48,13 @@ def main_dtype(tensors: Iterable[tuple[str | None, Shape]]) -> str | None:
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def read_checkpoint(source: Source, declared: Declared) -> Checkpoint:
-    tensors = dict(source.shards.tensors)
+def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, StoredTensor] | None = None) -> Checkpoint:
+    """Of all the source's tensors, or of those that are `left` once a plugin has taken its own."""
+    given = source.shards.tensors if left is None else left
+    tensors = dict(given)
     weights: dict[str, Weight] = {}
     faults: list[Finding] = []
-    for name, tensor in source.shards.tensors.items():
+    for name, tensor in given.items():
         if tensor.dtype in (FP8, INT8) and (name.endswith(".weight") or _is_stack(name, tensor)):
             if isinstance(taken := _take_scaled(name, tensors, declared), Finding):
                 faults.append(taken)
@@ -58,7 +62,7 @@ def read_checkpoint(source: Source, declared: Declared) -> Checkpoint:
                 weights[name] = taken
     attention = [name for name in tensors if name.rpartition(".")[2] in kv_cache.LEAVES]
     kv_scales, dropped = kv_cache.take_kv_scales(tensors, attention, declared.fp8_cache)
-    quantized = bool(weights)
+    quantized = bool(weights) or len(given) < len(source.shards.tensors)
 
     input_scales = {}
     for name, tensor in tensors.items():
@@ -102,7 +106,7 @@ def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: Declared
     """Remove a quantized weight and its scale from `tensors`."""
     codes, module = tensors.pop(name), name.removesuffix(".weight")
     found = {scale: tensors.pop(scale) for scale in scale_names(module, codes.shape, tensors)}
-    if not declared.blocks:
+    if not declared.blocks and not declared.configured:
         message = f"{name} is {codes.dtype}, but there is no quantization config to say how it is scaled."
         return Finding("codes-without-config", module, message, "Restore the quantization_config in config.json.")
     if codes.dtype not in declared.blocks:
@@ -131,7 +135,7 @@ def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: Declared
 
 
 def _unknown(name: str, message: str) -> Finding:
-    return Finding("unknown-format", name, message, "Install a plugin for it, or start from the unquantized model.")
+    return Finding("unknown-format", name, message, "Start from the unquantized model, or use a plugin for it.")
 
 
 @cache

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from quantkit.architectures.config import integer
+from quantkit.architectures.config import hidden_size
 from quantkit.architectures.families import Family, family_of
-from quantkit.architectures.fusion import MLA_PAIR, FusedGroup, is_later_expert
+from quantkit.architectures.fusion import MLA_PAIR, is_later_expert
 from quantkit.architectures.parallel import splits, tensor_parallel_sizes
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.encodings.scaled import FP8, Scaled
@@ -40,7 +40,7 @@ class BlockOptions(Options):
 
 
 def _hidden_size(checkpoint: Checkpoint) -> int:
-    return integer(checkpoint.config, "hidden_size", "d_model", "n_embd", "dim") or _BLOCK_SIZES[0]
+    return hidden_size(checkpoint.config) or _BLOCK_SIZES[0]
 
 
 def choose_block(checkpoint: Checkpoint, options: Options) -> Block:
@@ -62,8 +62,13 @@ def stored_layouts(checkpoint: Checkpoint) -> set[tuple[str, Block]]:
     return {(each.codes, each.block) for each in encodings if isinstance(each, Scaled)}
 
 
-def keeps_bytes(checkpoint: Checkpoint) -> bool:
-    """Whether the format that is nearest to a checkpoint's own would copy the codes of all its quantized weights."""
+def keeps_bytes(checkpoint: Checkpoint) -> bool | None:
+    """Whether the format that is nearest to a checkpoint's own would copy the codes of all its quantized weights.
+
+    None if it has encodings of a plugin.
+    """
+    if any(each.encoding.quantized and not isinstance(each.encoding, Scaled) for each in checkpoint.weights.values()):
+        return None
     if len(layouts := stored_layouts(checkpoint)) != 1:
         return not layouts
     [(codes, block)] = layouts
@@ -81,32 +86,30 @@ def keeps_bytes(checkpoint: Checkpoint) -> bool:
     return not any(each.encoding.quantized for each in selection.others)
 
 
-def _unloadable(family: Family, block: Block, source: Weight, group: FusedGroup | None) -> str | None:
+def _unloadable(family: Family, block: Block, source: Weight, fused: bool) -> str | None:
     """Why engines could not load it under these scales, whatever its shape."""
     leaf = source.module.rpartition(".")[2]
     if block.columns and family.permuted_qk and leaf in ("q_proj", "k_proj"):
         return "vLLM permutes its rows, which block scales cannot follow"
     if not block.columns and source.module.endswith("indexer.wk"):
         return "SGLang loads it only in blocks"
-    if block == TENSOR and group and leaf in MLA_PAIR:
+    if block == TENSOR and fused and leaf in MLA_PAIR:
         return "SGLang fuses the MLA pair and would apply one scale to both"
     return None
 
 
 class ScaledScheme(Scheme):
-    def __init__(self, checkpoint: Checkpoint, codes: str, block: Block) -> None:
-        super().__init__(checkpoint)
-        self.codes = codes
-        self.block = block
+    codes: str
+    block: Block
 
     def has_same_blocks(self, source: Weight) -> bool:
         encoding = source.encoding
         return isinstance(encoding, Scaled) and (encoding.codes, encoding.block) == (self.codes, self.block)
 
-    def obstacle(self, source: Weight, group: FusedGroup | None) -> str | None:
+    def obstacle(self, source: Weight, fused: bool) -> str | None:
         leaf = source.module.rpartition(".")[2]
         size = self.block.columns
-        if reason := _unloadable(self.family, self.block, source, group):
+        if reason := _unloadable(self.family, self.block, source, fused):
             return reason
         if self.has_same_blocks(source):
             return None  # its shape is no more of an obstacle than it was in the source

@@ -26,8 +26,8 @@ _BY_ROLE = {
 EXPECTED_REASONS = frozenset({_SKIPPED, _UNQUANTIZED_IN_SOURCE, *_BY_ROLE.values()})
 """Reasons that are no news to the user. Any other deserves a warning."""
 
-Obstacle = Callable[[Weight, FusedGroup | None], str | None]
-"""Why a format cannot quantize a projection, if there is a reason."""
+Obstacle = Callable[[Weight, bool], str | None]
+"""Why a format cannot quantize a projection, fused with others or not, if there is a reason."""
 
 
 class Selection(NamedTuple):
@@ -63,11 +63,11 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
 
     matrices = {weight.module: weight for weight in weights.values() if is_matrix(weight)}
     groups = fused_groups(matrices)
-    group_of = {module: group for group in groups for module in group.modules}
+    fused = {module for group in groups for module in group.modules}
     requantizing = any(weight.encoding.quantized for weight in matrices.values())
     reasons = {}
     for module, weight in matrices.items():
-        reason = _reason_to_keep(weight, skipped, requantizing) or obstacle(weight, group_of.get(module))
+        reason = _reason_to_keep(weight, skipped, requantizing) or obstacle(weight, module in fused)
         if reason:
             reasons[module] = reason
     _spread(reasons, matrices, groups)

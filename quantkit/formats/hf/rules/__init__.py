@@ -11,11 +11,11 @@ from quantkit.source import Source
 
 
 def check_folder(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
-    """An unquantized folder has no dialect."""
+    """An unquantized folder has no dialect, nor has a plugin's own kind of config."""
     yield from consistency.check_configs(source, checkpoint, scope, dialect)
+    yield from consistency.check_groups(checkpoint)
     if dialect:
         yield from dialect.check_config(scope)
-        yield from consistency.check_groups(checkpoint)
         yield from scales.check_scales(source, checkpoint, scope, dialect)
     if scope.engines:
         yield from loading.check_loading(checkpoint, scope, dialect)

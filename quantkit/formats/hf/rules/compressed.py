@@ -1,6 +1,6 @@
 """How engines read a compressed-tensors config."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 from pydantic import ValidationError
@@ -10,19 +10,20 @@ from quantkit.architectures.fusion import expert_layer
 from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.encodings.scaled import INT8, SCALES, Scaled
 from quantkit.findings import Finding
+from quantkit.formats.compressed.config import Group
 from quantkit.formats.hf import kv_cache
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
 from quantkit.jsonfiles import describe
-from quantkit.kernels import TENSOR, Block
+from quantkit.kernels import TENSOR
 from quantkit.names import some_of
 from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
 
 _LINEAR = "Linear"
 
-Scheme = tuple[str, Block | None]
-"""The dtype of the codes, and the layout of the scales."""
-Groups = Sequence[tuple[list[str], Scheme]]
+Groups = Sequence[tuple[list[str], Group]]
+"""Each with its targets."""
+Obstacles = Callable[[str, Weight, Checkpoint], Iterable[Finding]]
 
 
 class CompressedTensorsDialect(Dialect):
@@ -31,8 +32,9 @@ class CompressedTensorsDialect(Dialect):
     probes_first_expert = True
     exact_scale_shapes = True
 
-    def __init__(self, config: Json, checkpoint: Checkpoint, groups: Groups) -> None:
+    def __init__(self, config: Json, checkpoint: Checkpoint, groups: Groups, of_plugin: Obstacles) -> None:
         super().__init__(config, checkpoint, checkpoint.format)
+        self._of_plugin = of_plugin
         self.declares_weights = bool(groups)
         self.family = family_of(checkpoint.config)
         self.splits_experts = self.family.split_under_compressed_tensors
@@ -46,7 +48,7 @@ class CompressedTensorsDialect(Dialect):
     def targets(self, engine: str, module: str, linear: bool) -> bool:
         return self._scheme(engine, module, linear) is not None
 
-    def _scheme(self, engine: str, module: str, linear: bool) -> Scheme | None:
+    def _scheme(self, engine: str, module: str, linear: bool) -> Group | None:
         """A target by name goes before one by class."""
         names = [f"{module}.0.down_proj", module] if module.endswith(".experts") else [module]
         by_class = _LINEAR if linear else "Embedding" if "embed" in module else "ParallelLMHead"
@@ -57,19 +59,17 @@ class CompressedTensorsDialect(Dialect):
 
     def obstacles(self, engine: str, weight: Weight) -> Iterator[Finding]:
         encoding, activations = weight.encoding, self.checkpoint.activations
-        assert isinstance(encoding, Scaled)
-        scheme = self._scheme(engine, weight.module, linear=True) if len(weight.shape) == 2 else None
-        if (
-            scheme
-            and scheme[1]
-            and (scheme[0], scheme[1].grid(weight.matrix_shape)) != (encoding.codes, weight.parts[SCALES].shape)
-        ):
+        group = self._scheme(engine, weight.module, linear=True) if len(weight.shape) == 2 else None
+        if group and not _describes(group, weight):
             message = (
                 f"{weight.module} is stored as {encoding.label}, but the group that targets it has another scheme."
             )
             yield Finding(
                 "scheme-mismatch", weight.module, message, "Mend the targets in config_groups.", repairable=True
             )
+        if not isinstance(encoding, Scaled):
+            yield from self._of_plugin(engine, weight, self.checkpoint)
+            return
         if engine == TRANSFORMERS and encoding.block.columns and weight.shape[-1] % encoding.block.columns:
             message = f"{weight.module} runs only dequantized, since its inputs do not divide into blocks."
             remedy = "Load it with CompressedTensorsConfig(dequantize=True)."
@@ -139,6 +139,15 @@ class CompressedTensorsDialect(Dialect):
             cause = describe(error) if isinstance(error, ValidationError) else str(error)
             message = f"The compressed-tensors library rejects the config: {cause}."
             yield Finding("schema", "quantization_config", message, self.repair, repairable=True)
+
+
+def _describes(group: Group, weight: Weight) -> bool:
+    if not isinstance(weight.encoding, Scaled):
+        return not group.is_eight_bit
+    if not (group.is_eight_bit and group.weights and group.weights.block):
+        return False
+    stored = weight.encoding.codes, weight.parts[SCALES].shape
+    return (group.weights.codes, group.weights.block.grid(weight.matrix_shape)) == stored
 
 
 def _matcher(entries: list[str], engine: str) -> Matcher:

@@ -39,6 +39,8 @@ def check_configs(source: Source, checkpoint: Checkpoint, scope: Scope, dialect:
 
 def _difference(first: Json, second: Json) -> str | None:
     ours, theirs = map(_essence, (first, second))
+    if "bits" in ours and ours["bits"] == theirs.get("bits") and not second.get("quant_method"):
+        del theirs["quant_method"]  # older sidecar files name no method
     differing = [key for key in _DECISIVE if key in ours and key in theirs and ours[key] != theirs[key]]
     return next((f"{key} is {theirs[key]} against {ours[key]}" for key in differing), None)
 
@@ -46,6 +48,7 @@ def _difference(first: Json, second: Json) -> str | None:
 def _essence(config: Json) -> dict[str, str]:
     nested = config.get("quantization")
     settings = {**config, **nested} if isinstance(nested, dict) else config
+    settings = {"bits": settings.get("w_bit"), **settings}
     found = {key: str(settings[key]).lower().replace("_", "-") for key in _DECISIVE if settings.get(key)}
     method = found.get("quant_method") or ("modelopt" if "quant_algo" in found else f"{found.get('bits', 'other')}-bit")
     return found | {"quant_method": "modelopt" if method.startswith("modelopt") else method}

@@ -40,7 +40,8 @@ class Dialect(ABC):
     @cached_property
     def repair(self) -> str:
         """The remedy for a fault that lies in the config or in names."""
-        cost = " and keeps the weights' bytes" if keeps_bytes(self.checkpoint) else ", but stores some weights anew"
+        costs = {True: " and keeps the weights' bytes", False: ", but stores some weights anew", None: ""}
+        cost = costs[keeps_bytes(self.checkpoint)]
         return f"`quantkit convert SRC DST --to {self.own_format}` mends it{cost}."
 
     @abstractmethod

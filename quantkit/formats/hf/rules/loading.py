@@ -21,13 +21,14 @@ _UNQUANTIZED = "Convert with --skip {}, which leaves it unquantized."
 
 
 def check_loading(checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
-    """Without a `dialect`, for an unquantized folder."""
+    """Without a `dialect`, only the rules that hold for any folder."""
     matrices = _one_expert_per_layer(checkpoint)
     yield from _experts(checkpoint, matrices, scope, dialect)
     if dialect:
         scaled = {w.module: (w, w.encoding.block) for w in matrices if isinstance(w.encoding, Scaled)}
         for weight, block in scaled.values():
             yield from _module(checkpoint, weight, block, scope)
+        for weight in (each for each in matrices if each.encoding.quantized):
             yield from (finding for engine in scope.engines for finding in dialect.obstacles(engine, weight))
         yield from _fused(scaled, scope, dialect)
     if scope.tp:
@@ -48,7 +49,7 @@ def _experts(
             message = f"{layer} is left uninitialized: this model's experts load only stacked."
             remedy = "Convert to bf16, which stacks them, and quantize that with --skip experts."
             yield from concerning(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
-        elif layer and len(weight.shape) == 3 and weight.encoding.quantized:
+        elif layer and len(weight.shape) == 3 and isinstance(weight.encoding, Scaled):
             message = f"the scales of the stacked experts in {layer} are dropped."
             remedy = dialect.repair if dialect else ""
             yield from concerning(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
@@ -106,7 +107,7 @@ def _parallel(checkpoint: Checkpoint, matrices: list[Weight], scope: Scope, refi
     for split in (split for split in found if not split.fits(size)):
         unit = f" in multiples of {split.multiple}" if split.multiple > 1 else " evenly"
         message = f"{engines} cannot cut the {split.length} of {split.module}{unit} at --tp {size}. {sizes}"
-        remedy = "Serve it at one of those" + (", or convert with a smaller -o block." if split.multiple > 32 else ".")
+        remedy = "Serve it at one of those" + (", or convert with smaller blocks." if split.multiple > 32 else ".")
         finding = Finding("tensor-parallel", split.module, message, remedy, repairable=True)
         if expert_layer(split.module):
             finding = finding._replace(remedy=f"{remedy} With expert parallelism, experts are not cut.")
@@ -118,7 +119,7 @@ def _parallel(checkpoint: Checkpoint, matrices: list[Weight], scope: Scope, refi
 
 def _multiples(weight: Weight, scope: Scope) -> tuple[int, int]:
     if not isinstance(encoding := weight.encoding, Scaled):
-        return 1, 1
+        return encoding.multiples
     if encoding.codes == INT8 and SGLANG in scope.engines:
         return _INT8_MULTIPLES
     return (encoding.block.rows or 1, encoding.block.columns) if encoding.block.columns else (1, 1)

@@ -17,11 +17,12 @@ def check_scales(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: 
     scaled = [weight for weight in checkpoint.weights.values() if isinstance(weight.encoding, Scaled)]
     if scope.engines:
         yield from _storage(source, scaled, scope, dialect)
-    if checkpoint.activations and not checkpoint.activations.dynamic:
-        for module in (weight.module for weight in scaled if weight.module not in checkpoint.input_scales):
+    if (rule := checkpoint.activations) and not rule.dynamic and not (rule.rounding and rule.obstacle):
+        quantized = (weight.module for weight in checkpoint.weights.values() if weight.encoding.quantized)
+        for module in (each for each in quantized if each not in checkpoint.input_scales):
             if not any(name.startswith(expert_layer(module) or module) for name in checkpoint.input_scales):
                 message = f"The config has static activations, but {module} has no input_scale."
-                remedy = f"`quantkit convert SRC DST --to {dialect.own_format}` makes the activations dynamic."
+                remedy = f"`quantkit convert SRC DST --to {dialect.own_format}` does without them."
                 yield Finding("missing-scale", module, message, remedy, repairable=True)
     if scope.values:
         yield from _values(checkpoint, scaled, scope, dialect)

@@ -1,0 +1,73 @@
+"""The plugin API: every name that a format needs. docs/plugins.md teaches it. Importing it does not import torch."""
+
+from quantkit.checkpoint import Activations, Checkpoint, Json, Omission, Weight
+from quantkit.containers.safetensors import TensorSpec
+from quantkit.dtypes import FLOATS
+from quantkit.encoding import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
+from quantkit.encodings.dense import dense_weight
+from quantkit.errors import CheckpointError, UsageError
+from quantkit.findings import Finding
+from quantkit.format import Format, Options, Request
+from quantkit.formats.compressed.config import Arguments, Group
+from quantkit.formats.compressed.format import CompressedFormat
+from quantkit.formats.compressed.scheme import CacheOptions, CompressedScheme
+from quantkit.formats.hf.folder import Folder, FolderFormat, quantization_config
+from quantkit.formats.hf.quantized import Scheme, StaticScale
+from quantkit.formats.hf.selection import Selection
+from quantkit.formats.hf.skip_list import exact_names as skip_list
+from quantkit.hookspecs import API_VERSION, hookimpl
+from quantkit.inputs import refuse
+from quantkit.jsonfiles import Config, parse_config
+from quantkit.kernels import run_kernel
+from quantkit.layout import Layout, OutputFile, Transfer
+from quantkit.scope import Scope
+from quantkit.source import Source
+from quantkit.stored import StoredTensor
+
+__all__ = [
+    "API_VERSION",
+    "FLOATS",
+    "Activations",
+    "Arguments",
+    "Band",
+    "CacheOptions",
+    "Checkpoint",
+    "CheckpointError",
+    "CompressedFormat",
+    "CompressedScheme",
+    "Config",
+    "Encoding",
+    "Finding",
+    "Folder",
+    "FolderFormat",
+    "Format",
+    "Group",
+    "InputRounding",
+    "Json",
+    "Lattice",
+    "Layout",
+    "Omission",
+    "Options",
+    "OutputFile",
+    "Packing",
+    "Part",
+    "Request",
+    "Scheme",
+    "Scope",
+    "Selection",
+    "Source",
+    "StaticScale",
+    "Statistics",
+    "StoredTensor",
+    "TensorSpec",
+    "Transfer",
+    "UsageError",
+    "Weight",
+    "dense_weight",
+    "hookimpl",
+    "parse_config",
+    "quantization_config",
+    "refuse",
+    "run_kernel",
+    "skip_list",
+]

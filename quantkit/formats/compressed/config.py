@@ -1,0 +1,159 @@
+"""The config of compressed-tensors.
+
+The library of that name takes seconds to import, so these models read and write its config, and its own
+schema judges them in the tests.
+"""
+
+from typing import Any, Literal, Self
+
+from pydantic import PositiveInt, field_validator, model_validator
+
+from quantkit.architectures.config import find_quantization_config
+from quantkit.checkpoint import Json
+from quantkit.encodings.scaled import FP8, INT8
+from quantkit.findings import Finding, refusal
+from quantkit.jsonfiles import Config, parse_config
+from quantkit.kernels import CHANNEL, TENSOR, Block
+from quantkit.source import Source
+
+METHOD = "compressed-tensors"
+CONTAINERS = {FP8: "float-quantized", INT8: "int-quantized"}
+"""The config's `format` for each type of 8-bit codes."""
+_EIGHT_BIT = {None, "naive-quantized", "mixed-precision", "dense", *CONTAINERS.values()}
+
+
+class Arguments(Config):
+    """How weights, activations or the KV cache are quantized."""
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    dynamic: bool | Literal["local"] = False
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    scale_dtype: str | None = None
+
+    @field_validator("type", "strategy", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("block_structure", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return value.split("x") if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.strategy == "block" and not self.block_structure:
+            raise ValueError("strategy block needs a block_structure")
+        if self.layout in ("group", "tensor_group") and (self.group_size or 0) < 1:
+            raise ValueError(f"strategy {self.layout} needs a positive group_size")
+        return self
+
+    @property
+    def codes(self) -> str:
+        return FP8 if self.type == "float" else INT8
+
+    @property
+    def layout(self) -> str:
+        """`strategy`, or what its absence means."""
+        return self.strategy or {None: "tensor", -1: "channel"}.get(self.group_size, "group")
+
+    @property
+    def block(self) -> Block | None:
+        blocks = Block(*self.block_structure) if self.block_structure else None
+        return {
+            "tensor": TENSOR,
+            "channel": CHANNEL,
+            "group": Block(1, self.group_size),
+            "block": blocks,
+        }.get(self.layout)
+
+
+class Group(Config):
+    targets: tuple[str, ...] = ("Linear",)
+    weights: Arguments | None = None
+    input_activations: Arguments | None = None
+    format: str | None = None
+
+    @property
+    def is_eight_bit(self) -> bool:
+        """Whether its weights are FP8 or INT8 codes under float scales, as the built-in formats have them."""
+        weights = self.weights
+        return bool(
+            weights
+            and self.format in _EIGHT_BIT
+            and weights.num_bits == 8
+            and weights.type in ("int", "float")
+            and weights.block
+            and weights.scale_dtype != "torch.uint8"
+        )
+
+
+def eight_bit_group(codes: str, block: Block, dynamic: bool = True) -> Json:
+    common = {"num_bits": 8, "type": "float" if codes == FP8 else "int", "symmetric": True}
+    weights: Json
+    activations: Json
+    if block.columns:
+        weights = {"strategy": "block", "block_structure": list(block)}
+        activations = {"strategy": "group", "group_size": block.columns}
+    elif block == CHANNEL:
+        weights, activations = {"strategy": "channel"}, {"strategy": "token"}
+    else:
+        weights = activations = {"strategy": "tensor"}
+    return {
+        "targets": ["Linear"],
+        "weights": {**common, **weights, "dynamic": False},
+        "input_activations": {**common, **activations, "dynamic": dynamic},
+    }
+
+
+_PRESETS = {
+    "FP8": eight_bit_group(FP8, TENSOR, dynamic=False),
+    "FP8_DYNAMIC": eight_bit_group(FP8, CHANNEL),
+    "FP8_BLOCK": eight_bit_group(FP8, Block(128, 128)),
+    "W8A8": eight_bit_group(INT8, CHANNEL),
+    "INT8": eight_bit_group(INT8, CHANNEL),
+    "UNQUANTIZED": {},
+}
+
+
+class CompressedConfig(Config):
+    format: str | None = None
+    config_groups: dict[str, Group] = {}  # noqa: RUF012 (pydantic copies defaults)
+    kv_cache_scheme: Arguments | None = None
+    sparsity_config: Any = None
+    transform_config: Any = None
+
+    @field_validator("config_groups", mode="before")
+    @classmethod
+    def _expand_presets(cls, groups: Any) -> Any:
+        if not isinstance(groups, dict):
+            return groups
+        return {key: _PRESETS.get(key.upper(), g) if isinstance(g, list) else g for key, g in groups.items()}
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        """Those that quantize weights, each with its `format`."""
+        found = self.config_groups.items()
+        return {key: g.model_copy(update={"format": g.format or self.format}) for key, g in found if g.weights}
+
+    @property
+    def fp8_cache(self) -> bool:
+        cache = self.kv_cache_scheme
+        return cache is None or (cache.codes, cache.num_bits) == (FP8, 8)
+
+
+def read_config(source: Source) -> CompressedConfig | None:
+    """The source's config, if it is of this dialect."""
+    raw = find_quantization_config(source) or {}
+    if str(raw.get("quant_method")).lower().replace("_", "-") != METHOD:
+        return None
+    config = parse_config(CompressedConfig, raw, f"The quantization config of {source.path}")
+    for key in ("sparsity_config", "transform_config"):
+        if getattr(config, key):
+            message = f"{source.path} has a {key}, which quantkit cannot apply."
+            raise refusal(Finding("unknown-format", key, message, "Use a model without one."))
+    return config

@@ -1,0 +1,88 @@
+"""FP8 and INT8 under compressed-tensors: what `ct-fp8` and `int8` share."""
+
+from collections.abc import Iterable
+
+from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.containers.safetensors import TensorSpec
+from quantkit.dtypes import FLOATS
+from quantkit.encoding import Encoding
+from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
+from quantkit.format import Request
+from quantkit.formats.compressed.config import CONTAINERS, Group, eight_bit_group
+from quantkit.formats.compressed.format import CompressedFormat
+from quantkit.formats.compressed.scheme import CompressedScheme
+from quantkit.formats.hf.folder import Folder
+from quantkit.formats.hf.quantized import StaticScale
+from quantkit.formats.hf.scaled_scheme import ScaledScheme
+from quantkit.formats.hf.selection import Selection
+from quantkit.kernels import TENSOR, Block
+from quantkit.names import some_of
+
+
+class EightBitFormat(CompressedFormat):
+    codes: str
+
+    def reads(self, group: Group) -> bool:
+        return group.is_eight_bit
+
+    def take(self, folder: Folder, groups: list[Group]) -> None:
+        """These weights are read with the rest of any compressed-tensors folder."""
+
+    def _detect(self, groups: list[Group]) -> bool:
+        # A config with only a KV-cache scheme has no weights to go by.
+        first = next((group.weights.codes for group in groups if group.weights), FP8)
+        return first == self.codes and all(map(self.reads, groups))
+
+
+class EightBitScheme(CompressedScheme, ScaledScheme):
+    def __init__(
+        self, checkpoint: Checkpoint, request: Request, codes: str, block: Block, static: bool = False
+    ) -> None:
+        super().__init__(checkpoint, request)
+        self.codes, self.block, self.static, self.container = codes, block, static, CONTAINERS[codes]
+
+    def arguments(self) -> Json:
+        return eight_bit_group(self.codes, self.block, not self.static)
+
+    def input_scale(self, module: str) -> StaticScale | None:
+        return StaticScale(module, f"{module}.input_scale", self.model_dtype) if self.static else None
+
+    def obstacle(self, source: Weight, fused: bool) -> str | None:
+        return self._unmeasured(source) or ScaledScheme.obstacle(self, source, fused)
+
+    def encoding(self, source: Weight) -> Encoding:
+        # transformers narrows scales to the model's dtype, so new ones are made in it. Old ones stay exact.
+        stored = source.encoding
+        if isinstance(stored, Scaled) and stored.codes == self.codes and stored.block in (self.block, TENSOR):
+            return Scaled(self.codes, self.block, stored.scale_dtype if stored.scale_dtype in FLOATS else "F32")
+        return Scaled(self.codes, self.block, self.model_dtype)
+
+    def tensors(self, source: Weight, encoding: Encoding) -> dict[str, TensorSpec]:
+        scales = encoding.parts(source.matrix_shape)[SCALES]
+        shape = (1,) if self.block == TENSOR else scales.shape
+        return {
+            CODES: TensorSpec(f"{source.module}.weight", self.codes, source.shape),
+            SCALES: TensorSpec(f"{source.module}.weight_scale", scales.dtype, shape),
+        }
+
+    def notes(self, selection: Selection) -> Iterable[str]:
+        yield from super().notes(selection)
+        if self.codes == INT8 and not self.request.calibrated:
+            yield "Engines round the activations too, which ruins some models. Use --calibrate and --check."
+
+    def warnings(self, selection: Selection) -> Iterable[str]:
+        yield from super().warnings(selection)
+        if selection.quantized_experts:
+            if self.codes == INT8:
+                yield "INT8 experts do not load in transformers, and SGLang needs `--quantization w8a8_int8`."
+            elif self.block.columns:
+                yield "Experts in ct-fp8:block do not load in transformers. fp8-block holds the same weights and does."
+            elif self.block == TENSOR and not self.static:
+                yield "vLLM has few kernels for experts with dynamic per-tensor activations. Prefer ct-fp8:channel."
+        wider = Scaled(self.codes, self.block, "F32")
+        narrowed = [each.module for each in selection.quantized if self.encoding(each) == wider]
+        if narrowed and self.model_dtype != "F32":
+            yield (
+                f"The source's scales are carried over as float32 in {some_of(narrowed)}. Engines use them as "
+                "they are; transformers rounds them to the model's dtype unless it dequantizes."
+            )

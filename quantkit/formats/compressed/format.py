@@ -1,0 +1,88 @@
+"""Detecting, opening and validating a compressed-tensors folder, whatever its weights are."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+
+from quantkit.checkpoint import Activations, Checkpoint, Weight
+from quantkit.findings import Finding, refusal
+from quantkit.formats.compressed.config import Arguments, CompressedConfig, Group, read_config
+from quantkit.formats.hf.folder import Folder, FolderFormat, quantization_config
+from quantkit.formats.hf.reader import Declared
+from quantkit.inputs import refuse
+from quantkit.kernels import Block
+from quantkit.scope import FOLDER_ENGINES, Scope
+from quantkit.source import Source
+
+
+class CompressedFormat(FolderFormat):
+    """Subclasses give `reads` and `take`. Other groups of the config may be FP8 or INT8, which need no plugin."""
+
+    engines = FOLDER_ENGINES
+
+    @abstractmethod
+    def reads(self, group: Group) -> bool:
+        """Whether this group of the config is in this format."""
+
+    @abstractmethod
+    def take(self, folder: Folder, groups: list[Group]) -> None:
+        """Take the weights of the groups that it `reads`."""
+
+    def activations(self, inputs: Arguments) -> Activations:
+        """What the config's `input_activations` mean. The default knows the 8-bit ones with float scales."""
+        known = inputs.num_bits == 8 and inputs.symmetric and inputs.scale_dtype != "torch.uint8"
+        obstacle = None if known else "they are not symmetric 8-bit numbers with float scales"
+        return Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size, obstacle=obstacle)
+
+    def obstacles(self, engine: str, weight: Weight, checkpoint: Checkpoint) -> Iterable[Finding]:
+        """Why the engine cannot load a weight that `take` took. Of a layer's experts, only the first is asked about."""
+        return ()
+
+    def detect(self, source: Source) -> bool:
+        config = read_config(source)
+        return config is not None and self._detect(list(config.groups.values()))
+
+    def open(self, source: Source) -> Checkpoint:
+        config, folder = read_config(source), Folder(source)
+        assert config
+        groups = list(config.groups.values())
+        for key, group in config.groups.items():
+            if not (group.is_eight_bit or self.reads(group)):
+                fault = f"mixes {self.name} with another scheme, in {key}"
+                raise refuse("unknown-format", source.path, fault, "Start from the unquantized model.")
+        self.take(folder, list(filter(self.reads, groups)))
+        declared = Declared(self._label(config), _blocks(source, groups), self._activations(groups), config.fp8_cache)
+        return folder.read_rest(declared)
+
+    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        from quantkit.formats.hf.rules import check_folder, compressed
+
+        config, raw = read_config(source), quantization_config(source)
+        assert config
+        listed = {key: group for key, group in (raw.get("config_groups") or {}).items() if isinstance(group, list)}
+        groups = [(list(map(str, listed.get(key, group.targets))), group) for key, group in config.groups.items()]
+        dialect = compressed.CompressedTensorsDialect(raw, checkpoint, groups, self.obstacles)
+        return check_folder(source, checkpoint, scope, dialect)
+
+    def _detect(self, groups: list[Group]) -> bool:
+        return any(map(self.reads, groups))
+
+    def _label(self, config: CompressedConfig) -> str:
+        return self.name
+
+    def _activations(self, groups: list[Group]) -> Activations | None:
+        schemes = [group.input_activations for group in groups]
+        if (inputs := next(filter(None, schemes), None)) is None:
+            return None
+        found = self.activations(inputs)
+        return found._replace(obstacle="they differ between the config's groups") if len(set(schemes)) > 1 else found
+
+
+def _blocks(source: Source, groups: list[Group]) -> dict[str, tuple[Block, ...]]:
+    blocks: dict[str, tuple[Block, ...]] = {}
+    for weights in (group.weights for group in groups if group.is_eight_bit):
+        assert weights and weights.block
+        if not weights.symmetric:
+            message = f"{source.path} has asymmetric weights."
+            raise refusal(Finding("unknown-format", "symmetric", message, "quantkit reads symmetric ones only."))
+        blocks[weights.codes] = (*blocks.get(weights.codes, ()), weights.block)
+    return blocks
