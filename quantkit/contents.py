@@ -50,11 +50,8 @@ def no_weights(subject: object, inventory: Inventory, is_hub_id: bool = False) -
     others = [each.name for each in inventory.ignored]
     if any(name.startswith("adapter_") for name in others):
         return an_adapter(subject)
-    ggufs = [name for name in others if name.endswith(".gguf") and not other_kind(name)]
     known = [(name, kind) for name in others if (kind := other_kind(name))]
-    if is_hub_id and ggufs:
-        held, remedy = "GGUF files", f"Fetch one and name its path: hf download {subject} {ggufs[0]}"
-    elif known:
+    if known:
         name, (what, remedy) = known[0]
         held = f"{name}, which is {what}"
     elif folders := [name for name in others if name.endswith("/")]:

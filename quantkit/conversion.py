@@ -7,16 +7,16 @@ from pathlib import Path
 
 from quantkit import page, vetting
 from quantkit.engine.destination import as_place
-from quantkit.engine.devices import check_device_name
+from quantkit.engine.devices import check_device_names
 from quantkit.engine.fingerprint import take_fingerprint
 from quantkit.engine.outcome import Progress
 from quantkit.engine.staging import recover, staged
-from quantkit.errors import QualityError
+from quantkit.errors import QualityError, UsageError
 from quantkit.evaluation import excess
 from quantkit.order import Order, as_corpus, as_request, as_size, as_tuple
 from quantkit.planning import Plan, plan_conversion
 from quantkit.reports import ConvertReport
-from quantkit.source import resolve
+from quantkit.source import hub_address, reach
 from quantkit.summary import as_dry_run, describe_plan, with_outcome
 
 
@@ -28,6 +28,10 @@ def convert(
     options: Mapping[str, object] | None = None,
     skip: Iterable[str] = (),
     device: str = "auto",
+    ray: str | None = None,
+    stream: bool = False,
+    revision: str | None = None,
+    token: str | None = None,
     max_memory: int | str | None = None,
     max_shard_size: int | str | None = None,
     imatrix: str | os.PathLike[str] | None = None,
@@ -48,6 +52,8 @@ def convert(
 ) -> ConvertReport:
     """Write the checkpoint `src`, a folder, file or hub id, to `dst` in the format `to`.
 
+    `device` may list GPUs, as "cuda:0,cuda:1". `ray` is a cluster's address, or "local".
+    With `stream`, a hub id's weights are fetched as they are needed and never stored.
     `max_memory` bounds the buffers on the host and on the GPU, by default to 2GB; no byte depends on it.
     `calibrate` is a file of text or chats, against whose activations the weights are then rounded.
     Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
@@ -59,30 +65,39 @@ def convert(
     corpus = as_corpus(calibrate, calibration_windows, calibration_context)
     format, request = as_request(to, options, skip, max_shard_size, imatrix, corpus)
     limit = as_size(max_memory, "--max-memory")
-    order = Order(format, request, check_device_name(device), limit, overwrite, as_tuple(allow), corpus)
-    order = order.with_check(check, text, context, windows, max_increase)
+    order = Order(format, request, check_device_names(device), limit, overwrite, as_tuple(allow), corpus)
+    order = order.with_check(check, text, context, windows, max_increase).placed(ray, stream)
     page_path, place = page.check_path(html), as_place(dst)
 
     recovered = [] if dry_run else recover(place)  # first, since `dst` may lie inside the source
-    plan = plan_conversion(order, resolve(src), place)
+    if stream and not hub_address(src, revision):
+        raise UsageError(f"--stream is for a hub id, and {src} is a path here. Leave it out.")
+    with reach(src, revision, token, download=not (dry_run or stream), to_copy=not dry_run) as source:
+        plan = plan_conversion(order, source, place)
+        report = _describe(order, plan, recovered, dry_run)
+        report = source.retold(report if dry_run else _write(order, plan, report, progress, check_progress))
+    report = report.model_copy(update={"seconds": time.perf_counter() - started})
+    return _conclude(report, str(src), page_path, None if format.suffix else place)
+
+
+def _describe(order: Order, plan: Plan, warnings: list[str], dry_run: bool) -> ConvertReport:
+    """The report as far as it is known beforehand. Refuses what would fail only after the work."""
     destination = plan.check_destination()
-    warnings = [*recovered, *destination.warnings]
-    report = describe_plan(plan.source, plan.checkpoint, plan.layout, plan.jobs, order.to, order.device, warnings)
+    device, warnings = ",".join(order.devices), [*warnings, *destination.warnings]
+    report = describe_plan(plan.source, plan.checkpoint, plan.layout, plan.jobs, order.to, device, warnings)
+    report.notes.extend(order.notes)
     if order.trial:
         from quantkit import checking  # brings in torch and transformers
 
         checking.check_source(plan.checkpoint, order.trial)
-    report = (
-        as_dry_run(report, plan.jobs, destination) if dry_run else _write(order, plan, report, progress, check_progress)
-    )
-    report = report.model_copy(update={"seconds": time.perf_counter() - started})
-    return _conclude(report, str(src), page_path, None if format.suffix else place)
+    return as_dry_run(report, plan.jobs, destination) if dry_run else report
 
 
 def _write(
     order: Order, plan: Plan, report: ConvertReport, progress: Progress | None, check_progress: Progress | None
 ) -> ConvertReport:
-    from quantkit.engine.execute import execute  # brings in numpy, which planning does without
+    from quantkit.cluster.dispatch import execute_on_cluster
+    from quantkit.engine.execute import execute  # both bring in numpy, which planning does without
 
     source, stamps, checkpoint, layout, jobs, check_destination = plan
     calibrator = None
@@ -92,8 +107,12 @@ def _write(
         calibrator = Calibrator(checkpoint, layout, jobs, order.corpus, order.max_memory)
     fingerprint = take_fingerprint(source, stamps, checkpoint, order.to, order.request, layout.files, jobs)
     with staged(check_destination, layout.files, jobs, fingerprint) as stage:
-        prelude = calibrator.run if calibrator else None
-        outcome = execute(jobs, stage.locate, stage.ledger, order.device, order.budget_bytes, progress, prelude)
+        if order.ray:
+            device, budget_bytes = order.devices[0], order.budget_bytes
+            outcome = execute_on_cluster(order.ray, jobs, layout.files, stage, device, budget_bytes, progress)
+        else:
+            prelude = calibrator.run if calibrator else None
+            outcome = execute(jobs, stage.locate, stage.ledger, order.devices, order.budget_bytes, progress, prelude)
         report = with_outcome(calibrator.added_to(report) if calibrator else report, jobs, outcome)
         stage.check_intact()  # or validation would blame the output
         with vetting.opened_output(layout.files, stage.locate, bool(order.format.suffix), order.allow) as output:

@@ -27,6 +27,9 @@ def conversion_facts(report: ConvertReport) -> Facts:
             ("device", f"{_place(report.device, report.device_name)}, {report.kernels} kernels"),
             ("error", f"{report.relative_error:.3%} of the encoded weights" if report.relative_error else "none"),
         ]
+    if cluster := report.cluster:
+        nodes, workers = cluster.nodes, cluster.workers
+        facts.append(("cluster", f"{workers} worker{'s' * (workers != 1)} on {nodes} node{'s' * (nodes != 1)}"))
     if done := report.calibration:
         counts = {"weights": done.calibrated, "smoothed": done.smoothed, "static scales": done.static_scales}
         what = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)

@@ -10,6 +10,7 @@ from pathlib import Path
 from quantkit import limits
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding, refusal
+from quantkit.hub import remote
 
 FETCH_AGAIN = "Fetch the file again."
 _LFS_POINTER = b"version https://git-lfs"
@@ -31,17 +32,22 @@ def truncated(path: object, missing_bytes: int, exact: bool = True) -> Checkpoin
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[BufferedReader, int]]:
-    """A regular file and its size. A pipe or device is never opened, since that alone can block."""
+    """A regular file, here or on the hub, and its size. A pipe or device is never opened: that alone can block."""
     try:
         if not stat.S_ISREG((status := os.stat(path)).st_mode):
             raise refuse("missing-file", path, "is not a regular file", "Put the real file in its place.")
-        with path.open("rb") as file:
+        on_hub = remote.find(path)
+        with on_hub.open() if on_hub else path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise refuse("lfs-pointer", path, "is a Git LFS pointer, not the file itself", "Run `git lfs pull`.")
             file.seek(0)
-            yield file, status.st_size
+            yield file, on_hub.size if on_hub else status.st_size
     except OSError as error:
         raise refuse("missing-file", path, f"cannot be read: {error.strerror}", "Restore it or fetch it.") from None
+
+
+def size_of(path: Path) -> int:
+    return on_hub.size if (on_hub := remote.find(path)) else path.stat().st_size
 
 
 def read_whole(file: Path | bytes) -> bytes:

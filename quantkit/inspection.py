@@ -15,13 +15,19 @@ from quantkit.errors import PluginWarning
 from quantkit.formats.dense import folded_bytes
 from quantkit.names import natural
 from quantkit.reports import FormatReport, InspectReport, KindReport, OptionReport, TensorReport
-from quantkit.source import resolve
+from quantkit.source import reach
 from quantkit.summary import omitted, warn_of_dropped
 
 
-def inspect(src: str | os.PathLike[str], *, tensors: bool = False) -> InspectReport:
+def inspect(
+    src: str | os.PathLike[str], *, tensors: bool = False, revision: str | None = None, token: str | None = None
+) -> InspectReport:
     """Describe a folder, file or hub id from its headers and JSON files. `tensors` lists every weight too."""
-    checkpoint = registry.open_checkpoint(resolve(src))
+    with reach(src, revision, token) as source:
+        return source.retold(_describe(registry.open_checkpoint(source), tensors))
+
+
+def _describe(checkpoint: Checkpoint, tensors: bool) -> InspectReport:
     weights = checkpoint.weights.values()
     kinds = _kinds(weights)
     parameters, nbytes = sum(kind.parameters for kind in kinds), sum(kind.bytes for kind in kinds)

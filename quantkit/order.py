@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,12 +23,14 @@ File = str | os.PathLike[str]
 class Order(NamedTuple):
     format: Format
     request: Request
-    device: str
+    devices: tuple[str, ...]
     max_memory: int | None
     overwrite: bool
     allow: tuple[str, ...]
     corpus: Corpus | None
     trial: Trial | None = None
+    ray: str | None = None
+    stream: bool = False
 
     @property
     def to(self) -> str:
@@ -42,12 +45,39 @@ class Order(NamedTuple):
     ) -> "Order":
         if check:
             limit = MAX_INCREASE if max_increase is None else max_increase
-            trial = Trial(read_text(text), self.device, self.budget_bytes, FULL, context, windows, max_increase=limit)
+            trial = Trial(
+                read_text(text), self.devices[0], self.budget_bytes, FULL, context, windows, max_increase=limit
+            )
             return self._replace(trial=trial.checked())
         if any(each is not None for each in (text, context, windows, max_increase)):
             other = ", or use --calibration-windows and --calibration-context" if self.corpus else ""
             raise UsageError(f"--text, --context, --windows and --max-increase belong to --check. Add it{other}.")
         return self
+
+    def placed(self, ray: str | None, stream: bool) -> "Order":
+        """Call it after `with_check`."""
+        if ray is not None and not ray.strip():
+            raise UsageError("--ray takes a cluster's address, such as head:6379, or auto or local.")
+        if ray and ":" in self.devices[0]:
+            raise UsageError("Under --ray, Ray assigns the GPUs. Give --device auto, cuda or cpu.")
+        if ray and self.corpus:
+            raise UsageError(
+                "--calibrate passes text through one layer after another, so it stays on one machine. Leave out --ray; "
+                "or, for GGUF, run `quantkit imatrix` first and give --imatrix."
+            )
+        if ray and not find_spec("ray"):
+            raise UsageError("--ray needs Ray, which quantkit's extra brings: pip install 'quantkit[ray]'.")
+        if stream and (flag := "--calibrate" if self.corpus else "--check" if self.trial else None):
+            raise UsageError(f"{flag} runs the source model, which --stream never stores. Leave out one of the two.")
+        return self._replace(ray=ray and ray.strip(), stream=stream)
+
+    @property
+    def notes(self) -> list[str]:
+        """What stays in one place although the rest is spread."""
+        steps = [step for step, asked in (("Calibration", self.corpus), ("The check", self.trial)) if asked]
+        if self.ray:
+            return [f"{step} runs on this machine, not on the cluster." for step in steps]
+        return [f"{step} runs on {self.devices[0]} alone." for step in steps if len(self.devices) > 1]
 
 
 def as_tuple(texts: Iterable[str]) -> tuple[str, ...]:

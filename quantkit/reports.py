@@ -90,6 +90,16 @@ class ImatrixReport(Model):
     warnings: list[str]
 
 
+class ClusterReport(Model):
+    """What did the work under `--ray`."""
+
+    nodes: int
+    workers: int
+    """Each has a GPU, or some cores."""
+    parcels: int
+    """Output files, or pieces of one, that were handed out."""
+
+
 class ConvertReport(Model):
     format: str
     source_format: str
@@ -118,6 +128,7 @@ class ConvertReport(Model):
     """Matrices left unquantized in a quantized output."""
     dropped: list[Omitted]
     """Source tensors and files that the output lacks."""
+    cluster: ClusterReport | None = None
     calibration: CalibrationReport | None = None
     check: PerplexityReport | None = None
     """The output against the source, if that was asked for."""

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
-from quantkit import hub
 from quantkit.checkpoint import Json
 from quantkit.containers.shards import Shards, read_shards
 from quantkit.contents import an_adapter, other_kind
-from quantkit.errors import CheckpointError
+from quantkit.errors import CheckpointError, UsageError
+from quantkit.findings import Finding
+from quantkit.hub import cache
+from quantkit.hub.address import Address, parse_address
+from quantkit.hub.mirror import mirrored
+from quantkit.hub.selection import Selection, select
+from quantkit.hub.transport import NotServed
 from quantkit.inputs import opened
 from quantkit.inventory import CONFIG, Inventory, take_inventory
-from quantkit.jsonfiles import read_json
+from quantkit.jsonfiles import Model, read_json
+
+_Report = TypeVar("_Report", bound=Model)
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class Source:
     name: str
     """What an output records as its origin: a hub id with its commit, or the path's last component."""
     inventory: Inventory
+    mirror: Path | None = None
+    """The temporary folder that holds `path`, if the weights stay on the hub. Read them with `inputs.opened`."""
 
     @property
     def folder(self) -> Path:
@@ -53,19 +65,78 @@ class Source:
         """The headers of the safetensors or .bin files."""
         return read_shards(self.folder, self.inventory.shards, self.inventory.weight_map, self.inventory.index_file)
 
+    def retold(self, report: _Report) -> _Report:
+        """The report with files named as they are on the hub, not by their stand-ins."""
+        return report.model_validate(_without(f"{self.mirror}/", report.model_dump())) if self.mirror else report
 
-def resolve(src: str | os.PathLike[str]) -> Source:
+
+def resolve(src: str | os.PathLike[str], revision: str | None = None, token: str | None = None) -> Source:
     """A folder, a file, or else a hub id, which is downloaded."""
-    path = Path(src).expanduser().absolute()
-    if not os.path.exists(path):
-        if not isinstance(src, str) or not hub.is_hub_id(src):
-            raise CheckpointError(f"{src} does not exist. Name a folder, a file of weights, or a hub id.")
-        if folder := hub.offline_snapshot(src):
-            inventory = take_inventory(_list_files(folder), folder.joinpath)
-        else:
-            folder, inventory = hub.download(src)
-        return Source(folder, f"{src}@{folder.name}", inventory)
+    if not (address := hub_address(src, revision)):
+        return _local(Path(src).expanduser().absolute())
+    if cache.is_offline():
+        folder = cache.cached_snapshot(address)
+        return _from_hub(address, folder.name, folder, select(address, _list_files(folder), folder.joinpath))
+    try:
+        folder, selection = cache.download(address, token)
+    except NotServed as error:
+        raise CheckpointError(str(error)) from None
+    return _from_hub(address, folder.name, folder, selection)
 
+
+@contextmanager
+def reach(
+    src: str | os.PathLike[str],
+    revision: str | None = None,
+    token: str | None = None,
+    *,
+    download: bool = False,
+    to_copy: bool = False,
+) -> Iterator[Source]:
+    """Like `resolve`, but without `download` a hub id's weights stay on the hub, and are fetched as they are read.
+
+    `to_copy` fetches all its side files.
+    """
+    if download or not (address := hub_address(src, revision)) or cache.is_offline():
+        yield resolve(src, revision, token)
+        return
+    try:
+        with mirrored(address, token, to_copy) as (root, folder, commit, selection):
+            try:
+                yield replace(_from_hub(address, commit, folder, selection), mirror=root)
+            except CheckpointError as error:
+                error.args = _without(f"{root}/", error.args)
+                error.findings = [Finding(*_without(f"{root}/", tuple(each))) for each in error.findings]
+                raise
+    except NotServed as error:
+        raise CheckpointError(str(error)) from None
+
+
+def hub_address(src: str | os.PathLike[str], revision: str | None) -> Address | None:
+    """None for a path that exists, which wins over a hub id."""
+    if os.path.exists(Path(src).expanduser()):
+        if revision:
+            raise UsageError(f"--revision is for a hub id, and {src} is a path here. Leave it out.")
+        return None
+    if isinstance(src, str) and (address := parse_address(src, revision)):
+        return address
+    raise CheckpointError(f"{src} does not exist. Name a folder, a file of weights, or a hub id.")
+
+
+def _from_hub(address: Address, commit: str, folder: Path, selection: Selection) -> Source:
+    name = f"{address.repo_id}/{selection.entry}".rstrip("/")
+    return Source(folder / selection.entry, f"{name}@{commit}", selection.inventory)
+
+
+def _without(prefix: str, data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _without(prefix, value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return type(data)(_without(prefix, each) for each in data)
+    return data.replace(prefix, "") if isinstance(data, str) else data
+
+
+def _local(path: Path) -> Source:
     if path.is_dir():
         return Source(path, path.resolve().name, take_inventory(_list_files(path), path.joinpath))
     with opened(path) as (file, _):  # refuses a pipe or a pointer before any format looks into it

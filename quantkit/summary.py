@@ -9,6 +9,7 @@ from quantkit.engine.destination import Destination, has_room, space_needed
 from quantkit.engine.devices import Device
 from quantkit.engine.outcome import Outcome, relative_error
 from quantkit.engine.plan import Job, Step
+from quantkit.inputs import size_of
 from quantkit.layout import Layout, Transfer
 from quantkit.names import by_reason, some_of
 from quantkit.reports import Change, ConvertReport, FileReport, Omitted
@@ -38,7 +39,7 @@ def describe_plan(
         device=device,
         device_name=None,
         kernels=None,
-        bytes_in=sum(file.stat().st_size for file in files_in if file.exists()),
+        bytes_in=sum(size_of(file) for file in files_in if file.exists()),
         bytes_out=layout.size,
         seconds=0.0,
         resumed_bytes=0,
@@ -80,6 +81,7 @@ def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -
         "device": outcome.device.name,
         "device_name": outcome.device.description,
         "kernels": _kernels(jobs, outcome.device),
+        "cluster": outcome.cluster,
         "resumed_bytes": outcome.resumed_bytes,
         "relative_error": relative_error(outcome.errors.values()),
         "tensor_errors": {name: relative_error([error]) for name, error in outcome.errors.items()},

@@ -18,7 +18,7 @@ from quantkit.names import by_reason, some_of
 from quantkit.reports import FindingReport, ValidateReport
 from quantkit.scope import ENGINES, SERVERS, Scope, spell
 from quantkit.sizes import parse_size
-from quantkit.source import Source, resolve
+from quantkit.source import Source, reach
 
 _UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
 
@@ -31,25 +31,48 @@ def validate(
     deep: bool = False,
     device: str = "auto",
     max_memory: int | str = "2GB",
+    revision: str | None = None,
+    token: str | None = None,
     progress: Progress | None = None,
 ) -> ValidateReport:
     """Check a folder, file or hub id from its headers and JSON files, and with `deep` its values too.
 
+    Only `deep` downloads the weights of a hub id.
     Without `engine`, the rules of all that load the format apply. If one has no error, the others' are warnings.
     A damaged checkpoint gives findings. Only one that does not exist, or cannot be fetched, raises.
     """
     engine = _check_arguments(engine, tp)
     budget_bytes, device = parse_size(max_memory, "--max-memory"), check_device_name(device)
     report = ValidateReport(ok=False, format=None, engines=[], tp=tp, deep=deep, findings=[], notes=[])
-    source = None
     try:
-        format, checkpoint = registry.identify(source := resolve(src))
+        with reach(src, revision, token, download=deep) as source:
+            try:
+                opened = registry.identify(source)
+            except CheckpointError as error:
+                return source.retold(_unopened(report, error, src))
+            return source.retold(_check(report, source, *opened, engine, device, budget_bytes, progress))
     except CheckpointError as error:
-        if source is None and not error.findings:
+        if not error.findings:
             raise
-        notes = ["It cannot be opened, so nothing else was checked."]
-        return _with_findings(report.model_copy(update={"notes": notes}), findings_of(error, str(src)))
+        return _unopened(report, error, src)
 
+
+def _unopened(report: ValidateReport, error: CheckpointError, src: str | os.PathLike[str]) -> ValidateReport:
+    notes = ["It cannot be opened, so nothing else was checked."]
+    return _with_findings(report.model_copy(update={"notes": notes}), findings_of(error, str(src)))
+
+
+def _check(
+    report: ValidateReport,
+    source: Source,
+    format: Format,
+    checkpoint: Checkpoint,
+    engine: str | None,
+    device: str,
+    budget_bytes: int,
+    progress: Progress | None,
+) -> ValidateReport:
+    tp, deep = report.tp, report.deep
     asked = (engine,) if engine else SERVERS if tp else format.engines
     scope = Scope(tuple(each for each in asked if each in format.engines), tp, read_floats if deep else None)
     findings = [
@@ -65,7 +88,7 @@ def validate(
         place = open_device(device)
         inputs = {f"{module}.input_scale": scale for module, scale in checkpoint.input_scales.items()}
         findings += check_calibrated(checkpoint.kv_scales | inputs)
-        findings += collect(str(src), lambda: check_values(checkpoint, place, budget_bytes, progress))
+        findings += collect(source.name, lambda: check_values(checkpoint, place, budget_bytes, progress))
         notes.append(place.warning or f"The values were decoded on {place.name}.")
     update = {"format": checkpoint.format, "engines": list(scope.engines), "notes": notes}
     return _with_findings(report.model_copy(update=update), findings)

@@ -1,7 +1,11 @@
 import itertools
 import os
+import tempfile
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import hub_server
 import pytest
 import torch
 
@@ -51,6 +55,32 @@ def convert(tmp_path):
         return folder, quantkit.convert(source, folder, to, **arguments)
 
     return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A loopback server in the hub's place, with an empty cache, temporary folder and login, and no pauses."""
+    from huggingface_hub import constants, file_download
+    from huggingface_hub.utils import _http
+
+    with hub_server.serving() as server:
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "no-token"),
+            "HF_HUB_DOWNLOAD_TIMEOUT": 1,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        for module in (_http, file_download):
+            monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        (tmp_path / "tmp").mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+        yield server
 
 
 def download(repo_id):

@@ -1,92 +1,300 @@
-"""Hub ids, against a stand-in for huggingface_hub's download functions."""
+"""Naming, downloading and looking into a model on the hub, against a loopback server."""
 
+import json
+import os
 import shutil
-from types import SimpleNamespace
+import subprocess
+import sys
+import threading
 
+import gguf_models
 import huggingface_hub
 import pytest
 import tiny
-from huggingface_hub.utils import filter_repo_objects
+import torch
+from hub_server import BREAKS, REPO, SIGNATURE
+from test_cli import run
 from test_torch_files import save_shards
 
 import quantkit
+from quantkit.source import reach
+
+FIRST = "model-00001-of-00002.safetensors"
 
 
-def serve(monkeypatch, remote, *other_names):
-    """Makes `remote` the repository owner/model. Returns the folder that downloads go to."""
-    snapshot, names = remote.with_name("c0ffee"), [*tiny.files_of(remote), *other_names]
-    snapshot.mkdir()
-
-    def fetch(repo_id, name, revision):
-        assert (repo_id, revision) == ("owner/model", "c0ffee")
-        return shutil.copy(remote / name, snapshot / name)
-
-    def fetch_all(repo_id, revision, allow_patterns):
-        for name in filter_repo_objects(names, allow_patterns=allow_patterns):
-            fetch(repo_id, name, revision)
-        return str(snapshot)
-
-    info = SimpleNamespace(sha="c0ffee", siblings=[SimpleNamespace(rfilename=name) for name in names])
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda api, repo_id: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch_all)
-    return snapshot
+def cached(tmp_path):
+    return {
+        name.partition("/")[2]: data
+        for name, data in tiny.files_of(tmp_path / "cache/models--owner--model/snapshots").items()
+    }
 
 
-def test_only_one_set_of_weights_and_the_side_files_are_fetched(llama, tmp_path, monkeypatch, convert):
-    remote = shutil.copytree(llama, tmp_path / "remote")
+def weight_bytes(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.suffix in (".safetensors", ".gguf", ".bin"))
+
+
+@pytest.fixture
+def remote(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "remote")
+
+
+@pytest.fixture(scope="module")
+def ggufs(tmp_path_factory):
+    """One model in two types, one of them in parts and in a folder, beside a projector."""
+    root = tmp_path_factory.mktemp("ggufs")
+    source = gguf_models.generate("llama", root / "source", hidden_size=512, intermediate_size=2048)
+    quantkit.convert(source, root / "repo" / "tiny-Q8_0.gguf", "gguf:q8_0")
+    quantkit.convert(source, root / "repo" / "F16" / "tiny-F16.gguf", "gguf:f16", max_shard_size="6MB")
+    (root / "repo" / "mmproj-F16.gguf").write_bytes(b"GGUF")
+    return root / "repo"
+
+
+def test_only_one_set_of_weights_and_the_side_files_are_downloaded(hub, remote, tmp_path, convert):
     (remote / "tokenizer[v2].json").write_text("{}")
+    expected = tiny.files_of(remote)
     others = ["consolidated.safetensors", "model-q8.gguf", "pytorch_model.bin"]
-    snapshot = serve(monkeypatch, remote, *others, "original/consolidated.00.pth")
-    folder, report = convert("owner/model", "fp8-block")
-    assert tiny.files_of(snapshot) == tiny.files_of(remote)
+    for name in (*others, "original/consolidated.00.pth", ".hidden/notes.txt"):
+        (remote / name).parent.mkdir(exist_ok=True)
+        (remote / name).write_text("not to be fetched")
+    commit = hub.publish(remote)
+    folder, report = convert(REPO, "fp8-block")
+    assert cached(tmp_path) == expected
     assert {each.name for each in report.dropped} == {*others, "original/"}
-    assert "owner/model@c0ffee" in (folder / "quantkit.json").read_text()
+    assert f"{REPO}@{commit}" in (folder / "quantkit.json").read_text()
 
 
-def test_bin_files_are_fetched_where_there_are_no_safetensors(tmp_path, monkeypatch, convert):
-    snapshot = serve(monkeypatch, remote := save_shards(tmp_path / "remote", tiny.llama()), "tf_model.h5")
-    tiny.assert_same(tiny.load(convert("owner/model", "bf16")[0]), tiny.llama())
-    assert tiny.files_of(snapshot) == tiny.files_of(remote)
+def test_bin_files_are_downloaded_where_there_are_no_safetensors(hub, tmp_path, convert):
+    hub.publish(save_shards(tmp_path / "remote", tiny.llama()))
+    tiny.assert_same(tiny.load(convert(REPO, "bf16")[0]), tiny.llama())
+
+
+def test_a_download_that_cannot_fit_points_to_streaming(hub, remote, convert, monkeypatch):
+    hub.publish(remote)
+    usage = shutil.disk_usage(remote)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10**6))
+    with pytest.raises(quantkit.CheckpointError, match=r"has 1.00 MB free.*--stream"):
+        convert(REPO, "int8")
+    assert FIRST not in hub.sent
+
+
+def test_offline_mode_reads_what_was_downloaded(hub, remote, llama, convert, monkeypatch):
+    hub.publish(remote)
+    convert(REPO, "int8")
+    hub.requests.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert quantkit.inspect(REPO) == quantkit.inspect(llama)
+    with pytest.raises(quantkit.CheckpointError, match="the cache lacks its revision v2"):
+        quantkit.inspect(f"{REPO}@v2")
+    assert not hub.requests
 
 
 @pytest.mark.parametrize(
     ("names", "words"),
     [
         (["adapter_config.json", "adapter_model.bin"], "LoRA"),
-        (["mmproj.gguf", "q4.gguf"], "hf download owner/model q4.gguf"),
+        (["mmproj.gguf"], "multimodal projector"),
         (["fp8/model.safetensors"], "hf download owner/model --include 'fp8/"),
     ],
 )
-def test_a_repository_with_no_model_is_not_fetched(tmp_path, monkeypatch, names, words):
-    snapshot = serve(monkeypatch, tmp_path / "remote", "config.json", *names)
+def test_a_repository_with_no_model_is_not_fetched(hub, tmp_path, names, words):
+    for name in ("config.json", *names):
+        (tmp_path / "remote" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "remote" / name).write_text("{}")
+    hub.publish(tmp_path / "remote")
     with pytest.raises(quantkit.CheckpointError, match=words):
-        quantkit.inspect("owner/model")
-    assert not tiny.files_of(snapshot)
+        quantkit.inspect(REPO)
+    assert hub.sent.keys() == {"the listing"}
 
 
-def test_a_hub_that_does_not_answer(monkeypatch):
-    def fail(api, repo_id):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", fail)
-    with pytest.raises(quantkit.CheckpointError, match=r"owner/model is not a path here.*no route"):
-        quantkit.inspect("owner/model")
-
-
-@pytest.mark.parametrize("typo", ["models/typo", "./typo", "a/b/c", "typo.safetensors"])
-def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, typo):
+@pytest.mark.parametrize("typo", ["models/typo", "models/a/typo.gguf", "./typo", "a/b/c", "typo.safetensors"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch, typo):
     (tmp_path / "models").mkdir()
     monkeypatch.chdir(tmp_path)
     with pytest.raises(quantkit.CheckpointError, match="does not exist"):
         quantkit.inspect(typo)
 
 
-def test_offline_mode_reads_the_cache(llama, tmp_path, monkeypatch):
-    repository = tmp_path / "models--owner--model"
-    shutil.copytree(llama, repository / "snapshots" / "c0ffee")
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text("c0ffee")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert quantkit.inspect("owner/model") == quantkit.inspect(llama)
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_inspect_takes_under_a_hundredth_of_the_weights_from_a_flaky_server(hub, remote, tmp_path, lists_sizes):
+    (remote / "figure.png").write_bytes(bytes(100_000))
+    hub.publish(remote)
+    hub.lists_sizes = lists_sizes
+    hub.be_flaky()
+    assert quantkit.inspect(REPO, tensors=True) == quantkit.inspect(remote, tensors=True)
+    assert hub.sent.total() < 0.01 * weight_bytes(remote)
+    assert hub.faults.keys() >= {*BREAKS}
+    assert not (tmp_path / "cache").exists()
+    assert not os.listdir(tmp_path / "tmp")
+
+
+def test_validate_and_a_dry_run_say_what_they_say_of_a_local_copy(hub, tmp_path):
+    tensors = tiny.block_fp8(tiny.llama()) | {"model.layers.0.self_attn.k_scale": torch.tensor(0.0)}
+    tensors["model.layers.0.self_attn.v_scale"] = torch.tensor(1.0)
+    folder = tiny.save(tmp_path / "in", tensors, tie_word_embeddings=True, quantization_config=tiny.BLOCK_FP8)
+    (folder / "figure.png").write_bytes(bytes(100_000))
+    (folder / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    hub.publish(folder)
+    there, here = (quantkit.validate(each) for each in (REPO, folder))
+    assert [each.code for each in there.findings] == [each.code for each in here.findings]
+    assert {"tied-head-differs", "lfs-pointer"} <= {each.code for each in there.findings}
+    assert str(tmp_path) not in there.model_dump_json()
+    assert hub.sent.total() < 0.02 * weight_bytes(folder)
+
+    (folder / "tokenizer.model").unlink()
+    there, here = (quantkit.convert(each, tmp_path / "out", "int8", dry_run=True) for each in (REPO, folder))
+    assert (there.bytes_in, there.changes, there.dropped) == (here.bytes_in, here.changes, here.dropped)
+    assert there.files[1:] == here.files[1:]  # after the provenance
+    assert any("not all the KV-cache scales are usable" in each.reason for each in there.dropped)
+    assert "figure.png" not in hub.sent
+    assert not (tmp_path / "cache").exists()
+
+
+def test_deep_validation_reads_the_real_values(hub, tmp_path):
+    tensors = tiny.llama()
+    tensors[f"{tiny.DOWN}.weight"][5, 5] = float("nan")
+    hub.publish(tiny.save(tmp_path / "in", tensors))
+    assert quantkit.validate(REPO).ok
+    assert "not-finite" in {each.code for each in quantkit.validate(REPO, deep=True).findings}
+
+
+def test_headers_are_fetched_in_parallel(hub, remote):
+    hub.publish(remote)
+    both = threading.Barrier(2, timeout=20)
+    hub.on_request = lambda name: name.endswith(".safetensors") and not hub.requests[name] and both.wait()
+    quantkit.inspect(REPO)
+    assert not both.broken
+
+
+def test_looking_imports_neither_torch_nor_numpy(hub, remote, tmp_path):
+    hub.publish(remote)
+    script = f"""
+import quantkit, sys
+quantkit.inspect({REPO!r}), quantkit.validate({REPO!r}), quantkit.convert({REPO!r}, "out", "int8", dry_run=True)
+print({{"torch", "numpy"}} & sys.modules.keys())
+"""
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | settings) == b"set()\n"
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_bin_files_are_inspected_in_place(hub, tmp_path, zipped):
+    (folder := tmp_path / "in").mkdir()
+    torch.save(tiny.llama(), folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    (folder / "config.json").write_text(json.dumps(tiny.CONFIG))
+    hub.publish(folder)
+    assert quantkit.inspect(REPO, tensors=True) == quantkit.inspect(folder, tensors=True)
+    assert hub.sent.total() < 0.02 * weight_bytes(folder)
+
+
+def test_damage_is_named_as_it_is_on_the_hub(hub, remote):
+    os.truncate(remote / FIRST, (remote / FIRST).stat().st_size - 1000)
+    commit = hub.publish(remote)
+    expected = f"{REPO}@{commit[:12]}/{FIRST} is truncated: 1,000 bytes are missing"
+    with pytest.raises(quantkit.CheckpointError, match=f"^{expected}"):
+        quantkit.inspect(REPO)
+    assert quantkit.validate(REPO).findings[0].message.startswith(expected)
+    (remote / FIRST).unlink()
+    assert [each.code for each in quantkit.validate(REPO).findings] == ["missing-file"]
+
+
+def test_a_stand_in_holds_no_zeros_to_mistake_for_weights(hub, remote):
+    hub.publish(remote)
+    with reach(REPO) as source:
+        assert (source.folder / FIRST).read_bytes() == b""
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("no-range", "the whole file when a range was asked for"),
+        ("shifted", r"sent bytes 1-\d+/\d+ when bytes 0-"),
+        ("resized", "sent bytes 0-"),
+        ("long", "more bytes than were asked for"),
+        ("gzip", "an answer in gzip"),
+        ("hang-up", "did not serve"),
+        ("short", "its answers are empty"),
+        ("forbidden", "403"),
+    ],
+)
+def test_a_wrong_answer_is_an_error_and_no_finding(hub, remote, fault, words):
+    hub.publish(remote)
+    hub.fault = lambda name: fault if name == FIRST else None
+    with pytest.raises(quantkit.CheckpointError, match=words) as caught:
+        quantkit.validate(REPO)
+    assert FIRST in str(caught.value)
+    assert SIGNATURE not in str(caught.value)
+
+
+def test_a_hub_that_does_not_answer(hub, remote):
+    hub.publish(remote)
+    hub.fault = lambda name: "hang-up"
+    with pytest.raises(quantkit.CheckpointError, match=r"owner/model is not a path here.*HF_HUB_OFFLINE"):
+        quantkit.inspect(REPO)
+
+
+def test_revisions(hub, llama, llama8):
+    old = hub.publish(llama)
+    hub.publish(llama8, "refs/pr/1")
+    assert quantkit.inspect(REPO).format == quantkit.inspect(f"{REPO}@{old}").format == "bf16"
+    assert quantkit.inspect(f"{REPO}@refs/pr/1").format == "fp8-block"
+    assert json.loads(run("validate", REPO, "--revision", "refs/pr/1", "--json").stdout)["format"] == "fp8-block"
+    assert quantkit.diff(REPO, f"{REPO}@refs/pr/1").relative_error > 0
+    with pytest.raises(quantkit.CheckpointError, match="has no branch, tag or commit v9"):
+        quantkit.inspect(REPO, revision="v9")
+    for source in (f"{REPO}@main", llama):
+        with pytest.raises(quantkit.UsageError, match="--revision"):
+            quantkit.inspect(source, revision="v9")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_token_opens_a_private_model_and_is_written_nowhere(hub, llama, tmp_path, monkeypatch, stream):
+    hub.publish(llama)
+    hub.token = "hf_private"
+    for wrong in ((), ("--token", "hf_wrong"), ("--token", "hf_wrong\nx")):
+        refused = run("inspect", REPO, *wrong)
+        assert refused.exit_code and "token" in refused.stderr and "hf_wrong" not in refused.output
+    flags = ("--to", "int8", "--json", "--html", tmp_path / "page.html", *["--stream"] * stream)
+    result = run("convert", REPO, tmp_path / "out", "--token", hub.token, *flags)
+    assert result.exit_code == 0
+    assert not any(b"hf_private" in data for data in (result.output.encode(), *tiny.files_of(tmp_path).values()))
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert quantkit.validate(REPO).ok
+
+
+@pytest.mark.parametrize(
+    ("named", "file"),
+    [
+        (":tiny-Q8_0.gguf", "tiny-Q8_0.gguf"),
+        ("/tiny-Q8_0.gguf@main", "tiny-Q8_0.gguf"),
+        (":q8_0", "tiny-Q8_0.gguf"),
+        (":F16", "F16/tiny-F16-00001-of-00003.gguf"),
+        ("/F16/tiny-F16-00002-of-00003.gguf", "F16/tiny-F16-00001-of-00003.gguf"),
+    ],
+)
+def test_one_gguf_file_can_be_named(hub, ggufs, named, file):
+    hub.publish(ggufs)
+    assert quantkit.inspect(REPO + named, tensors=True) == quantkit.inspect(ggufs / file, tensors=True)
+    assert hub.sent.total() < 0.01 * sum((ggufs / name).stat().st_size for name in hub.sent if name.endswith(".gguf"))
+
+
+def test_gguf_files_to_choose_from_are_listed_and_a_lone_one_is_taken(hub, ggufs, tmp_path, convert):
+    hub.publish(ggufs)
+    for named in ("", ":q4_0"):
+        with pytest.raises(quantkit.CheckpointError, match=r"Name one, as in owner/model:F16/.*, tiny-Q8_0.gguf\.$"):
+            quantkit.inspect(REPO + named)
+    expected = tiny.load(convert(ggufs / "tiny-Q8_0.gguf", "bf16")[0])
+    tiny.assert_same(tiny.load(convert(f"{REPO}:q8_0", "bf16")[0]), expected)
+    assert cached(tmp_path).keys() == {"tiny-Q8_0.gguf"}
+
+    lone = shutil.copytree(ggufs, tmp_path / "lone", ignore=shutil.ignore_patterns("F16"))
+    hub.publish(lone)
+    hub.be_flaky()
+    assert quantkit.validate(REPO) == quantkit.validate(lone / "tiny-Q8_0.gguf")
+    os.truncate(lone / "tiny-Q8_0.gguf", 5000)
+    hub.fault = lambda name: None
+    assert [each.code for each in quantkit.validate(REPO).findings] == ["truncated-file"]
+
+
+@pytest.mark.real
+def test_the_real_hub(smollm2):
+    assert quantkit.inspect("HuggingFaceTB/SmolLM2-135M-Instruct") == quantkit.inspect(smollm2)

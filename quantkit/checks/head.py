@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from quantkit.architectures.embeddings import find_embedding, find_head, says_tied
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.findings import Finding
+from quantkit.hub import remote
 from quantkit.stored import StoredTensor
 
-_SAMPLES = 64
-_SAMPLE_BYTES = 64 << 10
+_SAMPLES = 64, 64 << 10  # how many, and the bytes of each
+_SAMPLES_FROM_HUB = 8, 512
 
 
 def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
@@ -19,7 +20,7 @@ def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
 
 
 def check_head(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """From 4 MB of each, evenly spread. Two that are stored in different ways are left to `--deep`."""
+    """From 4 MB of each, or 4 kB on the hub, evenly spread. Two stored in different ways are left to `--deep`."""
     if (pair := tied_pair(checkpoint)) and pair[0].encoding == pair[1].encoding:
         parts = [(part, pair[1].parts[key]) for key, part in pair[0].parts.items()]
         if any(_sample(ours) != _sample(theirs) for ours, theirs in parts if not (ours.strides or theirs.strides)):
@@ -38,7 +39,11 @@ def head_differs(embedding: Weight, head: Weight) -> Finding:
 
 
 def _sample(tensor: StoredTensor) -> list[bytes]:
-    size = min(_SAMPLE_BYTES, tensor.nbytes)
-    starts = {(tensor.nbytes - size) * index // (_SAMPLES - 1) for index in range(_SAMPLES)}
+    on_hub = remote.find(tensor.path)
+    count, size = _SAMPLES_FROM_HUB if on_hub else _SAMPLES
+    size = min(size, tensor.nbytes)
+    starts = sorted({tensor.offset + (tensor.nbytes - size) * index // (count - 1) for index in range(count)})
+    if on_hub:
+        return remote.in_parallel(lambda start: bytes(on_hub.fetch(start, start + size)), starts)
     with open(tensor.path, "rb") as file:
-        return [file.read(size) for start in sorted(starts) if file.seek(tensor.offset + start) >= 0]
+        return [file.read(size) for start in starts if file.seek(start) >= 0]

@@ -7,6 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from quantkit.findings import Finding
+from quantkit.hub import remote
 from quantkit.stored import StoredTensor
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def read_floats(tensor: StoredTensor) -> Iterator[NDArray[np.float32]]:
 
 
 def check_calibrated(scales: Mapping[str, StoredTensor]) -> Iterator[Finding]:
+    remote.fetch_ahead((each.path, each.offset, each.nbytes) for each in scales.values())
     for name, tensor in scales.items():
         if tensor.dtype not in ("BF16", "F16", "F32", "F64", "F8_E8M0"):
             yield Finding("scale-dtype", name, f"{name} is {tensor.dtype}, not a float.", "Export the model again.")

@@ -58,7 +58,18 @@ def convert(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Leave modules unquantized: a name, a glob or re:REGEX. Repeatable."),
     ] = None,
-    device: flags.Device = "auto",
+    device: Annotated[
+        str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N, or GPUs as cuda:0,cuda:1.")
+    ] = "auto",
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run on a Ray cluster with shared storage: HOST:PORT, auto or local."),
+    ] = None,
+    stream: Annotated[
+        bool, typer.Option("--stream", help="Fetch a hub id's weights as they are needed, and store none.")
+    ] = False,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
     max_memory: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help=f"Limit on buffers, on the host and the GPU.  [default: {BUFFERS}]"),
@@ -106,6 +117,10 @@ def convert(
             options=_parse_pairs(option or []),
             skip=skip or (),
             device=device,
+            ray=ray,
+            stream=stream,
+            revision=revision,
+            token=token,
             max_memory=max_memory,
             max_shard_size=max_shard_size,
             imatrix=imatrix,
@@ -131,11 +146,13 @@ def convert(
 def inspect(
     src: Src,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every weight too.")] = False,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
     as_json: AsJson = False,
 ) -> None:
     """Describe a checkpoint from its headers."""
     with reporting_errors():
-        report = quantkit.inspect(src, tensors=tensors)
+        report = quantkit.inspect(src, tensors=tensors, revision=revision, token=token)
     show(report, as_json, screens.show_inspection)
 
 
@@ -149,12 +166,22 @@ def validate(
     deep: Annotated[bool, typer.Option("--deep", help="Read every value too, not only the headers.")] = False,
     device: flags.Device = "auto",
     max_memory: flags.Buffers = "2GB",
+    revision: flags.Revision = None,
+    token: flags.Token = None,
     as_json: AsJson = False,
 ) -> None:
     """Find what would make a checkpoint fail to load, or load wrongly."""
     with reporting_errors(), screens.progress_bar("reading", in_bytes=True) as progress:
         report = quantkit.validate(
-            src, engine=engine, tp=tp, deep=deep, device=device, max_memory=max_memory, progress=progress
+            src,
+            engine=engine,
+            tp=tp,
+            deep=deep,
+            device=device,
+            max_memory=max_memory,
+            revision=revision,
+            token=token,
+            progress=progress,
         )
     show(report, as_json, screens.show_validation)
     if not report.ok:

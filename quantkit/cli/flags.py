@@ -6,9 +6,20 @@ import typer
 
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, DEFAULT_WINDOWS
 
-Src = Annotated[str, typer.Argument(metavar="SRC", help="A folder, a .safetensors or .gguf file, or a hub id.")]
+Src = Annotated[
+    str,
+    typer.Argument(
+        metavar="SRC", help="A folder, a .safetensors or .gguf file, or a hub id: OWNER/MODEL[:GGUF][@REVISION]."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Revision = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of a hub id.  [default: main]")
+]
+Token = Annotated[
+    str | None, typer.Option("--token", metavar="TOKEN", help="For the hub, in place of HF_TOKEN or `hf auth login`.")
+]
 Buffers = Annotated[str, typer.Option(metavar="SIZE", help="Limit on buffers, on the host and the GPU.")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page with a heat map of the error.")]
 Text = Annotated[

@@ -11,6 +11,7 @@ from quantkit import limits
 from quantkit.containers.bounds import check_name, check_shape
 from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.errors import CheckpointError
+from quantkit.hub import remote
 from quantkit.inputs import damaged, opened, refuse, truncated
 from quantkit.stored import Shape
 
@@ -55,7 +56,7 @@ class Header(NamedTuple):
 class _Reader:
     """Every count is checked against its limit and the bytes that are left before anything is allocated for it."""
 
-    def __init__(self, data: mmap.mmap | bytes, path: Path) -> None:
+    def __init__(self, data: mmap.mmap | bytes | bytearray, path: Path) -> None:
         self.data = data
         """The file, as far as a header may reach."""
         self.path = path
@@ -64,7 +65,10 @@ class _Reader:
 
     def need(self, nbytes: int) -> None:
         if self.position + nbytes > len(self.data):
-            raise self.cut_short(self.position + nbytes)
+            self.extend(self.position + nbytes)
+
+    def extend(self, end: int) -> None:
+        raise self.cut_short(end)
 
     def cut_short(self, end: int) -> CheckpointError:
         limits.GGUF_HEADER_BYTES.check(end, self.path)
@@ -84,11 +88,18 @@ class _Reader:
         data, position, length_at, found = self.data, self.position, _LENGTH.unpack_from, []
         free = position + count * _LENGTH.size
         end = min(len(data), free + limit.most)
+
+        def reach(needed: int) -> int:
+            limit.check(needed - free, self.path)
+            self.extend(needed)
+            return min(len(data), free + limit.most)
+
         for _ in range(count):
             start = position + 8
-            if start > end or (position := start + length_at(data, position)[0]) > end:
-                limit.check(max(start, position) - free, self.path)
-                raise self.cut_short(max(start, position))
+            if start > end:
+                end = reach(start)
+            if (position := start + length_at(data, position)[0]) > end:
+                end = reach(position)
             found.append(data[start:position].decode("utf-8", "surrogateescape"))
         self.position = position
         return found
@@ -133,10 +144,26 @@ class _Reader:
         return entries
 
 
+class _GrowingReader(_Reader):
+    """For a file that cannot be mapped. Nothing says how long a header is, so it is fetched as it is parsed."""
+
+    def __init__(self, file: remote.RemoteFile, path: Path) -> None:
+        self._file, self._fetched = file, bytearray()
+        super().__init__(self._fetched, path)
+
+    def extend(self, end: int) -> None:
+        if end > (most := min(self._file.size, limits.GGUF_HEADER_BYTES.most)):
+            raise self.cut_short(end)
+        while (length := len(self._fetched)) < end:
+            self._fetched += self._file.read_some(length, min(max(end, length * 5 // 4), most) - length)
+
+
 def read_header(path: Path) -> Header:
     with opened(path) as (file, size):
         if file.read(4) != MAGIC:
             raise refuse("unknown-format", path, "is not a GGUF file")
+        if on_hub := remote.find(path):
+            return _parse(_GrowingReader(on_hub, path), path, size)
         with mmap.mmap(file.fileno(), min(size, limits.GGUF_HEADER_BYTES.most), access=mmap.ACCESS_READ) as data:
             return _parse(_Reader(data, path), path, size)
 

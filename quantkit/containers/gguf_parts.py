@@ -7,6 +7,7 @@ from pathlib import Path
 from quantkit import limits
 from quantkit.containers.gguf import Header, Metadata, TensorInfo, Value, lay_out_file, padded, read_header
 from quantkit.errors import UsageError
+from quantkit.hub import remote
 from quantkit.inputs import refuse
 from quantkit.layout import OutputFile
 
@@ -36,8 +37,9 @@ def read_parts(first: Path) -> Header:
     if not match or int(match["count"]) != count or _number(header, "split.no"):
         remedy = f"They must be named like {_part_name('x', 0, count)}."
         raise refuse("index-mismatch", first, f"is one of {count} parts", remedy)
-    for index in range(1, count):
-        part = read_header(path := first.with_name(_part_name(match["stem"], index, count)))
+    paths = [first.with_name(_part_name(match["stem"], index, count)) for index in range(1, count)]
+    each_of = remote.in_parallel if remote.find(first) else map
+    for index, (path, part) in enumerate(zip(paths, each_of(read_header, paths), strict=True), 1):
         if _number(part, "split.no") != index or part.tensors.keys() & header.tensors.keys():
             raise refuse("index-mismatch", path, f"is not part {index + 1} of {first.name}", again)
         header.tensors.update(part.tensors)

@@ -11,6 +11,7 @@ from quantkit.checkpoint import Omission
 from quantkit.containers.safetensors import TensorSpec, lay_out_file, read_header
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding, refusal
+from quantkit.hub import remote
 from quantkit.inputs import refuse
 from quantkit.jsonfiles import dump_json, read_json
 from quantkit.layout import OutputFile
@@ -47,17 +48,16 @@ def read_shards(
     """The tensors of all files. Where there is an index, it decides. A refusal lists every file at fault."""
     limits.SHARDS.check(len(files), folder)
     shards, faults, absent, not_tensors = Shards({}, []), list[Finding](), [], set[str]()
-    for file in files:
-        if not os.path.exists(folder / file):
+    paths = [folder / file for file in files]
+    each_of = remote.in_parallel if any(map(remote.find, paths)) else map
+    for file, found in zip(files, each_of(_try_file, paths), strict=True):
+        if found is None:
             absent.append(folder / file)
             continue
-        try:
-            header, others = _read_file(folder / file)
-        except CheckpointError as error:
-            if not error.findings:
-                raise
-            faults += error.findings
+        if isinstance(found, CheckpointError):
+            faults += found.findings
             continue
+        header, others = found
         shards.stale.extend(others)
         not_tensors.update(each.name for each in others)
         if weight_map is not None:
@@ -78,6 +78,15 @@ def read_shards(
         message = f"The index puts {name} in {folder / weight_map[name]}, which does not hold it."
         raise refusal(Finding("index-mismatch", name, message, "Fetch both files again."))
     return shards
+
+
+def _try_file(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]] | CheckpointError | None:
+    try:
+        return _read_file(path) if os.path.exists(path) else None
+    except CheckpointError as error:
+        if not error.findings:
+            raise
+        return error
 
 
 def _read_file(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]]:

@@ -12,6 +12,7 @@ from quantkit.containers.pickles import Pickle
 from quantkit.containers.state_dicts import GLOBALS, StateDict, Storage, read_state, storage_of, unsound
 from quantkit.dtypes import DTYPES
 from quantkit.errors import CheckpointError
+from quantkit.hub import remote
 from quantkit.inputs import opened, refuse, truncated
 from quantkit.stored import RESAVE
 
@@ -26,6 +27,8 @@ def read_header(path: Path) -> StateDict:
         start = file.read(4)
         if start == _ZIP:
             return _Archive(file, path, size).read()
+        if start[:1] == _PICKLE and remote.find(path):
+            return _read_legacy(_Prefix(file, min(size, limits.PICKLE_BYTES.most)), file, path, size)
         if start[:1] == _PICKLE:
             with mmap.mmap(file.fileno(), min(size, limits.PICKLE_BYTES.most), access=mmap.ACCESS_READ) as data:
                 return _read_legacy(data, file, path, size)
@@ -50,6 +53,23 @@ class _Bounded:
     def read(self, nbytes: int = -1) -> bytes:
         limits.PICKLE_BYTES.check(nbytes, self._path)
         return self._file.read(nbytes)
+
+
+class _Prefix:
+    """The start of a file that cannot be mapped, with what a pickle's parser asks of a mapping."""
+
+    def __init__(self, file: BinaryIO, length: int) -> None:
+        self._file, self._length, self.tell = file, length, file.tell
+        file.seek(0)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, nbytes: int) -> bytes:
+        return self._file.read(min(nbytes, self._length - self.tell()))
+
+    def readline(self) -> bytes:
+        return self._file.readline(self._length - self.tell())
 
 
 class _Archive:
@@ -100,7 +120,7 @@ class _Archive:
         return self._start(entry)
 
 
-def _read_legacy(data: mmap.mmap, file: BinaryIO, path: Path, size: int) -> StateDict:
+def _read_legacy(data: mmap.mmap | _Prefix, file: BinaryIO, path: Path, size: int) -> StateDict:
     def next_pickle() -> Pickle:
         try:
             return Pickle(data, GLOBALS, path)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ BYTES_PER_ELEMENT = 24
 """The most that an element in flight takes on the host or the device: source, target and float32 scratch."""
 
 _GPU_WORKERS = 8
+_ALL_GPU_WORKERS = 16  # more would only shorten the bands, and wait for Python's lock
 _GPU_BAND = 8 << 20  # elements: long enough for the bus to reach full speed
 _CPU_BAND = 1 << 19  # elements: short enough for the scratch memory to stay in cache
 
@@ -37,8 +38,39 @@ class Shares(NamedTuple):
 def check_device_name(name: str) -> str:
     name = name.strip().lower()
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
-        raise UsageError(f"--device takes one of auto, cpu, cuda and cuda:N, not {name!r}.")
+        several = " Only `convert` takes several." if "," in name else ""
+        raise UsageError(f"--device takes one of auto, cpu, cuda and cuda:N, not {name!r}.{several}")
     return name
+
+
+def check_device_names(names: str) -> tuple[str, ...]:
+    """One device, or several GPUs with commas between. A GPU that is named twice gets two shares of the workers."""
+    listed = tuple(name.strip().lower() for name in names.split(","))
+    if len(listed) == 1:
+        return (check_device_name(names),)
+    if not all(re.fullmatch(r"cuda:\d+", name) for name in listed):
+        raise UsageError(f"A list for --device takes numbered GPUs, such as cuda:0,cuda:1, not {names!r}.")
+    return listed
+
+
+def combine(devices: Sequence[Device]) -> Device:
+    """All of them as one, to share a budget and to report."""
+    if len(devices) == 1:
+        return devices[0]
+    return devices[0]._replace(
+        name=",".join(device.name for device in devices),
+        description=" and ".join(sorted({device.description for device in devices})),
+        workers=len(devices) * max(_ALL_GPU_WORKERS // len(devices), 2),
+    )
+
+
+def check_alike(description: str, devices: Iterable[Device]) -> None:
+    """For work whose bytes depend on the model of the device."""
+    if other := next((device for device in devices if device.description != description), None):
+        raise DeviceError(
+            f"The {description} and the {other.description} may round this format differently, so the output would "
+            "depend on which of them took each band. Use GPUs of one model, or --device cpu."
+        )
 
 
 def open_device(name: str) -> Device:

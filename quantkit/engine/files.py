@@ -14,6 +14,7 @@ from quantkit.dtypes import DTYPES
 from quantkit.engine.disk import opened, write_at
 from quantkit.engine.outcome import Unreadable
 from quantkit.errors import CheckpointError
+from quantkit.hub import remote
 from quantkit.stored import StoredTensor
 
 Bytes = NDArray[np.uint8]
@@ -24,6 +25,8 @@ _CAN_ADVISE = hasattr(os, "posix_fadvise")  # macOS cannot; the advice only affe
 
 def read(tensor: StoredTensor, into: Bytes) -> None:
     """Fill `into` with the tensor's elements in row-major order."""
+    if on_hub := remote.find(tensor.path):
+        return _fetch(on_hub, tensor, into)
     try:
         with opened(tensor.path, os.O_RDONLY) as file:
             if tensor.strides:
@@ -68,12 +71,27 @@ def _gather(file: int, tensor: StoredTensor, buffer: Bytes) -> None:
     """Through small mappings, which keep resident memory fixed."""
     for start, down, across, window in _windows(tensor, buffer):
         lead = start % mmap.ALLOCATIONGRANULARITY
-        length = lead + (len(window) - 1) * down + (window.shape[1] - 1) * across + window.itemsize
+        length = lead + _length(down, across, window)
         try:
             mapping = mmap.mmap(file, length, offset=start - lead, access=mmap.ACCESS_READ)
         except ValueError:  # past the end
             raise _shrank(tensor) from None
         np.copyto(window, np.ndarray(window.shape, window.dtype, mapping, lead, (down, across)))
+
+
+def _fetch(file: remote.RemoteFile, tensor: StoredTensor, buffer: Bytes) -> None:
+    if not tensor.strides:
+        file.read_into(tensor.offset, buffer.data.cast("B"))
+        return
+    for start, down, across, window in _windows(tensor, buffer):
+        data = np.empty(_length(down, across, window), np.uint8)
+        file.read_into(start, data.data)
+        np.copyto(window, np.ndarray(window.shape, window.dtype, data, 0, (down, across)))
+
+
+def _length(down: int, across: int, window: NDArray[Any]) -> int:
+    """From a window's first byte in the file to its last."""
+    return int((len(window) - 1) * down + (window.shape[1] - 1) * across + window.itemsize)
 
 
 def _scatter(file: int, tensor: StoredTensor, buffer: Bytes) -> None:

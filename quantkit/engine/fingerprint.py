@@ -44,6 +44,8 @@ class Fingerprint(NamedTuple):
         now = self.record
         if earlier["quantkit"] != now["quantkit"]:
             return f"it was made by quantkit {earlier['quantkit']}, and this is {now['quantkit']}"
+        if (before := earlier.get("hub")) and now["hub"] and before != now["hub"]:
+            return f"it was made from {before}, and the source is now {now['hub']}"
         if flags := _differing(earlier["flags"], now["flags"]):
             return f"{' and '.join(flags)} changed"
         if files := _differing(earlier["inputs"], now["inputs"]):
@@ -84,9 +86,12 @@ def take_fingerprint(
     paths |= {file.head for file in files if isinstance(file.head, Path)}
     paths |= source.descriptions
     paths |= {request.imatrix} if request.imatrix else set()
+    if mirror := source.mirror:  # its files are new in each run, and the commit vouches for them
+        paths = {path for path in paths if not path.is_relative_to(mirror)}
     inputs = {path: stamps[path] if path in stamps else _stamp(path) for path in paths}
     record = {
         "quantkit": __version__,
+        "hub": source.name if mirror else None,
         "flags": {
             "--to": to,
             "--option": request.options.model_dump(mode="json"),
@@ -96,7 +101,7 @@ def take_fingerprint(
             "--calibrate": request.provenance.get("calibration"),
         },
         "inputs": {stamp.real_path: stamp[1:] for stamp in inputs.values() if stamp},
-        "layout": _digest(files, jobs),
+        "layout": _digest(files, jobs, f"{mirror}/" if mirror else ""),
     }
     return Fingerprint(inputs, json.loads(json.dumps(record)))  # as it will come back from a journal
 
@@ -113,8 +118,9 @@ def _differing(earlier: Json, now: Json) -> list[str]:
     return sorted(key for key in earlier.keys() | now.keys() if earlier.get(key) != now.get(key))
 
 
-def _digest(files: Iterable[OutputFile], jobs: Iterable[Job]) -> str:
-    digest, spell, real = hashlib.sha256(), cache(_spell), cache(os.path.realpath)
+def _digest(files: Iterable[OutputFile], jobs: Iterable[Job], mirror: str) -> str:
+    digest, spell = hashlib.sha256(), cache(_spell)
+    real = cache(lambda path: os.path.realpath(path).removeprefix(mirror))
 
     def describe(weight: Weight, is_source: bool) -> object:
         parts = [(key, real(part.path) if is_source else part.path, part[1:]) for key, part in weight.parts.items()]

@@ -51,7 +51,7 @@ class Ledger:
         self.all_depends_on_device = False
         self._has_header = bool(records)
         self._fresh: list[Rows] = []
-        self._lock = threading.Lock()
+        self._lock, self._appending = threading.Lock(), threading.Lock()
         self._failure: BaseException | None = None
         self._began = time.monotonic()
 
@@ -59,11 +59,23 @@ class Ledger:
         """Call it before the first band is encoded."""
         self.device, self._began = device, time.monotonic()
 
-    def forget(self) -> None:
-        """Call it before `recording`."""
+    def continue_on(self, device: str) -> list[str]:
+        """Forget the earlier work if this device would not have given its bytes, and warn. Precedes `recording`."""
+        if (before := self.bound_to) in (None, device):
+            return []
         self._journal.remove()
         self.earlier, self.bound_to, self._has_header = [], None, False
         self.saved_bytes = self.resumed_bytes = 0
+        return [f"Started over: the unfinished work was done on the {before}, and the {device} gives other bytes."]
+
+    def adopt(self, name: str, path: Path) -> None:
+        """Put a synced file in the place of a staged one in which nothing is finished. `note` its rows afterwards."""
+        if self._failure:
+            raise self._failure
+        # First, so that whichever of the two files a crash leaves is known.
+        self._append({"rows": [], "device": None, "samples": [], "inodes": {name: path.stat().st_ino}}, ())
+        path.replace(self._paths[name])
+        sync_folder(self._paths[name].parent)
 
     def note(self, task: Task, squared_error: float, squared_values: float) -> None:
         """The task's writes have returned. Raises if the disk has failed, which stops the workers."""
@@ -105,29 +117,32 @@ class Ledger:
             fresh, self._fresh = self._fresh, []
         try:
             if fresh:
-                self._record(_merged(fresh))
+                self._record(merged(fresh))
         except BaseException as error:
             self._failure = error
             raise
 
     def _record(self, finished: list[Rows]) -> None:
         jobs = [self._jobs[rows.job] for rows in finished]
-        names = {part.path for job in jobs for part in job.target.parts.values()}
-        for name in sorted(names if self._has_header else self._header["files"]):
-            sync(self._paths[name])
-        if not self._has_header:
-            stage = self._paths[min(names)].parent
-            sync_folder(stage)
-            sync_folder(stage.parent)
         ends = {name: end for name, *end in sorted(filter(None, map(_last_bytes, jobs, finished)))}
         record = {
             "rows": finished,
             "device": self.device if self.all_depends_on_device or any(job.depends_on_device for job in jobs) else None,
             "samples": [[name, *end, _checksum(self._paths[name], *end)] for name, end in ends.items()],
         }
-        self._journal.append(*([] if self._has_header else [self._header]), record)
-        self._has_header = True
+        self._append(record, {part.path for job in jobs for part in job.target.parts.values()})
         self.saved_bytes += self._output_bytes(finished)
+
+    def _append(self, record: Json, written: Iterable[str]) -> None:
+        with self._appending:
+            for name in sorted(written if self._has_header else self._header["files"]):
+                sync(self._paths[name])
+            if not self._has_header:
+                stage = next(iter(self._paths.values())).parent
+                sync_folder(stage)
+                sync_folder(stage.parent)
+            self._journal.append(*([] if self._has_header else [self._header]), record)
+            self._has_header = True
 
     def _output_bytes(self, finished: Iterable[Rows]) -> int:
         return sum(
@@ -143,15 +158,15 @@ def altered_file(records: Iterable[Json], paths: Mapping[str, Path]) -> Path | N
     return None
 
 
-def _merged(finished: Iterable[Rows]) -> list[Rows]:
-    merged: list[Rows] = []
+def merged(finished: Iterable[Rows]) -> list[Rows]:
+    joined: list[Rows] = []
     for rows in sorted(finished):
-        if merged and (merged[-1].job, merged[-1].stop) == (rows.job, rows.start):
-            last = merged.pop()
+        if joined and (joined[-1].job, joined[-1].stop) == (rows.job, rows.start):
+            last = joined.pop()
             sums = last.squared_error + rows.squared_error, last.squared_values + rows.squared_values
             rows = Rows(rows.job, last.start, rows.stop, *sums)
-        merged.append(rows)
-    return merged
+        joined.append(rows)
+    return joined
 
 
 def _last_bytes(job: Job, rows: Rows) -> tuple[str, int, int] | None:

@@ -6,6 +6,7 @@ from math import sqrt
 
 from quantkit.engine.devices import Device
 from quantkit.errors import CheckpointError
+from quantkit.reports import ClusterReport
 
 Progress = Callable[[int, int], None]
 """Called with the work done and its total, perhaps from worker threads, one call at a time."""
@@ -37,3 +38,4 @@ class Outcome:
     """Of each weight that was encoded rather than copied."""
     resumed_bytes: int
     warnings: list[str]
+    cluster: ClusterReport | None = None

@@ -47,6 +47,10 @@ class Stage:
         return self._paths[name]
 
     @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
     def saved_bytes(self) -> int:
         return self.ledger.saved_bytes if hasattr(self, "ledger") and not self._settled else 0
 
@@ -110,7 +114,7 @@ class Stage:
         self._header = records.pop(0)
         if not (reason := self._fingerprint.difference(self._header["fingerprint"])):
             self._name_files()
-            reason = self._damage(records) or self._replaced()
+            reason = self._damage(records) or self._replaced(records)
         if reason:
             self.warnings.append(_started_over(self._folder, reason))
         return [] if reason else records
@@ -145,9 +149,10 @@ class Stage:
         altered = altered_file(records, self._paths)
         return f"{altered} was altered" if altered else None
 
-    def _replaced(self) -> str | None:
+    def _replaced(self, records: Sequence[Json]) -> str | None:
         """Reason enough to start over, but not to refuse: FAT and FUSE may number a file anew at any time."""
-        names = [name for name, inode in self._header["files"].items() if self.locate(name).lstat().st_ino != inode]
+        known = {*self._header["files"].items(), *(pair for each in records for pair in each.get("inodes", {}).items())}
+        names = [name for name in self._header["files"] if (name, self.locate(name).lstat().st_ino) not in known]
         return f"{self.locate(names[0])} was replaced" if names else None
 
     def _seal(self, file: OutputFile) -> None:

@@ -1,0 +1,69 @@
+"""The driver: hands out parcels, takes in what comes back, and keeps the journal."""
+
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from quantkit.cluster import nodes
+from quantkit.cluster.parcels import pack, take_in
+from quantkit.cluster.pool import Pool
+from quantkit.cluster.terms import draw_up
+from quantkit.engine.outcome import Outcome, Progress
+from quantkit.engine.plan import Job, Task
+from quantkit.engine.staging import Stage
+from quantkit.engine.tally import Tally
+from quantkit.layout import OutputFile
+from quantkit.reports import ClusterReport
+
+_ATTEMPTS = "attempts-"
+
+
+def execute_on_cluster(
+    address: str,
+    jobs: Sequence[Job],
+    outputs: Sequence[OutputFile],
+    stage: Stage,
+    device_name: str,
+    budget_bytes: int,
+    progress: Progress | None,
+) -> Outcome:
+    """As `engine.execute` does on this machine. `budget_bytes` is each worker's."""
+    ledger = stage.ledger
+    with _attempts(stage.folder) as folder, nodes.connected(address):
+        capacity, terms = nodes.find_capacity(nodes.live_nodes(), device_name), draw_up(jobs, folder)
+        nodes.check_nodes(capacity.nodes, terms)
+        with closing(Pool(capacity, terms, budget_bytes)) as pool:
+            device = pool.first_device()
+            warnings = [*ledger.continue_on(device.description), *capacity.warnings]
+            ledger.run_on(device.description)
+            tally = Tally(jobs, ledger, progress)
+            parcels = pack(jobs, outputs, tally.finished, capacity.workers)
+            required = device.description if any(job.depends_on_device for job in jobs) else None
+            hosts = set()
+            with ledger.recording():
+                for parcel, delivery in pool.fill(parcels, required, tally if progress else None):
+                    take_in(parcel, delivery, stage)
+                    for number, start, stop, *sums in delivery.rows:
+                        tally.note(Task(jobs[number].step, jobs[number], start, stop), *sums)
+                    for path in folder.glob(f"{parcel.number}-*"):  # those of lost workers too
+                        with suppress(OSError):
+                            path.unlink()
+                    hosts.add(delivery.node)
+                    warnings += delivery.warnings
+    device = device._replace(name=capacity.device, description=" and ".join(sorted(pool.descriptions)))
+    report = ClusterReport(nodes=len(hosts), workers=len(pool.contributors), parcels=len(parcels))
+    return Outcome(device, tally.errors, ledger.resumed_bytes, list(dict.fromkeys(warnings)), report)
+
+
+@contextmanager
+def _attempts(stage: Path) -> Iterator[Path]:
+    """A folder for this run alone. Removing an earlier run's also stops any of its workers at their next write."""
+    for earlier in stage.glob(f"{_ATTEMPTS}*"):
+        shutil.rmtree(earlier, ignore_errors=True)
+    (folder := stage / f"{_ATTEMPTS}{secrets.token_hex(8)}").mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

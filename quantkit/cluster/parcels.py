@@ -1,0 +1,114 @@
+"""What is handed to one worker at a time, and how the driver takes in the result."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from quantkit.engine import files
+from quantkit.engine.ledger import Rows
+from quantkit.engine.plan import Finished, Job
+from quantkit.engine.staging import Stage
+from quantkit.errors import OutputError
+from quantkit.layout import OutputFile
+from quantkit.stored import StoredTensor
+
+_LARGEST_WHOLE_FILE = 16 * 10**9  # a lost worker costs its parcel
+_LARGEST_PIECE = 1 << 30
+_PIECES_PER_WORKER = 4
+_COPY_BYTES = 16 << 20
+
+
+class Parcel(NamedTuple):
+    number: int
+    jobs: list[Job]
+    """With the rest of their scale groups, which are `finished` as far as this parcel goes, and only surveyed."""
+    finished: Finished
+    whole: OutputFile | None
+    """Set if the parcel is all of this file."""
+
+
+class Delivery(NamedTuple):
+    paths: dict[str, Path]
+    """The attempt's synced file for each output file, with the bytes at their final offsets."""
+    rows: list[Rows]
+    node: str
+    warnings: list[str]
+
+
+def pack(jobs: Sequence[Job], outputs: Iterable[OutputFile], finished: Finished, workers: int) -> list[Parcel]:
+    """A parcel for each file. One that is begun, very large or more than a worker's share goes in pieces."""
+    groups, by_file, shared = defaultdict(list), defaultdict(list), set[str]()
+    for job in jobs:
+        groups[job.scale_group].append(job)
+        names = {part.path for part in job.target.parts.values()}
+        if len(names) > 1 or job.number in finished:
+            shared |= names
+        if sum(stop - start for start, stop in finished.get(job.number, ())) < job.source.shape[0]:
+            by_file[min(names)].append(job)
+
+    def parcel(own: list[Job], whole: OutputFile | None) -> Parcel:
+        numbers, names = {job.number for job in own}, dict.fromkeys(job.scale_group for job in own)
+        others = [job for name in names if name for job in groups[name] if job.number not in numbers]
+        done = {job.number: finished[job.number] for job in own if job.number in finished}
+        done |= {job.number: [(0, job.source.shape[0])] for job in others}
+        return Parcel(len(parcels), own + others, done, whole)
+
+    parcels: list[Parcel] = []
+    share = sum(map(_target_bytes, by_file.values())) / workers
+    for file in (file for file in outputs if file.name in by_file):
+        own = by_file[file.name]
+        if file.name not in shared and _target_bytes(own) <= min(share, _LARGEST_WHOLE_FILE):
+            parcels.append(parcel(own, file._replace(verify=None)))
+            continue
+        for piece in _pieces(own, min(share / _PIECES_PER_WORKER, _LARGEST_PIECE)):
+            parcels.append(parcel(piece, None))
+    return parcels
+
+
+def _target_bytes(jobs: Iterable[Job]) -> int:
+    return sum(job.target.nbytes for job in jobs)
+
+
+def _pieces(jobs: Iterable[Job], piece_bytes: float) -> Iterator[list[Job]]:
+    piece, nbytes = [], 0
+    for job in jobs:
+        piece.append(job)
+        if (nbytes := nbytes + job.target.nbytes) >= piece_bytes:
+            yield piece
+            piece, nbytes = [], 0
+    if piece:
+        yield piece
+
+
+def take_in(parcel: Parcel, delivery: Delivery, stage: Stage) -> None:
+    """Rename a whole file into the stage. A piece is copied, so that the driver alone writes its file."""
+    if parcel.whole:
+        path = delivery.paths[parcel.whole.name]
+        if (size := path.stat().st_size) != parcel.whole.size:
+            raise OutputError(
+                f"{delivery.node} wrote {parcel.whole.size:,} bytes to {path}, but this machine sees {size:,}. "
+                "Use storage that shows a closed file alike on every node."
+            )
+        stage.ledger.adopt(parcel.whole.name, path)
+        return
+    jobs = {job.number: job for job in parcel.jobs}
+    for number, start, stop, *_ in delivery.rows:
+        target = jobs[number].target
+        banded = target.encoding.part_rows(target.matrix_shape, start, stop)
+        for key, part in target.rows(start, stop).parts.items():
+            if key in banded or start == 0:
+                _copy(part, delivery.paths, stage.locate(part.path))
+
+
+def _copy(part: StoredTensor, attempt: Mapping[str, Path], staged: Path) -> None:
+    if not part.strides:
+        part = StoredTensor(part.path, part.offset, "U8", (part.nbytes,))
+    rows = part.shape[0]
+    height = max(1, _COPY_BYTES * rows // max(part.nbytes, 1))
+    for top in range(0, rows, height):
+        band = part.rows(top, min(top + height, rows))
+        files.read(band._replace(path=str(attempt[part.path])), data := np.empty(band.nbytes, np.uint8))
+        files.write(staged, band, data)

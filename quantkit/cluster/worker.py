@@ -1,0 +1,81 @@
+"""The Ray actor that fills parcels. It lives through a conversion, so torch and CUDA start once."""
+
+import os
+import secrets
+import threading
+from pathlib import Path
+
+from quantkit.cluster.parcels import Delivery, Parcel
+from quantkit.cluster.terms import Terms, breaches, name_node
+from quantkit.engine import disk
+from quantkit.engine.destination import PARTIAL
+from quantkit.engine.devices import Device, check_alike, open_device
+from quantkit.engine.ledger import Rows, merged
+from quantkit.engine.plan import Task
+from quantkit.engine.workers import Workers
+from quantkit.errors import DeviceError, OutputError
+from quantkit.hub.remote import standing_in
+
+
+class Worker:
+    def __init__(self, terms: Terms, device: str, cores: int, budget_bytes: int) -> None:
+        import ray
+
+        self._terms, self._device_name, self._cores, self._budget_bytes = terms, device, cores, budget_bytes
+        self._node = name_node(ray.get_runtime_context().get_node_id())
+        self._device: Device | None = None
+        self._progress = (-1, 0)
+
+    def start(self) -> Device:
+        """Ray may start a worker again on a node that joined after the driver's check."""
+        if self._device is None:
+            if found := breaches(self._terms):
+                raise DeviceError(f"{self._node} {found[0]}")
+            try:
+                device = open_device(self._device_name)
+            except DeviceError as error:
+                raise DeviceError(f"On {self._node}: {error}") from None
+            self._device = device._replace(workers=self._cores + 1) if device.name == "cpu" else device
+        return self._device
+
+    def progress(self) -> tuple[int, int]:
+        """The number of the latest parcel, and how many bytes of its source are done."""
+        return self._progress
+
+    def fill(self, parcel: Parcel, required_device: str | None) -> Delivery:
+        device = self.start()
+        if required_device:
+            check_alike(required_device, [device])
+        rows, lock = list[Rows](), threading.Lock()
+        self._progress = (parcel.number, 0)
+
+        def note(task: Task, squared_error: float, squared_values: float) -> None:
+            with lock:
+                rows.append(Rows(task.job.number, task.start, task.stop, squared_error, squared_values))
+                self._progress = (parcel.number, self._progress[1] + task.progress_bytes)
+
+        try:
+            paths = self._create(parcel)
+            workers = Workers(paths.__getitem__, note, lambda: [device])
+            with standing_in(self._terms.on_hub):
+                workers.fill(parcel.jobs, parcel.finished, self._budget_bytes)
+            for path in paths.values():
+                disk.sync(path)
+        except OSError as error:
+            raise OutputError(
+                f"{self._node} cannot write {self._terms.folder}: {error.strerror}. "
+                "Beside the output, the storage must hold one more of its files for each worker."
+            ) from None
+        return Delivery(paths, merged(rows), self._node, workers.warnings)
+
+    def _create(self, parcel: Parcel) -> dict[str, Path]:
+        """Under names that no other attempt has, or will have."""
+        names = {part.path for job in parcel.jobs for part in job.target.parts.values()}
+        paths = {name: self._terms.folder / f"{parcel.number}-{secrets.token_hex(8)}{PARTIAL}" for name in names}
+        for name, path in paths.items():
+            with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                if parcel.whole and name == parcel.whole.name:
+                    assert isinstance(parcel.whole.head, bytes)
+                    disk.write_at(descriptor, parcel.whole.head, 0)
+                    disk.reserve(descriptor, parcel.whole.size)
+        return paths

@@ -1,0 +1,134 @@
+"""Fetches a source from the hub just ahead of the tasks that read it, into a fixed amount of memory.
+
+The bytes that the jobs need are cut into pieces, one request each. A piece is held while a task that is waiting or
+in work lies in it, and afterwards until its room is needed.
+"""
+
+import threading
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Self
+
+from quantkit.dtypes import DTYPES
+from quantkit.engine.plan import Job, Task
+from quantkit.hub import remote
+from quantkit.hub.remote import RemoteFile, Span
+from quantkit.hub.transport import CONNECTIONS
+from quantkit.stored import StoredTensor
+
+_SMALLEST_PIECE = 64 << 10
+_GAP_BYTES = 4 << 10  # cheaper to fetch than to ask twice
+
+
+class _Piece(NamedTuple):
+    file: RemoteFile
+    start: int
+    stop: int
+
+
+def remote_files(jobs: Iterable[Job]) -> dict[str, RemoteFile]:
+    paths = {part.path for job in jobs for part in job.source.parts.values()}
+    return {path: file for path in paths if (file := remote.find(path))}
+
+
+def in_source_order(jobs: Iterable[Job]) -> Iterable[list[Job]]:
+    """Single jobs, and whole scale groups, each where its first bytes lie."""
+    groups: dict[object, list[Job]] = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: max(job.source.parts.values(), key=lambda part: part.nbytes)[:2]):
+        groups[job.scale_group or job.number].append(job)
+    return groups.values()
+
+
+class Feed:
+    def __init__(self, jobs: Sequence[Job], limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        spans = defaultdict(list)
+        for part in (part for job in jobs for part in job.source.parts.values()):
+            spans[part.path].append(_span(part))
+        piece_bytes = max(limit_bytes // (2 * CONNECTIONS), _SMALLEST_PIECE)
+        self._pieces = {path: list(_cut(file, spans[path], piece_bytes)) for path, file in remote_files(jobs).items()}
+        self._users: Counter[_Piece] = Counter()
+        self._unused: dict[_Piece, None] = {}
+        """Held but not needed for now, the longest so first."""
+        self._held_bytes = self._used_bytes = 0
+        self._changed, self._cancelled = threading.Condition(), threading.Event()
+        self._pool = ThreadPoolExecutor(CONNECTIONS, "quantkit-hub")
+
+    def supply(self, tasks: Iterable[Task]) -> Iterator[Task]:
+        """The same tasks, with their bytes on the way. `release` each. One that passes the limit is served alone."""
+        waiting: deque[Task] = deque()
+        for task in tasks:
+            pieces = self._pieces_of(task)
+            while waiting and not self._has_room(pieces):
+                yield waiting.popleft()
+            with self._changed:
+                while not self._has_room(pieces):
+                    self._changed.wait()
+                self._hold(pieces)
+            waiting.append(task)
+        yield from waiting
+
+    def release(self, task: Task) -> None:
+        with self._changed:
+            for piece in self._pieces_of(task):
+                self._users[piece] -= 1
+                if not self._users[piece]:
+                    del self._users[piece]
+                    self._unused[piece] = None
+                    self._used_bytes -= piece.stop - piece.start
+            self._changed.notify_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cancelled.set()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for file, start, stop in (*self._users, *self._unused):
+            del file.held[start, stop]
+
+    def _pieces_of(self, task: Task) -> list[_Piece]:
+        found: list[_Piece] = []
+        for part in task.source.parts.values():
+            pieces, (start, stop) = self._pieces.get(part.path, []), _span(part)
+            first = bisect_right(pieces, start, key=lambda piece: piece.stop)
+            found += pieces[first : bisect_left(pieces, stop, key=lambda piece: piece.start)]
+        return list(dict.fromkeys(found))
+
+    def _has_room(self, pieces: Iterable[_Piece]) -> bool:
+        with self._changed:
+            more_bytes = sum(piece.stop - piece.start for piece in pieces if piece not in self._users)
+            return not (self._users and more_bytes) or self._used_bytes + more_bytes <= self._limit_bytes
+
+    def _hold(self, pieces: Sequence[_Piece]) -> None:
+        new = [piece for piece in pieces if piece not in self._users and piece not in self._unused]
+        self._used_bytes += sum(piece.stop - piece.start for piece in pieces if piece not in self._users)
+        self._held_bytes += sum(piece.stop - piece.start for piece in new)
+        self._users.update(pieces)
+        for piece in pieces:
+            self._unused.pop(piece, None)
+        while self._unused and self._held_bytes > self._limit_bytes:
+            del self._unused[oldest := next(iter(self._unused))]
+            del oldest.file.held[oldest.start, oldest.stop]
+            self._held_bytes -= oldest.stop - oldest.start
+        for file, start, stop in new:
+            file.held[start, stop] = self._pool.submit(file.fetch, start, stop, self._cancelled)
+
+
+def _span(tensor: StoredTensor) -> Span:
+    """From its first byte to its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.steps, strict=True))
+    return tensor.offset, tensor.offset + (last + 1) * DTYPES[tensor.dtype].itemsize
+
+
+def _cut(file: RemoteFile, spans: Iterable[Span], piece_bytes: int) -> Iterator[_Piece]:
+    runs: list[list[int]] = []
+    for start, stop in sorted(spans):
+        if runs and start <= runs[-1][1] + _GAP_BYTES:
+            runs[-1][1] = max(runs[-1][1], stop)
+        else:
+            runs.append([start, stop])
+    for start, stop in runs:
+        yield from (_Piece(file, top, min(top + piece_bytes, stop)) for top in range(start, stop, piece_bytes))

@@ -1,0 +1,1 @@
+"""Checkpoints on the Hugging Face hub. huggingface_hub is imported only once one is named."""

@@ -1,0 +1,69 @@
+"""Whole models in huggingface_hub's cache."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from quantkit.errors import CheckpointError
+from quantkit.hub.address import Address
+from quantkit.hub.remote import in_parallel
+from quantkit.hub.selection import Selection, select
+from quantkit.hub.transport import Repository, open_repository
+from quantkit.sizes import format_size
+
+
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+def cached_snapshot(address: Address) -> Path:
+    """The folder of the commit that the revision was when it was last fetched."""
+    reference = _home(address.repo_id) / "refs" / address.revision
+    commit = reference.read_text().strip() if reference.is_file() else address.revision
+    if not (folder := _home(address.repo_id) / "snapshots" / commit).is_dir():
+        raise CheckpointError(
+            f"{address.repo_id} is not a path here, HF_HUB_OFFLINE is set, and the cache lacks its revision "
+            f"{address.revision}. Unset that, or name a local folder."
+        )
+    return folder
+
+
+def download(address: Address, token: str | None) -> tuple[Path, Selection]:
+    """Fetch the checkpoint's files into the cache. Returns the snapshot's folder, which is named for its commit."""
+    from huggingface_hub import hf_hub_download
+
+    repository, sizes = open_repository(address.repo_id, address.revision, token)
+    folder = _home(address.repo_id) / "snapshots" / repository.commit
+
+    def fetch(name: str) -> Path:
+        with repository.explaining(name):
+            hf_hub_download(address.repo_id, name, revision=repository.commit, token=repository.token or False)
+        return folder / name
+
+    selection = select(address, sizes, fetch)
+    absent = [name for name in (*selection.others, *selection.weights) if not (folder / name).exists()]
+    _check_room(repository, folder, {name: sizes[name] for name in absent})
+    in_parallel(fetch, absent)
+    if absent and address.revision != repository.commit:  # the library notes it only when it is asked for a branch
+        (reference := _home(address.repo_id) / "refs" / address.revision).parent.mkdir(parents=True, exist_ok=True)
+        reference.write_text(repository.commit)
+    return folder, selection
+
+
+def _home(repo_id: str) -> Path:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model")).absolute()
+
+
+def _check_room(repository: Repository, folder: Path, sizes: Mapping[str, int | None]) -> None:
+    place = next(parent for parent in folder.parents if parent.exists())
+    needed, free = sum(filter(None, sizes.values())), shutil.disk_usage(place).free
+    if needed > free:
+        raise CheckpointError(
+            f"Downloading {repository.repo_id} takes {format_size(needed)}, and the disk of {place} has "
+            f"{format_size(free)} free. Set HF_HOME to another disk, or use `convert --stream`, which stores no source."
+        )

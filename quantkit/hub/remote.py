@@ -1,0 +1,122 @@
+"""Files that stay on the hub. Each has a local path, and reading that through quantkit fetches the bytes.
+
+What has been fetched ahead only saves requests: any other byte is asked for when it is read.
+"""
+
+import io
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from quantkit.hub.transport import CONNECTIONS, Repository
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_LOOK_AHEAD_BYTES = 1024
+
+Span = tuple[int, int]
+
+
+class RemoteFile:
+    def __init__(self, repository: Repository, name: str, size: int) -> None:
+        self.repository, self.name, self.size = repository, name, size
+        self.held: dict[Span, Future[bytearray]] = {}
+        """Bytes that are in memory, or on their way."""
+        self._head_end = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFile, (self.repository, self.name, self.size)
+
+    def fetch(self, start: int, stop: int, cancelled: threading.Event | None = None) -> bytearray:
+        return self.repository.fetch(self.name, self.size, start, stop, cancelled)
+
+    def keep(self, start: int, stop: int) -> None:
+        """Fetch these bytes now, for good."""
+        data: Future[bytearray] = Future()
+        data.set_result(self.fetch(start, stop))
+        self.held[start, stop] = data
+
+    def read_into(self, offset: int, into: memoryview) -> None:
+        while into:
+            found = self._find(offset) or memoryview(self.fetch(offset, offset + len(into)))
+            count = min(len(found), len(into))
+            into[:count] = found[:count]
+            offset, into = offset + count, into[count:]
+
+    def read_some(self, offset: int, nbytes: int) -> memoryview:
+        """For a parser. The longer a header has proved to be, the more is asked for at once."""
+        if offset < self.size and not self._find(offset):
+            in_head = offset == self._head_end
+            stop = min(offset + max(nbytes + _LOOK_AHEAD_BYTES, in_head * offset // 2), self.size)
+            self.keep(offset, stop)
+            self._head_end = stop if in_head else self._head_end
+        return (self._find(offset) or memoryview(b""))[:nbytes]
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(_Cursor(self), _LOOK_AHEAD_BYTES)
+
+    def _find(self, offset: int) -> memoryview | None:
+        for (start, stop), data in self.held.copy().items():
+            if start <= offset < stop:
+                return memoryview(data.result())[offset - start :]
+        return None
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
+            raise OSError("a seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read_some(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+_files: dict[str, RemoteFile] = {}
+
+
+def find(path: str | os.PathLike[str]) -> RemoteFile | None:
+    """The file on the hub that `path` stands for, if it does."""
+    return _files.get(os.fspath(path)) if _files else None
+
+
+@contextmanager
+def standing_in(files: Mapping[str, RemoteFile]) -> Iterator[None]:
+    """Within the block, these paths stand for these files."""
+    _files.update(files)
+    try:
+        yield
+    finally:
+        for path in files:
+            _files.pop(path, None)
+
+
+def in_parallel(request: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    pool = ThreadPoolExecutor(CONNECTIONS, "quantkit-hub")
+    try:
+        return list(pool.map(request, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def fetch_ahead(ranges: Iterable[tuple[str, int, int]]) -> None:
+    """Small reads that are about to be made in turn, each as path, offset and length. Local ones need nothing."""
+    wanted = [(file, offset, offset + nbytes) for path, offset, nbytes in ranges if (file := find(path))]
+    if wanted:
+        in_parallel(lambda each: each[0].keep(*each[1:]), wanted)

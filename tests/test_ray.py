@@ -1,0 +1,191 @@
+"""Conversions on a Ray cluster of local nodes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib.util import find_spec
+
+import gguf_models
+import pytest
+import tiny
+from clusters import add_node, local_cluster, quiet_ray
+from faults import STAGE
+from hub_server import REPO
+from test_resume import stop
+from test_stream import without_provenance
+
+import quantkit
+
+pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray: pip install 'quantkit[ray]'")
+SMALL_FILES = {"max_shard_size": "200kB"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quiet():
+    with quiet_ray():
+        yield
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster(2) as started:
+        yield started
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_the_same_bytes_and_report_as_a_local_run(cluster, llama8, convert):
+    """q, k and v share a scale, and lie in different files."""
+    expected, local = convert(llama8, "ct-fp8:tensor", device="cpu", max_shard_size="100kB")
+    calls = []
+    folder, report = convert(
+        llama8, "ct-fp8:tensor", ray=cluster.address, max_shard_size="100kB", progress=lambda *call: calls.append(call)
+    )
+    assert tiny.files_of(folder) == tiny.files_of(expected)
+    differing = {"seconds", "cluster", "relative_error", "tensor_errors"}
+    assert report.model_dump(exclude=differing) == local.model_dump(exclude=differing)
+    assert report.tensor_errors == pytest.approx(local.tensor_errors, rel=1e-4)
+    assert report.cluster.parcels == len(list(folder.glob("*.safetensors")))
+    assert calls == sorted(calls) and calls[0][0] < calls[-1][0] == calls[-1][1]
+
+
+def test_one_gguf_file_is_shared_out_and_a_local_run_is_continued(cluster, tmp_path, convert):
+    source = gguf_models.generate("deepseek3", tmp_path / "in", hidden_size=256)
+    stop(source, tmp_path / "dst", "gguf:q4_k_m", 0.3)
+    report = quantkit.convert(source, tmp_path / "dst", "gguf:q4_k_m", ray=cluster.address)
+    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(source, "gguf:q4_k_m", device="cpu")[0])
+    assert report.resumed_bytes and report.cluster.parcels > 2
+
+
+def test_a_node_dies_midway_and_its_worker_wakes_after_publication(cluster, hub, llama, tmp_path, convert):
+    """The source is streamed, so that the server can hold both workers in the middle of a parcel."""
+    import psutil
+
+    hub.publish(llama)
+    dst, passes = tmp_path / "dst", threading.Semaphore(0)
+    attempts = lambda: list(dst.glob(f"{STAGE}/attempts-*/*"))  # noqa: E731
+    hub.on_request = lambda name: attempts() and passes.acquire(timeout=120)
+    victim = cluster.list_all_nodes()[-1]
+    raylet = psutil.Process(victim.all_processes["raylet"][0].process.pid)
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(quantkit.convert, REPO, dst, "fp8-block", ray=cluster.address, stream=True, **SMALL_FILES)
+        wait_until(lambda: len(attempts()) == 2 or running.done())
+        passes.release(6)
+        wait_until(lambda: (dst / STAGE / "journal").exists() or running.done())
+        [zombie] = [each for each in raylet.children() if each.cmdline()[0].startswith("ray::Worker")]
+        try:
+            zombie.suspend()
+            cluster.remove_node(victim, allow_graceful=False)
+            passes.release(10_000)
+            report = running.result(180)
+            with suppress(psutil.NoSuchProcess):
+                zombie.resume()
+            wait_until(lambda: not zombie.is_running() or zombie.status() == psutil.STATUS_ZOMBIE)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                zombie.kill()
+            add_node(cluster)
+    expected, local = convert(llama, "fp8-block", device="cpu", **SMALL_FILES)
+    assert without_provenance(dst) == without_provenance(expected)
+    assert report.tensor_errors == pytest.approx(local.tensor_errors, rel=1e-4)
+
+
+DRIVER = """
+import os, signal, sys, time, quantkit
+source, dst, address = sys.argv[1:]
+
+def die_midway(done, total):
+    if done > total / 2:
+        time.sleep(0.5)  # for the journal
+        os.kill(os.getpid(), signal.SIGKILL)
+
+quantkit.convert(source, dst, "int8", ray=address, max_shard_size="200kB", progress=die_midway)
+"""
+
+
+def test_the_driver_is_killed_and_run_again(cluster, llama, tmp_path, convert):
+    dst = tmp_path / "dst"
+    assert subprocess.run([sys.executable, "-c", DRIVER, llama, dst, cluster.address]).returncode == -signal.SIGKILL
+    assert os.listdir(dst) == [STAGE]
+    report = quantkit.convert(llama, dst, "int8", ray=cluster.address, **SMALL_FILES)
+    expected, local = convert(llama, "int8", device="cpu", **SMALL_FILES)
+    assert tiny.files_of(dst) == tiny.files_of(expected)
+    assert 0 < report.resumed_bytes < 0.9 * report.bytes_out
+    assert (report.warnings, report.relative_error) == ([], pytest.approx(local.relative_error, rel=1e-4))
+
+
+def test_a_fault_in_the_source_comes_back_as_it_does_locally(cluster, tmp_path):
+    tensors = tiny.llama()
+    tensors[f"{tiny.DOWN}.weight"][5, 5] = float("nan")
+    with pytest.raises(quantkit.CheckpointError, match=f"^{tiny.DOWN}.weight holds NaN") as caught:
+        quantkit.convert(tiny.save(tmp_path / "in", tensors), tmp_path / "dst", "int8", ray=cluster.address)
+    assert [each.code for each in caught.value.findings] == ["not-finite"]
+    assert not (tmp_path / "dst").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc for a path that only the driver has")
+def test_paths_that_the_nodes_do_not_see_are_refused(cluster, llama, tmp_path):
+    folders = [os.open(each, os.O_RDONLY) for each in (llama, tmp_path)]
+    source, place = (f"/proc/self/fd/{each}" for each in folders)
+    with pytest.raises(quantkit.DeviceError, match=r"\(node \w+\) cannot read /proc.*2 of 2 nodes.*no work was begun"):
+        quantkit.convert(source, tmp_path / "dst", "int8", ray=cluster.address)
+    with pytest.raises(quantkit.DeviceError, match=r"cannot write /proc.*Put the destination on storage"):
+        quantkit.convert(llama, f"{place}/dst", "int8", ray=cluster.address)
+    assert not os.listdir(tmp_path)
+    for each in folders:
+        os.close(each)
+
+
+def test_a_node_with_other_plugins_is_refused(cluster, llama, tmp_path, monkeypatch):
+    (info := tmp_path / "site" / "extra-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[quantkit]\nextra = extra\n")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(info.parent), prepend=os.pathsep)
+        node = add_node(cluster)
+    try:
+        with pytest.raises(quantkit.DeviceError, match=r"has extra 1.0, and the driver has no extra.*1 of 3 nodes"):
+            quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address)
+    finally:
+        cluster.remove_node(node)
+    with pytest.raises(quantkit.DeviceError, match="No node of the Ray cluster has a GPU"):
+        quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cuda")
+
+
+def test_an_address_where_no_cluster_listens(llama, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(quantkit.DeviceError, match=r"Cannot join the Ray cluster at 127.0.0.1:\d+: .*refused"):
+            quantkit.convert(llama, tmp_path / "dst", "int8", ray=f"127.0.0.1:{closed.getsockname()[1]}")
+    assert not (tmp_path / "dst").exists()
+
+
+def test_ray_local_from_the_command_line(llama, tmp_path, convert):
+    command = [sys.executable, "-m", "quantkit", "convert", llama, tmp_path / "dst", "--to", "int8", "--json"]
+    result = subprocess.run([*command, "--ray", "local", "--device", "cpu"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["cluster"]["nodes"] == 1
+    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(llama, "int8")[0])
+
+
+@pytest.mark.gpu
+def test_workers_on_two_nodes_that_share_a_gpu(tmp_path, convert):
+    source = gguf_models.generate("llama", tmp_path / "in", hidden_size=256)
+    with local_cluster(2, num_gpus=1) as cluster:
+        for to in ("ct-fp8:tensor", "gguf:q4_k_m"):
+            folder, report = convert(source, to, ray=cluster.address, **SMALL_FILES)
+            assert (report.device, report.kernels) == ("cuda", "triton")
+            assert tiny.files_of(folder) == tiny.files_of(convert(source, to, device="cuda", **SMALL_FILES)[0])
