@@ -82,7 +82,7 @@ class Lattice(NamedTuple):
 
 
 class Encoding(ABC):
-    """Subclasses give `label`, `parts`, `decode`, and `encode` if they are ever written. The rest has working defaults."""
+    """Subclasses give `label`, `parts` and `decode`, and `encode` if they are ever written. The rest has defaults."""
 
     @property
     @abstractmethod

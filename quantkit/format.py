@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from pydantic import ConfigDict
 
@@ -23,6 +23,9 @@ class Options(Model):
     """A format's `-o KEY=VALUE` options. Subclass it and describe each field."""
 
     model_config = ConfigDict(extra="forbid")
+
+
+_Options = TypeVar("_Options", bound=Options)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Request:
     """For a format with a `suffix`: the name of its file, less that."""
     provenance: Json = field(default_factory=dict)
     """How the output is made. A format with a `suffix` keeps it in its file; a folder gets it beside the rest."""
+
+    def options_as(self, kind: type[_Options]) -> _Options:
+        """`options`, typed as the format's class."""
+        assert isinstance(self.options, kind)
+        return self.options
 
 
 class Format(ABC):

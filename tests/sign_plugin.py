@@ -35,7 +35,9 @@ class SignScheme(Scheme):
 class SignFormat(FolderFormat):
     name = "signs"
     summary = "One sign per weight."
-    scheme = SignScheme
+
+    def scheme(self, checkpoint, request):
+        return SignScheme(checkpoint, request)
 
     def open(self, source):
         folder = Folder(source)

@@ -1,5 +1,6 @@
 """The plugin API: every name that a format needs. docs/plugins.md teaches it. Importing it does not import torch."""
 
+from quantkit.architectures.fusion import fused_modules
 from quantkit.checkpoint import Activations, Checkpoint, Json, Omission, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.dtypes import FLOATS
@@ -15,6 +16,7 @@ from quantkit.formats.hf.folder import Folder, FolderFormat, quantization_config
 from quantkit.formats.hf.quantized import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
 from quantkit.formats.hf.skip_list import exact_names as skip_list
+from quantkit.formats.modelopt import ModelOptFormat
 from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.inputs import refuse
 from quantkit.jsonfiles import Config, parse_config
@@ -46,6 +48,7 @@ __all__ = [
     "Json",
     "Lattice",
     "Layout",
+    "ModelOptFormat",
     "Omission",
     "Options",
     "OutputFile",
@@ -64,6 +67,7 @@ __all__ = [
     "UsageError",
     "Weight",
     "dense_weight",
+    "fused_modules",
     "hookimpl",
     "parse_config",
     "quantization_config",

@@ -59,3 +59,8 @@ def expert_layer(module: str) -> str | None:
 def is_later_expert(name: str) -> bool:
     """Whether it belongs to a routed expert other than a layer's first."""
     return "1" <= name.partition(".experts.")[2][:1] <= "9"
+
+
+def fused_modules(modules: Iterable[str]) -> list[tuple[str, ...]]:
+    """The sets among these module names that engines load as one."""
+    return [group.modules for group in fused_groups(modules)]

@@ -11,11 +11,10 @@ from quantkit.format import Format, Request
 from quantkit.formats.compressed.config import CompressedConfig
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
 from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
-from quantkit.formats.hf.quantized import lay_out_quantized
+from quantkit.formats.hf.quantized import Scheme
 from quantkit.formats.hf.scaled_scheme import BlockOptions, choose_block
 from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.kernels import CHANNEL, TENSOR
-from quantkit.layout import Layout
 
 
 class CtFp8Options(CacheOptions, BlockOptions):
@@ -35,18 +34,18 @@ class CtFp8(EightBitFormat):
         layout = next((group.weights.layout for group in config.groups.values() if group.weights), "")
         return self.spell("block" if layout == "group" else layout)
 
-    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        assert isinstance(request.options, CtFp8Options)
-        if (static := request.options.activations == "static") and request.variant != "tensor":
+    def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
+        options = request.options_as(CtFp8Options)
+        if (static := options.activations == "static") and request.variant != "tensor":
             raise UsageError(f"Static activations are for ct-fp8:tensor, not for {self.spell(request.variant)}.")
         require_calibration(request, "activations")
         if request.variant == "block":
-            block = choose_block(checkpoint, request.options)
-        elif request.options.block:
+            block = choose_block(checkpoint, options)
+        elif options.block:
             raise UsageError(f"The option block applies to ct-fp8:block, not to {self.spell(request.variant)}.")
         else:
             block = CHANNEL if request.variant == "channel" else TENSOR
-        return lay_out_quantized(EightBitScheme(checkpoint, request, FP8, block, static))
+        return EightBitScheme(checkpoint, request, FP8, block, static)
 
 
 QUANTKIT_API = API_VERSION

@@ -33,12 +33,12 @@ class Int8(EightBitFormat):
     codes = INT8
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        assert isinstance(request.options, Int8Options)
         require_calibration(request, "smoothing")
         layout = lay_out_quantized(EightBitScheme(checkpoint, request, INT8, CHANNEL))
         if not request.calibrated:
             return layout
-        smoothing = _SMOOTHING if request.options.smoothing is None else request.options.smoothing
+        asked = request.options_as(Int8Options).smoothing
+        smoothing = _SMOOTHING if asked is None else asked
         return replace(layout, smoothing=smoothing, options={"smoothing": smoothing})
 
 

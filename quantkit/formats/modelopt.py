@@ -1,10 +1,11 @@
-"""FP8 as NVIDIA's ModelOpt exports it, with its config inline or in hf_quant_config.json."""
+"""What NVIDIA's ModelOpt exports, with its config inline or in hf_quant_config.json."""
 
+from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
 from quantkit.architectures.config import find_quantization_config
-from quantkit.checkpoint import Activations, Checkpoint
+from quantkit.checkpoint import Activations, Checkpoint, Json
 from quantkit.encodings.scaled import FP8
 from quantkit.findings import Finding
 from quantkit.format import Format
@@ -34,38 +35,60 @@ class ModelOptConfig(Config):
         return (cache.get("type", "float"), cache.get("num_bits", 8)) == ("float", 8)
 
 
-def _read_config(source: Source) -> ModelOptConfig | None:
+def _settings(source: Source) -> Json:
     raw = find_quantization_config(source) or {}
-    if not raw or not str(raw.get("quant_method") or "modelopt").lower().startswith("modelopt"):
-        return None
-    config = parse_config(ModelOptConfig, raw.get("quantization") or raw, f"The ModelOpt config of {source.path}")
-    return config if config.quant_algo.upper() in _ALGORITHMS else None
+    is_modelopt = str(raw.get("quant_method") or "modelopt").lower().startswith("modelopt")
+    return (raw.get("quantization") or raw) if is_modelopt else {}
 
 
-class ModelOptFp8(Format):
-    name = "modelopt-fp8"
-    summary = "NVIDIA ModelOpt FP8 with a scale per tensor or channel."
+def _read_config(source: Source) -> ModelOptConfig | None:
+    settings = _settings(source)
+    return parse_config(ModelOptConfig, settings, f"The ModelOpt config of {source.path}") if settings else None
+
+
+class ModelOptFormat(Format):
+    """Subclasses give `algorithms`, `read` and `nearest`."""
+
     writable = False
     engines = SERVERS
+    algorithms: tuple[str, ...]
+    """The values of `quant_algo` that it reads, in upper case."""
+
+    @abstractmethod
+    def read(self, source: Source, algorithm: str, fp8_cache: bool) -> Checkpoint:
+        """`fp8_cache` is false if the config gives the KV cache another type."""
+
+    @abstractmethod
+    def nearest(self, checkpoint: Checkpoint) -> str:
+        """The `--to` that keeps its weights, for messages."""
 
     def detect(self, source: Source) -> bool:
-        return _read_config(source) is not None
+        config = _read_config(source)
+        return config is not None and config.quant_algo.upper() in self.algorithms
 
     def open(self, source: Source) -> Checkpoint:
         config = _read_config(source)
         assert config
-        block, activations = _ALGORITHMS[config.quant_algo.upper()]
-        return read_checkpoint(source, Declared(self.name, {FP8: (block,)}, activations, config.fp8_cache))
+        return self.read(source, config.quant_algo.upper(), config.fp8_cache)
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         from quantkit.formats.hf.rules import check_folder, fp8
 
-        raw = find_quantization_config(source) or {}
-        per_token = checkpoint.activations and checkpoint.activations.strategy == "token"
-        dialect = fp8.ModelOptDialect(
-            raw.get("quantization") or raw, checkpoint, "ct-fp8:channel" if per_token else "ct-fp8:tensor"
-        )
+        dialect = fp8.ModelOptDialect(_settings(source), checkpoint, self.nearest(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
+
+
+class ModelOptFp8(ModelOptFormat):
+    name = "modelopt-fp8"
+    summary = "NVIDIA ModelOpt FP8 with a scale per tensor or channel."
+    algorithms = tuple(_ALGORITHMS)
+
+    def read(self, source: Source, algorithm: str, fp8_cache: bool) -> Checkpoint:
+        block, activations = _ALGORITHMS[algorithm]
+        return read_checkpoint(source, Declared(self.name, {FP8: (block,)}, activations, fp8_cache))
+
+    def nearest(self, checkpoint: Checkpoint) -> str:
+        return "ct-fp8:channel" if checkpoint.activations and checkpoint.activations.dynamic else "ct-fp8:tensor"
 
 
 QUANTKIT_API = API_VERSION

@@ -1,9 +1,8 @@
 """A Hugging Face folder for a plugin: it takes its own tensors, and the rest is read as in any format."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from math import prod
-from typing import ClassVar
 
 from quantkit.architectures.config import find_quantization_config
 from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
@@ -105,7 +104,9 @@ class Folder:
 class FolderFormat(Format):
     """Safetensors files with a quantization config. Subclasses give `open`, and a `scheme` if they are `writable`."""
 
-    scheme: ClassVar[Callable[[Checkpoint, Request], Scheme]]
+    def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
+        """How to write this checkpoint."""
+        raise NotImplementedError(f"{self.name} is writable, so it needs a scheme")
 
     def detect(self, source: Source) -> bool:
         """By default, whether the config's `quant_method` is the format's name."""
@@ -117,7 +118,7 @@ class FolderFormat(Format):
         return check_folder(source, checkpoint, scope, None)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        return lay_out_quantized(type(self).scheme(checkpoint, request))
+        return lay_out_quantized(self.scheme(checkpoint, request))
 
 
 def quantization_config(source: Source) -> Json:

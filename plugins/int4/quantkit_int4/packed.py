@@ -1,0 +1,89 @@
+"""The encoding of compressed-tensors' `pack-quantized`. The parts' keys are its tensors' names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from quantkit.api import Band, Encoding, Lattice, Part, Statistics
+from quantkit_int4.grouped import Grouped, Unpacked, pack_across, pack_down, unpack_across, unpack_down
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CODES, SCALES, ZEROS, SHAPE, ORDER = (f"weight_{each}" for each in ("packed", "scale", "zero_point", "shape", "g_idx"))
+MIDDLE = 8
+
+
+@dataclass(frozen=True)
+class Packed(Grouped):
+    shape_dtype: str = "I64"
+
+    @property
+    def multiples(self) -> tuple[int, int]:
+        return 1 if self.symmetric else 8, self.group or 8
+
+    def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
+        (rows, columns), groups = shape, self.groups(shape[1])
+        parts = {
+            CODES: Part("I32", (rows, columns // 8)),
+            SCALES: Part(self.scale_dtype, (rows, groups)),
+            SHAPE: Part(self.shape_dtype, (2,), None),
+        }
+        if not self.symmetric:
+            parts[ZEROS] = Part("I32", (rows // 8, groups), 8)
+        if self.shuffled:
+            parts[ORDER] = Part("I32", (columns,), None)
+        return parts
+
+    def unpack(self, band: Band) -> Unpacked:
+        codes, scales = unpack_across(band.parts[CODES]), band.parts[SCALES]
+        zeros = codes.new_full(scales.shape, MIDDLE) if self.symmetric else unpack_down(band.parts[ZEROS])
+        return Unpacked(codes, zeros, scales, band.parts.get(ORDER))
+
+    def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
+        from quantkit_int4.search import encode
+
+        zeros = encode(rows, out.parts[CODES], out.parts[SCALES], self.symmetric, statistics.importance)
+        self._finish(out, zeros, statistics)
+
+    def holds(self, source: Encoding) -> bool:
+        """A wider group becomes several with one scale, and a symmetric one gets the middle as its zero."""
+        return (
+            isinstance(source, Grouped)
+            and (source.bits, source.shuffled, self.shuffled) == (self.bits, False, False)
+            and (source.group is None or (self.group is not None and source.group % self.group == 0))
+            and (source.symmetric or not self.symmetric)
+            and self.scale_dtype in (source.scale_dtype, "F32")
+        )
+
+    def repack(self, source: Band, out: Band, statistics: Statistics) -> None:
+        import torch
+
+        assert isinstance(source.encoding, Grouped)
+        codes, zeros, scales, _ = source.encoding.unpack(source)
+        columns = out.shape[1]
+        groups = torch.arange(0, columns, self.group or columns, device=codes.device) // (
+            source.encoding.group or columns
+        )
+        out.parts[CODES].copy_(pack_across(codes))
+        out.parts[SCALES].copy_(scales[:, groups])
+        self._finish(out, zeros[:, groups], statistics)
+
+    def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
+        self.encode(rows, out, statistics)
+        _, zeros, scales, _ = self.unpack(out)
+        size = self.group or out.shape[1]
+        steps = scales.float().repeat_interleave(size, 1)
+        offsets = None if self.symmetric else (zeros.float() - MIDDLE).repeat_interleave(size, 1).mul_(steps)
+
+        def store(indices: Tensor) -> None:
+            out.parts[CODES].copy_(pack_across(indices))
+
+        return Lattice(rows.new_tensor(range(-MIDDLE, MIDDLE)), steps, offsets, store)
+
+    def _finish(self, out: Band, zeros: Tensor, statistics: Statistics) -> None:
+        for axis, size in enumerate(statistics.shape):
+            out.parts[SHAPE][axis].fill_(size)
+        if not self.symmetric:
+            out.parts[ZEROS].copy_(pack_down(zeros.contiguous()))

@@ -1,0 +1,60 @@
+"""Choosing each group's scale among a few, and rounding to it. The torch twin defines the result and serves the CPU.
+
+An error counts by |weight| plus the group's root mean square. By squared error alone the search clips the largest
+weights, which matter most to the model.
+"""
+
+import torch
+from torch import Tensor
+
+from quantkit_int4.grouped import pack_across
+
+_FACTORS = (1.0, 1.07, 0.965, 0.93, 0.895, 0.86, 0.82, 0.78)
+"""Of the usual scale, which spreads the group's range over 15 steps. 1.07 clips no weight of a symmetric group."""
+_PIECE = 1 << 17  # elements: the search's temporaries stay in a core's cache
+
+
+def encode(rows: Tensor, words: Tensor, scales: Tensor, symmetric: bool, importance: Tensor | None) -> Tensor:
+    """Fill `words` with the packed codes, and `scales`. Returns each group's zero as uint8."""
+    groups = rows.view(*scales.shape, -1)
+    steps, zeros = candidates(groups, scales.dtype, symmetric)
+    if rows.is_cuda:
+        from quantkit_int4.triton_kernel import choose
+    else:
+        choose = twin
+    chosen = choose(groups, steps, zeros, importance, words)[None]
+    scales.copy_(steps.gather(0, chosen)[0])
+    return zeros.gather(0, chosen)[0].to(torch.uint8)
+
+
+def candidates(groups: Tensor, dtype: torch.dtype, symmetric: bool) -> tuple[Tensor, Tensor]:
+    """Scales that `dtype` holds exactly, and their zeros. Both are float32 [candidates, rows, groups]."""
+    low, high = groups.amin(2).clamp_max_(0), groups.amax(2).clamp_min_(0)
+    radius = high.maximum(-low) if symmetric else high / 2 - low / 2
+    factors = torch.tensor([factor / 7.5 for factor in _FACTORS]).to(groups.device, non_blocking=True)
+    smallest = 2.0**-24 if dtype == torch.float16 else 1e-30
+    steps = (radius * factors[:, None, None]).clamp_min_(smallest).to(dtype).float()
+    if symmetric:
+        return steps, torch.full_like(steps, 8.0)
+    return steps, (7.5 - (high / 2 + low / 2) / steps).round_().clamp_(0, 15)
+
+
+def twin(groups: Tensor, steps: Tensor, zeros: Tensor, importance: Tensor | None, words: Tensor) -> Tensor:
+    """Fill `words` under each group's best candidate, and return its index. Of two that tie, the first wins."""
+    chosen = torch.zeros_like(steps[0], dtype=torch.long)
+    height = max(1, _PIECE // groups[0].numel())
+    for top in range(0, len(groups), height):
+        rows = slice(top, top + height)
+        step, zero = steps[:, rows, :, None], zeros[:, rows, :, None]
+        values = groups[rows] * step[0].reciprocal()  # in usual steps, so that no size of weight overflows
+        weights = values.abs().add_(values.square().mean(2, keepdim=True).sqrt_())
+        if importance is not None:
+            weights.mul_(importance.view(groups.shape[1:]))
+        costs = []
+        for ratio, offset in zip(step / step[0], zero, strict=True):
+            rounded = (values * ratio.reciprocal()).round_().clamp_min_(-offset).clamp_max_(15 - offset)
+            costs.append(rounded.mul_(ratio).sub_(values).square_().mul_(weights).sum(2))
+        best = chosen[rows].copy_(torch.stack(costs, 2).argmin(2))[None, :, :, None]
+        codes = (groups[rows] * step.gather(0, best)[0].reciprocal()).round_().add_(zero.gather(0, best)[0])
+        words[rows] = pack_across(codes.clamp_(0, 15).to(torch.uint8).flatten(1))
+    return chosen

@@ -1,0 +1,109 @@
+"""`mxfp8`, `mxfp4` and `nvfp4`: reading and checking their compressed-tensors folders."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from quantkit.api import (
+    FLOATS,
+    Activations,
+    Arguments,
+    Checkpoint,
+    CompressedFormat,
+    Finding,
+    Folder,
+    Group,
+    Request,
+    Scheme,
+    Scope,
+    Source,
+    Weight,
+    fused_modules,
+)
+from quantkit_microscaling import engines
+from quantkit_microscaling.encodings import SCALES, Microscaled, MicroscaledInputs
+from quantkit_microscaling.grids import MXFP4, MXFP8, NVFP4, Grid
+from quantkit_microscaling.schemes import CONTAINERS, INPUT_SCALE, MicroscalingOptions, MicroscalingScheme
+
+_SUMMARIES = {
+    MXFP8: "compressed-tensors MXFP8: E4M3 in groups of 32, under powers of two.",
+    MXFP4: "compressed-tensors MXFP4: E2M1 in groups of 32, under powers of two.",
+    NVFP4: "compressed-tensors NVFP4: E2M1 in groups of 16, under E4M3 scales. --calibrate adds activation scales.",
+}
+
+
+def _is_on(grid: Grid, arguments: Arguments) -> bool:
+    found = arguments.type, arguments.num_bits, arguments.layout, arguments.group_size, arguments.symmetric
+    return found == ("float", grid.element.bits, "tensor_group" if grid.two_level else "group", grid.group, True)
+
+
+class Microscaling(CompressedFormat):
+    options = MicroscalingOptions
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.name, self.summary = grid, grid.name, _SUMMARIES[grid]
+
+    def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
+        return MicroscalingScheme(checkpoint, request, self.grid)
+
+    def reads(self, group: Group) -> bool:
+        container = group.format in (CONTAINERS[self.grid], "mixed-precision", None)
+        return bool(container and group.weights and _is_on(self.grid, group.weights) and not group.is_eight_bit)
+
+    def take(self, folder: Folder, groups: list[Group]) -> None:
+        encoding = Microscaled(self.grid)
+        if self.grid == MXFP8:  # other groups' FP8 weights have float scales
+            modules = [each for each in folder.modules(f".{SCALES}") if folder.peek(f"{each}.{SCALES}").dtype == "U8"]
+        else:
+            modules = folder.modules(".weight_packed", ".weight_global_scale")
+        for module in modules:
+            rows, width = folder.peek(f"{module}.{encoding.codes_key}", rank=2).shape
+            folder.take_weight(module, (rows, width * 8 // self.grid.element.bits), encoding)
+            if self.grid.two_level and (name := f"{module}.{INPUT_SCALE}") in folder:
+                folder.take_input_scale(module, name, FLOATS)
+
+    def activations(self, inputs: Arguments) -> Activations:
+        for grid in (MXFP8, MXFP4, NVFP4):
+            if _is_on(grid, inputs) and (grid != MXFP8 or inputs.scale_dtype == "torch.uint8"):
+                usable = inputs.dynamic == ("local" if grid.two_level else True) and self.grid.group % grid.group == 0
+                obstacle = None if usable else f"they are {grid.name}, but not as engines have it"
+                return Activations(dynamic=not grid.two_level, obstacle=obstacle, rounding=MicroscaledInputs(grid))
+        return super().activations(inputs)
+
+    def obstacles(self, engine: str, weight: Weight, checkpoint: Checkpoint) -> Iterable[Finding]:
+        is_expert, fused = ".experts." in weight.name, weight.module.endswith(".q_a_proj")
+        remedy = "Serve it with another engine, or convert it to another format."
+        if message := engines.refusals(self.grid, bool(checkpoint.activations), is_expert, checkpoint).get(engine):
+            code, subject = ("experts-unsupported", weight.module) if is_expert else ("config-rejected", self.name)
+            yield Finding(code, subject, f"In {engines.NAMES[engine]}, {message}", remedy, "error", (engine,), True)
+        if engine == "sglang" and (reason := engines.sglang_obstacle(self.grid, weight, fused)):
+            message, remedy = f"{weight.module} does not load: {reason}.", f"Convert it to {self.name} again."
+            yield Finding("module-unsupported", weight.module, message, remedy, "error", (engine,), True)
+
+
+class Nvfp4(Microscaling):
+    def __init__(self) -> None:
+        super().__init__(NVFP4)
+
+    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        yield from super().validate(source, checkpoint, scope)
+        yield from check_tensor_scales(checkpoint, scope)
+
+
+def check_tensor_scales(checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+    """Under `--deep`. Engines keep one scale for a fused module, and apply it to every shard as it is."""
+    if not scope.values:
+        return
+    stored = {
+        weight.module: weight.parts[weight.encoding.tensor_scale_key]
+        for weight in checkpoint.weights.values()
+        if isinstance(weight.encoding, Microscaled)
+    }
+    for modules in fused_modules(stored):
+        by_value = defaultdict(list)
+        for module in modules:
+            by_value[float(next(scope.values(stored[module]))[0])].append(module)
+        if len(by_value) > 1:
+            listed = " and ".join(f"{names[0]} has {value:.6g}" for value, names in by_value.items())
+            message = f"vLLM and SGLang apply one global scale to the modules that they fuse, but {listed}."
+            remedy = "Convert it to bf16, and that to nvfp4."
+            yield Finding("global-scales-differ", modules[0], message, remedy, engines=("vllm", "sglang"))

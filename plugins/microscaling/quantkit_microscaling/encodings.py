@@ -1,0 +1,144 @@
+"""A microscaling grid as an encoding of weights, and as the rounding of a layer's inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from quantkit.api import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
+from quantkit_microscaling.arithmetic import Groups, kernels_for
+from quantkit_microscaling.grids import Grid, global_scale
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+SCALES = "weight_scale"
+
+
+@dataclass(frozen=True)
+class Microscaled(Encoding):
+    """The parts' keys are the tensors' names in compressed-tensors, or in ModelOpt's export."""
+
+    grid: Grid
+    modelopt: bool = False
+    """Its scale for the tensor multiplies, where that of compressed-tensors divides."""
+
+    @property
+    def label(self) -> str:
+        return self.grid.name
+
+    @property
+    def codes_key(self) -> str:
+        return "weight" if self.modelopt or self.grid.element.bits == 8 else "weight_packed"
+
+    @property
+    def tensor_scale_key(self) -> str:
+        return "weight_scale_2" if self.modelopt else "weight_global_scale"
+
+    @property
+    def multiples(self) -> tuple[int, int]:
+        return 1, self.grid.group
+
+    @property
+    def needs_amax(self) -> bool:
+        return self.grid.two_level
+
+    def depends_on_device(self, weighted: bool) -> bool:
+        return len(self.grid.offsets) > 1  # sums in another order can break a tie the other way
+
+    def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
+        (rows, columns), grid = shape, self.grid
+        parts = {
+            self.codes_key: Part("F8_E4M3", shape) if grid.element.bits == 8 else Part("U8", (rows, columns // 2)),
+            SCALES: Part("F8_E4M3" if grid.two_level else "U8", (rows, columns // grid.group)),
+        }
+        return parts | {self.tensor_scale_key: Part("F32", (1,), None)} if grid.two_level else parts
+
+    def packing(self, key: str) -> Packing | None:
+        return Packing(1, ({0: 0xFF},)) if key == SCALES and not self.grid.two_level else None
+
+    def decode(self, band: Band) -> Tensor:
+        groups = self._groups(band)
+        return kernels_for(groups.codes).decode(groups)
+
+    def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
+        if self.modelopt:
+            return super().encode(rows, out, statistics)
+        if self.grid.two_level:
+            assert statistics.amax is not None
+            out.parts[self.tensor_scale_key].fill_(global_scale(statistics.amax))
+        return kernels_for(rows).encode(rows, self._groups(out), statistics.importance)
+
+    def holds(self, source: Encoding) -> bool:
+        return source == Microscaled(self.grid, modelopt=True) and not self.modelopt
+
+    def repack(self, source: Band, out: Band, statistics: Statistics) -> None:
+        theirs, ours = Microscaled(self.grid, modelopt=True)._groups(source), self._groups(out)
+        assert theirs.tensor_scale is not None and ours.tensor_scale is not None
+        ours.codes.copy_(theirs.codes)
+        # A tensor of zeros can have a scale of zero, which has no reciprocal.
+        ours.scales.copy_(theirs.scales * (theirs.tensor_scale != 0))
+        ours.tensor_scale.copy_(theirs.tensor_scale.where(theirs.tensor_scale != 0, 1).reciprocal())
+
+    def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
+        from quantkit_microscaling import torch_twins
+
+        self.encode(rows, out, statistics)
+        groups = self._groups(out)
+        values = torch_twins.magnitudes_and_negatives(self.grid.element).to(rows.device)
+        codes = (values.isfinite() & ((values != 0) | ~values.signbit())).nonzero()[:, 0]
+        codes = codes[values[codes].argsort()]
+        steps = torch_twins.steps_of(groups.scales, groups).repeat_interleave(self.grid.group, 1)
+        return Lattice(values[codes], steps, None, lambda at: torch_twins.pack(codes.byte()[at.int()], groups.codes))
+
+    def _groups(self, band: Band) -> Groups:
+        import torch
+
+        codes, scales = (band.parts[key].view(torch.uint8) for key in (self.codes_key, SCALES))
+        return Groups(self.grid, codes, scales, band.parts.get(self.tensor_scale_key), not self.modelopt)
+
+
+@dataclass(frozen=True)
+class MicroscaledInputs(InputRounding):
+    """Engines give each group its usual scale, with no search."""
+
+    grid: Grid
+    modelopt: bool = False
+    """Its static scale is the reciprocal of the one that compressed-tensors stores."""
+
+    @property
+    def label(self) -> str:
+        return self.grid.name
+
+    def round(self, values: Tensor, scale: Tensor | None) -> Tensor:
+        import torch
+
+        (tokens, columns), grid = values.shape, self.grid._replace(offsets=(0,))
+        codes = values.new_empty(tokens, columns * grid.element.bits // 8, dtype=torch.uint8)
+        scale = scale.reciprocal() if scale is not None and self.modelopt else scale
+        groups = Groups(grid, codes, codes.new_empty(tokens, columns // grid.group), scale)
+        kernels_for(values).encode(values, groups, None)
+        return kernels_for(values).decode(groups)
+
+
+@dataclass(frozen=True)
+class Reciprocal(Encoding):
+    """A float32 that is stored as its reciprocal."""
+
+    @property
+    def label(self) -> str:
+        return "reciprocal"
+
+    @property
+    def quantized(self) -> bool:
+        return False
+
+    @property
+    def value_dtype(self) -> str:
+        return "F32"
+
+    def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
+        return {"stored": Part("F32", shape)}
+
+    def decode(self, band: Band) -> Tensor:
+        return band.parts["stored"].reciprocal()

@@ -1,0 +1,102 @@
+"""Writing the three formats as compressed-tensors."""
+
+from collections.abc import Iterable
+
+from pydantic import Field
+
+from quantkit.api import (
+    CacheOptions,
+    Checkpoint,
+    CompressedScheme,
+    Encoding,
+    Json,
+    Request,
+    Selection,
+    StaticScale,
+    UsageError,
+    Weight,
+    dense_weight,
+)
+from quantkit_microscaling import engines
+from quantkit_microscaling.encodings import Microscaled, MicroscaledInputs, Reciprocal
+from quantkit_microscaling.grids import MXFP4, MXFP8, NVFP4, Grid, global_scale
+
+CONTAINERS = {MXFP8: "mxfp8-quantized", MXFP4: "mxfp4-pack-quantized", NVFP4: "nvfp4-pack-quantized"}
+INPUT_SCALE = "input_global_scale"
+
+
+class MicroscalingOptions(CacheOptions):
+    activations: bool | None = Field(
+        default=None,
+        description="Whether the config has engines quantize the inputs too. By default as the source of the same "
+        "format does; else true for mxfp8, false for mxfp4, and for nvfp4 true with --calibrate.",
+    )
+
+
+def arguments_of(grid: Grid) -> Json:
+    return {
+        "num_bits": grid.element.bits,
+        "type": "float",
+        "symmetric": True,
+        "strategy": "tensor_group" if grid.two_level else "group",
+        "group_size": grid.group,
+        "scale_dtype": "torch.float8_e4m3fn" if grid.two_level else "torch.uint8",
+    }
+
+
+class MicroscalingScheme(CompressedScheme):
+    def __init__(self, checkpoint: Checkpoint, request: Request, grid: Grid) -> None:
+        super().__init__(checkpoint, request)
+        self.grid, self.container = grid, CONTAINERS[grid]
+        rule = checkpoint.activations
+        rounding = rule.rounding if rule and not rule.obstacle else None
+        self.inherited = rounding if isinstance(rounding, MicroscaledInputs) and rounding.grid == grid else None
+        quantized = [weight for weight in checkpoint.weights.values() if weight.encoding.quantized]
+        if grid.two_level and any(weight.module not in checkpoint.input_scales for weight in quantized):
+            self.inherited = None
+
+        same = any(weight.encoding == Microscaled(grid) for weight in quantized)
+        usual = bool(self.inherited) or (request.calibrated if grid.two_level else grid == MXFP8 and not same)
+        asked = request.options_as(MicroscalingOptions).activations
+        self.activations = usual if asked is None else asked
+        if self.activations and grid.two_level and not (request.calibrated or self.inherited):
+            raise UsageError("-o activations needs a scale for each input of nvfp4. Add --calibrate FILE.")
+
+    def encoding(self, source: Weight) -> Encoding:
+        return Microscaled(self.grid)
+
+    def obstacle(self, source: Weight, fused: bool) -> str | None:
+        return engines.sglang_obstacle(self.grid, source, fused) or super().obstacle(source, fused)
+
+    def arguments(self) -> Json:
+        common = arguments_of(self.grid)
+        inputs = {"input_activations": common | {"dynamic": "local" if self.grid.two_level else True}}
+        return {"weights": common | {"dynamic": False}} | (inputs if self.activations else {})
+
+    def input_scale(self, module: str) -> StaticScale | None:
+        if self.activations and self.grid.two_level and self.request.calibrated:
+            return StaticScale(module, f"{module}.{INPUT_SCALE}", "F32", global_scale)
+        return None
+
+    def carried_scales(self, selection: Selection) -> Iterable[Weight]:
+        if not (self.activations and self.grid.two_level and self.inherited) or self.request.calibrated:
+            return
+        for weight in selection.quantized:
+            name, stored = f"{weight.module}.{INPUT_SCALE}", self.checkpoint.input_scales[weight.module]
+            inverted = Weight(name, (1,), Reciprocal(), {"stored": stored.reshaped((1, 1))})
+            yield inverted if self.inherited.modelopt else dense_weight(name, stored)
+
+    def chosen_options(self) -> dict[str, object]:
+        return {"activations": self.activations}
+
+    def notes(self, selection: Selection) -> Iterable[str]:
+        if self.grid.two_level and not self.activations:
+            yield "Only the weights are quantized. --calibrate adds the scales that 4-bit activations need."
+        elif not self.activations:
+            yield "Only the weights are declared, but vLLM quantizes the inputs too where the GPU has a kernel for it."
+
+    def warnings(self, selection: Selection) -> Iterable[str]:
+        yield from super().warnings(selection)
+        experts = bool(selection.quantized_experts)
+        for engine, message in engines.refusals(self.grid, self.activations, experts, self.checkpoint).items():
+            yield f"In {engines.NAMES[engine]}, {message}"

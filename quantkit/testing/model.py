@@ -1,0 +1,91 @@
+"""The small Llama that the suite converts, and reading and writing its folders without quantkit."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+
+from quantkit.checkpoint import Json
+
+DOWN = "model.layers.0.mlp.down_proj"
+_SPECIAL = ["<s>", "</s>"]
+_MERGES = [("t", "h"), ("th", "e")]
+_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "vocab_size": 260,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "dtype": "bfloat16",
+}
+_MATRICES = {
+    "model.embed_tokens": (260, 256),
+    "lm_head": (260, 256),
+    "model.layers.0.self_attn.q_proj": (256, 256),
+    "model.layers.0.self_attn.k_proj": (128, 256),
+    "model.layers.0.self_attn.v_proj": (128, 256),
+    "model.layers.0.self_attn.o_proj": (256, 256),
+    "model.layers.0.mlp.gate_proj": (512, 256),
+    "model.layers.0.mlp.up_proj": (512, 256),
+    DOWN: (256, 512),
+}
+_NORMS = "model.norm", "model.layers.0.input_layernorm", "model.layers.0.post_attention_layernorm"
+
+
+def random_matrix(shape: tuple[int, int], seed: int = 0) -> Tensor:
+    """Bfloat16, sized differently in each tile of 32×32, so that a misplaced scale shows."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = 0.02 + 0.06 * torch.rand(-(-shape[0] // 32), -(-shape[1] // 32), generator=generator)
+    spread = sizes.repeat_interleave(32, 0).repeat_interleave(32, 1)[: shape[0], : shape[1]]
+    return (torch.randn(shape, generator=generator) * spread).bfloat16()
+
+
+def write_llama(folder: Path) -> None:
+    tensors = {name: random_matrix(shape, seed) for seed, (name, shape) in enumerate(_MATRICES.items())}
+    tensors |= {name: torch.ones(256, dtype=torch.bfloat16) for name in _NORMS}
+    save(folder, {f"{name}.weight": tensor for name, tensor in tensors.items()}, _CONFIG)
+    pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, _MERGES))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _SPECIAL[0], "eos_token": _SPECIAL[1]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_text(folder: Path) -> Path:
+    (folder / "text.txt").write_bytes(files("quantkit.runner").joinpath("smoke.txt").read_bytes())
+    return folder / "text.txt"
+
+
+def save(folder: Path, tensors: dict[str, Tensor], config: Json | None = None) -> None:
+    """In place of the weights that the folder has."""
+    folder.mkdir(exist_ok=True)
+    for stale in folder.glob("*.safetensors*"):
+        stale.unlink()
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+
+
+def load(folder: Path) -> dict[str, Tensor]:
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def contents(folder: Path) -> dict[str, bytes]:
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
