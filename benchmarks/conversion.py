@@ -17,12 +17,23 @@ from typing import NamedTuple
 from measure import QUANTKIT, describe_machine, gpu_memory_samples, run
 
 PEER_SCHEMES = {"fp8-block": "FP8_BLOCK", "ct-fp8:channel": "FP8_DYNAMIC", "int8": "W8A8"}
+PEER_SCHEMES |= {"mxfp8": "MXFP8", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4A16", "w4a16": "W4A16"}
 PEER = """
 import sys
+from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import model_free_ptq
-source, output, scheme, device = sys.argv[1:]
+source, output, scheme, device, group = sys.argv[1:]
+if group:
+    scheme = preset_name_to_scheme(scheme, ["Linear"])
+    scheme.weights.group_size = int(group)
 model_free_ptq(source, output, scheme=scheme, ignore=["lm_head", "model.embed_tokens"], device=device)
 """
+
+
+def peer_command(
+    python: str, source: Path, output: Path, to: str, device: str, group: object = None
+) -> list[str | Path]:
+    return [python, "-c", PEER, source, output, PEER_SCHEMES[to], device, str(group or "")]
 
 
 class Sample(NamedTuple):
@@ -60,15 +71,7 @@ def main() -> None:
     for to, command in ours.items():
         commands["quantkit", to] = command
         if arguments.peer_python and to in PEER_SCHEMES:
-            commands["model_free_ptq", to] = [
-                arguments.peer_python,
-                "-c",
-                PEER,
-                source,
-                output,
-                PEER_SCHEMES[to],
-                device,
-            ]
+            commands["model_free_ptq", to] = peer_command(arguments.peer_python, source, output, to, device)
 
     print(describe_machine())
     on_gpu = device != "cpu"

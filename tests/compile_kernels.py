@@ -1,6 +1,7 @@
 """Compiles the kernels to machine code for one compute capability, with no GPU. Prints each one's name."""
 
 import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import torch
@@ -38,6 +39,22 @@ def compile_for(capability, inspect):
     )
 
 
+def launch_plugins():
+    values = torch.ones(8, 1024)
+    if find_spec("quantkit_microscaling"):
+        from quantkit_microscaling import arithmetic, grids, triton_kernels
+
+        for grid, whole in ((grids.MXFP8, None), (grids.NVFP4, torch.ones(1))):
+            groups = arithmetic.Groups(grid, values.byte(), values[:, :: grid.group].byte(), whole)
+            triton_kernels.encode(values, groups, values[0])
+            triton_kernels.decode(groups)
+    if find_spec("quantkit_int4"):
+        from quantkit_int4 import search, triton_kernel
+
+        groups = values.view(8, -1, 128)
+        triton_kernel.choose(groups, *search.candidates(groups, torch.bfloat16, True), values[0], values.int())
+
+
 if __name__ == "__main__":
     capability = int(sys.argv[1])
 
@@ -51,6 +68,7 @@ if __name__ == "__main__":
     for source, target in PAIRS:
         triton_launch.transcode(KINDS[source].empty((256, 7168)), KINDS[target].empty((256, 7168)), 1.0)
     triton_launch.amax(KINDS["block128"].empty((256, 7168)))
+    launch_plugins()
     run, levels = torch.ones(64, 4096), torch.ones(253)
     feedback_kernel.launch(run, run, run, run, levels, levels[1:], run.byte())
     for name in ("block128", "block32", "channel", "int8"):

@@ -92,6 +92,8 @@ def load(folder, dequantize=True, dtype=torch.bfloat16):
         arguments["attn_implementation"] = "eager"
     loader = auto_class(hf.AutoConfig.from_pretrained(folder))
     model, info = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True, **arguments)
+    if arguments:  # a dequantized model has no use for them
+        info["unexpected_keys"] = {key for key in info["unexpected_keys"] if not key.endswith(".input_global_scale")}
     assert {key: found for key, found in info.items() if found} == {}
     return model
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -120,10 +121,15 @@ def test_offsets_beyond_32_bits(target):
     assert expected.scales is None or same_bytes(found.scales[-len(expected.scales) :], expected.scales)
 
 
+PLUGIN_KERNELS = {"quantkit_microscaling": ("_encode", "_decode"), "quantkit_int4": ("_choose",)}
+
+
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_kernels_compile(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_kernels.py")
     done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {"amax", "decode", "encode", "product", "quantize_inputs", "round_run"}
+    assert set(done.stdout.split()) == {"amax", "decode", "encode", "product", "quantize_inputs", "round_run"} | {
+        name for package, names in PLUGIN_KERNELS.items() if find_spec(package) for name in names
+    }

@@ -9,7 +9,7 @@ from quantkit.encodings.scaled import INT8
 from quantkit.format import Format, Request
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
 from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
-from quantkit.formats.hf.quantized import lay_out_quantized
+from quantkit.formats.hf.quantized import Scheme
 from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.kernels import CHANNEL
 from quantkit.layout import Layout
@@ -32,9 +32,12 @@ class Int8(EightBitFormat):
     options = Int8Options
     codes = INT8
 
+    def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
+        return EightBitScheme(checkpoint, request, INT8, CHANNEL)
+
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         require_calibration(request, "smoothing")
-        layout = lay_out_quantized(EightBitScheme(checkpoint, request, INT8, CHANNEL))
+        layout = super().layout(checkpoint, request)
         if not request.calibrated:
             return layout
         asked = request.options_as(Int8Options).smoothing

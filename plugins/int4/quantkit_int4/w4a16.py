@@ -1,6 +1,5 @@
 """`w4a16`: 4-bit integer weights in groups, as compressed-tensors. Activations stay as they are."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from math import gcd
@@ -14,8 +13,6 @@ from quantkit.api import (
     Checkpoint,
     CompressedFormat,
     CompressedScheme,
-    Encoding,
-    Finding,
     Folder,
     Group,
     Json,
@@ -29,7 +26,6 @@ from quantkit_int4.packed import CODES, ORDER, SCALES, SHAPE, ZEROS, Packed
 
 _CONTAINER = "pack-quantized"
 _SIZES = (128, 64, 32)  # those that the engines' kernels take
-_ASYMMETRIC_EXPERTS = "In transformers, experts with zero points do not load."
 
 
 def _known_size(size: int) -> int:
@@ -64,7 +60,7 @@ class W4A16Scheme(CompressedScheme):
         inherited = any(not each.symmetric for each, _ in stored)
         self.zero_points = inherited if options.zero_points is None else options.zero_points
 
-    def encoding(self, source: Weight) -> Encoding:
+    def encoding(self, source: Weight) -> Packed:
         """Loaders narrow scales to the model's dtype, so new ones are made in it. Old ones stay exact."""
         fresh = Packed(self.group, self.model_dtype, not self.zero_points)
         if isinstance(stored := source.encoding, Grouped):
@@ -84,11 +80,9 @@ class W4A16Scheme(CompressedScheme):
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
-        if self.zero_points and selection.quantized_experts:
-            yield _ASYMMETRIC_EXPERTS
         if any(isinstance(each.encoding, Grouped) and each.encoding.shuffled for each in selection.quantized):
             yield "The source's groups are in activation order, which compressed-tensors cannot hold."
-        dtypes = Counter(self.encoding(each).parts(each.matrix_shape)[SCALES].dtype for each in selection.quantized)
+        dtypes = sorted({self.encoding(each).scale_dtype for each in selection.quantized})
         if self.model_dtype != "F32" and (other := next((each for each in dtypes if each != self.model_dtype), None)):
             yield (
                 f"The source's {other} scales are carried over, but the config's dtype is {self.model_dtype}. Engines "
@@ -128,12 +122,8 @@ class W4A16(CompressedFormat):
             encoding = max(choices, key=lambda e: (e.groups(8 * words) == scales.shape[1], e.symmetric != has_zeros))
             folder.take_weight(module, (rows, 8 * words), encoding)
 
-    def obstacles(self, engine: str, weight: Weight, checkpoint: Checkpoint) -> Iterable[Finding]:
+    def unloadable(self, engine: str, weight: Weight, among_experts: bool) -> str | None:
         assert isinstance(weight.encoding, Packed)
-        if engine == "transformers" and ".experts." in weight.name and not weight.encoding.symmetric:
-            remedy = "Serve it with another engine, or convert it with -o zero_points=false."
-            yield Finding("experts-unsupported", weight.module, _ASYMMETRIC_EXPERTS, remedy, "error", (engine,), True)
-        if weight.encoding.shuffled and engine != "sglang":
-            message = "Groups in activation order no longer load in vLLM or transformers."
-            remedy = "Convert it to w4a16, which rounds the weights again, or to bf16."
-            yield Finding("config-rejected", "actorder", message, remedy, "error", (engine,), True)
+        if among_experts and engine == "transformers" and not weight.encoding.symmetric:
+            return "experts with zero points do not load"
+        return "groups in activation order do not load" if weight.encoding.shuffled and engine != "sglang" else None

@@ -1,9 +1,9 @@
 """Microscaling formats for quantkit: small floats, in groups of 16 or 32 that share an 8-bit scale."""
 
 from quantkit.api import Format, hookimpl
-from quantkit_microscaling.compressed import Microscaling, Nvfp4
+from quantkit_microscaling.compressed import Microscaling
 from quantkit_microscaling.gpt_oss import GptOssMxfp4
-from quantkit_microscaling.grids import MXFP4, MXFP8
+from quantkit_microscaling.grids import MXFP4, MXFP8, NVFP4
 from quantkit_microscaling.modelopt import ModelOptNvfp4
 
 QUANTKIT_API = 1
@@ -11,4 +11,4 @@ QUANTKIT_API = 1
 
 @hookimpl
 def quantkit_formats() -> list[Format]:
-    return [Microscaling(MXFP8), Microscaling(MXFP4), Nvfp4(), ModelOptNvfp4(), GptOssMxfp4()]
+    return [*map(Microscaling, (MXFP8, MXFP4, NVFP4)), ModelOptNvfp4(), GptOssMxfp4()]

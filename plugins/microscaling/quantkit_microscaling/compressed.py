@@ -19,10 +19,16 @@ from quantkit.api import (
     Weight,
     fused_modules,
 )
-from quantkit_microscaling import engines
 from quantkit_microscaling.encodings import SCALES, Microscaled, MicroscaledInputs
 from quantkit_microscaling.grids import MXFP4, MXFP8, NVFP4, Grid
-from quantkit_microscaling.schemes import CONTAINERS, INPUT_SCALE, MicroscalingOptions, MicroscalingScheme
+from quantkit_microscaling.schemes import (
+    CONTAINERS,
+    INPUT_SCALE,
+    NEEDS_ACTIVATIONS,
+    MicroscalingOptions,
+    MicroscalingScheme,
+    sglang_obstacle,
+)
 
 _SUMMARIES = {
     MXFP8: "compressed-tensors MXFP8: E4M3 in groups of 32, under powers of two.",
@@ -69,24 +75,20 @@ class Microscaling(CompressedFormat):
                 return Activations(dynamic=not grid.two_level, obstacle=obstacle, rounding=MicroscaledInputs(grid))
         return super().activations(inputs)
 
-    def obstacles(self, engine: str, weight: Weight, checkpoint: Checkpoint) -> Iterable[Finding]:
-        is_expert, fused = ".experts." in weight.name, weight.module.endswith(".q_a_proj")
-        remedy = "Serve it with another engine, or convert it to another format."
-        if message := engines.refusals(self.grid, bool(checkpoint.activations), is_expert, checkpoint).get(engine):
-            code, subject = ("experts-unsupported", weight.module) if is_expert else ("config-rejected", self.name)
-            yield Finding(code, subject, f"In {engines.NAMES[engine]}, {message}", remedy, "error", (engine,), True)
-        if engine == "sglang" and (reason := engines.sglang_obstacle(self.grid, weight, fused)):
-            message, remedy = f"{weight.module} does not load: {reason}.", f"Convert it to {self.name} again."
-            yield Finding("module-unsupported", weight.module, message, remedy, "error", (engine,), True)
-
-
-class Nvfp4(Microscaling):
-    def __init__(self) -> None:
-        super().__init__(NVFP4)
+    def unloadable(self, engine: str, weight: Weight, among_experts: bool) -> str | None:
+        if among_experts and self.grid == MXFP8 and engine != "vllm":
+            return "mxfp8 experts do not load"
+        if among_experts and self.grid == NVFP4 and engine == "transformers":
+            return "nvfp4 experts lose their global scales, and the model gives wrong answers with no error"
+        return sglang_obstacle(self.grid, weight, fused=True) if engine == "sglang" else None
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         yield from super().validate(source, checkpoint, scope)
-        yield from check_tensor_scales(checkpoint, scope)
+        if self.grid == MXFP8 and not checkpoint.activations:
+            remedy = "Convert it to mxfp8 with -o activations=true, which keeps the weights' bytes."
+            yield Finding("config-rejected", "input_activations", NEEDS_ACTIVATIONS, remedy, "error", ("sglang",), True)
+        if self.grid == NVFP4:
+            yield from check_tensor_scales(checkpoint, scope)
 
 
 def check_tensor_scales(checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:

@@ -85,7 +85,7 @@ class Microscaled(Encoding):
 
         self.encode(rows, out, statistics)
         groups = self._groups(out)
-        values = torch_twins.magnitudes_and_negatives(self.grid.element).to(rows.device)
+        values = torch_twins.values_by_code(self.grid.element).to(rows.device)
         codes = (values.isfinite() & ((values != 0) | ~values.signbit())).nonzero()[:, 0]
         codes = codes[values[codes].argsort()]
         steps = torch_twins.steps_of(groups.scales, groups).repeat_interleave(self.grid.group, 1)

@@ -34,7 +34,8 @@ class Grid(NamedTuple):
 
 
 MXFP8 = Grid("mxfp8", E4M3, 32, False, (0,))
-MXFP4 = Grid("mxfp4", E2M1, 32, False, (0, 1))
+# Half the usual scale would lower the error of some groups, but it clips their largest weight, which costs more KL.
+MXFP4 = Grid("mxfp4", E2M1, 32, False, (0,))
 # E2M1 has nothing between 4 and 6. The last two offsets put the group's largest magnitude near 4 instead of 6.
 NVFP4 = Grid("nvfp4", E2M1, 16, True, (0, -1, 1, 4, 5))
 

@@ -17,12 +17,12 @@ from quantkit.api import (
     Weight,
     dense_weight,
 )
-from quantkit_microscaling import engines
 from quantkit_microscaling.encodings import Microscaled, MicroscaledInputs, Reciprocal
 from quantkit_microscaling.grids import MXFP4, MXFP8, NVFP4, Grid, global_scale
 
 CONTAINERS = {MXFP8: "mxfp8-quantized", MXFP4: "mxfp4-pack-quantized", NVFP4: "nvfp4-pack-quantized"}
 INPUT_SCALE = "input_global_scale"
+NEEDS_ACTIVATIONS = "In SGLang, mxfp8 loads only with its activations declared."
 
 
 class MicroscalingOptions(CacheOptions):
@@ -42,6 +42,14 @@ def arguments_of(grid: Grid) -> Json:
         "group_size": grid.group,
         "scale_dtype": "torch.float8_e4m3fn" if grid.two_level else "torch.uint8",
     }
+
+
+def sglang_obstacle(grid: Grid, weight: Weight, fused: bool) -> str | None:
+    if weight.module.endswith(".kv_b_proj"):
+        return f"SGLang cannot unpack kv_b_proj from {grid.name}"
+    if grid.two_level and fused and weight.module.endswith(".q_a_proj"):
+        return "SGLang fuses the MLA pair, and cannot join its two global scales"
+    return None
 
 
 class MicroscalingScheme(CompressedScheme):
@@ -66,7 +74,7 @@ class MicroscalingScheme(CompressedScheme):
         return Microscaled(self.grid)
 
     def obstacle(self, source: Weight, fused: bool) -> str | None:
-        return engines.sglang_obstacle(self.grid, source, fused) or super().obstacle(source, fused)
+        return sglang_obstacle(self.grid, source, fused) or super().obstacle(source, fused)
 
     def arguments(self) -> Json:
         common = arguments_of(self.grid)
@@ -97,6 +105,5 @@ class MicroscalingScheme(CompressedScheme):
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
-        experts = bool(selection.quantized_experts)
-        for engine, message in engines.refusals(self.grid, self.activations, experts, self.checkpoint).items():
-            yield f"In {engines.NAMES[engine]}, {message}"
+        if self.grid == MXFP8 and not self.activations:
+            yield NEEDS_ACTIVATIONS

@@ -46,12 +46,12 @@ def steps_of(scales: Tensor, groups: Groups) -> Tensor:
     """What a code is multiplied by, for these bytes of scales."""
     if groups.tensor_scale is None:
         return _POWERS_OF_TWO.to(scales.device)[scales.int()]
-    steps = magnitudes_and_negatives(E4M3).to(scales.device)[scales.int()]
+    steps = values_by_code(E4M3).to(scales.device)[scales.int()]
     return steps / groups.tensor_scale if groups.divides else steps * groups.tensor_scale
 
 
 @cache
-def magnitudes_and_negatives(element: Minifloat) -> Tensor:
+def values_by_code(element: Minifloat) -> Tensor:
     """The value of each code."""
     codes = torch.arange(1 << (element.bits - 1), dtype=torch.float64)
     binade = (codes // (1 << element.mantissa_bits) - 1).clamp_min(0)
@@ -68,7 +68,7 @@ _POWERS_OF_TWO = torch.cat([2 ** torch.arange(-127.0, 128, dtype=torch.float64),
 @cache
 def _values_by_byte(element: Minifloat) -> Tensor:
     """Two 4-bit codes' values go as one int64, so that a byte takes one lookup."""
-    values, byte = magnitudes_and_negatives(element), torch.arange(256)
+    values, byte = values_by_code(element), torch.arange(256)
     return (
         values if element.bits == 8 else torch.stack([values[byte & 15], values[byte >> 4]], 1).view(torch.int64)[:, 0]
     )

@@ -1,6 +1,6 @@
 """How engines read a compressed-tensors config."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 
 from pydantic import ValidationError
@@ -23,7 +23,7 @@ _LINEAR = "Linear"
 
 Groups = Sequence[tuple[list[str], Group]]
 """Each with its targets."""
-Obstacles = Callable[[str, Weight, Checkpoint], Iterable[Finding]]
+Obstacles = Callable[[str, Weight], Finding | None]
 
 
 class CompressedTensorsDialect(Dialect):
@@ -68,7 +68,7 @@ class CompressedTensorsDialect(Dialect):
                 "scheme-mismatch", weight.module, message, "Mend the targets in config_groups.", repairable=True
             )
         if not isinstance(encoding, Scaled):
-            yield from self._of_plugin(engine, weight, self.checkpoint)
+            yield from filter(None, [self._of_plugin(engine, weight)])
             return
         if engine == TRANSFORMERS and encoding.block.columns and weight.shape[-1] % encoding.block.columns:
             message = f"{weight.module} runs only dequantized, since its inputs do not divide into blocks."

@@ -1,5 +1,8 @@
+"""Fixtures for the tests of quantkit and of its plugins."""
+
 import itertools
 import os
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -9,11 +12,12 @@ import hub_server
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tiny", "oracles")
+pytest.register_assert_rewrite("tiny", "oracles", "packed")
 
 import tiny  # noqa: E402
 
 import quantkit  # noqa: E402
+from quantkit import plugins  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -81,6 +85,31 @@ def hub(tmp_path, monkeypatch):
         (tmp_path / "tmp").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
         yield server
+
+
+@pytest.fixture
+def without_plugins(monkeypatch):
+    """As if only quantkit itself were installed."""
+    own = [entry for entry in plugins.entry_points(group="quantkit") if entry.dist.name == "quantkit"]
+    monkeypatch.setattr(plugins, "entry_points", lambda group: own)
+    plugins.forget()
+    yield
+    plugins.forget()
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    """A folder with a model, `source`, and what tests/peer_exports.py makes of it with other tools."""
+    from quantkit.testing.model import write_llama
+
+    if not (python := os.environ.get("QUANTKIT_TEST_PEER")):
+        pytest.skip("needs QUANTKIT_TEST_PEER, a Python with the outside tools that .ci/run installs")
+    root = tmp_path_factory.mktemp("exports")
+    write_llama(root / "source")
+    command = [python, Path(__file__).parent / "tests/peer_exports.py", root / "source", root]
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert run.returncode == 0, run.stderr[-3000:]
+    return root
 
 
 def download(repo_id):
