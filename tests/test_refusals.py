@@ -115,7 +115,7 @@ def test_weights_and_scales_that_do_not_fit(llama8, tmp_path, refused, changes, 
     refused(tiny.save(tmp_path / "in", tensors, tiny.config_of(llama8)), tiny.DOWN, cause)
 
 
-def test_packed_fp4_names_the_method_and_the_installed_formats(llama8, tmp_path, refused):
+def test_packed_fp4_names_the_method_and_the_installed_formats(llama8, tmp_path, refused, without_plugins):
     tensors = tiny.load(llama8) | {WEIGHT: torch.ones(256, 256, dtype=torch.int8)}
     refused(
         tiny.save(tmp_path / "in", tensors, tiny.config_of(llama8)), "quant_method 'fp8'", "formats are bf16, ct-fp8"
