@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
     from quantkit.kernels import Operand, Product
 
+_CPU_PIECE = 1 << 19  # elements. Bands of transposed tensors are longer, and would not stay in a core's cache.
+
 
 class Part(NamedTuple):
     """One of the tensors that an encoding stores for a matrix, such as its codes or its scales."""
@@ -190,12 +192,19 @@ class Encoding(ABC):
         """
         import torch
 
-        rows = source.decode().contiguous()
-        if self.holds(source.encoding):
-            self.repack(source, out, statistics)
-        else:
-            self.encode(rows, out, statistics)
-        return torch.stack([(out.decode() - rows).square_().sum(1), rows.square().sum(1)], dim=1)
+        (height, columns), sums = out.shape, []
+        unit = lcm(source.encoding.row_alignment(source.shape), self.row_alignment(out.shape))
+        on_gpu = next(iter(out.parts.values())).is_cuda
+        step = height if on_gpu else max(1, _CPU_PIECE // columns // unit) * unit
+        for start in range(0, height, step):
+            given, made = (band.rows(start, min(start + step, height)) for band in (source, out))
+            rows = given.decode().contiguous()
+            if self.holds(source.encoding):
+                self.repack(given, made, statistics)
+            else:
+                self.encode(rows, made, statistics)
+            sums.append(torch.stack([(made.decode() - rows).square_().sum(1), rows.square().sum(1)], dim=1))
+        return torch.cat(sums)
 
 
 class InputRounding(ABC):

@@ -51,13 +51,17 @@ class Grouped(Encoding):
         codes, zeros, scales, group_of = self.unpack(band)
         rows, columns = band.shape
         size = self.group or columns
-        if group_of is None and columns % size == 0:
-            return codes.view(rows, -1, size).float().sub_(zeros[..., None]).mul_(scales[..., None].float()).flatten(1)
-        if group_of is None:
-            group_of = torch.arange(columns, device=codes.device) // size
+        in_order = torch.arange(columns, dtype=torch.int32, device=codes.device) // size
+        if group_of is None or group_of.equal(in_order):
+            if columns % size == 0:
+                values = codes.view(rows, -1, size).float().sub_(zeros[..., None].float())
+                return values.mul_(scales[..., None].float()).flatten(1)
+            group_of = in_order
         elif ((group_of < 0) | (group_of >= scales.shape[1])).any():
             raise CheckpointError("A g_idx tensor names groups that have no scale. Fetch or export the model again.")
-        return codes.float().sub_(zeros.index_select(1, group_of)).mul_(scales.float().index_select(1, group_of))
+        return (
+            codes.float().sub_(zeros.float().index_select(1, group_of)).mul_(scales.float().index_select(1, group_of))
+        )
 
 
 def unpack_across(words: Tensor, bits: int = 4) -> Tensor:
