@@ -1,18 +1,21 @@
 """Checkpoints to measure on.
 
-python benchmarks/generate.py 8b FOLDER        Llama-3-8B's shapes, Gaussian bf16, 16.06 GB in 4 shards
-python benchmarks/generate.py deepseek FOLDER  DeepSeek-V3's names and shapes in 163 sparse files
+python benchmarks/generate.py 8b FOLDER              Llama-3-8B's shapes, Gaussian bf16, 16.06 GB in 4 shards
+python benchmarks/generate.py deepseek FOLDER        DeepSeek-V3's names and shapes in 163 sparse files
+python benchmarks/generate.py deepseek-slice FOLDER  two of its layers with 32 experts each, Gaussian FP8, 3.4 GB
 """
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quantkit.containers.safetensors import TensorSpec, lay_out_file
 from quantkit.containers.shards import INDEX, lay_out_shards
+from quantkit.formats.gguf.tokenizer.splits import pre_tokenizer_steps
 from quantkit.stored import StoredTensor
 
 DEEPSEEK_V3 = {
@@ -70,6 +73,14 @@ DEEPSEEK_V3 = {
     "use_cache": True,
     "v_head_dim": 128,
     "vocab_size": 129280,
+}
+
+DEEPSEEK_SLICE = DEEPSEEK_V3 | {
+    "first_k_dense_replace": 0,
+    "n_routed_experts": 32,
+    "num_hidden_layers": 2,
+    "num_nextn_predict_layers": 0,
+    "vocab_size": 4096,
 }
 
 
@@ -151,8 +162,9 @@ def write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
-def deepseek_v3() -> Iterator[TensorSpec]:
-    hidden = 7168
+def deepseek_v3(config: Mapping[str, Any]) -> Iterator[TensorSpec]:
+    hidden, vocabulary, experts = 7168, config["vocab_size"], config["n_routed_experts"]
+    layers, ahead = config["num_hidden_layers"], config["num_nextn_predict_layers"]
 
     def fp8(module: str, rows: int, columns: int) -> Iterator[TensorSpec]:
         yield TensorSpec(f"{module}.weight", "F8_E4M3", (rows, columns))
@@ -166,9 +178,9 @@ def deepseek_v3() -> Iterator[TensorSpec]:
     def plain(module: str, *shape: int) -> TensorSpec:
         return TensorSpec(f"{module}.weight", "BF16", shape)
 
-    yield from (plain("model.embed_tokens", 129280, hidden), plain("lm_head", 129280, hidden))
+    yield from (plain("model.embed_tokens", vocabulary, hidden), plain("lm_head", vocabulary, hidden))
     yield plain("model.norm", hidden)
-    for index in range(62):  # the last is for multi-token prediction
+    for index in range(layers + ahead):  # the last is for multi-token prediction
         layer = f"model.layers.{index}"
         yield from (plain(f"{layer}.{norm}_layernorm", hidden) for norm in ("input", "post_attention"))
         yield from (plain(f"{layer}.self_attn.q_a_layernorm", 1536), plain(f"{layer}.self_attn.kv_a_layernorm", 512))
@@ -177,21 +189,22 @@ def deepseek_v3() -> Iterator[TensorSpec]:
         yield from fp8(f"{layer}.self_attn.kv_a_proj_with_mqa", 576, hidden)
         yield from fp8(f"{layer}.self_attn.kv_b_proj", 32768, 512)
         yield from fp8(f"{layer}.self_attn.o_proj", hidden, 16384)
-        if index < 3:
+        if index < config["first_k_dense_replace"]:
             yield from mlp(f"{layer}.mlp", 18432)
             continue
-        yield plain(f"{layer}.mlp.gate", 256, hidden)
-        yield TensorSpec(f"{layer}.mlp.gate.e_score_correction_bias", "F32", (256,))
-        for expert in ("shared_experts", *(f"experts.{number}" for number in range(256))):
+        yield plain(f"{layer}.mlp.gate", experts, hidden)
+        yield TensorSpec(f"{layer}.mlp.gate.e_score_correction_bias", "F32", (experts,))
+        for expert in ("shared_experts", *(f"experts.{number}" for number in range(experts))):
             yield from mlp(f"{layer}.mlp.{expert}", 2048)
+    if not ahead:
+        return
     yield from (plain(f"{layer}.{name}", hidden) for name in ("enorm", "hnorm", "shared_head.norm"))
-    yield from (plain(f"{layer}.{name}", 129280, hidden) for name in ("embed_tokens", "shared_head.head"))
+    yield from (plain(f"{layer}.{name}", vocabulary, hidden) for name in ("embed_tokens", "shared_head.head"))
     yield plain(f"{layer}.eh_proj", hidden, 2 * hidden)
 
 
-def write_deepseek(folder: Path) -> None:
-    specs, shards = list(deepseek_v3()), 163
-    weight_map = {}
+def write_deepseek(folder: Path, config: Mapping[str, Any], shards: int) -> list[StoredTensor]:
+    specs, weight_map, tensors = list(deepseek_v3(config)), {}, []
     for shard in range(shards):
         share = specs[shard * len(specs) // shards : (shard + 1) * len(specs) // shards]
         file, places = lay_out_file(f"model-{shard + 1:05}-of-{shards:06}.safetensors", share)
@@ -200,19 +213,64 @@ def write_deepseek(folder: Path) -> None:
             handle.write(file.head)
             handle.truncate(file.size)
         weight_map.update(dict.fromkeys(places, file.name))
+        tensors += places.values()
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))
-    (folder / "config.json").write_text(json.dumps(DEEPSEEK_V3))
+    (folder / "config.json").write_text(json.dumps(config))
+    write_large_tokenizer(folder, config["vocab_size"])
+    return tensors
+
+
+def write_large_tokenizer(folder: Path, size: int) -> None:
+    """Made-up tokens, each with its merge, under DeepSeek's splitting: as much to parse as the real one."""
+    from tokenizers import pre_tokenizers
+
+    special, alphabet = ["<s>", "</s>"], sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = ("".join(word) for length in range(2, 8) for word in product("etaoinsh", repeat=length))
+    words = list(islice(words, size - len(special) - len(alphabet)))
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    tokenizer = {
+        "added_tokens": [{"id": id, "content": text, **flags} for id, text in enumerate(special)],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizer_steps("deepseek-v3")},
+        "model": {
+            "type": "BPE",
+            "vocab": {text: id for id, text in enumerate([*special, *alphabet, *words])},
+            "merges": [f"{word[:-1]} {word[-1]}" for word in words],
+        },
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer, indent=2))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def fill_deepseek(folder: Path, tensors: list[StoredTensor]) -> None:
+    """One run of values for each type, repeated."""
+    import torch
+
+    normal = torch.randn(1 << 22, generator=torch.Generator().manual_seed(0))
+    runs = {
+        "F8_E4M3": (normal * 100).clamp(-448, 448).to(torch.float8_e4m3fn),
+        "BF16": (normal * 0.02).bfloat16(),
+        "F32": (normal * 0.2).exp() * 2e-4,
+    }
+    for tensor in tensors:
+        data = runs[tensor.dtype].view(torch.uint8).numpy().data
+        with (folder / tensor.path).open("r+b") as shard:
+            shard.seek(tensor.offset)
+            for done in range(0, tensor.nbytes, len(data)):
+                shard.write(data[: tensor.nbytes - done])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=("8b", "deepseek"))
+    parser.add_argument("model", choices=("8b", "deepseek", "deepseek-slice"))
     parser.add_argument("folder", type=Path)
     for name, default in Llama._field_defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"in place of the 8b's {default}")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True)
     if arguments.model == "deepseek":
-        write_deepseek(arguments.folder)
+        write_deepseek(arguments.folder, DEEPSEEK_V3, 163)
+    elif arguments.model == "deepseek-slice":
+        fill_deepseek(arguments.folder, write_deepseek(arguments.folder, DEEPSEEK_SLICE, 4))
     else:
         write_llama(arguments.folder, Llama(arguments.hidden, arguments.layers, arguments.vocabulary))
