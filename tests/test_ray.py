@@ -69,6 +69,14 @@ def test_one_gguf_file_is_shared_out_and_a_local_run_is_continued(cluster, tmp_p
     assert report.resumed_bytes and report.cluster.parcels > 2
 
 
+def test_pieces_whose_bytes_are_interleaved(cluster, tmp_path, convert):
+    """GPT-2 stores its matrices transposed, so a band of rows is written as columns."""
+    source, _ = convert(gguf_models.generate("gpt2", tmp_path / "in"), "gguf:q8_0")
+    stop(source, tmp_path / "dst", "bf16", 0.5, max_memory="200kB")
+    assert quantkit.convert(source, tmp_path / "dst", "bf16", ray=cluster.address).resumed_bytes
+    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(source, "bf16")[0])
+
+
 def test_a_node_dies_midway_and_its_worker_wakes_after_publication(cluster, hub, llama, tmp_path, convert):
     """The source is streamed, so that the server can hold both workers in the middle of a parcel."""
     import psutil

@@ -94,6 +94,8 @@ def test_workers_take_the_shape_of_the_nodes():
     assert shape("auto", (16, 0), (64, 8)) == ("cuda", 8, 0, 1, 1)
     assert shape("cpu", (2, 0), (64, 8), (32, 0)) == ("cpu", 12, 8, 2, 0)
     assert shape("auto", (4, 0), (12, 0)) == ("cpu", 4, 4, 2, 0)
+    mixed = [{"Resources": {"CPU": 8, "GPU": 1, f"accelerator_type:{model}": 1}} for model in ("A100", "H100")]
+    assert [find_capacity(mixed, device).gpu_models for device in ("auto", "cpu")] == [{"A100", "H100"}, set()]
     with pytest.raises(quantkit.DeviceError, match="offers a core"):
         shape("auto", (0, 0))
 

@@ -3,8 +3,10 @@
 import os
 import random
 import shutil
+import threading
 
 import gguf_models
+import huggingface_hub
 import pytest
 import tiny
 from faults import STAGE
@@ -101,6 +103,16 @@ def test_an_outage_keeps_the_work_and_the_rest_is_fetched_later(hub, sharded, tm
     report = quantkit.convert(REPO, tmp_path / "dst", "int8", stream=True, max_memory="1MB")
     assert report.resumed_bytes and hub.sent.total() < 0.7 * size
     assert without_provenance(tmp_path / "dst") == without_provenance(convert(sharded, "int8")[0])
+
+
+def test_an_interrupt_does_not_wait_for_a_stalled_request(hub, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DOWNLOAD_TIMEOUT", 120)
+    hub.publish(llama)
+    over, outwaited = threading.Event(), []
+    hub.on_request = lambda name: name == SECOND and hub.requests[name] > 1 and outwaited.append(not over.wait(60))
+    stop(REPO, tmp_path / "dst", "int8", 0.3, stream=True, max_memory="100MB")
+    over.set()
+    assert not any(outwaited)
 
 
 @pytest.mark.parametrize("fault", ["no-range", "shifted", "long"])

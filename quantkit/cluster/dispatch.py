@@ -7,9 +7,10 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from quantkit.cluster import nodes
-from quantkit.cluster.parcels import pack, take_in
+from quantkit.cluster.parcels import Delivery, Parcel, pack, take_in
 from quantkit.cluster.pool import Pool
 from quantkit.cluster.terms import draw_up
+from quantkit.engine.devices import check_alike
 from quantkit.engine.outcome import Outcome, Progress
 from quantkit.engine.plan import Job, Task
 from quantkit.engine.staging import Stage
@@ -33,6 +34,8 @@ def execute_on_cluster(
     ledger = stage.ledger
     with _attempts(stage.folder) as folder, nodes.connected(address):
         capacity, terms = nodes.find_capacity(nodes.live_nodes(), device_name), draw_up(jobs, folder)
+        if picky := any(job.depends_on_device for job in jobs):
+            check_alike(capacity.gpu_models)
         nodes.check_nodes(capacity.nodes, terms)
         with closing(Pool(capacity, terms, budget_bytes)) as pool:
             device = pool.first_device()
@@ -40,21 +43,26 @@ def execute_on_cluster(
             ledger.run_on(device.description)
             tally = Tally(jobs, ledger, progress)
             parcels = pack(jobs, outputs, tally.finished, capacity.workers)
-            required = device.description if any(job.depends_on_device for job in jobs) else None
+            required = device.description if picky else None
             hosts = set()
             with ledger.recording():
                 for parcel, delivery in pool.fill(parcels, required, tally if progress else None):
-                    take_in(parcel, delivery, stage)
-                    for number, start, stop, *sums in delivery.rows:
-                        tally.note(Task(jobs[number].step, jobs[number], start, stop), *sums)
-                    for path in folder.glob(f"{parcel.number}-*"):  # those of lost workers too
-                        with suppress(OSError):
-                            path.unlink()
+                    _receive(parcel, delivery, stage, tally, folder)
                     hosts.add(delivery.node)
                     warnings += delivery.warnings
     device = device._replace(name=capacity.device, description=" and ".join(sorted(pool.descriptions)))
     report = ClusterReport(nodes=len(hosts), workers=len(pool.contributors), parcels=len(parcels))
     return Outcome(device, tally.errors, ledger.resumed_bytes, list(dict.fromkeys(warnings)), report)
+
+
+def _receive(parcel: Parcel, delivery: Delivery, stage: Stage, tally: Tally, folder: Path) -> None:
+    take_in(parcel, delivery, stage)
+    jobs = {job.number: job for job in parcel.jobs}
+    for number, start, stop, *sums in delivery.rows:
+        tally.note(Task(jobs[number].step, jobs[number], start, stop), *sums)
+    for path in folder.glob(f"{parcel.number}-*"):  # those of lost workers too
+        with suppress(OSError):
+            path.unlink()
 
 
 @contextmanager

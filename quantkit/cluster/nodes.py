@@ -15,6 +15,7 @@ from quantkit.cluster.terms import Terms, breaches, name_node
 from quantkit.errors import DeviceError, UsageError
 
 LOCAL = "local"
+_MODEL = "accelerator_type:"
 _CONNECT_SECONDS = 20
 _MOST_CORES = 8  # for one worker, whose threads share Python's lock
 _CORES_IN_USE = 0.85
@@ -30,6 +31,12 @@ class Capacity(NamedTuple):
     nodes: list[dict[str, Any]]
     """Those that can hold one, as Ray describes them."""
     warnings: list[str]
+
+    @property
+    def gpu_models(self) -> set[str]:
+        """As far as Ray knows them."""
+        keys = (key for node in self.nodes for key in node["Resources"] if self.device == "cuda")
+        return {key.removeprefix(_MODEL) for key in keys if key.startswith(_MODEL)}
 
     @property
     def resources(self) -> dict[str, int]:

@@ -116,6 +116,7 @@ def _result(call: Any) -> Any:
             raise error.cause from None
         raise
     except ray.exceptions.RayError as error:
+        cause = nodes.last_line(error).partition(". ")[0]
         raise DeviceError(
-            f"Ray gave up on a worker: {nodes.last_line(error)}. If nodes run out of memory, set a lower --max-memory."
+            f"Ray gave up on a worker: {cause}. If nodes run out of memory, set a lower --max-memory."
         ) from None

@@ -25,6 +25,7 @@ class Worker:
         self._node = name_node(ray.get_runtime_context().get_node_id())
         self._device: Device | None = None
         self._progress = (-1, 0)
+        self._filling = threading.Lock()
 
     def start(self) -> Device:
         """Ray may start a worker again on a node that joined after the driver's check."""
@@ -43,9 +44,12 @@ class Worker:
         return self._progress
 
     def fill(self, parcel: Parcel, required_device: str | None) -> Delivery:
-        device = self.start()
-        if required_device:
-            check_alike(required_device, [device])
+        with self._filling:  # after a break in the network, Ray repeats a call that may still be running
+            device = self.start()
+            check_alike([device.description, required_device or device.description])
+            return self._fill(parcel, device)
+
+    def _fill(self, parcel: Parcel, device: Device) -> Delivery:
         rows, lock = list[Rows](), threading.Lock()
         self._progress = (parcel.number, 0)
 

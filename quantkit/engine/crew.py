@@ -11,7 +11,9 @@ _Task = TypeVar("_Task")
 class Crew:
     """Leaving the `with` block waits for all threads, and raises the first error of any of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[], None] = lambda: None) -> None:
+        """`on_failure` is for waking threads that wait on something slow."""
+        self._on_failure = on_failure
         # Not `Thread.join`, which after Ctrl-C takes a running thread for finished in some versions of Python.
         self._endings: list[threading.Event] = []
         self._errors: list[BaseException] = []
@@ -31,7 +33,7 @@ class Crew:
                 for task in iter(take, None):
                     worker(task)
             except BaseException as error:
-                self._errors.append(error)
+                self._fail(error)
             finally:
                 ended.set()
 
@@ -45,12 +47,16 @@ class Crew:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error:
-            self._errors.append(error)
+            self._fail(error)
         for ended in self._endings:
             while not ended.is_set():
                 try:
                     ended.wait()
                 except KeyboardInterrupt as interrupt:  # nothing may write once the caller cleans up
-                    self._errors.append(interrupt)
+                    self._fail(interrupt)
         if self._errors and not error:
             raise self._errors[0]
+
+    def _fail(self, error: BaseException) -> None:
+        self._errors.append(error)
+        self._on_failure()

@@ -64,11 +64,11 @@ def combine(devices: Sequence[Device]) -> Device:
     )
 
 
-def check_alike(description: str, devices: Iterable[Device]) -> None:
+def check_alike(models: Iterable[str]) -> None:
     """For work whose bytes depend on the model of the device."""
-    if other := next((device for device in devices if device.description != description), None):
+    if len(distinct := sorted(set(models))) > 1:
         raise DeviceError(
-            f"The {description} and the {other.description} may round this format differently, so the output would "
+            f"The {distinct[0]} and the {distinct[1]} may round this format differently, so the output would "
             "depend on which of them took each band. Use GPUs of one model, or --device cpu."
         )
 

@@ -37,8 +37,8 @@ def execute(
     @cache
     def start() -> list[Device]:
         devices = list(map(open_device, device_names))
-        if prelude or any(job.depends_on_device for job in jobs):
-            check_alike(devices[0].description, devices)
+        if len(devices) > 1 and (prelude or any(job.depends_on_device for job in jobs)):
+            check_alike(device.description for device in devices)
         ledger.run_on(combine(devices).description)
         return devices
 

@@ -8,14 +8,15 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 from quantkit.dtypes import DTYPES
 from quantkit.engine.plan import Job, Task
 from quantkit.hub import remote
 from quantkit.hub.remote import RemoteFile, Span
-from quantkit.hub.transport import CONNECTIONS
+from quantkit.hub.transport import CONNECTIONS, NotServed
 from quantkit.stored import StoredTensor
 
 _SMALLEST_PIECE = 64 << 10
@@ -80,6 +81,14 @@ class Feed:
                     self._used_bytes -= piece.stop - piece.start
             self._changed.notify_all()
 
+    def cancel(self) -> None:
+        """Wake those who wait for bytes, with an error. A request that has stalled can take a minute to end."""
+        with self._changed:
+            self._cancelled.set()
+            for file, start, stop in self._users:
+                with suppress(InvalidStateError):
+                    file.held[start, stop].set_exception(NotServed(f"The download of {file.name} was cancelled."))
+
     def __enter__(self) -> Self:
         return self
 
@@ -113,8 +122,18 @@ class Feed:
             del self._unused[oldest := next(iter(self._unused))]
             del oldest.file.held[oldest.start, oldest.stop]
             self._held_bytes -= oldest.stop - oldest.start
-        for file, start, stop in new:
-            file.held[start, stop] = self._pool.submit(file.fetch, start, stop, self._cancelled)
+        for piece in new:
+            piece.file.held[piece.start, piece.stop] = data = Future[bytearray]()
+            self._pool.submit(self._fetch, piece, data)
+        if self._cancelled.is_set():
+            self.cancel()
+
+    def _fetch(self, piece: _Piece, data: Future[bytearray]) -> None:
+        with suppress(InvalidStateError):  # cancelled
+            try:
+                data.set_result(piece.file.fetch(piece.start, piece.stop, self._cancelled))
+            except Exception as error:
+                data.set_exception(error)
 
 
 def _span(tensor: StoredTensor) -> Span:

@@ -39,6 +39,7 @@ class Workers:
         self.warnings: list[str] = []
         self._locate, self._note, self._start = locate, note, start
         self._maxima = _Maxima()
+        self._smallest_band = 0
 
     def fill(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
         """Write all the rows of the jobs that are not `finished`."""
@@ -82,7 +83,7 @@ class Workers:
 
             return work
 
-        with Feed(jobs, feed_bytes) as feed, one_thread_per_operation(), Crew() as crew:
+        with Feed(jobs, feed_bytes) as feed, one_thread_per_operation(), Crew(feed.cancel) as crew:
             crew.start(self._maxima.announce(feed.supply(tasks)), len(places), make_worker)
 
     def _share(self, budget_bytes: int) -> tuple[list[Device], int, int]:

@@ -11,6 +11,8 @@ from quantkit.hub.selection import Selection, select
 from quantkit.hub.transport import Repository, open_repository
 from quantkit.sizes import format_size
 
+_FILES_AT_ONCE = 8  # the library fetches each over several connections
+
 
 def is_offline() -> bool:
     from huggingface_hub import constants
@@ -45,7 +47,7 @@ def download(address: Address, token: str | None) -> tuple[Path, Selection]:
     selection = select(address, sizes, fetch)
     absent = [name for name in (*selection.others, *selection.weights) if not (folder / name).exists()]
     _check_room(repository, folder, {name: sizes[name] for name in absent})
-    in_parallel(fetch, absent)
+    in_parallel(fetch, absent, _FILES_AT_ONCE)
     if absent and address.revision != repository.commit:  # the library notes it only when it is asked for a branch
         (reference := _home(address.repo_id) / "refs" / address.revision).parent.mkdir(parents=True, exist_ok=True)
         reference.write_text(repository.commit)

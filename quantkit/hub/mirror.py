@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from quantkit import limits
 from quantkit.hub.address import Address
 from quantkit.hub.remote import RemoteFile, in_parallel, standing_in
 from quantkit.hub.selection import Selection, select
@@ -41,7 +42,11 @@ def mirrored(address: Address, token: str | None, to_copy: bool) -> Iterator[Mir
             size = sizes[name]
             return RemoteFile(repository, name, repository.measure(name) if size is None else size)
 
-        selection = select(address, sizes, lambda name: _store(on_hub(name), folder))
+        def fetch_index(name: str) -> Path:
+            limits.TEXT_BYTES.check((file := on_hub(name)).size, name)
+            return _store(file, folder)
+
+        selection = select(address, sizes, fetch_index)
         weights = set(selection.weights)
 
         def place(name: str) -> RemoteFile | None:
@@ -61,7 +66,7 @@ def mirrored(address: Address, token: str | None, to_copy: bool) -> Iterator[Mir
 def _is_surely_read(file: RemoteFile) -> bool:
     is_config = file.name.endswith(".json") and "/" not in file.name
     is_config = is_config and (file.size <= _CONFIG_BYTES or file.name.startswith(("config.", "tokenizer")))
-    return is_config or file.size < _POINTER_BYTES
+    return (is_config and file.size <= limits.TEXT_BYTES.most) or file.size < _POINTER_BYTES
 
 
 def _store(file: RemoteFile, folder: Path) -> Path:

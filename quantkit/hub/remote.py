@@ -107,8 +107,10 @@ def standing_in(files: Mapping[str, RemoteFile]) -> Iterator[None]:
             _files.pop(path, None)
 
 
-def in_parallel(request: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    pool = ThreadPoolExecutor(CONNECTIONS, "quantkit-hub")
+def in_parallel(
+    request: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int = CONNECTIONS
+) -> list[_Result]:
+    pool = ThreadPoolExecutor(at_once, "quantkit-hub")
     try:
         return list(pool.map(request, items))
     finally:
