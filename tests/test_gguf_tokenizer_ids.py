@@ -6,7 +6,6 @@ import struct
 from pathlib import Path
 
 import pytest
-from conftest import download
 from tokenizers import Tokenizer, processors
 from vocabularies import (
     AWKWARD,
@@ -22,6 +21,7 @@ from vocabularies import (
     structures,
 )
 
+from conftest import download
 from quantkit.checkpoint import Checkpoint
 from quantkit.containers.gguf import Value, read_header
 from quantkit.errors import CheckpointError

@@ -295,6 +295,16 @@ def test_gguf_files_to_choose_from_are_listed_and_a_lone_one_is_taken(hub, ggufs
     assert [each.code for each in quantkit.validate(REPO).findings] == ["truncated-file"]
 
 
+def test_another_tools_gguf_has_its_rope_factors_read_from_the_hub(hub, tmp_path, convert):
+    [ours] = convert(gguf_models.generate("llama-llama3", tmp_path / "in"), "gguf:f16")[0].iterdir()
+    (remote := tmp_path / "remote").mkdir()
+    gguf_models.rewritten(ours, remote / "theirs.gguf")
+    hub.publish(remote)
+    streamed, local = convert(REPO, "bf16", stream=True)[0], convert(remote, "bf16")[0]
+    assert tiny.config_of(streamed) == tiny.config_of(local)
+    assert tiny.config_of(streamed)["rope_parameters"]["rope_type"] == "llama3"
+
+
 @pytest.mark.real
 def test_the_real_hub(smollm2):
     assert quantkit.inspect("HuggingFaceTB/SmolLM2-135M-Instruct") == quantkit.inspect(smollm2)

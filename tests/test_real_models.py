@@ -10,9 +10,9 @@ import pytest
 import tiny
 import torch
 import transformers
-from conftest import download
 
 import quantkit
+from conftest import download
 
 pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore::UserWarning")]
 LARGE = pytest.mark.skipif(not os.environ.get("QUANTKIT_TEST_LARGE"), reason="set QUANTKIT_TEST_LARGE=1")

@@ -22,7 +22,7 @@ from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, Architecture, 
 from quantkit.formats.gguf.originals import restore_originals
 from quantkit.formats.gguf.placement import same_shape, tensors_of, weights_of
 from quantkit.formats.gguf.settings import Settings
-from quantkit.inputs import FETCH_AGAIN, refuse
+from quantkit.inputs import FETCH_AGAIN, opened, refuse
 from quantkit.names import natural, some_of, without_indices
 
 _EXTRA = "nextn_predict_layers"
@@ -122,7 +122,7 @@ def _read_vector(name: str, tensor: TensorInfo) -> tuple[float, ...]:
     if tensor.type != "F32" or prod(tensor.shape) > limits.GGUF_ROTARY.most // 2:
         fault = f"in {tensor.path} is {tensor.type} {list(tensor.shape)}, not a short F32 vector"
         raise refuse("wrong-shape", name, fault)
-    with open(tensor.path, "rb") as file:
+    with opened(Path(tensor.path)) as (file, _):
         file.seek(tensor.offset)
         values = struct.unpack(f"<{prod(tensor.shape)}f", file.read(tensor.nbytes))
     if not all(map(isfinite, values)):
