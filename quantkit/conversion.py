@@ -116,6 +116,7 @@ def _write(
         report = with_outcome(calibrator.added_to(report) if calibrator else report, jobs, outcome)
         stage.check_intact()  # or validation would blame the output
         with vetting.opened_output(layout.files, stage.locate, bool(order.format.suffix), order.allow) as output:
+            report.warnings.extend(output.warnings)
             if order.trial:
                 from quantkit import checking
 

@@ -59,7 +59,7 @@ def _lay_out(
         record["plugins"] = versions  # so that no run resumes the work of another version
     request = replace(request, model_name=source.model_name, provenance=record)
     if suffix := format.suffix:
-        folder, stem = dst, f"{source.model_name}-{request.variant.upper()}"
+        folder, stem = dst, f"{source.model_name}-{(request.variant or format.name).upper()}"
         if dst.suffix == suffix and not dst.is_dir():
             folder, stem = dst.parent, dst.stem
         elif is_weight_file(dst.name.lower()) and not dst.is_dir():

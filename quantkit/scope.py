@@ -27,6 +27,8 @@ class Scope:
     tp: int | None = None
     values: Callable[[StoredTensor], Iterator[NDArray[np.float32]]] | None = None
     """Under `--deep`, reads a stored tensor of floats in flat pieces."""
+    scalar: Callable[[StoredTensor], float] | None = None
+    """Reads a stored float. It is set under `--deep`, and when `convert` checks its output."""
 
     def among(self, *engines: str) -> tuple[str, ...]:
         return tuple(engine for engine in self.engines if engine in engines)

@@ -7,7 +7,7 @@ from quantkit import registry
 from quantkit.architectures import shapes
 from quantkit.checkpoint import Checkpoint
 from quantkit.checks import check_format, check_model, collect, findings_of, for_any_engine, grouped
-from quantkit.checks.scales import check_calibrated, read_floats
+from quantkit.checks.scales import check_calibrated, read_floats, read_scalar
 from quantkit.checks.side_files import VOCABULARIES
 from quantkit.engine.devices import check_device_name, open_device
 from quantkit.engine.outcome import Progress
@@ -74,7 +74,9 @@ def _check(
 ) -> ValidateReport:
     tp, deep = report.tp, report.deep
     asked = (engine,) if engine else SERVERS if tp else format.engines
-    scope = Scope(tuple(each for each in asked if each in format.engines), tp, read_floats if deep else None)
+    scope = Scope(
+        tuple(each for each in asked if each in format.engines), tp, *((read_floats, read_scalar) if deep else ())
+    )
     findings = [
         *check_model(checkpoint),
         *_check_files(source, checkpoint, bool(engine)),

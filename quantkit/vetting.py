@@ -9,8 +9,9 @@ from tempfile import TemporaryDirectory
 from quantkit import registry
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.checks import Group, check_format, check_model, findings_of, grouped
+from quantkit.checks.biases import idle_biases
 from quantkit.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
-from quantkit.checks.scales import check_calibrated
+from quantkit.checks.scales import check_calibrated, read_scalar
 from quantkit.checks.tensors import NOT_A_MODEL
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding
@@ -38,11 +39,21 @@ def open_source(source: Source, allow: Collection[str]) -> Checkpoint:
     ]
     for code in sorted({*allow} - {finding.code for finding in findings}):
         warnings.append(f"--allow {code} matches no finding of the source. `quantkit validate` shows their codes.")
-    checkpoint = replace(checkpoint, warnings=[*checkpoint.warnings, *warnings])
-    if not unusable:
-        return checkpoint
-    dropped = [Omission(name, "not all the KV-cache scales are usable") for name in checkpoint.kv_scales]
-    return replace(checkpoint, kv_scales={}, dropped=[*checkpoint.dropped, *dropped])
+    dropped = [
+        Omission(name, "a bias of zeros, which this model's layer does not have") for name in idle_biases(checkpoint)
+    ]
+    idle = {each.name for each in dropped}
+    weights = (
+        {name: each for name, each in checkpoint.weights.items() if name not in idle} if idle else checkpoint.weights
+    )
+    dropped += [Omission(name, "not all the KV-cache scales are usable") for name in checkpoint.kv_scales if unusable]
+    return replace(
+        checkpoint,
+        weights=weights,
+        kv_scales={} if unusable else checkpoint.kv_scales,
+        dropped=[*checkpoint.dropped, *dropped],
+        warnings=[*checkpoint.warnings, *warnings],
+    )
 
 
 def _warning(finding: Finding, others: list[str]) -> str:
@@ -54,7 +65,10 @@ def _warning(finding: Finding, others: list[str]) -> str:
 def opened_output(
     files: Sequence[OutputFile], locate: Callable[[str], Path], is_file: bool, allow: Collection[str]
 ) -> Iterator[Checkpoint]:
-    """The staged files, opened as a user's copy would be, through links that bear their names."""
+    """The staged files, opened as a user's copy would be, through links that bear their names.
+
+    The `warnings` of the result are news for the report.
+    """
     with TemporaryDirectory(prefix="quantkit-") as folder:
         for file in files:
             link = Path(folder, file.name)
@@ -66,13 +80,15 @@ def opened_output(
         except CheckpointError as error:
             raise CheckpointError(f"{_UNSOUND} {error}", findings_of(error, "the output")) from None
         # A fault that spares some engine can come from the source's shapes, and the layout has warned of it.
-        own = check_format(format, output, checkpoint, Scope(format.engines))
+        own = list(check_format(format, output, checkpoint, Scope(format.engines, scalar=read_scalar)))
         general = (each for each in own if not each.engines or set(each.engines).issuperset(format.engines))
         findings = [*check_model(checkpoint), *general]
         if errors := [group.first for group in _errors(findings, allow)]:
             way_out = f"To publish it as it is, pass --allow {errors[0].code}."
             raise CheckpointError(f"{_UNSOUND} {errors[0].message} {way_out}", errors)
-        yield checkpoint
+        # One that no conversion repairs lies in the numbers, which the layout has not seen.
+        lasting = grouped(each for each in own if each.engines and not each.repairable)
+        yield replace(checkpoint, warnings=[_warning(*group) for group in lasting])
 
 
 def _errors(findings: Iterable[Finding], allow: Collection[str]) -> list[Group]:

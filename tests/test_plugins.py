@@ -3,10 +3,12 @@
 import calibrating
 import language
 import pytest
+import sign_plugin
 import tiny
 
 import quantkit
 from quantkit import plugins
+from quantkit.api import Part
 
 WEIGHT = f"{tiny.DOWN}.weight"
 
@@ -71,3 +73,20 @@ def test_it_adds_a_gguf_architecture(tmp_path, convert):
     file, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="helium"), "gguf:bf16")
     assert b"helium.block_count" in (file / "in-BF16.gguf").read_bytes()
     tiny.assert_same(tiny.load(convert(file, "bf16")[0]), tiny.llama())
+
+
+class _OneSize(sign_plugin.Signs):
+    """Faulty: the size is the whole matrix's, but comes from the band in hand."""
+
+    def parts(self, shape):
+        return super().parts(shape) | {"sizes": Part("F32", (1, 1), None)}
+
+    def encode(self, rows, out, statistics):
+        out.parts["signs"].copy_(rows < 0)
+        out.parts["sizes"].fill_(rows.abs().mean())
+
+
+def test_bands_that_disagree_on_a_shared_part_are_refused(llama, convert, monkeypatch):
+    monkeypatch.setattr(sign_plugin, "Signs", _OneSize)
+    with pytest.raises(quantkit.PluginError, match="different values for sizes"):
+        convert(llama, "signs", max_memory="300kB")

@@ -1,5 +1,7 @@
 """What a model type calls for: parts that no layer has, heads, and names."""
 
+import re
+
 import oracles
 import pytest
 import tiny
@@ -105,3 +107,13 @@ def test_a_model_with_a_head_for_each_codebook(tmp_path):
     config = {"architectures": ["MusicgenForConditionalGeneration"], "model_type": "musicgen"}
     source = tiny.save(tmp_path / "in", {name: tiny.randn(64, 32) for name in names}, config, tie_word_embeddings=False)
     assert found(source) == {}
+
+
+def test_mixtrals_experts_under_other_models_names(tmp_path):
+    folder = oracles.generate("mixtral", tmp_path / "model")
+    names = {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+    renamed = {
+        re.sub(r"\.w\d\.", lambda found: names[found[0]], name): each for name, each in tiny.load(folder).items()
+    }
+    [finding] = quantkit.validate(tiny.save(tmp_path / "in", renamed, tiny.config_of(folder))).findings
+    assert (finding.code, "w1, w3 and w2" in finding.message) == ("unexpected-tensor", True)

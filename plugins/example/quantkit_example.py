@@ -77,8 +77,7 @@ class Lut4Format(api.FolderFormat):
         return Lut4Scheme(checkpoint, request)
 
     def open(self, source: api.Source) -> api.Checkpoint:
-        config = api.parse_config(Lut4Config, api.quantization_config(source), f"The config of {source.path}")
-        folder = api.Folder(source)
+        config, folder = api.read_config(source, Lut4Config), api.Folder(source)
         for module in folder.modules(".codes", ".peaks"):
             rows, pairs = folder.peek(f"{module}.codes", rank=2).shape
             folder.take_weight(module, (rows, 2 * pairs), Lut4(config.group))

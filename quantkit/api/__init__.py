@@ -10,16 +10,16 @@ from quantkit.errors import CheckpointError, UsageError
 from quantkit.findings import Finding
 from quantkit.format import Format, Options, Request
 from quantkit.formats.compressed.config import Arguments, Group
-from quantkit.formats.compressed.format import CompressedFormat
+from quantkit.formats.compressed.format import CompressedFormat, Loading
 from quantkit.formats.compressed.scheme import CacheOptions, CompressedScheme
-from quantkit.formats.hf.folder import Folder, FolderFormat, quantization_config
+from quantkit.formats.hf.folder import Folder, FolderFormat, quantization_config, quantization_configs, read_config
 from quantkit.formats.hf.quantized import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
 from quantkit.formats.hf.skip_list import exact_names as skip_list
 from quantkit.formats.modelopt import ModelOptFormat
 from quantkit.hookspecs import API_VERSION, hookimpl
-from quantkit.inputs import refuse
-from quantkit.jsonfiles import Config, parse_config
+from quantkit.inputs import opened, refuse
+from quantkit.jsonfiles import Config
 from quantkit.kernels import run_kernel
 from quantkit.layout import Layout, OutputFile, Transfer
 from quantkit.scope import Scope
@@ -48,6 +48,7 @@ __all__ = [
     "Json",
     "Lattice",
     "Layout",
+    "Loading",
     "ModelOptFormat",
     "Omission",
     "Options",
@@ -69,8 +70,10 @@ __all__ = [
     "dense_weight",
     "fused_modules",
     "hookimpl",
-    "parse_config",
+    "opened",
     "quantization_config",
+    "quantization_configs",
+    "read_config",
     "refuse",
     "run_kernel",
     "skip_list",

@@ -35,6 +35,13 @@ def called_for(settings: Json, numbers: Iterable[int], stored: Collection[str]) 
         yield from _of_experts(settings, numbers, stored)
 
 
+def may_have_bias(settings: Json, module: str) -> bool:
+    """Whether the model class can give this projection a bias."""
+    if ".self_attn." not in module:
+        return bool(settings.get("mlp_bias"))
+    return _has_biases(settings) and not (model_type(settings).startswith("qwen2") and module.endswith(".o_proj"))
+
+
 def _has_biases(settings: Json) -> bool:
     kind = model_type(settings)
     if kind.startswith("qwen2"):

@@ -45,7 +45,7 @@ def check_layers(settings: Json, prefix: str, layers: dict[int, Layer], known: b
     # In a model type that the tables do not know, what looks like a fault may be its design.
     yield from (each if known else each._replace(severity="warning") for each in findings)
     if known and main:
-        yield from _projections(prefix, outlines)
+        yield from _projections(prefix, outlines, settings.get("model_type") == "mixtral")
         yield from _everywhere(settings, prefix, outlines)
         yield from _shapes(settings, main)
 
@@ -151,7 +151,7 @@ def _experts(prefix: str, layer: Layer, settings: Json, known: bool) -> Iterator
             yield from compare(layer[name], (count, None, None))
 
 
-def _projections(prefix: str, outlines: dict[int, Outline]) -> Iterator[Finding]:
+def _projections(prefix: str, outlines: dict[int, Outline], mixtral: bool) -> Iterator[Finding]:
     for number, names in outlines.items():
         children = defaultdict(set)
         for name in names:
@@ -164,6 +164,10 @@ def _projections(prefix: str, outlines: dict[int, Outline]) -> Iterator[Finding]
         for parent in sorted(filter(_ONE_EXPERT.fullmatch, children)):
             stacked = parent.endswith(".experts")  # then gate and up are fused as a rule, which settles a tie
             blocks.append((parent, tuple(sorted(shapes.EXPERTS, key=len)) if stacked else shapes.EXPERTS))
+        if "block_sparse_moe.experts.0.gate_proj.weight" in names and mixtral:
+            name = f"{prefix}{number}.block_sparse_moe.experts.0.gate_proj.weight"
+            message = f"{name} is stored, but loaders know Mixtral's experts only as w1, w3 and w2."
+            yield Finding("unexpected-tensor", name, message, "Rename them, or export the model again.")
         for parent, choices in blocks:
             found = children[parent]
             nearest = min(choices, key=lambda leaves: (not found.issuperset(leaves), -len(found.intersection(leaves))))

@@ -41,6 +41,10 @@ def read_floats(tensor: StoredTensor) -> Iterator[NDArray[np.float32]]:
             yield data.view({"F16": "<f2", "F32": "<f4", "F64": "<f8"}[tensor.dtype]).astype(np.float32)
 
 
+def read_scalar(tensor: StoredTensor) -> float:
+    return float(next(read_floats(tensor))[0])
+
+
 def check_calibrated(scales: Mapping[str, StoredTensor]) -> Iterator[Finding]:
     remote.fetch_ahead((each.path, each.offset, each.nbytes) for each in scales.values())
     for name, tensor in scales.items():

@@ -17,7 +17,7 @@ from quantkit.engine import files
 from quantkit.engine.buffer import BandBuffer
 from quantkit.engine.copier import may_be_infinite, not_finite
 from quantkit.engine.plan import Task
-from quantkit.errors import CheckpointError
+from quantkit.errors import CheckpointError, PluginError
 from quantkit.stored import StoredTensor
 
 _REPACKING_ERROR = 1e-6  # relative: a scale that is stored as its reciprocal moves by one float32 rounding
@@ -30,6 +30,7 @@ class Encoder:
         self._buffer = BandBuffer(device, own_stream)
         self._device = device
         self._locate = locate
+        self._shared: dict[str, tuple[StoredTensor, bytes]] = {}
 
     def survey(self, task: Task) -> float:
         """The band's largest magnitude."""
@@ -60,9 +61,22 @@ class Encoder:
 
         parts = out.encoding.parts(out.shape)
         for key, stored in target.weight.parts.items():
+            data = self._buffer.on_host(target, key)
+            if not parts[key].covers_rows:
+                self._check_shared(key, stored, data.tobytes(), out)
             if parts[key].covers_rows or task.start == 0:
-                files.write(self._locate(stored.path), stored, self._buffer.on_host(target, key))
+                files.write(self._locate(stored.path), stored, data)
         return float(error), float(squares)
+
+    def _check_shared(self, key: str, stored: StoredTensor, data: bytes, out: Band) -> None:
+        """Only the first band's copy is written, so the others' errors are true only if theirs are the same."""
+        place, earlier = self._shared.get(key, (None, data))
+        if place == stored and earlier != data:
+            raise PluginError(
+                f"{out.encoding.label} gives the bands of one matrix different values for {key}, which they share. "
+                "Its plugin must make that part from `Statistics` alone."
+            )
+        self._shared[key] = stored, data
 
     def _importance(self, stored: StoredTensor | None) -> Tensor | None:
         """Scaled to a mean of 1. An expert that saw no token has only zeros, and its columns count alike."""

@@ -51,10 +51,24 @@ def random_matrix(shape: tuple[int, int], seed: int = 0) -> Tensor:
     return (torch.randn(shape, generator=generator) * spread).bfloat16()
 
 
-def write_llama(folder: Path) -> None:
-    tensors = {name: random_matrix(shape, seed) for seed, (name, shape) in enumerate(_MATRICES.items())}
-    tensors |= {name: torch.ones(256, dtype=torch.bfloat16) for name in _NORMS}
-    save(folder, {f"{name}.weight": tensor for name, tensor in tensors.items()}, _CONFIG)
+def write_llama(folder: Path, unusual: bool = False) -> None:
+    """An `unusual` one is fp16, and has biases, a tied head, and an MLP of a size that 64 does not divide."""
+    inner = 480 if unusual else 512
+    shapes = {name: (inner if rows == 512 else rows, inner if n == 512 else n) for name, (rows, n) in _MATRICES.items()}
+    tensors = {f"{name}.weight": random_matrix(shape, seed) for seed, (name, shape) in enumerate(shapes.items())}
+    tensors |= {f"{name}.weight": torch.ones(256, dtype=torch.bfloat16) for name in _NORMS}
+    config = _CONFIG
+    if unusual:
+        del tensors["lm_head.weight"]
+        tensors |= {f"{name}.bias": random_matrix((1, shapes[name][0]))[0] for name in shapes if "attn" in name}
+        tensors = {name: tensor.half() for name, tensor in tensors.items()}
+        config = config | {
+            "dtype": "float16",
+            "intermediate_size": inner,
+            "attention_bias": True,
+            "tie_word_embeddings": True,
+        }
+    save(folder, tensors, config)
     pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, _MERGES))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -16,6 +16,7 @@ from quantkit.testing.encodings import check_encoding
 from quantkit.testing.reading import ReadConformance, Sample
 
 _WEIGHT = f"{model.DOWN}.weight"
+_SPIKED, _ZEROED = "model.layers.0.mlp.up_proj.weight", "model.layers.0.self_attn.o_proj.weight"
 
 
 class Conformance(ReadConformance):
@@ -67,17 +68,27 @@ class Conformance(ReadConformance):
 
     def test_zeros_and_outliers(self, sample: Sample, tmp_path: Path) -> None:
         tensors = model.load(sample.source)
-        tensors["model.layers.0.self_attn.o_proj.weight"].zero_()
-        weight = tensors[_WEIGHT]
+        weight, spiked = tensors[_WEIGHT], tensors[_SPIKED]
         weight[:32], weight[32:64], weight[64:96] = 0, weight[32:64] * 1e-20, weight[64:96].abs()
-        weight[200, 7], weight[201, 300] = 100, -100
-        self._convert(_changed(sample, tmp_path, tensors), tmp_path / "out")
-        quantkit.convert(tmp_path / "out", tmp_path / "folded", "fp32")
-        after = model.load(tmp_path / "folded")
-        for special in (slice(64, 96), ([200, 201], [7, 300])):
-            assert model.relative_error(after[_WEIGHT][special], weight[special]) <= 3 * self.max_error
-        assert after[_WEIGHT][:32].abs().max() < 1e-6
-        assert after["model.layers.0.self_attn.o_proj.weight"].abs().max() < 1e-6
+        spiked[200, 7], spiked[201, 200] = 100, -100
+        tensors[_ZEROED].zero_()
+        after = self._round_trip(_changed(sample, tmp_path, tensors))
+        for name, special in ((_WEIGHT, slice(64, 96)), (_SPIKED, ([200, 201], [7, 200]))):
+            assert model.relative_error(after[name][special], tensors[name][special]) <= 3 * self.max_error
+        assert max(after[_WEIGHT][:32].abs().max(), after[_ZEROED].abs().max()) < 1e-6
+
+    def test_a_model_with_biases_a_tied_head_and_an_odd_size_in_fp16(self, tmp_path: Path) -> None:
+        model.write_llama(tmp_path / "in", unusual=True)
+        before, after = model.load(tmp_path / "in"), self._round_trip(tmp_path / "in")
+        assert after.keys() == before.keys()
+        for name, values in before.items():
+            bound = max(self.max_error, 0.004)  # bf16 rounds fp16
+            assert model.relative_error(after[name], values) <= (bound if values.ndim == 2 else 0.004), name
+
+    def _round_trip(self, source: Path) -> dict[str, torch.Tensor]:
+        self._convert(source, source.with_name("out"))
+        quantkit.convert(source.with_name("out"), source.with_name("folded"), "fp32")
+        return model.load(source.with_name("folded"))
 
     @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
     def test_a_weight_that_is_not_finite_is_refused(self, sample: Sample, tmp_path: Path, value: float) -> None:

@@ -16,10 +16,12 @@ from quantkit.api import (
     Folder,
     Group,
     Json,
+    Loading,
     Request,
     Scheme,
     Selection,
     Weight,
+    refuse,
 )
 from quantkit_int4.grouped import Grouped
 from quantkit_int4.packed import CODES, ORDER, SCALES, SHAPE, ZEROS, Packed
@@ -120,10 +122,15 @@ class W4A16(CompressedFormat):
             choices = [Packed(size, scales.dtype, symmetric, ordered, 4, shape.dtype) for size, symmetric in grids]
             # Where the config has several groups, the tensors show which of them this module is in.
             encoding = max(choices, key=lambda e: (e.groups(8 * words) == scales.shape[1], e.symmetric != has_zeros))
+            # Early versions stored zeros beside symmetric weights, but not packed.
+            if encoding.symmetric and has_zeros and folder.peek(f"{module}.{ZEROS}").dtype == "I32":
+                fault = "has zero points, but the config says that it is symmetric"
+                raise refuse("invalid-config", module, fault, "Set symmetric to false in the quantization config.")
             folder.take_weight(module, (rows, 8 * words), encoding)
 
-    def unloadable(self, engine: str, weight: Weight, among_experts: bool) -> str | None:
-        assert isinstance(weight.encoding, Packed)
-        if among_experts and engine == "transformers" and not weight.encoding.symmetric:
+    def unloadable(self, case: Loading) -> str | None:
+        encoding = case.weight.encoding
+        assert isinstance(encoding, Packed)
+        if case.among_experts and case.engine == "transformers" and not encoding.symmetric:
             return "experts with zero points do not load"
-        return "groups in activation order do not load" if weight.encoding.shuffled and engine != "sglang" else None
+        return "groups in activation order do not load" if encoding.shuffled and case.engine != "sglang" else None

@@ -91,5 +91,8 @@ def test_a_config_that_disagrees_with_the_tensors_is_refused(llama, convert, tmp
         groups = {"group_0": {"targets": ["Linear"], "weights": weights_of(folder) | {key: value}}}
         with pytest.raises(quantkit.CheckpointError, match=fault):
             quantkit.inspect(packed.edited(folder, tmp_path / key, config_groups=groups))
+    asymmetric, _ = convert(llama, "w4a16", options={"zero_points": True})
+    with pytest.raises(quantkit.CheckpointError, match="says that it is symmetric"):
+        quantkit.inspect(packed.edited(asymmetric, tmp_path / "zeros", **tiny.quantization_of(folder)))
     with pytest.raises(quantkit.UsageError, match="128, 64 or 32"):
         convert(llama, "w4a16", options={"group": 16})

@@ -72,6 +72,73 @@ def test_gptq_v2_stores_the_zeros_themselves(exports, tmp_path):
     tiny.assert_same(packed.ours(source), packed.ours(exports / "gptq-asym"))
 
 
+def test_gptqmodel_lowers_whole_words_of_zero_points(exports, tmp_path):
+    plain = {name: each + 0x11111111 for name, each in tiny.load(exports / "gptq-asym").items() if "qzeros" in name}
+    plain[ZEROS] &= ~0x00F0000F  # two zero points of 0 in each word
+    expected = packed.ours(packed.edited(exports / "gptq-asym", tmp_path / "v2", plain, checkpoint_format="gptq_v2"))
+    lowered = {name: each - 0x11111111 for name, each in plain.items()}
+    source = packed.edited(exports / "gptq-asym", tmp_path / "in", lowered, meta={"quantizer": ["gptqmodel:4.0.0"]})
+    tiny.assert_same(packed.ours(source), expected)
+
+
+def test_a_sidecar_with_the_other_zero_points_is_refused(exports, tmp_path):
+    source = packed.edited(exports / "gptq-asym", tmp_path / "in")
+    (source / "quantize_config.json").write_text(json.dumps(tiny.quantization_of(source) | {"format": "gptq_v2"}))
+    with pytest.raises(quantkit.CheckpointError, match=r"quantize_config\.json says gptq_v2"):
+        quantkit.inspect(source)
+
+
+@pytest.mark.parametrize("key", ["dynamic", "extra_config"])
+def test_modules_with_settings_of_their_own(exports, tmp_path, key):
+    mixed, expected = {}, torch.load(exports / "gptq.pt")
+    for module, name in ((tiny.DOWN, "gptq-8"), ("model.layers.0.self_attn.o_proj", "gptq-asym")):
+        mixed |= {each: tensor for each, tensor in tiny.load(exports / name).items() if each.startswith(module)}
+        expected[f"{module}.weight"] = torch.load(exports / f"{name}.pt")[f"{module}.weight"]
+    overrides = {
+        "+:.*down.*": {"bits": 8, "sym": False},
+        "+:.*o_proj": {"group_size": 32, "sym": False},
+        "-:.*head": {},
+    }
+    found = packed.ours(packed.edited(exports / "gptq", tmp_path / "in", mixed, **{key: overrides}), "fp16")
+    tiny.assert_same({name: found[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq"])
+def test_auto_rounds_config_names_the_same_layouts(exports, convert, tmp_path, name):
+    settings = {"quant_method": "auto-round", "packing_format": f"auto_round:auto_{name}", "zero_point": None}
+    tiny.assert_same(
+        packed.ours(packed.edited(exports / name, tmp_path / "in", **settings)), packed.ours(exports / name)
+    )
+    (tmp_path / "in/quantization_config.json").write_text(json.dumps(settings))
+    assert not (convert(tmp_path / "in", "w4a16")[0] / "quantization_config.json").exists()
+
+
+def test_awq_without_zero_points_stays_symmetric(exports, convert, tmp_path):
+    stored = tiny.load(exports / "awq")
+    middle = {name: torch.full_like(each, 0x88888888 - (1 << 32)) for name, each in stored.items() if "qzeros" in name}
+    _, report = convert(packed.edited(exports / "awq", tmp_path / "in", middle, zero_point=False), "w4a16")
+    assert (report.options["zero_points"], report.relative_error) == (False, 0)
+
+
+def test_autogptqs_biases_of_zeros_are_left_out(exports, convert, tmp_path):
+    scales = {name: each for name, each in tiny.load(exports / "gptq").items() if name.endswith(".scales")}
+    biases = {name.replace("scales", "bias"): torch.zeros_like(each[0]) for name, each in scales.items()}
+    source = packed.edited(exports / "gptq", tmp_path / "in", biases)
+    assert {each.name for each in convert(source, "gguf")[1].dropped} == biases.keys()
+    biases[f"{tiny.DOWN}.bias"][3] = 1
+    source = packed.edited(exports / "gptq", tmp_path / "real", biases)
+    (source / "config.json").write_text(json.dumps(tiny.config_of(source) | {"attention_bias": True}))
+    kept = {name.split(".")[-2] for name in packed.ours(source) if name.endswith(".bias")}
+    assert kept == {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
+
+
+def test_conv1d_models_are_refused(exports, tmp_path):
+    source = packed.edited(exports / "gptq", tmp_path / "in")
+    (source / "config.json").write_text(json.dumps(tiny.config_of(source) | {"model_type": "gpt2"}))
+    with pytest.raises(quantkit.CheckpointError, match="Conv1D"):
+        quantkit.inspect(source)
+
+
 def test_old_checkpoints_with_a_sidecar_and_no_g_idx(exports, tmp_path):
     sidecars = {
         "awq": ("quant_config.json", {"w_bit": 4, "q_group_size": 128, "zero_point": True, "version": "GEMM"}),
@@ -107,6 +174,7 @@ def test_scales_in_another_dtype_than_the_models_get_a_warning(exports, convert,
         ("gptq", {}, {"bits": 8}, "fp16", "bits and the group size"),
         ("gptq", {}, {"checkpoint_format": "marlin"}, "fp16", "marlin"),
         ("awq", {}, {"version": "GEMV"}, "fp16", "gemv"),
+        ("awq", {}, {"zero_point": False}, "w4a16", "zero points are not the middle"),
         ("awq", {}, {"group_size": 64}, "fp16", "group size"),
         ("awq", {ZEROS: None}, {}, "fp16", "qzeros is missing"),
         ("awq", {"model.layers.0.mlp.act.scales": torch.ones(512)}, {}, "fp16", "act.scales"),

@@ -12,11 +12,11 @@ from quantkit.api import (
     Finding,
     Folder,
     Group,
+    Loading,
     Request,
     Scheme,
     Scope,
     Source,
-    Weight,
     fused_modules,
 )
 from quantkit_microscaling.encodings import SCALES, Microscaled, MicroscaledInputs
@@ -35,6 +35,10 @@ _SUMMARIES = {
     MXFP4: "compressed-tensors MXFP4: E2M1 in groups of 32, under powers of two.",
     NVFP4: "compressed-tensors NVFP4: E2M1 in groups of 16, under E4M3 scales. --calibrate adds activation scales.",
 }
+
+
+_SGLANG_MXFP4_EXPERTS = ("deepseek_v", "kimi_k", "qwen3_5", "minimax")
+"""The model types whose loaders find the experts' parameters under the names that its MXFP4 layer gives them."""
 
 
 def _is_on(grid: Grid, arguments: Arguments) -> bool:
@@ -75,12 +79,18 @@ class Microscaling(CompressedFormat):
                 return Activations(dynamic=not grid.two_level, obstacle=obstacle, rounding=MicroscaledInputs(grid))
         return super().activations(inputs)
 
-    def unloadable(self, engine: str, weight: Weight, among_experts: bool) -> str | None:
-        if among_experts and self.grid == MXFP8 and engine != "vllm":
-            return "mxfp8 experts do not load"
-        if among_experts and self.grid == NVFP4 and engine == "transformers":
-            return "nvfp4 experts lose their global scales, and the model gives wrong answers with no error"
-        return sglang_obstacle(self.grid, weight, fused=True) if engine == "sglang" else None
+    def unloadable(self, case: Loading) -> str | None:
+        grid, in_transformers, in_sglang = self.grid, case.engine == "transformers", case.engine == "sglang"
+        if case.among_experts:
+            if grid == MXFP8 and (in_transformers or in_sglang):
+                return "mxfp8 experts do not load"
+            if grid == NVFP4 and in_transformers:
+                return "nvfp4 experts lose their global scales, and the model gives wrong answers with no error"
+            if grid == MXFP4 and in_sglang and not case.model_type.startswith(_SGLANG_MXFP4_EXPERTS):
+                return "mxfp4 experts of this kind of model fail to load, or stay zero with no error"
+        if case.model_dtype != "BF16" and (in_transformers or (in_sglang and grid == MXFP4)):
+            return f"{grid.name} runs only with the dtype set to bfloat16, and the config names another"
+        return sglang_obstacle(grid, case.weight, fused=True) if in_sglang else None
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         yield from super().validate(source, checkpoint, scope)
@@ -92,8 +102,8 @@ class Microscaling(CompressedFormat):
 
 
 def check_tensor_scales(checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-    """Under `--deep`. Engines keep one scale for a fused module, and apply it to every shard as it is."""
-    if not scope.values:
+    """Engines keep one scale for a fused module, and apply it to every shard as it is."""
+    if not scope.scalar:
         return
     stored = {
         weight.module: weight.parts[weight.encoding.tensor_scale_key]
@@ -103,7 +113,7 @@ def check_tensor_scales(checkpoint: Checkpoint, scope: Scope) -> Iterable[Findin
     for modules in fused_modules(stored):
         by_value = defaultdict(list)
         for module in modules:
-            by_value[float(next(scope.values(stored[module]))[0])].append(module)
+            by_value[scope.scalar(stored[module])].append(module)
         if len(by_value) > 1:
             listed = " and ".join(f"{names[0]} has {value:.6g}" for value, names in by_value.items())
             message = f"vLLM and SGLang apply one global scale to the modules that they fuse, but {listed}."

@@ -45,7 +45,7 @@ def arguments_of(grid: Grid) -> Json:
 
 
 def sglang_obstacle(grid: Grid, weight: Weight, fused: bool) -> str | None:
-    if weight.module.endswith(".kv_b_proj"):
+    if grid != MXFP8 and weight.module.endswith(".kv_b_proj"):
         return f"SGLang cannot unpack kv_b_proj from {grid.name}"
     if grid.two_level and fused and weight.module.endswith(".q_a_proj"):
         return "SGLang fuses the MLA pair, and cannot join its two global scales"

@@ -84,7 +84,7 @@ def test_validate_and_the_warnings_tell_what_transformers_does(tmp_path, convert
         packed.assert_loads_exactly(folder, tmp_path / "plain", to != "mxfp8")
     if name == "deepseek":
         kept = {each.name.rpartition(".")[2] for each in report.kept} - {"lm_head", "embed_tokens", "gate"}
-        assert kept == {"kv_b_proj"} | ({"q_a_proj", "kv_a_proj_with_mqa"} if to == "nvfp4" else set())
+        assert kept == {"mxfp8": set(), "mxfp4": {"kv_b_proj"}}.get(to, {"kv_b_proj", "q_a_proj", "kv_a_proj_with_mqa"})
         assert packed.errors_by_engine(folder).get("sglang") == ({"experts-unsupported"} if to == "mxfp8" else None)
 
 
@@ -147,6 +147,24 @@ def test_fused_modules_share_their_global_scale(llama, convert, tmp_path):
         packed.edited(folder, tmp_path / "in", {name: tensors[name] * 2}), engine="vllm", deep=True
     )
     assert [each.code for each in report.findings if each.severity == "error"] == ["global-scales-differ"]
+    assert "one global scale" in convert(tmp_path / "in", "nvfp4")[1].warnings[0]
+    assert convert(convert(tmp_path / "in", "bf16")[0], "nvfp4")[1].warnings == []
+
+
+def test_mxfp4_experts_that_sglang_would_leave_at_zero(tmp_path, convert):
+    folder, report = convert(oracles.generate("qwen3-moe", tmp_path / "in"), "mxfp4")
+    assert packed.errors_by_engine(folder) == {"sglang": {"experts-unsupported"}}
+    assert "stay zero" in report.warnings[0]
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_transformers_runs_an_fp16_model_only_as_bf16(llama, convert, to):
+    folder, report = convert(convert(llama, "fp16")[0], to)
+    assert "transformers" in packed.errors_by_engine(folder)
+    assert all("dtype set to bfloat16" in each for each in report.warnings) and report.warnings
+    with pytest.raises(RuntimeError, match="dtype"):
+        oracles.logits(oracles.load(folder, dequantize=False, dtype=torch.float16))
+    assert oracles.logits(oracles.load(folder, dequantize=False)).isfinite().all()
 
 
 def test_ue8m0_blocks_become_mxfp8_with_the_same_values(llama, convert):

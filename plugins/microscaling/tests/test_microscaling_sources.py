@@ -68,6 +68,8 @@ class TestGptOss(ReadConformance):
             sample.folder, dtype=torch.bfloat16, quantization_config=hf.Mxfp4Config(dequantize=True)
         )
         tiny.assert_same(oracles.load(convert(sample.folder, "bf16")[0]).state_dict(), theirs.state_dict())
+        with pytest.raises(quantkit.CheckpointError, match="Convert to bf16"):
+            convert(sample.folder, "nvfp4")
 
 
 def test_modelopts_own_tensors_decode_to_its_own_values(exports):

@@ -1,10 +1,10 @@
 """Detecting, opening and validating a compressed-tensors folder, whatever its weights are."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
+from quantkit.architectures.config import model_type, text_config
 from quantkit.architectures.families import family_of
 from quantkit.architectures.fusion import expert_layer, is_later_expert
 from quantkit.checkpoint import Activations, Checkpoint, Weight
@@ -12,6 +12,7 @@ from quantkit.findings import Finding, refusal
 from quantkit.format import Request
 from quantkit.formats.compressed.config import Arguments, CompressedConfig, Group, read_config
 from quantkit.formats.hf.folder import Folder, FolderFormat, quantization_config
+from quantkit.formats.hf.quantized import model_dtype_of
 from quantkit.formats.hf.reader import Declared
 from quantkit.inputs import refuse
 from quantkit.kernels import Block
@@ -19,6 +20,19 @@ from quantkit.layout import Layout
 from quantkit.names import without_indices
 from quantkit.scope import FOLDER_ENGINES, TRANSFORMERS, Scope, spell
 from quantkit.source import Source
+
+
+@dataclass(frozen=True)
+class Loading:
+    """An engine meets a weight of a plugin's format."""
+
+    engine: str
+    weight: Weight
+    among_experts: bool
+    """Whether the engine builds it and its layer's other routed experts as one module."""
+    model_type: str
+    """Of the language model."""
+    model_dtype: str
 
 
 class CompressedFormat(FolderFormat):
@@ -40,11 +54,8 @@ class CompressedFormat(FolderFormat):
         obstacle = None if known else "they are not symmetric 8-bit numbers with float scales"
         return Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size, obstacle=obstacle)
 
-    def unloadable(self, engine: str, weight: Weight, among_experts: bool) -> str | None:
-        """Why the engine cannot load a weight of this format, as a clause. `convert` warns, and `validate` reports it.
-
-        `among_experts` says that the engine builds it and its layer's other routed experts as one module.
-        """
+    def unloadable(self, case: Loading) -> str | None:
+        """Why an engine cannot load a weight, as a clause. `convert` warns of it, and `validate` reports it."""
         return None
 
     def detect(self, source: Source) -> bool:
@@ -70,25 +81,31 @@ class CompressedFormat(FolderFormat):
         assert config
         listed = {key: group for key, group in (raw.get("config_groups") or {}).items() if isinstance(group, list)}
         groups = [(list(map(str, listed.get(key, group.targets))), group) for key, group in config.groups.items()]
-        dialect = compressed.CompressedTensorsDialect(raw, checkpoint, groups, partial(self._unloadable, checkpoint))
+        dialect = compressed.CompressedTensorsDialect(raw, checkpoint, groups, self._asking(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         layout = super().layout(checkpoint, request)
         targets = (each.target for each in layout.transfers if not is_later_expert(each.target.name))
         kinds = {without_indices(each.name): each for each in targets if each.encoding.quantized}.values()
-        found = (self._unloadable(checkpoint, engine, weight) for engine in self.engines for weight in kinds)
+        ask = self._asking(checkpoint)
+        found = (ask(engine, weight) for engine in self.engines for weight in kinds)
         return replace(layout, warnings=[*layout.warnings, *dict.fromkeys(each.message for each in found if each)])
 
-    def _unloadable(self, checkpoint: Checkpoint, engine: str, weight: Weight) -> Finding | None:
-        apart = engine == TRANSFORMERS and family_of(checkpoint.config).split_under_compressed_tensors
-        layer = None if apart else expert_layer(weight.name)
-        if not (reason := self.unloadable(engine, weight, bool(layer))):
-            return None
-        code, remedy = "experts-unsupported" if layer else "module-unsupported", "Use another engine or format."
-        return Finding(
-            code, layer or weight.module, f"In {spell([engine])}, {reason}.", remedy, "error", (engine,), True
-        )
+    def _asking(self, checkpoint: Checkpoint) -> Callable[[str, Weight], Finding | None]:
+        """`unloadable`, for the weights of this model."""
+        splits = family_of(checkpoint.config).split_under_compressed_tensors
+        model = model_type(text_config(checkpoint.config)), model_dtype_of(checkpoint)
+
+        def ask(engine: str, weight: Weight) -> Finding | None:
+            layer = None if splits and engine == TRANSFORMERS else expert_layer(weight.name)
+            if not (reason := self.unloadable(Loading(engine, weight, bool(layer), *model))):
+                return None
+            code, message = "experts-unsupported" if layer else "module-unsupported", f"In {spell([engine])}, {reason}."
+            remedy = "Another engine or format avoids that."
+            return Finding(code, layer or weight.module, message, remedy, engines=(engine,), repairable=True)
+
+        return ask
 
     def _detect(self, groups: list[Group]) -> bool:
         return any(map(self.reads, groups))

@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from math import prod
+from typing import TypeVar
 
-from quantkit.architectures.config import find_quantization_config
+from quantkit.architectures import config
+from quantkit.architectures.families import family_of
 from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.encoding import Encoding
 from quantkit.findings import Finding, refusal
@@ -12,11 +14,13 @@ from quantkit.format import Format, Request
 from quantkit.formats.hf.quantized import Scheme, lay_out_quantized
 from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.inputs import refuse
+from quantkit.jsonfiles import Config, parse_config
 from quantkit.layout import Layout
 from quantkit.scope import Scope
 from quantkit.source import Source
 from quantkit.stored import Shape, StoredTensor
 
+_Config = TypeVar("_Config", bound=Config)
 _AGAIN = "Fetch or export the model again."
 _CHECK_CONFIG = "Check the bits and the group size in the quantization config."
 
@@ -27,6 +31,7 @@ class Folder:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._left = dict(source.shards.tensors)
+        self._transposes = family_of(source.config).conv1d
         self._weights: dict[str, Weight] = {}
         self._input_scales: dict[str, StoredTensor] = {}
 
@@ -76,6 +81,9 @@ class Folder:
 
     def add(self, weight: Weight) -> None:
         """A weight that was put together from tensors that have been taken."""
+        if self._transposes:
+            fault = "is a Conv1D weight, which quantizers store either way round"
+            raise refuse("unknown-format", weight.name, fault, "Start from the unquantized model.")
         self._weights[weight.name] = weight
 
     def take_input_scale(self, module: str, name: str, dtypes: Collection[str]) -> None:
@@ -123,4 +131,14 @@ class FolderFormat(Format):
 
 def quantization_config(source: Source) -> Json:
     """The one that engines follow, from config.json or a sidecar file. It is empty if there is none."""
-    return find_quantization_config(source) or {}
+    return config.find_quantization_config(source) or {}
+
+
+def quantization_configs(source: Source) -> dict[str, Json]:
+    """That one first, and then any other, each by its key or file."""
+    return dict(config.quantization_configs(source))
+
+
+def read_config(source: Source, model: type[_Config]) -> _Config:
+    """`quantization_config`, checked by a pydantic model."""
+    return parse_config(model, quantization_config(source), f"The quantization config of {source.path}")

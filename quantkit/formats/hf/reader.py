@@ -21,6 +21,7 @@ _SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", ".scale", ".qscale_weig
 _STACK_SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale", *_SCALE_SUFFIXES)
 _ONLY_WEIGHT_SCALES = ("_scale_inv", "weight_scale", "qscale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+_STALE_FILES = (*QUANTIZATION_SIDECARS, "quantization_config.json")  # the last is auto-round's copy of its config
 _AGAIN = "Fetch or export the model again."
 _FOREIGN = frozenset({"qweight", "weight_packed", "weight_scale_2", "weight_g_idx", "pre_quant_scale"})
 
@@ -78,7 +79,7 @@ def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, Store
 
     if faults:
         raise refusal(*faults)
-    side_files = [name for name in source.inventory.side_files if name not in QUANTIZATION_SIDECARS]
+    side_files = [name for name in source.inventory.side_files if name not in _STALE_FILES]
     sidecars = sorted({*source.inventory.side_files} - {*side_files})
     dropped += [Omission(name, "it describes the source's quantization") for name in sidecars]
     return Checkpoint(

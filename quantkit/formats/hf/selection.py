@@ -16,6 +16,7 @@ from quantkit.formats.hf.patterns import match_skips
 
 _SKIPPED = "matched by --skip"
 _UNQUANTIZED_IN_SOURCE = "the source leaves it unquantized"
+_STACKED = "no loader is known to take this model's experts one by one"
 _BY_ROLE = {
     Role.HEAD: "output head",
     Role.EMBEDDING: "embedding",
@@ -93,7 +94,7 @@ def _reason_to_keep(weight: Weight, skipped: set[str], requantizing: bool) -> st
     if weight.name in skipped:
         return _SKIPPED
     if len(weight.shape) == 3:
-        return "no loader is known to take this model's experts one by one"
+        return _STACKED
     if weight.encoding.quantized:
         return None  # whatever its name, the source shows that it is a linear layer
     if requantizing:
@@ -136,4 +137,5 @@ def _nothing_to_quantize(reasons: dict[str, str]) -> str:
         return "Nothing would be quantized: the source holds no linear layers. Is it a language model?"
     example = {reason: module for module, reason in reversed(reasons.items())}
     causes = "; ".join(f"{reason} ({n}, such as {example[reason]})" for reason, n in counts.most_common(3))
-    return f"Nothing would be quantized: {causes}. Try another block size or format, or skip less."
+    way_out = "Convert to bf16 instead" if _STACKED in counts else "Try another block size or format, or skip less"
+    return f"Nothing would be quantized: {causes}. {way_out}."
