@@ -20,7 +20,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from measure import QUANTKIT, describe_machine, run
+from measure import QUANTKIT, Run, describe_machine, run
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from clusters import quiet_ray
@@ -63,28 +63,26 @@ def headers(source: Path, rounds: int) -> None:
 
 
 def rates(source: Path, output: Path, device: str, ways: list[str], rounds: int) -> None:
-    """Whole processes and a `sync`, in turns. Under Ray the peak is the driver's alone, and is left out."""
+    """Whole processes and a `sync`, in turns. Under Ray, the CPU time and peak would be the driver's alone."""
     weights = json.loads(subprocess.check_output([*QUANTKIT, "inspect", source, "--json"]))["parameters"]
-    print(f"{weights:,} weights\n| To | Way | Median s | Runs | Million weights/s | Host GB |\n" + "|---" * 6 + "|")
+    print(
+        f"{weights:,} weights\n| To | Way | Seconds | Million weights/s | CPU seconds | Host GB |\n" + "|---" * 6 + "|"
+    )
     with hub_with(source) as (_, environment), quiet_ray():
         for to in TARGETS:
-            samples: dict[str, list[tuple[float, int]]] = {way: [] for way in ways}
+            samples: dict[str, list[Run]] = {way: [] for way in ways}
             for way in ways * rounds:
-                name = REPO if way == "stream" else source
+                command = [*QUANTKIT, "convert", REPO if way == "stream" else source, output, "--to", to]
                 os.sync()
                 started = time.perf_counter()
-                done = run(
-                    [*QUANTKIT, "convert", name, output, "--to", to, "--device", device, *WAYS[way]], environment
-                )
+                done = run([*command, "--device", device, *WAYS[way]], environment)
                 os.sync()
-                samples[way].append((time.perf_counter() - started, done.host_bytes))
+                samples[way].append(done._replace(seconds=time.perf_counter() - started))
                 shutil.rmtree(output)
             for way, found in samples.items():
-                times, peaks = zip(*found, strict=True)
-                listed, peak = ", ".join(f"{each:.1f}" for each in times), f"{max(peaks) / 1e9:.2f}" * (way != "ray")
-                print(
-                    f"| {to} | {way} | {median(times):.1f} | {listed} | {weights / median(times) / 1e6:.0f} | {peak} |"
-                )
+                seconds, host_bytes, cpu_seconds = map(median, zip(*found, strict=True))
+                costs = "|" if way == "ray" else f"{cpu_seconds:.1f} | {host_bytes / 1e9:.2f}"
+                print(f"| {to} | {way} | {seconds:.1f} | {weights / seconds / 1e6:.0f} | {costs} |", flush=True)
 
 
 def main() -> None:

@@ -29,7 +29,8 @@ SMALL_FILES = {"max_shard_size": "200kB"}
 
 @pytest.fixture(scope="module", autouse=True)
 def quiet():
-    with quiet_ray():
+    with quiet_ray(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "120")  # one test holds the workers' requests
         yield
 
 
