@@ -173,7 +173,7 @@ def test_a_damaged_file_is_refused(file, tmp_path, damage, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"architecture": "rwkv7"}, "'rwkv7'. quantkit reads llama"),
+        ({"architecture": "rwkv7"}, "'rwkv7'. quantkit reads .*llama"),
         ({"llama.block_count": 1}, "holds blk.1.attn_k.weight and 8 more"),
         ({"llama.feed_forward_length": 128}, r"is \[256, 128\], where its keys call for \[128, 128\]"),
         ({"llama.attention.head_count": 0}, "head_count"),
