@@ -13,6 +13,7 @@ from quantkit.engine.outcome import Progress
 from quantkit.engine.staging import recover, staged
 from quantkit.errors import QualityError, UsageError
 from quantkit.evaluation import excess
+from quantkit.hub.cache import is_offline
 from quantkit.order import Order, as_corpus, as_request, as_size, as_tuple
 from quantkit.planning import Plan, plan_conversion
 from quantkit.reports import ConvertReport
@@ -70,14 +71,23 @@ def convert(
     page_path, place = page.check_path(html), as_place(dst)
 
     recovered = [] if dry_run else recover(place)  # first, since `dst` may lie inside the source
-    if stream and not hub_address(src, revision):
-        raise UsageError(f"--stream is for a hub id, and {src} is a path here. Leave it out.")
+    _check_reach(order, src, revision, stream, dry_run)
     with reach(src, revision, token, download=not (dry_run or stream), to_copy=not dry_run) as source:
         plan = plan_conversion(order, source, place)
         report = _describe(order, plan, recovered, dry_run)
         report = source.retold(report if dry_run else _write(order, plan, report, progress, check_progress))
     report = report.model_copy(update={"seconds": time.perf_counter() - started})
     return _conclude(report, str(src), page_path, None if format.suffix else place)
+
+
+def _check_reach(order: Order, src: str | os.PathLike[str], revision: str | None, stream: bool, dry_run: bool) -> None:
+    on_hub = hub_address(src, revision)
+    if stream and not on_hub:
+        raise UsageError(f"--stream is for a hub id, and {src} is a path here. Leave it out.")
+    if order.ray and on_hub and not (stream or dry_run or is_offline()):
+        from quantkit.cluster.dispatch import check_before_download  # brings in numpy
+
+        check_before_download(order.ray, order.devices[0])
 
 
 def _describe(order: Order, plan: Plan, warnings: list[str], dry_run: bool) -> ConvertReport:

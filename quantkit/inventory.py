@@ -39,6 +39,11 @@ def is_weight_file(name: str) -> bool:
     return _WEIGHT_FILE.search(name) is not None
 
 
+def is_clutter(name: str, is_folder: bool) -> bool:
+    """Hidden folders (.git, .cache), Python's caches, and the `._name` that macOS leaves beside a file."""
+    return (name.startswith(".") or name == "__pycache__") if is_folder else name.startswith("._")
+
+
 def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: str | None = None) -> Inventory:
     """Sort relative file names into shards, side files and the rest. `only` names the one file to read."""
     if only is None:

@@ -30,7 +30,6 @@ class Order(NamedTuple):
     corpus: Corpus | None
     trial: Trial | None = None
     ray: str | None = None
-    stream: bool = False
 
     @property
     def to(self) -> str:
@@ -69,14 +68,17 @@ class Order(NamedTuple):
             raise UsageError("--ray needs Ray, which quantkit's extra brings: pip install 'quantkit[ray]'.")
         if stream and (flag := "--calibrate" if self.corpus else "--check" if self.trial else None):
             raise UsageError(f"{flag} runs the source model, which --stream never stores. Leave out one of the two.")
-        return self._replace(ray=ray and ray.strip(), stream=stream)
+        return self._replace(ray=ray and ray.strip())
 
     @property
     def notes(self) -> list[str]:
-        """What stays in one place although the rest is spread."""
+        """What spreading the work costs, and what stays in one place."""
         steps = [step for step, asked in (("Calibration", self.corpus), ("The check", self.trial)) if asked]
         if self.ray:
-            return [f"{step} runs on this machine, not on the cluster." for step in steps]
+            room = (
+                "Under --ray, the storage must also hold one more of the output's files for each worker while it runs."
+            )
+            return [room, *(f"{step} runs on this machine, not on the cluster." for step in steps)]
         return [f"{step} runs on {self.devices[0]} alone." for step in steps if len(self.devices) > 1]
 
 

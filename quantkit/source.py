@@ -22,7 +22,7 @@ from quantkit.hub.mirror import mirrored
 from quantkit.hub.selection import Selection, select
 from quantkit.hub.transport import NotServed
 from quantkit.inputs import opened
-from quantkit.inventory import CONFIG, Inventory, take_inventory
+from quantkit.inventory import CONFIG, Inventory, is_clutter, take_inventory
 from quantkit.jsonfiles import Model, read_json
 
 _Report = TypeVar("_Report", bound=Model)
@@ -37,6 +37,8 @@ class Source:
     inventory: Inventory
     mirror: Path | None = None
     """The temporary folder that holds `path`, if the weights stay on the hub. Read them with `inputs.opened`."""
+    offline: bool = False
+    """Whether it is what the cache has of a hub id, which may be only some of its files."""
 
     @property
     def folder(self) -> Path:
@@ -76,7 +78,8 @@ def resolve(src: str | os.PathLike[str], revision: str | None = None, token: str
         return _local(Path(src).expanduser().absolute())
     if cache.is_offline():
         folder = cache.cached_snapshot(address)
-        return _from_hub(address, folder.name, folder, select(address, _list_files(folder), folder.joinpath))
+        source = _from_hub(address, folder.name, folder, select(address, _list_files(folder), folder.joinpath))
+        return replace(source, offline=True)
     try:
         folder, selection = cache.download(address, token)
     except NotServed as error:
@@ -151,7 +154,7 @@ def _local(path: Path) -> Source:
 
 
 def _list_files(folder: Path) -> set[str]:
-    """Relative names, following links. Hidden folders (.git, .cache) and folders seen before are passed over."""
+    """Relative names, following links. Clutter and folders seen before are passed over."""
     names: set[str] = set()
     seen = {folder.resolve(), *folder.resolve().parents}
 
@@ -161,10 +164,7 @@ def _list_files(folder: Path) -> set[str]:
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(Path(parent).resolve())
         folders[:] = [
-            name
-            for name in sorted(folders)
-            if not name.startswith(".") and name != "__pycache__" and Path(parent, name).resolve() not in seen
+            name for name in sorted(folders) if not is_clutter(name, True) and Path(parent, name).resolve() not in seen
         ]
-        # macOS leaves a `._name` beside each file on foreign disks and in archives.
-        names.update(Path(parent, file).relative_to(folder).as_posix() for file in files if file[:2] != "._")
+        names.update(Path(parent, file).relative_to(folder).as_posix() for file in files if not is_clutter(file, False))
     return names

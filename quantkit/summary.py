@@ -54,12 +54,19 @@ def describe_plan(
         notes=layout.notes,
         warnings=[
             *checkpoint.warnings,
+            *_offline_warnings(source),
             *layout.warnings,
             *warn_of_dropped(dropped, "Left out"),
             *warnings,
             *plugins.problems(),
         ],
     )
+
+
+def _offline_warnings(source: Source) -> Iterator[str]:
+    if source.offline and source.inventory.shards:
+        names = ", ".join(source.inventory.side_files) or "none"
+        yield f"HF_HUB_OFFLINE is set, so the side files are those that the cache has: {names}. The hub may have more."
 
 
 def as_dry_run(report: ConvertReport, jobs: Sequence[Job], destination: Destination) -> ConvertReport:

@@ -7,6 +7,7 @@ from quantkit import registry
 from quantkit.architectures import shapes
 from quantkit.checkpoint import Checkpoint
 from quantkit.checks import check_format, check_model, collect, findings_of, for_any_engine, grouped
+from quantkit.checks.head import tied_pair
 from quantkit.checks.scales import check_calibrated, read_floats, read_scalar
 from quantkit.checks.side_files import VOCABULARIES
 from quantkit.engine.devices import check_device_name, open_device
@@ -84,6 +85,8 @@ def _check(
         *for_any_engine(check_format(format, source, checkpoint, scope), scope),
     ]
     notes = [] if shapes.is_known(checkpoint.config, checkpoint.weights) or format.suffix else [_UNKNOWN_TYPE]
+    if source.mirror and tied_pair(checkpoint):
+        notes.append("Only 4 kB of the tied head were compared with the embedding. --deep compares all of it.")
     if deep:
         from quantkit.checks.values import check_values  # brings in torch
 

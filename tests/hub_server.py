@@ -24,7 +24,8 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.branches = {}, {}
         self.token, self.lists_sizes = None, True
         self.fault = lambda name: None
-        """For a request, one of BREAKS, or "no-range", "shifted", "resized", "long", "short", "gzip" or "forbidden"."""
+        """For a request, one of BREAKS, or "no-range", "shifted", "resized", "long", "short", "gzip", "forbidden"
+        or "page"."""
         self.sent, self.faults, self.requests = Counter(), Counter(), Counter()
         self.lock = threading.Lock()
         self.on_request = lambda name: None
@@ -99,6 +100,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "HEAD":
             return self._answer(200, headers | {"Content-Length": size})
         fault, status, start, stop = self._fault(name), 200, 0, size
+        if fault == "page":
+            return self._send(name, fault, 200, {}, b"<html>Please wait</html>")
         if (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")) and fault != "no-range":
             status, start, stop = 206, int(asked[1]), min(int(asked[2] or size) + 1, size)
             start += fault == "shifted"

@@ -53,7 +53,7 @@ def test_only_one_set_of_weights_and_the_side_files_are_downloaded(hub, remote, 
     (remote / "tokenizer[v2].json").write_text("{}")
     expected = tiny.files_of(remote)
     others = ["consolidated.safetensors", "model-q8.gguf", "pytorch_model.bin"]
-    for name in (*others, "original/consolidated.00.pth", ".hidden/notes.txt"):
+    for name in (*others, "original/consolidated.00.pth", ".hidden/notes.txt", "._config.json", "__pycache__/a.pyc"):
         (remote / name).parent.mkdir(exist_ok=True)
         (remote / name).write_text("not to be fetched")
     commit = hub.publish(remote)
@@ -75,6 +75,36 @@ def test_a_download_that_cannot_fit_points_to_streaming(hub, remote, convert, mo
     with pytest.raises(quantkit.CheckpointError, match=r"has 1.00 MB free.*--stream"):
         convert(REPO, "int8")
     assert FIRST not in hub.sent
+
+
+def test_offline_mode_follows_a_branch_to_a_commit_that_was_cached_before(hub, llama, llama8, convert, monkeypatch):
+    hub.publish(llama)
+    convert(REPO, "int8")
+    convert(f"{REPO}@{hub.publish(llama8)}", "int8")
+    convert(REPO, "int8")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    _, report = convert(REPO, "bf16")
+    assert report.source_format == "fp8-block"
+    assert "side files are those that the cache has: none" in report.warnings[0]
+
+
+def test_ctrl_c_does_not_wait_for_a_stalled_hub(hub, llama, tmp_path):
+    hub.publish(llama)
+    asked, over = threading.Event(), threading.Event()
+    hub.on_request = lambda name: name == FIRST and (asked.set(), over.wait(120))
+    settings = {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DOWNLOAD_TIMEOUT": "120",
+    }
+    with subprocess.Popen([sys.executable, "-m", "quantkit", "inspect", REPO], env=os.environ | settings) as process:
+        try:
+            assert asked.wait(60)
+            process.terminate()  # handled as Ctrl-C is, which a test runner may have set to be ignored
+            assert process.wait(60) == 130
+        finally:
+            over.set()
 
 
 def test_offline_mode_reads_what_was_downloaded(hub, remote, llama, convert, monkeypatch):

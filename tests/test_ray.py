@@ -22,6 +22,7 @@ from test_resume import stop
 from test_stream import without_provenance
 
 import quantkit
+from quantkit.cluster import dispatch, parcels
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray: pip install 'quantkit[ray]'")
 SMALL_FILES = {"max_shard_size": "200kB"}
@@ -55,7 +56,7 @@ def test_the_same_bytes_and_report_as_a_local_run(cluster, llama8, convert):
         llama8, "ct-fp8:tensor", ray=cluster.address, max_shard_size="100kB", progress=lambda *call: calls.append(call)
     )
     assert tiny.files_of(folder) == tiny.files_of(expected)
-    differing = {"seconds", "cluster", "relative_error", "tensor_errors"}
+    differing = {"notes", "seconds", "cluster", "relative_error", "tensor_errors"}
     assert report.model_dump(exclude=differing) == local.model_dump(exclude=differing)
     assert report.tensor_errors == pytest.approx(local.tensor_errors, rel=1e-4)
     assert report.cluster.parcels == len(list(folder.glob("*.safetensors")))
@@ -180,6 +181,34 @@ def test_an_address_where_no_cluster_listens(llama, tmp_path):
         with pytest.raises(quantkit.DeviceError, match=r"Cannot join the Ray cluster at 127.0.0.1:\d+: .*refused"):
             quantkit.convert(llama, tmp_path / "dst", "int8", ray=f"127.0.0.1:{closed.getsockname()[1]}")
     assert not (tmp_path / "dst").exists()
+
+
+def test_the_cluster_is_checked_before_a_download(cluster, hub, llama, tmp_path, convert):
+    hub.publish(llama)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(quantkit.DeviceError, match="Cannot join"):
+            convert(REPO, "int8", ray=f"127.0.0.1:{closed.getsockname()[1]}")
+    assert not hub.requests
+    folder, _ = convert(REPO, "int8", ray=cluster.address, device="cpu")
+    assert without_provenance(folder) == without_provenance(convert(llama, "int8")[0])
+
+
+def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llama, tmp_path, monkeypatch):
+    taken = []
+
+    def take_in(parcel, delivery, stage):
+        for path in delivery.paths.values() if len(taken) == 2 else ():
+            os.truncate(path, 10)
+        taken.append(parcels.take_in(parcel, delivery, stage))
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(quantkit.OutputError, match=r"does not see all.*command continues"),
+    ):
+        patch.setattr(dispatch, "take_in", take_in)
+        quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cpu")
+    assert quantkit.convert(llama, tmp_path / "dst", "int8", device="cpu").resumed_bytes
 
 
 def test_ray_local_from_the_command_line(llama, tmp_path, convert):

@@ -1,9 +1,14 @@
 """The journal, on its own."""
 
-import pytest
+import shutil
 
+import pytest
+from test_resume import stop
+
+import quantkit
 from quantkit.engine import journal
 from quantkit.engine.journal import Journal, UnknownJournal
+from quantkit.engine.ledger import Ledger
 
 RECORDS = [{"number": 0.1 + 0.2}, {"text": "two\nlines é"}, {"rows": [[1, 2]]}]
 
@@ -47,3 +52,18 @@ def test_another_version_is_not_read(path, monkeypatch):
     monkeypatch.setattr(journal, "VERSION", 2)
     with pytest.raises(UnknownJournal, match="has version 1"):
         Journal(path).read()
+
+
+def test_a_file_that_was_adopted_is_known_after_a_change_of_device(llama, tmp_path, monkeypatch):
+    def adopt_and_change_device(ledger, device):
+        name, path = next((name, ledger._paths[name]) for name in ledger._header["files"])
+        ledger.adopt(name, shutil.copy(path, tmp_path / "attempt"))
+        ledger.bound_to = "H100"
+        return continue_on(ledger, device)
+
+    continue_on = Ledger.continue_on
+    stop(llama, tmp_path / "dst", "gguf:q4_k_m")
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "continue_on", adopt_and_change_device)
+        stop(llama, tmp_path / "dst", "gguf:q4_k_m")
+    assert quantkit.convert(llama, tmp_path / "dst", "gguf:q4_k_m", device="cpu").resumed_bytes

@@ -11,7 +11,7 @@ import pytest
 import tiny
 from faults import STAGE
 from hub_server import BREAKS, REPO
-from test_resume import assert_started_over, stop
+from test_resume import stop
 from test_torch_files import save_shards
 
 import quantkit
@@ -124,6 +124,13 @@ def test_a_wrong_range_of_weights_publishes_nothing(hub, llama, tmp_path, fault)
     assert set(os.listdir(tmp_path / "dst") if (tmp_path / "dst").exists() else ()) <= {STAGE}
 
 
+def test_a_proxys_page_is_not_taken_for_the_start_of_a_file(hub, sharded, convert):
+    hub.publish(sharded)
+    hub.fault = lambda name: "page" if name == "figure.png" and hub.requests[name] == 1 else None
+    with pytest.raises(quantkit.CheckpointError, match=r"figure\.png.* 24 bytes for a file of 100,000"):
+        convert(REPO, "int8", stream=True)
+
+
 def test_a_branch_that_moves_is_never_mixed_in(hub, llama, tmp_path, convert):
     other = tiny.save(tmp_path / "other", {name: -tensor for name, tensor in tiny.llama().items()})
     old = hub.publish(llama)
@@ -132,7 +139,11 @@ def test_a_branch_that_moves_is_never_mixed_in(hub, llama, tmp_path, convert):
 
     for dst in ("moved", "pinned"):
         stop(f"{REPO}@{old}", tmp_path / dst, "int8", stream=True)
-    assert_started_over(quantkit.convert(REPO, tmp_path / "moved", "int8", stream=True), f"made from {REPO}@{old}")
+    for source, stream in ((REPO, True), (f"{REPO}@{old}", False)):
+        with pytest.raises(quantkit.OutputError, match=f"To continue it, convert {REPO}@{old} with --stream"):
+            quantkit.convert(source, tmp_path / "pinned", "int8", stream=stream)
+    shutil.rmtree(tmp_path / "moved" / STAGE)
+    quantkit.convert(REPO, tmp_path / "moved", "int8", stream=True)
     assert without_provenance(tmp_path / "moved") == without_provenance(convert(other, "int8")[0])
     assert quantkit.convert(REPO, tmp_path / "pinned", "int8", stream=True, revision=old).resumed_bytes
 

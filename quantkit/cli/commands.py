@@ -234,6 +234,9 @@ def _parse_pairs(pairs: list[str]) -> dict[str, str]:
     return options
 
 
+_INTERRUPTED = 130
+
+
 def main() -> None:
     # Importing torch and parsing headers make millions of objects that live to the end: collect less often.
     gc.set_threshold(1_000_000)
@@ -246,9 +249,10 @@ def main() -> None:
     try:
         app(prog_name="quantkit")
     except SystemExit as ending:
-        if "torch" not in sys.modules or not isinstance(ending.code, int):
+        if not (isinstance(ending.code, int) and ("torch" in sys.modules or ending.code == _INTERRUPTED)):
             raise
-        # The output is synced. Tearing down torch and CUDA would only add most of a second.
+        # The output is synced. Tearing down torch and CUDA would only add most of a second, and after an
+        # interrupt Python would wait for every request to the hub.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(ending.code)

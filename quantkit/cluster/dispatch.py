@@ -1,24 +1,38 @@
 """The driver: hands out parcels, takes in what comes back, and keeps the journal."""
 
+import os
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from quantkit.cluster import nodes
 from quantkit.cluster.parcels import Delivery, Parcel, pack, take_in
 from quantkit.cluster.pool import Pool
-from quantkit.cluster.terms import draw_up
+from quantkit.cluster.terms import draw_up, for_download
 from quantkit.engine.devices import check_alike
 from quantkit.engine.outcome import Outcome, Progress
 from quantkit.engine.plan import Job, Task
 from quantkit.engine.staging import Stage
 from quantkit.engine.tally import Tally
+from quantkit.hub import cache
 from quantkit.layout import OutputFile
 from quantkit.reports import ClusterReport
 
 _ATTEMPTS = "attempts-"
+
+
+def check_before_download(address: str, device_name: str) -> None:
+    """A wrong address, or a cache that the nodes do not share, must not show only after hours."""
+    if address == nodes.LOCAL:
+        return
+    cache.root().mkdir(parents=True, exist_ok=True)
+    if not os.access(cache.root(), os.W_OK):  # then nothing will be downloaded
+        return
+    with NamedTemporaryFile(dir=cache.root(), prefix=".quantkit-") as probe, nodes.connected(address):
+        nodes.check_nodes(nodes.find_capacity(nodes.live_nodes(), device_name).nodes, for_download(Path(probe.name)))
 
 
 def execute_on_cluster(

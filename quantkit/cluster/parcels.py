@@ -11,7 +11,7 @@ from quantkit.engine import files
 from quantkit.engine.ledger import Rows
 from quantkit.engine.plan import Finished, Job
 from quantkit.engine.staging import Stage
-from quantkit.errors import OutputError
+from quantkit.errors import CheckpointError, OutputError
 from quantkit.layout import OutputFile
 from quantkit.stored import StoredTensor
 
@@ -19,6 +19,7 @@ _LARGEST_WHOLE_FILE = 16 * 10**9  # a lost worker costs its parcel
 _LARGEST_PIECE = 1 << 30
 _PIECES_PER_WORKER = 4
 _COPY_BYTES = 16 << 20
+_STORAGE = "Use storage that shows a closed file alike on every node."
 
 
 class Parcel(NamedTuple):
@@ -90,7 +91,7 @@ def take_in(parcel: Parcel, delivery: Delivery, stage: Stage) -> None:
         if (size := path.stat().st_size) != parcel.whole.size:
             raise OutputError(
                 f"{delivery.node} wrote {parcel.whole.size:,} bytes to {path}, but this machine sees {size:,}. "
-                "Use storage that shows a closed file alike on every node."
+                f"{_STORAGE}"
             )
         stage.ledger.adopt(parcel.whole.name, path)
         return
@@ -100,7 +101,12 @@ def take_in(parcel: Parcel, delivery: Delivery, stage: Stage) -> None:
         banded = target.encoding.part_rows(target.matrix_shape, start, stop)
         for key, part in target.rows(start, stop).parts.items():
             if key in banded or start == 0:
-                _copy(part, delivery.paths, stage.locate(part.path))
+                try:
+                    _copy(part, delivery.paths, stage.locate(part.path))
+                except CheckpointError as error:  # which would blame the source, and give up the finished work
+                    raise OutputError(
+                        f"This machine does not see all that {delivery.node} wrote. {_STORAGE}"
+                    ) from error
 
 
 def _copy(part: StoredTensor, attempt: Mapping[str, Path], staged: Path) -> None:

@@ -1,5 +1,6 @@
 """What a node must have in common with the driver. Checked before any work, and again by each worker."""
 
+import hashlib
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ class Terms(NamedTuple):
     inputs: dict[str, tuple[int, int] | None]
     """The size of each file that jobs read, and its time of modification in seconds."""
     on_hub: dict[str, RemoteFile]
-    folder: Path
+    folder: Path | None
     """Where attempts are written. Its name is new in each run, so a node that has it shares the storage."""
 
 
@@ -29,6 +30,11 @@ def draw_up(jobs: Sequence[Job], folder: Path) -> Terms:
     tensors = (tensor for job in jobs for tensor in (*job.source.parts.values(), job.importance) if tensor)
     paths = {tensor.path for tensor in tensors} - on_hub.keys()
     return Terms(_packages(), {path: _stamp(path) for path in sorted(paths)}, on_hub, folder)
+
+
+def for_download(probe: Path) -> Terms:
+    """What can be checked before a source is downloaded. `probe` is a new file in the cache."""
+    return Terms(_packages(), {str(probe): _stamp(str(probe))}, {}, None)
 
 
 def breaches(terms: Terms) -> list[str]:
@@ -52,7 +58,7 @@ def _of_packages(terms: Terms) -> Iterator[str]:
 
 def _of_inputs(terms: Terms) -> Iterator[str]:
     found = {path: _stamp(path) for path in terms.inputs}
-    way_out = "Put the source on storage that every node mounts at the same path, or use --stream with a hub id."
+    way_out = "Put the source where every node mounts it at the same path. For a hub id, set HF_HOME or use --stream."
     if unseen := [path for path, stamp in found.items() if stamp is None]:
         yield f"cannot read {some_of(unseen)}. {way_out}"
     elif others := [path for path, stamp in found.items() if stamp != terms.inputs[path]]:
@@ -61,7 +67,8 @@ def _of_inputs(terms: Terms) -> Iterator[str]:
 
 def _of_folder(terms: Terms) -> Iterator[str]:
     try:
-        TemporaryFile(dir=terms.folder).close()
+        if terms.folder:
+            TemporaryFile(dir=terms.folder).close()
     except OSError as error:
         yield (
             f"cannot write {terms.folder}: {error.strerror}. "
@@ -70,7 +77,11 @@ def _of_folder(terms: Terms) -> Iterator[str]:
 
 
 def _packages() -> dict[str, str]:
-    return plugins.packages() | {"quantkit": __version__}  # the code's own word, over an editable install's
+    """Clones of different commits have one version, so quantkit's is given with a digest of its code."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(plugins.__file__).parent.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return plugins.packages() | {"quantkit": f"{__version__} ({digest.hexdigest()[:8]})"}
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -74,6 +74,7 @@ class Worker:
 
     def _create(self, parcel: Parcel) -> dict[str, Path]:
         """Under names that no other attempt has, or will have."""
+        assert self._terms.folder
         names = {part.path for job in parcel.jobs for part in job.target.parts.values()}
         paths = {name: self._terms.folder / f"{parcel.number}-{secrets.token_hex(8)}{PARTIAL}" for name in names}
         for name, path in paths.items():

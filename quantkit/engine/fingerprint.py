@@ -44,14 +44,21 @@ class Fingerprint(NamedTuple):
         now = self.record
         if earlier["quantkit"] != now["quantkit"]:
             return f"it was made by quantkit {earlier['quantkit']}, and this is {now['quantkit']}"
-        if (before := earlier.get("hub")) and now["hub"] and before != now["hub"]:
-            return f"it was made from {before}, and the source is now {now['hub']}"
         if flags := _differing(earlier["flags"], now["flags"]):
             return f"{' and '.join(flags)} changed"
         if files := _differing(earlier["inputs"], now["inputs"]):
             same_files = earlier["inputs"].keys() == now["inputs"].keys()
             return f"{some_of(files)} changed" if same_files else f"the source's files changed, in {some_of(files)}"
         return "the layout of the output changed" if earlier["layout"] != now["layout"] else None
+
+    def way_back(self, earlier: Json) -> str | None:
+        """How to continue the earlier work, if the same command now reaches the same model on the hub differently."""
+        before, now = earlier.get("hub"), self.record["hub"]
+        if not (before and now) or before == now or earlier["flags"] != self.record["flags"]:
+            return None
+        if before["name"].partition("@")[0] != now["name"].partition("@")[0]:
+            return None
+        return f"convert {before['name']} {'with' if before['streamed'] else 'without'} --stream"
 
     def check_inputs(self) -> None:
         def same(before: Stamp | None, now: Stamp | None) -> bool:
@@ -91,7 +98,7 @@ def take_fingerprint(
     inputs = {path: stamps[path] if path in stamps else _stamp(path) for path in paths}
     record = {
         "quantkit": __version__,
-        "hub": source.name if mirror else None,
+        "hub": {"name": source.name, "streamed": bool(mirror)} if "/" in source.name else None,
         "flags": {
             "--to": to,
             "--option": request.options.model_dump(mode="json"),

@@ -64,6 +64,7 @@ class Ledger:
         if (before := self.bound_to) in (None, device):
             return []
         self._journal.remove()
+        self._header["files"] = {name: self._paths[name].stat().st_ino for name in self._header["files"]}  # see `adopt`
         self.earlier, self.bound_to, self._has_header = [], None, False
         self.saved_bytes = self.resumed_bytes = 0
         return [f"Started over: the unfinished work was done on the {before}, and the {device} gives other bytes."]

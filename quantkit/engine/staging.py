@@ -112,6 +112,11 @@ class Stage:
         if len(records) < 2:
             return []
         self._header = records.pop(0)
+        if way := self._fingerprint.way_back(self._header["fingerprint"]):  # a branch moves without anyone's asking
+            raise OutputError(
+                f"{self._folder} holds unfinished work from another commit of the source, or from another way of "
+                f"fetching it. To continue it, {way}. To start over, delete that folder."
+            )
         if not (reason := self._fingerprint.difference(self._header["fingerprint"])):
             self._name_files()
             reason = self._damage(records) or self._replaced(records)

@@ -1,7 +1,9 @@
 """Whole models in huggingface_hub's cache."""
 
+import secrets
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from quantkit.errors import CheckpointError
@@ -18,6 +20,12 @@ def is_offline() -> bool:
     from huggingface_hub import constants
 
     return bool(constants.HF_HUB_OFFLINE)
+
+
+def root() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
 
 
 def cached_snapshot(address: Address) -> Path:
@@ -48,17 +56,21 @@ def download(address: Address, token: str | None) -> tuple[Path, Selection]:
     absent = [name for name in (*selection.others, *selection.weights) if not (folder / name).exists()]
     _check_room(repository, folder, {name: sizes[name] for name in absent})
     in_parallel(fetch, absent, _FILES_AT_ONCE)
-    if absent and address.revision != repository.commit:  # the library notes it only when it is asked for a branch
-        (reference := _home(address.repo_id) / "refs" / address.revision).parent.mkdir(parents=True, exist_ok=True)
-        reference.write_text(repository.commit)
+    # The library notes the commit of a branch only when it is asked for the branch.
+    reference = _home(address.repo_id) / "refs" / address.revision
+    noted = reference.read_text() if reference.is_file() else address.revision
+    if noted != repository.commit:
+        with suppress(OSError):  # a cache that others fill
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            (draft := reference.with_name(f".{secrets.token_hex(8)}")).write_text(repository.commit)
+            draft.replace(reference)
     return folder, selection
 
 
 def _home(repo_id: str) -> Path:
-    from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model")).absolute()
+    return root() / repo_folder_name(repo_id=repo_id, repo_type="model")
 
 
 def _check_room(repository: Repository, folder: Path, sizes: Mapping[str, int | None]) -> None:

@@ -33,7 +33,7 @@ class Mirror(NamedTuple):
 def mirrored(address: Address, token: str | None, to_copy: bool) -> Iterator[Mirror]:
     """With `to_copy` all the side files are fetched. Otherwise the larger ones are, if and when they are read."""
     repository, sizes = open_repository(address.repo_id, address.revision, token)
-    with TemporaryDirectory(prefix="quantkit-") as temporary:
+    with TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as temporary:
         root = Path(temporary).resolve()
         folder = root / f"{address.repo_id}@{repository.commit[:12]}"
 

@@ -113,8 +113,11 @@ def in_parallel(
     pool = ThreadPoolExecutor(at_once, "quantkit-hub")
     try:
         return list(pool.map(request, items))
-    finally:
+    except Exception:
         pool.shutdown(cancel_futures=True)
+        raise
+    finally:  # an interrupt does not wait for the requests that are out
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def fetch_ahead(ranges: Iterable[tuple[str, int, int]]) -> None:

@@ -1,12 +1,12 @@
 """Which files of a repository are the checkpoint."""
 
 from collections.abc import Callable, Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.contents import no_weights
 from quantkit.hub.address import Address, choose_gguf
-from quantkit.inventory import CONFIG, Inventory, take_inventory
+from quantkit.inventory import CONFIG, Inventory, is_clutter, take_inventory
 
 
 class Selection(NamedTuple):
@@ -21,7 +21,7 @@ class Selection(NamedTuple):
 
 def select(address: Address, names: Collection[str], fetch: Callable[[str], Path]) -> Selection:
     """One set of weights with its side files, or else one GGUF model."""
-    visible = {name for name in names if not any(part[0] == "." for part in PurePosixPath(name).parent.parts)}
+    visible = set(filter(_is_visible, names))
     inventory = Inventory([], None, [], []) if address.file else take_inventory(visible, fetch)
     if inventory.shards:
         others = [name for name in (CONFIG, inventory.index_file, *inventory.side_files) if name and name in visible]
@@ -29,3 +29,8 @@ def select(address: Address, names: Collection[str], fetch: Callable[[str], Path
     if parts := choose_gguf(address, visible):
         return Selection(Inventory([], None, [], []), parts, [], parts[0])
     raise no_weights(address.repo_id, inventory, is_hub_id=True)
+
+
+def _is_visible(name: str) -> bool:
+    *folders, file = name.split("/")
+    return not (is_clutter(file, False) or any(is_clutter(folder, True) for folder in folders))

@@ -59,6 +59,10 @@ class Repository:
                         raise self._wrong(name, "more bytes than were asked for")
                     data[done : done + len(chunk)] = chunk
                     done += len(chunk)
+                if response.status_code == 200 and done < size:  # nothing shows that it was the start of this file
+                    if not breaks:
+                        raise self._wrong(name, f"{done:,} bytes for a file of {size:,}")
+                    done = 0
                 if (fruitless := 0 if done > before else fruitless + 1) == _FRUITLESS_ANSWERS:
                     raise breaks[0] if breaks else EOFError("its answers are empty")
         return data
@@ -149,7 +153,9 @@ def _explaining(repo_id: str, revision: str, token: str | None, name: str | None
         cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
         cause = re.sub(r"\?[^\s'\"]+", "", cause.replace(token, "…") if token else cause)  # a CDN's links are signed
         if name:
-            raise NotServed(f"The hub did not serve {name} of {repo_id}: {cause}. Try again.") from None
+            refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
+            way_out = "Check that the token may read it" if refused else "Try again"
+            raise NotServed(f"The hub did not serve {name} of {repo_id}: {cause}. {way_out}.") from None
         raise NotServed(
             f"{repo_id} is not a path here, and the hub did not serve it: {cause}. "
             "To work offline, name a local folder, or set HF_HUB_OFFLINE=1 for a model in the cache."
