@@ -106,6 +106,8 @@ def test_triton_decodes_every_code_under_every_scale(triton_kernels, grid, divid
 
 @pytest.mark.gpu
 def test_offsets_past_two_to_the_31(triton_kernels):
+    if torch.cuda.mem_get_info()[0] < 20e9:
+        pytest.skip("needs 20 GB of GPU memory")
     values = torch.randn(8, 4096, device="cuda").repeat((1 << 16) + 1, 1)
     out = encoded(triton_kernels, values, NVFP4)
     assert out.codes[-8:].equal(out.codes[:8])
