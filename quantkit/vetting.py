@@ -39,21 +39,18 @@ def open_source(source: Source, allow: Collection[str]) -> Checkpoint:
     ]
     for code in sorted({*allow} - {finding.code for finding in findings}):
         warnings.append(f"--allow {code} matches no finding of the source. `quantkit validate` shows their codes.")
-    dropped = [
-        Omission(name, "a bias of zeros, which this model's layer does not have") for name in idle_biases(checkpoint)
-    ]
-    idle = {each.name for each in dropped}
-    weights = (
-        {name: each for name, each in checkpoint.weights.items() if name not in idle} if idle else checkpoint.weights
-    )
-    dropped += [Omission(name, "not all the KV-cache scales are usable") for name in checkpoint.kv_scales if unusable]
-    return replace(
-        checkpoint,
-        weights=weights,
-        kv_scales={} if unusable else checkpoint.kv_scales,
-        dropped=[*checkpoint.dropped, *dropped],
-        warnings=[*checkpoint.warnings, *warnings],
-    )
+    checkpoint = _without_idle_biases(replace(checkpoint, warnings=[*checkpoint.warnings, *warnings]))
+    if not unusable:
+        return checkpoint
+    dropped = [Omission(name, "not all the KV-cache scales are usable") for name in checkpoint.kv_scales]
+    return replace(checkpoint, kv_scales={}, dropped=[*checkpoint.dropped, *dropped])
+
+
+def _without_idle_biases(checkpoint: Checkpoint) -> Checkpoint:
+    weights = dict(checkpoint.weights)
+    reason = "a bias of zeros, which this model's layer does not have"
+    dropped = [Omission(weights.pop(name).name, reason) for name in idle_biases(checkpoint)]
+    return replace(checkpoint, weights=weights, dropped=[*checkpoint.dropped, *dropped])
 
 
 def _warning(finding: Finding, others: list[str]) -> str:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _TRANSPOSED = ("qweight", "qzeros", "scales")
+_ROTATIONS = ("rotation_config", "spinquant_config")  # auto-round's
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ class TransposedFormat(FolderFormat):
         """Of a weight whose `qweight` has this shape."""
 
     def open(self, source: Source) -> Checkpoint:
+        for key in filter(quantization_config(source).get, _ROTATIONS):
+            fault = f"has a {key}, so its weights are right only for inputs that its quantizer's own code rotates"
+            raise refuse("unknown-format", source.path, fault, "Start from the unquantized model.")
         folder, choices = Folder(source), self.choices(source)
         for module in folder.modules(".qweight", ".qzeros", ".g_idx"):
             words, scales = folder.peek(f"{module}.qweight", rank=2), folder.peek(f"{module}.scales", FLOATS, 2)
