@@ -1,7 +1,7 @@
 """Choosing each group's scale among a few, and rounding to it. The torch twin defines the result and serves the CPU.
 
-An error counts by |weight| plus the group's root mean square. By squared error alone the search clips the largest
-weights, which matter most to the model.
+An error counts by the square of its weight. By squared error alone the search clips the largest weights, which matter
+most to the model.
 """
 
 import torch
@@ -47,7 +47,7 @@ def twin(groups: Tensor, steps: Tensor, zeros: Tensor, importance: Tensor | None
         rows = slice(top, top + height)
         step, zero = steps[:, rows, :, None], zeros[:, rows, :, None]
         values = groups[rows] * step[0].reciprocal()  # in usual steps, so that no size of weight overflows
-        weights = values.abs().add_(values.square().mean(2, keepdim=True).sqrt_())
+        weights = values.square()
         if importance is not None:
             weights.mul_(importance.view(groups.shape[1:]))
         costs = []

@@ -49,8 +49,7 @@ def _choose(
     one = tl.full((GROUPS,), 1.0, tl.float32)
     usual = tl.load(steps + group, inside, other=1.0)
     first, second = even * tl.div_rn(one, usual)[:, None], odd * tl.div_rn(one, usual)[:, None]
-    size = tl.sqrt_rn(tl.sum(first * first + second * second, 1) * (0.5 / PAIRS))[:, None]
-    first_weights, second_weights = tl.abs(first) + size, tl.abs(second) + size
+    first_weights, second_weights = first * first, second * second
     if importance is not None:
         column = 2 * ((group % groups_in_row)[:, None] * PAIRS + across)
         first_weights *= tl.load(importance + column)

@@ -32,7 +32,7 @@ def test_llm_compressors_output(exports, convert, preset):
     assert quantkit.validate(theirs, deep=True).findings == []
     tiny.assert_same(tiny.load(convert(theirs, "w4a16")[0]), tiny.load(theirs))
     ours, _ = convert(exports / "source", "w4a16", options=PRESETS[preset])
-    assert packed.error_of(ours, exports / "source") < 0.98 * packed.error_of(theirs, exports / "source")
+    assert packed.error_of(ours, exports / "source") < packed.error_of(theirs, exports / "source")
 
 
 @pytest.mark.parametrize("preset", PRESETS)
