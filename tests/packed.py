@@ -6,6 +6,7 @@ from pathlib import Path
 
 import oracles
 import tiny
+import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.utils import match_name
@@ -45,11 +46,19 @@ def assert_loads_exactly(folder, scratch, runs_alike):
     """transformers gets the weights that quantkit decodes. Unless it rounds activations, it `runs_alike` by default."""
     quantkit.convert(folder, scratch, "bf16")
     plain = oracles.load(scratch)
-    found = oracles.load(folder).state_dict()
-    shared = {name: each for name, each in plain.state_dict().items() if ".experts." not in name or name in found}
-    tiny.assert_same({name: found[name] for name in shared}, shared)  # Llama 4's experts are apart: its logits tell
-    logits, expected = oracles.logits(oracles.load(folder, dequantize=False)), oracles.logits(plain)
-    assert logits.equal(expected) if runs_alike else 0 < model.relative_error(logits, expected) < 0.5
+    found, wanted = oracles.load(folder).state_dict(), plain.state_dict()
+    stacks = [name for name in wanted if name not in found]  # Llama 4's experts, which it builds one by one
+    found |= {name: _stacked(found, name, len(wanted[name])) for name in stacks}
+    tiny.assert_same({name: found[name] for name in wanted}, wanted)
+    error = model.relative_error(oracles.logits(oracles.load(folder, dequantize=False)), oracles.logits(plain))
+    assert error <= (0.005 if stacks else 0) if runs_alike else 0 < error < 0.5  # a stack's sums run in another order
+
+
+def _stacked(tensors, name, count):
+    layer, _, kind = name.rpartition(".")
+    leaves = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+    experts = [torch.cat([tensors[f"{layer}.{index}.{leaf}.weight"] for leaf in leaves]) for index in range(count)]
+    return torch.stack(experts).mT.contiguous()
 
 
 def error_of(folder, source):
