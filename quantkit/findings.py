@@ -9,7 +9,7 @@ Severity = Literal["error", "warning"]
 
 class Finding(NamedTuple):
     code: str
-    """Stable, in lower case with hyphens. docs/validation.md lists the built-in ones."""
+    """Stable, in lower case with hyphens. docs/cli.md lists the built-in ones."""
     subject: str
     """The file, tensor, module or key."""
     message: str

@@ -1,4 +1,4 @@
-"""The most that quantkit reads or writes, each well above real checkpoints. docs/sources.md lists them."""
+"""The most that quantkit reads or writes, each well above real checkpoints. docs/limits.md lists them."""
 
 from typing import NamedTuple
 

@@ -1,10 +1,8 @@
 import json
 import os
 import pty
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tiny
@@ -101,11 +99,3 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(llama, tmp_path):
     os.close(reader)
     assert process.returncode == 0
     assert all(word in shown for word in (b"converting", b"B/s", b"0:00:00"))
-
-
-def test_the_python_example_in_the_docs_runs(trained, tmp_path, monkeypatch, capsys):
-    [example] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/usage.md").read_text(), re.DOTALL)
-    (tmp_path / "model").symlink_to(trained)
-    monkeypatch.chdir(tmp_path)
-    exec(example)
-    assert capsys.readouterr().out.startswith("0.026")

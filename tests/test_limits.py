@@ -52,7 +52,7 @@ def gguf_start(tensors, keys):
 
 
 def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[1] / "docs" / "sources.md").read_text("utf-8")
+    page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text("utf-8")
     stated = {(int(most.replace(",", "")), unit) for unit, most in re.findall(r"\| ([^|]+) \| ([\d,]+) \|", page)}
     assert stated == {tuple(each) for each in vars(limits).values() if isinstance(each, limits.Limit)}
 

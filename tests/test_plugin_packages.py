@@ -67,7 +67,7 @@ def test_the_tutorial_shows_the_example_as_it_is():
     source = (EXAMPLE / "quantkit_example.py").read_text()
     assert len(source.splitlines()) < 100
     files = source + (EXAMPLE / "pyproject.toml").read_text() + (EXAMPLE / "tests/test_lut4.py").read_text()
-    tutorial = MANUAL[MANUAL.index("## Tutorial") : MANUAL.index("## Loading")]
+    tutorial = MANUAL[MANUAL.index("## Tutorial") : MANUAL.index("## Hooks")]
     blocks = re.findall(r"```(?:python|toml)\n(.*?)```", tutorial, re.DOTALL)
     assert len(blocks) >= 4
     assert [block for block in blocks if block not in files] == []

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import language
 import oracles
@@ -310,12 +309,3 @@ def test_the_command(llama, llama8, tmp_path, monkeypatch):
     assert report["findings"][0].keys() >= {"severity", "code", "subject", "message", "remedy"}
     for flags in (["--engine", "tgi"], ["--tp", 0], ["--engine", "transformers", "--tp", 2]):
         assert run("validate", llama, *flags).exit_code == 2
-
-
-def test_every_code_is_in_the_manual():
-    root = Path(__file__).parents[1]
-    source = "".join(file.read_text() for file in (root / "quantkit").rglob("*.py"))
-    documented = set(re.findall(r"`([a-z-]+)`", (root / "docs/validation.md").read_text()))
-    codes = set(re.findall(r'(?:Finding\(|refuse\(|(?:concerning|unfit)\([^"\n]*)\s*"([a-z-]+)"', source))
-    assert len(codes) > 30
-    assert codes - documented == set()

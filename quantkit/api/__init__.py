@@ -17,7 +17,7 @@ from quantkit.formats.hf.quantized import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
 from quantkit.formats.hf.skip_list import exact_names as skip_list
 from quantkit.formats.modelopt import ModelOptFormat
-from quantkit.hookspecs import API_VERSION, hookimpl
+from quantkit.hookspecs import hookimpl
 from quantkit.inputs import opened, refuse
 from quantkit.jsonfiles import Config
 from quantkit.kernels import run_kernel
@@ -27,7 +27,6 @@ from quantkit.source import Source
 from quantkit.stored import StoredTensor
 
 __all__ = [
-    "API_VERSION",
     "FLOATS",
     "Activations",
     "Arguments",

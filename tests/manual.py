@@ -1,0 +1,53 @@
+"""The manual's reference of commands and flags. `python tests/manual.py` writes it into docs/cli.md."""
+
+import re
+from pathlib import Path
+
+import typer
+
+from quantkit.cli import app
+
+PAGE = Path(__file__).parents[1] / "docs/cli.md"
+_LAST_BY_HAND = "`python tests/manual.py` writes it anew.\n"
+PROGRAM = typer.main.get_command(app)
+
+
+def parameters(command, kind):
+    """Its parameters of the kind "argument" or "option"."""
+    return [each for each in command.params if each.param_type_name == kind]
+
+
+def _described(option, command):
+    spelling, meaning = option.get_help_record(typer.Context(command))
+    return spelling, re.sub(r" +\[(default: .*|required)\]$", r" (\1)", meaning).replace("|", r"\|")
+
+
+def _section(name, command, seen):
+    """A flag that an earlier command has, with the same meaning, is only named."""
+    usage = " ".join([name, *(each.metavar for each in parameters(command, "argument"))])
+    rows, repeated = [], []
+    for option in parameters(command, "option"):
+        if (row := _described(option, command)) in seen:
+            repeated.append(f"`{option.opts[0]}`")
+        else:
+            rows.append("| `{}` | {} |\n".format(*row))
+        seen.add(row)
+    summary = " ".join(command.help.partition("\n\n")[0].split())
+    also = f" As above: {', '.join(repeated)}." if repeated else ""
+    table = "\n| Flag | Meaning |\n|---|---|\n" + "".join(rows) if rows else ""
+    return f"\n### quantkit {usage}\n\n{summary}{also}\n{table}"
+
+
+def finding_codes():
+    table = PAGE.read_text("utf-8").partition("### Finding codes")[2].partition("## Reference")[0]
+    return {code for cell in re.findall(r"^\|([^|]+)", table, re.MULTILINE) for code in re.findall("`(.+?)`", cell)}
+
+
+def current_page():
+    by_hand, seen = PAGE.read_text("utf-8"), set()
+    sections = (_section(name, command, seen) for name, command in PROGRAM.commands.items())
+    return by_hand[: by_hand.index(_LAST_BY_HAND)] + _LAST_BY_HAND + "".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), "utf-8")
