@@ -20,7 +20,13 @@ if TYPE_CHECKING:
 
     from quantkit.kernels import Operand, Product
 
-_CPU_PIECE = 1 << 19  # elements. Bands of transposed tensors are longer, and would not stay in a core's cache.
+CPU_BAND_ELEMENTS = 1 << 19
+"""Few enough for the scratch memory to stay in a CPU's cache. A band that has to be longer is worked in pieces."""
+
+
+def band_height(elements: int, columns: int, alignment: int) -> int:
+    """The most rows within `elements` that are a multiple of `alignment`, and at least one such multiple."""
+    return max(1, elements // columns // alignment) * alignment
 
 
 class Part(NamedTuple):
@@ -195,7 +201,7 @@ class Encoding(ABC):
         (height, columns), sums = out.shape, []
         unit = lcm(source.encoding.row_alignment(source.shape), self.row_alignment(out.shape))
         on_gpu = next(iter(out.parts.values())).is_cuda
-        step = height if on_gpu else max(1, _CPU_PIECE // columns // unit) * unit
+        step = height if on_gpu else band_height(CPU_BAND_ELEMENTS, columns, unit)
         for start in range(0, height, step):
             given, made = (band.rows(start, min(start + step, height)) for band in (source, out))
             rows = given.decode().contiguous()

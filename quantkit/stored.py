@@ -34,6 +34,12 @@ class StoredTensor(NamedTuple):
         """`strides`, spelled out for a row-major tensor too."""
         return self.strides or _row_major(self.shape)
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The offsets of its first byte and of the one after its last."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.steps, strict=True))
+        return self.offset, self.offset + (last + 1) * DTYPES[self.dtype].itemsize
+
     def rows(self, start: int, stop: int) -> StoredTensor:
         """`self[start:stop]`."""
         return self.view(start * self.steps[0], (stop - start, *self.shape[1:]), self.steps)

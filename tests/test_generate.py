@@ -102,7 +102,7 @@ def test_a_system_message_always_reaches_the_model(template, expected, notice):
     tokenizer = language.tokenizer(bos=True, chat_template=template)
     prompt = build_prompt(tokenizer, "Hi", "Be brief.", raw=False)
     assert tokenizer.decode(prompt.ids) == expected
-    assert [notice in each for each in prompt.notices] == [True] * bool(notice)
+    assert [notice in each for each in prompt.warnings] == [True] * bool(notice)
 
 
 @pytest.mark.parametrize("file", ["chat_template.jinja", "chat_template.json"])

@@ -6,10 +6,9 @@ text through the finished layers again, but neither sums products for them nor e
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from quantkit.architectures.roles import Role, role_of
@@ -20,18 +19,18 @@ from quantkit.calibration.observer import Inputs, Observer
 from quantkit.calibration.sampling import FEWEST_TOKENS, sample_windows
 from quantkit.calibration.smoothing import find_folds
 from quantkit.calibration.static import StaticScales, never_measured
-from quantkit.calibration.survey import Stop, survey, weights_in
+from quantkit.calibration.tour import Stop, tour
 from quantkit.calibration.writer import Writer, band_bytes
 from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.engine.devices import Device, out_of_memory
+from quantkit.engine.devices import Device
 from quantkit.engine.execute import Claim
 from quantkit.engine.plan import Job
 from quantkit.layout import CACHED_VALUES, INPUTS, Layout
 from quantkit.names import by_reason, some_of
 from quantkit.reports import CalibrationReport, ConvertReport, Omitted
-from quantkit.runner.memory import free_memory
+from quantkit.runner.memory import room_bytes
 from quantkit.runner.model import Runner
-from quantkit.runner.store import WeightStore
+from quantkit.runner.store import store_on
 from quantkit.sizes import format_size
 
 _STARVED = f"it saw fewer than {FEWEST_TOKENS} tokens"
@@ -57,18 +56,24 @@ class Calibrator:
         self._visited: set[int] = set()
 
     def run(self, device: Device, locate: Callable[[str], Path], claim: Claim) -> None:
-        with out_of_memory(device), closing(WeightStore(torch.device(device.name))) as store:
+        with store_on(device) as store:
             self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True)
             windows, self._warnings = sample_windows(self._corpus, runner)
             self._writer, self._claim = Writer(device.name, locate, self._jobs), claim
-            steps = [weights_in(runner, name, step) for name, step in runner.steps.items()]
+            steps = [runner.weights_in(name, step) for name, step in runner.steps.items()]
             self._check_reach([weight for step in steps for weight in step])
             self._check_memory(windows, steps)
             holders = Counter(name for step in steps for name in {weight.name for weight in step})
             self._shared = {name for name, count in holders.items() if count > 1}
-            survey(runner, windows, self._observer, self._visit)
+            tour(runner, windows, self._observer, self._visit)
             for measurement, scale in self._static.scales():
                 self._writer.write_tensor(measurement.target, scale)
+        self._conclude(windows)
+
+    def added_to(self, report: ConvertReport) -> ConvertReport:
+        return report.model_copy(update={"calibration": self._report, "warnings": [*report.warnings, *self._warnings]})
+
+    def _conclude(self, windows: Tensor) -> None:
         looked_up = {job.source.name for job in self._jobs if role_of(job.source) == Role.EMBEDDING}
         self._report = CalibrationReport(
             text=self._corpus.name,
@@ -87,9 +92,6 @@ class Calibrator:
         for reason, names in by_reason((each.name, each.reason) for each in self._report.plain).items():
             self._warnings.append(f"Rounded without calibration: {some_of(names)}: {reason}.")
 
-    def added_to(self, report: ConvertReport) -> ConvertReport:
-        return report.model_copy(update={"calibration": self._report, "warnings": [*report.warnings, *self._warnings]})
-
     def _check_reach(self, held: list[Weight]) -> None:
         """Refuse now what would otherwise show only after the whole pass."""
         reached = {self._observer.matrices[index].module for index in self._observer.within(held)}
@@ -101,7 +103,7 @@ class Calibrator:
         # Some models run a module several times. It is encoded against the first, and folded only if no other holds it.
         encoded = [index for index in stop.matrices if index < len(self._jobs) and index not in self._visited]
         self._visited.update(encoded)
-        alone = self._shared.isdisjoint(weight.name for weight in weights_in(runner, stop.name, stop.module))
+        alone = self._shared.isdisjoint(weight.name for weight in runner.weights_in(stop.name, stop.module))
         strength = self._layout.smoothing * alone
         folds = find_folds(runner, stop._replace(matrices=encoded), observer) if strength else []
         rounds = list(self._rounds([index for index in encoded if not self._claim.is_finished(self._jobs[index])]))
@@ -126,8 +128,7 @@ class Calibrator:
 
         Those of one parent stay together, since they may share their inputs.
         """
-        store = self._runner.store
-        room = min(free_memory(store.device), self._max_memory or 1 << 62) // 3
+        room = room_bytes(self._runner.store.device, self._max_memory) // 3
         families: dict[str, list[int]] = defaultdict(list)
         for index in indices:
             families[self._jobs[index].source.module.rpartition(".")[0]].append(index)
@@ -143,8 +144,7 @@ class Calibrator:
 
     def _check_memory(self, windows: Tensor, steps: list[list[Weight]]) -> None:
         runner, sources = self._runner, [job.source for job in self._jobs]
-        hidden = runner.views[f"{runner.head_name}.weight"].shape[1]
-        needed = 2 * windows.numel() * hidden * runner.dtype.itemsize
+        needed = 2 * windows.numel() * runner.hidden_size * runner.dtype.itemsize
         needed += max(sum(weight.nbytes for weight in step) for step in steps)
         needed += 16 * max((source.shape[1] for source in sources), default=0) ** 2  # a covariance, and its factoring
         needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))

@@ -24,6 +24,8 @@ class Corpus(NamedTuple):
     windows: int
     context: int | None
     """None is `DEFAULT_CONTEXT`, or fewer if the model has fewer positions."""
+    flag: str = "--"
+    """What the names of the flags for `windows` and `context` start with."""
 
     def provenance(self) -> Json:
         """The digest is of the documents, so it does not depend on how the file was saved."""
@@ -41,7 +43,6 @@ class Corpus(NamedTuple):
 
 
 def read_corpus(file: str | os.PathLike[str], windows: int | None, context: int | None, flag: str) -> Corpus:
-    """`flag` is what the names of the two flags start with."""
     for name, value, least in (("windows", windows, 1), ("context", context, 2)):
         if value is not None and value < least:
             raise UsageError(f"{flag}{name} takes {least} or more, not {value}.")
@@ -52,7 +53,7 @@ def read_corpus(file: str | os.PathLike[str], windows: int | None, context: int 
     )
     if not (documents := [each for each in documents if (each.strip() if isinstance(each, str) else each)]):
         raise TextError(f"{name} holds no text to calibrate on.")
-    return Corpus(name, documents, windows or DEFAULT_WINDOWS, context)
+    return Corpus(name, documents, windows or DEFAULT_WINDOWS, context, flag)
 
 
 def _starts_with_record(content: str) -> bool:

@@ -1,4 +1,4 @@
-"""What a layer's folds do to its tensors."""
+"""How far each of a layer's folds goes, and what that does to its tensors."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from quantkit.calibration.observer import Observer
+from quantkit.calibration.observer import Inputs, Observer
 from quantkit.calibration.sampling import FEWEST_TOKENS
-from quantkit.calibration.smoothing import Fold, Norm, choose_divisors
+from quantkit.calibration.smoothing import Fold, Norm
 from quantkit.checkpoint import Weight
 from quantkit.dtypes import torch_dtype
+from quantkit.encodings.dense import as_values
 from quantkit.engine.plan import Job
 from quantkit.runner.model import Runner
-from quantkit.runner.store import as_values
+
+_WIDEST = 256.0
+"""No channel's size counts for more than this times the median, or for less than its inverse."""
 
 
 @dataclass
@@ -30,9 +33,12 @@ def apply_folds(
 ) -> Folded:
     folded = Folded()
 
+    def output_dtype(vector: Weight) -> torch.dtype:
+        return torch_dtype(str(vector_jobs[vector.name].target.encoding.value_dtype))
+
     def divide(weight: Weight, divisors: Tensor, shift: float = 0.0) -> tuple[Tensor, Tensor]:
         """The vector's new values, and the divisors that those stand for once they are rounded."""
-        dtype = torch_dtype(str(vector_jobs[weight.name].target.encoding.value_dtype))
+        dtype = output_dtype(weight)
         old = runner.store.values(weight, torch.float32) + shift
         new = (old / divisors - shift).to(dtype)
         # A value that its type cannot hold, or that would vanish beside the shift, stays as it is.
@@ -47,7 +53,7 @@ def apply_folds(
             continue
         bands = (band for index in fold.consumers for _, band in runner.store.bands(observer.matrices[index]))
         norms = [torch.linalg.vector_norm(as_values(band, runner.dtype), dim=0, dtype=torch.float32) for band in bands]
-        divisors = choose_divisors(fold, inputs, torch.stack(norms).square().sum(0), strength)
+        divisors = _choose_divisors(fold, inputs, torch.stack(norms).square().sum(0), strength)
         if isinstance(fold.producer, Norm):
             assert gains
             folded.vectors[gains.name], divisors = divide(gains, divisors, fold.producer.shift)
@@ -57,10 +63,23 @@ def apply_folds(
             everywhere = torch.cat([divisors.new_ones(rows - len(divisors)), divisors])
             folded.rows[fold.producer] = 1 / everywhere
         if bias:
-            dtype = torch_dtype(str(vector_jobs[bias.name].target.encoding.value_dtype))
-            folded.vectors[bias.name] = (runner.store.values(bias, torch.float32) / everywhere).to(dtype)
+            folded.vectors[bias.name] = (runner.store.values(bias, torch.float32) / everywhere).to(output_dtype(bias))
         folded.columns |= dict.fromkeys(fold.consumers, divisors[fold.channels])
     return folded
+
+
+def _choose_divisors(fold: Fold, inputs: Inputs, column_squares: Tensor, strength: float) -> Tensor:
+    """For each channel, from the sums of squares of its inputs and of the consumers' columns.
+
+    Root mean squares serve better than maxima, which a few tokens decide. Channels below the median count as the
+    median: what this text leaves quiet may be loud in another.
+    """
+
+    def by_channel(squares: Tensor) -> Tensor:
+        sizes = squares.new_zeros(fold.width).scatter_reduce_(0, fold.channels, squares, "amax").sqrt()
+        return (sizes / sizes.median().clamp_min(1e-30)).clamp(1 / _WIDEST, _WIDEST)
+
+    return by_channel(inputs.squares).clamp_min(1) ** strength / by_channel(column_squares) ** (1 - strength)
 
 
 def _vectors(fold: Fold, runner: Runner, observer: Observer) -> tuple[Weight | None, Weight | None]:

@@ -9,8 +9,8 @@ from torch import Tensor
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.observer import Observer
 from quantkit.calibration.sampling import sample_windows
-from quantkit.calibration.survey import Stop, survey
-from quantkit.checkpoint import Checkpoint
+from quantkit.calibration.tour import Stop, tour
+from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.encodings.dense import Dense
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.engine.outcome import Progress
@@ -35,26 +35,10 @@ def measure_importances(
         slot: weights for slot, weights in gather(checkpoint, architecture).slots.items() if _takes_importance(slot)
     }
     matrices = [(slot, weight) for slot, weights in slots.items() for weight in weights]
-    observer = Observer([weight for _, weight in matrices])
-    seen: dict[int, tuple[Tensor, int]] = {}
-
     with opened_store(device_name) as (device, store):
         runner = Runner("the source", checkpoint, store, weights_only=True)
         windows, warnings = sample_windows(corpus, runner)
-        steps = count(1)
-
-        def visit(stop: Stop) -> None:
-            stop.advance()
-            stop.check_finite(observer)
-            for index in (index for index in stop.matrices if index in observer.inputs):
-                inputs = observer.inputs[index]
-                sums = _in_stored_order(matrices[index][0], inputs.squares, observer.flipped[index])
-                seen[index] = sums.cpu(), inputs.tokens
-            if progress:
-                total = len(runner.steps) + 1
-                progress(total if stop.module is runner.head else min(next(steps), total - 1), total)
-
-        survey(runner, windows, observer, visit)
+        seen = _sum_squares(runner, windows, matrices, progress)
 
     entries, unseen, first = {}, [], 0
     for slot, weights in slots.items():
@@ -78,6 +62,28 @@ def measure_importances(
         warnings=warnings,
     )
     return dump_imatrix(entries, Path(corpus.name).name, *windows.shape), report
+
+
+def _sum_squares(
+    runner: Runner, windows: Tensor, matrices: list[tuple[Slot, Weight]], progress: Progress | None
+) -> dict[int, tuple[Tensor, int]]:
+    """By index, for each matrix that the text reaches: each column's sum of squared inputs, and the tokens summed."""
+    observer, steps = Observer([weight for _, weight in matrices]), count(1)
+    seen: dict[int, tuple[Tensor, int]] = {}
+
+    def visit(stop: Stop) -> None:
+        stop.advance()
+        stop.check_finite(observer)
+        for index in (index for index in stop.matrices if index in observer.inputs):
+            inputs = observer.inputs[index]
+            sums = _in_stored_order(matrices[index][0], inputs.squares, observer.flipped[index])
+            seen[index] = sums.cpu(), inputs.tokens
+        if progress:
+            total = len(runner.steps) + 1
+            progress(total if stop.module is runner.head else min(next(steps), total - 1), total)
+
+    tour(runner, windows, observer, visit)
+    return seen
 
 
 def _takes_importance(slot: Slot) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from quantkit.checkpoint import Weight
 from quantkit.dtypes import DTYPES
+from quantkit.engine.plan import main_part
 from quantkit.runner.views import Matrix
 from quantkit.stored import StoredTensor
 
@@ -80,7 +81,7 @@ class Observer:
         self.wants_products: Collection[int] = ()
         self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for index, matrix in enumerate(matrices):
-            self._places[_main(matrix).path].append((_main(matrix).offset, index))
+            self._places[main_part(matrix).path].append((main_part(matrix).offset, index))
         for places in self._places.values():
             places.sort()
         self._last: tuple[Callable[[], Tensor | None], int, Inputs] | None = None
@@ -92,14 +93,12 @@ class Observer:
     def uses(self, product: Matrix) -> list[Use]:
         found, top = [], 0
         for weight in product.weights:
-            stored = _main(weight)
+            stored = main_part(weight)
             itemsize, places = DTYPES[stored.dtype].itemsize, self._places[stored.path]
-            end = stored.offset + itemsize * sum(
-                (n - 1) * step for n, step in zip(stored.shape, stored.steps, strict=True)
-            )
-            for offset, index in places[bisect_left(places, (stored.offset,)) : bisect_left(places, (end + 1,))]:
+            first, last = (bisect_left(places, (edge,)) for edge in stored.span)
+            for offset, index in places[first:last]:
                 skipped = (offset - stored.offset) // itemsize // stored.steps[product.flipped]
-                turned = _is_transposed(stored) != _is_transposed(_main(self.matrices[index]))
+                turned = _is_transposed(stored) != _is_transposed(main_part(self.matrices[index]))
                 found.append(Use(index, top + skipped, product.flipped != turned))
             top += weight.shape[0]
         return found
@@ -120,10 +119,6 @@ class Observer:
                 inputs.add_products(flat)
                 self._multiplied = True
         return multiply(values)
-
-
-def _main(weight: Weight) -> StoredTensor:
-    return max(weight.parts.values(), key=lambda part: part.nbytes)
 
 
 def _is_transposed(stored: StoredTensor) -> bool:

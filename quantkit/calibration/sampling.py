@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, Corpus, Document
 from quantkit.errors import TextError
 from quantkit.runner.model import Runner
-from quantkit.runner.tokenizer import encode, leading_bos, load_tokenizer
+from quantkit.runner.tokenizer import leading_bos, load_tokenizer, tokenize
+from quantkit.runner.windows import fit_context
 
 FEWEST_TOKENS = 128
 """A weight that has seen fewer is rounded plainly."""
@@ -23,12 +24,9 @@ _Item = TypeVar("_Item")
 
 def sample_windows(corpus: Corpus, runner: Runner) -> tuple[Tensor, list[str]]:
     """Token ids [windows, context], and warnings. Each window starts with the BOS that the tokenizer adds, if any."""
-    positions = runner.max_positions
-    context = corpus.context or min(DEFAULT_CONTEXT, positions or DEFAULT_CONTEXT)
-    if positions and context > positions:
-        raise TextError(f"Windows of {context} tokens are beyond the model's {positions} positions. Use shorter ones.")
+    context = fit_context(corpus.context, DEFAULT_CONTEXT, runner.max_positions, f"{corpus.flag}context")
     tokenizer = load_tokenizer(runner.checkpoint, runner.name)
-    first = [] if (bos := leading_bos(tokenizer)) is None else [bos]
+    first = leading_bos(tokenizer)
     step, span = context - len(first), context * _CHARACTERS_PER_TOKEN
 
     # Rendering and tokenizing are slow, so of a large corpus only what may be used is touched.
@@ -39,9 +37,9 @@ def sample_windows(corpus: Corpus, runner: Runner) -> tuple[Tensor, list[str]]:
     text, warnings = _render(documents, tokenizer, corpus.name)
     if len(text) > span * corpus.windows:
         starts = (len(text) * index // corpus.windows for index in range(corpus.windows))
-        chunks = [encode(tokenizer, text[start : start + span])[:step] for start in starts]
+        chunks = [tokenize(tokenizer, text[start : start + span])[:step] for start in starts]
     else:
-        tokens = encode(tokenizer, text)
+        tokens = tokenize(tokenizer, text)
         chunks = [tokens[start : start + step] for start in range(0, len(tokens), step)]
     longest = max(map(len, chunks), default=0)
     windows = _evenly([first + chunk for chunk in chunks if len(chunk) == longest], corpus.windows)

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import Role, role_of
-from quantkit.calibration.observer import Inputs, Observer
-from quantkit.calibration.survey import Stop, watching, weights_in
+from quantkit.calibration.observer import Observer
+from quantkit.calibration.tour import Stop, watching
 from quantkit.checkpoint import Weight
 from quantkit.formats.hf.kv_cache import has_own
 from quantkit.names import without_indices
@@ -26,8 +26,6 @@ from quantkit.runner.views import Matrix
 
 _PRODUCERS = {"down_proj": ("up_proj", "gate_up_proj"), "w2": ("w3",), "o_proj": ("v_proj", "qkv_proj")}
 _TOLERANCE = 1e-4  # of what the layer adds to its input
-_WIDEST = 256.0
-"""No channel's size counts for more than this times the median, or for less than its inverse."""
 
 
 class Norm(NamedTuple):
@@ -53,7 +51,7 @@ def find_folds(runner: Runner, stop: Stop, observer: Observer) -> list[Fold]:
     if not stop.matrices:
         return []
     expected, given, folds = _rehearse_with_norms(runner, stop, observer)
-    held = weights_in(runner, stop.name, stop.module)
+    held = runner.weights_in(stop.name, stop.module)
     folds = [fold for fold in folds if not _has_unseen_reader(fold, held, observer)]
     added = expected[0] - given if given is not None and given.shape == expected[0].shape else expected[0]
     # One batch does not reach every expert, so those of a kind stand or fall together.
@@ -68,20 +66,6 @@ def find_folds(runner: Runner, stop: Stop, observer: Observer) -> list[Fold]:
     everything = [fold for kind in kinds.values() for fold in kind]
     sound = [everything] if are_sound(everything) else filter(are_sound, kinds.values())
     return [fold for kind in sound for fold in kind]
-
-
-def choose_divisors(fold: Fold, inputs: Inputs, column_squares: Tensor, strength: float) -> Tensor:
-    """For each channel, from the sums of squares of its inputs and of the consumers' columns.
-
-    Root mean squares serve better than maxima, which a few tokens decide. Channels below the median count as the
-    median: what this text leaves quiet may be loud in another.
-    """
-
-    def by_channel(squares: Tensor) -> Tensor:
-        sizes = squares.new_zeros(fold.width).scatter_reduce_(0, fold.channels, squares, "amax").sqrt()
-        return (sizes / sizes.median().clamp_min(1e-30)).clamp(1 / _WIDEST, _WIDEST)
-
-    return by_channel(inputs.squares).clamp_min(1) ** strength / by_channel(column_squares) ** (1 - strength)
 
 
 def _outputs(result: Any) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from quantkit.architectures.fusion import expert_layer
-from quantkit.calibration.survey import Stop, weights_in
+from quantkit.calibration.tour import Stop
 from quantkit.dtypes import torch_dtype
 from quantkit.errors import CheckpointError
 from quantkit.kernels.operand import FP8_MAX, MIN_INPUT_AMAX
@@ -52,7 +52,7 @@ class StaticScales:
         with ExitStack() as hooks:
             for name, module in stop.module.named_modules(prefix=stop.name) if self._attentions else ():
                 if isinstance(output := getattr(module, "o_proj", None), nn.Module):
-                    parents = {each.module.rpartition(".")[0] for each in weights_in(runner, f"{name}.o_proj", output)}
+                    parents = {each.module.rpartition(".")[0] for each in runner.weights_in(f"{name}.o_proj", output)}
                     for parent in parents & self._attentions:
                         hook = module.register_forward_pre_hook(partial(give_cache, parent), with_kwargs=True)
                         hooks.enter_context(hook)

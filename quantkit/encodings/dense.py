@@ -12,6 +12,9 @@ from quantkit.encodings.fused import FusedEncoding
 from quantkit.stored import StoredTensor
 
 if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
     from quantkit.kernels import Operand
 
 VALUES = "values"
@@ -49,6 +52,11 @@ class Dense(FusedEncoding):
 def is_plain(weight: Weight | Band) -> bool:
     """Whether its one part is its values, in their order. An unquantized weight need not be plain."""
     return isinstance(weight.encoding, Dense)
+
+
+def as_values(band: Band, dtype: torch.dtype) -> Tensor:
+    """The band as plain numbers, with no copy if it is stored so."""
+    return (band.parts[VALUES] if is_plain(band) else band.decode()).to(dtype)
 
 
 def as_matrix(weight: Weight) -> Weight:

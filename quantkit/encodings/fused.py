@@ -7,12 +7,10 @@ from math import gcd, lcm
 from typing import TYPE_CHECKING
 
 from quantkit import kernels
-from quantkit.encoding import Band, Encoding, Statistics
+from quantkit.encoding import CPU_BAND_ELEMENTS, Band, Encoding, Statistics, band_height
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_CPU_PIECE = 1 << 19  # elements, as in a band that the engine is free to size
 
 
 class FusedEncoding(Encoding):
@@ -52,13 +50,13 @@ def _pieces(source: kernels.Operand, out: kernels.Operand) -> list[tuple[kernels
     No piece splits a block of `out`. It is whole blocks of `source`, or lies within one.
     """
     rows, columns = source.shape
-    if source.values.is_cuda or rows * columns <= 2 * _CPU_PIECE:
+    if source.values.is_cuda or rows * columns <= 2 * CPU_BAND_ELEMENTS:
         return [(source, out)]
     if (out.block.rows or 1) > 1 and out.block.columns:
         axis, unit = 1, lcm(source.block.columns or 1, out.block.columns)
-        step = max(1, _CPU_PIECE // rows // unit) * unit
+        step = band_height(CPU_BAND_ELEMENTS, rows, unit)
     elif out.block.rows == 1 or out.block == kernels.TENSOR:
-        axis, step = 0, 1 << max(0, (_CPU_PIECE // columns).bit_length() - 1)
+        axis, step = 0, 1 << max(0, (CPU_BAND_ELEMENTS // columns).bit_length() - 1)
         if step % (height := source.block.rows or 1):
             step = gcd(step, height)
     else:

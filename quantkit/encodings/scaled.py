@@ -23,6 +23,7 @@ CODES = "codes"
 SCALES = "scales"
 FP8 = "F8_E4M3"
 INT8 = "I8"
+CODE_LABELS = {FP8: "fp8", INT8: "int8"}
 
 
 @dataclass(frozen=True)
@@ -93,4 +94,4 @@ class Scaled(FusedEncoding):
 @cache  # a plan asks twice for each of tens of thousands of weights
 def _label(codes: str, block: Block, power_of_two: bool) -> str:
     layout = {TENSOR: "tensor", CHANNEL: "channel"}.get(block) or "x".join(str(size or "all") for size in block)
-    return f"{'fp8' if codes == FP8 else 'int8'} {layout}{' ue8m0' if power_of_two else ''}"
+    return f"{CODE_LABELS[codes]} {layout}{' ue8m0' if power_of_two else ''}"

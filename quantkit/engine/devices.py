@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from quantkit.encoding import CPU_BAND_ELEMENTS
 from quantkit.errors import DeviceError, UsageError
 
 BYTES_PER_ELEMENT = 24
@@ -13,8 +14,7 @@ BYTES_PER_ELEMENT = 24
 
 _GPU_WORKERS = 8
 _ALL_GPU_WORKERS = 16  # more would only shorten the bands, and wait for Python's lock
-_GPU_BAND = 8 << 20  # elements: long enough for the bus to reach full speed
-_CPU_BAND = 1 << 19  # elements: short enough for the scratch memory to stay in cache
+_GPU_BAND_ELEMENTS = 8 << 20  # long enough for the bus to reach full speed
 
 
 class Device(NamedTuple):
@@ -92,7 +92,7 @@ def _open_cpu() -> Device:
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # One worker more than cores keeps them busy while another waits for the disk.
-    return Device("cpu", "CPU", torch_twins.NAME, min(cores + 1, 16), _CPU_BAND)
+    return Device("cpu", "CPU", torch_twins.NAME, min(cores + 1, 16), CPU_BAND_ELEMENTS)
 
 
 def _open_gpu(name: str) -> Device:
@@ -111,14 +111,16 @@ def _open_gpu(name: str) -> Device:
         triton_launch.start()
     except Exception as error:  # not installed, or without the C compiler and headers that it needs
         raise DeviceError(f"Triton does not start ({error})") from error
-    return Device(f"cuda:{index}", torch.cuda.get_device_name(index), triton_launch.NAME, _GPU_WORKERS, _GPU_BAND)
+    return Device(
+        f"cuda:{index}", torch.cuda.get_device_name(index), triton_launch.NAME, _GPU_WORKERS, _GPU_BAND_ELEMENTS
+    )
 
 
 def share_budget(device: Device, budget_bytes: int, smallest_band: int) -> Shares:
     """Shorter bands first, then fewer workers. One worker with the smallest band is the floor."""
     elements = budget_bytes // BYTES_PER_ELEMENT
     workers = max(1, min(device.workers, elements // max(smallest_band, 1)))
-    return Shares(workers, min(device.band_elements, elements // workers), min(_GPU_BAND, elements // workers))
+    return Shares(workers, min(device.band_elements, elements // workers), min(_GPU_BAND_ELEMENTS, elements // workers))
 
 
 @contextmanager

@@ -99,9 +99,8 @@ def _measure_with_care(name: str, source: Band, out: Band) -> tuple[float, float
     if not values.isfinite().all():
         raise not_finite(name)
     if not result.isfinite().all():
-        wider = "bf16" if out.encoding.label == "fp16" else "fp32"
+        largest = values.abs().max().item()
+        wider = "bf16" if largest <= torch.finfo(torch.bfloat16).max else "fp32"
         way_out = "Leave it unquantized with --skip" if out.encoding.quantized else f"{wider} holds it: convert to that"
-        raise CheckpointError(
-            f"{name} holds {values.abs().max().item():.6g}, which overflows {out.encoding.label}. {way_out}."
-        )
+        raise CheckpointError(f"{name} holds {largest:.6g}, which overflows {out.encoding.label}. {way_out}.")
     return (result - values).square().sum().item(), values.square().sum().item()

@@ -12,12 +12,10 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from quantkit.dtypes import DTYPES
-from quantkit.engine.plan import Job, Task
+from quantkit.engine.plan import Job, Task, main_part
 from quantkit.hub import remote
 from quantkit.hub.remote import RemoteFile, Span
 from quantkit.hub.transport import CONNECTIONS, NotServed
-from quantkit.stored import StoredTensor
 
 _SMALLEST_PIECE = 64 << 10
 _GAP_BYTES = 4 << 10  # cheaper to fetch than to ask twice
@@ -37,7 +35,7 @@ def remote_files(jobs: Iterable[Job]) -> dict[str, RemoteFile]:
 def in_source_order(jobs: Iterable[Job]) -> Iterable[list[Job]]:
     """Single jobs, and whole scale groups, each where its first bytes lie."""
     groups: dict[object, list[Job]] = defaultdict(list)
-    for job in sorted(jobs, key=lambda job: max(job.source.parts.values(), key=lambda part: part.nbytes)[:2]):
+    for job in sorted(jobs, key=lambda job: main_part(job.source)[:2]):
         groups[job.scale_group or job.number].append(job)
     return groups.values()
 
@@ -47,7 +45,7 @@ class Feed:
         self._limit_bytes = limit_bytes
         spans = defaultdict(list)
         for part in (part for job in jobs for part in job.source.parts.values()):
-            spans[part.path].append(_span(part))
+            spans[part.path].append(part.span)
         piece_bytes = max(limit_bytes // (2 * CONNECTIONS), _SMALLEST_PIECE)
         self._pieces = {path: list(_cut(file, spans[path], piece_bytes)) for path, file in remote_files(jobs).items()}
         self._users: Counter[_Piece] = Counter()
@@ -101,7 +99,7 @@ class Feed:
     def _pieces_of(self, task: Task) -> list[_Piece]:
         found: list[_Piece] = []
         for part in task.source.parts.values():
-            pieces, (start, stop) = self._pieces.get(part.path, []), _span(part)
+            pieces, (start, stop) = self._pieces.get(part.path, []), part.span
             first = bisect_right(pieces, start, key=lambda piece: piece.stop)
             found += pieces[first : bisect_left(pieces, stop, key=lambda piece: piece.start)]
         return list(dict.fromkeys(found))
@@ -134,12 +132,6 @@ class Feed:
                 data.set_result(piece.file.fetch(piece.start, piece.stop, self._cancelled))
             except Exception as error:
                 data.set_exception(error)
-
-
-def _span(tensor: StoredTensor) -> Span:
-    """From its first byte to its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.steps, strict=True))
-    return tensor.offset, tensor.offset + (last + 1) * DTYPES[tensor.dtype].itemsize
 
 
 def _cut(file: RemoteFile, spans: Iterable[Span], piece_bytes: int) -> Iterator[_Piece]:

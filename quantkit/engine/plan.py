@@ -7,7 +7,7 @@ from math import lcm, prod
 from typing import NamedTuple
 
 from quantkit.checkpoint import Weight
-from quantkit.encoding import Packing
+from quantkit.encoding import Packing, band_height
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_plain
 from quantkit.layout import Transfer
 from quantkit.stored import StoredTensor
@@ -96,6 +96,11 @@ class Task(NamedTuple):
         return 0 if self.step == Step.SURVEY else self.job.share(self.job.source.nbytes, self.start, self.stop)
 
 
+def main_part(weight: Weight) -> StoredTensor:
+    """The one with the most bytes, which stands for where the weight lies."""
+    return max(weight.parts.values(), key=lambda part: part.nbytes)
+
+
 def plan_jobs(transfers: Iterable[Transfer]) -> list[Job]:
     jobs = (job for transfer in transfers if transfer.source.parameters for job in _jobs(transfer))
     return [job._replace(number=number) for number, job in enumerate(jobs)]
@@ -167,7 +172,7 @@ def cut_tasks(
     def bands(job: Job, step: Step) -> Iterator[Task]:
         rows, columns = job.source.matrix_shape
         elements = strided_band_elements if job.strided else band_elements
-        height = max(1, elements // columns // job.alignment) * job.alignment
+        height = band_height(elements, columns, job.alignment)
         done = finished.get(job.number, ()) if finished and step != Step.SURVEY else ()
         top = 0
         for bottom, next_top in (*sorted(done), (rows, rows)):
@@ -184,7 +189,7 @@ def cut_tasks(
 def _by_file(jobs: Iterable[Job]) -> Iterable[list[Job]]:
     lanes = defaultdict(list)
     for job in jobs:
-        lanes[max(job.target.parts.values(), key=lambda part: part.nbytes).path].append(job)
+        lanes[main_part(job.target).path].append(job)
     return lanes.values()
 
 

@@ -12,12 +12,12 @@ from quantkit import kernels
 from quantkit.checkpoint import Activations, Checkpoint, Weight
 from quantkit.dtypes import torch_dtype
 from quantkit.encoding import Band
-from quantkit.encodings.dense import VALUES, is_plain
-from quantkit.encodings.scaled import FP8
+from quantkit.encodings.dense import VALUES, as_values, is_plain
+from quantkit.encodings.scaled import CODE_LABELS
 from quantkit.errors import CheckpointError
 from quantkit.kernels import Operand, torch_twins
 from quantkit.names import some_of
-from quantkit.runner.store import WeightStore, as_values, cut_rows
+from quantkit.runner.store import WeightStore, cut_rows
 from quantkit.runner.views import Matrix
 
 DECODED = "decoded"
@@ -61,7 +61,7 @@ class Arithmetic:
             return rule.rounding.label + ", static" * (not rule.dynamic)
         span = f"group of {rule.group_size}" if rule.strategy == "group" else rule.strategy
         extras = ", ue8m0" * rule.power_of_two + ", static" * (not rule.dynamic)
-        return f"{'fp8' if rule.dtype == FP8 else 'int8'} per {span}{extras}"
+        return f"{CODE_LABELS[rule.dtype]} per {span}{extras}"
 
     def count_products(self) -> dict[str, int]:
         return {kernel: len(names) for kernel, names in sorted(self.products.items())}
@@ -163,10 +163,11 @@ def _select(band: Band, ids: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _check_servable(activations: Activations) -> None:
     obstacle = activations.obstacle
-    if activations.strategy not in ("token", "group", "tensor"):
-        obstacle = f"their strategy is {activations.strategy}"
-    elif not (activations.dynamic or activations.rounding) and activations.strategy != "tensor":
-        obstacle = f"they have static scales per {activations.strategy}"
+    if not activations.rounding and activations.strategy != "tensor":
+        if activations.strategy not in ("token", "group"):
+            obstacle = f"their strategy is {activations.strategy}"
+        elif not activations.dynamic:
+            obstacle = f"they have static scales per {activations.strategy}"
     if obstacle:
         raise CheckpointError(f"The runner cannot quantize activations as served: {obstacle}. Use --weights-only.")
 

@@ -32,10 +32,10 @@ def continue_prompt(
     limit = min(max_tokens, room)
     plan = plan_memory([runner], len(prompt.ids), max_memory, cached_tokens=len(prompt.ids) + limit)
     stops = stop_token_ids(runner.checkpoint, tokenizer.get_vocab())
-    tokens = _decode(runner, prompt.ids, stops, limit, progress)
+    tokens = _generate(runner, prompt.ids, stops, limit, progress)
     stop_token = tokens.pop() if tokens[-1] in stops else None
 
-    warnings = [*runner.checkpoint.warnings, *prompt.notices, device.warning, plan.warning, *runner.warnings]
+    warnings = [*runner.checkpoint.warnings, *prompt.warnings, device.warning, plan.warning, *runner.warnings]
     if plan.streamed:
         warnings.append("Not all the weights fit in memory, so some were read again for every token.")
     if stop_token is None and room < max_tokens:
@@ -57,7 +57,7 @@ def continue_prompt(
     )
 
 
-def _decode(runner: Runner, prompt: list[int], stops: list[int], limit: int, progress: Progress | None) -> list[int]:
+def _generate(runner: Runner, prompt: list[int], stops: list[int], limit: int, progress: Progress | None) -> list[int]:
     ids = torch.tensor([prompt], device=runner.store.device)
     runner.check_tokens(ids)
 

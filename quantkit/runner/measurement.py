@@ -11,14 +11,14 @@ from torch import Tensor
 from quantkit.checkpoint import Checkpoint
 from quantkit.engine.devices import Device
 from quantkit.engine.outcome import Progress
-from quantkit.errors import CheckpointError, TextError
+from quantkit.errors import CheckpointError
 from quantkit.reports import PerplexityReport
 from quantkit.runner.memory import plan_memory
 from quantkit.runner.model import Runner
 from quantkit.runner.scoring import Scores, score
 from quantkit.runner.store import opened_store
 from quantkit.runner.tokenizer import has_tokenizer, load_tokenizer
-from quantkit.runner.windows import Windows, cut_windows
+from quantkit.runner.windows import Windows, cut_windows, fit_context
 from quantkit.trial import DEFAULT_CONTEXT, LLAMA_CPP, Trial
 
 _FEWEST_TOKENS = 200
@@ -119,9 +119,7 @@ def _standard_error(values: Tensor) -> float:
 def _windows(runners: Sequence[Runner], trial: Trial) -> tuple[Windows, list[str]]:
     """The windows that all the checkpoints are scored on, and warnings."""
     positions = min((runner.max_positions for runner in runners if runner.max_positions), default=None)
-    context = trial.context or min(DEFAULT_CONTEXT[trial.protocol], positions or DEFAULT_CONTEXT[trial.protocol])
-    if positions and context > positions:
-        raise TextError(f"--context {context} is beyond the model's {positions} positions. Lower it.")
+    context = fit_context(trial.context, DEFAULT_CONTEXT[trial.protocol], positions, "--context")
     speakers = [runner for runner in runners if has_tokenizer(runner.checkpoint)] or runners[:1]
     windows, *others = (
         cut_windows(

@@ -1,7 +1,7 @@
 """Dividing a memory budget among weights, the work on one batch, and hidden states that wait for a layer."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,19 +9,23 @@ import torch
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import Role, role_of, tower_of
+from quantkit.checkpoint import Weight
 from quantkit.runner.model import Runner
-from quantkit.runner.views import Stack, View
+from quantkit.runner.views import Stack
 from quantkit.sizes import format_size
 
+BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+"""Beyond these, the products get no faster. The last bits of a calibrated output depend on them."""
+MOST_BATCHES = 512
+"""A streamed pass has a thread for each."""
+
 _USABLE = 0.85  # the rest is for the allocator's gaps and the libraries' workspaces
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # beyond these, the products get no faster
 _SLICE_TOKENS = {"cpu": 512, "cuda": 1024}
 _BAND_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}
 _BYTES_PER_BAND_ELEMENT = 12  # as stored, as float32, and in the model's dtype
-_MOST_BATCHES = 512  # a streamed pass has a thread for each
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
     streamed: bool
     batch_windows: int
     pass_batches: int
@@ -42,16 +46,22 @@ def free_memory(device: torch.device) -> int:
     return min(total, int(text) if text.isdecimal() else total) // 2
 
 
-def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None, cached_tokens: int = 0) -> Plan:
+def room_bytes(device: torch.device, max_memory: int | None) -> int:
+    """`free_memory`, within the user's limit if there is one."""
+    free = free_memory(device)
+    return min(free, max_memory or free)
+
+
+def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None, cached_tokens: int = 0) -> MemoryPlan:
     """Plan for windows of `context` tokens, and set the limits of the store that the runners share."""
     store = runners[0].store
     kind = store.device.type
-    budget = min(max_memory or 1 << 62, free_memory(store.device) if kind == "cuda" or not max_memory else 1 << 62)
+    budget = max_memory if max_memory and kind == "cpu" else room_bytes(store.device, max_memory)
     store.band_elements = max(1, min(_BAND_ELEMENTS[kind], budget // 10 // _BYTES_PER_BAND_ELEMENT))
     usable = int(budget * _USABLE) - store.band_elements * _BYTES_PER_BAND_ELEMENT
 
     window_bytes = context * max(_work_per_token(runner, context) for runner in runners)
-    batch_windows = max(1, min(_BATCH_TOKENS[kind] // context, usable // 4 // window_bytes))
+    batch_windows = max(1, min(BATCH_TOKENS[kind] // context, usable // 4 // window_bytes))
     if cached_tokens or any(map(_mixes_windows, runners)):
         batch_windows = 1
     logit_bytes = 4 * runners[0].vocabulary_size * (1 + 2 * len(runners))
@@ -66,13 +76,13 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
         warning = (
             f"--max-memory is too low for one window of {context} tokens, which takes about {format_size(needed)}."
         )
-    everything = sum(_nbytes(view for key, view in runner.views.items() if not tower_of(key)) for runner in runners)
+    everything = sum(_nbytes(_text_weights(runner)) for runner in runners)
     if (everything <= spare and not max_memory) or cached_tokens:
         store.capacity_bytes = spare
-        return Plan(everything > spare, batch_windows, 1, slice_tokens, warning)
+        return MemoryPlan(everything > spare, batch_windows, 1, slice_tokens, warning)
     store.capacity_bytes = min(_largest_step(runners), spare * 7 // 8)
-    pass_batches = min(1 + (spare - store.capacity_bytes) // state_bytes, _MOST_BATCHES)
-    return Plan(True, batch_windows, pass_batches, slice_tokens, warning)
+    pass_batches = min(1 + (spare - store.capacity_bytes) // state_bytes, MOST_BATCHES)
+    return MemoryPlan(True, batch_windows, pass_batches, slice_tokens, warning)
 
 
 def _mixes_windows(runner: Runner) -> bool:
@@ -82,28 +92,19 @@ def _mixes_windows(runner: Runner) -> bool:
     return one_scale and any(role_of(weight) == Role.EXPERT for weight in runner.checkpoint.weights.values())
 
 
-def _nbytes(views: Iterable[View]) -> int:
-    return sum(
-        part.nbytes for part in {part for view in views for each in view.weights for part in each.parts.values()}
-    )
+def _nbytes(weights: Iterable[Weight]) -> int:
+    """Tied weights count once."""
+    return sum(part.nbytes for part in {part for weight in weights for part in weight.parts.values()})
+
+
+def _text_weights(runner: Runner) -> Iterator[Weight]:
+    return (weight for key, view in runner.views.items() if not tower_of(key) for weight in view.weights)
 
 
 def _largest_step(runners: Sequence[Runner]) -> int:
     """The most weights that are wanted at once: one layer, or the heads of all the runners."""
-    layers = [
-        _nbytes(runner.views[key] for key, _ in step.named_parameters(name) if key in runner.views)
-        for runner in runners
-        for name, step in runner.steps.items()
-    ]
-    return max(*layers, sum(_nbytes([_head(runner)]) for runner in runners))
-
-
-def _head(runner: Runner) -> View:
-    return runner.views[f"{runner.head_name}.weight"]
-
-
-def _hidden_size(runner: Runner) -> int:
-    return _head(runner).shape[1]
+    layers = [_nbytes(runner.weights_in(name, step)) for runner in runners for name, step in runner.steps.items()]
+    return max(*layers, sum(_nbytes(runner.head_view.weights) for runner in runners))
 
 
 def _holds_attention_scores(runner: Runner) -> bool:
@@ -114,7 +115,7 @@ def _holds_attention_scores(runner: Runner) -> bool:
 
 def _work_per_token(runner: Runner, context: int) -> int:
     """An estimate of a layer's temporaries: a few of its widest activation, and a dozen of the hidden size."""
-    hidden = widest = _hidden_size(runner)
+    hidden = widest = runner.hidden_size
     for key, view in runner.views.items():
         if len(view.shape) > 1 and not tower_of(key) and runner.vocabulary_size not in view.shape:
             # Llama 4 sends every token to every expert.
@@ -134,11 +135,11 @@ def _state_per_token(runner: Runner, context: int) -> int:
     config = runner.model.config.to_dict()
     window = integer(config, "sliding_window", "attention_chunk_size") or context + 1
     masks = 2 * context if _holds_attention_scores(runner) or window <= context else 0
-    return runner.dtype.itemsize * (3 * _hidden_size(runner) + masks)
+    return runner.dtype.itemsize * (3 * runner.hidden_size + masks)
 
 
 def _cache_per_token(runner: Runner) -> int:
     config = runner.model.config.to_dict()
     heads = integer(config, "num_attention_heads", "n_head") or 1
-    keys = _hidden_size(runner) * (integer(config, "num_key_value_heads") or heads) // heads
+    keys = runner.hidden_size * (integer(config, "num_key_value_heads") or heads) // heads
     return runner.dtype.itemsize * 2 * keys * len(runner.layers)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import tower_of
-from quantkit.checkpoint import Checkpoint
+from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.dtypes import torch_dtype
 from quantkit.errors import CheckpointError
 from quantkit.formats.hf.quantized import model_dtype_of
@@ -22,6 +22,7 @@ from quantkit.runner.definition import bind, blamed_on, build_model, find_head
 from quantkit.runner.lockstep import Turn, in_lockstep, replaced_forward
 from quantkit.runner.matching import match_weights
 from quantkit.runner.store import WeightStore
+from quantkit.runner.views import View
 
 
 class _ReachedHead(BaseException):
@@ -56,6 +57,14 @@ class Runner:
             module.register_forward_hook(self._remember_body)
 
     @property
+    def head_view(self) -> View:
+        return self.views[f"{self.head_name}.weight"]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.head_view.shape[1]
+
+    @property
     def max_positions(self) -> int | None:
         return integer(self.model.config.to_dict(), "max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -69,6 +78,11 @@ class Runner:
         if self.checkpoint.kv_scales:
             warnings.append("The KV cache was not quantized, although the checkpoint has scales for it.")
         return warnings
+
+    def weights_in(self, name: str, module: nn.Module) -> list[Weight]:
+        """The stored weights behind the parameters of a module, which has this name in the model."""
+        views = (self.views.get(key) for key, _ in module.named_parameters(name))
+        return [weight for view in views if view for weight in view.weights]
 
     @contextmanager
     def running(self) -> Iterator[None]:

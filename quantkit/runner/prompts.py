@@ -8,37 +8,37 @@ from transformers import PreTrainedTokenizerBase
 
 from quantkit.errors import CheckpointError, UsageError
 from quantkit.runner.definition import blamed_on
-from quantkit.runner.tokenizer import encode, leading_bos
+from quantkit.runner.tokenizer import leading_bos, tokenize
 
 
 class Prompt(NamedTuple):
     ids: list[int]
     chat: bool
-    notices: list[str]
+    warnings: list[str]
 
 
 def build_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, system: str | None, raw: bool) -> Prompt:
     text = f"{system}\n\n{prompt}" if system else prompt
     if any("\ud800" <= character <= "\udfff" for character in text):  # how Python holds undecodable arguments
         raise UsageError("--prompt or --system is not valid UTF-8. Check the terminal's encoding.")
-    notices = []
+    warnings = []
     chat = bool(tokenizer.chat_template) and not raw
     if chat:
         with blamed_on("The chat template fails, so only --raw will work"):
             rendered = _with_system(tokenizer, prompt, system) if system else None
             if system and rendered is None:
-                notices.append("The chat template takes no system role, so --system went into the first user turn.")
+                warnings.append("The chat template takes no system role, so --system went into the first user turn.")
             if (rendered := rendered or _render(tokenizer, user=text)) is None:
                 raise CheckpointError("The chat template leaves out the user's text, so only --raw will work.")
             text = rendered
     elif not raw:
-        notices.append("There is no chat template, so the text was continued as it is, as with --raw.")
-    ids = encode(tokenizer, text)
-    if not chat and (bos := leading_bos(tokenizer)) is not None and ids[:1] != [bos]:
-        ids.insert(0, bos)
+        warnings.append("There is no chat template, so the text was continued as it is, as with --raw.")
+    ids = tokenize(tokenizer, text)
+    if not chat and ids[:1] != (first := leading_bos(tokenizer)):
+        ids = first + ids
     if not ids:
         raise UsageError("--prompt is empty, and this tokenizer puts nothing before a text. Give some words.")
-    return Prompt(ids, chat, notices)
+    return Prompt(ids, chat, warnings)
 
 
 def _with_system(tokenizer: PreTrainedTokenizerBase, prompt: str, system: str) -> str | None:

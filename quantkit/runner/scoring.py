@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.engine.outcome import Progress
-from quantkit.runner.memory import Plan
+from quantkit.runner.memory import MemoryPlan
 from quantkit.runner.model import Runner
 from quantkit.runner.windows import Windows
 
@@ -22,7 +22,7 @@ class Scores(NamedTuple):
     same_top: Tensor | None = None
 
 
-def score(runners: Sequence[Runner], windows: Windows, plan: Plan, progress: Progress | None = None) -> Scores:
+def score(runners: Sequence[Runner], windows: Windows, plan: MemoryPlan, progress: Progress | None = None) -> Scores:
     """Score the first runner, against the second if there is one."""
     batches = windows.batches(plan.batch_windows)
     results = []
@@ -32,7 +32,7 @@ def score(runners: Sequence[Runner], windows: Windows, plan: Plan, progress: Pro
     return Scores(*torch.cat(results, dim=1).double())
 
 
-def _score_pass(runners: Sequence[Runner], batches: list[Tensor], windows: Windows, plan: Plan) -> list[Tensor]:
+def _score_pass(runners: Sequence[Runner], batches: list[Tensor], windows: Windows, plan: MemoryPlan) -> list[Tensor]:
     states = [runner.hidden_states(batches, plan.streamed) for runner in runners]
     results = []
     for batch, *hidden in zip(batches, *states, strict=True):

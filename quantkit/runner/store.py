@@ -10,8 +10,8 @@ from torch import Tensor
 
 from quantkit.checkpoint import Weight
 from quantkit.dtypes import torch_dtype
-from quantkit.encoding import Band
-from quantkit.encodings.dense import VALUES, as_matrix, is_plain
+from quantkit.encoding import Band, band_height
+from quantkit.encodings.dense import VALUES, as_matrix, as_values, is_plain
 from quantkit.engine import files
 from quantkit.engine.devices import Device, open_device, out_of_memory
 from quantkit.stored import StoredTensor
@@ -23,8 +23,7 @@ _CHUNK_BYTES = 8 << 20
 def cut_rows(weight: Weight | Band, elements: int) -> Iterator[tuple[int, int]]:
     """Bounds of bands of about this many elements, on the encoding's alignment."""
     rows, columns = weight.shape
-    alignment = weight.encoding.row_alignment((rows, columns))
-    height = max(1, elements // columns // alignment) * alignment
+    height = band_height(elements, columns, weight.encoding.row_alignment((rows, columns)))
     return ((start, min(start + height, rows)) for start in range(0, rows, height))
 
 
@@ -103,12 +102,12 @@ class WeightStore:
 
 
 @contextmanager
-def opened_store(device_name: str) -> Iterator[tuple[Device, WeightStore]]:
-    device = open_device(device_name)
+def store_on(device: Device) -> Iterator[WeightStore]:
     with out_of_memory(device), closing(WeightStore(torch.device(device.name))) as store:
+        yield store
+
+
+@contextmanager
+def opened_store(device_name: str) -> Iterator[tuple[Device, WeightStore]]:
+    with store_on(device := open_device(device_name)) as store:
         yield device, store
-
-
-def as_values(band: Band, dtype: torch.dtype) -> Tensor:
-    """The band as plain numbers, with no copy if it is stored so."""
-    return (band.parts[VALUES] if is_plain(band) else band.decode()).to(dtype)

@@ -50,14 +50,14 @@ def _cleaned(file: Path | bytes, name: str) -> bytes:
     return content if name.endswith(".model") else content.decode("utf-8-sig").encode()
 
 
-def encode(
+def tokenize(
     tokenizer: PreTrainedTokenizerBase, text: str, add_special: bool = False, parse_special: bool = True
 ) -> list[int]:
     with blamed_on("The tokenizer fails; check tokenizer_config.json"):
         return list(tokenizer.encode(text, add_special_tokens=add_special, split_special_tokens=not parse_special))
 
 
-def leading_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The token that the tokenizer really puts before a text, whatever its config says."""
-    with_special, plain = (encode(tokenizer, "a", add) for add in (True, False))
-    return with_special[0] if with_special and with_special[: len(plain)] != plain else None
+def leading_bos(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The one token, or none, that the tokenizer really puts before a text, whatever its config says."""
+    with_special, plain = (tokenize(tokenizer, "a", add) for add in (True, False))
+    return with_special[:1] if with_special[: len(plain)] != plain else []

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from quantkit.errors import TextError
-from quantkit.runner.tokenizer import encode, leading_bos
+from quantkit.runner.tokenizer import leading_bos, tokenize
 from quantkit.trial import LLAMA_CPP, Text
 
 _MARGIN = 256  # tokens
@@ -27,11 +27,17 @@ class Windows(NamedTuple):
         return batches + [window[None] for window in self.ids[len(whole) :]]
 
 
+def fit_context(asked: int | None, default: int, positions: int | None, flag: str) -> int:
+    """The length of a window. Only the default gives way to a model with fewer positions."""
+    if asked and positions and asked > positions:
+        raise TextError(f"{flag} {asked} is beyond the model's {positions} positions. Lower it.")
+    return asked or min(default, positions or default)
+
+
 def cut_windows(
     text: Text, tokenizer: PreTrainedTokenizerBase, protocol: str, context: int, most: int | None
 ) -> Windows:
-    bos = leading_bos(tokenizer)
-    first = [] if bos is None else [bos]
+    first = leading_bos(tokenizer)
     if protocol == LLAMA_CPP:
         content = text.content.removesuffix("\n")
         tokens = first + _enough_tokens(tokenizer, content, most and max(most, 2) * context, parse_special=False)
@@ -55,7 +61,7 @@ def cut_windows(
 def _enough_tokens(tokenizer: PreTrainedTokenizerBase, text: str, needed: int | None, parse_special: bool) -> list[int]:
     """Tokenizing takes over 100 bytes for each one of text. A cut changes only the tokens just before it."""
     if needed and (length := 8 * (needed + _MARGIN)) < len(text):
-        tokens = encode(tokenizer, text[:length], parse_special=parse_special)
+        tokens = tokenize(tokenizer, text[:length], parse_special=parse_special)
         if len(tokens) > needed + _MARGIN:
             return tokens
-    return encode(tokenizer, text, parse_special=parse_special)
+    return tokenize(tokenizer, text, parse_special=parse_special)

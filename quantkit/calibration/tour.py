@@ -1,5 +1,6 @@
 """The one pass of the text through the model, which stops at each layer and ends with the head."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,16 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.observer import Observer
-from quantkit.checkpoint import Weight
 from quantkit.errors import CheckpointError
 from quantkit.runner.arithmetic import Watcher
 from quantkit.runner.lockstep import Turn
+from quantkit.runner.memory import BATCH_TOKENS, MOST_BATCHES
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Matrix
-
-# Fixed, because the order of float sums decides the last bits, and those must not depend on the memory limit.
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
-_MOST_BATCHES = 512  # each has a thread
 
 
 class _Passed(BaseException):
@@ -57,18 +54,14 @@ def watching(runner: Runner, watcher: Watcher | None) -> Iterator[None]:
         runner.arithmetic.watcher = before
 
 
-def weights_in(runner: Runner, name: str, module: nn.Module) -> list[Weight]:
-    views = (runner.views.get(key) for key, _ in module.named_parameters(name))
-    return [weight for view in views if view for weight in view.weights]
-
-
-def survey(runner: Runner, windows: Tensor, observer: Observer, visit: Callable[[Stop], None]) -> None:
+def tour(runner: Runner, windows: Tensor, observer: Observer, visit: Callable[[Stop], None]) -> None:
     """Only one layer's weights are in memory at a time, beside the hidden states of all the windows."""
     names = {module: name for name, module in runner.steps.items()}
-    head = runner.views[f"{runner.head_name}.weight"]
-    tokens = max(_BATCH_TOKENS[runner.store.device.type], -(-windows.numel() // _MOST_BATCHES))
+    head = runner.head_view
+    # The order of float sums decides the last bits, so batches must not depend on the memory limit.
+    tokens = max(BATCH_TOKENS[runner.store.device.type], -(-windows.numel() // MOST_BATCHES))
     batches = torch.split(windows, -(-tokens // windows.shape[1]))
-    runner.store.capacity_bytes = 1 << 62  # it is cleared after each layer
+    runner.store.capacity_bytes = sys.maxsize  # it is cleared after each layer
 
     def stop_at(name: str, module: nn.Module, matrices: list[int], *calls: Any) -> None:
         visit(Stop(name, module, matrices, *calls))
@@ -76,7 +69,7 @@ def survey(runner: Runner, windows: Tensor, observer: Observer, visit: Callable[
             observer.inputs.pop(index, None)
 
     def take_turn(turn: Turn) -> None:
-        held = weights_in(runner, name := names[turn.module], turn.module)
+        held = runner.weights_in(name := names[turn.module], turn.module)
         matrices = observer.within(weight for weight in held if role_of(weight) != Role.EMBEDDING)
         rehearsals = [partial(_on_copies, turn.calls, index) for index in range(len(turn.calls))]
         try:
