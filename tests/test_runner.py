@@ -12,6 +12,9 @@ import transformers as hf
 from language import distance, logits, running
 
 import quantkit
+from quantkit.checkpoint import Activations
+from quantkit.encoding import InputRounding
+from quantkit.runner import arithmetic
 
 F32 = torch.float32
 # In a chain of quantized layers, one rounding that flips makes many more flip, and no two programs agree.
@@ -257,3 +260,15 @@ def test_a_tied_head(tmp_path):
     assert "lm_head.weight" not in tiny.load(tmp_path)
     with running(tmp_path) as runner:
         assert distance(logits(runner), oracles.logits(oracles.load(tmp_path, dtype=F32))) < 1e-4
+
+
+def test_a_rounding_of_inputs_stands_in_for_the_fields_of_the_built_in_schemes():
+    class Unchanged(InputRounding):
+        label = "unchanged"
+
+        def round(self, values, scale):
+            return values
+
+    with pytest.raises(quantkit.CheckpointError, match="their strategy is tensor_group"):
+        arithmetic._check_servable(activations := Activations(strategy="tensor_group"))
+    arithmetic._check_servable(activations._replace(rounding=Unchanged()))
