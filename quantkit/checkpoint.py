@@ -79,6 +79,13 @@ class Activations(NamedTuple):
     """Any other scheme. Of the fields above, only `dynamic` and `obstacle` then count."""
 
 
+class InputScale(NamedTuple):
+    """A calibrated scale of a module's inputs, as it is stored."""
+
+    name: str
+    tensor: StoredTensor
+
+
 class Omission(NamedTuple):
     """A tensor, module or file that is left out of something, and why."""
 
@@ -96,19 +103,24 @@ class Checkpoint:
     side_files: dict[str, Path | bytes] = field(default_factory=dict)
     """Tokenizer and other files by relative name: a path to copy, or the content itself."""
     activations: Activations | None = None
-    input_scales: dict[str, StoredTensor] = field(default_factory=dict)
-    """Calibrated activation scales by module name, as they are stored."""
+    input_scales: dict[str, InputScale] = field(default_factory=dict)
+    """By module name."""
     kv_scales: dict[str, StoredTensor] = field(default_factory=dict)
     """FP8 KV-cache scales under their canonical names, `….k_scale` and `….v_scale`."""
     dropped: list[Omission] = field(default_factory=list)
     """Stored tensors and files that are no part of the model."""
     warnings: list[str] = field(default_factory=list)
     native: object = None
-    """What the format that opened it wants to carry over, should it be the target too."""
+    """What the format that opened it keeps for itself: for `validate`, and should it be the target too."""
 
     @cached_property
     def is_quantized(self) -> bool:
         return any(weight.encoding.quantized for weight in self.weights.values())
+
+    @property
+    def calibrated_scales(self) -> dict[str, StoredTensor]:
+        """Those of inputs and those of the KV cache, by name."""
+        return dict(self.input_scales.values()) | self.kv_scales
 
     @property
     def files(self) -> set[Path]:

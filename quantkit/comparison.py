@@ -76,9 +76,7 @@ def diff(
 
 def _comparable(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Weight]:
     """The weights under names that `other` can share: experts apart, and a tied head where the other stores one."""
-    scales = {
-        f"{module}.input_scale": scale for module, scale in checkpoint.input_scales.items()
-    } | checkpoint.kv_scales
+    scales = checkpoint.calibrated_scales
     weights = {name: dense_weight(name, scale.reshaped((prod(scale.shape),))) for name, scale in scales.items()}
     weights |= checkpoint.weights
     for stacks in find_stacks(checkpoint.weights):

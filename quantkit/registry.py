@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from pydantic import ValidationError
 
 from quantkit import known_plugins, limits, plugins
-from quantkit.architectures.config import find_quantization_config
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Omission
@@ -15,6 +14,7 @@ from quantkit.contents import an_adapter, is_adapter, no_weights, not_a_checkpoi
 from quantkit.errors import CheckpointError, QuantkitError, UsageError
 from quantkit.findings import Finding, refusal
 from quantkit.format import Format, Options
+from quantkit.formats.hf.configs import quantization_config
 from quantkit.hookspecs import PROJECT
 from quantkit.inputs import refuse
 from quantkit.jsonfiles import describe
@@ -147,7 +147,7 @@ def _what_it_is(source: Source, failures: list[str]) -> CheckpointError:
 
 def _method(source: Source) -> str | None:
     """The keys that name the source's quantization, with their values, if it has a config for one."""
-    if not (config := find_quantization_config(source)):
+    if not (config := quantization_config(source)):
         return None
     details = config["quantization"] if isinstance(config.get("quantization"), dict) else config
     keys = ("quant_method", "format", "quant_algo", "bits")
@@ -155,6 +155,6 @@ def _method(source: Source) -> str | None:
 
 
 def _offer(source: Source, failures: list[str]) -> str:
-    advice = known_plugins.for_config(find_quantization_config(source) or {})
+    advice = known_plugins.for_config(quantization_config(source))
     installed = f"The installed formats are {', '.join(plugins.formats())}."
     return " ".join([*filter(None, [advice]), installed, *plugins.problems(), *failures])

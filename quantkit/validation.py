@@ -91,8 +91,7 @@ def _check(
         from quantkit.checks.values import check_values  # brings in torch
 
         place = open_device(device)
-        inputs = {f"{module}.input_scale": scale for module, scale in checkpoint.input_scales.items()}
-        findings += check_calibrated(checkpoint.kv_scales | inputs)
+        findings += check_calibrated(checkpoint.calibrated_scales)
         findings += collect(source.name, lambda: check_values(checkpoint, place, budget_bytes, progress))
         notes.append(place.warning or f"The values were decoded on {place.name}.")
     update = {"format": checkpoint.format, "engines": list(scope.engines), "notes": notes}

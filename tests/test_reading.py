@@ -110,7 +110,7 @@ def test_per_tensor_fp8(tmp_path, convert, format, config, scale, input_scale):
     assert report.source_format == format
     tiny.assert_same(tiny.load(folder), tiny.dequantized(tiny.save(tmp_path / "clean", tensors)))
     assert not (folder / "hf_quant_config.json").exists()
-    assert f"{tiny.DOWN}.input_scale" in [each.name for each in report.dropped]
+    assert f"{tiny.DOWN}.{input_scale}" in [each.name for each in report.dropped]
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -1,7 +1,7 @@
 """The plugin API: every name that a format needs. docs/plugins.md teaches it. Importing it does not import torch."""
 
 from quantkit.architectures.fusion import fused_modules
-from quantkit.checkpoint import Activations, Checkpoint, Json, Omission, Weight
+from quantkit.checkpoint import Activations, Checkpoint, InputScale, Json, Omission, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.dtypes import FLOATS
 from quantkit.encoding import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
@@ -12,8 +12,10 @@ from quantkit.format import Format, Options, Request
 from quantkit.formats.compressed.config import Arguments, Group
 from quantkit.formats.compressed.format import CompressedFormat, Loading
 from quantkit.formats.compressed.scheme import CacheOptions, CompressedScheme
-from quantkit.formats.hf.folder import Folder, FolderFormat, quantization_config, quantization_configs, read_config
-from quantkit.formats.hf.quantized import Scheme, StaticScale
+from quantkit.formats.hf.configs import quantization_config, quantization_configs, read_config
+from quantkit.formats.hf.folder import Folder
+from quantkit.formats.hf.format import FolderFormat
+from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
 from quantkit.formats.hf.skip_list import exact_names as skip_list
 from quantkit.formats.modelopt import ModelOptFormat
@@ -44,6 +46,7 @@ __all__ = [
     "Format",
     "Group",
     "InputRounding",
+    "InputScale",
     "Json",
     "Lattice",
     "Layout",

@@ -8,11 +8,11 @@ from quantkit.checkpoint import Checkpoint
 from quantkit.encodings.scaled import FP8
 from quantkit.errors import UsageError
 from quantkit.format import Format, Request
-from quantkit.formats.compressed.config import CompressedConfig
+from quantkit.formats.compressed.config import Group
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
 from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
-from quantkit.formats.hf.quantized import Scheme
-from quantkit.formats.hf.scaled_scheme import BlockOptions, choose_block
+from quantkit.formats.hf.blocks import BlockOptions, choose_block
+from quantkit.formats.hf.scheme import Scheme
 from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.kernels import CHANNEL, TENSOR
 
@@ -30,9 +30,9 @@ class CtFp8(EightBitFormat):
     options = CtFp8Options
     codes = FP8
 
-    def _label(self, config: CompressedConfig) -> str:
-        layout = next((group.weights.layout for group in config.groups.values() if group.weights), "")
-        return self.spell("block" if layout == "group" else layout)
+    def variant(self, groups: list[Group]) -> str:
+        layout = next((group.weights.layout for group in groups if group.weights), "")
+        return "block" if layout == "group" else layout
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
         options = request.options_as(CtFp8Options)

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from quantkit.architectures.config import find_quantization_config, with_compute_dtype
 from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS, split_stack
 from quantkit.architectures.families import family_of
 from quantkit.architectures.fusion import expert_layer
+from quantkit.architectures.precision import main_dtype, stored_dtype, with_compute_dtype
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Omission, Weight
 from quantkit.dtypes import DTYPES, FLOATS
@@ -14,10 +14,10 @@ from quantkit.encodings.dense import Dense
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding
 from quantkit.format import Format, Request
-from quantkit.formats.hf.patterns import match_skips
-from quantkit.formats.hf.quantized import stored_dtype, unused_input_scales
-from quantkit.formats.hf.reader import Declared, main_dtype, read_checkpoint
+from quantkit.formats.hf.configs import quantization_config
+from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.formats.hf.writer import FolderWriter
+from quantkit.formats.patterns import match_skips
 from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.layout import Layout, Transfer
 from quantkit.names import some_of
@@ -34,7 +34,7 @@ class DenseFormat(Format):
         self.summary = f"Unquantized {self.name}. Folds a quantized source's scales into its weights."
 
     def detect(self, source: Source) -> bool:
-        if find_quantization_config(source):
+        if quantization_config(source):
             return False
         return main_dtype((each.dtype, each.shape) for each in source.shards.tensors.values()) == self.dtype
 
@@ -58,11 +58,7 @@ class DenseFormat(Format):
 
         config = with_compute_dtype(checkpoint.config, self.dtype)
         files, transfers = writer.finish(checkpoint, config, request.max_shard_bytes)
-        reason = "an unquantized model has no place for it"
-        dropped = [
-            *unused_input_scales(checkpoint, reason),
-            *(Omission(n, reason) for n in checkpoint.kv_scales),
-        ]
+        dropped = [Omission(name, "an unquantized model has no place for it") for name in checkpoint.calibrated_scales]
         folded = sorted(name for name in skipped if checkpoint.weights[name].encoding.quantized)
         warnings = (
             [f"--skip cannot keep weights quantized in {self.name}. Folded: {some_of(folded)}."] if folded else []

@@ -1,11 +1,11 @@
 """`quant_method: fp8`: blocks with `weight_scale_inv`, optionally UE8M0, and the older per-tensor form."""
 
+from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import PositiveInt
 
-from quantkit.architectures.config import find_quantization_config, model_type
 from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.containers.safetensors import TensorSpec
 from quantkit.encoding import Encoding
@@ -13,14 +13,17 @@ from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
 from quantkit.findings import Finding
 from quantkit.format import Format, Request
 from quantkit.formats.hf import kv_cache, skip_list
-from quantkit.formats.hf.quantized import lay_out_quantized
+from quantkit.formats.hf.blocks import BlockOptions, choose_block, stored_layouts
+from quantkit.formats.hf.configs import quant_method, quantization_config, read_config
+from quantkit.formats.hf.format import FolderFormat
+from quantkit.formats.hf.misfits import has_short_block
 from quantkit.formats.hf.reader import Declared, read_checkpoint
-from quantkit.formats.hf.scaled_scheme import BlockOptions, ScaledScheme, choose_block, stored_layouts
+from quantkit.formats.hf.scaled_scheme import ScaledScheme
+from quantkit.formats.hf.scheme import Scheme
 from quantkit.formats.hf.selection import Selection
 from quantkit.hookspecs import API_VERSION, hookimpl
-from quantkit.jsonfiles import Config, parse_config
+from quantkit.jsonfiles import Config
 from quantkit.kernels import CHANNEL, TENSOR, Block
-from quantkit.layout import Layout
 from quantkit.names import some_of
 from quantkit.scope import FOLDER_ENGINES, Scope
 from quantkit.source import Source
@@ -37,25 +40,23 @@ class Fp8Config(Config):
     scale_fmt: Literal["float", "ue8m0"] | None = None
 
 
-def _read_config(source: Source) -> Fp8Config | None:
-    config = find_quantization_config(source) or {}
-    if str(config.get("quant_method")).lower() != "fp8":
-        return None
-    return parse_config(Fp8Config, config, f"The quantization config of {source.path}")
-
-
-class _Fp8(Format):
+class _Fp8(FolderFormat):
     engines = FOLDER_ENGINES
+    has_blocks: bool
+
+    @abstractmethod
+    def nearest(self, checkpoint: Checkpoint) -> str:
+        """The `--to` that keeps its weights, for messages."""
+
+    def detect(self, source: Source) -> bool:
+        return (
+            quant_method(source) == "fp8" and bool(read_config(source, Fp8Config).weight_block_size) == self.has_blocks
+        )
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         from quantkit.formats.hf.rules import check_folder, fp8
 
-        own_format = checkpoint.format
-        if not self.writable:
-            by_row = any(block == CHANNEL for _, block in stored_layouts(checkpoint))
-            own_format = "ct-fp8:channel" if by_row else "ct-fp8:tensor"
-        native_names = model_type(checkpoint.config).startswith("deepseek_v4")
-        dialect = fp8.Fp8Dialect(find_quantization_config(source) or {}, checkpoint, own_format, native_names)
+        dialect = fp8.Fp8Dialect(quantization_config(source), checkpoint, self.nearest(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
 
@@ -64,36 +65,35 @@ class Fp8Block(_Fp8):
     summary = "FP8 with a scale per block, as DeepSeek ships it. ue8m0 makes the scales powers of two."
     variants = ("", UE8M0)
     options = BlockOptions
+    has_blocks = True
 
-    def detect(self, source: Source) -> bool:
-        config = _read_config(source)
-        return config is not None and config.weight_block_size is not None
+    def nearest(self, checkpoint: Checkpoint) -> str:
+        return checkpoint.format
 
     def open(self, source: Source) -> Checkpoint:
-        config = _read_config(source)
-        assert config and config.weight_block_size
+        config = read_config(source, Fp8Config)
+        assert config.weight_block_size
         block = Block(*config.weight_block_size)
         ue8m0 = config.scale_fmt == UE8M0
         activations = Activations(FP8, "group", group_size=block.columns, power_of_two=ue8m0)
         return read_checkpoint(source, Declared(self.spell(UE8M0 if ue8m0 else ""), {FP8: (block,)}, activations))
 
-    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        block = choose_block(checkpoint, request.options)
-        return lay_out_quantized(_BlockScheme(checkpoint, request, block))
+    def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
+        return _BlockScheme(checkpoint, request, choose_block(checkpoint, request.options_as(BlockOptions)))
 
 
 class Fp8Tensor(_Fp8):
     name = "fp8-tensor"
     summary = "quant_method fp8 with one scale per tensor. Engines and transformers name that scale differently."
     writable = False
+    has_blocks = False
 
-    def detect(self, source: Source) -> bool:
-        config = _read_config(source)
-        return config is not None and config.weight_block_size is None
+    def nearest(self, checkpoint: Checkpoint) -> str:
+        by_row = any(block == CHANNEL for _, block in stored_layouts(checkpoint))
+        return "ct-fp8:channel" if by_row else "ct-fp8:tensor"
 
     def open(self, source: Source) -> Checkpoint:
-        config = _read_config(source)
-        assert config
+        config = read_config(source, Fp8Config)
         activations = Activations(FP8, "tensor", dynamic=config.activation_scheme == "dynamic")
         return read_checkpoint(source, Declared(self.name, {FP8: (TENSOR, CHANNEL)}, activations))
 
@@ -130,9 +130,7 @@ class _BlockScheme(ScaledScheme):
         yield from super().warnings(selection)
         if self.kv_scales():
             yield "fp8-block carries KV-cache scales but cannot declare them: ask the engine for an FP8 cache."
-        size = self.block.columns or 1
-        misread = [each.module for each in self.ragged(selection) if any(n > size and n % size for n in each.shape)]
-        if misread:
+        if misread := [each.module for each in selection.quantized if has_short_block(each, self.block)]:
             yield (
                 f"The last block is short in {some_of(misread)}. vLLM and SGLang expect that, but "
                 "transformers misreads it when it dequantizes; --skip those modules to load it there."

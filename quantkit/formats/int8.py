@@ -9,7 +9,7 @@ from quantkit.encodings.scaled import INT8
 from quantkit.format import Format, Request
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
 from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
-from quantkit.formats.hf.quantized import Scheme
+from quantkit.formats.hf.scheme import Scheme
 from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.kernels import CHANNEL
 from quantkit.layout import Layout

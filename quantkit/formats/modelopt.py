@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from quantkit.architectures.config import find_quantization_config
 from quantkit.checkpoint import Activations, Checkpoint, Json
 from quantkit.encodings.scaled import FP8
 from quantkit.findings import Finding
 from quantkit.format import Format
+from quantkit.formats.hf.configs import quant_method, quantization_config
 from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.hookspecs import API_VERSION, hookimpl
 from quantkit.jsonfiles import Config, parse_config
@@ -35,15 +35,14 @@ class ModelOptConfig(Config):
         return (cache.get("type", "float"), cache.get("num_bits", 8)) == ("float", 8)
 
 
-def _settings(source: Source) -> Json:
-    raw = find_quantization_config(source) or {}
-    is_modelopt = str(raw.get("quant_method") or "modelopt").lower().startswith("modelopt")
-    return (raw.get("quantization") or raw) if is_modelopt else {}
+def _raw(source: Source) -> Json:
+    """A sidecar file has the settings under a key."""
+    config = quantization_config(source)
+    return config.get("quantization") or config
 
 
-def _read_config(source: Source) -> ModelOptConfig | None:
-    settings = _settings(source)
-    return parse_config(ModelOptConfig, settings, f"The ModelOpt config of {source.path}") if settings else None
+def _parsed(source: Source) -> ModelOptConfig:
+    return parse_config(ModelOptConfig, _raw(source), f"The ModelOpt config of {source.path}")
 
 
 class ModelOptFormat(Format):
@@ -63,18 +62,17 @@ class ModelOptFormat(Format):
         """The `--to` that keeps its weights, for messages."""
 
     def detect(self, source: Source) -> bool:
-        config = _read_config(source)
-        return config is not None and config.quant_algo.upper() in self.algorithms
+        method = quant_method(source) or "modelopt"  # its sidecar file names none
+        return method.startswith("modelopt") and _parsed(source).quant_algo.upper() in self.algorithms
 
     def open(self, source: Source) -> Checkpoint:
-        config = _read_config(source)
-        assert config
+        config = _parsed(source)
         return self.read(source, config.quant_algo.upper(), config.fp8_cache)
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        from quantkit.formats.hf.rules import check_folder, fp8
+        from quantkit.formats.hf.rules import check_folder, modelopt
 
-        dialect = fp8.ModelOptDialect(_settings(source), checkpoint, self.nearest(checkpoint))
+        dialect = modelopt.ModelOptDialect(_raw(source), checkpoint, self.nearest(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
 

@@ -179,4 +179,4 @@ def _read_static_scales(checkpoint: Checkpoint, quantized: list[Weight], store: 
             "Export the model again, or use --weights-only."
         )
     # Engines take the largest where a stack of experts has one each.
-    return {module: store.read(scale).float().max() for module, scale in checkpoint.input_scales.items()}
+    return {module: store.read(scale.tensor).float().max() for module, scale in checkpoint.input_scales.items()}

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from quantkit.architectures.config import integer
+from quantkit.architectures.precision import model_dtype_of
 from quantkit.architectures.roles import tower_of
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.dtypes import torch_dtype
 from quantkit.errors import CheckpointError
-from quantkit.formats.hf.quantized import model_dtype_of
 from quantkit.names import some_of
 from quantkit.runner.arithmetic import Arithmetic
 from quantkit.runner.attention import PaddedValues

@@ -90,7 +90,7 @@ class MicroscalingScheme(CompressedScheme):
         if not (self.activations and self.grid.two_level and self.inherited) or self.request.calibrated:
             return
         for weight in selection.quantized:
-            name, stored = f"{weight.module}.{INPUT_SCALE}", self.checkpoint.input_scales[weight.module]
+            name, stored = f"{weight.module}.{INPUT_SCALE}", self.checkpoint.input_scales[weight.module].tensor
             inverted = Weight(name, (1,), Reciprocal(), {"stored": stored.reshaped((1, 1))})
             yield inverted if self.inherited.modelopt else dense_weight(name, stored)
 

@@ -91,6 +91,14 @@ def test_modelopt_goes_to_nvfp4_with_its_codes_and_activation_scales(exports, co
     assert scores.kl < 0.2 * quantkit.perplexity(folder, baseline=tmp_path / "plain", context=64, windows=2).kl
 
 
+def test_activation_scales_go_by_their_stored_names(exports, convert):
+    source = exports / "modelopt"
+    folder, _ = convert(source, "nvfp4")
+    assert max(each.relative_error for each in quantkit.diff(source, folder).tensors) < 2e-7  # not the reciprocals
+    _, report = convert(folder, "bf16")
+    assert {each.name.rpartition(".")[2] for each in report.dropped} == {"input_global_scale"}
+
+
 def test_modelopts_smoothed_variant_is_refused(exports, convert, tmp_path):
     smoothed = {f"{tiny.DOWN}.pre_quant_scale": torch.ones(512)}
     with pytest.raises(quantkit.CheckpointError, match="pre_quant_scale"):

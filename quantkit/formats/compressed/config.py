@@ -8,11 +8,11 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
 
-from quantkit.architectures.config import find_quantization_config
 from quantkit.checkpoint import Json
 from quantkit.encodings.scaled import FP8, INT8
 from quantkit.findings import Finding, refusal
-from quantkit.jsonfiles import Config, parse_config
+from quantkit.formats.hf.configs import quant_method, read_config
+from quantkit.jsonfiles import Config
 from quantkit.kernels import CHANNEL, TENSOR, Block
 from quantkit.source import Source
 
@@ -132,7 +132,8 @@ class CompressedConfig(Config):
     def _expand_presets(cls, groups: Any) -> Any:
         if not isinstance(groups, dict):
             return groups
-        return {key: _PRESETS.get(key.upper(), g) if isinstance(g, list) else g for key, g in groups.items()}
+        named = {key: group for key, group in groups.items() if isinstance(group, list) and key.upper() in _PRESETS}
+        return groups | {key: _PRESETS[key.upper()] | {"targets": list(map(str, named[key]))} for key in named}
 
     @property
     def groups(self) -> dict[str, Group]:
@@ -146,12 +147,11 @@ class CompressedConfig(Config):
         return cache is None or (cache.codes, cache.num_bits) == (FP8, 8)
 
 
-def read_config(source: Source) -> CompressedConfig | None:
+def compressed_config(source: Source) -> CompressedConfig | None:
     """The source's config, if it is of this dialect."""
-    raw = find_quantization_config(source) or {}
-    if str(raw.get("quant_method")).lower().replace("_", "-") != METHOD:
+    if quant_method(source).replace("_", "-") != METHOD:
         return None
-    config = parse_config(CompressedConfig, raw, f"The quantization config of {source.path}")
+    config = read_config(source, CompressedConfig)
     for key in ("sparsity_config", "transform_config"):
         if getattr(config, key):
             message = f"{source.path} has a {key}, which quantkit cannot apply."

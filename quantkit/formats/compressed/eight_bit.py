@@ -8,15 +8,16 @@ from quantkit.dtypes import FLOATS
 from quantkit.encoding import Encoding
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
 from quantkit.format import Request
-from quantkit.formats.compressed.config import CONTAINERS, Group, eight_bit_group
+from quantkit.formats.compressed.config import CONTAINERS, Group, compressed_config, eight_bit_group
 from quantkit.formats.compressed.format import CompressedFormat
 from quantkit.formats.compressed.scheme import CompressedScheme
 from quantkit.formats.hf.folder import Folder
-from quantkit.formats.hf.quantized import StaticScale
 from quantkit.formats.hf.scaled_scheme import ScaledScheme
+from quantkit.formats.hf.scheme import StaticScale
 from quantkit.formats.hf.selection import Selection
 from quantkit.kernels import TENSOR, Block
 from quantkit.names import some_of
+from quantkit.source import Source
 
 
 class EightBitFormat(CompressedFormat):
@@ -28,7 +29,10 @@ class EightBitFormat(CompressedFormat):
     def take(self, folder: Folder, groups: list[Group]) -> None:
         """These weights are read with the rest of any compressed-tensors folder."""
 
-    def _detect(self, groups: list[Group]) -> bool:
+    def detect(self, source: Source) -> bool:
+        if (config := compressed_config(source)) is None:
+            return False
+        groups = config.groups.values()
         # A config with only a KV-cache scheme has no weights to go by.
         first = next((group.weights.codes for group in groups if group.weights), FP8)
         return first == self.codes and all(map(self.reads, groups))
@@ -46,9 +50,6 @@ class EightBitScheme(CompressedScheme, ScaledScheme):
 
     def input_scale(self, module: str) -> StaticScale | None:
         return StaticScale(module, f"{module}.input_scale", self.model_dtype) if self.static else None
-
-    def obstacle(self, source: Weight, fused: bool) -> str | None:
-        return self._unmeasured(source) or ScaledScheme.obstacle(self, source, fused)
 
     def encoding(self, source: Weight) -> Encoding:
         # transformers narrows scales to the model's dtype, so new ones are made in it. Old ones stay exact.

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from quantkit.architectures.config import model_type, text_config
 from quantkit.architectures.families import family_of
 from quantkit.architectures.fusion import expert_layer, is_later_expert
+from quantkit.architectures.precision import model_dtype_of
 from quantkit.checkpoint import Activations, Checkpoint, Weight
 from quantkit.findings import Finding, refusal
 from quantkit.format import Request
-from quantkit.formats.compressed.config import Arguments, CompressedConfig, Group, read_config
-from quantkit.formats.hf.folder import Folder, FolderFormat, quantization_config
-from quantkit.formats.hf.quantized import model_dtype_of
+from quantkit.formats.compressed.config import Arguments, Group, compressed_config
+from quantkit.formats.hf.blocks import is_of_plugin
+from quantkit.formats.hf.configs import quantization_config
+from quantkit.formats.hf.folder import Folder
+from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import Declared
 from quantkit.inputs import refuse
 from quantkit.kernels import Block
@@ -54,40 +57,42 @@ class CompressedFormat(FolderFormat):
         obstacle = None if known else "they are not symmetric 8-bit numbers with float scales"
         return Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size, obstacle=obstacle)
 
+    def variant(self, groups: list[Group]) -> str:
+        """The one that a folder is in, from the groups that it `reads`. By default the bare name."""
+        return ""
+
     def unloadable(self, case: Loading) -> str | None:
         """Why an engine cannot load a weight, as a clause. `convert` warns of it, and `validate` reports it."""
         return None
 
     def detect(self, source: Source) -> bool:
-        config = read_config(source)
-        return config is not None and self._detect(list(config.groups.values()))
+        config = compressed_config(source)
+        return config is not None and any(map(self.reads, config.groups.values()))
 
     def open(self, source: Source) -> Checkpoint:
-        config, folder = read_config(source), Folder(source)
+        config, folder = compressed_config(source), Folder(source)
         assert config
         groups = list(config.groups.values())
         for key, group in config.groups.items():
             if not (group.is_eight_bit or self.reads(group)):
                 fault = f"mixes {self.name} with another scheme, in {key}"
                 raise refuse("unknown-format", source.path, fault, "Start from the unquantized model.")
-        self.take(folder, list(filter(self.reads, groups)))
-        declared = Declared(self._label(config), _blocks(source, groups), self._activations(groups), config.fp8_cache)
-        return folder.read_rest(declared)
+        self.take(folder, own := list(filter(self.reads, groups)))
+        label = self.spell(self.variant(own))
+        declared = Declared(label, _blocks(source, groups), self._activations(groups), config.fp8_cache)
+        return replace(folder.read_rest(declared), native=config)
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        from quantkit.formats.hf.rules import check_folder, compressed
+        from quantkit.formats.compressed.dialect import CompressedDialect
+        from quantkit.formats.hf.rules import check_folder
 
-        config, raw = read_config(source), quantization_config(source)
-        assert config
-        listed = {key: group for key, group in (raw.get("config_groups") or {}).items() if isinstance(group, list)}
-        groups = [(list(map(str, listed.get(key, group.targets))), group) for key, group in config.groups.items()]
-        dialect = compressed.CompressedTensorsDialect(raw, checkpoint, groups, self._asking(checkpoint))
+        dialect = CompressedDialect(quantization_config(source), checkpoint, self._asking(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         layout = super().layout(checkpoint, request)
-        targets = (each.target for each in layout.transfers if not is_later_expert(each.target.name))
-        kinds = {without_indices(each.name): each for each in targets if each.encoding.quantized}.values()
+        targets = (each.target for each in layout.transfers if is_of_plugin(each.target))
+        kinds = {without_indices(each.name): each for each in targets if not is_later_expert(each.name)}.values()
         ask = self._asking(checkpoint)
         found = (ask(engine, weight) for engine in self.engines for weight in kinds)
         return replace(layout, warnings=[*layout.warnings, *dict.fromkeys(each.message for each in found if each)])
@@ -106,12 +111,6 @@ class CompressedFormat(FolderFormat):
             return Finding(code, layer or weight.module, message, remedy, engines=(engine,), repairable=True)
 
         return ask
-
-    def _detect(self, groups: list[Group]) -> bool:
-        return any(map(self.reads, groups))
-
-    def _label(self, config: CompressedConfig) -> str:
-        return self.name
 
     def _activations(self, groups: list[Group]) -> Activations | None:
         schemes = [group.input_activations for group in groups]

@@ -9,11 +9,13 @@ from pydantic import Field
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import predicts_ahead
 from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.encodings.scaled import Scaled
 from quantkit.errors import CheckpointError, UsageError
 from quantkit.format import Options, Request
 from quantkit.formats.compressed.config import METHOD, Arguments
 from quantkit.formats.hf import kv_cache, skip_list
-from quantkit.formats.hf.quantized import Scheme, StaticScale
+from quantkit.formats.hf.misfits import misfit_reason
+from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
 from quantkit.layout import CACHED_VALUES, KEYS
 from quantkit.names import some_of
@@ -56,16 +58,12 @@ class CompressedScheme(Scheme):
         return None
 
     def obstacle(self, source: Weight, fused: bool) -> str | None:
-        if source.module.endswith("indexer.wk"):
-            return "SGLang loads it only as FP8 in blocks"
-        if self.family.permuted_qk and source.module.endswith((".q_proj", ".k_proj")):
-            return "vLLM permutes its rows"
-        return self._unmeasured(source) or super().obstacle(source, fused)
-
-    def _unmeasured(self, source: Weight) -> str | None:
+        of_plugin = not isinstance(self.encoding(source), Scaled)
+        if of_plugin and (reason := misfit_reason(self.family, None, source, fused)):
+            return reason
         if self.input_scale(source.module) and predicts_ahead(source.name, self._layers):
             return "calibration does not run it, so it would have no activation scale"
-        return None
+        return super().obstacle(source, fused)
 
     def kv_scales(self) -> dict[str, StoredTensor]:
         return {} if self._measures_cache else super().kv_scales()

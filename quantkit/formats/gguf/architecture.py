@@ -214,7 +214,7 @@ class Architecture:
     # From a file to the config
 
     @classmethod
-    def read_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: Found) -> Json:
         keys = found.keys
         config: Json = {"model_type": next(iter(cls.models))}
         for gguf, key, kind in cls.keys:
@@ -222,10 +222,10 @@ class Architecture:
                 config[key] = bool(keys.get(gguf))
             else:  # seven digits give back the 1e-5 that became a float32
                 config[key] = float(f"{keys.real(gguf):.7g}") if kind == "f32" else keys.count(gguf, least=0)
-        return config | cls.read_attention(found)
+        return config | cls.rebuild_attention(found)
 
     @classmethod
-    def read_attention(cls, found: Found) -> Json:
+    def rebuild_attention(cls, found: Found) -> Json:
         keys = found.keys
         heads = keys.count("attention.head_count")
         head_size = keys.count("attention.key_length", keys.count("embedding_length") // heads)
@@ -234,5 +234,5 @@ class Architecture:
         return {
             "num_key_value_heads": keys.count("attention.head_count_kv", heads),
             "head_dim": head_size,
-            "rope_parameters": rope.read_rope(keys, size, found.vectors) | share,
+            "rope_parameters": rope.rebuild_rope(keys, size, found.vectors) | share,
         }

@@ -12,7 +12,7 @@ from quantkit.formats.gguf.gathering import Gathered
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of
 from quantkit.formats.gguf.rope import Description
-from quantkit.formats.hf.patterns import compile_pattern
+from quantkit.formats.patterns import compile_pattern
 from quantkit.names import some_of
 
 

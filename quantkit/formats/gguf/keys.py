@@ -1,6 +1,6 @@
 """The metadata of a file that is being written."""
 
-from quantkit.architectures.config import compute_dtype, with_compute_dtype
+from quantkit.architectures.precision import compute_dtype, with_compute_dtype
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.containers.gguf import Header, Metadata, Value
 from quantkit.format import Request

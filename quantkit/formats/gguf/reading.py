@@ -8,7 +8,7 @@ from math import isfinite, prod
 from pathlib import Path
 
 from quantkit import limits
-from quantkit.architectures.config import compute_dtype, with_compute_dtype
+from quantkit.architectures.precision import compute_dtype, with_compute_dtype
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.containers.ggml_types import GGML_TYPES
@@ -107,7 +107,7 @@ def _rebuild_config(kind: type[Architecture], header: Header, origin: str) -> Js
     prefix, vocabulary = f"{kind.name}.", header.tensors[EMBEDDING].shape[0]
     keys = {key.removeprefix(prefix): value.data for key, value in header.metadata.items() if key.startswith(prefix)}
     vectors = {name: _read_vector(name, header.tensors[name]) for name in rope.TENSORS if name in header.tensors}
-    config = kind.read_config(Found(Settings(keys | {"vocab_size": vocabulary}, origin), header.tensors, vectors))
+    config = kind.rebuild_config(Found(Settings(keys | {"vocab_size": vocabulary}, origin), header.tensors, vectors))
     config = {
         "architectures": [kind.models[config["model_type"]].class_name],
         **config,

@@ -107,7 +107,7 @@ def _llama3_divisors(theta: float, size: int, factor: float, low: float, high: f
     return [1 / ((1 - share) / factor + share) for share in shares]
 
 
-def read_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float]]) -> Json:
+def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float]]) -> Json:
     """`rope_parameters` for a file's keys, which lack the architecture's prefix."""
     limits.GGUF_ROTARY.check(size, keys.origin)
     rope: Json = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base", 10000.0)}

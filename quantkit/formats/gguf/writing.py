@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from quantkit.architectures.precision import model_dtype_of
 from quantkit.checkpoint import Checkpoint, Omission
 from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.containers.gguf import Metadata, TensorInfo, Value
@@ -21,7 +22,6 @@ from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of, weights_of
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_keys_of_tensors
 from quantkit.formats.gguf.rope import Description
-from quantkit.formats.hf.quantized import model_dtype_of, unused_input_scales
 from quantkit.inventory import CONFIG
 from quantkit.layout import Layout, Transfer
 from quantkit.names import some_of
@@ -80,15 +80,13 @@ def _lay_out_mix(
     shapes = {name: shape for slot in gathered.slots for name, shape in tensors_of(slot).items()}
     tensors = {name: TensorInfo(choices.types[name], shape) for name, shape in shapes.items()}
     files, placed = lay_out_parts(request.stem, metadata, _packed(description), tensors, request.max_shard_bytes)
-    reason = "GGUF has no place for it"
     return Layout(
         files,
         list(_transfers(gathered, placed, imatrix)),
         kept=choices.kept,
         dropped=[
             *gathered.dropped,
-            *unused_input_scales(checkpoint, reason),
-            *(Omission(name, reason) for name in checkpoint.kv_scales),
+            *(Omission(name, "GGUF has no place for it") for name in checkpoint.calibrated_scales),
         ],
         warnings=[
             *choices.warnings,

@@ -1,27 +1,18 @@
 """A Hugging Face folder for a plugin: it takes its own tensors, and the rest is read as in any format."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from math import prod
-from typing import TypeVar
 
-from quantkit.architectures import config
 from quantkit.architectures.families import family_of
-from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
+from quantkit.checkpoint import Activations, Checkpoint, InputScale, Weight
 from quantkit.encoding import Encoding
 from quantkit.findings import Finding, refusal
-from quantkit.format import Format, Request
-from quantkit.formats.hf.quantized import Scheme, lay_out_quantized
-from quantkit.formats.hf.reader import Declared, read_checkpoint
+from quantkit.formats.hf.reader import EXPORT_AGAIN, Declared, read_checkpoint
 from quantkit.inputs import refuse
-from quantkit.jsonfiles import Config, parse_config
-from quantkit.layout import Layout
-from quantkit.scope import Scope
 from quantkit.source import Source
 from quantkit.stored import Shape, StoredTensor
 
-_Config = TypeVar("_Config", bound=Config)
-_AGAIN = "Fetch or export the model again."
 _CHECK_CONFIG = "Check the bits and the group size in the quantization config."
 
 
@@ -33,7 +24,7 @@ class Folder:
         self._left = dict(source.shards.tensors)
         self._transposes = family_of(source.config).conv1d
         self._weights: dict[str, Weight] = {}
-        self._input_scales: dict[str, StoredTensor] = {}
+        self._input_scales: dict[str, InputScale] = {}
 
     def __contains__(self, name: str) -> bool:
         """Whether this tensor is stored, and has not been taken."""
@@ -47,11 +38,13 @@ class Folder:
     def peek(self, name: str, dtypes: Collection[str] = (), rank: int | None = None) -> StoredTensor:
         """A tensor, which stays where it is. It has one of `dtypes` and so many axes, if those are given."""
         if (tensor := self._left.get(name)) is None:
-            raise refuse("missing-tensor", name, "is missing, though its module is quantized", _AGAIN)
+            raise refuse("missing-tensor", name, "is missing, though its module is quantized", EXPORT_AGAIN)
         if dtypes and tensor.dtype not in dtypes:
-            raise refuse("wrong-dtype", name, f"is {tensor.dtype}, where {' or '.join(dtypes)} is expected", _AGAIN)
+            raise refuse(
+                "wrong-dtype", name, f"is {tensor.dtype}, where {' or '.join(dtypes)} is expected", EXPORT_AGAIN
+            )
         if rank is not None and (len(tensor.shape) != rank or not all(tensor.shape)):
-            raise refuse("wrong-shape", name, f"is {list(tensor.shape)}, where {rank} axes are expected", _AGAIN)
+            raise refuse("wrong-shape", name, f"is {list(tensor.shape)}, where {rank} axes are expected", EXPORT_AGAIN)
         return tensor
 
     def take(self, name: str, dtypes: Collection[str], shape: Shape) -> StoredTensor:
@@ -88,7 +81,7 @@ class Folder:
 
     def take_input_scale(self, module: str, name: str, dtypes: Collection[str]) -> None:
         """The one number that `InputRounding.round` gets for this module."""
-        self._input_scales[module] = self.take(name, dtypes, (1,))
+        self._input_scales[module] = InputScale(name, self.take(name, dtypes, (1,)))
 
     def checkpoint(self, format: str, activations: Activations | None = None, fp8_cache: bool = True) -> Checkpoint:
         """With the remaining tensors as unquantized weights and KV-cache scales, and with the side files."""
@@ -107,38 +100,3 @@ class Folder:
         if strays:
             raise refusal(*strays)
         return replace(rest, weights=rest.weights | self._weights, input_scales=rest.input_scales | self._input_scales)
-
-
-class FolderFormat(Format):
-    """Safetensors files with a quantization config. Subclasses give `open`, and a `scheme` if they are `writable`."""
-
-    def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
-        """How to write this checkpoint."""
-        raise NotImplementedError(f"{self.name} is writable, so it needs a scheme")
-
-    def detect(self, source: Source) -> bool:
-        """By default, whether the config's `quant_method` is the format's name."""
-        return str(quantization_config(source).get("quant_method")).lower() == self.name.lower()
-
-    def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        from quantkit.formats.hf.rules import check_folder
-
-        return check_folder(source, checkpoint, scope, None)
-
-    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        return lay_out_quantized(self.scheme(checkpoint, request))
-
-
-def quantization_config(source: Source) -> Json:
-    """The one that engines follow, from config.json or a sidecar file. It is empty if there is none."""
-    return config.find_quantization_config(source) or {}
-
-
-def quantization_configs(source: Source) -> dict[str, Json]:
-    """That one first, and then any other, each by its key or file."""
-    return dict(config.quantization_configs(source))
-
-
-def read_config(source: Source, model: type[_Config]) -> _Config:
-    """`quantization_config`, checked by a pydantic model."""
-    return parse_config(model, quantization_config(source), f"The quantization config of {source.path}")

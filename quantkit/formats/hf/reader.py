@@ -1,18 +1,16 @@
 """From the tensors of a folder to a `Checkpoint`. Dtypes and sibling scales decide, never the skip list."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from math import prod
 
-from quantkit.architectures.config import QUANTIZATION_SIDECARS, without_quantization
-from quantkit.checkpoint import Activations, Checkpoint, Omission, Weight
+from quantkit.checkpoint import Activations, Checkpoint, InputScale, Omission, Weight
 from quantkit.dtypes import FLOATS
 from quantkit.encodings.dense import dense_weight
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
 from quantkit.findings import Finding, refusal
 from quantkit.formats.hf import kv_cache
+from quantkit.formats.hf.configs import QUANTIZATION_SIDECARS, without_quantization
 from quantkit.kernels import CHANNEL, TENSOR, Block
 from quantkit.source import Source
 from quantkit.stored import Shape, StoredTensor
@@ -22,7 +20,7 @@ _STACK_SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale", *_SCALE_SUFFIX
 _ONLY_WEIGHT_SCALES = ("_scale_inv", "weight_scale", "qscale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 _STALE_FILES = (*QUANTIZATION_SIDECARS, "quantization_config.json")  # the last is auto-round's copy of its config
-_AGAIN = "Fetch or export the model again."
+EXPORT_AGAIN = "Fetch or export the model again."
 _FOREIGN = frozenset({"qweight", "weight_packed", "weight_scale_2", "weight_g_idx", "pre_quant_scale"})
 
 
@@ -38,15 +36,6 @@ class Declared:
     """False if the config gives the KV cache another type."""
     configured: bool = False
     """True if there is a config although it names no `blocks`."""
-
-
-def main_dtype(tensors: Iterable[tuple[str | None, Shape]]) -> str | None:
-    """The float type that holds the most numbers, among tensors given by dtype and shape."""
-    counts: Counter[str] = Counter()
-    for dtype, shape in tensors:
-        if dtype in FLOATS:
-            counts[str(dtype)] += prod(shape)
-    return max(counts, key=counts.__getitem__, default=None)
 
 
 def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, StoredTensor] | None = None) -> Checkpoint:
@@ -69,7 +58,7 @@ def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, Store
     for name, tensor in tensors.items():
         module, _, leaf = name.rpartition(".")
         if quantized and leaf.endswith(_INPUT_SCALES):
-            input_scales[module if leaf in _INPUT_SCALES else name.rsplit("_", 2)[0]] = tensor
+            input_scales[module if leaf in _INPUT_SCALES else name.rsplit("_", 2)[0]] = InputScale(name, tensor)
         elif quantized and leaf in ("weight_zero_point", "input_zero_point"):
             dropped.append(Omission(name, "a zero point, which symmetric schemes do not use"))
         elif fault := _not_plain(name, leaf, tensor, tensors):
@@ -116,14 +105,14 @@ def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: Declared
     if len(found) != 1:
         fault = f"two scales, {' and '.join(list(found)[:2])}" if found else "no scale beside it"
         message = f"{module} has {codes.dtype} weights and {fault}."
-        return Finding("stray-scale" if found else "missing-scale", module, message, _AGAIN)
+        return Finding("stray-scale" if found else "missing-scale", module, message, EXPORT_AGAIN)
 
     [(scale_name, scales)] = found.items()
     if scales.dtype == "U8":
         scales = scales._replace(dtype="F8_E8M0")
     if scales.dtype not in (*FLOATS, "F8_E8M0"):
         message = f"{scale_name} is {scales.dtype}, where scales are floats or E8M0 exponents."
-        return Finding("scale-dtype", scale_name, message, _AGAIN)
+        return Finding("scale-dtype", scale_name, message, EXPORT_AGAIN)
     blocks = declared.blocks[codes.dtype]
     if (fit := _fit(codes.dtype, codes.shape, scales.dtype, scales.shape, blocks)) is None:
         grids = [list(block.grid((codes.shape[-2], codes.shape[-1]))) for block in blocks if len(codes.shape) > 1]

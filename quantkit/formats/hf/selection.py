@@ -12,7 +12,7 @@ from quantkit.architectures.roles import Role, is_matrix, role_of
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.dtypes import FLOATS
 from quantkit.errors import CheckpointError
-from quantkit.formats.hf.patterns import match_skips
+from quantkit.formats.patterns import match_skips
 
 _SKIPPED = "matched by --skip"
 _UNQUANTIZED_IN_SOURCE = "the source leaves it unquantized"

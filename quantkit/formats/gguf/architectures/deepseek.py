@@ -142,13 +142,13 @@ class DeepSeek2(Architecture):
         return out
 
     @classmethod
-    def read_attention(cls, found: Found) -> Json:
+    def rebuild_attention(cls, found: Found) -> Json:
         keys = found.keys
         size = keys.count("rope.dimension_count")
         key_size, value_size = (  # older files hold kv_b_proj whole, and have no keys of MLA's own
             keys.count(f"attention.{x}_length_mla", keys.get(f"attention.{x}_length")) for x in ("key", "value")
         )
-        parameters = rope.read_rope(keys, size, found.vectors)
+        parameters = rope.rebuild_rope(keys, size, found.vectors)
         if weight := round(10 * keys.real(_LOG_MULTIPLIER, 0), 6):
             parameters |= {"mscale": weight, "mscale_all_dim": weight}
         sigmoid = keys.get("expert_gating_func") == _SIGMOID

@@ -61,8 +61,8 @@ class _Gemma(Architecture):
         return out
 
     @classmethod
-    def read_config(cls, found: Found) -> Json:
-        config = super().read_config(found)
+    def rebuild_config(cls, found: Found) -> Json:
+        config = super().rebuild_config(found)
         sizes = (config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim"))
         return config | {"query_pre_attn_scalar": cls.query_scalar(*sizes)}
 
@@ -84,10 +84,12 @@ class Gemma2(_Gemma):
         return out
 
     @classmethod
-    def read_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: Found) -> Json:
         caps = {key: found.keys.real(key, default) for key, default in _CAPS.items()}
         return (
-            super().read_config(found) | caps | {"sliding_window": found.keys.count("attention.sliding_window", 4096)}
+            super().rebuild_config(found)
+            | caps
+            | {"sliding_window": found.keys.count("attention.sliding_window", 4096)}
         )
 
 
@@ -123,8 +125,8 @@ class Gemma3(_Gemma):
         return out
 
     @classmethod
-    def read_config(cls, found: Found) -> Json:
-        keys, config = found.keys, super().read_config(found)
+    def rebuild_config(cls, found: Found) -> Json:
+        keys, config = found.keys, super().rebuild_config(found)
         window = keys.count("attention.sliding_window", 0, least=0)
         period = keys.get("attention.sliding_window_pattern")
         local = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base_swa", 1e4)}

@@ -63,5 +63,5 @@ class Gpt2(Architecture):
             self.config.require(self.config.get(key, fixed) == fixed, key, "scales attention by the head size alone")
 
     @classmethod
-    def read_attention(cls, found: Found) -> Json:
+    def rebuild_attention(cls, found: Found) -> Json:
         return {}

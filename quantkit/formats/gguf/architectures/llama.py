@@ -82,8 +82,8 @@ class Llama(Architecture):
         return out
 
     @classmethod
-    def read_config(cls, found: Found) -> Json:
-        config = super().read_config(found)
+    def rebuild_config(cls, found: Found) -> Json:
+        config = super().rebuild_config(found)
         if experts := found.keys.count("expert_count", 0, least=0):
             used = found.keys.count("expert_used_count")
             return config | {"model_type": "mixtral", "num_local_experts": experts, "num_experts_per_tok": used}

@@ -51,9 +51,9 @@ class Phi3(Architecture):
         return out
 
     @classmethod
-    def read_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: Found) -> Json:
         keys = found.keys
-        return super().read_config(found) | {
+        return super().rebuild_config(found) | {
             _ORIGINAL: keys.count("rope.scaling.original_context_length", keys.count("context_length")),
             "sliding_window": keys.count("attention.sliding_window", 0, least=0) or None,
             "pad_token_id": None,  # the class would assume 32000

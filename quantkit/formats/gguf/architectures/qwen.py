@@ -71,7 +71,7 @@ class Routed(Architecture):
         return super().describe()
 
     @classmethod
-    def read_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: Found) -> Json:
         keys = found.keys
         dense = keys.count("feed_forward_length", keys.get("expert_feed_forward_length"))
         widths = {  # what llama.cpp assumes in older files
@@ -80,7 +80,7 @@ class Routed(Architecture):
             SHARED_EXPERT.gguf: dense,
         }
         filled = found._replace(keys=Settings({**widths, **keys.values}, keys.origin))
-        return super().read_config(filled) | {"norm_topk_prob": cls.renormalizes}
+        return super().rebuild_config(filled) | {"norm_topk_prob": cls.renormalizes}
 
 
 class Qwen2Moe(Routed, Qwen2):

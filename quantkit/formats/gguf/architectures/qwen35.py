@@ -99,8 +99,8 @@ class Qwen35(Architecture):
         return out
 
     @classmethod
-    def read_config(cls, found: Found) -> Json:
-        keys, config = found.keys, super().read_config(found)
+    def rebuild_config(cls, found: Found) -> Json:
+        keys, config = found.keys, super().rebuild_config(found)
         config["num_hidden_layers"] -= keys.count("nextn_predict_layers", 0, least=0)
         sections = keys.get("rope.dimension_sections")
         if not isinstance(sections, list):

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
-from quantkit.architectures.config import quantization_configs
 from quantkit.architectures.fusion import expert_layer, fused_groups
 from quantkit.architectures.roles import is_matrix
 from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.encoding import Encoding
+from quantkit.encodings.scaled import Scaled
 from quantkit.findings import Finding
+from quantkit.formats.hf.configs import quantization_configs
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
 from quantkit.jsonfiles import side_json
 from quantkit.scope import TRANSFORMERS, Scope
@@ -18,7 +21,7 @@ _MISTRAL = "params.json"
 
 
 def check_configs(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
-    configs = list(quantization_configs(source))
+    configs = list(quantization_configs(source).items())
     remedy = "Remove it. A conversion leaves it behind too."
     only_cache = checkpoint.kv_scales and dialect and not dialect.declares_weights
     if configs and not checkpoint.is_quantized and not only_cache:
@@ -65,8 +68,7 @@ def check_groups(checkpoint: Checkpoint) -> Iterator[Finding]:
     groups = {group.names[0]: [others[module] for module in group.modules] for group in fused_groups(others)}
     for name, weights in (groups | {str(layer): list(each.values()) for layer, each in layers.items()}).items():
         schemes = {encoding.label: weight for encoding, weight in {w.encoding: w for w in weights}.items()}
-        labels = {label.removesuffix(" ue8m0") if w.encoding.quantized else "" for label, w in schemes.items()}
-        if len(labels) > 1:
+        if len({_scheme_of(weight.encoding) for weight in schemes.values()}) > 1:
             mix = " and ".join(f"{weight.module} is {label}" for label, weight in schemes.items())
             yield Finding(
                 "fused-group-mixed",
@@ -75,3 +77,10 @@ def check_groups(checkpoint: Checkpoint) -> Iterator[Finding]:
                 "Convert it again, which gives the whole group one scheme.",
                 repairable=True,
             )
+
+
+def _scheme_of(encoding: Encoding) -> str | None:
+    """As far as engines tell them apart."""
+    if isinstance(encoding, Scaled):
+        return replace(encoding, power_of_two=False).label
+    return encoding.label if encoding.quantized else None

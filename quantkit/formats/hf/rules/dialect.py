@@ -6,7 +6,7 @@ from functools import cached_property
 
 from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.findings import Finding
-from quantkit.formats.hf.scaled_scheme import keeps_bytes
+from quantkit.formats.hf.rules.repair import keeps_bytes
 from quantkit.scope import Scope, spell
 
 Matcher = Callable[[str], str | None]

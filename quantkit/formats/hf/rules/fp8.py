@@ -1,10 +1,12 @@
-"""How engines read `quant_method: fp8`, and ModelOpt's config."""
+"""How engines read `quant_method: fp8`."""
 
 from collections.abc import Iterable, Iterator
 
-from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.architectures.config import model_type
+from quantkit.checkpoint import Weight
 from quantkit.encodings.scaled import Scaled
 from quantkit.findings import Finding
+from quantkit.formats.hf.misfits import has_short_block
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
 from quantkit.kernels import CHANNEL
@@ -17,11 +19,6 @@ class Fp8Dialect(Dialect):
     list_key = "the skip list"
     refines_expert_blocks = True
     strict_fusion = (SGLANG,)
-
-    def __init__(self, config: Json, checkpoint: Checkpoint, own_format: str, native_names: bool) -> None:
-        """`native_names` are DeepSeek-V4's, whose loaders expect `scale`."""
-        super().__init__(config, checkpoint, own_format)
-        self.native_names = native_names
 
     def entries(self, engine: str) -> list[str]:
         first, second = self.config.get(_ENGINES_KEY), self.config.get(_TRANSFORMERS_KEY)
@@ -43,7 +40,8 @@ class Fp8Dialect(Dialect):
             return "weight_scale_inv", "scale"
         if not self.config.get("weight_block_size"):
             return "weight_scale", "qscale_weight"
-        return ("scale", "weight_scale_inv") if self.native_names else ("weight_scale_inv",)
+        native_names = model_type(self.checkpoint.config).startswith("deepseek_v4")
+        return ("scale", "weight_scale_inv") if native_names else ("weight_scale_inv",)
 
     def obstacles(self, engine: str, weight: Weight) -> Iterable[Finding]:
         assert isinstance(weight.encoding, Scaled)
@@ -51,8 +49,7 @@ class Fp8Dialect(Dialect):
         if block == CHANNEL and engine in SERVERS:
             message = f"quant_method fp8 without blocks takes one scale for {weight.module}, not one for each row."
             return concerning([engine], "scale-shape", weight.module, message, self.repair)
-        sides = zip(weight.matrix_shape, block, strict=True)
-        if engine != TRANSFORMERS or not block.columns or not any(n and side > n and side % n for side, n in sides):
+        if engine != TRANSFORMERS or not has_short_block(weight, block):
             return ()
         message = f"the block size is inferred from the shapes, so the short last block of {weight.module} is misread."
         remedy = f"Convert with --skip {weight.module.rpartition('.')[2]}, or to ct-fp8:block."
@@ -68,16 +65,3 @@ class Fp8Dialect(Dialect):
         ):
             if wrong:
                 yield from concerning(scope.among(*engines), "config-rejected", key, message, self.repair)
-
-
-class ModelOptDialect(Dialect):
-    list_key = "exclude_modules"
-
-    def entries(self, engine: str) -> list[str]:
-        return matching.as_list(self.config.get("exclude_modules") or self.config.get("ignore"))
-
-    def skips(self, engine: str) -> Matcher:
-        return matching.substring_or_glob(self.entries(engine))
-
-    def scale_names(self, engine: str) -> tuple[str, ...]:
-        return ("weight_scale",)

@@ -11,9 +11,10 @@ from quantkit.architectures.roles import is_matrix
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.findings import Finding
+from quantkit.formats.hf.misfits import misfit
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
-from quantkit.kernels import TENSOR, Block
-from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope, spell
+from quantkit.kernels import Block
+from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, Scope, spell
 
 _INT8_MULTIPLES = 8, 16  # of a rank's rows and columns, for SGLang, which has no other kernel to fall back on
 _FINEST_BLOCK = 32
@@ -26,8 +27,9 @@ def check_loading(checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None)
     yield from _experts(checkpoint, matrices, scope, dialect)
     if dialect:
         scaled = {w.module: (w, w.encoding.block) for w in matrices if isinstance(w.encoding, Scaled)}
-        for weight, block in scaled.values():
-            yield from _module(checkpoint, weight, block, scope)
+        fused = {module for group in fused_groups(scaled) for module in group.modules}
+        for module, (weight, block) in scaled.items():
+            yield from _module(checkpoint, weight, block, module in fused, scope)
         for weight in (each for each in matrices if each.encoding.quantized):
             yield from (finding for engine in scope.engines for finding in dialect.obstacles(engine, weight))
         yield from _fused(scaled, scope, dialect)
@@ -55,7 +57,7 @@ def _experts(
             yield from concerning(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
 
 
-def _module(checkpoint: Checkpoint, weight: Weight, block: Block, scope: Scope) -> Iterator[Finding]:
+def _module(checkpoint: Checkpoint, weight: Weight, block: Block, fused: bool, scope: Scope) -> Iterator[Finding]:
     module, (rows, columns) = weight.module, weight.matrix_shape
     leaf, family = module.rpartition(".")[2], family_of(checkpoint.config)
 
@@ -73,10 +75,8 @@ def _module(checkpoint: Checkpoint, weight: Weight, block: Block, scope: Scope) 
         yield from unfit(
             scope.engines, "module-unsupported", f"{module} is transposed at load, but its scales are not."
         )
-    if block.columns and family.permuted_qk and leaf in ("q_proj", "k_proj"):
-        yield from unfit((VLLM,), "module-unsupported", f"the rows of {module} are permuted, but not its block scales.")
-    if not block.columns and module.endswith("indexer.wk"):
-        yield from unfit((SGLANG,), "module-unsupported", f"{module} loads only in blocks or unquantized.")
+    if found := misfit(family, block, weight, fused):
+        yield from unfit((found.engine,), "module-unsupported", f"{module} does not load: the engine {found.clause}.")
 
 
 def _fused(scaled: dict[str, tuple[Weight, Block]], scope: Scope, dialect: Dialect) -> Iterator[Finding]:
@@ -91,9 +91,6 @@ def _fused(scaled: dict[str, tuple[Weight, Block]], scope: Scope, dialect: Diale
                     f"{module} is fused with others, so its {weight.shape[0]} rows must be a multiple of {block.rows}."
                 )
                 yield from concerning(scope.among(*engines), "ragged-blocks", module, message, remedy)
-            elif block == TENSOR and is_mla and module == group.modules[0]:
-                message = f"{module} is fused with {MLA_PAIR[1]}, and their two scales cannot both be applied."
-                yield from concerning(scope.among(SGLANG), "module-unsupported", module, message, remedy)
 
 
 def _parallel(checkpoint: Checkpoint, matrices: list[Weight], scope: Scope, refines: bool) -> Iterator[Finding]:

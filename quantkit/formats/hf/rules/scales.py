@@ -21,7 +21,7 @@ def check_scales(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: 
         quantized = (weight.module for weight in checkpoint.weights.values() if weight.encoding.quantized)
         for module in (each for each in quantized if each not in checkpoint.input_scales):
             if not any(name.startswith(expert_layer(module) or module) for name in checkpoint.input_scales):
-                message = f"The config has static activations, but {module} has no input_scale."
+                message = f"The config has static activations, but {module} has no scale for its inputs."
                 remedy = f"`quantkit convert SRC DST --to {dialect.own_format}` does without them."
                 yield Finding("missing-scale", module, message, remedy, repairable=True)
     if scope.values:

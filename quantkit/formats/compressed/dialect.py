@@ -1,6 +1,6 @@
 """How engines read a compressed-tensors config."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from pydantic import ValidationError
@@ -10,7 +10,7 @@ from quantkit.architectures.fusion import expert_layer
 from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.encodings.scaled import INT8, SCALES, Scaled
 from quantkit.findings import Finding
-from quantkit.formats.compressed.config import Group
+from quantkit.formats.compressed.config import CompressedConfig, Group
 from quantkit.formats.hf import kv_cache
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
@@ -21,24 +21,24 @@ from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
 
 _LINEAR = "Linear"
 
-Groups = Sequence[tuple[list[str], Group]]
-"""Each with its targets."""
 Obstacles = Callable[[str, Weight], Finding | None]
 
 
-class CompressedTensorsDialect(Dialect):
+class CompressedDialect(Dialect):
     list_key = "ignore"
     renames_entries = False
     probes_first_expert = True
     exact_scale_shapes = True
 
-    def __init__(self, config: Json, checkpoint: Checkpoint, groups: Groups, of_plugin: Obstacles) -> None:
+    def __init__(self, config: Json, checkpoint: Checkpoint, of_plugin: Obstacles) -> None:
         super().__init__(config, checkpoint, checkpoint.format)
         self._of_plugin = of_plugin
+        assert isinstance(checkpoint.native, CompressedConfig)
+        groups = checkpoint.native.groups.values()
         self.declares_weights = bool(groups)
         self.family = family_of(checkpoint.config)
         self.splits_experts = self.family.split_under_compressed_tensors
-        self._schemes = {target: scheme for targets, scheme in reversed(groups) for target in targets}
+        self._schemes = {target: group for group in reversed(groups) for target in group.targets}
         self._targeted = cache(lambda engine: _matcher(list(self._schemes), engine))
 
     def skips(self, engine: str) -> Matcher:

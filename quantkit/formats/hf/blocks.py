@@ -1,0 +1,51 @@
+"""The scale layouts that a checkpoint has, and the choice of a block size for its output."""
+
+from collections import Counter
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from quantkit.architectures.config import hidden_size
+from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.encodings.scaled import Scaled
+from quantkit.format import Options
+from quantkit.kernels import Block
+
+BLOCK_SIZES = (128, 64, 32)
+
+
+def _known_size(size: int) -> int:
+    if size not in BLOCK_SIZES:
+        raise ValueError("should be 128, 64 or 32")
+    return size
+
+
+class BlockOptions(Options):
+    block: Annotated[int, AfterValidator(_known_size)] | None = Field(
+        default=None,
+        description="Side of a block: 128, 64 or 32. By default the source's, or else the largest that "
+        "divides the hidden size.",
+    )
+
+
+def choose_block(checkpoint: Checkpoint, options: BlockOptions) -> Block:
+    if options.block:
+        return Block(options.block, options.block)
+    # The source's own blocks carry its codes over, or at least round them against their own maxima.
+    stored = Counter(each.encoding.block for each in checkpoint.weights.values() if isinstance(each.encoding, Scaled))
+    squares = [Block(size, size) for size in BLOCK_SIZES]
+    if (inherited := max(squares, key=stored.__getitem__)) in stored:
+        return inherited
+    hidden = hidden_size(checkpoint.config) or BLOCK_SIZES[0]
+    return next((Block(size, size) for size in BLOCK_SIZES if hidden % size == 0), squares[0])
+
+
+def stored_layouts(checkpoint: Checkpoint) -> set[tuple[str, Block]]:
+    """The dtypes of its codes, each with the layout of their scales."""
+    encodings = {weight.encoding for weight in checkpoint.weights.values()}
+    return {(each.codes, each.block) for each in encodings if isinstance(each, Scaled)}
+
+
+def is_of_plugin(weight: Weight) -> bool:
+    """Whether it is quantized, and not as FP8 or INT8 codes under float scales."""
+    return weight.encoding.quantized and not isinstance(weight.encoding, Scaled)
