@@ -17,7 +17,7 @@ from quantkit.engine.plan import plan_comparisons
 from quantkit.errors import CheckpointError
 from quantkit.names import natural, some_of, without_wrappers
 from quantkit.reports import DiffReport, DiffSide, TensorDifference
-from quantkit.sizes import parse_size
+from quantkit.sizes import parse_buffers
 from quantkit.source import resolve
 
 
@@ -26,16 +26,20 @@ def diff(
     b: str | os.PathLike[str],
     *,
     device: str = "auto",
-    max_memory: int | str = "2GB",
+    max_memory: int | str | None = None,
+    token: str | None = None,
     html: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> DiffReport:
-    """‖b − a‖ / ‖a‖ for every tensor that both hold, worst first, from their decoded values."""
+    """‖b − a‖ / ‖a‖ for every tensor that both hold, worst first, from their decoded values.
+
+    A hub id names its own revision, as in "owner/model@v2".
+    """
     started = time.perf_counter()
-    budget_bytes = parse_size(max_memory, "--max-memory")
+    budget_bytes = parse_buffers(max_memory)
     device = check_device_name(device)
     page_path = page.check_path(html)
-    first, second = (registry.open_checkpoint(resolve(each)) for each in (a, b))
+    first, second = (registry.open_checkpoint(resolve(each, token=token)) for each in (a, b))
     ours, theirs = _comparable(first, second), _comparable(second, first)
     shared = sorted(ours.keys() & theirs.keys(), key=natural)
     pairs = [(ours[name], theirs[name]) for name in shared if ours[name].shape == theirs[name].shape]

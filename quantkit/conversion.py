@@ -14,9 +14,10 @@ from quantkit.engine.staging import recover, staged
 from quantkit.errors import QualityError, UsageError
 from quantkit.evaluation import excess
 from quantkit.hub.cache import is_offline
-from quantkit.order import Order, as_corpus, as_request, as_size, as_tuple
+from quantkit.order import Order, as_corpus, as_request, as_tuple
 from quantkit.planning import Plan, plan_conversion
 from quantkit.reports import ConvertReport
+from quantkit.sizes import parse_limit
 from quantkit.source import hub_address, reach
 from quantkit.summary import as_dry_run, describe_plan, with_outcome
 
@@ -65,7 +66,7 @@ def convert(
     started = time.perf_counter()
     corpus = as_corpus(calibrate, calibration_windows, calibration_context)
     format, request = as_request(to, options, skip, max_shard_size, imatrix, corpus)
-    limit = as_size(max_memory, "--max-memory")
+    limit = parse_limit(max_memory, "--max-memory")
     order = Order(format, request, check_device_names(device), limit, overwrite, as_tuple(allow), corpus)
     order = order.with_check(check, text, context, windows, max_increase).placed(ray, stream)
     page_path, place = page.check_path(html), as_place(dst)

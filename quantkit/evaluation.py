@@ -7,7 +7,7 @@ from quantkit.engine.devices import check_device_name
 from quantkit.engine.outcome import Progress
 from quantkit.errors import QualityError, UsageError
 from quantkit.reports import PerplexityReport
-from quantkit.sizes import parse_size
+from quantkit.sizes import parse_limit
 from quantkit.source import resolve
 from quantkit.trial import FULL, Trial, read_text
 
@@ -24,19 +24,24 @@ def perplexity(
     max_increase: float | None = None,
     device: str = "auto",
     max_memory: int | str | None = None,
+    revision: str | None = None,
+    token: str | None = None,
     progress: Progress | None = None,
 ) -> PerplexityReport:
     """Score `src` on the file `text` as an engine would serve it, straight from its stored weights.
 
     Without `text` it is a smoke check on a short bundled text. Raises `QualityError`, which holds the report, if
     the perplexity is more than `max_increase` percent above that of `baseline`.
+    `revision` is that of `src`. A baseline names its own, as in "owner/model@v2".
     """
     if max_increase is not None and baseline is None:
         raise UsageError("--max-increase needs a --baseline to compare with.")
-    budget_bytes = None if max_memory is None else parse_size(max_memory, "--max-memory")
+    budget_bytes = parse_limit(max_memory, "--max-memory")
     settings = protocol.strip().lower(), context, windows, weights_only, max_increase
     trial = Trial(read_text(text), check_device_name(device), budget_bytes, *settings).checked()
-    named = [(str(each), registry.open_checkpoint(resolve(each))) for each in (src, baseline) if each is not None]
+    named = [(str(src), registry.open_checkpoint(resolve(src, revision, token)))]
+    if baseline is not None:
+        named.append((str(baseline), registry.open_checkpoint(resolve(baseline, token=token))))
 
     from quantkit.runner.measurement import measure  # brings in torch and transformers
 

@@ -7,7 +7,7 @@ from quantkit.engine.devices import check_device_name
 from quantkit.engine.outcome import Progress
 from quantkit.errors import UsageError
 from quantkit.reports import GenerateReport
-from quantkit.sizes import parse_size
+from quantkit.sizes import parse_limit
 from quantkit.source import resolve
 
 
@@ -21,6 +21,8 @@ def generate(
     weights_only: bool = False,
     device: str = "auto",
     max_memory: int | str | None = None,
+    revision: str | None = None,
+    token: str | None = None,
     progress: Progress | None = None,
 ) -> GenerateReport:
     """Answer `prompt` through the chat template, or continue it as it is if `raw`."""
@@ -28,9 +30,9 @@ def generate(
         raise UsageError("--system needs the chat template, which --raw turns off. Put its text in --prompt.")
     if max_tokens < 1:
         raise UsageError(f"--max-tokens takes 1 or more, not {max_tokens}.")
-    budget_bytes = None if max_memory is None else parse_size(max_memory, "--max-memory")
+    budget_bytes = parse_limit(max_memory, "--max-memory")
     device = check_device_name(device)
-    checkpoint = registry.open_checkpoint(resolve(src))
+    checkpoint = registry.open_checkpoint(resolve(src, revision, token))
 
     from quantkit.runner.greedy import continue_prompt  # brings in torch and transformers
     from quantkit.runner.model import Runner

@@ -11,6 +11,7 @@ from quantkit.engine.devices import check_device_name
 from quantkit.engine.outcome import Progress
 from quantkit.errors import OutputError
 from quantkit.reports import ImatrixReport
+from quantkit.sizes import parse_limit
 from quantkit.source import resolve
 
 DEFAULT_FILE = "imatrix.gguf"
@@ -24,20 +25,27 @@ def imatrix(
     context: int | None = None,
     windows: int | None = None,
     device: str = "auto",
+    max_memory: int | str | None = None,
+    revision: str | None = None,
+    token: str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ImatrixReport:
-    """Pass `text` through the model one layer at a time, and write an importance matrix in GGUF form to `dst`."""
+    """Pass `text` through the model one layer at a time, and write an importance matrix in GGUF form to `dst`.
+
+    The weights of a layer that do not fit in `max_memory` are read again for each batch of windows.
+    """
     started = time.perf_counter()
     device, corpus = check_device_name(device), read_corpus(text, windows, context, "--")
+    budget_bytes = parse_limit(max_memory, "--max-memory")
     file = Path(dst).expanduser().absolute()
     file = file / DEFAULT_FILE if file.is_dir() else file
     _check_destination(file, overwrite)
-    checkpoint = registry.open_checkpoint(resolve(src))
+    checkpoint = registry.open_checkpoint(resolve(src, revision, token))
 
     from quantkit.calibration.importances import measure_importances  # brings in torch and transformers
 
-    content, report = measure_importances(checkpoint, corpus, device, progress)
+    content, report = measure_importances(checkpoint, corpus, device, budget_bytes, progress)
     try:
         with TemporaryDirectory(prefix=".quantkit-", dir=file.parent) as folder:
             with (staged := Path(folder, "partial")).open("wb") as handle:

@@ -10,10 +10,9 @@ from quantkit import registry
 from quantkit.calibration.corpus import Corpus, read_corpus
 from quantkit.errors import UsageError
 from quantkit.format import Format, Request
-from quantkit.sizes import parse_size
+from quantkit.sizes import parse_buffers, parse_limit
 from quantkit.trial import FULL, Trial, read_text
 
-BUFFERS = "2GB"
 MAX_INCREASE = 25.0
 """The default gate of a check, in percent: above what a usable conversion loses, and far below a broken one."""
 
@@ -37,7 +36,7 @@ class Order(NamedTuple):
 
     @property
     def budget_bytes(self) -> int:
-        return self.max_memory or parse_size(BUFFERS, "--max-memory")
+        return parse_buffers(self.max_memory)
 
     def with_check(
         self, check: bool, text: File | None, context: int | None, windows: int | None, max_increase: float | None
@@ -86,10 +85,6 @@ def as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
-def as_size(size: int | str | None, flag: str) -> int | None:
-    return None if size is None else parse_size(size, flag)
-
-
 def as_corpus(file: File | None, windows: int | None, context: int | None) -> Corpus | None:
     if file is not None:
         return read_corpus(file, windows, context, "--calibration-")
@@ -115,7 +110,7 @@ def as_request(
         variant,
         registry.parse_options(format, options or {}),
         as_tuple(skip),
-        as_size(max_shard_size, "--max-shard-size"),
+        parse_limit(max_shard_size, "--max-shard-size"),
         None if imatrix is None else Path(imatrix).expanduser().absolute(),
         calibrated=corpus is not None,
         provenance={"calibration": corpus.provenance()} if corpus else {},

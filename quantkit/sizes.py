@@ -4,6 +4,9 @@ import re
 
 from quantkit.errors import UsageError
 
+BUFFERS = "2GB"
+"""The default limit on the memory for weights in flight."""
+
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -15,6 +18,14 @@ def parse_size(size: int | str, option: str) -> int:
         if (count := round(float(number) * (1024 if binary else 1000) ** power)) > 0:
             return int(count)
     raise UsageError(f"{option} takes a positive size such as 500MB, 2GB or 2GiB, not {size!r}.")
+
+
+def parse_buffers(max_memory: int | str | None) -> int:
+    return parse_size(BUFFERS if max_memory is None else max_memory, "--max-memory")
+
+
+def parse_limit(size: int | str | None, option: str) -> int | None:
+    return None if size is None else parse_size(size, option)
 
 
 def format_size(count: float) -> str:

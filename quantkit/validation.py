@@ -18,7 +18,7 @@ from quantkit.format import Format
 from quantkit.names import by_reason, some_of
 from quantkit.reports import FindingReport, ValidateReport
 from quantkit.scope import ENGINES, SERVERS, Scope, spell
-from quantkit.sizes import parse_size
+from quantkit.sizes import parse_buffers
 from quantkit.source import Source, reach
 
 _UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
@@ -31,7 +31,7 @@ def validate(
     tp: int | None = None,
     deep: bool = False,
     device: str = "auto",
-    max_memory: int | str = "2GB",
+    max_memory: int | str | None = None,
     revision: str | None = None,
     token: str | None = None,
     progress: Progress | None = None,
@@ -43,7 +43,7 @@ def validate(
     A damaged checkpoint gives findings. Only one that does not exist, or cannot be fetched, raises.
     """
     engine = _check_arguments(engine, tp)
-    budget_bytes, device = parse_size(max_memory, "--max-memory"), check_device_name(device)
+    budget_bytes, device = parse_buffers(max_memory), check_device_name(device)
     report = ValidateReport(ok=False, format=None, engines=[], tp=tp, deep=deep, findings=[], notes=[])
     try:
         with reach(src, revision, token, download=deep) as source:

@@ -17,6 +17,7 @@ from validating import changed, found
 
 import quantkit
 from quantkit.calibration import writer
+from quantkit.runner.store import WeightStore
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,20 @@ def test_requantizing_wins_back_some_of_the_second_rounding(trained, convert, ca
     first, _ = convert(trained, "fp8-block")
     plain, better = (each(first, "fp8-block:ue8m0")[0] for each in (convert, calibrate))
     assert kl(better, first, text, weights_only=True) < 0.6 * kl(plain, first, text, weights_only=True)
+
+
+def test_an_importance_matrix_within_a_memory_limit(trained, tmp_path, text, monkeypatch):
+    held, bands = [], WeightStore.bands
+    monkeypatch.setattr(
+        WeightStore, "bands", lambda store, matrix: held.append(store._held_bytes) or bands(store, matrix)
+    )
+    settings = {"text": text, "context": 64, "windows": 2, "device": "cpu"}
+    assert quantkit.imatrix(trained, tmp_path / "free.gguf", **settings).warnings == []
+    assert any(held)
+    held.clear()
+    [warning] = quantkit.imatrix(trained, tmp_path / "tight.gguf", max_memory="1kB", **settings).warnings
+    assert "--windows" in warning and set(held) == {0}
+    assert (tmp_path / "tight.gguf").read_bytes() == (tmp_path / "free.gguf").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["llama-llama3", "mixtral", "qwen2moe", "qwen35", "phi3", "gpt2", "deepseek3"])
@@ -229,4 +244,4 @@ def test_the_commands(trained, tmp_path, text, monkeypatch):
     assert json.loads(run(*command, "--json").stdout)["file"] == str(tmp_path / "imatrix.gguf")
     assert "--overwrite" in run(*command).stderr
     assert "Wrote" in run(*command, "--overwrite").stdout
-    assert "not an importance matrix" in run(*command, "-o", "out/model.safetensors", "--overwrite").stderr
+    assert "not an importance matrix" in run(*command, "out/model.safetensors", "--overwrite").stderr

@@ -276,6 +276,24 @@ def test_revisions(hub, llama, llama8):
             quantkit.inspect(source, revision="v9")
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("perplexity", "--context", 64, "--windows", 1, "--baseline", f"{REPO}@v2"),
+        ("generate", "--prompt", "Once", "--raw", "--max-tokens", 1),
+        ("imatrix", "--text", __file__, "--context", 64, "--windows", 2),
+    ],
+    ids=lambda command: command[0],
+)
+def test_the_commands_that_run_a_model_take_a_revision_and_a_token(hub, trained, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    hub.publish(trained, "v2")
+    hub.token = "hf_private"
+    assert "--token" in run(*command, REPO, "--revision", "v2").stderr
+    assert "no branch, tag or commit main" in run(*command, REPO, "--token", hub.token).stderr
+    assert run(*command, REPO, "--revision", "v2", "--token", hub.token).exit_code == 0
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_token_opens_a_private_model_and_is_written_nowhere(hub, llama, tmp_path, monkeypatch, stream):
     hub.publish(llama)
@@ -287,6 +305,7 @@ def test_a_token_opens_a_private_model_and_is_written_nowhere(hub, llama, tmp_pa
     result = run("convert", REPO, tmp_path / "out", "--token", hub.token, *flags)
     assert result.exit_code == 0
     assert not any(b"hf_private" in data for data in (result.output.encode(), *tiny.files_of(tmp_path).values()))
+    assert run("diff", REPO, REPO, "--token", hub.token).exit_code == 0
     monkeypatch.setenv("HF_TOKEN", hub.token)
     assert quantkit.validate(REPO).ok
 

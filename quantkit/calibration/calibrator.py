@@ -19,7 +19,7 @@ from quantkit.calibration.observer import Inputs, Observer
 from quantkit.calibration.sampling import FEWEST_TOKENS, sample_windows
 from quantkit.calibration.smoothing import find_folds
 from quantkit.calibration.static import StaticScales, never_measured
-from quantkit.calibration.tour import Stop, tour
+from quantkit.calibration.tour import Stop, hidden_bytes, tour
 from quantkit.calibration.writer import Writer, band_bytes
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.engine.devices import Device
@@ -144,7 +144,7 @@ class Calibrator:
 
     def _check_memory(self, windows: Tensor, steps: list[list[Weight]]) -> None:
         runner, sources = self._runner, [job.source for job in self._jobs]
-        needed = 2 * windows.numel() * runner.hidden_size * runner.dtype.itemsize
+        needed = hidden_bytes(runner, windows)
         needed += max(sum(weight.nbytes for weight in step) for step in steps)
         needed += 16 * max((source.shape[1] for source in sources), default=0) ** 2  # a covariance, and its factoring
         needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))

@@ -1,5 +1,6 @@
 """The sums behind an importance matrix, under GGUF's names and in its order of columns."""
 
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.observer import Observer
 from quantkit.calibration.sampling import sample_windows
-from quantkit.calibration.tour import Stop, tour
+from quantkit.calibration.tour import Stop, hidden_bytes, tour
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.encodings.dense import Dense
 from quantkit.encodings.rearranged import Rearranged
@@ -25,10 +26,11 @@ from quantkit.names import some_of
 from quantkit.reports import ImatrixReport
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
+from quantkit.sizes import format_size
 
 
 def measure_importances(
-    checkpoint: Checkpoint, corpus: Corpus, device_name: str, progress: Progress | None
+    checkpoint: Checkpoint, corpus: Corpus, device_name: str, max_memory: int | None, progress: Progress | None
 ) -> tuple[bytes, ImatrixReport]:
     architecture, _ = catalogue.for_config(catalogue.language_config(checkpoint.config), CONFIG)
     slots = {
@@ -38,7 +40,10 @@ def measure_importances(
     with opened_store(device_name) as (device, store):
         runner = Runner("the source", checkpoint, store, weights_only=True)
         windows, warnings = sample_windows(corpus, runner)
-        seen = _sum_squares(runner, windows, matrices, progress)
+        hidden = hidden_bytes(runner, windows)
+        if (spare := (max_memory or sys.maxsize) - hidden) < 0:
+            warnings.append(f"--max-memory is below the {format_size(hidden)} of hidden states. Take fewer --windows.")
+        seen = _sum_squares(runner, windows, matrices, max(spare, 0), progress)
 
     entries, unseen, first = {}, [], 0
     for slot, weights in slots.items():
@@ -65,7 +70,7 @@ def measure_importances(
 
 
 def _sum_squares(
-    runner: Runner, windows: Tensor, matrices: list[tuple[Slot, Weight]], progress: Progress | None
+    runner: Runner, windows: Tensor, matrices: list[tuple[Slot, Weight]], weight_bytes: int, progress: Progress | None
 ) -> dict[int, tuple[Tensor, int]]:
     """By index, for each matrix that the text reaches: each column's sum of squared inputs, and the tokens summed."""
     observer, steps = Observer([weight for _, weight in matrices]), count(1)
@@ -82,7 +87,7 @@ def _sum_squares(
             total = len(runner.steps) + 1
             progress(total if stop.module is runner.head else min(next(steps), total - 1), total)
 
-    tour(runner, windows, observer, visit)
+    tour(runner, windows, observer, visit, weight_bytes)
     return seen
 
 

@@ -44,7 +44,10 @@ def sample_windows(corpus: Corpus, runner: Runner) -> tuple[Tensor, list[str]]:
     longest = max(map(len, chunks), default=0)
     windows = _evenly([first + chunk for chunk in chunks if len(chunk) == longest], corpus.windows)
     if (count := sum(map(len, windows))) < FEWEST_TOKENS:
-        raise TextError(f"{corpus.name} gives {count} tokens, and calibration needs {FEWEST_TOKENS} or more. Use more.")
+        raise TextError(
+            f"The windows of {corpus.name} hold {count} tokens, and calibration needs {FEWEST_TOKENS} or more. "
+            f"Use {'more text' if len(windows) < corpus.windows else 'more or longer windows'}."
+        )
     ids = torch.tensor(windows)
     runner.check_tokens(ids)
     if len(ids) < corpus.windows:

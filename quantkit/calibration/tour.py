@@ -54,14 +54,21 @@ def watching(runner: Runner, watcher: Watcher | None) -> Iterator[None]:
         runner.arithmetic.watcher = before
 
 
-def tour(runner: Runner, windows: Tensor, observer: Observer, visit: Callable[[Stop], None]) -> None:
-    """Only one layer's weights are in memory at a time, beside the hidden states of all the windows."""
+def hidden_bytes(runner: Runner, windows: Tensor) -> int:
+    """What the hidden states of all the windows take during the pass."""
+    return 2 * windows.numel() * runner.hidden_size * runner.dtype.itemsize
+
+
+def tour(
+    runner: Runner, windows: Tensor, observer: Observer, visit: Callable[[Stop], None], weight_bytes: int = sys.maxsize
+) -> None:
+    """One layer's weights are in memory at a time, up to `weight_bytes`, beside the hidden states."""
     names = {module: name for name, module in runner.steps.items()}
     head = runner.head_view
     # The order of float sums decides the last bits, so batches must not depend on the memory limit.
     tokens = max(BATCH_TOKENS[runner.store.device.type], -(-windows.numel() // MOST_BATCHES))
     batches = torch.split(windows, -(-tokens // windows.shape[1]))
-    runner.store.capacity_bytes = sys.maxsize  # it is cleared after each layer
+    runner.store.capacity_bytes = weight_bytes  # it is cleared after each layer
 
     def stop_at(name: str, module: nn.Module, matrices: list[int], *calls: Any) -> None:
         visit(Stop(name, module, matrices, *calls))

@@ -16,7 +16,7 @@ from quantkit.cli import flags, running, screens
 from quantkit.cli.flags import AsJson, Src
 from quantkit.cli.results import reporting_errors, show
 from quantkit.errors import UsageError
-from quantkit.order import BUFFERS, MAX_INCREASE
+from quantkit.order import MAX_INCREASE
 
 app = typer.Typer(
     help="Convert LLM checkpoints between formats, as fast as copying them.",
@@ -70,10 +70,7 @@ def convert(
     ] = False,
     revision: flags.Revision = None,
     token: flags.Token = None,
-    max_memory: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help=f"Limit on buffers, on the host and the GPU.  [default: {BUFFERS}]"),
-    ] = None,
+    max_memory: flags.Buffers = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Limit on the weights in one file.  [default: 5GB; GGUF: none]")
     ] = None,
@@ -165,7 +162,7 @@ def validate(
     tp: Annotated[int | None, typer.Option(metavar="N", help="Check that it divides over N GPUs.")] = None,
     deep: Annotated[bool, typer.Option("--deep", help="Read every value too, not only the headers.")] = False,
     device: flags.Device = "auto",
-    max_memory: flags.Buffers = "2GB",
+    max_memory: flags.Buffers = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     as_json: AsJson = False,
@@ -199,13 +196,14 @@ def diff(
     b: Annotated[str, typer.Argument(metavar="B", help="The checkpoint to compare with it, in any format.")],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor, not only the worst.")] = False,
     device: flags.Device = "auto",
-    max_memory: flags.Buffers = "2GB",
+    max_memory: flags.Buffers = None,
+    token: flags.Token = None,
     html: flags.Html = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure the error between two checkpoints' weights."""
     with reporting_errors(), screens.progress_bar("comparing", in_bytes=True) as progress:
-        report = quantkit.diff(a, b, device=device, max_memory=max_memory, html=html, progress=progress)
+        report = quantkit.diff(a, b, device=device, max_memory=max_memory, token=token, html=html, progress=progress)
     show(report, as_json, partial(screens.show_diff, every_tensor=tensors))
 
 

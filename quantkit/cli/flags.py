@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, DEFAULT_WINDOWS
+from quantkit.sizes import BUFFERS
 
 Src = Annotated[
     str,
@@ -15,12 +16,14 @@ Src = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
 Revision = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of a hub id.  [default: main]")
+    str | None, typer.Option(metavar="NAME", help="A branch, tag or commit, if SRC is a hub id.  [default: main]")
 ]
 Token = Annotated[
     str | None, typer.Option("--token", metavar="TOKEN", help="For the hub, in place of HF_TOKEN or `hf auth login`.")
 ]
-Buffers = Annotated[str, typer.Option(metavar="SIZE", help="Limit on buffers, on the host and the GPU.")]
+Buffers = Annotated[
+    str | None, typer.Option(metavar="SIZE", help=f"Limit on buffers, on the host and the GPU.  [default: {BUFFERS}]")
+]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page with a heat map of the error.")]
 Text = Annotated[
     str | None, typer.Option(metavar="FILE", help="UTF-8 text to score. Without it, a short smoke check is run.")

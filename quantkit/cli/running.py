@@ -27,6 +27,8 @@ def perplexity(
     max_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Stream one layer at a time within this much memory.")
     ] = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Score a checkpoint on a text, as an engine would serve it."""
@@ -42,6 +44,8 @@ def perplexity(
             max_increase=max_increase,
             device=device,
             max_memory=max_memory,
+            revision=revision,
+            token=token,
             progress=progress,
         )
     show(report, as_json, screens.show_quality)
@@ -58,6 +62,8 @@ def generate(
     max_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Weights that do not fit are read again for every token.")
     ] = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Answer a prompt, taking the likeliest token each time."""
@@ -71,6 +77,8 @@ def generate(
             weights_only=weights_only,
             device=device,
             max_memory=max_memory,
+            revision=revision,
+            token=token,
             progress=progress,
         )
     show(report, as_json, screens.show_generation)
@@ -79,16 +87,31 @@ def generate(
 def imatrix(
     src: flags.Src,
     text: Annotated[str, typer.Option(metavar="FILE", help="Text, or JSON Lines with text or chat messages.")],
-    dst: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")] = DEFAULT_FILE,
+    dst: Annotated[str, typer.Argument(metavar="DST", help="The file to write.")] = DEFAULT_FILE,
     windows: flags.SampleWindows = None,
     context: flags.SampleContext = None,
     device: flags.Device = "auto",
+    max_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Weights that do not fit are read again for every batch.")
+    ] = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an importance matrix.")] = False,
     as_json: flags.AsJson = False,
 ) -> None:
     """Write an importance matrix for llama-quantize or for convert --imatrix."""
     with reporting_errors(), screens.progress_bar("measuring", in_bytes=False) as progress:
         report = quantkit.imatrix(
-            src, dst, text=text, windows=windows, context=context, device=device, overwrite=overwrite, progress=progress
+            src,
+            dst,
+            text=text,
+            windows=windows,
+            context=context,
+            device=device,
+            max_memory=max_memory,
+            revision=revision,
+            token=token,
+            overwrite=overwrite,
+            progress=progress,
         )
     show(report, as_json, screens.show_imatrix)
