@@ -90,7 +90,7 @@ def test_a_template_gets_the_tools_and_a_fixed_date_and_may_refuse_some_chats(tr
 
 
 def test_too_little_text_or_too_long_a_window(trained, tmp_path):
-    with pytest.raises(quantkit.TextError, match="hold 5 tokens.*Use more text"):
+    with pytest.raises(quantkit.TextError, match=r"hold 5 tokens.*Use more text"):
         sampled(trained, tmp_path / "short", corpus_of(tmp_path, "Short", "a.txt"))
     with pytest.raises(quantkit.TextError, match=r"--context 1000000 is beyond the model's .* positions"):
         sampled(trained, tmp_path / "long", corpus_of(tmp_path, "Short", "a.txt", context=10**6))
