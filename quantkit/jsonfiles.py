@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from quantkit import limits
-from quantkit.checkpoint import Checkpoint, Json
+from quantkit.checkpoint import Json
 from quantkit.inputs import read_whole, refuse
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -74,11 +74,6 @@ def parse_json(content: bytes, subject: object) -> Any:
     if level:
         raise limits.JSON_DEPTH.refusal(subject)
     return data
-
-
-def side_json(checkpoint: Checkpoint, name: str) -> Json:
-    """The JSON object in a side file, or an empty one if there is no such file."""
-    return read_json(checkpoint.side_files[name], name) if name in checkpoint.side_files else {}
 
 
 def dump_json(data: Json, indent: int | None = 2) -> bytes:

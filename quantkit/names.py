@@ -3,9 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 _NUMBER = re.compile(r"\d+")
+_MOST_NAMED = 5
 
 
 def without_indices(name: str) -> str:
@@ -49,3 +52,9 @@ def collapse(names: Iterable[str]) -> list[str]:
         first.setdefault(pattern, name)
         counts[pattern] += 1
     return [first[pattern] if count == 1 else f"{pattern} ({count:,})" for pattern, count in counts.items()]
+
+
+def first_few(items: Iterable[Any]) -> str:
+    """Tokens or ids, quoted for a message. Empty if there are none."""
+    first = list(islice(items, _MOST_NAMED + 1))
+    return ", ".join(map(repr, first[:_MOST_NAMED])) + (" and more" if len(first) > _MOST_NAMED else "")

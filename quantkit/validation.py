@@ -7,15 +7,14 @@ from quantkit import registry
 from quantkit.architectures import shapes
 from quantkit.checkpoint import Checkpoint
 from quantkit.checks import check_format, check_model, collect, findings_of, for_any_engine, grouped
+from quantkit.checks.files import check_files
 from quantkit.checks.head import tied_pair
 from quantkit.checks.scales import check_calibrated, read_floats, read_scalar
-from quantkit.checks.side_files import VOCABULARIES
 from quantkit.engine.devices import check_device_name, open_device
 from quantkit.engine.outcome import Progress
 from quantkit.errors import CheckpointError, UsageError
 from quantkit.findings import Finding
 from quantkit.format import Format
-from quantkit.names import by_reason, some_of
 from quantkit.reports import FindingReport, ValidateReport
 from quantkit.scope import ENGINES, SERVERS, Scope, spell
 from quantkit.sizes import parse_buffers
@@ -80,7 +79,7 @@ def _check(
     )
     findings = [
         *check_model(checkpoint),
-        *_check_files(source, checkpoint, bool(engine)),
+        *check_files(source, checkpoint, bool(engine)),
         *_check_engines(format, checkpoint, asked),
         *for_any_engine(check_format(format, source, checkpoint, scope), scope),
     ]
@@ -107,23 +106,6 @@ def _check_arguments(engine: str | None, tp: int | None) -> str | None:
     if tp is not None and name not in (None, *SERVERS):
         raise UsageError(f"--tp applies to {spell(SERVERS)}, not to {spell([str(name)])}.")
     return name
-
-
-def _check_files(source: Source, checkpoint: Checkpoint, to_serve: bool) -> Iterator[Finding]:
-    for warning in checkpoint.warnings:
-        yield Finding("reader-warning", source.name, warning, "Check that this is meant.", "warning")
-    strays = [*source.inventory.ignored, *source.shards.stale] if source.inventory.shards else []
-    for reason, names in by_reason(strays).items():
-        message = f"Not read: {some_of(names)}: {reason}."
-        yield Finding("stray-weights", names[0], message, "Remove it, so that no loader takes it.", "warning")
-    for name, file in checkpoint.side_files.items():
-        if not isinstance(file, bytes) and not file.is_file():
-            yield Finding(
-                "missing-file", name, f"{file} is a broken link or not a regular file.", "Restore or remove it."
-            )
-    if to_serve and source.inventory.shards and not any(name.endswith(VOCABULARIES) for name in checkpoint.side_files):
-        message = "There is no tokenizer, so the engine will take only token ids."
-        yield Finding("no-tokenizer", "tokenizer.json", message, "Copy in the model's tokenizer files.", "warning")
 
 
 def _check_engines(format: Format, checkpoint: Checkpoint, asked: tuple[str, ...]) -> Iterator[Finding]:

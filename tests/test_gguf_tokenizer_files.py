@@ -47,8 +47,14 @@ def with_model(tokenizer, **settings):
 
 def test_importing_the_package_loads_no_heavy_library():
     heavy = {"torch", "numpy", "transformers", "tokenizers", "gguf", "sentencepiece", "google.protobuf"}
-    code = "import sys, quantkit.formats.gguf.tokenizer; print(*sys.modules)"
+    code = "import sys; from quantkit.formats.gguf.tokenizer import exporting, importing; print(*sys.modules)"
     assert heavy.isdisjoint(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+@pytest.mark.parametrize("name", ["tekken.json", "qwen.tiktoken", "tiktoken.model"])
+def test_a_vocabulary_of_another_kind_is_refused(name):
+    with pytest.raises(CheckpointError, match=f"only in {name}"):
+        export_tokenizer(checkpoint_of(files={name: b"{}"}), 1000)
 
 
 def test_spare_rows_are_padded_and_added_tokens_are_typed():

@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterable, Mapping
 
 from quantkit.architectures.config import text_config
+from quantkit.architectures.side_files import side_json
 from quantkit.architectures.vocabulary import read_vocabulary
 from quantkit.checkpoint import Checkpoint
 from quantkit.inventory import CONFIG, GENERATION_CONFIG
-from quantkit.jsonfiles import Config, parse_config, side_json
+from quantkit.jsonfiles import Config, parse_config
 
 # A chat model often names only its end of turn as EOS, and still ends raw text with another of these.
-_MARKERS = frozenset(
-    """
-    <|eot_id|> <|eom_id|> <|im_end|> <|end|> <|endoftext|> <|end_of_text|> <end_of_turn> <end_of_utterance>
-    </s> <eos> <EOT> _<EOT> [EOT] [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response>
-    <｜end▁of▁sentence｜>
-    """.split()  # noqa: SIM905
+END_TEXTS = (  # ends of turns come first, as they suit GGUF's `eot` slot best
+    *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>", "<|return|>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "<|eom_id|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]", "</s>"),
 )
+"""Exactly the texts at which llama.cpp stops by itself. GGUF output relies on that."""
 _ENDS_TURN = re.compile(r"(?i)[<\[]\|?(end_?of_?(turn|utterance)(_token)?|eot(_id)?|im_end)\|?[>\]]|<\|end\|>|<turn\|>")
 
 
@@ -55,7 +55,7 @@ def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None 
     """
     ids, added, eos_texts, _ = read_vocabulary(checkpoint)
     tokens = ids if vocabulary is None else vocabulary
-    texts = set(_MARKERS)
+    texts = set(END_TEXTS)
     if closes_messages_only(tokens):
         texts.remove("<|end|>")
     if "<|tool_response>" in tokens or "</s>" not in added or added["</s>"].get("special") is False:

@@ -3,11 +3,8 @@
 from typing import NamedTuple
 
 from quantkit.architectures.config import is_number
+from quantkit.architectures.side_files import TOKENIZER, TOKENIZER_CONFIG, side_json
 from quantkit.checkpoint import Checkpoint, Json
-from quantkit.jsonfiles import side_json
-
-TOKENIZER = "tokenizer.json"
-TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 class Vocabulary(NamedTuple):

@@ -6,16 +6,15 @@ from pathlib import Path
 
 from quantkit.architectures.config import language_settings, text_config
 from quantkit.architectures.embeddings import find_embedding, find_head, says_tied
+from quantkit.architectures.side_files import MODEL_FILE, TOKENIZER, TOKENIZER_CONFIG, side_bytes, side_json
 from quantkit.architectures.stop_tokens import named_eos_ids, turn_ends
-from quantkit.architectures.vocabulary import TOKENIZER, TOKENIZER_CONFIG, Vocabulary, read_vocabulary
+from quantkit.architectures.vocabulary import Vocabulary, read_vocabulary
 from quantkit.checkpoint import Checkpoint
+from quantkit.containers.sentencepiece import count_pieces
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding
-from quantkit.formats.gguf.tokenizer.model_file import MODEL_FILE, count_pieces
-from quantkit.formats.gguf.tokenizer.settings import side_bytes
-from quantkit.formats.gguf.tokenizer.vocabulary import some
 from quantkit.inventory import CONFIG, GENERATION_CONFIG
-from quantkit.jsonfiles import side_json
+from quantkit.names import first_few
 
 # These stand for an image or a sound, whose features take their place before any row is looked up.
 _PLACEHOLDER_KEYS = [f"{kind}_token_{word}" for kind in ("image", "video", "audio") for word in ("id", "index")]
@@ -69,7 +68,7 @@ def _beyond(checkpoint: Checkpoint, vocabulary: Vocabulary, embedding: str, rows
             yield Finding(
                 "token-out-of-range",
                 file,
-                f"{file} has token ids beyond the {rows:,} rows of the embedding {embedding}: {some(beyond)}.",
+                f"{file} has token ids beyond the {rows:,} rows of the embedding {embedding}: {first_few(beyond)}.",
                 "Use the files that the model was trained with, or resize the embedding.",
             )
 

@@ -47,3 +47,7 @@ GGML_TYPES = {
     "NVFP4": GgmlType(40, 64, 36),
     "Q1_0": GgmlType(41, 128, 18),
 }
+
+
+def is_quantized(type: str) -> bool:
+    return GGML_TYPES[type].block_size > 1

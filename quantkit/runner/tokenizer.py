@@ -5,10 +5,11 @@ from pathlib import Path
 import transformers
 from transformers import PreTrainedTokenizerBase
 
+from quantkit.architectures.side_files import side_json
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
 from quantkit.inputs import read_whole
-from quantkit.jsonfiles import dump_json, read_json, side_json
+from quantkit.jsonfiles import dump_json, read_json
 from quantkit.runner.definition import blamed_on, config_folder
 
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}

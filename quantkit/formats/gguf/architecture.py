@@ -12,11 +12,13 @@ from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Value
 from quantkit.encodings.rearranged import Transform
 from quantkit.formats.gguf import rope
-from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.settings import Settings
 from quantkit.stored import Shape
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+BUFFER, PREDICTS_AHEAD = "a buffer that llama.cpp computes", "a layer for multi-token prediction"
+"""Reasons to drop a tensor."""
 
 
 class Key(NamedTuple):
@@ -168,7 +170,7 @@ class Architecture:
 
     def reason_to_drop(self, name: str) -> str | None:
         """Why a weight that has no slot may be left out. Any other is an error."""
-        return "a buffer that llama.cpp computes" if name.endswith("rotary_emb.inv_freq") else None
+        return BUFFER if name.endswith("rotary_emb.inv_freq") else None
 
     # From the config to the file
 

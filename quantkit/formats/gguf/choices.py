@@ -4,14 +4,14 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from quantkit.checkpoint import Omission
-from quantkit.containers.ggml_types import GGML_TYPES
+from quantkit.containers.ggml_types import GGML_TYPES, is_quantized
 from quantkit.errors import CheckpointError
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.architecture import OUTPUT, Architecture
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.gathering import Gathered
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of
-from quantkit.formats.gguf.rope import Description
 from quantkit.formats.patterns import compile_pattern
 from quantkit.names import some_of
 
@@ -60,10 +60,10 @@ def choose(
         types[name] = mixes.fitting_type(wanted[name], length)
         if types[name] != wanted[name]:
             fallbacks[wanted[name], types[name], length].append(name)
-        if GGML_TYPES[types[name]].block_size == 1 < GGML_TYPES[base].block_size:
+        if is_quantized(base) and not is_quantized(types[name]):
             why = "its rows do not divide into blocks" if types[name] != wanted[name] else "set by -o types"
             kept.append(Omission(name, "matched by --skip" if name in skipped else why))
-    if GGML_TYPES[base].block_size > 1 and len(kept) == len(lengths):
+    if is_quantized(base) and len(kept) == len(lengths):
         raise CheckpointError(f"Nothing would be quantized: {kept[0].reason}, as for {kept[0].name}. Use gguf:f16.")
     warnings = [
         f"{old} needs rows in multiples of {GGML_TYPES[old].block_size}, so {some_of(names)}, with rows of {length}, "

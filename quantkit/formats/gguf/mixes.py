@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from quantkit.containers.ggml_types import GGML_TYPES
+from quantkit.containers.ggml_types import GGML_TYPES, is_quantized
 
 
 class Mix(NamedTuple):
@@ -64,7 +64,7 @@ def is_always_f32(name: str, rank: int) -> bool:
 def choose_types(mix: str, row_lengths: dict[str, int], traits: Traits) -> dict[str, str]:
     """Before any fallback. `row_lengths` holds the tensors that may be quantized, layer by layer."""
     base = MIXES[mix].base
-    if GGML_TYPES[base].block_size == 1:
+    if not is_quantized(base):
         return dict.fromkeys(row_lengths, base)
     values = _numbered(name for name in row_lengths if any(part in name for part in _VALUES))
     types = {}

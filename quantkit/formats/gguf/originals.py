@@ -7,13 +7,12 @@ import hashlib
 import re
 from typing import NamedTuple
 
+from quantkit.architectures.side_files import TOKENIZER, side_json, side_text
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.architectures.vocabulary import TOKENIZER
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.containers.gguf import Metadata, Value, pack_value
-from quantkit.inputs import read_whole, refuse
 from quantkit.inventory import CONFIG, GENERATION_CONFIG
-from quantkit.jsonfiles import dump_json, read_json, side_json
+from quantkit.jsonfiles import dump_json, read_json
 
 _VERSION = 1
 _FILE = "quantkit.file."
@@ -64,13 +63,9 @@ def holds_tokenizer(metadata: Metadata) -> bool:
 
 
 def _as_text(checkpoint: Checkpoint, name: str) -> str:
-    file = checkpoint.side_files[name]
-    if name.endswith(".json"):
-        return dump_json(read_json(file, name), indent=None if name == TOKENIZER else 2).decode()
-    try:
-        return read_whole(file).decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise refuse("damaged-file", name, "is not UTF-8 text", "Save it as UTF-8.") from None
+    if not name.endswith(".json"):
+        return side_text(checkpoint, name)
+    return dump_json(side_json(checkpoint, name), indent=None if name == TOKENIZER else 2).decode()
 
 
 def restore_originals(metadata: Metadata, origin: str) -> Originals:

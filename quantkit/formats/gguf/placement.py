@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
 from quantkit.checkpoint import Weight, as_matrix_shape
-from quantkit.containers.ggml_types import GGML_TYPES
+from quantkit.containers.ggml_types import is_quantized
 from quantkit.containers.gguf import TensorInfo
 from quantkit.encoding import Encoding
 from quantkit.encodings.dense import Dense, dense_weight
@@ -30,7 +30,7 @@ def names_of(slot: Slot) -> list[str]:
 
 
 def _encoding(type: str) -> Encoding:
-    return Dense(type) if GGML_TYPES[type].block_size == 1 else Ggml(type)
+    return Ggml(type) if is_quantized(type) else Dense(type)
 
 
 def weights_of(slot: Slot, tensors: Mapping[str, TensorInfo], float_dtype: str | None = None) -> Iterator[Weight]:

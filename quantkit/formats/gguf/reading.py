@@ -11,14 +11,14 @@ from quantkit import limits
 from quantkit.architectures.precision import compute_dtype, with_compute_dtype
 from quantkit.architectures.roles import Role, role_of
 from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
-from quantkit.containers.ggml_types import GGML_TYPES
+from quantkit.containers.ggml_types import is_quantized
 from quantkit.containers.gguf import Header, TensorInfo
 from quantkit.containers.gguf_parts import read_parts
 from quantkit.contents import an_adapter
 from quantkit.dtypes import FLOATS
 from quantkit.findings import Finding, refusal
 from quantkit.formats.gguf import catalogue, mixes, rope
-from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, Architecture, Found, Slot
+from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, PREDICTS_AHEAD, Architecture, Found, Slot
 from quantkit.formats.gguf.originals import restore_originals
 from quantkit.formats.gguf.placement import same_shape, tensors_of, weights_of
 from quantkit.formats.gguf.settings import Settings
@@ -64,7 +64,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         config=config,
         weights=weights,
         side_files=dict(side_files),
-        dropped=[Omission(name, "a layer for multi-token prediction") for name in sorted(extra)],
+        dropped=[Omission(name, PREDICTS_AHEAD) for name in sorted(extra)],
         warnings=warnings,
         native=header,
     )
@@ -155,7 +155,7 @@ def _weights(
             raise refuse(
                 "wrong-shape", name, f"in {origin} is {list(found.shape)}, where its keys call for {list(shape)}"
             )
-        if found.type not in FLOATS and (GGML_TYPES[found.type].block_size == 1 or len(slot.shape) != 2):
+        if found.type not in FLOATS and (not is_quantized(found.type) or len(slot.shape) != 2):
             raise refuse("unknown-dtype", name, f"in {origin} is {found.type}, which no model has for it")
     if not all(tensors[name].type == "F32" and mixes.is_always_f32(name, len(shapes[name])) for name in shapes):
         return weights_of(slot, tensors)

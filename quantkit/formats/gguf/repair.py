@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from math import prod
 
 from quantkit.checkpoint import Checkpoint, Omission, Weight
-from quantkit.containers.ggml_types import GGML_TYPES
+from quantkit.containers.ggml_types import is_quantized
 from quantkit.containers.gguf import Header, Metadata, TensorInfo
 from quantkit.containers.gguf_parts import lay_out_parts
 from quantkit.encodings.dense import dense_weight
@@ -53,13 +53,13 @@ def lay_out_copy(source: Header, mix: str, metadata: Metadata, request: Request)
     return Layout(
         files,
         [Transfer(_as_weight(name, tensor), _as_weight(name, placed[name])) for name, tensor in source.tensors.items()],
-        kept=list(_unquantized(source.tensors)) if GGML_TYPES[mixes.MIXES[mix].base].block_size > 1 else [],
+        kept=list(_unquantized(source.tensors)) if is_quantized(mixes.MIXES[mix].base) else [],
         notes=[f"The source is gguf:{mix} already, so its tensors are copied in the types that they have."],
     )
 
 
 def _as_weight(name: str, tensor: TensorInfo) -> Weight:
-    if GGML_TYPES[tensor.type].block_size == 1:
+    if not is_quantized(tensor.type):
         return dense_weight(name, StoredTensor(tensor.path, tensor.offset, tensor.type, tensor.shape))
     encoding, shape = Ggml(tensor.type), (prod(tensor.shape[:-1]), prod(tensor.shape[-1:]))
     part = encoding.parts(shape)[BLOCKS]
@@ -68,5 +68,5 @@ def _as_weight(name: str, tensor: TensorInfo) -> Weight:
 
 def _unquantized(tensors: Mapping[str, TensorInfo]) -> Iterator[Omission]:
     for name, tensor in tensors.items():
-        if GGML_TYPES[tensor.type].block_size == 1 and not mixes.is_always_f32(name, len(tensor.shape)):
+        if not is_quantized(tensor.type) and not mixes.is_always_f32(name, len(tensor.shape)):
             yield Omission(name, "the source leaves it unquantized")

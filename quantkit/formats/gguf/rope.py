@@ -1,12 +1,12 @@
 """Rotary embeddings between transformers' `rope_parameters` and llama.cpp's keys and tensors."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from math import isclose, log, pi, sqrt
 
 from quantkit import limits
 from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Metadata, Value
+from quantkit.containers.gguf import Value
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.settings import Settings
 from quantkit.inputs import refuse
 
@@ -14,17 +14,6 @@ _DIVISORS = "rope_freqs.weight"
 _FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 TENSORS = (_DIVISORS, *_FACTORS.values())
 _ORIGINAL = "original_max_position_embeddings"
-
-
-@dataclass
-class Description:
-    """What a config becomes in a file."""
-
-    keys: Metadata = field(default_factory=dict)
-    """Without the architecture's prefix."""
-    vectors: dict[str, list[float]] = field(default_factory=dict)
-    """Small F32 tensors that come from the config."""
-    warnings: list[str] = field(default_factory=list)
 
 
 def rope_parameters(config: Settings) -> Settings:

@@ -7,6 +7,7 @@ from typing import Any
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding, refusal
 from quantkit.inputs import refuse
+from quantkit.scope import LLAMA_CPP
 
 
 class Settings:
@@ -51,4 +52,4 @@ class Settings:
             found = str(self.values.get(key))[:60]
             message = f"{self.origin} sets {key} to {found}, but for this architecture llama.cpp {what_runs}."
             remedy = "The result would be a different model, so GGUF cannot hold this one."
-            raise refusal(Finding("invalid-config", self.origin, message, remedy, engines=("llama.cpp",)))
+            raise refusal(Finding("invalid-config", self.origin, message, remedy, engines=(LLAMA_CPP,)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantkit.architectures.precision import model_dtype_of
 from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.containers.ggml_types import GGML_TYPES
+from quantkit.containers.ggml_types import is_quantized
 from quantkit.containers.gguf import Metadata, TensorInfo, Value
 from quantkit.containers.gguf_parts import lay_out_parts
 from quantkit.errors import CheckpointError, UsageError
@@ -15,13 +15,13 @@ from quantkit.format import Request
 from quantkit.formats.gguf import catalogue, mixes
 from quantkit.formats.gguf.architecture import Architecture
 from quantkit.formats.gguf.choices import choose, traits_of
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.gathering import Gathered, gather
 from quantkit.formats.gguf.imatrix import read_imatrix
 from quantkit.formats.gguf.keys import own_keys, standard_keys
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of, weights_of
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_keys_of_tensors
-from quantkit.formats.gguf.rope import Description
 from quantkit.inventory import CONFIG
 from quantkit.layout import Layout, Transfer
 from quantkit.names import some_of
@@ -69,10 +69,9 @@ def _lay_out_mix(
     metadata: Metadata,
     request: Request,
 ) -> Layout:
-    assert isinstance(request.options, GgufOptions)
     imatrix = read_imatrix(request.imatrix) if request.imatrix else {}
     traits = traits_of(architecture, description, gathered, bool(imatrix) or request.calibrated)
-    choices = choose(mix, gathered, traits, request.options, request.skip, model_dtype_of(checkpoint))
+    choices = choose(mix, gathered, traits, request.options_as(GgufOptions), request.skip, model_dtype_of(checkpoint))
     if request.imatrix:
         metadata["quantize.imatrix.file"] = Value("string", request.imatrix.name)
         metadata["quantize.imatrix.entries_count"] = Value("u32", len(imatrix))
@@ -118,7 +117,7 @@ def _transfers(
 
 
 def _imatrix_warnings(path: Path, imatrix: Mapping[str, StoredTensor], tensors: Mapping[str, TensorInfo]) -> list[str]:
-    searched = [name for name, each in tensors.items() if GGML_TYPES[each.type].block_size > 1 and each.type != "Q8_0"]
+    searched = [name for name, each in tensors.items() if is_quantized(each.type) and each.type != "Q8_0"]
     if not searched:
         return [f"{path.name} changes nothing: no tensor of this output has a type that is searched."]
     if not imatrix.keys() & tensors.keys():

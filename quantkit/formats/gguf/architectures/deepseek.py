@@ -1,13 +1,14 @@
 """DeepSeek-V2 and V3: latent attention, and experts after a few dense layers."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from quantkit.architectures.roles import predicts_ahead
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Value
 from quantkit.formats.gguf import rope
 from quantkit.formats.gguf.architecture import (
+    PREDICTS_AHEAD,
     Architecture,
     Found,
     Key,
@@ -18,7 +19,7 @@ from quantkit.formats.gguf.architecture import (
     norm,
     routed_experts,
 )
-from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.settings import Settings
 from quantkit.formats.gguf.transforms import SplitKeysAndValues
 
@@ -100,9 +101,7 @@ class DeepSeek2(Architecture):
         ]
 
     def reason_to_drop(self, name: str) -> str | None:
-        layer = re.match(r"layers\.(\d+)\.", name)
-        beyond = layer and int(layer[1]) >= self.layers
-        return "a layer for multi-token prediction" if beyond else super().reason_to_drop(name)
+        return PREDICTS_AHEAD if predicts_ahead(name, self.layers) else super().reason_to_drop(name)
 
     def describe_attention(self, out: Description) -> None:
         config = self.config

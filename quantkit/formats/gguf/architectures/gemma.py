@@ -7,7 +7,8 @@ from typing import ClassVar
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Value
 from quantkit.formats.gguf.architecture import Architecture, Found, Model, Slot, norm
-from quantkit.formats.gguf.rope import Description, rope_parameters
+from quantkit.formats.gguf.description import Description
+from quantkit.formats.gguf.rope import rope_parameters
 from quantkit.formats.gguf.settings import Settings
 from quantkit.formats.gguf.transforms import Plus
 

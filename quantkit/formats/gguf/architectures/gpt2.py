@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from quantkit.checkpoint import Json
-from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, Architecture, Found, Key, Model, Slot
-from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.architecture import BUFFER, EMBEDDING, OUTPUT, Architecture, Found, Key, Model, Slot
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.settings import Settings
 from quantkit.formats.gguf.transforms import Transposed
 
@@ -56,7 +56,7 @@ class Gpt2(Architecture):
         return slots
 
     def reason_to_drop(self, name: str) -> str | None:
-        return "a buffer that llama.cpp computes" if name.endswith((".attn.bias", ".attn.masked_bias")) else None
+        return BUFFER if name.endswith((".attn.bias", ".attn.masked_bias")) else None
 
     def describe_attention(self, out: Description) -> None:
         for key, fixed in (("scale_attn_weights", True), ("scale_attn_by_inverse_layer_idx", False)):

@@ -16,7 +16,7 @@ from quantkit.formats.gguf.architecture import (
     gated_mlp,
     routed_experts,
 )
-from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.transforms import Interleave
 
 _LLAMA = {

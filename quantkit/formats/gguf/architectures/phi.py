@@ -6,7 +6,7 @@ from typing import ClassVar
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Value
 from quantkit.formats.gguf.architecture import Architecture, Found, Model, Slot, linear
-from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.settings import Settings
 
 _ORIGINAL = "original_max_position_embeddings"

@@ -14,7 +14,7 @@ from quantkit.formats.gguf.architecture import (
     linear,
     routed_experts,
 )
-from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.settings import Settings
 
 DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096}

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Value
-from quantkit.formats.gguf.architecture import Architecture, Found, Key, Model, Slot, norm
+from quantkit.formats.gguf.architecture import PREDICTS_AHEAD, Architecture, Found, Key, Model, Slot, norm
 from quantkit.formats.gguf.architectures.qwen import DEFAULTS, SHARED_EXPERT, Routed
-from quantkit.formats.gguf.rope import Description
+from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.transforms import Interleave, NegativeExp, Plus
 
 _DEFAULTS = DEFAULTS | {"head_dim": 256, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4}
@@ -83,7 +83,7 @@ class Qwen35(Architecture):
         return [slot._replace(name=f"linear_attn.{slot.name}") for slot in slots]
 
     def reason_to_drop(self, name: str) -> str | None:
-        return "a layer for multi-token prediction" if name.startswith("mtp.") else super().reason_to_drop(name)
+        return PREDICTS_AHEAD if name.startswith("mtp.") else super().reason_to_drop(name)
 
     def rotary_size(self) -> int:
         return int(self.head_size * self.rope().real("partial_rotary_factor", 0.25))

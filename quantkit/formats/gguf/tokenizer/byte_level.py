@@ -5,9 +5,10 @@ from itertools import pairwise
 
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Metadata, Value
-from quantkit.formats.gguf.tokenizer.settings import Settings
+from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings
 from quantkit.formats.gguf.tokenizer.splits import CLASS_SPLITS, RULES, choose_rule, pre_tokenizer_steps
-from quantkit.formats.gguf.tokenizer.vocabulary import NORMAL, Description, Merge, Tokens, is_utf8, some
+from quantkit.formats.gguf.tokenizer.vocabulary import NORMAL, Merge, Tokenizer, Tokens, is_utf8, unapplied
+from quantkit.names import first_few
 
 
 def _inexact(pre: str) -> list[str]:
@@ -16,24 +17,20 @@ def _inexact(pre: str) -> list[str]:
     return [warning] if where else []
 
 
-def export_byte_level(source: Description, settings: Settings, tokens: Tokens, warnings: list[str]) -> Metadata:
+def export_byte_level(source: Tokenizer, settings: TokenizerSettings, tokens: Tokens, warnings: list[str]) -> Metadata:
     ignore_merges = bool(source.model.get("ignore_merges"))
     pre, spanning = choose_rule(source.pre_tokenizers, ignore_merges, source.file)
     warnings += _inexact(pre)
-    if spanning and (found := some(filter(re.compile(spanning).search, tokens.of_type(NORMAL)))):
+    if spanning and (found := first_few(filter(re.compile(spanning).search, tokens.of_type(NORMAL)))):
         warnings.append(f"{source.file} cuts at digits where llama.cpp does not, so only llama.cpp makes {found}.")
     if RULES[pre].ignore_merges != ignore_merges:
         ranks = {merge: rank for rank, merge in enumerate(source.merges)}
-        if found := some(text for text in tokens.of_type(NORMAL) if not _rebuilt(text, ranks)):
+        if found := first_few(text for text in tokens.of_type(NORMAL) if not _rebuilt(text, ranks)):
             warnings.append(
                 f"{source.file} has ignore_merges {'on' if ignore_merges else 'off'}, and llama.cpp's {pre} rule does "
                 f"not. Ids differ for the words that merges alone do not build: {found}."
             )
-    if source.normalizers:
-        warnings.append(
-            f"llama.cpp does not apply the tokenizer's normalizer ({some(step['type'] for step in source.normalizers)})"
-            ", so text that it would change gets other ids. Normalize prompts first."
-        )
+    warnings += unapplied(source.normalizers)
     by_class = settings.tokenizer_class in CLASS_SPLITS and settings.options.add_prefix_space
     if by_class or any(step.get("add_prefix_space") for step in source.pre_tokenizers):
         warnings.append("The tokenizer puts a space before each text and llama.cpp does not. Start prompts with one.")
@@ -60,7 +57,7 @@ def import_byte_level(pre: str, merges: list[str], vocab: dict[str, int], warnin
         else:
             unusable.append(merge)
     if unusable:
-        warnings.append(f"transformers rejects merges of unknown tokens, so these are left out: {some(unusable)}.")
+        warnings.append(f"transformers rejects merges of unknown tokens, so these are left out: {first_few(unusable)}.")
     warnings += _inexact(pre)
     steps = pre_tokenizer_steps(pre)
     return {

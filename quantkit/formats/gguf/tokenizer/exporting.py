@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from quantkit.architectures.config import model_type, text_config
+from quantkit.architectures.side_files import TOKENIZER_CONFIG
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.architectures.vocabulary import TOKENIZER_CONFIG
 from quantkit.checkpoint import Checkpoint
 from quantkit.containers.gguf import Metadata, Value
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import export_byte_level
 from quantkit.formats.gguf.tokenizer.pieces import export_pieces
-from quantkit.formats.gguf.tokenizer.settings import Settings, gather_added, read_settings
-from quantkit.formats.gguf.tokenizer.sources import describe_tokenizer
+from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings, gather_added, read_settings
+from quantkit.formats.gguf.tokenizer.sources import read_tokenizer
 from quantkit.formats.gguf.tokenizer.templates import export_templates
 from quantkit.formats.gguf.tokenizer.vocabulary import (
     CONTROL,
@@ -20,12 +20,12 @@ from quantkit.formats.gguf.tokenizer.vocabulary import (
     PREFIX,
     ROLE_SLOTS,
     UNKNOWN,
-    Description,
+    Tokenizer,
     Tokens,
     list_tokens,
     make_distinct,
-    some,
 )
+from quantkit.names import first_few
 
 
 class Exported(NamedTuple):
@@ -36,13 +36,13 @@ class Exported(NamedTuple):
 def export_tokenizer(checkpoint: Checkpoint, rows: int) -> Exported:
     """Every `tokenizer.*` key, for an embedding of `rows` rows."""
     settings = read_settings(checkpoint)
-    if (source := describe_tokenizer(checkpoint, settings)) is None:
+    if (source := read_tokenizer(checkpoint, settings)) is None:
         warning = "The source has no tokenizer, so llama.cpp will take only token ids. Copy in tokenizer.json for text."
         return Exported({PREFIX + "model": Value("string", "none")}, [warning])
     warnings: list[str] = []
     source = source._replace(added=gather_added(source, settings, warnings))
     tokens = list_tokens(source, rows)
-    if left_out := some((token.id, token.content) for token in source.added if token.id >= rows):
+    if left_out := first_few((token.id, token.content) for token in source.added if token.id >= rows):
         warnings.append(f"These added tokens are left out, as the embedding has only {rows:,} rows: {left_out}.")
     source = source._replace(added=[token for token in source.added if token.id < rows])
 
@@ -68,7 +68,7 @@ def export_tokenizer(checkpoint: Checkpoint, rows: int) -> Exported:
 
 
 def _named_slots(
-    checkpoint: Checkpoint, source: Description, settings: Settings, ids: dict[str, int]
+    checkpoint: Checkpoint, source: Tokenizer, settings: TokenizerSettings, ids: dict[str, int]
 ) -> dict[str, int]:
     """The tokenizer's choice for each role, or else the model config's."""
     slots = {}
@@ -84,7 +84,7 @@ def _named_slots(
 
 
 def _add_around_text(
-    source: Description, settings: Settings, slots: dict[str, int], rows: int, warnings: list[str]
+    source: Tokenizer, settings: TokenizerSettings, slots: dict[str, int], rows: int, warnings: list[str]
 ) -> Metadata:
     """`add_bos_token` and `add_eos_token`. The token that is really added takes the slot."""
     options = settings.options
@@ -98,7 +98,9 @@ def _add_around_text(
         if adds := bool(around) and 0 <= around[0] < rows:
             slots[slot] = around[0]
         if missed := around[adds:]:
-            warnings.append(f"llama.cpp adds one {slot.upper()} at most, and not the tokenizer's ids {some(missed)}.")
+            warnings.append(
+                f"llama.cpp adds one {slot.upper()} at most, and not the tokenizer's ids {first_few(missed)}."
+            )
         if wanted and not around:
             warnings.append(
                 f"{TOKENIZER_CONFIG} sets add_{slot}_token, but {source.file} adds no such token and transformers "
@@ -126,11 +128,11 @@ def _add_stops(stops: list[int], ids: dict[str, int], slots: dict[str, int], war
 
 
 def _matching(
-    source: Description, tokens: Tokens, ids: dict[str, int], slots: dict[str, int], warnings: list[str]
+    source: Tokenizer, tokens: Tokens, ids: dict[str, int], slots: dict[str, int], warnings: list[str]
 ) -> Metadata:
     """Compares how the two sides match added tokens, and asks for Phi-3's behaviour where that comes closer."""
     forced = [id for id in sorted(special.made_control(ids, slots)) if tokens.types[id] == NORMAL]
-    if found := some(tokens.texts[id] for id in forced):
+    if found := first_few(tokens.texts[id] for id in forced):
         warnings.append(f"llama.cpp treats the ordinary tokens {found} as special, and matches their text whole.")
     wanted = {tokens.texts[token.id] for token in source.added if token.rstrip}
     offered = special.stripping_as_phi3({*tokens.of_type(*MATCHED_WHOLE), *(tokens.texts[id] for id in forced)}, ids)
@@ -142,5 +144,7 @@ def _matching(
     }
     for option, texts in differing.items():
         if texts:
-            warnings.append(f"llama.cpp cannot follow the {option} setting of {some(texts)}, so ids near them differ.")
+            warnings.append(
+                f"llama.cpp cannot follow the {option} setting of {first_few(texts)}, so ids near them differ."
+            )
     return {special.STRIPS_KEY: Value("bool", True)} if strips else {}

@@ -3,7 +3,7 @@
 from math import isfinite
 from typing import Any, NamedTuple
 
-from quantkit.architectures.vocabulary import TOKENIZER, TOKENIZER_CONFIG
+from quantkit.architectures.side_files import TOKENIZER, TOKENIZER_CONFIG
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Metadata
 from quantkit.formats.gguf.tokenizer import special

@@ -1,75 +1,37 @@
 """tokenizer.model: the few fields of SentencePiece's protobuf message that decide ids."""
 
 import struct
-from collections.abc import Iterator
 from typing import Any
 
+from quantkit.architectures.side_files import MODEL_FILE
 from quantkit.checkpoint import Json
+from quantkit.containers.sentencepiece import PIECE, read_fields
 from quantkit.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.pieces import normalizer_steps
-from quantkit.formats.gguf.tokenizer.vocabulary import CONTROL, MATCHED_WHOLE, NORMAL, UNKNOWN, Added, Description
-
-MODEL_FILE = "tokenizer.model"
+from quantkit.formats.gguf.tokenizer.vocabulary import CONTROL, MATCHED_WHOLE, NORMAL, UNKNOWN, Added, Tokenizer
 
 # Field numbers, by message. A piece's types are numbered as GGUF's are.
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
+_TRAINER, _NORMALIZER = 2, 3
 _TEXT, _SCORE, _TYPE = 1, 2, 3
 _ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
 _ROLE_IDS = {"unk": (40, 0), "bos": (41, 1), "eos": (42, 2), "pad": (43, -1)}  # the field and its default
 _CHARACTER_MAP, _DUMMY_PREFIX, _REMOVE_EXTRA_SPACES = 2, 3, 4
 
 _ALGORITHMS = {1: "Unigram", 2: "BPE", 3: "word", 4: "character"}
-_VARINT, _SIZED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
 
 
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, position + count + 1
-    raise ValueError("a number does not end")
-
-
-def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number with its integer or its bytes."""
-    position = 0
-    while position < len(data):
-        tag, position = _varint(data, position)
-        number, wire = divmod(tag, 8)
-        if wire == _VARINT:
-            value, position = _varint(data, position)
-            yield number, value
-            continue
-        if wire != _SIZED and wire not in _FIXED_BYTES:
-            raise ValueError(f"a field has the wire type {wire}")
-        size, start = _varint(data, position) if wire == _SIZED else (_FIXED_BYTES[wire], position)
-        if (position := start + size) > len(data):
-            raise ValueError("it ends in the middle of a field")
-        yield number, data[start:position]
-
-
-def count_pieces(data: bytes) -> int | None:
-    """None for a file of another kind: tiktoken's goes by the same name."""
+def read_model_file(data: bytes) -> Tokenizer:
     try:
-        return sum(number == _PIECE for number, _ in _fields(data)) if data[:1] == b"\n" else None
-    except ValueError:
-        return None
-
-
-def read_model_file(data: bytes) -> Description:
-    try:
-        return _describe(list(_fields(data)))
+        return _describe(list(read_fields(data)))
     except (ValueError, TypeError, struct.error) as error:
         raise CheckpointError(
             f"{MODEL_FILE} is not a SentencePiece model: {error}. Fetch it again, or add the model's tokenizer.json."
         ) from None
 
 
-def _describe(fields: list[tuple[int, Any]]) -> Description:
-    pieces = [dict(_fields(value)) for number, value in fields if number == _PIECE]
-    trainer, normalizer = (dict(_fields(dict(fields).get(number, b""))) for number in (_TRAINER, _NORMALIZER))
+def _describe(fields: list[tuple[int, Any]]) -> Tokenizer:
+    pieces = [dict(read_fields(value)) for number, value in fields if number == PIECE]
+    trainer, normalizer = (dict(read_fields(dict(fields).get(number, b""))) for number in (_TRAINER, _NORMALIZER))
     if not pieces or not trainer:
         raise ValueError("it has no pieces or no trainer settings")
     algorithm = _ALGORITHMS.get(trainer.get(_ALGORITHM, 1), "unknown")
@@ -88,7 +50,7 @@ def _describe(fields: list[tuple[int, Any]]) -> Description:
     for role, (number, default) in _ROLE_IDS.items():
         if 0 <= (id := trainer.get(number, default)) < len(texts):
             model[f"{role}_token"] = texts[id]
-    return Description(
+    return Tokenizer(
         MODEL_FILE,
         {text: id for id, text in enumerate(texts)},
         [],

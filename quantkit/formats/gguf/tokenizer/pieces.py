@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from quantkit.checkpoint import Json
 from quantkit.containers.gguf import Metadata, Value
 from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.settings import Settings
+from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings
 from quantkit.formats.gguf.tokenizer.vocabulary import (
     BYTE,
     CONTROL,
@@ -20,11 +20,12 @@ from quantkit.formats.gguf.tokenizer.vocabulary import (
     UNKNOWN,
     USER_DEFINED,
     Added,
-    Description,
     Merge,
+    Tokenizer,
     Tokens,
-    some,
+    unapplied,
 )
+from quantkit.names import first_few
 
 _PREPEND: Json = {"type": "Prepend", "prepend": SPACE}
 _ESCAPE: Json = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
@@ -36,7 +37,7 @@ def normalizer_steps(add_space_prefix: bool) -> list[Json]:
     return [_PREPEND, _ESCAPE] if add_space_prefix else [_ESCAPE]
 
 
-def _metaspace(source: Description) -> Json | None:
+def _metaspace(source: Tokenizer) -> Json | None:
     """The Metaspace step if there is one. Refuses a pipeline that is not SentencePiece's."""
     escaped = _ESCAPE in source.normalizers
     match source.pre_tokenizers:
@@ -50,7 +51,7 @@ def _metaspace(source: Description) -> Json | None:
     )
 
 
-def _prepend_scheme(source: Description, settings: Settings, model_type: str) -> str:
+def _prepend_scheme(source: Tokenizer, settings: TokenizerSettings, model_type: str) -> str:
     """One of Metaspace's schemes, or "normalizer" for a space before every stretch of text, as in llama.cpp."""
     step, options = _metaspace(source), settings.options
     if source.scores is not None:
@@ -66,7 +67,7 @@ def _prepend_scheme(source: Description, settings: Settings, model_type: str) ->
 
 
 def export_pieces(
-    source: Description, settings: Settings, model_type: str, tokens: Tokens, warnings: list[str]
+    source: Tokenizer, settings: TokenizerSettings, model_type: str, tokens: Tokens, warnings: list[str]
 ) -> Metadata:
     """Also gives `tokens` the types and spellings that are particular to SentencePiece."""
     scheme = _prepend_scheme(source, settings, model_type)
@@ -81,15 +82,11 @@ def export_pieces(
         scores = (source.scores + [min(source.scores)] * len(tokens.texts))[: len(tokens.texts)]
     for token in source.added:
         _respell(token, token.content in ranks, tokens)
-    if others := some(step["type"] for step in source.normalizers if step not in (_PREPEND, _ESCAPE)):
-        warnings.append(
-            f"llama.cpp does not apply the tokenizer's normalizer ({others}), so text that it would change gets other "
-            "ids. Normalize prompts first."
-        )
+    warnings += unapplied(step for step in source.normalizers if step not in (_PREPEND, _ESCAPE))
     if scheme not in ("normalizer", "never"):
         where = "that starts with one" + (" or follows an added token" if scheme == "first" else "")
         warnings.append(f"llama.cpp puts a space before text {where}, and transformers does not. Ids differ there.")
-    normalized = some(token.content for token in source.added if token.normalized)
+    normalized = first_few(token.content for token in source.added if token.normalized)
     if normalized and scheme == "normalizer" and source.scores is None:
         warnings.append(f"transformers matches {normalized} only after a space, and llama.cpp anywhere.")
     return {
@@ -100,7 +97,7 @@ def export_pieces(
     }
 
 
-def _mark_bytes(source: Description, tokens: Tokens) -> None:
+def _mark_bytes(source: Tokenizer, tokens: Tokens) -> None:
     ids = tokens.ids()
     missing = []
     for byte in range(256):
@@ -110,7 +107,7 @@ def _mark_bytes(source: Description, tokens: Tokens) -> None:
             missing.append(text)
     if missing or not source.model.get("byte_fallback"):
         raise CheckpointError(
-            f"{source.file} {f'lacks the byte tokens {some(missing)}' if missing else 'has byte_fallback off'}. "
+            f"{source.file} {f'lacks the byte tokens {first_few(missing)}' if missing else 'has byte_fallback off'}. "
             "llama.cpp spells every unknown character in byte tokens, and fails without them. Choose another format."
         )
 
@@ -125,12 +122,12 @@ def _respell(token: Added, merged: bool, tokens: Tokens) -> None:
         tokens.texts[token.id] = token.content.replace(SPACE, " ")
 
 
-def _merge_warnings(source: Description, tokens: Tokens, ranks: dict[str, int]) -> Iterator[str]:
+def _merge_warnings(source: Tokenizer, tokens: Tokens, ranks: dict[str, int]) -> Iterator[str]:
     unmerged = (text for text in tokens.of_type(NORMAL) if text not in ranks)
-    if found := some(filter(_cutter(source.vocab), unmerged)):
+    if found := first_few(filter(_cutter(source.vocab), unmerged)):
         yield f"No merge of {source.file} makes {found}, but llama.cpp joins any two tokens that spell a third."
     step = _metaspace(source)
-    if step and step.get("split", True) and (found := some(text for text in ranks if SPACE in text[1:])):
+    if step and step.get("split", True) and (found := first_few(text for text in ranks if SPACE in text[1:])):
         yield f"{source.file} splits at spaces and llama.cpp does not, so only llama.cpp makes {found}."
     if step and step.get("split", True) and source.model.get("ignore_merges"):
         yield f"{source.file} has ignore_merges on, which llama.cpp lacks for SentencePiece. Ids can differ."

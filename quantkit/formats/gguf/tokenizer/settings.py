@@ -5,12 +5,12 @@ from typing import NamedTuple
 from pydantic import NonNegativeInt
 
 from quantkit.architectures.config import model_type
-from quantkit.architectures.vocabulary import TOKENIZER_CONFIG
+from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.vocabulary import Added, Description, some
-from quantkit.inputs import read_whole
-from quantkit.jsonfiles import Config, parse_config, side_json
+from quantkit.formats.gguf.tokenizer.vocabulary import Added, Tokenizer
+from quantkit.jsonfiles import Config, parse_config
+from quantkit.names import first_few
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _END_OF_TEXT = "<|endoftext|>"
@@ -42,7 +42,7 @@ class AddedEntry(Config):
         return Added(id, self.content, self.special, normalized, self.lstrip, self.rstrip, self.single_word)
 
 
-class Options(Config):
+class TokenizerConfig(Config):
     tokenizer_class: str = ""
     add_bos_token: bool | None = None
     add_eos_token: bool = False
@@ -51,8 +51,8 @@ class Options(Config):
     added_tokens_decoder: dict[NonNegativeInt, AddedEntry] | None = None
 
 
-class Settings(NamedTuple):
-    options: Options
+class TokenizerSettings(NamedTuple):
+    options: TokenizerConfig
     tokenizer_class: str
     """As declared, or else as the model type implies."""
     names: dict[str, str]
@@ -64,21 +64,10 @@ class Settings(NamedTuple):
     added: list[Added]
 
 
-def side_bytes(checkpoint: Checkpoint, name: str) -> bytes:
-    return read_whole(checkpoint.side_files[name])
-
-
-def side_text(checkpoint: Checkpoint, name: str) -> str:
-    try:
-        return side_bytes(checkpoint, name).decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{name} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
-
-
 def token_ids(data: object, where: str) -> dict[str, int]:
     if not isinstance(data, dict):
         raise CheckpointError(f"{where} has no mapping from tokens to ids. Mend or replace it.")
-    if wrong := some(item for item in data.items() if type(item[1]) is not int or item[1] < 0):
+    if wrong := first_few(item for item in data.items() if type(item[1]) is not int or item[1] < 0):
         raise CheckpointError(f"{where} has ids that are not whole numbers from 0 up: {wrong}. Mend or replace it.")
     return data
 
@@ -88,9 +77,9 @@ def _text(token: object) -> str:
     return content if isinstance(content, str) else ""
 
 
-def read_settings(checkpoint: Checkpoint) -> Settings:
+def read_settings(checkpoint: Checkpoint) -> TokenizerSettings:
     config = side_json(checkpoint, TOKENIZER_CONFIG)
-    options = parse_config(Options, config, TOKENIZER_CONFIG)
+    options = parse_config(TokenizerConfig, config, TOKENIZER_CONFIG)
     if options.added_tokens_decoder is None:
         config = {**config, **side_json(checkpoint, "special_tokens_map.json")}
     names = {role: text for role in _ROLES if (text := _text(config.get(f"{role}_token")))}
@@ -107,10 +96,10 @@ def read_settings(checkpoint: Checkpoint) -> Settings:
     tokenizer_class = options.tokenizer_class.removesuffix("Fast") or implied
     defaults = _DEFAULT_NAMES.get(tokenizer_class, {})
     defaults = {role: text for role, text in defaults.items() if f"{role}_token" not in config}
-    return Settings(options, tokenizer_class, names, defaults, special, added)
+    return TokenizerSettings(options, tokenizer_class, names, defaults, special, added)
 
 
-def gather_added(source: Description, settings: Settings, warnings: list[str]) -> list[Added]:
+def gather_added(source: Tokenizer, settings: TokenizerSettings, warnings: list[str]) -> list[Added]:
     """The added tokens of every file by id, then the special tokens that no file has numbered."""
     first, last = source.added, settings.added
     if settings.options.added_tokens_decoder is None and source.scores is None:
@@ -122,8 +111,8 @@ def gather_added(source: Description, settings: Settings, warnings: list[str]) -
             moved.append((token.id, token.content))
     if moved and source.scores is None:
         warnings.append(
-            f"The added tokens {some(moved)} keep these ids, as the files state them. transformers gives them others, "
-            "because it numbers added tokens from the end of the vocabulary without gaps."
+            f"The added tokens {first_few(moved)} keep these ids, as the files state them. transformers gives them "
+            "others, because it numbers added tokens from the end of the vocabulary without gaps."
         )
     known = {token.content for token in added}
     end = max([*source.vocab.values(), *(token.id for token in added)], default=-1) + 1

@@ -4,16 +4,15 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from quantkit.architectures.vocabulary import TOKENIZER
+from quantkit.architectures.side_files import MODEL_FILE, TOKENIZER, side_bytes, side_json, side_text, vocabulary_files
 from quantkit.checkpoint import Checkpoint, Json
 from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.model_file import MODEL_FILE, read_model_file
-from quantkit.formats.gguf.tokenizer.settings import AddedEntry, Settings, side_bytes, side_text, token_ids
+from quantkit.formats.gguf.tokenizer.model_file import read_model_file
+from quantkit.formats.gguf.tokenizer.settings import AddedEntry, TokenizerSettings, token_ids
 from quantkit.formats.gguf.tokenizer.splits import CLASS_SPLITS, pre_tokenizer_steps
-from quantkit.formats.gguf.tokenizer.vocabulary import Description, Merge
-from quantkit.jsonfiles import parse_config, side_json
+from quantkit.formats.gguf.tokenizer.vocabulary import Merge, Tokenizer
+from quantkit.jsonfiles import parse_config
 
-_OTHER_VOCABULARIES = {"vocab.json", "vocab.txt", "spiece.model", "tekken.json", "tiktoken.model"}
 _SAVE_AS_JSON = "Load the tokenizer in transformers and call save_pretrained, which writes tokenizer.json."
 
 
@@ -21,7 +20,7 @@ class _NumberedEntry(AddedEntry):
     id: NonNegativeInt
 
 
-def describe_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Description | None:
+def read_tokenizer(checkpoint: Checkpoint, settings: TokenizerSettings) -> Tokenizer | None:
     files = checkpoint.side_files.keys()
     if TOKENIZER in files:
         return _from_json(side_json(checkpoint, TOKENIZER))
@@ -29,12 +28,12 @@ def describe_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Descriptio
         return read_model_file(side_bytes(checkpoint, MODEL_FILE))
     if files >= {"vocab.json", "merges.txt"}:
         return _from_vocab_and_merges(checkpoint, settings)
-    if found := sorted(files & _OTHER_VOCABULARIES):
+    if found := vocabulary_files(checkpoint):
         raise CheckpointError(f"The vocabulary is only in {found[0]}, which is not enough for GGUF. {_SAVE_AS_JSON}")
     return None
 
 
-def _from_json(data: Json) -> Description:
+def _from_json(data: Json) -> Tokenizer:
     model = data.get("model")
     if not isinstance(model, dict):
         raise CheckpointError(f"{TOKENIZER} has no model. Mend or replace it.")
@@ -49,7 +48,7 @@ def _from_json(data: Json) -> Description:
     added = [
         parse_config(_NumberedEntry, entry, f"An added token of {TOKENIZER}") for entry in _list(data, "added_tokens")
     ]
-    return Description(
+    return Tokenizer(
         TOKENIZER,
         token_ids(model.get("vocab"), TOKENIZER),
         _merges(_list(model, "merges"), TOKENIZER),
@@ -61,7 +60,7 @@ def _from_json(data: Json) -> Description:
     )
 
 
-def _from_vocab_and_merges(checkpoint: Checkpoint, settings: Settings) -> Description:
+def _from_vocab_and_merges(checkpoint: Checkpoint, settings: TokenizerSettings) -> Tokenizer:
     if settings.tokenizer_class not in CLASS_SPLITS:
         raise CheckpointError(
             "vocab.json and merges.txt do not say how text is split, and the tokenizer class is "
@@ -69,7 +68,7 @@ def _from_vocab_and_merges(checkpoint: Checkpoint, settings: Settings) -> Descri
         )
     pre = CLASS_SPLITS[settings.tokenizer_class]
     lines = [line for line in side_text(checkpoint, "merges.txt").split("\n") if line]
-    return Description(
+    return Tokenizer(
         "vocab.json",
         token_ids(side_json(checkpoint, "vocab.json"), "vocab.json"),
         _merges([line for line in lines if not line.startswith("#version")], "merges.txt"),

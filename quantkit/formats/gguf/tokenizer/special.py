@@ -3,17 +3,12 @@
 import re
 from collections.abc import Mapping
 
-from quantkit.architectures.stop_tokens import closes_messages_only
+from quantkit.architectures.stop_tokens import END_TEXTS, closes_messages_only
 from quantkit.containers.gguf import Metadata, Value
 
 STRIPS_KEY = "tokenizer.quantkit.strips_after_special"
 """Present if the source needs llama.cpp's Phi-3 behaviour, which only `general.name` can switch on."""
 
-_END_TEXTS = (  # ends of turns come first, as they suit the `eot` slot best
-    *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>", "<|return|>"),
-    *("<EOT>", "_<EOT>", "[EOT]", "<|eom_id|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
-    *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]", "</s>"),
-)
 _FIM_END_TEXTS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
@@ -43,12 +38,12 @@ def _guessed(ids: Mapping[str, int], slots: Mapping[str, int]) -> dict[str, int]
 
 def made_control(ids: Mapping[str, int], slots: Mapping[str, int]) -> set[int]:
     """The tokens that llama.cpp treats as control tokens whatever their type."""
-    return {*(ids[text] for text in _END_TEXTS if text in ids), *_guessed(ids, slots).values()}
+    return {*(ids[text] for text in END_TEXTS if text in ids), *_guessed(ids, slots).values()}
 
 
 def ends_generation(ids: Mapping[str, int], slots: Mapping[str, int]) -> set[int]:
     filled = {**slots, **_guessed(ids, slots)}
-    stops = {ids[text] for text in _END_TEXTS if text in ids} | {filled[slot] for slot in _STOP_SLOTS if slot in filled}
+    stops = {ids[text] for text in END_TEXTS if text in ids} | {filled[slot] for slot in _STOP_SLOTS if slot in filled}
     if closes_messages_only(ids):
         stops.discard(ids.get("<|end|>", -1))
     if "<|tool_response>" in ids:
@@ -60,7 +55,7 @@ def stop_slots(ids: Mapping[str, int], eos: int, stops: list[int]) -> dict[str, 
     """Slots for the stop tokens. Those that llama.cpp would not know by their text are served first."""
     # Of several candidates for a slot llama.cpp takes any, so the choice is written down.
     slots = {"eos": eos} | {slot: id for slot, id in _guessed(ids, {}).items() if slot in _FIM_END_TEXTS}
-    known = [ids[text] for text in _END_TEXTS if text in ids]
+    known = [ids[text] for text in END_TEXTS if text in ids]
     ordered = [id for id in stops if id not in known] + [id for id in known if id in stops]
     return slots | dict(zip(("eot", "eom"), (id for id in ordered if id not in slots.values()), strict=False))
 

@@ -2,13 +2,12 @@
 
 import re
 
-from quantkit.architectures.vocabulary import TOKENIZER_CONFIG
+from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json, side_text
 from quantkit.checkpoint import Checkpoint
 from quantkit.containers.gguf import Metadata, Value
 from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.settings import side_text
-from quantkit.formats.gguf.tokenizer.vocabulary import is_utf8, some
-from quantkit.jsonfiles import side_json
+from quantkit.formats.gguf.tokenizer.vocabulary import is_utf8
+from quantkit.names import first_few
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 _FILE = "chat_template.jinja"
@@ -52,7 +51,9 @@ def export_templates(checkpoint: Checkpoint, warnings: list[str]) -> Metadata:
     )
     metadata = {TEMPLATE_KEY: Value("string", templates[_DEFAULT])} if _DEFAULT in templates else {}
     if templates and not metadata:
-        warnings.append(f"None of the chat templates {some(templates)} is the default, so llama.cpp will use ChatML.")
+        warnings.append(
+            f"None of the chat templates {first_few(templates)} is the default, so llama.cpp will use ChatML."
+        )
     names: list[str] = []
     for name, text in templates.items():
         if (plain := _plain(name)) in names:

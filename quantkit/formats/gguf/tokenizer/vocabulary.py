@@ -1,11 +1,11 @@
 """A tokenizer as the side files describe it, and the token list that a GGUF file holds."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from quantkit.checkpoint import Json
 from quantkit.errors import CheckpointError
+from quantkit.names import first_few
 
 PREFIX = "tokenizer.ggml."
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -13,7 +13,6 @@ MATCHED_WHOLE = (UNKNOWN, CONTROL, USER_DEFINED)
 """The types whose text llama.cpp cuts out before it splits and merges the rest."""
 ROLE_SLOTS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}  # sic
 SPACE = "▁"
-_MOST_NAMED = 5
 
 Merge = tuple[str, str]
 
@@ -28,7 +27,7 @@ class Added(NamedTuple):
     single_word: bool = False
 
 
-class Description(NamedTuple):
+class Tokenizer(NamedTuple):
     """What tokenizer.json says. The other kinds of vocabulary file are read into the same terms."""
 
     file: str
@@ -58,12 +57,6 @@ class Tokens(NamedTuple):
         return (text for text, type in zip(self.texts, self.types, strict=True) if type in types)
 
 
-def some(items: Iterable[Any]) -> str:
-    """The first few items, for a message. Empty if there are none."""
-    first = list(islice(items, _MOST_NAMED + 1))
-    return ", ".join(map(repr, first[:_MOST_NAMED])) + (" and more" if len(first) > _MOST_NAMED else "")
-
-
 def padding(id: int) -> str:
     return f"[PAD{id}]"
 
@@ -76,13 +69,13 @@ def is_utf8(text: str) -> bool:
     return True
 
 
-def list_tokens(source: Description, rows: int) -> Tokens:
+def list_tokens(source: Tokenizer, rows: int) -> Tokens:
     """One token for each embedding row. Added tokens that have no row are left out."""
     added_ids = {token.id for token in source.added}
     if beyond := sorted(id for id in source.vocab.values() if id >= rows and id not in added_ids):
         raise CheckpointError(
-            f"{source.file} has {len(beyond):,} tokens beyond the {rows:,} rows of the embedding: ids {some(beyond)}. "
-            "Use the tokenizer that the model was trained with, or resize the embedding."
+            f"{source.file} has {len(beyond):,} tokens beyond the {rows:,} rows of the embedding: "
+            f"ids {first_few(beyond)}. Use the tokenizer that the model was trained with, or resize the embedding."
         )
     texts, types = [padding(id) for id in range(rows)], [UNUSED] * rows
     for text, id in source.vocab.items():
@@ -119,5 +112,14 @@ def make_distinct(tokens: Tokens, vocab: dict[str, int], warnings: list[str]) ->
     if lost:
         warnings.append(
             "llama.cpp needs token texts that are distinct, valid UTF-8 and free of NUL, so these became unused "
-            f"padding: {some(sorted(lost.items()))}."
+            f"padding: {first_few(sorted(lost.items()))}."
+        )
+
+
+def unapplied(normalizers: Iterable[Json]) -> Iterator[str]:
+    """A warning of these steps, if there are any."""
+    if steps := first_few(step["type"] for step in normalizers):
+        yield (
+            f"llama.cpp does not apply the tokenizer's normalizer ({steps}), so text that it would change gets other "
+            "ids. Normalize prompts first."
         )

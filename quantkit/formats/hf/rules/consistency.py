@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from quantkit.architectures.fusion import expert_layer, fused_groups
 from quantkit.architectures.roles import is_matrix
+from quantkit.architectures.side_files import side_json
 from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.encoding import Encoding
 from quantkit.encodings.scaled import Scaled
 from quantkit.findings import Finding
 from quantkit.formats.hf.configs import quantization_configs
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
-from quantkit.jsonfiles import side_json
 from quantkit.scope import TRANSFORMERS, Scope
 from quantkit.source import Source
 

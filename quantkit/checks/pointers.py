@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from quantkit.architectures.side_files import vocabulary_files
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding
 from quantkit.hub import remote
 from quantkit.inputs import opened
 
-VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", ".model", ".tiktoken")
-"""How the names of the files that can hold one end."""
 _TOKENIZER_FILES = ("tokenizer", "merges.txt", "added_tokens", "special_tokens", "chat_template")
 
 
-def check_side_files(checkpoint: Checkpoint) -> Iterator[Finding]:
+def check_pointers(checkpoint: Checkpoint) -> Iterator[Finding]:
     """A file that was left on the hub is too large to be a pointer."""
+    vocabularies = vocabulary_files(checkpoint)
     for name, file in checkpoint.side_files.items():
-        needed = "/" not in name and (name.endswith(VOCABULARIES) or name.startswith(_TOKENIZER_FILES))
+        needed = name in vocabularies or ("/" not in name and name.startswith(_TOKENIZER_FILES))
         for finding in _refusals(file) if isinstance(file, Path) and not remote.find(file) else ():
             if finding.code == "lfs-pointer":
                 yield finding if needed else finding._replace(severity="warning")

@@ -1,0 +1,26 @@
+"""The files of a source, for `validate`: strays, broken links and a missing tokenizer."""
+
+from collections.abc import Iterator
+
+from quantkit.architectures.side_files import TOKENIZER, vocabulary_files
+from quantkit.checkpoint import Checkpoint
+from quantkit.findings import Finding
+from quantkit.names import by_reason, some_of
+from quantkit.source import Source
+
+
+def check_files(source: Source, checkpoint: Checkpoint, to_serve: bool) -> Iterator[Finding]:
+    for warning in checkpoint.warnings:
+        yield Finding("reader-warning", source.name, warning, "Check that this is meant.", "warning")
+    strays = [*source.inventory.ignored, *source.shards.stale] if source.inventory.shards else []
+    for reason, names in by_reason(strays).items():
+        message = f"Not read: {some_of(names)}: {reason}."
+        yield Finding("stray-weights", names[0], message, "Remove it, so that no loader takes it.", "warning")
+    for name, file in checkpoint.side_files.items():
+        if not isinstance(file, bytes) and not file.is_file():
+            yield Finding(
+                "missing-file", name, f"{file} is a broken link or not a regular file.", "Restore or remove it."
+            )
+    if to_serve and source.inventory.shards and not vocabulary_files(checkpoint):
+        message = "There is no tokenizer, so the engine will take only token ids."
+        yield Finding("no-tokenizer", TOKENIZER, message, "Copy in the model's tokenizer files.", "warning")
