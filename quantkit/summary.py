@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from quantkit import plugins
 from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.engine.destination import Destination, has_room, space_needed
+from quantkit.engine.destination import Destination
 from quantkit.engine.devices import Device
 from quantkit.engine.outcome import Outcome, relative_error
 from quantkit.engine.plan import Job, Step
+from quantkit.engine.room import has_room, space_needed
 from quantkit.inputs import size_of
 from quantkit.layout import Layout, Transfer
 from quantkit.names import by_reason, some_of

@@ -165,6 +165,14 @@ def test_the_space_check_counts_what_the_stage_holds(llama, tmp_path, monkeypatc
     assert quantkit.convert(llama, tmp_path, "int8").resumed_bytes
 
 
+def test_the_space_check_counts_the_attempts_of_a_cluster_that_was_killed(llama, tmp_path, monkeypatch):
+    (attempts := tmp_path / STAGE / "attempts-0").mkdir(parents=True)
+    (attempts / "0-0.partial").write_bytes(os.urandom(2_000_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 5000))
+    quantkit.convert(llama, tmp_path, "int8")
+    assert not (tmp_path / STAGE).exists()
+
+
 def test_a_lock_on_a_file_that_was_just_removed_does_not_count(tmp_path, monkeypatch):
     flock, third = fcntl.flock, []
 

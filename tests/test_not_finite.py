@@ -16,7 +16,7 @@ import quantkit
 from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.dtypes import DTYPES, torch_dtype
 from quantkit.encodings.ggml import BLOCKS, Ggml
-from quantkit.engine.copier import blocks_are_sound, is_sound
+from quantkit.engine.finite import blocks_are_sound, is_sound
 
 FAULTS = [torch.nan, -torch.inf]
 WEIGHT = f"{tiny.DOWN}.weight"

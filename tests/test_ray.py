@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -209,6 +210,20 @@ def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llam
         patch.setattr(dispatch, "take_in", take_in)
         quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cpu")
     assert quantkit.convert(llama, tmp_path / "dst", "int8", device="cpu").resumed_bytes
+
+
+def test_too_little_disk_for_the_attempts_is_found_before_the_work(cluster, llama, tmp_path, monkeypatch):
+    size = quantkit.convert(llama, tmp_path / "dst", "int8", dry_run=True).bytes_out
+
+    def usage(path):
+        staged = sum(file.stat().st_size for file in tmp_path.rglob("*.partial"))
+        return shutil._ntuple_diskusage(0, 0, size + 5000 - staged)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    with pytest.raises(quantkit.OutputError, match=r"workers' own files need .* 5\.00 kB left"):
+        quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cpu")
+    assert not (tmp_path / "dst").exists()
+    assert quantkit.convert(llama, tmp_path / "dst", "int8", device="cpu").bytes_out == size
 
 
 def test_ray_local_from_the_command_line(llama, tmp_path, convert):

@@ -8,9 +8,9 @@ from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.checks.head import head_differs, tied_pair
 from quantkit.dtypes import FLOATS
 from quantkit.engine.buffer import BandBuffer
-from quantkit.engine.copier import may_be_infinite, not_finite
 from quantkit.engine.devices import Device
 from quantkit.engine.differ import measure_distances
+from quantkit.engine.finite import may_be_infinite, not_finite
 from quantkit.engine.outcome import Progress, relative_error
 from quantkit.engine.plan import Task, plan_comparisons
 from quantkit.engine.sweep import flat_values, sweep

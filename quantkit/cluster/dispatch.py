@@ -5,21 +5,25 @@ import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from heapq import nlargest
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from quantkit.cluster import nodes
-from quantkit.cluster.parcels import Delivery, Parcel, pack, take_in
+from quantkit.cluster.parcels import Delivery, Parcel, pack, take_in, tasks_done
 from quantkit.cluster.pool import Pool
 from quantkit.cluster.terms import draw_up, for_download
 from quantkit.engine.devices import check_alike
 from quantkit.engine.outcome import Outcome, Progress
-from quantkit.engine.plan import Job, Task
+from quantkit.engine.plan import Job
+from quantkit.engine.room import free_bytes
 from quantkit.engine.staging import Stage
 from quantkit.engine.tally import Tally
+from quantkit.errors import OutputError
 from quantkit.hub import cache
 from quantkit.layout import OutputFile
 from quantkit.reports import ClusterReport
+from quantkit.sizes import format_size
 
 _ATTEMPTS = "attempts-"
 
@@ -57,6 +61,7 @@ def execute_on_cluster(
             ledger.run_on(device.description)
             tally = Tally(jobs, ledger, progress)
             parcels = pack(jobs, outputs, tally.finished, capacity.workers)
+            _check_room(parcels, capacity.workers, stage.folder)
             required = device.description if picky else None
             hosts = set()
             with ledger.recording():
@@ -69,11 +74,20 @@ def execute_on_cluster(
     return Outcome(device, tally.errors, ledger.resumed_bytes, list(dict.fromkeys(warnings)), report)
 
 
+def _check_room(parcels: Sequence[Parcel], workers: int, stage: Path) -> None:
+    """Beside the staged files, each worker has an attempt."""
+    needed = sum(nlargest(workers, (parcel.attempt_bytes for parcel in parcels)))
+    if needed > (free := free_bytes(stage)):
+        raise OutputError(
+            f"Beside the output, the workers' own files need {format_size(needed)} in {stage.parent}, and its disk "
+            f"has {format_size(free)} left. Make room, set a lower --max-shard-size, or convert without --ray."
+        )
+
+
 def _receive(parcel: Parcel, delivery: Delivery, stage: Stage, tally: Tally, folder: Path) -> None:
     take_in(parcel, delivery, stage)
-    jobs = {job.number: job for job in parcel.jobs}
-    for number, start, stop, *sums in delivery.rows:
-        tally.note(Task(jobs[number].step, jobs[number], start, stop), *sums)
+    for done in tasks_done(parcel, delivery):
+        tally.note(*done)
     for path in folder.glob(f"{parcel.number}-*"):  # those of lost workers too
         with suppress(OSError):
             path.unlink()

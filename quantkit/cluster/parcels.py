@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.engine import files
 from quantkit.engine.ledger import Rows
-from quantkit.engine.plan import Finished, Job
+from quantkit.engine.plan import Finished, Job, Task
 from quantkit.engine.staging import Stage
 from quantkit.errors import CheckpointError, OutputError
 from quantkit.layout import OutputFile
@@ -29,6 +29,14 @@ class Parcel(NamedTuple):
     finished: Finished
     whole: OutputFile | None
     """Set if the parcel is all of this file."""
+
+    @property
+    def attempt_bytes(self) -> int:
+        """What an attempt at it takes of the disk."""
+        if self.whole:
+            return self.whole.size
+        done = ((job, rows) for job in self.jobs for rows in self.finished.get(job.number, ()))
+        return _target_bytes(self.jobs) - sum(job.share(job.target.nbytes, *rows) for job, rows in done)
 
 
 class Delivery(NamedTuple):
@@ -84,6 +92,13 @@ def _pieces(jobs: Iterable[Job], piece_bytes: float) -> Iterator[list[Job]]:
         yield piece
 
 
+def tasks_done(parcel: Parcel, delivery: Delivery) -> Iterator[tuple[Task, float, float]]:
+    """Each run of delivered rows, with its squared error and its squared values."""
+    jobs = {job.number: job for job in parcel.jobs}
+    for rows in delivery.rows:
+        yield jobs[rows.job].task(rows.start, rows.stop), rows.squared_error, rows.squared_values
+
+
 def take_in(parcel: Parcel, delivery: Delivery, stage: Stage) -> None:
     """Rename a whole file into the stage. A piece is copied, so that the driver alone writes its file."""
     if parcel.whole:
@@ -95,14 +110,12 @@ def take_in(parcel: Parcel, delivery: Delivery, stage: Stage) -> None:
             )
         stage.ledger.adopt(parcel.whole.name, path)
         return
-    jobs = {job.number: job for job in parcel.jobs}
-    for number, start, stop, *_ in delivery.rows:
-        target = jobs[number].target
-        banded = target.encoding.part_rows(target.matrix_shape, start, stop)
-        for key, part in target.rows(start, stop).parts.items():
-            if key in banded or start == 0:
+    for task, *_ in tasks_done(parcel, delivery):
+        target = task.target
+        for key, part in target.encoding.parts(target.matrix_shape).items():
+            if task.writes(part):
                 try:
-                    _copy(part, delivery.paths, stage.locate(part.path))
+                    _copy(stored := target.parts[key], delivery.paths, stage.locate(stored.path))
                 except CheckpointError as error:  # which would blame the source, and give up the finished work
                     raise OutputError(
                         f"This machine does not see all that {delivery.node} wrote. {_STORAGE}"

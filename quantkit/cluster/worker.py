@@ -1,6 +1,5 @@
 """The Ray actor that fills parcels. It lives through a conversion, so torch and CUDA start once."""
 
-import os
 import secrets
 import threading
 from pathlib import Path
@@ -78,9 +77,9 @@ class Worker:
         names = {part.path for job in parcel.jobs for part in job.target.parts.values()}
         paths = {name: self._terms.folder / f"{parcel.number}-{secrets.token_hex(8)}{PARTIAL}" for name in names}
         for name, path in paths.items():
-            with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-                if parcel.whole and name == parcel.whole.name:
-                    assert isinstance(parcel.whole.head, bytes)
-                    disk.write_at(descriptor, parcel.whole.head, 0)
-                    disk.reserve(descriptor, parcel.whole.size)
+            if parcel.whole and name == parcel.whole.name:
+                assert isinstance(parcel.whole.head, bytes)
+                disk.create(path, parcel.whole.head, parcel.whole.size)
+            else:
+                disk.create(path)
         return paths

@@ -5,28 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.dtypes import DTYPES
-from quantkit.encoding import Packing
 from quantkit.encodings.dense import VALUES
 from quantkit.engine import files
+from quantkit.engine.finite import blocks_are_sound, is_sound, may_be_infinite, not_finite
 from quantkit.engine.plan import Task
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding, refusal
-
-_INFINITY = {"F8_E5M2": 0x7C, "BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80 << 16, "F64": 0x7FF0 << 48}
-_FIRST_NAN = {dtype: bits + 1 for dtype, bits in _INFINITY.items()} | {"F8_E4M3": 0x7F}
-_ONLY_NAN = {"F8_E8M0": 0xFF, "F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80}
-_MASK_OR_BOUND = frozenset({"mask", "masked", "min", "max", "bound", "bounds", "limit", "clip", "clamp"})
-
-
-def not_finite(name: str) -> CheckpointError:
-    message = f"{name} holds NaN or infinity in its values or scales."
-    return refusal(Finding("not-finite", name, message, "Fetch or export the model again."))
-
-
-def may_be_infinite(name: str) -> bool:
-    """Attention masks and clipping bounds can mean infinity. No tensor means NaN."""
-    return not _MASK_OR_BOUND.isdisjoint(name.rpartition(".")[2].split("_"))
 
 
 class Copier:
@@ -47,29 +29,3 @@ class Copier:
             raise not_finite(name)
         target = task.target.parts[VALUES]
         files.write(self._locate(target.path), target, data[lead:])
-
-
-def blocks_are_sound(data: files.Bytes, packing: Packing) -> bool:
-    """Whether the scales of all the whole blocks are finite."""
-    size = packing.block_bytes
-    blocks = data[: len(data) // size * size].reshape(-1, size)
-    return not any(
-        np.all([blocks[:, byte] & mask == mask for byte, mask in masks.items()], axis=0).any()
-        for masks in packing.exponents
-    )
-
-
-def is_sound(data: files.Bytes, dtype: str, allow_infinity: bool = False) -> bool:
-    """Whether there is no NaN or infinity.
-
-    By bit pattern: the largest signed integer finds positive faults, the largest unsigned negative ones.
-    """
-    if dtype in _ONLY_NAN:
-        return not (data == _ONLY_NAN[dtype]).any()
-    dtype = "F32" if dtype == "C64" else dtype
-    if dtype not in _FIRST_NAN:
-        return True
-    limit = _FIRST_NAN[dtype] if allow_infinity else _INFINITY.get(dtype, _FIRST_NAN[dtype])
-    size = DTYPES[dtype].itemsize
-    sign = 1 << (8 * size - 1)
-    return int(data.view(f"i{size}").max()) < limit and int(data.view(f"u{size}").max()) < sign | limit

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,6 @@ from quantkit.errors import OutputError
 from quantkit.inventory import CONFIG, PROVENANCE, is_weight_file
 from quantkit.layout import OutputFile
 from quantkit.names import some_of
-from quantkit.sizes import format_size
 
 STAGE = ".quantkit-partial"
 PARTIAL = ".partial"
@@ -55,7 +53,7 @@ def check_file(
     dst: Path, folder: Path, stem: str, suffix: str, source: Path, source_files: Collection[Path], overwrite: bool
 ) -> Destination:
     """For an output of one file or its parts, which shares its folder with whatever is there."""
-    if not (existing := _nearest(folder)).is_dir():
+    if not (existing := nearest_existing(folder)).is_dir():
         raise OutputError(f"{existing} exists and is not a folder. Name a {suffix} file or a folder.")
     stage = _check_stage(folder / f".{stem}{STAGE}")
     if dst.is_dir() and dst.samefile(source):
@@ -85,7 +83,7 @@ def check_folder(
             raise OutputError(f"The destination {folder} is the source {source}. Name a new or empty folder.")
         if is_weight_file(folder.name):
             raise OutputError(f"{folder} is named like a file, but this format is written as a folder. Name a folder.")
-        if not (existing := _nearest(folder)).is_dir():
+        if not (existing := nearest_existing(folder)).is_dir():
             raise OutputError(f"{existing} exists and is not a folder. Name a new or empty folder.")
         return Destination(folder, folder / STAGE, [], [])
     # A subfolder of the old output may be a link to one of the source.
@@ -115,7 +113,7 @@ def check_folder(
     return Destination(folder, folder / STAGE, replaced, warnings)
 
 
-def _nearest(folder: Path) -> Path:
+def nearest_existing(folder: Path) -> Path:
     return next(place for place in (folder, *folder.parents) if os.path.lexists(place))
 
 
@@ -155,29 +153,3 @@ def _outdated(folder: Path, new_names: Collection[str]) -> list[str]:
     names.update(new_names)
     present = [name for name in names if (folder / name).is_file() or (folder / name).is_symlink()]
     return sorted(present, key=lambda name: (name != CONFIG, name))
-
-
-def _free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(_nearest(folder)).free
-
-
-def _held_bytes(stage: Path) -> int:
-    """What an unfinished run has taken of the disk. The next either continues in those files or deletes them."""
-    held_bytes = 0
-    for path in stage.glob(f"*{PARTIAL}"):
-        with suppress(FileNotFoundError):  # a dry run holds no lock
-            held_bytes += min((found := path.lstat()).st_size, found.st_blocks * 512)
-    return held_bytes
-
-
-def has_room(destination: Destination, size: int) -> bool:
-    return _free_bytes(destination.folder) + _held_bytes(destination.stage) >= size
-
-
-def space_needed(destination: Destination, size: int) -> str:
-    free_bytes, held_bytes = _free_bytes(destination.folder), _held_bytes(destination.stage)
-    held = f", of which {destination.stage} already holds {held_bytes:,}" if held_bytes else ""
-    return (
-        f"{destination.folder} needs {format_size(size)} ({size:,} bytes{held}), and its disk has "
-        f"{format_size(free_bytes)} free ({free_bytes:,} bytes). Make room, or name a folder on another disk."
-    )

@@ -24,7 +24,7 @@ def measure_distances(
         first, second = (flat_values(buffer.load(each)) for each in buffer.place(task.source, task.target))
         return _distance(first, second, task.job.source.name, names)
 
-    errors: dict[str, WeightError] = defaultdict(WeightError)
+    errors: dict[str, WeightError] = defaultdict(WeightError)  # an empty tensor has no job
     for name, bands in sweep(jobs, measure, device, budget_bytes, progress).items():
         errors[name] = WeightError(*map(fsum, zip(*bands, strict=True)))
     return errors

@@ -27,7 +27,15 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         rest, offset = rest[count:], offset + count
 
 
-def reserve(descriptor: int, size: int) -> None:
+def create(path: Path, head: bytes = b"", size: int = 0) -> None:
+    """A new file that starts with `head`, and has room up to `size`."""
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+        write_at(descriptor, head, 0)
+        if size > len(head):
+            _reserve(descriptor, size)
+
+
+def _reserve(descriptor: int, size: int) -> None:
     """Claim the blocks now, so that a full disk shows before the work and not after it."""
     os.ftruncate(descriptor, size)
     if hasattr(os, "posix_fallocate"):

@@ -15,7 +15,7 @@ from torch import Tensor
 from quantkit.encoding import Band, Statistics
 from quantkit.engine import files
 from quantkit.engine.buffer import BandBuffer
-from quantkit.engine.copier import may_be_infinite, not_finite
+from quantkit.engine.finite import may_be_infinite, not_finite
 from quantkit.engine.plan import Task
 from quantkit.errors import CheckpointError, PluginError
 from quantkit.stored import StoredTensor
@@ -64,7 +64,7 @@ class Encoder:
             data = self._buffer.on_host(target, key)
             if not parts[key].covers_rows:
                 self._check_shared(key, stored, data.tobytes(), out)
-            if parts[key].covers_rows or task.start == 0:
+            if task.writes(parts[key]):
                 files.write(self._locate(stored.path), stored, data)
         return float(error), float(squares)
 

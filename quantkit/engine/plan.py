@@ -7,7 +7,7 @@ from math import lcm, prod
 from typing import NamedTuple
 
 from quantkit.checkpoint import Weight
-from quantkit.encoding import Packing, band_height
+from quantkit.encoding import Packing, Part, band_height
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_plain
 from quantkit.layout import Transfer
 from quantkit.stored import StoredTensor
@@ -70,6 +70,9 @@ class Job(NamedTuple):
         encodes = self.step == Step.ENCODE and not self.lossless
         return encodes and self.target.encoding.depends_on_device(self.importance is not None)
 
+    def task(self, start: int, stop: int) -> "Task":
+        return Task(self.step, self, start, stop)
+
     def share(self, total: int, start: int, stop: int) -> int:
         """These rows' share of `total`. Over any cut of the job the shares add up exactly."""
         rows = self.source.shape[0]
@@ -89,6 +92,10 @@ class Task(NamedTuple):
     @property
     def target(self) -> Weight:
         return self.job.target.rows(self.start, self.stop)
+
+    def writes(self, part: Part) -> bool:
+        """Every band makes a part that belongs to the whole matrix, but only the first writes it."""
+        return bool(part.covers_rows) or self.start == 0
 
     @property
     def progress_bytes(self) -> int:

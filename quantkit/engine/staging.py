@@ -17,13 +17,14 @@ from pathlib import Path
 
 from quantkit.checkpoint import Json
 from quantkit.engine import disk, publishing
-from quantkit.engine.destination import PARTIAL, Destination, has_room, space_needed, stages_at
+from quantkit.engine.destination import PARTIAL, Destination, stages_at
 from quantkit.engine.fingerprint import Fingerprint
 from quantkit.engine.journal import Journal, UnknownJournal
 from quantkit.engine.ledger import Ledger, altered_file
 from quantkit.engine.lock import LOCK, Busy, exclusive
 from quantkit.engine.outcome import Unreadable
 from quantkit.engine.plan import Job
+from quantkit.engine.room import has_room, space_needed
 from quantkit.errors import CheckpointError, DeviceError, OutputError, QuantkitError
 from quantkit.layout import OutputFile
 from quantkit.sizes import format_size
@@ -36,7 +37,7 @@ class Stage:
         self, folder: Path, check: Callable[[], Destination], files: Sequence[OutputFile], fingerprint: Fingerprint
     ) -> None:
         self.warnings: list[str] = []
-        self._folder, self._check, self._files, self._fingerprint = folder, check, files, fingerprint
+        self.folder, self._check, self._files, self._fingerprint = folder, check, files, fingerprint
         self._filled = [file for file in files if isinstance(file.head, bytes) and file.size > len(file.head)]
         self._journal = Journal(folder / "journal")
         self._paths: dict[str, Path] = {}
@@ -45,10 +46,6 @@ class Stage:
 
     def locate(self, name: str) -> Path:
         return self._paths[name]
-
-    @property
-    def folder(self) -> Path:
-        return self._folder
 
     @property
     def saved_bytes(self) -> int:
@@ -60,7 +57,7 @@ class Stage:
         try:
             if not records:
                 self._journal.remove()
-                publishing.clear(self._folder)
+                publishing.clear(self.folder)
                 # With new names, no link that a killed --check left behind can lead to unfinished files.
                 self._header = {"fingerprint": self._fingerprint.record, "token": secrets.token_hex(4)}
                 self._name_files()
@@ -89,44 +86,44 @@ class Stage:
         except QuantkitError:
             self.discard()
             raise
-        publishing.publish(self._folder, self._paths, self._check().outdated)
+        publishing.publish(self.folder, self._paths, self._check().outdated)
         self._settled = True
         try:
-            publishing.finish(self._folder)
+            publishing.finish(self.folder)
         except OSError as error:
-            self.warnings.append(f"The output is whole, but {self._folder} is left over ({error.strerror}). Delete it.")
+            self.warnings.append(f"The output is whole, but {self.folder} is left over ({error.strerror}). Delete it.")
 
     def discard(self) -> None:
-        if not self._settled and not publishing.is_unsettled(self._folder):
+        if not self._settled and not publishing.is_unsettled(self.folder):
             self._settled = True
             with suppress(OSError):  # what a failing disk keeps is checked or cleared by the next run
                 self._journal.remove()
-                publishing.clear(self._folder)
+                publishing.clear(self.folder)
 
     def _earlier_records(self) -> list[Json]:
         try:
             records = self._journal.read()
         except UnknownJournal as error:
-            self.warnings.append(_started_over(self._folder, f"its journal {error}"))
+            self.warnings.append(_started_over(self.folder, f"its journal {error}"))
             return []
         if len(records) < 2:
             return []
         self._header = records.pop(0)
         if way := self._fingerprint.way_back(self._header["fingerprint"]):  # a branch moves without anyone's asking
             raise OutputError(
-                f"{self._folder} holds unfinished work from another commit of the source, or from another way of "
+                f"{self.folder} holds unfinished work from another commit of the source, or from another way of "
                 f"fetching it. To continue it, {way}. To start over, delete that folder."
             )
         if not (reason := self._fingerprint.difference(self._header["fingerprint"])):
             self._name_files()
             reason = self._damage(records) or self._replaced(records)
         if reason:
-            self.warnings.append(_started_over(self._folder, reason))
+            self.warnings.append(_started_over(self.folder, reason))
         return [] if reason else records
 
     def _name_files(self) -> None:
         for index, file in enumerate(self._files):
-            self._paths[file.name] = self._folder / f"{index}-{self._header['token']}{PARTIAL}"
+            self._paths[file.name] = self.folder / f"{index}-{self._header['token']}{PARTIAL}"
 
     def _create(self, file: OutputFile) -> int:
         """Write its head and reserve its full size. Returns its inode."""
@@ -135,10 +132,7 @@ class Stage:
         if isinstance(file.head, Path):
             shutil.copyfile(file.head, path)
         else:
-            with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-                disk.write_at(descriptor, file.head, 0)
-                if file.size > len(file.head):
-                    disk.reserve(descriptor, file.size)
+            disk.create(path, file.head, file.size)
         return path.stat().st_ino
 
     def _damage(self, records: Sequence[Json]) -> str | None:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from quantkit.encoding import Band
-from quantkit.encodings.dense import VALUES, is_plain
+from quantkit.encodings.dense import as_values
 from quantkit.engine.buffer import BandBuffer
 from quantkit.engine.crew import Crew
 from quantkit.engine.devices import Device, one_thread_per_operation, out_of_memory, share_budget
@@ -52,4 +53,4 @@ def sweep(
 
 
 def flat_values(band: Band) -> Tensor:
-    return (band.parts[VALUES].float() if is_plain(band) else band.decode()).reshape(-1)
+    return as_values(band, torch.float32).reshape(-1)

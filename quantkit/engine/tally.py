@@ -21,7 +21,7 @@ class Tally:
         self._lock = threading.Lock()
         for number, start, stop, *sums in ledger.earlier:
             self.finished.setdefault(number, []).append((start, stop))
-            self._count(Task(jobs[number].step, jobs[number], start, stop), *sums)
+            self._count(jobs[number].task(start, stop), *sums)
         if ledger.earlier:
             self.show_progress()
 
@@ -41,7 +41,7 @@ class Tally:
 
     def finish(self, job: Job, squared_error: float, squared_values: float) -> None:
         self.finished[job.number] = [(0, job.source.shape[0])]
-        self.note(Task(job.step, job, 0, job.source.shape[0]), squared_error, squared_values)
+        self.note(job.task(0, job.source.shape[0]), squared_error, squared_values)
 
     def note(self, task: Task, squared_error: float, squared_values: float) -> None:
         """The task's bytes are in the staged files."""

@@ -23,7 +23,7 @@ from quantkit.engine.plan import Finished, Job, Step, Task, cut_tasks
 from quantkit.sizes import format_size
 
 _COPIERS = 4
-_COPY_BAND = 4 << 20  # elements
+_COPY_BAND_ELEMENTS = 4 << 20
 _READ_AHEAD_BYTES = 4 << 30  # about what a disk delivers while torch starts
 _FEED_BYTES = 1 << 30
 
@@ -56,7 +56,7 @@ class Workers:
     def _fill_from_disk(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
         encodes = [job for job in jobs if job.step != Step.COPY]
         copies = [job for job in jobs if job.step == Step.COPY]
-        copy_band = min(_COPY_BAND, budget_bytes // 8 // _COPIERS // 4)  # an eighth of the budget, as float32
+        copy_band = min(_COPY_BAND_ELEMENTS, budget_bytes // 8 // _COPIERS // 4)  # an eighth of the budget, as float32
         with ExitStack() as afterwards, Crew() as crew:
             # Copies and read-ahead keep the disk busy during the seconds that torch and CUDA take to start.
             crew.start(cut_tasks(copies, copy_band, copy_band, finished), _COPIERS, self._copier)
