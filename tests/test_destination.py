@@ -13,7 +13,7 @@ from faults import STAGE, Fault, run_with, visible
 from test_resume import stop
 
 import quantkit
-from quantkit.engine import disk, files, lock, publishing
+from quantkit.engine import disk, files, journal, lock, publishing
 
 
 @pytest.mark.parametrize("spelling", ["in", "in/../in", "link", ".", "new/../in", "link/new/..", "link/.."])
@@ -213,6 +213,17 @@ def test_an_old_output_that_cannot_be_put_back_is_left_alone(llama, llama8, tmp_
     (folder / STAGE / lock.LOCK).unlink()
     before = tiny.files_of(folder)
     with pytest.raises(quantkit.OutputError, match=f"{words}.*are in {folder / STAGE}/old"):
+        quantkit.convert(llama, folder, "bf16", overwrite=True)
+    assert tiny.files_of(folder) == before
+
+
+def test_the_moves_of_a_later_quantkit_are_left_alone(llama, llama8, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "VERSION", 2)
+        folder = half_published(llama, llama8, tmp_path / "old")
+    (folder / STAGE / lock.LOCK).unlink()
+    before = tiny.files_of(folder)
+    with pytest.raises(quantkit.OutputError, match="moves has version 2, and this quantkit reads version 1"):
         quantkit.convert(llama, folder, "bf16", overwrite=True)
     assert tiny.files_of(folder) == before
 
