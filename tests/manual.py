@@ -12,9 +12,13 @@ _LAST_BY_HAND = "`python tests/manual.py` writes it anew.\n"
 PROGRAM = typer.main.get_command(app)
 
 
-def parameters(command, kind):
-    """Its parameters of the kind "argument" or "option"."""
-    return [each for each in command.params if each.param_type_name == kind]
+def options(command):
+    return [each for each in command.params if each.param_type_name == "option"]
+
+
+def usage(name, command):
+    arguments = (each for each in command.params if each.param_type_name == "argument")
+    return " ".join([name, *(each.metavar if each.required else f"[{each.metavar}]" for each in arguments)])
 
 
 def _described(option, command):
@@ -24,9 +28,8 @@ def _described(option, command):
 
 def _section(name, command, seen):
     """A flag that an earlier command has, with the same meaning, is only named."""
-    usage = " ".join([name, *(each.metavar for each in parameters(command, "argument"))])
     rows, repeated = [], []
-    for option in parameters(command, "option"):
+    for option in options(command):
         if (row := _described(option, command)) in seen:
             repeated.append(f"`{option.opts[0]}`")
         else:
@@ -35,7 +38,7 @@ def _section(name, command, seen):
     summary = " ".join(command.help.partition("\n\n")[0].split())
     also = f" As above: {', '.join(repeated)}." if repeated else ""
     table = "\n| Flag | Meaning |\n|---|---|\n" + "".join(rows) if rows else ""
-    return f"\n### quantkit {usage}\n\n{summary}{also}\n{table}"
+    return f"\n### quantkit {usage(name, command)}\n\n{summary}{also}\n{table}"
 
 
 def finding_codes():

@@ -12,13 +12,15 @@ from pydantic import BaseModel
 import quantkit
 from quantkit import api, hookspecs, testing
 from quantkit.api import gguf
+from quantkit.containers.shards import Shards
+from quantkit.formats.gguf.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PRIVATE = {
-    "Architecture": "describe describe_attention ignored_window norm_transform read_attention read_config"
+    "Architecture": "describe describe_attention ignored_window norm_transform rebuild_attention rebuild_config"
     " require_full_heads rope rotary_size setting slots",
     "Arguments": "block codes",
-    "Checkpoint": "files is_quantized native",
+    "Checkpoint": "calibrated_scales files is_quantized native",
     "Encoding": "amax part_rows product row_alignment stored_importance",
     "Folder": "read_rest source",
     "Format": "takes_imatrix",
@@ -32,13 +34,18 @@ PRIVATE = {
     "Slot": "pieces transform",
     "Source": "descriptions inventory mirror model_name name offline retold",
     "StaticScale": "kind",
-    "StoredTensor": "broadcast steps strides view",
+    "StoredTensor": "broadcast span steps strides view",
     "Transfer": "importance",
     "Weight": "at nbytes parameters rows",
 }
 """The members of public classes that only quantkit itself may use."""
-_MADE_BY_QUANTKIT = {"Loading", "Request", "Scope", "Selection", "Source"}
+_MADE_BY_QUANTKIT = {"Architecture", "Loading", "Request", "Scope", "Selection", "Source"}
 """Their fields are public, but not their constructors."""
+_HELD = {
+    "quantkit.api.Source.shards": (Shards, ["tensors"]),
+    "quantkit.api.gguf.Architecture.config": (Settings, ["count", "get", "real"]),
+}
+"""Public members whose class is private but for these members."""
 
 
 def _calls(name, function, private=()):
@@ -70,14 +77,17 @@ def _class(name, kind, public):
     else:
         yield name
     for member in (each for each in _own_members(kind) if each not in private):
-        value = getattr(kind, member, None)
-        required = " (abstract)" if member in getattr(kind, "__abstractmethods__", ()) else ""
-        lines = (
-            _calls(f"{name}.{member}", value)
-            if inspect.isfunction(value) or inspect.ismethod(value)
-            else [f"{name}.{member}"]
-        )
-        yield from (line + required for line in lines)
+        yield from _member(name, kind, member)
+
+
+def _member(owner, kind, member):
+    name, value = f"{owner}.{member}", getattr(kind, member, None)
+    required = " (abstract)" if member in getattr(kind, "__abstractmethods__", ()) else ""
+    is_method = inspect.isfunction(value) or inspect.ismethod(value)
+    yield from (line + required for line in (_calls(name, value) if is_method else [name]))
+    held, members = _HELD.get(name, (None, ()))
+    for each in (each for each in members if each in _own_members(held)):
+        yield from _member(name, held, each)
 
 
 def _json(name, kind):
@@ -115,8 +125,8 @@ def _python():
 def _command_line():
     for name, command in {"": manual.PROGRAM, **manual.PROGRAM.commands}.items():
         start = f"$ quantkit {name}".strip()
-        yield " ".join([start, *(each.metavar for each in manual.parameters(command, "argument"))])
-        for option in manual.parameters(command, "option"):
+        yield manual.usage(start, command)
+        for option in manual.options(command):
             value = "" if option.is_flag else " VALUE (required)" if option.required else " VALUE"
             yield from (f"{start} {flag}{value}" for flag in option.opts)
 
