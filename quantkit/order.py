@@ -19,14 +19,25 @@ MAX_INCREASE = 25.0
 File = str | os.PathLike[str]
 
 
+class Origin(NamedTuple):
+    src: File
+    revision: str | None
+    token: str | None
+    stream: bool
+
+
 class Order(NamedTuple):
+    origin: Origin
+    place: Path
     format: Format
     request: Request
     devices: tuple[str, ...]
     max_memory: int | None
     overwrite: bool
     allow: tuple[str, ...]
+    dry_run: bool
     corpus: Corpus | None
+    page: Path | None
     trial: Trial | None = None
     ray: str | None = None
 
@@ -52,7 +63,7 @@ class Order(NamedTuple):
             raise UsageError(f"--text, --context, --windows and --max-increase belong to --check. Add it{other}.")
         return self
 
-    def placed(self, ray: str | None, stream: bool) -> "Order":
+    def placed(self, ray: str | None) -> "Order":
         """Call it after `with_check`."""
         if ray is not None and not ray.strip():
             raise UsageError("--ray takes a cluster's address, such as head:6379, or auto or local.")
@@ -65,7 +76,7 @@ class Order(NamedTuple):
             )
         if ray and not find_spec("ray"):
             raise UsageError("--ray needs Ray, which quantkit's extra brings: pip install 'quantkit[ray]'.")
-        if stream and (flag := "--calibrate" if self.corpus else "--check" if self.trial else None):
+        if self.origin.stream and (flag := "--calibrate" if self.corpus else "--check" if self.trial else None):
             raise UsageError(f"{flag} runs the source model, which --stream never stores. Leave out one of the two.")
         return self._replace(ray=ray and ray.strip())
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from quantkit import registry, vetting
@@ -31,21 +30,19 @@ class Plan(NamedTuple):
     check_destination: Callable[[], Destination]
 
 
-def plan_conversion(order: Order, source: Source, dst: Path) -> Plan:
+def plan_conversion(order: Order, source: Source) -> Plan:
     stamps = stamp_source(source, order.request.imatrix)
     checkpoint = vetting.open_source(source, order.allow)
-    layout, check_destination = _lay_out(order, source, checkpoint, dst)
+    layout, check_destination = _lay_out(order, source, checkpoint)
     jobs = plan_jobs(layout.transfers)
     if order.corpus and not (layout.measurements or any(job.quantizes for job in jobs)):
         raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {order.to} quantizes no weight.")
     return Plan(source, stamps, checkpoint, layout, jobs, check_destination)
 
 
-def _lay_out(
-    order: Order, source: Source, checkpoint: Checkpoint, dst: Path
-) -> tuple[Layout, Callable[[], Destination]]:
+def _lay_out(order: Order, source: Source, checkpoint: Checkpoint) -> tuple[Layout, Callable[[], Destination]]:
     """The layout with its provenance, which holds no timings or paths, and the check of where it goes."""
-    format, request, overwrite = order.format, order.request, order.overwrite
+    format, request, dst, overwrite = order.format, order.request, order.place, order.overwrite
     record: Json = {
         "provenance_version": PROVENANCE_VERSION,
         "quantkit_version": __version__,

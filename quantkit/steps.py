@@ -1,0 +1,108 @@
+"""The steps of `conversion.carry_out`, in its order. Those that need numpy or torch import them late."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from quantkit import page, vetting
+from quantkit.engine.fingerprint import take_fingerprint
+from quantkit.engine.outcome import Progress
+from quantkit.engine.staging import Stage, staged
+from quantkit.errors import QualityError, UsageError
+from quantkit.evaluation import excess
+from quantkit.hub.cache import is_offline
+from quantkit.order import Order
+from quantkit.planning import Plan
+from quantkit.reports import ConvertReport
+from quantkit.source import Source, hub_address, reach
+from quantkit.summary import as_dry_run, describe_plan, with_outcome
+
+if TYPE_CHECKING:
+    from quantkit.calibration.calibrator import Calibrator
+
+
+def reached_source(order: Order) -> AbstractContextManager[Source]:
+    src, revision, token, stream = order.origin
+    on_hub, download = hub_address(src, revision), not (order.dry_run or stream)
+    if stream and not on_hub:
+        raise UsageError(f"--stream is for a hub id, and {src} is a path here. Leave it out.")
+    if order.ray and on_hub and download and not is_offline():
+        from quantkit.cluster.dispatch import check_before_download
+
+        check_before_download(order.ray, order.devices[0])
+    return reach(src, revision, token, download=download, to_copy=not order.dry_run)
+
+
+def describe(order: Order, plan: Plan, warnings: list[str]) -> ConvertReport:
+    """The report as far as it is known beforehand. Refuses what would fail only after the work."""
+    destination = plan.check_destination()
+    device, warnings = ",".join(order.devices), [*warnings, *destination.warnings]
+    report = describe_plan(plan.source, plan.checkpoint, plan.layout, plan.jobs, order.to, device, warnings)
+    report.notes.extend(order.notes)
+    if order.trial:
+        from quantkit import checking
+
+        checking.check_source(plan.checkpoint, order.trial)
+    return as_dry_run(report, plan.jobs, destination) if order.dry_run else report
+
+
+def calibrator_for(order: Order, plan: Plan) -> Calibrator | None:
+    """Made before anything is staged, since it may refuse the model or the text."""
+    if not order.corpus:
+        return None
+    from quantkit.calibration.calibrator import Calibrator
+
+    return Calibrator(plan.checkpoint, plan.layout, plan.jobs, order.corpus, order.max_memory)
+
+
+def staged_output(order: Order, plan: Plan) -> AbstractContextManager[Stage]:
+    files = plan.layout.files
+    fingerprint = take_fingerprint(plan.source, plan.stamps, plan.checkpoint, order.to, order.request, files, plan.jobs)
+    return staged(plan.check_destination, files, plan.jobs, fingerprint)
+
+
+def execute(
+    order: Order,
+    plan: Plan,
+    calibrator: Calibrator | None,
+    stage: Stage,
+    report: ConvertReport,
+    progress: Progress | None,
+) -> ConvertReport:
+    jobs, devices, budget_bytes = plan.jobs, order.devices, order.budget_bytes
+    if order.ray:
+        from quantkit.cluster.dispatch import execute_on_cluster
+
+        outcome = execute_on_cluster(order.ray, jobs, plan.layout.files, stage, devices[0], budget_bytes, progress)
+    else:
+        from quantkit.engine.execute import execute as execute_here
+
+        prelude = calibrator.run if calibrator else None
+        outcome = execute_here(jobs, stage.locate, stage.ledger, devices, budget_bytes, progress, prelude)
+    return with_outcome(calibrator.added_to(report) if calibrator else report, jobs, outcome)
+
+
+def check(order: Order, plan: Plan, stage: Stage, report: ConvertReport, progress: Progress | None) -> ConvertReport:
+    """Validate the staged files, and score them if the order has a trial."""
+    stage.check_intact()  # or validation would blame the output
+    with vetting.opened_output(plan.layout.files, stage.locate, bool(order.format.suffix), order.allow) as output:
+        report.warnings.extend(output.warnings)
+        if not order.trial:
+            return report
+        from quantkit import checking
+
+        return checking.check_output(report, plan.checkpoint, output, order.trial, progress)
+
+
+def conclude(order: Order, report: ConvertReport) -> ConvertReport:
+    """Write the page, and raise if the check failed."""
+    failed = report.check if report.check and not report.check.passed else None
+    if order.page:
+        if (report.dry_run or failed) and not order.format.suffix and order.page.is_relative_to(order.place):
+            report.warnings.append(f"{order.page} was not written, since it would be alone in the destination.")
+        else:
+            page.write(order.page, page.of_conversion(report, str(order.origin.src)))
+    if failed:
+        raise QualityError(f"{excess(failed)}. Nothing was published. Raise the limit, or use --skip.", report)
+    return report
