@@ -42,7 +42,7 @@ def compare(model: Path, scratch: Path, mixes: list[str], text: Path | None, chu
             "llama-quantize": ["llama-quantize", plain, out, mix, THREADS],
         }
         for tool, command in tools.items():
-            seconds, host_bytes = run(command)
+            seconds, host_bytes, _ = run(command)
             figures = f"{seconds:.1f} | {host_bytes / 1e9:.2f} | {out.stat().st_size / 1e6:,.1f}"
             print(f"| `{mix}` | {tool} | {figures} | {kl(out, base) if text else ''} |", flush=True)
             out.unlink()

@@ -67,7 +67,7 @@ def row(label: str, work: Callable[[Trial], Result], trial: Trial) -> str:
 
 def whole_process(label: str, *arguments: str | Path) -> str:
     with gpu_memory_samples() as samples:
-        seconds, host_bytes = run([*QUANTKIT, "perplexity", *arguments])
+        seconds, host_bytes, _ = run([*QUANTKIT, "perplexity", *arguments])
     return f"{label}: {seconds:.1f} s, GPU {(max(samples) - samples[0]) / 1e9:.2f} GB, host {host_bytes / 1e9:.2f} GB"
 
 
