@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 
-from quantkit import limits
+from quantkit import limits, remote
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding, refusal
-from quantkit.hub import remote
 
 FETCH_AGAIN = "Fetch the file again."
 _LFS_POINTER = b"version https://git-lfs"

@@ -20,10 +20,10 @@ from quantkit.hub import cache
 from quantkit.hub.address import Address, parse_address
 from quantkit.hub.mirror import mirrored
 from quantkit.hub.selection import Selection, select
-from quantkit.hub.transport import NotServed
 from quantkit.inputs import opened
 from quantkit.inventory import CONFIG, Inventory, is_clutter, take_inventory
 from quantkit.jsonfiles import Model, read_json
+from quantkit.transport import NotServed
 
 _Report = TypeVar("_Report", bound=Model)
 

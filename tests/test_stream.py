@@ -15,8 +15,8 @@ from test_resume import stop
 from test_torch_files import save_shards
 
 import quantkit
+from quantkit import remote
 from quantkit.engine import feed
-from quantkit.hub import remote
 
 SECOND = "model-00002-of-00002.safetensors"
 

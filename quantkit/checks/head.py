@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from quantkit import remote
 from quantkit.architectures.embeddings import find_embedding, find_head, says_tied
 from quantkit.checkpoint import Checkpoint, Weight
 from quantkit.findings import Finding
-from quantkit.hub import remote
 from quantkit.stored import StoredTensor
 
 _SAMPLES = 64, 64 << 10  # how many, and the bytes of each

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from quantkit import remote
 from quantkit.architectures.side_files import vocabulary_files
 from quantkit.checkpoint import Checkpoint
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding
-from quantkit.hub import remote
 from quantkit.inputs import opened
 
 _TOKENIZER_FILES = ("tokenizer", "merges.txt", "added_tokens", "special_tokens", "chat_template")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import TYPE_CHECKING
 
+from quantkit import remote
 from quantkit.findings import Finding
-from quantkit.hub import remote
 from quantkit.stored import StoredTensor
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from quantkit import plugins
 from quantkit.engine.feed import remote_files
 from quantkit.engine.plan import Job
-from quantkit.hub.remote import RemoteFile
 from quantkit.names import some_of
+from quantkit.remote import RemoteFile
 from quantkit.version import __version__
 
 

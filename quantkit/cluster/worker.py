@@ -13,7 +13,7 @@ from quantkit.engine.ledger import Rows, merged
 from quantkit.engine.plan import Task
 from quantkit.engine.workers import Workers
 from quantkit.errors import DeviceError, OutputError
-from quantkit.hub.remote import standing_in
+from quantkit.remote import standing_in
 
 
 class Worker:

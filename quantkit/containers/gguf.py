@@ -7,11 +7,10 @@ from math import inf, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit import limits
+from quantkit import limits, remote
 from quantkit.containers.bounds import check_name, check_shape
 from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.errors import CheckpointError
-from quantkit.hub import remote
 from quantkit.inputs import damaged, opened, refuse, truncated
 from quantkit.stored import Shape
 

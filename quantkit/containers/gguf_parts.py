@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from quantkit import limits
+from quantkit import limits, remote
 from quantkit.containers.gguf import Header, Metadata, TensorInfo, Value, lay_out_file, padded, read_header
 from quantkit.errors import UsageError
-from quantkit.hub import remote
 from quantkit.inputs import refuse
 from quantkit.layout import OutputFile
 

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from quantkit import limits
+from quantkit import limits, remote
 from quantkit.checkpoint import Omission
 from quantkit.containers.safetensors import TensorSpec, lay_out_file, read_header
 from quantkit.errors import CheckpointError
 from quantkit.findings import Finding, refusal
-from quantkit.hub import remote
 from quantkit.inputs import refuse
 from quantkit.jsonfiles import dump_json, read_json
 from quantkit.layout import OutputFile

@@ -7,12 +7,11 @@ import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from quantkit import limits
+from quantkit import limits, remote
 from quantkit.containers.pickles import Pickle
 from quantkit.containers.state_dicts import GLOBALS, StateDict, Storage, read_state, storage_of, unsound
 from quantkit.dtypes import DTYPES
 from quantkit.errors import CheckpointError
-from quantkit.hub import remote
 from quantkit.inputs import opened, refuse, truncated
 from quantkit.stored import RESAVE
 

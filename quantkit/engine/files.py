@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit import remote
 from quantkit.dtypes import DTYPES
 from quantkit.engine.disk import opened, write_at
 from quantkit.engine.outcome import Unreadable
 from quantkit.errors import CheckpointError
-from quantkit.hub import remote
 from quantkit.stored import StoredTensor
 
 Bytes = NDArray[np.uint8]

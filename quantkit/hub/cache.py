@@ -8,10 +8,10 @@ from pathlib import Path
 
 from quantkit.errors import CheckpointError
 from quantkit.hub.address import Address
-from quantkit.hub.remote import in_parallel
 from quantkit.hub.selection import Selection, select
-from quantkit.hub.transport import Repository, open_repository
+from quantkit.remote import in_parallel
 from quantkit.sizes import format_size
+from quantkit.transport import Repository, open_repository
 
 _FILES_AT_ONCE = 8  # the library fetches each over several connections
 

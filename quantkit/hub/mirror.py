@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from quantkit import limits
 from quantkit.hub.address import Address
-from quantkit.hub.remote import RemoteFile, in_parallel, standing_in
 from quantkit.hub.selection import Selection, select
-from quantkit.hub.transport import open_repository
+from quantkit.remote import RemoteFile, in_parallel, standing_in
+from quantkit.transport import open_repository
 
 _POINTER_BYTES = 1024  # a Git LFS pointer is smaller
 _CONFIG_BYTES = 64 << 10
