@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from quantkit import registry
 from quantkit.architectures import shapes
 from quantkit.checkpoint import Checkpoint
-from quantkit.checks import check_format, check_model, collect, findings_of, for_any_engine, grouped
+from quantkit.checks import check_format, check_model, collect, findings_of, for_any_engine
 from quantkit.checks.files import check_files
+from quantkit.checks.grouping import grouped
 from quantkit.checks.head import tied_pair
 from quantkit.checks.scales import check_calibrated, read_floats, read_scalar
 from quantkit.engine.devices import check_device_name, open_device

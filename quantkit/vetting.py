@@ -8,8 +8,9 @@ from tempfile import TemporaryDirectory
 
 from quantkit import registry
 from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.checks import Group, check_format, check_model, findings_of, grouped
+from quantkit.checks import check_format, check_model, findings_of
 from quantkit.checks.biases import idle_biases
+from quantkit.checks.grouping import Group, grouped
 from quantkit.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
 from quantkit.checks.scales import check_calibrated, read_scalar
 from quantkit.checks.tensors import NOT_A_MODEL

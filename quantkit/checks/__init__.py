@@ -1,9 +1,7 @@
 """Checks that hold for a model in any format. Those of a format and its engines are in `Format.validate`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 from quantkit.checkpoint import Checkpoint
 from quantkit.checks.head import check_head
@@ -14,17 +12,8 @@ from quantkit.errors import CheckpointError
 from quantkit.findings import Finding
 from quantkit.format import Format
 from quantkit.inventory import CONFIG
-from quantkit.names import natural, without_indices
 from quantkit.scope import Scope
 from quantkit.source import Source
-
-
-class Group(NamedTuple):
-    """Findings that differ only in layer or expert."""
-
-    first: Finding
-    others: list[str]
-    """Their subjects."""
 
 
 def check_model(checkpoint: Checkpoint) -> list[Finding]:
@@ -58,16 +47,3 @@ def collect(subject: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Fi
 
 def findings_of(error: CheckpointError, subject: str) -> list[Finding]:
     return list(error.findings) or [Finding("unreadable", subject, str(error), "Mend that, and validate it again.")]
-
-
-def grouped(findings: Iterable[Finding]) -> list[Group]:
-    """Errors first."""
-    kinds: dict[object, dict[str, Finding]] = defaultdict(dict)
-    seen = set()
-    for each in sorted(findings, key=lambda finding: finding.severity):
-        # A key of a config can be wrong in several ways at once.
-        if (identity := (each.code, each.subject, each.engines, each.message * ("." not in each.subject))) not in seen:
-            seen.add(identity)
-            kinds[each.severity, each.code, without_indices(each.subject), *identity[2:]][each.subject] = each
-    groups = [(kind, sorted(kind, key=natural)) for kind in kinds.values()]
-    return [Group(kind[subjects[0]], subjects[1:]) for kind, subjects in groups]

@@ -13,7 +13,7 @@ from quantkit.inputs import refuse
 _FROM_OUTER_CONFIG = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def installed_architectures() -> dict[str, type[Architecture]]:
+def _installed() -> dict[str, type[Architecture]]:
     return {each.item.name: each.item for each in plugins.gguf_architectures().by_name.values()}
 
 
@@ -31,7 +31,7 @@ def _unknown(origin: str, fault: str, remedy: str) -> CheckpointError:
 def by_name(name: object, origin: str) -> type[Architecture]:
     if found := next((each for each in _candidates() if each.name == name), None):
         return found
-    remedy = f"quantkit reads {', '.join(installed_architectures())}."
+    remedy = f"quantkit reads {', '.join(_installed())}."
     raise _unknown(origin, f"has the architecture {name!r:.60}", remedy)
 
 
@@ -50,7 +50,7 @@ def for_config(config: Json, origin: str) -> tuple[Architecture, str]:
     for architecture in _candidates():
         if model := architecture.models.get(kind):
             return architecture(Settings({**model.defaults, **config}, origin)), model.class_name
-    known = ", ".join(name for architecture in installed_architectures().values() for name in architecture.models)
+    known = ", ".join(name for architecture in _installed().values() for name in architecture.models)
     what = f"the model type {kind!r}" if kind else "no model type"
     remedy = f"quantkit knows these in GGUF: {known}. A plugin can add others."
     raise _unknown(origin, f"gives {what}", remedy)
