@@ -108,6 +108,11 @@ def test_edits_by_other_tools_win_over_our_copies(file, tmp_path, convert):
     assert ["edited after it was written" in each for each in report.warnings] == [True, True]
 
 
+def test_copies_from_a_later_version_are_passed_over_with_a_warning(file, tmp_path):
+    later = rewritten(file, tmp_path / "later.gguf", lambda key: True, **{"quantkit.version": 2})
+    assert ["written by a later quantkit" in each for each in quantkit.inspect(later).warnings] == [True]
+
+
 def test_from_gguf_to_gguf_every_key_carries_over(file, tmp_path):
     changes = {"general.license": "mit", "general.name": "Mine", "tokenizer.ggml.pre": "viking"}
     quantkit.convert(rewritten(file, tmp_path / "foreign.gguf", **changes), tmp_path / "out.gguf", "gguf:q4_0")

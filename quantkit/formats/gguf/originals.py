@@ -69,8 +69,12 @@ def _as_text(checkpoint: Checkpoint, name: str) -> str:
 
 
 def restore_originals(metadata: Metadata, origin: str) -> Originals:
-    if metadata.get("quantkit.version") != Value("u32", _VERSION):
-        return Originals(None, {}, None, [])
+    if (version := metadata.get("quantkit.version")) != Value("u32", _VERSION):
+        warning = (
+            f"{origin} was written by a later quantkit, so its config and tokenizer are rebuilt from the standard "
+            "keys. Upgrade quantkit to get the originals."
+        )
+        return Originals(None, {}, None, [warning] if version else [])
     files = {
         key.removeprefix(_FILE): str(value.data).encode("utf-8", "surrogateescape")
         for key, value in metadata.items()
