@@ -1,6 +1,7 @@
 """The installed formats: finding one by name, or by what a source holds."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -27,17 +28,30 @@ def find_target(spelling: str) -> tuple[Format, str]:
     """The format and variant that `--to NAME[:VARIANT]` names."""
     name, _, variant = spelling.strip().lower().partition(":")
     formats = {key: found.item for key, found in plugins.formats().items()}
-    targets = [each.spell(v) for each in formats.values() if each.writable for v in each.variants]
+    writable = {key: each for key, each in formats.items() if each.writable}
+    offer = f"Choose from {', '.join(writable)}; `quantkit formats` describes them."
     if format := formats.get(name):
         if not format.writable:
-            raise UsageError(f"{name} can be read but not written. Choose from {', '.join(targets)}.")
+            raise UsageError(f"{name} can be read but not written. {offer}")
         if (variant := variant or format.variants[0]) in format.variants:
             return format, variant
+        writable, offer = {name: format}, f"Choose from {', '.join(map(format.spell, format.variants))}."
     elif advice := known_plugins.for_name(name):
         raise UsageError(f"The format {name} is not installed. {advice}")
-    guess = "".join(f" Did you mean {close}?" for close in get_close_matches(spelling.lower(), targets, 1))
-    offer = f"There is no format {spelling!r}.{guess} Choose from {', '.join(targets)}."
-    raise UsageError(" ".join([offer, *plugins.problems()]))
+    guess = f" Did you mean {' or '.join(meant)}?" if (meant := _guess(spelling, writable.values())) else ""
+    raise UsageError(" ".join([f"There is no format {spelling!r}.{guess} {offer}", *plugins.problems()]))
+
+
+def _guess(spelling: str, formats: Collection[Format]) -> list[str]:
+    """Other tools name a format by one word of ours, as in Q4_K_M, ue8m0 or FP8_DYNAMIC. Failing that, a typo."""
+    typed = spelling.strip().lower()
+    targets = [each.spell(variant) for each in formats for variant in each.variants]
+    words = set(re.split(r"[-_]", typed))
+    return (
+        [target for target in targets if target.endswith(f":{typed}")]
+        or get_close_matches(typed, targets, 1, cutoff=0.8)
+        or [each.name for each in formats if words.intersection(each.name.split("-"))]
+    )
 
 
 def third_parties(*spellings: str) -> dict[str, str]:

@@ -58,6 +58,15 @@ def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, mo
     [
         ([], 2, "--to"),
         (["--to", "fp8-blok"], 2, "Did you mean fp8-block?"),
+        (["--to", "fp8"], 2, "Did you mean ct-fp8 or fp8-block?"),
+        (["--to", "FP8_DYNAMIC"], 2, "Did you mean ct-fp8 or fp8-block?"),
+        (["--to", "ue8m0"], 2, "Did you mean fp8-block:ue8m0?"),
+        (["--to", "Q8_0"], 2, "Did you mean gguf:q8_0?"),
+        (["--to", "gguf:q4km"], 2, "Did you mean gguf:q4_k_m?"),
+        (["--to", "int4"], 2, "'int4'. Choose from bf16, ct-fp8, "),
+        (["--to", "int8:channel"], 2, "Choose from int8."),
+        (["--to", "int8", "--max-memory", "2"], 2, "as in 2GB"),
+        (["--to", "int8", "--check", "--max-increase", "lots"], 2, "such as 5"),
         (["--to", "ct-fp8:row"], 2, "ct-fp8:channel"),
         (["--to", "modelopt-fp8"], 2, "read but not written"),
         (["--to", "fp8-block", "-o", "blocks=64"], 2, "options are: block"),
@@ -77,6 +86,33 @@ def test_errors(llama, tmp_path, arguments, code, words):
     assert (result.exit_code, result.stdout) == (code, "")
     assert words in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_help_is_whole_within_80_columns(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "..." not in run("--help").stdout.partition("Commands:")[2]
+    for command in ([], *([each.callback.__name__] for each in app.registered_commands)):
+        screen = run(*command, "--help").stdout
+        assert max(map(len, screen.splitlines())) <= 80
+        assert ("For example:\n    quantkit " in screen) == (command != ["formats"])
+
+
+def test_a_machine_without_triton_converts_and_scores(trained, tmp_path):
+    """As on a Mac. A fresh interpreter, since other tests have imported Triton."""
+    code = """
+import sys
+sys.modules["triton"] = None
+import quantkit
+source, folder = sys.argv[1:]
+for to in ("fp8-block", "gguf:q8_0"):
+    out = f"{folder}/{to.partition(':')[0]}"
+    report = quantkit.convert(source, out, to)
+    assert report.device == "cpu" and 0 < report.relative_error < 0.03
+    assert quantkit.validate(out, deep=True).ok
+    assert quantkit.perplexity(out, baseline=source, context=64, windows=1).kl < 0.01
+"""
+    ended = subprocess.run([sys.executable, "-c", code, trained, tmp_path], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
 
 
 def test_names_cannot_steer_the_terminal(tmp_path):

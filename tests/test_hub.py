@@ -136,6 +136,21 @@ def test_a_repository_with_no_model_is_not_fetched(hub, tmp_path, names, words):
     assert hub.sent.keys() == {"the listing"}
 
 
+@pytest.mark.parametrize(
+    ("link", "advice"),
+    [
+        (f"https://huggingface.co/{REPO}/tree/main", REPO),
+        (f"hf.co/{REPO}", REPO),
+        (f"hf://{REPO}", REPO),
+        ("s3://bucket/folder", "OWNER/MODEL"),
+    ],
+)
+def test_a_link_is_not_taken_for_a_hub_id(hub, link, advice):
+    with pytest.raises(quantkit.UsageError, match=rf"is a link.* such as {advice}.$"):
+        quantkit.inspect(link)
+    assert not hub.sent
+
+
 @pytest.mark.parametrize("typo", ["models/typo", "models/a/typo.gguf", "./typo", "a/b/c", "typo.safetensors"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch, typo):
     (tmp_path / "models").mkdir()

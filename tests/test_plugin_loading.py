@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import quantkit
 from quantkit import plugins
-from quantkit.cli.commands import app
+from quantkit.cli import app
 
 SOUND = """
 from quantkit import api

@@ -1,5 +1,5 @@
 """The command line. It parses, calls and prints."""
 
-from quantkit.cli.commands import app, main
+from quantkit.cli.program import app, main
 
 __all__ = ["app", "main"]

@@ -1,10 +1,5 @@
-"""The program, and the commands that work on weights without running the model."""
+"""The commands that work on weights without running the model."""
 
-import gc
-import json
-import os
-import signal
-import sys
 import warnings
 from functools import partial
 from typing import Annotated
@@ -12,47 +7,27 @@ from typing import Annotated
 import typer
 
 import quantkit
-from quantkit.cli import flags, running, screens
+from quantkit.cli import flags, screens
 from quantkit.cli.flags import AsJson, Src
 from quantkit.cli.results import reporting_errors, show
 from quantkit.errors import UsageError
 from quantkit.order import MAX_INCREASE
-
-app = typer.Typer(
-    help="Convert LLM checkpoints between formats, as fast as copying them.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+from quantkit.trial import DEFAULT_CONTEXT, FULL
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"quantkit {quantkit.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
-) -> None:
-    pass
-
-
-@app.command()
 def convert(
     src: Src,
-    dst: Annotated[str, typer.Argument(metavar="DST", help="The folder to write, or a .gguf file.")],
+    dst: Annotated[str, typer.Argument(metavar="DST", help="The folder to write, or for GGUF a .gguf file.")],
     to: Annotated[
         str,
         typer.Option(
-            metavar="FORMAT", help="Such as fp8-block, ct-fp8, int8, gguf:q4_k_m or bf16. See `quantkit formats`."
+            metavar="FORMAT",
+            help="Such as fp8-block, fp8-block:ue8m0, ct-fp8, int8, gguf:q4_k_m or bf16. See `quantkit formats`.",
         ),
     ],
     option: Annotated[
-        list[str] | None, typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the format.")
+        list[str] | None,
+        typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the format. Repeatable."),
     ] = None,
     skip: Annotated[
         list[str] | None,
@@ -92,9 +67,14 @@ def convert(
     check: Annotated[
         bool, typer.Option("--check", help="Score the output against the source, and publish it only if it passes.")
     ] = False,
-    text: flags.Text = None,
-    context: flags.Context = None,
-    windows: flags.Windows = None,
+    text: Annotated[str | None, typer.Option(metavar="FILE", help=f"For --check: {flags.TEXT}")] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(metavar="N", help=f"For --check: tokens in each window.  [default: {DEFAULT_CONTEXT[FULL]}]"),
+    ] = None,
+    windows: Annotated[
+        int | None, typer.Option(metavar="N", help="For --check: score only the first N windows.")
+    ] = None,
     max_increase: Annotated[
         float | None, flags.percent(f"The rise in perplexity that --check allows.  [default: {MAX_INCREASE:g}]")
     ] = None,
@@ -139,7 +119,6 @@ def convert(
     show(report, as_json, partial(screens.show_conversion, dst=dst))
 
 
-@app.command()
 def inspect(
     src: Src,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every weight too.")] = False,
@@ -153,7 +132,6 @@ def inspect(
     show(report, as_json, screens.show_inspection)
 
 
-@app.command()
 def validate(
     src: Src,
     engine: Annotated[
@@ -167,7 +145,7 @@ def validate(
     token: flags.Token = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find what would make a checkpoint fail to load, or load wrongly."""
+    """Find why a checkpoint would fail to load, or load wrongly."""
     with reporting_errors(), screens.progress_bar("reading", in_bytes=True) as progress:
         report = quantkit.validate(
             src,
@@ -185,12 +163,6 @@ def validate(
         raise typer.Exit(1)
 
 
-app.command()(running.perplexity)
-app.command()(running.generate)
-app.command()(running.imatrix)
-
-
-@app.command()
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="The reference: a folder, a file or a hub id.")],
     b: Annotated[str, typer.Argument(metavar="B", help="The checkpoint to compare with it, in any format.")],
@@ -207,14 +179,13 @@ def diff(
     show(report, as_json, partial(screens.show_diff, every_tensor=tensors))
 
 
-@app.command()
 def formats(as_json: AsJson = False) -> None:
     """List the installed formats and their options."""
     with reporting_errors(), warnings.catch_warnings(record=True) as problems:
         warnings.simplefilter("always", quantkit.PluginWarning)
         reports = quantkit.formats()
     if as_json:
-        print(json.dumps([report.model_dump() for report in reports], indent=2))
+        screens.show_json(reports)
     else:
         screens.show_formats(reports)
     screens.show_warnings([str(each.message) for each in problems])
@@ -230,27 +201,3 @@ def _parse_pairs(pairs: list[str]) -> dict[str, str]:
             raise UsageError(f"-o {key.strip()} is given twice. Give it once.")
         options[key.strip()] = value.strip()
     return options
-
-
-_INTERRUPTED = 130
-
-
-def main() -> None:
-    # Importing torch and parsing headers make millions of objects that live to the end: collect less often.
-    gc.set_threshold(1_000_000)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
-            signal.signal(number, signal.default_int_handler)  # clean up as after Ctrl-C
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every package's metadata
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        app(prog_name="quantkit")
-    except SystemExit as ending:
-        if not (isinstance(ending.code, int) and ("torch" in sys.modules or ending.code == _INTERRUPTED)):
-            raise
-        # The output is synced. Tearing down torch and CUDA would only add most of a second, and after an
-        # interrupt Python would wait for every request to the hub.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(ending.code)

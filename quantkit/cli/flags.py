@@ -7,6 +7,8 @@ import typer
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, DEFAULT_WINDOWS
 from quantkit.sizes import BUFFERS
 
+TEXT = "UTF-8 text to score. Without it, a short smoke check is run."
+
 Src = Annotated[
     str,
     typer.Argument(
@@ -15,23 +17,16 @@ Src = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
-Revision = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A branch, tag or commit, if SRC is a hub id.  [default: main]")
-]
+Revision = Annotated[str | None, typer.Option(metavar="NAME", help="SRC's branch, tag or commit on the hub.")]
 Token = Annotated[
-    str | None, typer.Option("--token", metavar="TOKEN", help="For the hub, in place of HF_TOKEN or `hf auth login`.")
+    str | None, typer.Option("--token", metavar="TOKEN", help="For the hub, in place of HF_TOKEN or a login.")
 ]
 Buffers = Annotated[
-    str | None, typer.Option(metavar="SIZE", help=f"Limit on buffers, on the host and the GPU.  [default: {BUFFERS}]")
+    str | None, typer.Option(metavar="SIZE", help=f"Limit on host and GPU buffers.  [default: {BUFFERS}]")
 ]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page with a heat map of the error.")]
-Text = Annotated[
-    str | None, typer.Option(metavar="FILE", help="UTF-8 text to score. Without it, a short smoke check is run.")
-]
-Context = Annotated[int | None, typer.Option(metavar="N", help="Tokens in each window.  [default: 2048]")]
-Windows = Annotated[int | None, typer.Option(metavar="N", help="Score only the first N windows.")]
 SampleWindows = Annotated[
-    int | None, typer.Option(metavar="N", help=f"Windows to take, spread over the text.  [default: {DEFAULT_WINDOWS}]")
+    int | None, typer.Option(metavar="N", help=f"Windows of the text to take.  [default: {DEFAULT_WINDOWS}]")
 ]
 SampleContext = Annotated[
     int | None, typer.Option(metavar="N", help=f"Tokens in each of those windows.  [default: {DEFAULT_CONTEXT}]")
@@ -43,6 +38,9 @@ WeightsOnly = Annotated[
 
 def percent(help: str) -> Any:
     def number(text: str) -> float:
-        return float(text.removesuffix("%"))
+        try:
+            return float(text.removesuffix("%"))
+        except ValueError:
+            raise typer.BadParameter(f"give a percentage such as 5 or 0.5%, not {text!r}.") from None
 
     return typer.Option(metavar="PERCENT", parser=number, help=help)

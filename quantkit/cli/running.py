@@ -8,19 +8,22 @@ import quantkit
 from quantkit.cli import flags, screens
 from quantkit.cli.results import reporting_errors, show
 from quantkit.importance import DEFAULT_FILE
+from quantkit.trial import DEFAULT_CONTEXT, FULL
 
 
 def perplexity(
     src: flags.Src,
-    text: flags.Text = None,
+    text: Annotated[str | None, typer.Option(metavar="FILE", help=flags.TEXT)] = None,
     baseline: Annotated[
         str | None, typer.Option(metavar="SRC", help="Compare with this checkpoint: increase, KL and top token.")
     ] = None,
-    context: flags.Context = None,
-    windows: flags.Windows = None,
+    context: Annotated[
+        int | None, typer.Option(metavar="N", help=f"Tokens in each window.  [default: {DEFAULT_CONTEXT[FULL]}]")
+    ] = None,
+    windows: Annotated[int | None, typer.Option(metavar="N", help="Score only the first N windows.")] = None,
     protocol: Annotated[
         str, typer.Option(metavar="NAME", help="full, or llama.cpp: the second halves of windows of 512.")
-    ] = "full",
+    ] = FULL,
     weights_only: flags.WeightsOnly = False,
     max_increase: Annotated[float | None, flags.percent("Fail if perplexity rises more over the baseline's.")] = None,
     device: flags.Device = "auto",
@@ -99,7 +102,7 @@ def imatrix(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an importance matrix.")] = False,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Write an importance matrix for llama-quantize or for convert --imatrix."""
+    """Write an importance matrix for llama-quantize or convert."""
     with reporting_errors(), screens.progress_bar("measuring", in_bytes=False) as progress:
         report = quantkit.imatrix(
             src,

@@ -56,9 +56,10 @@ def _alert(level: str, text: str) -> None:
     print(_wrap(line) if sys.stderr.isatty() else printable(line), file=sys.stderr)
 
 
-def show_json(report: BaseModel) -> None:
+def show_json(report: BaseModel | Sequence[BaseModel]) -> None:
     """In ASCII. Pydantic's own encoder passes terminal controls on, and fails on a name that is not Unicode."""
-    data = json.loads(json.dumps(report.model_dump(mode="json")), parse_constant=lambda _: None)  # JSON has no NaN
+    text = json.dumps(report, default=lambda model: model.model_dump(mode="json"))
+    data = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
     print(json.dumps(data, indent=2))
 
 
@@ -195,7 +196,7 @@ def show_diff(report: DiffReport, every_tensor: bool) -> None:
 
 
 def show_formats(reports: Sequence[FormatReport]) -> None:
-    for report in reports:
+    for report in sorted(reports, key=lambda report: not report.writable):
         origin = report.package + ("" if report.writable else ", read only")
         _say(_wrap(f"{', '.join(report.variants)}  ({origin})", rest=""))
         _say(_wrap(report.summary, "    ", "    "))

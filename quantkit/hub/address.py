@@ -12,6 +12,7 @@ _NAME = r"\w[\w.-]*"
 _ADDRESS = re.compile(
     rf"(?P<repo>{_NAME}(/{_NAME})?)(/(?P<path>[^@:]+\.gguf)|:(?P<file>[^@:]+))?(@(?P<revision>[\w./+-]+))?", re.I
 )
+_LINK = re.compile(rf"((https?://)?(huggingface|hf)\.co|hf:/)/(?P<repo>{_NAME}/{_NAME})|\w+://")
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _MOST_NAMES = 12
 
@@ -25,6 +26,8 @@ class Address(NamedTuple):
 
 def parse_address(text: str, revision: str | None) -> Address | None:
     """None if `text` is shaped like a mistyped path rather than like a hub id."""
+    if link := _LINK.match(text):
+        raise UsageError(f"{text} is a link. Name a local path, or a hub id such as {link['repo'] or 'OWNER/MODEL'}.")
     if not (match := _ADDRESS.fullmatch(text)):
         return None
     owner, slash, _ = match["repo"].partition("/")
