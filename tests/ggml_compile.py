@@ -13,7 +13,8 @@ def launch_all(name, importance):
     values = torch.zeros(4, 256, dtype=torch.bfloat16)
     scales = ggml.choose_scales(name, values, importance)
     out = torch.zeros(len(scales.factors), ggml.BLOCK_TYPES[name].nbytes, dtype=torch.uint8)
-    ggml.pack(scales, ggml.round_codes(values, scales)[0], out)
+    ggml.pack(scales, values.to(torch.int8), out)
+    ggml.encode(name, values, importance, out)
     ggml.decode(name, out)
 
 
@@ -24,6 +25,7 @@ if __name__ == "__main__":
         assert compiled.asm["cubin"]
         assert f".target sm_{capability}" in compiled.asm["ptx"]
         assert compiled.asm["ptx"].count("shfl") < 100, "a group no longer lies in one thread"
+        assert "F2I.U8.F16" not in compiled.asm["sass"], "ptxas took a byte of a float16 for its value"
         print(compiled.name)
 
     compile_for(capability, check)

@@ -170,11 +170,11 @@ def test_another_rounding_can_use_the_scales_and_the_packing(name, device):
 def test_tensors_of_the_wrong_size_are_refused():
     values = gaussian(2, 256)
     scales = ggml.choose_scales("Q4_K", values)
-    codes, out = ggml.round_codes(values, scales)[0], torch.empty(2, 144, dtype=torch.uint8)
+    codes, out = torch.zeros(2, 256, dtype=torch.int8), torch.empty(2, 144, dtype=torch.uint8)
     for call in (
         lambda: ggml.choose_scales("Q4_K", gaussian(8, 96)),
         lambda: ggml.choose_scales("Q4_K", values, torch.ones(512)),
-        lambda: ggml.round_codes(values[:1], scales),
+        lambda: ggml.encode("Q4_K", values[:1], None, out),
         lambda: ggml.pack(scales, codes, out[:1]),
         lambda: ggml.pack(scales, codes.int(), out),
         lambda: ggml.decode("Q4_K", out[:, :100]),

@@ -70,10 +70,10 @@ def test_the_search_finds_what_that_of_the_cpu_does(name, use_triton):
     assert decoded[3, 300].isnan() and sums.isnan().all()
 
 
-@pytest.mark.parametrize(("capability", "names"), [(80, ["Q4_0", "Q2_K"]), (90, ["Q4_K"]), (100, ["Q6_K"])])
+@pytest.mark.parametrize(("capability", "names"), [(80, ["Q4_0", "Q2_K"]), (90, ["Q4_K", "Q8_0"]), (100, ["Q6_K"])])
 def test_kernels_compile(capability, names, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("ggml_compile.py"), str(capability), *names]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) >= {"search", "round_codes", "pack", "decode"}
+    assert set(done.stdout.split()) >= {"search", "encode", "pack", "decode"}

@@ -88,10 +88,7 @@ class Ggml(Encoding):
     def _encode(self, values: Tensor, out: Band, statistics: Statistics) -> Tensor:
         if self.type not in ENCODABLE:
             raise CheckpointError(f"quantkit cannot encode {self.type}. Choose one of {', '.join(ENCODABLE)}.")
-        scales = ggml.choose_scales(self.type, values, statistics.importance)
-        codes, sums = ggml.round_codes(values, scales)
-        ggml.pack(scales, codes, out.parts[BLOCKS])
-        return sums
+        return ggml.encode(self.type, values, statistics.importance, out.parts[BLOCKS])
 
     def _decode_with_gguf(self, blocks: Tensor) -> Tensor:
         import gguf

@@ -13,6 +13,13 @@ from quantkit.kernels.ggml.lanes import LANES, Array
 from quantkit.kernels.ggml.scales import Scales
 
 
+def encode(values: Tensor, importance: Tensor | None, scales: Scales, codes: Tensor, out: Tensor) -> Tensor:
+    choose_scales(values, importance, scales)
+    sums = _round_codes(values, scales, codes)
+    pack(scales, codes, out)
+    return sums
+
+
 def choose_scales(values: Tensor, importance: Tensor | None, out: Scales) -> None:
     grid, factors = out.grid, out.factors.numpy()
     x, w, kept = _scratch(grid.size), _scratch(grid.size), _scratch(cpu_search.KEPT_ROWS)
@@ -27,7 +34,7 @@ def choose_scales(values: Tensor, importance: Tensor | None, out: Scales) -> Non
     cpu_search.search(blocks, columns, grid, effort, emphasis, table, x, w, kept, factors, out.multipliers.numpy())
 
 
-def round_codes(values: Tensor, scales: Scales, codes: Tensor) -> Tensor:
+def _round_codes(values: Tensor, scales: Scales, codes: Tensor) -> Tensor:
     sums = torch.empty(2, LANES, dtype=torch.float32)
     parts = scales.factors.numpy(), scales.factors.half().float().numpy(), scales.multipliers.numpy()
     blocks = _as_blocks(values, scales.grid.size)

@@ -32,7 +32,7 @@ def _plain_code(x: tl.tensor, d: tl.tensor, dmin: tl.tensor, GRID: tl.constexpr)
     return tl.minimum(tl.maximum(code, GRID.low), GRID.high)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit
 def round_codes(
     values: tl.tensor,
     factors: tl.tensor,
@@ -44,9 +44,9 @@ def round_codes(
     PLAIN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Round TILE groups, and leave their squared error and squared values in `sums`."""
+    """Round TILE blocks, and leave their squared error and squared values in `sums`."""
     groups: tl.constexpr = GRID.size // GRID.group_size
-    wanted = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    wanted = tl.program_id(0).to(tl.int64) * (TILE * groups) + tl.arange(0, TILE * groups)
     group = tl.minimum(wanted, blocks.to(tl.int64) * groups - 1)
     block, place = group // groups, group[:, None] * GRID.group_size + tl.arange(0, GRID.group_size)[None, :]
     x = widen(tl.load(values + place), False)
@@ -99,9 +99,8 @@ def _pack_field(
 
 @triton.jit
 def _store_half(place: tl.tensor, value: tl.tensor) -> None:
-    bits = value.to(tl.float16).to(tl.uint16, bitcast=True)
-    tl.store(place, bits.to(tl.uint8))
-    tl.store(place + 1, (bits >> 8).to(tl.uint8))
+    """Whole, since ptxas 12.8 can compile the low byte of a float16 as a conversion of its value to uint8."""
+    tl.store(place.to(tl.pointer_type(tl.float16)), value.to(tl.float16))
 
 
 @triton.jit
@@ -120,21 +119,20 @@ def pack(
     multiplier_table: tl.tensor,
     blocks: tl.tensor,
     GRID: tl.constexpr,
-    NBYTES: tl.constexpr,
-    D_AT: tl.constexpr,
+    LAYOUT: tl.constexpr,
     CODES: tl.constexpr,
     MULTIPLIERS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     groups: tl.constexpr = GRID.size // GRID.group_size
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), blocks - 1)
-    start = out + block * NBYTES
-    _pack_field(codes, code_table, out, blocks, GRID.size, NBYTES, CODES, TILE)
+    start = out + block * LAYOUT.nbytes
+    _pack_field(codes, code_table, out, blocks, GRID.size, LAYOUT.nbytes, CODES, TILE)
     if groups > 1:
-        _pack_field(multipliers, multiplier_table, out, blocks, 2 * groups, NBYTES, MULTIPLIERS, TILE)
-    _store_half(start + D_AT, tl.load(factors + 2 * block))
+        _pack_field(multipliers, multiplier_table, out, blocks, 2 * groups, LAYOUT.nbytes, MULTIPLIERS, TILE)
+    _store_half(start + LAYOUT.d_at, tl.load(factors + 2 * block))
     if GRID.affine:
-        _store_half(start + D_AT + 2, tl.load(factors + 2 * block + 1) * (1.0 if groups > 1 else -1.0))
+        _store_half(start + LAYOUT.d_at + 2, tl.load(factors + 2 * block + 1) * (1.0 if groups > 1 else -1.0))
 
 
 @triton.jit
@@ -150,23 +148,22 @@ def decode(
     multiplier_table: tl.tensor,
     blocks: tl.tensor,
     GRID: tl.constexpr,
-    NBYTES: tl.constexpr,
-    D_AT: tl.constexpr,
+    LAYOUT: tl.constexpr,
     CODES: tl.constexpr,
     MULTIPLIERS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     groups: tl.constexpr = GRID.size // GRID.group_size
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), blocks - 1)
-    start, column = stored + block * NBYTES, tl.arange(0, GRID.size)
+    start, column = stored + block * LAYOUT.nbytes, tl.arange(0, GRID.size)
     code = _unpack_field(start, code_table, column, CODES)
-    value = _load_half(start + D_AT)[:, None] * (level_of(code) if GRID.nonlinear else code.to(tl.float32))
+    value = _load_half(start + LAYOUT.d_at)[:, None] * (level_of(code) if GRID.nonlinear else code.to(tl.float32))
     if groups > 1:
         group = column // GRID.group_size
         value *= _unpack_field(start, multiplier_table, group, MULTIPLIERS).to(tl.float32)
         if GRID.affine:
             m = _unpack_field(start, multiplier_table, group + groups, MULTIPLIERS).to(tl.float32)
-            value -= _load_half(start + D_AT + 2)[:, None] * m
+            value -= _load_half(start + LAYOUT.d_at + 2)[:, None] * m
     elif GRID.affine:
-        value += _load_half(start + D_AT + 2)[:, None]
+        value += _load_half(start + LAYOUT.d_at + 2)[:, None]
     tl.store(out + block[:, None] * GRID.size + column[None, :], value)

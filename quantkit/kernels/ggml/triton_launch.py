@@ -1,6 +1,5 @@
 """Launches the Triton kernels. Each is compiled once per block type, whatever the shape of the matrix."""
 
-import threading
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,16 +7,19 @@ import torch
 import triton
 from torch import Tensor
 
-from quantkit.kernels.ggml import triton_blocks, triton_search
+from quantkit.kernels import triton_launch
+from quantkit.kernels.ggml import triton_blocks, triton_encode, triton_search
 from quantkit.kernels.ggml.effort import search_for
-from quantkit.kernels.ggml.grids import BLOCK_TYPES, Field
+from quantkit.kernels.ggml.grids import BLOCK_TYPES, Field, Grid
 from quantkit.kernels.ggml.scales import Scales
-from quantkit.kernels.triton_launch import addressed
 
 _WARPS = 4
-_THREADS = 32 * _WARPS
 _TILE = 2048  # weights, in the kernels that do not search
-_launching = threading.Lock()  # so that threads which miss Triton's cache together compile a kernel once
+
+
+class BlockShape(NamedTuple):
+    nbytes: int
+    d_at: int
 
 
 class FieldShape(NamedTuple):
@@ -29,24 +31,22 @@ class FieldShape(NamedTuple):
     """Rows in its table."""
 
 
-def choose_scales(values: Tensor, importance: Tensor | None, out: Scales) -> None:
-    grid, blocks = out.grid, len(out.factors)
-    results = out.factors, out.multipliers, blocks
-    if out.plain:
-        _launch(triton_search.plain_factors, blocks, _TILE // grid.size, addressed(values), *results, _constants(grid))
-        return
-    effort, emphasis, _ = search_for(out.type, importance is not None, on_gpu=True)
-    inputs = addressed(values), importance, _tries(out.type, importance is not None, values.device)
-    settings = values.shape[1] // grid.size, emphasis, _constants(grid), _constants(effort)
-    _launch(triton_search.search, blocks, _THREADS // grid.groups, *inputs, *results, *settings, fuse=True)
-
-
-def round_codes(values: Tensor, scales: Scales, codes: Tensor) -> Tensor:
-    grid, blocks = scales.grid, len(scales.factors)
-    sums = scales.factors.new_empty(-(-values.numel() // _TILE), 2)
-    arguments = addressed(values), scales.factors, scales.multipliers, codes, sums, blocks, _constants(grid)
-    _launch(triton_blocks.round_codes, blocks * grid.groups, _TILE // grid.group_size, *arguments, scales.plain)
+def encode(values: Tensor, importance: Tensor | None, scales: Scales, codes: Tensor, out: Tensor) -> Tensor:
+    blocks, (tables, layout) = len(scales.factors), _layout(scales.type, True, values.device)
+    tile = _search_tile(scales.grid)
+    sums = scales.factors.new_empty(-(-blocks // tile), 2)
+    arguments = *_search_arguments(values, importance, scales), codes, sums, out, *tables, *layout[1:]
+    _launch(triton_encode.encode, blocks, tile, *arguments, fuse=not scales.plain)
     return sums
+
+
+def choose_scales(values: Tensor, importance: Tensor | None, out: Scales) -> None:
+    blocks, tile = len(out.factors), _search_tile(out.grid)
+    if out.plain:
+        arguments = triton_launch.addressed(values), out.factors, out.multipliers, blocks, _constants(out.grid)
+        _launch(triton_search.plain_factors, blocks, tile, *arguments)
+    else:
+        _launch(triton_search.search, blocks, tile, *_search_arguments(values, importance, out), fuse=True)
 
 
 def pack(scales: Scales, codes: Tensor, out: Tensor) -> None:
@@ -61,14 +61,24 @@ def decode(name: str, stored: Tensor, out: Tensor) -> None:
     _launch(triton_blocks.decode, blocks, _TILE // size, stored, out, *tables, blocks, *layout)
 
 
-def _launch(kernel: Any, count: int, tile: int, *arguments: Any, fuse: bool = False) -> None:
-    """Cover `count` things with programs that take `tile` each, on the current stream of the first argument's device.
+def _search_tile(grid: Grid) -> int:
+    """A group for each thread."""
+    return 32 * _WARPS // grid.groups
 
-    Only the search may fuse products with sums: the plain rule has to round each of them as ggml does.
-    """
-    device = arguments[0].device
-    with _launching, torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[(-(-count // tile),)](*arguments, tile, num_warps=_WARPS, enable_fp_fusion=fuse)
+
+def _search_arguments(values: Tensor, importance: Tensor | None, scales: Scales) -> tuple[Any, ...]:
+    grid, weighted = scales.grid, importance is not None
+    effort, emphasis, _ = search_for(scales.type, weighted, on_gpu=True)
+    tries = None if scales.plain else _tries(scales.type, weighted, values.device)
+    tensors = triton_launch.addressed(values), importance, tries, scales.factors, scales.multipliers
+    counts = len(scales.factors), values.shape[1] // grid.size
+    native = triton_launch.has_fp8_instructions(values.device)
+    return *tensors, *counts, _constants(grid), _constants(effort), emphasis, native
+
+
+def _launch(kernel: Any, blocks: int, tile: int, *arguments: Any, fuse: bool = False) -> None:
+    """Only the search may fuse products with sums: the plain rule has to round each of them as ggml does."""
+    triton_launch.run(kernel, -(-blocks // tile), *arguments, tile, num_warps=_WARPS, enable_fp_fusion=fuse)
 
 
 @cache
@@ -79,7 +89,9 @@ def _constants(fields: Any) -> Any:
 
 @cache
 def _tries(name: str, weighted: bool, device: torch.device) -> Tensor:
-    return torch.tensor(search_for(name, weighted, on_gpu=True).tries, dtype=torch.float32, device=device)
+    """float32 [tries, 3]: `Search.tries`, and the reciprocal of each step as float16 holds it."""
+    tries = torch.tensor(search_for(name, weighted, on_gpu=True).tries, dtype=torch.float32)
+    return torch.cat([tries, tries[:, :1].reciprocal().half().float()], 1).to(device)
 
 
 @cache
@@ -87,7 +99,7 @@ def _layout(name: str, packing: bool, device: torch.device) -> tuple[tuple[Tenso
     """The tables of the two fields, and the constants that follow them among a kernel's arguments."""
     kind = BLOCK_TYPES[name]
     tables, shapes = zip(*(_table(field, packing) for field in (kind.codes, kind.multipliers)), strict=True)
-    constants = _constants(kind.grid), kind.nbytes, kind.d_at, *map(_constants, shapes)
+    constants = tuple(map(_constants, (kind.grid, BlockShape(kind.nbytes, kind.d_at), *shapes)))
     return tuple(table.to(device) for table in tables), constants
 
 

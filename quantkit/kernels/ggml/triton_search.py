@@ -1,4 +1,4 @@
-"""Choosing scales on a GPU, by the stages that `effort` describes. `cpu_search` does the same arithmetic.
+"""Choosing scales on a GPU, by the stages that `effort` describes. `cpu_search` has the same stages.
 
 Tiles are [weights of a group, blocks, groups of a block], with one group to a thread. Its weights stay in that
 thread's registers for the whole search, and only the sums over a block pass between threads.
@@ -9,6 +9,7 @@ import triton.language as tl
 
 from quantkit.kernels.ggml import effort
 from quantkit.kernels.ggml.triton_numbers import INFINITY, nearest_integer, nearest_level, reciprocal, to_half
+from quantkit.kernels.ggml.triton_screen import best_try
 from quantkit.kernels.triton_numbers import widen
 
 _FACTOR_SPREAD = tl.constexpr(effort.FACTOR_SPREAD)
@@ -53,7 +54,14 @@ def _measure(
 
 @triton.jit
 def _fit_groups(
-    x: tl.tensor, w: tl.tensor, mass: tl.tensor, tries: tl.tensor, GRID: tl.constexpr, EFFORT: tl.constexpr
+    x: tl.tensor,
+    w: tl.tensor,
+    mass: tl.tensor,
+    tries: tl.tensor,
+    GRID: tl.constexpr,
+    EFFORT: tl.constexpr,
+    EVEN: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Stage 1. Returns each group's step, offset and mean level, and how steeply a change of step raises its cost."""
     least_offset: tl.constexpr = 0.0 if GRID.group_size < GRID.size else -INFINITY  # m has no sign
@@ -61,14 +69,16 @@ def _fit_groups(
     if GRID.affine:
         lowest = tl.minimum(lowest, -least_offset)
         extent = highest - lowest
+        z = (x - lowest[None]) * reciprocal(extent)[None] - 0.5
     else:
         extent = tl.where(-lowest > highest, lowest, highest)
-    best, best_step, best_offset, best_qs, best_qq = zero + INFINITY, extent * tl.load(tries), zero, zero, zero
+        z = x * reciprocal(extent)[None]
+    share, level = best_try(z, w, tries, GRID, EFFORT.tries, EVEN, NATIVE)
+    best, best_step, best_qs, best_qq = zero + INFINITY, extent * share, zero, zero
+    best_offset = best_step * level - lowest if GRID.affine else zero
     per_mass = 1.0 / mass
-    for k in range(EFFORT.tries + EFFORT.polishes):
-        fresh, pair = k < EFFORT.tries, tries + 2 * tl.minimum(k, EFFORT.tries - 1)
-        step = tl.where(fresh, extent * tl.load(pair), best_step)
-        offset = tl.where(fresh, step * tl.load(pair + 1) - lowest, best_offset)
+    for _ in range(1 + EFFORT.polishes):
+        step, offset = best_step, best_offset
         ee, es, qe, qs, qq = _measure(x, w, step, offset, GRID)
         if GRID.affine:
             mean = qs * per_mass
@@ -93,15 +103,20 @@ def _common_factor(wanted: tl.tensor, stiffness: tl.tensor, GRID: tl.constexpr, 
     """Stage 2: the float16 whose multiples come closest to `wanted`. A miss costs its square times `stiffness`."""
     lowest, highest = tl.min(wanted, 1), tl.max(wanted, 1)
     tightest = tl.where(-lowest > highest, lowest, highest) / (GRID.scale_high if GRID.affine else GRID.scale_low)
-    best, best_factor = tl.zeros_like(tightest) + INFINITY, tightest
-    for k in range(COUNT):
-        factor = tightest * (1 + (k - COUNT // 8) * (_FACTOR_SPREAD / COUNT))
+    groups: tl.constexpr = wanted.shape[1]
+    # Each thread of a block takes some of the candidates, and all of the groups.
+    best = tl.zeros_like(wanted) + INFINITY
+    best_factor = tl.zeros_like(wanted) + tightest[:, None]
+    wanted, stiffness = tl.trans(wanted)[:, :, None], tl.trans(stiffness)[:, :, None]
+    for first in range(0, COUNT, groups):
+        k = tl.minimum(first + tl.arange(0, groups), COUNT - 1)[None, :]
+        factor = tightest[:, None] * (1 + (k - COUNT // 8) * (_FACTOR_SPREAD / COUNT))
         factor = to_half(tl.where(factor < 0, -1.0, 1.0) * tl.maximum(tl.abs(factor), _SMALLEST_HALF))
-        multiple = nearest_integer(wanted * (1.0 / factor)[:, None], GRID.scale_low, GRID.scale_high)
-        miss = wanted - factor[:, None] * multiple
-        cost = tl.sum(miss * miss * stiffness, 1)
+        multiple = nearest_integer(wanted * (1.0 / factor)[None], GRID.scale_low, GRID.scale_high)
+        miss = wanted - factor[None] * multiple
+        cost = tl.sum(miss * miss * stiffness, 0)
         best_factor, best = tl.where(cost < best, factor, best_factor), tl.where(cost < best, cost, best)
-    return best_factor
+    return tl.min(tl.where(best == tl.min(best, 1)[:, None], best_factor, INFINITY), 1)
 
 
 @triton.jit
@@ -165,9 +180,10 @@ def search(
     multipliers: tl.tensor,
     blocks: tl.tensor,
     row_blocks: tl.tensor,
-    emphasis: tl.tensor,
     GRID: tl.constexpr,
     EFFORT: tl.constexpr,
+    EMPHASIS: tl.constexpr,
+    NATIVE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Search TILE blocks. Those past the end repeat the last one, and store the same result again."""
@@ -175,13 +191,16 @@ def search(
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), blocks - 1)
     x = widen(_load_groups(values + block * GRID.size, GRID), False)
     squares = tl.sum(tl.sum(x * x, 0), 1)
-    w = x * x * (reciprocal(squares) * (emphasis * GRID.size))[None, :, None] + 1.0
+    w = tl.full(x.shape, 1.0, tl.float32)
+    if EMPHASIS > 0:
+        w += x * x * (reciprocal(squares) * (EMPHASIS * GRID.size))[None, :, None]
     if importance is not None:
         given = _load_groups(importance + block % row_blocks * GRID.size, GRID)
         w *= tl.maximum(given * reciprocal(tl.max(tl.max(given, 0), 1))[None, :, None], _IMPORTANCE_FLOOR)
     mass = tl.sum(w, 0)
 
-    step, offset, mean, stiffness = _fit_groups(x, w, mass, tries, GRID, EFFORT)
+    even: tl.constexpr = importance is None and EMPHASIS == 0
+    step, offset, mean, stiffness = _fit_groups(x, w, mass, tries, GRID, EFFORT, even, NATIVE)
     s = tl.full((TILE, groups), 1.0, tl.float32)
     m = s
     if groups == 1:
