@@ -1,5 +1,6 @@
 """A checkpoint's side files: what the tokenizer's are called, and reading them."""
 
+import weakref
 from functools import lru_cache
 
 from quantkit.checkpoint import Checkpoint, Json
@@ -33,7 +34,10 @@ def side_json(checkpoint: Checkpoint, name: str) -> Json:
     if name not in checkpoint.side_files:
         return {}
     content = side_bytes(checkpoint, name)
-    return _parse_tokenizer(content) if name == TOKENIZER else read_json(content, name)
+    if name != TOKENIZER:
+        return read_json(content, name)
+    weakref.finalize(checkpoint, _parse_tokenizer.cache_clear)  # parsed, Gemma's takes 200 MB
+    return _parse_tokenizer(content)
 
 
 @lru_cache(maxsize=1)  # it can have tens of megabytes, and a conversion asks for it up to six times
