@@ -23,6 +23,7 @@ from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of, weights_of
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_keys_of_tensors
 from quantkit.inventory import CONFIG
+from quantkit.kernels.ggml import is_searched
 from quantkit.layout import Layout, Transfer
 from quantkit.names import some_of
 from quantkit.stored import StoredTensor
@@ -117,7 +118,7 @@ def _transfers(
 
 
 def _imatrix_warnings(path: Path, imatrix: Mapping[str, StoredTensor], tensors: Mapping[str, TensorInfo]) -> list[str]:
-    searched = [name for name, each in tensors.items() if is_quantized(each.type) and each.type != "Q8_0"]
+    searched = [name for name, each in tensors.items() if is_quantized(each.type) and is_searched(each.type, True)]
     if not searched:
         return [f"{path.name} changes nothing: no tensor of this output has a type that is searched."]
     if not imatrix.keys() & tensors.keys():
