@@ -7,6 +7,7 @@ The source is in the page cache. llm-compressor pins its dependencies, so it run
 import argparse
 import os
 import shutil
+import sys
 import time
 from collections import defaultdict
 from contextlib import nullcontext
@@ -81,6 +82,7 @@ def main() -> None:
     for _ in range(arguments.rounds):
         for key, command in commands.items():
             samples[key].append(sample(command, output, on_gpu))
+            print(*key, samples[key][-1], file=sys.stderr, flush=True)  # a run that is cut short keeps these
 
     seconds = {key: median(each.seconds for each in found) for key, found in samples.items()}
     print(
