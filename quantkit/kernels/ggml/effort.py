@@ -45,7 +45,7 @@ class Aim(NamedTuple):
     """How far inside and outside the outermost level a group's extreme value may be placed, in levels."""
     emphasis: float
     """Without importance. Too little lets a coarse grid clip large weights: Q2_K's KL on SmolLM2-1.7B then passes
-    ggml's although its squared error is a quarter lower. docs/quality.md has the figures."""
+    ggml's although its squared error is a quarter lower."""
 
 
 _AIMS = {
