@@ -19,6 +19,8 @@ import tiny  # noqa: E402
 import quantkit  # noqa: E402
 from quantkit import plugins  # noqa: E402
 
+MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+MODEL_FILES |= {"merges.txt", "special_tokens_map.json", "vocab.json"}
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as the kernels are imported
@@ -118,10 +120,14 @@ def exports(tmp_path_factory):
 
 
 def download(repo_id):
-    from huggingface_hub import snapshot_download
+    """The model's own files alone: some mirrors serve no others, nor the tree that `snapshot_download` asks for."""
+    from huggingface_hub import hf_hub_download, model_info
 
     try:
-        return Path(snapshot_download(repo_id, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+        for file in model_info(repo_id).siblings:
+            if file.rfilename in MODEL_FILES:
+                hf_hub_download(repo_id, file.rfilename)
+        return Path(hf_hub_download(repo_id, "config.json")).parent
     except Exception as error:
         if os.environ.get("CI"):
             raise
