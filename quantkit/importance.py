@@ -10,6 +10,7 @@ from quantkit.calibration.corpus import read_corpus
 from quantkit.engine.devices import check_device_name
 from quantkit.engine.outcome import Progress
 from quantkit.errors import OutputError
+from quantkit.paths import as_path
 from quantkit.reports import ImatrixReport
 from quantkit.sizes import parse_limit
 from quantkit.source import resolve
@@ -38,7 +39,7 @@ def imatrix(
     started = time.perf_counter()
     device, corpus = check_device_name(device), read_corpus(text, windows, context, "--")
     budget_bytes = parse_limit(max_memory, "--max-memory")
-    file = Path(dst).expanduser().absolute()
+    file = as_path(dst, "DST")
     file = file / DEFAULT_FILE if file.is_dir() else file
     _check_destination(file, overwrite)
     checkpoint = registry.open_checkpoint(resolve(src, revision, token))

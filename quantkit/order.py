@@ -10,6 +10,7 @@ from quantkit import registry
 from quantkit.calibration.corpus import Corpus, read_corpus
 from quantkit.errors import UsageError
 from quantkit.format import Format, Request
+from quantkit.paths import as_path
 from quantkit.sizes import parse_buffers, parse_limit
 from quantkit.trial import FULL, Trial, read_text
 
@@ -122,7 +123,7 @@ def as_request(
         registry.parse_options(format, options or {}),
         as_tuple(skip),
         parse_limit(max_shard_size, "--max-shard-size"),
-        None if imatrix is None else Path(imatrix).expanduser().absolute(),
+        None if imatrix is None else as_path(imatrix, "--imatrix"),
         calibrated=corpus is not None,
         provenance={"calibration": corpus.provenance()} if corpus else {},
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from quantkit.errors import OutputError, UsageError
 from quantkit.facts import conversion_facts, diff_facts, quality_facts
 from quantkit.names import natural, printable, without_indices
+from quantkit.paths import as_path
 from quantkit.reports import ConvertReport, DiffReport
 from quantkit.sizes import format_count, format_size
 
@@ -26,7 +27,7 @@ def check_path(file: str | os.PathLike[str] | None) -> Path | None:
     """Refuse before the work what could not be written after it."""
     if file is None:
         return None
-    path = Path(file).expanduser().absolute()
+    path = as_path(file, "--html")
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--html takes the name of a file that ends in .html, not {str(file)!r}.")
     folder = next(parent for parent in path.parents if parent.exists())

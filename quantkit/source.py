@@ -23,6 +23,7 @@ from quantkit.hub.selection import Selection, select
 from quantkit.inputs import opened
 from quantkit.inventory import CONFIG, Inventory, is_clutter, take_inventory
 from quantkit.jsonfiles import Model, read_json
+from quantkit.paths import as_path
 from quantkit.transport import NotServed
 
 _Report = TypeVar("_Report", bound=Model)
@@ -75,7 +76,7 @@ class Source:
 def resolve(src: str | os.PathLike[str], revision: str | None = None, token: str | None = None) -> Source:
     """A folder, a file, or else a hub id, which is downloaded."""
     if not (address := hub_address(src, revision)):
-        return _local(Path(src).expanduser().absolute())
+        return _local(as_path(src, "SRC"))
     if cache.is_offline():
         folder = cache.cached_snapshot(address)
         source = _from_hub(address, folder.name, folder, select(address, _list_files(folder), folder.joinpath))
@@ -117,7 +118,7 @@ def reach(
 
 def hub_address(src: str | os.PathLike[str], revision: str | None) -> Address | None:
     """None for a path that exists, which wins over a hub id."""
-    if os.path.exists(Path(src).expanduser()):
+    if os.path.exists(as_path(src, "SRC")):
         if revision:
             raise UsageError(f"--revision is for a hub id, and {src} is a path here. Leave it out.")
         return None

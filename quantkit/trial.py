@@ -3,10 +3,10 @@
 import os
 from importlib.resources import files
 from math import isfinite
-from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.errors import TextError, UsageError
+from quantkit.paths import as_path
 
 FULL = "full"
 LLAMA_CPP = "llama.cpp"
@@ -47,7 +47,7 @@ def read_text(file: str | os.PathLike[str] | None) -> Text:
     if file is None:
         return Text("the bundled text", files("quantkit.runner").joinpath("smoke.txt").read_text("utf-8"), True)
     try:
-        content = Path(file).expanduser().read_text("utf-8-sig")
+        content = as_path(file, "The name of the text file").read_text("utf-8-sig")
     except OSError as error:
         raise TextError(f"Cannot read {str(file)[:200]}: {error.strerror}. Name a file of text.") from None
     except UnicodeDecodeError as error:

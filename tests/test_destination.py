@@ -258,3 +258,18 @@ def test_a_half_published_destination_inside_the_source_adds_no_side_files(llama
     assert "has been put back" in " ".join(report.warnings)
     assert report.resumed_bytes
     assert tiny.files_of(source / "out") == tiny.files_of(convert(llama, "int8")[0])
+
+
+def test_an_empty_path_is_not_the_current_folder(llama, llama8, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(llama8, tmp_path / "here"))
+    with pytest.raises(quantkit.UsageError, match="DST is empty"):
+        quantkit.convert(llama, "", "int8", overwrite=True)
+    with pytest.raises(quantkit.UsageError, match="SRC is empty"):
+        quantkit.inspect("")
+    assert tiny.files_of(folder) == tiny.files_of(llama8)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    quantkit.convert(llama, "~no-such-user", "int8")
+    assert quantkit.inspect("~no-such-user").format == quantkit.inspect(tmp_path / "~no-such-user").format == "int8"

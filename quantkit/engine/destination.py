@@ -12,6 +12,7 @@ from quantkit.errors import OutputError
 from quantkit.inventory import CONFIG, PROVENANCE, is_weight_file
 from quantkit.layout import OutputFile
 from quantkit.names import some_of
+from quantkit.paths import as_path
 
 STAGE = ".quantkit-partial"
 PARTIAL = ".partial"
@@ -36,7 +37,7 @@ class Destination(NamedTuple):
 
 def as_place(dst: str | os.PathLike[str]) -> Path:
     """Absolute and without "..", behind which a folder that is yet to be made could hide the source."""
-    parts = Path(dst).expanduser().absolute().parts
+    parts = as_path(dst, "DST").parts
     end = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=1)
     return Path(os.path.realpath(Path(*parts[:end])), *parts[end:])
 

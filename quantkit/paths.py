@@ -1,0 +1,13 @@
+"""Paths as users type them."""
+
+import os
+from pathlib import Path
+
+from quantkit.errors import UsageError
+
+
+def as_path(typed: str | os.PathLike[str], what: str) -> Path:
+    """Absolute, with a leading ~ expanded. An empty one, as an unset shell variable leaves, is refused."""
+    if typed == "":
+        raise UsageError(f"{what} is empty. Give a path; the current folder is `.`.")
+    return Path(os.path.expanduser(typed)).absolute()
