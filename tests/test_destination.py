@@ -273,3 +273,37 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(llama, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     quantkit.convert(llama, "~no-such-user", "int8")
     assert quantkit.inspect("~no-such-user").format == quantkit.inspect(tmp_path / "~no-such-user").format == "int8"
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_overwrite_leaves_no_chat_template_of_the_old_model(llama, llama8, tmp_path, linked):
+    folder = shutil.copytree(llama8, tmp_path / "old")
+    (templates := (tmp_path if linked else folder) / "additional_chat_templates").mkdir()
+    (templates / "tool_use.jinja").write_text("old")
+    if linked:
+        (folder / templates.name).symlink_to(templates)
+    [warning] = quantkit.convert(llama, folder, "int8", overwrite=True).warnings
+    assert "removes these files of the old checkpoint: additional_chat_templates" in warning
+    assert not (folder / templates.name / "tool_use.jinja").exists()
+    assert (templates / "tool_use.jinja").exists() == linked
+
+
+def test_what_overwrite_would_cost_is_said_before_it_is_given(llama, tmp_path, convert):
+    source = shutil.copytree(llama, tmp_path / "in")
+    for name in ("README.md", "LICENSE"):
+        (source / name).write_text("theirs")
+    folder, _ = convert(source, "int8")
+    for name in ("README.md", "extra.safetensors"):
+        (folder / name).write_text("my own")
+    with pytest.raises(quantkit.OutputError, match=r"removes .*: extra\.safetensors\. .* differ: README\.md\.$"):
+        quantkit.convert(source, folder, "int8")
+    assert "README.md" in quantkit.convert(source, folder, "int8", overwrite=True).warnings[1]
+
+
+def test_a_project_with_a_config_and_some_tensors_is_no_checkpoint(llama, tmp_path):
+    files = dict.fromkeys(("config.json", "last.ckpt", "embeddings.safetensors", "vocab.txt"), b"{}")
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(quantkit.OutputError, match="holds no checkpoint"):
+        quantkit.convert(llama, tmp_path, "int8", overwrite=True)
+    assert tiny.files_of(tmp_path) == files

@@ -1,5 +1,6 @@
 """What may be written where, and what `--overwrite` may remove."""
 
+import filecmp
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -18,6 +19,8 @@ STAGE = ".quantkit-partial"
 PARTIAL = ".partial"
 
 _NOT_CONTENT = {STAGE, "lost+found", ".DS_Store"}
+_MODEL_WEIGHTS = re.compile(r"(pytorch_)?model.*\.(safetensors|bin)(\.index\.json)?")
+_TEMPLATES = "additional_chat_templates"
 # Left over from an older model, any of these would change what a loader makes of the new one.
 _READ_BY_LOADERS = re.compile(
     r"(?!adapter_).*\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?"
@@ -94,21 +97,29 @@ def check_folder(
             raise OutputError(f"The destination {place} is or holds the source {source}. Name another folder.")
     if is_unsettled(_check_stage(folder / STAGE)):
         return _unsettled(folder / STAGE)
-    if names := _contents(folder):
-        if not ({CONFIG, PROVENANCE} & names and any(map(is_weight_file, names))):
-            raise OutputError(
-                f"{folder} is not empty ({some_of(sorted(names))}), and holds no checkpoint for --overwrite to "
-                "replace. Name a new or empty folder."
-            )
-        if not overwrite:
-            raise OutputError(f"{folder} already holds a checkpoint. Pass --overwrite to replace it.")
-    new_names = {file.name for file in files}
+    return _check_replacing(folder, files, overwrite)
+
+
+def _check_replacing(folder: Path, files: Collection[OutputFile], overwrite: bool) -> Destination:
+    names, new_names = _contents(folder), {file.name for file in files}
+    ours = PROVENANCE in names and any(map(is_weight_file, names))
+    if names and not (ours or (CONFIG in names and any(map(_MODEL_WEIGHTS.fullmatch, names)))):
+        raise OutputError(
+            f"{folder} is not empty ({some_of(sorted(names))}), and holds no checkpoint for --overwrite to "
+            "replace. Name a new or empty folder."
+        )
     if blocked := sorted(name for name in new_names if (folder / name).is_dir()):
         raise OutputError(f"{folder / blocked[0]} is a folder, where the output has a file. Move it away.")
     replaced = _outdated(folder, new_names)
     warnings = []
     if removed := [name for name in replaced if name not in new_names]:
         warnings.append(f"--overwrite removes these files of the old checkpoint: {', '.join(removed)}.")
+    if edited := sorted(file.name for file in files if _is_edited(folder, file)):
+        warnings.append(f"--overwrite replaces these files with the source's, which differ: {', '.join(edited)}.")
+    if names and not overwrite:
+        raise OutputError(
+            " ".join([f"{folder} already holds a checkpoint. Pass --overwrite to replace it.", *warnings])
+        )
     if others := sorted(names - {name.partition("/")[0] for name in replaced}):
         warnings.append(f"--overwrite leaves in place what is no part of a checkpoint: {some_of(others)}.")
     return Destination(folder, folder / STAGE, replaced, warnings)
@@ -151,6 +162,21 @@ def _contents(folder: Path) -> set[str]:
 def _outdated(folder: Path, new_names: Collection[str]) -> list[str]:
     """The files of the old checkpoint, its config first. What no loader reads is not ours to remove."""
     names = {name for name in _contents(folder) if _READ_BY_LOADERS.fullmatch(name)}
-    names.update(new_names)
+    names.update(new_names, _old_templates(folder, new_names))
     present = [name for name in names if (folder / name).is_file() or (folder / name).is_symlink()]
     return sorted(present, key=lambda name: (name != CONFIG, name))
+
+
+def _old_templates(folder: Path, new_names: Iterable[str]) -> list[str]:
+    """A link to a folder of them goes as a link, unless the output is written through it."""
+    if (folder / _TEMPLATES).is_symlink() and not any(name.startswith(f"{_TEMPLATES}/") for name in new_names):
+        return [_TEMPLATES]
+    return [f"{_TEMPLATES}/{path.name}" for path in (folder / _TEMPLATES).glob("*.jinja")]
+
+
+def _is_edited(folder: Path, file: OutputFile) -> bool:
+    """Whether a copy would replace other content that is not the old model's, such as a model card."""
+    old = folder / file.name
+    if not isinstance(file.head, Path) or _READ_BY_LOADERS.fullmatch(file.name) or not old.is_file():
+        return False
+    return not (os.access(old, os.R_OK) and filecmp.cmp(old, file.head, shallow=False))
