@@ -16,7 +16,8 @@ PROVENANCE = "quantkit.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
 _WEIGHT_FILE = re.compile(
-    r"(\.(safetensors|gguf|pt|pth|ckpt|h5|msgpack|ot|tflite|onnx|onnx_data)|model[^/]*\.bin)(\.index\.json)?$"
+    r"(\.(safetensors|gguf|pt|pth|ckpt|distcp|h5|msgpack|ot|tflite|onnx|onnx_data)|(model|optimizer|scheduler)[^/]*\.bin)"
+    r"(\.index\.json)?(\.(bak|old|orig))?$"
 )
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
 _BIN, _BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
@@ -40,8 +41,8 @@ def is_weight_file(name: str) -> bool:
 
 
 def is_clutter(name: str, is_folder: bool) -> bool:
-    """Hidden folders (.git, .cache), Python's caches, and the `._name` that macOS leaves beside a file."""
-    return (name.startswith(".") or name == "__pycache__") if is_folder else name.startswith("._")
+    """Hidden folders (.git, .cache), Python's caches, the `._name` that macOS leaves beside a file, and secrets."""
+    return (name.startswith(".") or name == "__pycache__") if is_folder else name.startswith(("._", ".env"))
 
 
 def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: str | None = None) -> Inventory:

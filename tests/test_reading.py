@@ -224,3 +224,25 @@ def test_a_missing_head_is_pointed_out(tmp_path):
     tensors = {name: tensor for name, tensor in tiny.llama().items() if name != "lm_head.weight"}
     [warning] = quantkit.inspect(tiny.save(tmp_path / "in", tensors)).warnings
     assert "no lm_head" in warning
+
+
+def test_weights_that_the_config_names(llama, convert):
+    source, _ = convert(llama, "bf16")
+    (source / "model.safetensors").rename(source / "own.safetensors")
+    (source / "config.json").write_text(
+        json.dumps(tiny.config_of(source) | {"transformers_weights": "own.safetensors"})
+    )
+    assert tiny.config_of(convert(source, "fp16")[0]) == tiny.config_of(convert(llama, "fp16")[0])
+    shutil.copy(source / "own.safetensors", source / "model.safetensors")
+    with pytest.raises(quantkit.CheckpointError, match=r"has transformers load own\.safetensors"):
+        convert(source, "fp16")
+
+
+def test_a_trainers_state_backups_and_secrets_stay_behind(copy, convert):
+    state = ("optimizer.bin", "scheduler.bin", "model.safetensors.bak", "pytorch_model_fsdp_0/__0_0.distcp")
+    for name in (*state, ".env"):
+        (copy / name).parent.mkdir(exist_ok=True)
+        (copy / name).write_text("left over")
+    folder, report = convert(copy, "bf16")
+    assert tiny.files_of(folder).keys() == {"config.json", "model.safetensors", "quantkit.json"}
+    assert {each.name for each in report.dropped} == {*state[:3], "pytorch_model_fsdp_0/"}

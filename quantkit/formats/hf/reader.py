@@ -1,6 +1,6 @@
 """From the tensors of a folder to a `Checkpoint`. Dtypes and sibling scales decide, never the skip list."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -20,6 +20,7 @@ _STACK_SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale", *_SCALE_SUFFIX
 _ONLY_WEIGHT_SCALES = ("_scale_inv", "weight_scale", "qscale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 _STALE_FILES = (*QUANTIZATION_SIDECARS, "quantization_config.json")  # the last is auto-round's copy of its config
+_NAMED_WEIGHTS = "transformers_weights"  # the file or index that transformers loads in place of the usual one
 EXPORT_AGAIN = "Fetch or export the model again."
 _FOREIGN = frozenset({"qweight", "weight_packed", "weight_scale_2", "weight_g_idx", "pre_quant_scale"})
 
@@ -43,7 +44,7 @@ def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, Store
     given = source.shards.tensors if left is None else left
     tensors = dict(given)
     weights: dict[str, Weight] = {}
-    faults: list[Finding] = []
+    faults = list(_other_weights_named(source))
     for name, tensor in given.items():
         if tensor.dtype in (FP8, INT8) and (name.endswith(".weight") or _is_stack(name, tensor)):
             if isinstance(taken := _take_scaled(name, tensors, declared), Finding):
@@ -73,7 +74,7 @@ def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, Store
     dropped += [Omission(name, "it describes the source's quantization") for name in sidecars]
     return Checkpoint(
         format=declared.label,
-        config=without_quantization(source.config),
+        config={key: value for key, value in without_quantization(source.config).items() if key != _NAMED_WEIGHTS},
         weights=weights,
         side_files={name: source.folder / name for name in side_files},
         activations=declared.activations,
@@ -81,6 +82,15 @@ def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, Store
         kv_scales=kv_scales,
         dropped=[*source.inventory.ignored, *source.shards.stale, *dropped],
     )
+
+
+def _other_weights_named(source: Source) -> Iterator[Finding]:
+    named, inventory = source.config.get(_NAMED_WEIGHTS), source.inventory
+    if named and named not in (inventory.index_file, *inventory.shards):
+        message = (
+            f"config.json has transformers load {named}, but the weights that were found are {inventory.shards[0]}."
+        )
+        yield Finding("index-mismatch", _NAMED_WEIGHTS, message, f"Remove the other weights, or {_NAMED_WEIGHTS}.")
 
 
 def _is_stack(name: str, tensor: StoredTensor) -> bool:
