@@ -62,9 +62,13 @@ def _lay_out(order: Order, source: Source, checkpoint: Checkpoint) -> tuple[Layo
         elif is_weight_file(dst.name.lower()) and not dst.is_dir():
             raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
         inputs = checkpoint.files | {file for file in (request.imatrix,) if file}
-        layout = format.layout(checkpoint, replace(request, stem=stem))
+        layout = _with_options(format.layout(checkpoint, replace(request, stem=stem)), record["options"])
         return layout, partial(check_file, dst, folder, stem, suffix, source.path, inputs, overwrite)
-    layout = format.layout(checkpoint, request)
-    content = dump_json(record | {"options": record["options"] | layout.options})
+    layout = _with_options(format.layout(checkpoint, request), record["options"])
+    content = dump_json(record | {"options": layout.options})
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
     return layout, partial(check_folder, dst, source.path, checkpoint.files, layout.files, overwrite)
+
+
+def _with_options(layout: Layout, given: Json) -> Layout:
+    return replace(layout, options=given | layout.options)

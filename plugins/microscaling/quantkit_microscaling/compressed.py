@@ -95,7 +95,7 @@ class Microscaling(CompressedFormat):
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         yield from super().validate(source, checkpoint, scope)
         if self.grid == MXFP8 and not checkpoint.activations:
-            remedy = "Convert it to mxfp8 with -o activations=true, which keeps the weights' bytes."
+            remedy = "Convert it to mxfp8 with -o activations=dynamic, which keeps the weights' bytes."
             yield Finding("config-rejected", "input_activations", NEEDS_ACTIVATIONS, remedy, "error", ("sglang",), True)
         if self.grid == NVFP4:
             yield from check_tensor_scales(checkpoint, scope)

@@ -1,6 +1,7 @@
 """Writing the three formats as compressed-tensors."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from pydantic import Field
 
@@ -26,10 +27,11 @@ NEEDS_ACTIVATIONS = "In SGLang, mxfp8 loads only with its activations declared."
 
 
 class MicroscalingOptions(CacheOptions):
-    activations: bool | None = Field(
+    activations: Literal["none", "dynamic", "static"] | None = Field(
         default=None,
-        description="Whether the config has engines quantize the inputs too. By default as the source of the same "
-        "format does; else true for mxfp8, false for mxfp4, and for nvfp4 true with --calibrate.",
+        description="How engines quantize the inputs: none, or else static for nvfp4 and dynamic for the others. By "
+        "default as a source of the same format does; else dynamic for mxfp8, static for nvfp4 with --calibrate, "
+        "and otherwise none.",
     )
 
 
@@ -66,7 +68,10 @@ class MicroscalingScheme(CompressedScheme):
         same = any(weight.encoding == Microscaled(grid) for weight in quantized)
         usual = bool(self.inherited) or (request.calibrated if grid.two_level else grid == MXFP8 and not same)
         asked = request.options_as(MicroscalingOptions).activations
-        self.activations = usual if asked is None else asked
+        self.mode = "static" if grid.two_level else "dynamic"
+        if asked not in (None, "none", self.mode):
+            raise UsageError(f"For {grid.name}, -o activations takes none or {self.mode}.")
+        self.activations = usual if asked is None else asked == self.mode
         if self.activations and grid.two_level and not (request.calibrated or self.inherited):
             raise UsageError("-o activations needs a scale for each input of nvfp4. Add --calibrate FILE.")
 
@@ -95,7 +100,7 @@ class MicroscalingScheme(CompressedScheme):
             yield inverted if self.inherited.modelopt else dense_weight(name, stored)
 
     def chosen_options(self) -> dict[str, object]:
-        return {"activations": self.activations}
+        return {"activations": self.mode if self.activations else "none"}
 
     def notes(self, selection: Selection) -> Iterable[str]:
         if self.grid.two_level and not self.activations:

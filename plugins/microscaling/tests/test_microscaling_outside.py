@@ -16,7 +16,7 @@ plugin = pytest.importorskip("quantkit_microscaling")
 PRESETS = {
     "MXFP8": ("mxfp8", {}),
     "MXFP4A16": ("mxfp4", {}),
-    "MXFP4": ("mxfp4", {"activations": True}),
+    "MXFP4": ("mxfp4", {"activations": "dynamic"}),
     "NVFP4A16": ("nvfp4", {}),
 }
 FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
@@ -63,8 +63,8 @@ def test_the_error_is_no_higher_than_llm_compressors(exports, convert, preset):
 def test_llm_compressors_activation_scales_are_carried_over(exports, convert):
     folder, report = convert(exports / "NVFP4", "nvfp4")
     tiny.assert_same(tiny.load(folder), tiny.load(exports / "NVFP4"))
-    assert (report.dropped, report.options) == ([], {"activations": True})
-    folder, report = convert(exports / "NVFP4", "nvfp4", options={"activations": False})
+    assert (report.dropped, report.options) == ([], {"activations": "static"})
+    folder, report = convert(exports / "NVFP4", "nvfp4", options={"activations": "none"})
     assert len(report.dropped) == 7
     assert_is_preset(folder, "NVFP4A16")
 
@@ -126,11 +126,14 @@ def test_the_runner_serves_w4a4_as_transformers_does(w4a4):
 
 
 def test_options_that_need_calibration(trained, w4a4, convert):
-    for options in ({"activations": True}, {"kv_cache": "fp8"}):
+    for options in ({"activations": "static"}, {"kv_cache": "fp8"}):
         with pytest.raises(quantkit.UsageError, match="--calibrate"):
             convert(trained, "nvfp4", options=options)
-    options = {"activations": False, "kv_cache": "fp8"}
-    folder, _ = convert(trained, "nvfp4", options=options, calibrate=w4a4[1], **calibrating.SAMPLE)
+    with pytest.raises(quantkit.UsageError, match="takes none or static"):
+        convert(trained, "nvfp4", options={"activations": "dynamic"})
+    options = {"activations": "none", "kv_cache": "fp8"}
+    folder, report = convert(trained, "nvfp4", options=options, calibrate=w4a4[1], **calibrating.SAMPLE)
+    assert report.options == options
     assert_is_preset(folder, "NVFP4A16")
     assert quantkit.inspect(folder).kv_cache_scales == 4
     oracles.load(folder, dequantize=False)
@@ -189,6 +192,6 @@ def test_the_engines_rules_cover_these_formats(llama, w4a4, convert, tmp_path):
     lacking = packed.edited(w4a4[0], tmp_path / "lacking", {f"{tiny.DOWN}.input_global_scale": None})
     assert packed.errors_by_engine(lacking)["vllm"] == {"missing-scale"}
     assert_is_preset(convert(lacking, "nvfp4")[0], "NVFP4A16")
-    folder, report = convert(llama, "mxfp8", options={"activations": False})
+    folder, report = convert(llama, "mxfp8", options={"activations": "none"})
     assert packed.errors_by_engine(folder) == {"sglang": {"config-rejected"}}
     assert "SGLang" in report.warnings[0]
