@@ -14,7 +14,7 @@ from quantkit.checkpoint import Checkpoint, Json, Weight
 from quantkit.errors import PluginWarning
 from quantkit.formats.dense import folded_bytes
 from quantkit.names import natural
-from quantkit.reports import FormatReport, InspectReport, KindReport, OptionReport, TensorReport
+from quantkit.reports import FormatReport, InspectReport, OptionReport, RoleReport, TensorReport
 from quantkit.source import reach
 from quantkit.summary import omitted, warn_of_dropped
 
@@ -29,8 +29,8 @@ def inspect(
 
 def _describe(checkpoint: Checkpoint, tensors: bool) -> InspectReport:
     weights = checkpoint.weights.values()
-    kinds = _kinds(weights)
-    parameters, nbytes = sum(kind.parameters for kind in kinds), sum(kind.bytes for kind in kinds)
+    roles = _roles(weights)
+    parameters, nbytes = sum(each.parameters for each in roles), sum(each.bytes for each in roles)
     plain = [weight for weight in weights if not weight.encoding.quantized]
 
     return InspectReport(
@@ -44,7 +44,7 @@ def _describe(checkpoint: Checkpoint, tensors: bool) -> InspectReport:
         tied_embeddings=ties_embeddings(checkpoint.config, checkpoint.weights),
         stop_token_ids=stop_token_ids(checkpoint),
         kv_cache_scales=len(checkpoint.kv_scales),
-        kinds=kinds,
+        roles=roles,
         unquantized=sorted((w.module for w in plain if is_matrix(w)), key=natural) if len(plain) < len(weights) else [],
         tensors=[_tensor(w) for w in sorted(weights, key=lambda w: natural(w.name))] if tensors else None,
         dropped=omitted(checkpoint.dropped),
@@ -65,7 +65,7 @@ def _architecture(config: Json) -> str | None:
     return str(classes[0]) if isinstance(classes, list) and classes else model_type(config) or None
 
 
-def _kinds(weights: Iterable[Weight]) -> list[KindReport]:
+def _roles(weights: Iterable[Weight]) -> list[RoleReport]:
     alike = defaultdict(list)  # sized once each: a large model repeats a few shapes thousands of times
     for weight in weights:
         alike[role_of(weight), weight.encoding, weight.shape].append(weight)
@@ -75,13 +75,13 @@ def _kinds(weights: Iterable[Weight]) -> list[KindReport]:
         totals[role.value, encoding.label].update(
             tensors=count, parameters=count * first.parameters, bytes=count * first.nbytes
         )
-    kinds = [KindReport(kind=kind, encoding=label, **total) for (kind, label), total in totals.items()]
-    return sorted(kinds, key=lambda kind: -kind.bytes)
+    roles = [RoleReport(role=role, encoding=label, **total) for (role, label), total in totals.items()]
+    return sorted(roles, key=lambda each: -each.bytes)
 
 
 def _tensor(weight: Weight) -> TensorReport:
-    kind, encoding = role_of(weight).value, weight.encoding.label
-    return TensorReport(name=weight.name, kind=kind, encoding=encoding, shape=weight.shape, bytes=weight.nbytes)
+    role, encoding = role_of(weight).value, weight.encoding.label
+    return TensorReport(name=weight.name, role=role, encoding=encoding, shape=weight.shape, bytes=weight.nbytes)
 
 
 def formats() -> list[FormatReport]:

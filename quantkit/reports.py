@@ -136,10 +136,10 @@ class ConvertReport(Model):
     warnings: list[str]
 
 
-class KindReport(Model):
+class RoleReport(Model):
     """The tensors of one role and encoding."""
 
-    kind: str
+    role: str
     encoding: str
     tensors: int
     parameters: int
@@ -148,7 +148,7 @@ class KindReport(Model):
 
 class TensorReport(Model):
     name: str
-    kind: str
+    role: str
     encoding: str
     shape: tuple[int, ...]
     bytes: int
@@ -169,7 +169,7 @@ class InspectReport(Model):
     tied_embeddings: bool
     stop_token_ids: list[int]
     kv_cache_scales: int
-    kinds: list[KindReport]
+    roles: list[RoleReport]
     unquantized: list[str]
     """In a quantized checkpoint, the matrices that are not."""
     tensors: list[TensorReport] | None

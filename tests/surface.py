@@ -98,7 +98,8 @@ def _json(name, kind):
     elif "quantkit." in (spelled := inspect.formatannotation(kind)):
         inner = typing.get_args(kind)[0]
         path = f"{name}[]" if typing.get_origin(kind) is list else name
-        yield from [f"json {path}: {inner.__name__}"] if inner in reports() else _json(path, inner)
+        nullable = " | None" * (type(None) in typing.get_args(kind))
+        yield from [f"json {path}: {inner.__name__}{nullable}"] if inner in reports() else _json(path, inner)
     else:
         yield f"json {name}: {spelled.replace('typing.', '')}"
 

@@ -111,7 +111,7 @@ def test_files_of_llama_quantize_are_read(wide, convert, tmp_path, mix):
         copy, report = converted(file, tmp_path / "copy.gguf", f"gguf:{mix}")
         assert report.relative_error == 0
         assert all(tensor.data.tobytes() == tensors[name].data.tobytes() for name, tensor in tensors_of(copy).items())
-        assert quantkit.inspect(convert(file, "fp8-block")[0]).kinds[0].encoding == "fp8 128x128"
+        assert quantkit.inspect(convert(file, "fp8-block")[0]).roles[0].encoding == "fp8 128x128"
 
 
 def write_legacy_imatrix(file, entries):

@@ -17,7 +17,7 @@ def test_counts_match_the_stored_tensors(llama, convert, to):
     assert report.bytes == sum(tensor.nbytes for tensor in tiny.load(folder).values())
     assert report.bits_per_weight == 8 * report.bytes / report.parameters
     assert report.bf16_bytes == 2 * report.parameters
-    assert {kind.kind: kind.tensors for kind in report.kinds} == {
+    assert {each.role: each.tensors for each in report.roles} == {
         "projection": 14,
         "embedding": 1,
         "head": 1,

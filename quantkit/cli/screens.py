@@ -140,10 +140,10 @@ def show_inspection(report: InspectReport) -> None:
         facts.append(("KV cache", f"{report.kv_cache_scales} FP8 scales"))
     _table(facts, "<<")
     _say()
-    kinds = [
-        (k.kind, k.encoding, f"{k.tensors:,}", format_count(k.parameters), format_size(k.bytes)) for k in report.kinds
+    roles = [
+        (k.role, k.encoding, f"{k.tensors:,}", format_count(k.parameters), format_size(k.bytes)) for k in report.roles
     ]
-    _table([("kind", "encoding", "tensors", "parameters", "size"), *kinds], "<<>>>")
+    _table([("role", "encoding", "tensors", "parameters", "size"), *roles], "<<>>>")
     if report.unquantized:
         _say("\nUnquantized")
         _names(report.unquantized, "  ")
