@@ -117,3 +117,22 @@ def test_mixtrals_experts_under_other_models_names(tmp_path):
     }
     [finding] = quantkit.validate(tiny.save(tmp_path / "in", renamed, tiny.config_of(folder))).findings
     assert (finding.code, "w1, w3 and w2" in finding.message) == ("unexpected-tensor", True)
+
+
+@pytest.mark.parametrize("repeated", [{}, {"rope_theta": 1e6}])
+def test_rope_scaling_that_hides_the_base_frequency(llama, tmp_path, repeated):
+    from transformers import AutoConfig
+
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64} | repeated
+    source = changed(llama, tmp_path / "in", rope_parameters={"rope_theta": 1e6}, rope_scaling=yarn)
+    kept = AutoConfig.from_pretrained(source).rope_parameters["rope_theta"] == 1e6
+    assert kept == bool(repeated)
+    assert found(source) == ({} if kept else {"invalid-config": ["rope_scaling"]})
+
+
+def test_an_adapter_that_was_saved_unmerged(llama, tmp_path, convert):
+    module = "model.layers.0.self_attn.q_proj"
+    wrapped = {f"{module}.base_layer.weight": tiny.load(llama)[f"{module}.weight"], f"{module}.weight": None}
+    source = changed(llama, tmp_path / "in", wrapped | {f"{module}.lora_A.default.weight": tiny.randn(4, 8)})
+    with pytest.raises(quantkit.CheckpointError, match="merge_and_unload"):
+        convert(source, "int8")

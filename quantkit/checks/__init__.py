@@ -6,6 +6,7 @@ from functools import partial
 from quantkit.checkpoint import Checkpoint
 from quantkit.checks.head import check_head
 from quantkit.checks.pointers import check_pointers
+from quantkit.checks.rope import check_rope
 from quantkit.checks.tensors import check_tensors
 from quantkit.checks.tokens import check_tokens
 from quantkit.errors import CheckpointError
@@ -18,7 +19,7 @@ from quantkit.source import Source
 
 def check_model(checkpoint: Checkpoint) -> list[Finding]:
     """From headers and JSON files, but for a sample of a head that should equal the embedding."""
-    checks = check_tensors, check_pointers, check_tokens, check_head
+    checks = check_tensors, check_rope, check_pointers, check_tokens, check_head
     return [finding for check in checks for finding in collect(CONFIG, partial(check, checkpoint))]
 
 

@@ -26,6 +26,10 @@ def check_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
     yield from _wrappers(weights)
     embedding, head = find_embedding(weights), find_head(weights)
     known, settings = shapes.is_known(config, weights), language_settings(config)
+    if shapes.is_known(config, ()) and (name := next((each for each in weights if ".base_layer." in each), None)):
+        message = f"Names such as {name} are those of an adapter that was not merged, so no loader finds the tensors."
+        yield Finding("wrapped-names", "base_layer.", message, "Call PEFT's merge_and_unload, and save the result.")
+        return
     prefix, layers = find_layers(weights)
     count = layer_count(settings)
     whole = known and count and sum(number < count for number in layers) == count
