@@ -16,7 +16,7 @@ def check_source(checkpoint: Checkpoint, trial: Trial) -> None:
         rehearse((_SOURCE, checkpoint), trial)
     except CheckpointError as error:
         cause = str(error).replace("--weights-only", "`quantkit perplexity --weights-only` afterwards")
-        raise CheckpointError(f"Cannot check this model, though it converts without --check. {cause}") from None
+        raise CheckpointError(f"This model converts without --check, but cannot be checked: {cause}") from None
 
 
 def check_output(

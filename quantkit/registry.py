@@ -171,4 +171,4 @@ def _method(source: Source) -> str | None:
 def _offer(source: Source, failures: list[str]) -> str:
     advice = known_plugins.for_config(quantization_config(source))
     installed = f"The installed formats are {', '.join(plugins.formats())}."
-    return " ".join([*filter(None, [advice]), installed, *plugins.problems(), *failures])
+    return " ".join([advice or "Start from the unquantized model.", installed, *plugins.problems(), *failures])

@@ -253,3 +253,8 @@ def test_progress_ends_at_its_total(trained):
     calls = []
     quantkit.perplexity(trained, context=64, max_memory="8MB", progress=lambda *call: calls.append(call))
     assert calls == [(done + 1, len(calls)) for done in range(len(calls))] != []
+
+
+def test_json_lines_are_scored_with_a_warning(trained, tmp_path):
+    (text := tmp_path / "text.jsonl").write_text('{"text": "The following statement"}\n' * 4)
+    assert any("keys and quotes" in each for each in quantkit.perplexity(trained, text=text, context=32).warnings)

@@ -211,3 +211,8 @@ def test_folding_stacks_the_experts_of_models_that_load_them_only_so(tmp_path, c
     )
     expected = {f"{layer}.gate_up_proj": torch.cat([gate, up], 1), f"{layer}.down_proj": down}
     tiny.assert_same(tiny.load(convert(source, "fp32")[0]), expected)
+
+
+def test_skips_joined_by_commas(llama, convert):
+    with pytest.raises(quantkit.CheckpointError, match="a --skip of its own"):
+        convert(llama, "int8", skip=["down_proj,up_proj"])

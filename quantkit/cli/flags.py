@@ -12,7 +12,7 @@ TEXT = "UTF-8 text to score. Without it, a short smoke check is run."
 Src = Annotated[
     str,
     typer.Argument(
-        metavar="SRC", help="A folder, a .safetensors or .gguf file, or a hub id: OWNER/MODEL[:GGUF][@REVISION]."
+        metavar="SRC", help="A folder, a .safetensors, .bin or .gguf file, or a hub id: OWNER/MODEL[:GGUF][@REVISION]."
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -22,6 +22,7 @@ def match_skips(patterns: Iterable[str], weights: Collection[Weight]) -> set[str
         if not matched and not search("lm_head"):  # a tied head is a module with no tensor
             known = {part for weight in weights for part in (weight.module, *weight.module.split("."))}
             guess = "".join(f" Did you mean {name}?" for name in get_close_matches(pattern, known, 1))
+            guess = " Give each name a --skip of its own." if "," in pattern else guess
             raise CheckpointError(
                 f"--skip {pattern!r} matches no module.{guess} `quantkit inspect --tensors` lists them."
             )

@@ -153,4 +153,7 @@ def _check(model: PreTrainedModel, views: dict[str, View], state: Mapping[str, T
             )
     absent = [key for key in state if key not in views and not tower_of(key)]
     if missing := _without(absent, model._keys_to_ignore_on_load_missing or ()):
-        raise CheckpointError(f"{architecture} needs {some_of(missing)}, which the checkpoint lacks. Fetch it again.")
+        raise CheckpointError(
+            f"{architecture} needs {some_of(missing)}, which the checkpoint lacks. Name a whole model that "
+            "generates text."
+        )

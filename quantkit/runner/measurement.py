@@ -144,6 +144,10 @@ def _windows(runners: Sequence[Runner], trial: Trial) -> tuple[Windows, list[str
         for each in runners
         if each not in speakers
     ]
+    if trial.text.name.lower().endswith((".jsonl", ".ndjson", ".json")):
+        warnings.append(
+            f"{trial.text.name} is scored as plain text, with its keys and quotes. Give prose to score that."
+        )
     if trial.windows and len(windows.ids) < trial.windows:
         warnings.append(f"{trial.text.name} fills only {len(windows.ids)} of the {trial.windows} windows asked for.")
     return windows, warnings

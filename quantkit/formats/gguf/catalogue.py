@@ -50,7 +50,8 @@ def for_config(config: Json, origin: str) -> tuple[Architecture, str]:
     for architecture in _candidates():
         if model := architecture.models.get(kind):
             return architecture(Settings({**model.defaults, **config}, origin)), model.class_name
+    if not kind:
+        raise _unknown(origin, "is missing or gives no model type", "Put the model's config.json beside the weights.")
     known = ", ".join(name for architecture in _installed().values() for name in architecture.models)
-    what = f"the model type {kind!r}" if kind else "no model type"
     remedy = f"quantkit knows these in GGUF: {known}. A plugin can add others."
-    raise _unknown(origin, f"gives {what}", remedy)
+    raise _unknown(origin, f"gives the model type {kind!r}", remedy)

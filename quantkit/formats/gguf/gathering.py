@@ -65,6 +65,11 @@ def gather(checkpoint: Checkpoint, architecture: Architecture) -> Gathered:
 def _take(name: str, slot: Slot, left: dict[str, Weight], architecture: Architecture) -> Weight:
     saved = architecture.saved_name(name)
     weight = left.pop(name, None) or left.pop(without_wrappers(saved), None)
+    if weight is None and slot.tensor == OUTPUT:
+        raise CheckpointError(
+            f"The source lacks {saved}, as a classifier or an embedding model does. For GGUF, name a model that "
+            "generates text."
+        )
     if weight is None:
         raise CheckpointError(f"The source lacks {saved}, which its config.json calls for. Fetch the model again.")
     if weight.shape != slot.shape or not weight.parameters:
