@@ -371,4 +371,6 @@ def test_another_tools_gguf_has_its_rope_factors_read_from_the_hub(hub, tmp_path
 
 @pytest.mark.real
 def test_the_real_hub(smollm2):
-    assert quantkit.inspect("HuggingFaceTB/SmolLM2-135M-Instruct") == quantkit.inspect(smollm2)
+    remote, local = (quantkit.inspect(src, tensors=True) for src in ("HuggingFaceTB/SmolLM2-135M-Instruct", smollm2))
+    unfetched = {"dropped", "warnings"}  # the repository has ONNX editions too
+    assert remote.model_dump(exclude=unfetched) == local.model_dump(exclude=unfetched)
