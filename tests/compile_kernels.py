@@ -65,13 +65,14 @@ if __name__ == "__main__":
         print(compiled.name)
 
     compile_for(capability, check)
-    for source, target in PAIRS:
+    step = 4 if capability == 90 else 1  # the tests on a GPU run every variant there
+    for source, target in PAIRS[::step]:
         triton_launch.transcode(KINDS[source].empty((256, 7168)), KINDS[target].empty((256, 7168)), 1.0)
     triton_launch.amax(KINDS["block128"].empty((256, 7168)))
     launch_plugins()
     run, levels = torch.ones(64, 4096), torch.ones(253)
     feedback_kernel.launch(run, run, run, run, levels, levels[1:], run.byte())
-    for name in ("block128", "block32", "channel", "int8"):
+    for name in ("block128", "block32", "channel", "int8")[::step]:
         weights, values = KINDS[name].empty((256, 7168)), torch.ones(128, 7168, dtype=torch.bfloat16)
         inputs = kernels.quantize_inputs(values, weights.values.dtype, weights.block.columns, False)
         product_launch.quantize_inputs(values, inputs, None)

@@ -16,9 +16,10 @@ from conftest import download
 
 pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore::UserWarning")]
 LARGE = pytest.mark.skipif(not os.environ.get("QUANTKIT_TEST_LARGE"), reason="set QUANTKIT_TEST_LARGE=1")
+ALWAYS = ("fp8-block", "fp8-block:ue8m0", "ct-fp8:channel", "int8")  # generated models go through all the formats
 
 
-@pytest.mark.parametrize("to", tiny.FORMATS)
+@pytest.mark.parametrize("to", [to if to in ALWAYS else pytest.param(to, marks=LARGE) for to in tiny.FORMATS])
 @pytest.mark.parametrize("size", ["135M", pytest.param("1.7B", marks=LARGE)])
 def test_loads_and_still_knows_the_answer(convert, size, to):
     source = download(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
