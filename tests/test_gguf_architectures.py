@@ -155,7 +155,7 @@ GENERAL = ["unexpected-tensor", "missing-tensor", "wrong-shape", "missing-head"]
         ("llama", {"rope_parameters": gguf_models.YARN | {"beta_fast": 16}}, "beta_fast"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"num_hidden_layers": 1}, "no place for model.layers.1"),
-        ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2.*even under --allow"),
         ("llama", {"num_key_value_heads": 4}, r"k_proj.weight is \[128, 128\], where config.json calls for \[256"),
         ("llama", {"rms_norm_eps": "small"}, "small for rms_norm_eps"),
         ("llama-llama3", {"tie_word_embeddings": False}, "lacks lm_head"),

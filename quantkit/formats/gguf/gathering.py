@@ -71,7 +71,10 @@ def _take(name: str, slot: Slot, left: dict[str, Weight], architecture: Architec
             "generates text."
         )
     if weight is None:
-        raise CheckpointError(f"The source lacks {saved}, which its config.json calls for. Fetch the model again.")
+        raise CheckpointError(
+            f"The source lacks {saved}, which its config.json calls for. A GGUF file needs it even under --allow. "
+            "Fetch the model again."
+        )
     if weight.shape != slot.shape or not weight.parameters:
         raise CheckpointError(
             f"{weight.name} is {list(weight.shape)}, where config.json calls for {list(slot.shape)}. "
