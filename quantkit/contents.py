@@ -60,8 +60,8 @@ def no_weights(subject: object, inventory: Inventory, is_hub_id: bool = False) -
         remedy = remedy if is_hub_id else f"Name one, such as {subject}/{folders[0]}."
     elif others:
         held, remedy = others[0], "If that file is the model, name it as the source."
-    elif inventory.has_config or inventory.side_files:
-        first = CONFIG if inventory.has_config else inventory.side_files[0]
+    elif inventory.has_config or inventory.left_behind:
+        first = CONFIG if inventory.has_config else inventory.left_behind[0].name
         held, remedy = f"files such as {first}", "Fetch the model's .safetensors files too."
     else:
         return refuse("no-weights", subject, "is empty", "Name the folder that holds the model.")

@@ -9,6 +9,7 @@ from typing import Any
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 _NUMBER = re.compile(r"\d+")
 _MOST_NAMED = 5
+_MOST_LISTED = 30
 
 
 def without_indices(name: str) -> str:
@@ -33,6 +34,12 @@ def printable(text: str) -> str:
 
 def some_of(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
+
+
+def listed(names: Sequence[str]) -> str:
+    """File names in full, unless there are more than a screen can show."""
+    rest = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def by_reason(omissions: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from quantkit import registry, vetting
 from quantkit.checkpoint import Checkpoint, Json
-from quantkit.engine.destination import Destination, check_file, check_folder
+from quantkit.engine.destination import Destination, check_file, check_folder, list_files
 from quantkit.engine.fingerprint import Stamps, stamp_source
 from quantkit.engine.plan import Job, plan_jobs
 from quantkit.errors import UsageError
@@ -63,9 +63,9 @@ def _lay_out(order: Order, source: Source, checkpoint: Checkpoint) -> tuple[Layo
             raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
         inputs = checkpoint.files | {file for file in (request.imatrix,) if file}
         layout = _with_options(format.layout(checkpoint, replace(request, stem=stem)), record["options"])
-        return layout, partial(check_file, dst, folder, stem, suffix, source.path, inputs, overwrite)
+        return layout, partial(check_file, dst, folder, stem, suffix, source, inputs, layout.files, overwrite)
     layout = _with_options(format.layout(checkpoint, request), record["options"])
-    content = dump_json(record | {"options": layout.options})
+    content = dump_json(record | {"options": layout.options, "files": list_files(layout.files)})
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
     return layout, partial(check_folder, dst, source.path, checkpoint.files, layout.files, overwrite)
 

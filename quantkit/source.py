@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quantkit.checkpoint import Json
+from quantkit.checkpoint import Json, Omission
 from quantkit.containers.shards import Shards, read_shards
 from quantkit.contents import an_adapter, other_kind
 from quantkit.errors import CheckpointError, UsageError
@@ -21,7 +21,7 @@ from quantkit.hub.address import Address, parse_address
 from quantkit.hub.mirror import mirrored
 from quantkit.hub.selection import Selection, select
 from quantkit.inputs import opened
-from quantkit.inventory import CONFIG, Inventory, is_clutter, take_inventory
+from quantkit.inventory import CONFIG, QUANTIZATION_CONFIG, Inventory, is_clutter, take_inventory
 from quantkit.jsonfiles import Model, read_json
 from quantkit.paths import as_path
 from quantkit.transport import NotServed
@@ -142,7 +142,7 @@ def _without(prefix: str, data: Any) -> Any:
 
 def _local(path: Path) -> Source:
     if path.is_dir():
-        return Source(path, path.resolve().name, take_inventory(_list_files(path), path.joinpath))
+        return Source(path, path.resolve().name, _local_inventory(path, _list_files(path)))
     with opened(path) as (file, _):  # refuses a pipe or a pointer before any format looks into it
         is_pickled = path.suffix == ".bin" and file.read(4) != b"GGUF" and not other_kind(path.name)
     if path.name.startswith("adapter_model."):
@@ -151,21 +151,49 @@ def _local(path: Path) -> Source:
         return Source(path, path.name, Inventory([], None, [], []))
     # Without a config beside it, the file's neighbours are not known to belong to the model.
     names = _list_files(path.parent) if (path.parent / CONFIG).exists() else {path.name}
-    return Source(path, path.name, take_inventory(names, path.parent.joinpath, only=path.name))
+    return Source(path, path.name, _local_inventory(path.parent, names, only=path.name))
+
+
+def _local_inventory(folder: Path, names: set[str], only: str | None = None) -> Inventory:
+    """The inventory, less the side files that are links to something other than the model's own files."""
+    inventory = take_inventory(names, folder.joinpath, only)
+    root = folder.resolve()
+    homes = {Path(os.path.realpath(folder / shard)).parent for shard in inventory.shards}
+    blobs = {(place.parent / "blobs").resolve() for place in root.parents if place.name == "snapshots"}
+    blobs |= {home for home in homes if home.name == "blobs"}
+
+    def is_outside(name: str) -> bool:
+        """A link may lead to a blob of the Hugging Face cache, or to its namesake beside the weights."""
+        path = folder / name
+        if not path.is_symlink() or not path.exists() or QUANTIZATION_CONFIG.fullmatch(name):  # That is never copied.
+            return False
+        target, first_folder = path.resolve(), (path.parent / path.readlink()).parent.resolve()
+        is_blob = not blobs.isdisjoint((target.parent, first_folder))
+        return not (target.is_relative_to(root) or is_blob or any(target == home / name for home in homes))
+
+    outside = {name for name in names if name.endswith("/")} | set(filter(is_outside, inventory.side_files))
+    reason = "linked from outside the source folder; copy it in if the model needs it"
+    left_behind = [each for each in inventory.left_behind if each.name not in outside]
+    return inventory._replace(
+        side_files=[name for name in inventory.side_files if name not in outside],
+        left_behind=[*left_behind, *(Omission(name, reason) for name in sorted(outside))],
+    )
 
 
 def _list_files(folder: Path) -> set[str]:
-    """Relative names, following links. Clutter and folders seen before are passed over."""
+    """Relative names, less clutter. A link to a folder outside is not followed, and its name ends in a slash."""
     names: set[str] = set()
-    seen = {folder.resolve(), *folder.resolve().parents}
+    root = folder.resolve()
 
     def refuse(error: OSError) -> None:
         raise CheckpointError(f"Cannot list {error.filename}: {error.strerror}.")
 
+    seen = set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(Path(parent).resolve())
-        folders[:] = [
-            name for name in sorted(folders) if not is_clutter(name, True) and Path(parent, name).resolve() not in seen
-        ]
+        targets = {name: Path(parent, name).resolve() for name in sorted(folders) if not is_clutter(name, True)}
+        outside = [name for name, target in targets.items() if not target.is_relative_to(root)]
+        folders[:] = [name for name, target in targets.items() if target not in seen and name not in outside]
+        names.update(Path(parent, name).relative_to(folder).as_posix() + "/" for name in outside)
         names.update(Path(parent, file).relative_to(folder).as_posix() for file in files if not is_clutter(file, False))
     return names

@@ -12,7 +12,7 @@ from quantkit.engine.plan import Job, Step
 from quantkit.engine.room import has_room, space_needed
 from quantkit.inputs import size_of
 from quantkit.layout import Layout, Transfer
-from quantkit.names import by_reason, some_of
+from quantkit.names import by_reason, listed, some_of
 from quantkit.reports import Change, ConvertReport, FileReport, Omitted
 from quantkit.source import Source
 
@@ -31,6 +31,7 @@ def describe_plan(
     # A copy of a whole file has what its reader drops.
     written = {each.source.name for each in layout.transfers} - checkpoint.weights.keys() if checkpoint.dropped else ()
     dropped = [*(each for each in checkpoint.dropped if each.name not in written), *layout.dropped]
+    left_behind = source.inventory.left_behind if source.inventory.shards else ()
     files_in = checkpoint.files | source.descriptions
     return ConvertReport(
         format=to,
@@ -51,13 +52,14 @@ def describe_plan(
         changes=_changes(layout.transfers, jobs),
         files=[FileReport(name=file.name, bytes=file.size) for file in layout.files],
         kept=omitted(layout.kept),
-        dropped=omitted(dropped),
+        dropped=omitted([*dropped, *left_behind]),
         notes=layout.notes,
         warnings=[
             *checkpoint.warnings,
             *_offline_warnings(source),
             *layout.warnings,
             *warn_of_dropped(dropped, "Left out"),
+            *(f"Left behind {listed(names)}: {reason}." for reason, names in by_reason(left_behind).items()),
             *warnings,
             *plugins.problems(),
         ],

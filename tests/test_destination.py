@@ -117,10 +117,10 @@ def test_the_destination_may_not_hold_a_link_on_the_way_to_the_source(llama, tmp
 
 def test_a_subfolder_of_the_destination_may_not_lead_into_the_source(llama, llama8, tmp_path):
     source, folder = shutil.copytree(llama, tmp_path / "in"), shutil.copytree(llama8, tmp_path / "old")
-    (source / "notes").mkdir()
-    (source / "notes" / "card.md").write_text("mine")
-    (folder / "notes").symlink_to(source / "notes")
-    with pytest.raises(quantkit.OutputError, match=f"{folder}/notes is or holds the source {source}"):
+    (source / "licenses").mkdir()
+    (source / "licenses" / "MIT.txt").write_text("mine")
+    (folder / "licenses").symlink_to(source / "licenses")
+    with pytest.raises(quantkit.OutputError, match=f"{folder}/licenses is or holds the source {source}"):
         quantkit.convert(source, folder, "int8", overwrite=True)
 
 
@@ -288,16 +288,79 @@ def test_overwrite_leaves_no_chat_template_of_the_old_model(llama, llama8, tmp_p
     assert (templates / "tool_use.jinja").exists() == linked
 
 
-def test_what_overwrite_would_cost_is_said_before_it_is_given(llama, tmp_path, convert):
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+    return folder
+
+
+def assert_stopped(source, dst, to, name):
+    """The run is refused with the file's name, in a dry run too, and nothing changes."""
+    before = tiny.files_of(dst.parent)
+    for dry_run in (True, False):
+        with pytest.raises(quantkit.OutputError, match=f"read with it: {name}. --overwrite replaces only"):
+            quantkit.convert(source, dst, to, overwrite=True, dry_run=dry_run)
+    assert tiny.files_of(dst.parent) == before
+
+
+@pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "probe.safetensors",
+        "model-probe.safetensors",
+        "model-00007-of-00009.safetensors",
+        "pytorch_model.bin",
+        "adapter_config.json",
+        "params.json",
+        "README.md",
+        "LICENSE/mine.txt",
+        "licenses",
+    ],
+)
+def test_what_is_in_the_way_of_overwrite_stops_the_run(llama, tmp_path, convert, name, ours):
     source = shutil.copytree(llama, tmp_path / "in")
-    for name in ("README.md", "LICENSE"):
-        (source / name).write_text("theirs")
-    folder, _ = convert(source, "int8")
-    for name in ("README.md", "extra.safetensors"):
-        (folder / name).write_text("my own")
-    with pytest.raises(quantkit.OutputError, match=r"removes .*: extra\.safetensors\. .* differ: README\.md\.$"):
-        quantkit.convert(source, folder, "int8")
-    assert "README.md" in quantkit.convert(source, folder, "int8", overwrite=True).warnings[1]
+    write(source, dict.fromkeys(("README.md", "LICENSE", "licenses/MIT.txt"), "theirs"))
+    folder = convert(llama, "bf16")[0] if ours else shutil.copytree(llama, tmp_path / "old")
+    assert_stopped(source, write(folder, {name: "mine"}), "int8", name.partition("/")[0])
+
+
+def test_overwrite_replaces_the_files_that_it_wrote_unless_they_were_edited(llama, tmp_path, convert):
+    first = write(shutil.copytree(llama, tmp_path / "a"), {"README.md": "a", "NOTICE": "a", "LICENSE": "a"})
+    second = write(shutil.copytree(llama, tmp_path / "b"), {"README.md": "b"})
+    folder, _ = convert(first, "bf16")
+    assert_stopped(second, write(folder, {"README.md": "edited"}), "int8", "README.md")
+    mine = dict.fromkeys(("LICENSE", "probe.bin", "probe.pt", "q4.gguf", "lora/model.safetensors"), "mine")
+    write(folder, mine | {"README.md": "a"})
+    with pytest.raises(quantkit.OutputError, match=r"Pass --overwrite .* old checkpoint: NOTICE\.$"):
+        quantkit.convert(second, folder, "int8")
+    quantkit.convert(second, folder, "int8", overwrite=True)
+    assert tiny.files_of(folder) == tiny.files_of(convert(second, "int8")[0]) | dict.fromkeys(mine, b"mine")
+
+
+def test_overwrite_does_not_write_through_a_linked_folder(llama, tmp_path, convert):
+    source = write(shutil.copytree(llama, tmp_path / "in"), {"licenses/MIT.txt": "theirs"})
+    folder, _ = convert(source, "bf16")
+    (folder / "licenses").rename(tmp_path / "shared")
+    (folder / "licenses").symlink_to(tmp_path / "shared")
+    assert_stopped(source, folder, "int8", "licenses, licenses/MIT.txt")
+    quantkit.convert(llama, folder, "int8", overwrite=True)
+    assert tiny.files_of(tmp_path / "shared") == {"MIT.txt": b"theirs"}
+
+
+def test_overwrite_replaces_one_gguf_model(tmp_path):
+    model, folder = gguf_models.generate("llama-llama3", tmp_path / "in"), tmp_path / "out"
+    other = shutil.copytree(model, tmp_path / "other")
+    quantkit.convert(other, folder / "a.gguf", "gguf", max_shard_size="300kB")
+    before = tiny.files_of(write(folder, {"a-00007-of-00009.gguf": "mine", "b.gguf": "mine"}))
+    assert_stopped(model, folder / "b.gguf", "gguf", "b.gguf")
+    for to in ("gguf", "gguf:f16"):
+        quantkit.convert(model, folder / "a.gguf", to, overwrite=True)
+    assert tiny.files_of(folder).items() > before.items()
+    assert quantkit.inspect(folder / "a.gguf").format == "gguf:f16"
+    with pytest.raises(quantkit.OutputError, match="read with it: a-00001-of-00002"):
+        quantkit.convert(model, folder / "a.gguf", "gguf", max_shard_size="300kB", overwrite=True)
 
 
 def test_a_project_with_a_config_and_some_tensors_is_no_checkpoint(llama, tmp_path):

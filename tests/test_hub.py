@@ -50,7 +50,7 @@ def ggufs(tmp_path_factory):
 
 
 def test_only_one_set_of_weights_and_the_side_files_are_downloaded(hub, remote, tmp_path, convert):
-    (remote / "tokenizer[v2].json").write_text("{}")
+    (remote / "tokenizer[v2].tiktoken").write_text("{}")
     expected = tiny.files_of(remote)
     others = ["consolidated.safetensors", "model-q8.gguf", "pytorch_model.bin"]
     for name in (*others, "original/consolidated.00.pth", ".hidden/notes.txt", "._config.json", "__pycache__/a.pyc"):
@@ -161,7 +161,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch, typo
 
 @pytest.mark.parametrize("lists_sizes", [True, False])
 def test_inspect_takes_under_a_hundredth_of_the_weights_from_a_flaky_server(hub, remote, tmp_path, lists_sizes):
-    (remote / "figure.png").write_bytes(bytes(100_000))
+    (remote / "LICENSE.pdf").write_bytes(bytes(100_000))
     hub.publish(remote)
     hub.lists_sizes = lists_sizes
     hub.be_flaky()

@@ -190,7 +190,7 @@ def test_the_index_decides_and_other_weights_stay_behind(llama8, copy, convert):
 
 
 def test_side_files_behind_links_become_real_copies(copy, tmp_path, convert):
-    files = {"chat_template.jinja": b"{{ x }}\r\n", "training_args.bin": b"\0\xff", "more/é.txt": b"", ".hidden": b"h"}
+    files = {"chat_template.jinja": b"{{ x }}\r\n", "spiece.model": b"\0\xff", "licenses/é.txt": b""}
     snapshot = tmp_path / "snapshot"
     for name, content in (files | tiny.files_of(copy)).items():
         for folder in (copy, snapshot):

@@ -51,7 +51,7 @@ def assert_started_over(report, reason):
 @pytest.fixture
 def source(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "in")
-    (folder / "notes.txt").write_text("a side file")
+    (folder / "NOTICE.txt").write_text("a side file")
     return folder
 
 
@@ -90,7 +90,7 @@ def test_the_errors_are_those_of_an_uninterrupted_run(llama, tmp_path, convert):
     assert resumed.tensor_errors == pytest.approx(whole.tensor_errors, rel=1e-12)
 
 
-@pytest.mark.parametrize("name", ["model-00001-of-00002.safetensors", "notes.txt"])
+@pytest.mark.parametrize("name", ["model-00001-of-00002.safetensors", "NOTICE.txt"])
 def test_an_edited_source_starts_over(source, tmp_path, convert, name):
     stop(source, tmp_path / "dst", "int8")
     edit_in_place(source / name)
@@ -176,7 +176,7 @@ def test_a_harmed_stage_starts_over(llama, tmp_path, convert, harm, reason):
     assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(llama, "int8")[0])
 
 
-@pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "notes.txt", "config.json", None])
+@pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "NOTICE.txt", "config.json", None])
 def test_a_source_or_stage_that_changes_during_the_run_is_refused(source, tmp_path, name):
     def edit(done, total):
         if done == total and name:

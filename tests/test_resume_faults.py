@@ -54,8 +54,8 @@ def sources(tmp_path_factory):
         for expert in range(2)
     }
     llama = tiny.save(root / "llama", tiny.llama())
-    (llama / "notes").mkdir()
-    (llama / "notes" / "card.md").write_text("a side file in a subfolder")
+    (llama / "licenses").mkdir()
+    (llama / "licenses" / "card.md").write_text("a side file in a subfolder")
     return {
         "llama": llama,
         "tokenized": gguf_models.generate("llama-llama3", root / "tokenized"),

@@ -30,7 +30,7 @@ def sharded(llama8, tmp_path_factory):
     """Eight shards or more, and a side file that no check reads."""
     folder = tmp_path_factory.mktemp("stream") / "sharded"
     quantkit.convert(llama8, folder, "bf16", max_shard_size="300kB")
-    (folder / "figure.png").write_bytes(random.Random(0).randbytes(100_000))
+    (folder / "LICENSE.pdf").write_bytes(random.Random(0).randbytes(100_000))
     return folder
 
 
@@ -42,7 +42,7 @@ def test_a_flaky_server_gives_the_same_bytes_and_no_shard_is_stored(hub, sharded
 
     def measure(*_):
         files = [file for name in ("tmp", "cache") for file in (tmp_path / name).rglob("*") if file.is_file()]
-        stored.append(sum(file.stat().st_size for file in files if file.suffix not in (".json", ".png")))
+        stored.append(sum(file.stat().st_size for file in files if file.suffix not in (".json", ".pdf")))
 
     folder, report = convert(REPO, "fp8-block", stream=True, max_memory="4MB", progress=measure)
     assert without_provenance(folder) == without_provenance(expected)
@@ -126,8 +126,8 @@ def test_a_wrong_range_of_weights_publishes_nothing(hub, llama, tmp_path, fault)
 
 def test_a_proxys_page_is_not_taken_for_the_start_of_a_file(hub, sharded, convert):
     hub.publish(sharded)
-    hub.fault = lambda name: "page" if name == "figure.png" and hub.requests[name] == 1 else None
-    with pytest.raises(quantkit.CheckpointError, match=r"figure\.png.* 24 bytes for a file of 100,000"):
+    hub.fault = lambda name: "page" if name == "LICENSE.pdf" and hub.requests[name] == 1 else None
+    with pytest.raises(quantkit.CheckpointError, match=r"LICENSE\.pdf.* 24 bytes for a file of 100,000"):
         convert(REPO, "int8", stream=True)
 
 

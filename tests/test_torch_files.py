@@ -175,7 +175,7 @@ def test_which_files_are_the_weights(llama, tmp_path, convert):
     shutil.copytree(llama, source, dirs_exist_ok=True)
     folder, report = convert(source, "bf16")
     tiny.assert_same(tiny.load(folder), tiny.llama())
-    assert {each.name for each in report.dropped} == {BIN, "value_head.safetensors"}
+    assert {each.name for each in report.dropped} == {BIN, "training_args.bin", "value_head.safetensors"}
     assert quantkit.diff(llama, source / BIN).relative_error == pytest.approx(1)
     assert quantkit.inspect((source / BIN).rename(tmp_path / "any.bin")).format == "bf16"
 

@@ -208,12 +208,12 @@ def test_a_file_that_cannot_be_read_hides_no_other_fault_of_the_tokens(copy, tmp
         quantkit.convert(copy, tmp_path / "out", "bf16", allow=["invalid-json"])
 
 
-@pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.json", "merges.txt", "logo.png"])
+@pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.json", "merges.txt", "LICENSE.pdf"])
 def test_a_side_file_that_is_a_pointer(copy, tmp_path, name):
     (copy / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:aa\nsize 4\n")
-    assert (only(copy).code, only(copy).severity) == ("lfs-pointer", "warning" if name == "logo.png" else "error")
-    if name == "logo.png":
-        assert "logo.png is a Git LFS" in quantkit.convert(copy, tmp_path / "out", "bf16").warnings[0]
+    assert (only(copy).code, only(copy).severity) == ("lfs-pointer", "warning" if name == "LICENSE.pdf" else "error")
+    if name == "LICENSE.pdf":
+        assert "LICENSE.pdf is a Git LFS" in quantkit.convert(copy, tmp_path / "out", "bf16").warnings[0]
     else:
         with pytest.raises(quantkit.CheckpointError, match=f"{name} is a Git LFS"):
             quantkit.convert(copy, tmp_path / "out", "bf16")

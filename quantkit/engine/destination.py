@@ -1,6 +1,6 @@
 """What may be written where, and what `--overwrite` may remove."""
 
-import filecmp
+import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -8,25 +8,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from quantkit import remote
+from quantkit.containers.gguf_parts import first_part, read_parts
 from quantkit.engine.publishing import is_unsettled
-from quantkit.errors import OutputError
-from quantkit.inventory import CONFIG, PROVENANCE, is_weight_file
+from quantkit.errors import CheckpointError, OutputError
+from quantkit.inventory import ADAPTER_CONFIG, CONFIG, LOADER_FILE, PROVENANCE, choose_weights, is_weight_file
+from quantkit.jsonfiles import read_json
 from quantkit.layout import OutputFile
-from quantkit.names import some_of
+from quantkit.names import listed, some_of
 from quantkit.paths import as_path
+from quantkit.source import Source
 
 STAGE = ".quantkit-partial"
 PARTIAL = ".partial"
 
 _NOT_CONTENT = {STAGE, "lost+found", ".DS_Store"}
-_MODEL_WEIGHTS = re.compile(r"(pytorch_)?model.*\.(safetensors|bin)(\.index\.json)?")
+_MODEL_WEIGHTS = re.compile(r"(pytorch_)?model([-_]\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _TEMPLATES = "additional_chat_templates"
-# Left over from an older model, any of these would change what a loader makes of the new one.
+# Left beside the output, any of these would change what a loader makes of it.
 _READ_BY_LOADERS = re.compile(
-    r"(?!adapter_).*\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?"
-    r"|(|generation_|tokenizer_|(video_)?(pre)?processor_|hf_quant_|quant_|quantize_)config\.json"
-    r"|(tokenizer|tekken|special_tokens_map|added_tokens|vocab|params)\.json|(merges|vocab)\.txt"
-    r"|(tokenizer|spiece|tiktoken)\.model|chat_template\.(jinja|json)"
+    r"(?!adapter_)[^/]*\.safetensors(\.index\.json)?|pytorch_model[^/]*\.bin(\.index\.json)?"
+    rf"|{re.escape(ADAPTER_CONFIG)}|params\.json|{LOADER_FILE.pattern}"
 )
 
 
@@ -54,28 +56,62 @@ def stages_at(dst: Path) -> list[Path]:
 
 
 def check_file(
-    dst: Path, folder: Path, stem: str, suffix: str, source: Path, source_files: Collection[Path], overwrite: bool
+    dst: Path,
+    folder: Path,
+    stem: str,
+    suffix: str,
+    source: Source,
+    source_files: Collection[Path],
+    files: Collection[OutputFile],
+    overwrite: bool,
 ) -> Destination:
     """For an output of one file or its parts, which shares its folder with whatever is there."""
     if not (existing := nearest_existing(folder)).is_dir():
         raise OutputError(f"{existing} exists and is not a folder. Name a {suffix} file or a folder.")
     stage = _check_stage(folder / f".{stem}{STAGE}")
-    if dst.is_dir() and dst.samefile(source):
-        raise OutputError(f"The destination {dst} is the source {source}. Name a {suffix} file, or another folder.")
-    if stage.exists() and _holds(stage, (source, *source_files)):
-        raise OutputError(f"{stage}, where the output is staged, holds the source {source}. Name another file.")
+    if dst.is_dir() and dst.samefile(source.path):
+        raise OutputError(
+            f"The destination {dst} is the source {source.path}. Name a {suffix} file, or another folder."
+        )
+    if stage.exists() and _holds(stage, (source.path, *source_files)):
+        raise OutputError(f"{stage}, where the output is staged, holds the source {source.path}. Name another file.")
     if is_unsettled(stage):
         return _unsettled(stage)
     ours = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?{re.escape(suffix)}")
-    old = sorted(filter(ours.fullmatch, _contents(folder)))
-    for path in (folder / name for name in old):
+    present = sorted(filter(ours.fullmatch, _contents(folder)))
+    for path in (folder / name for name in present):
         if path.is_dir():
             raise OutputError(f"{path} is a folder. Name another file.")
         if path.exists() and (same := [file for file in source_files if path.samefile(file)]):
             raise OutputError(f"The destination {path} is the source {min(same)}. Name another file.")
+    new_names, old = {file.name for file in files}, present
+    if suffix == ".gguf":
+        named = new_names | {stem + suffix}
+        firsts = {name: first_part(folder / name) for name in present}
+        # Only one model is replaced: the single file if there is one, or else the parts with the output's names.
+        ranked = sorted({*firsts.values()}, key=lambda first: (first.stem != stem, first.name not in named, first))
+        replaced = next((first for first in ranked if _is_old_gguf(first, first.name in named, source.name)), None)
+        old = [name for name in present if firsts[name] == replaced]
+    _refuse_obstacles(folder, new_names.intersection(present) - {*old})
     if old and not overwrite:
         raise OutputError(f"{folder / old[0]} already exists. Pass --overwrite to replace it.")
     return Destination(folder, stage, old, [])
+
+
+def _is_old_gguf(first: Path, is_named: bool, source_name: str) -> bool:
+    """Whether this is a whole GGUF model that the output replaces.
+
+    Parts that are numbered otherwise than the output's are replaced only if they were converted from the same source.
+    """
+    try:
+        keys = {key: value.data for key, value in read_parts(first).metadata.items()}
+        origin = read_json(str(keys.get("quantkit.provenance", "{}")).encode(errors="replace"), first.name).get(
+            "source"
+        )
+    except CheckpointError:
+        return False
+    is_same = isinstance(origin, dict) and str(origin.get("name")).partition("@")[0] == source_name.partition("@")[0]
+    return keys.get("general.type", "model") == "model" and (is_named or is_same)
 
 
 def check_folder(
@@ -101,21 +137,25 @@ def check_folder(
 
 
 def _check_replacing(folder: Path, files: Collection[OutputFile], overwrite: bool) -> Destination:
-    names, new_names = _contents(folder), {file.name for file in files}
+    names, new = _contents(folder), {file.name: file for file in files}
     ours = PROVENANCE in names and any(map(is_weight_file, names))
     if names and not (ours or (CONFIG in names and any(map(_MODEL_WEIGHTS.fullmatch, names)))):
         raise OutputError(
             f"{folder} is not empty ({some_of(sorted(names))}), and holds no checkpoint for --overwrite to "
             "replace. Name a new or empty folder."
         )
-    if blocked := sorted(name for name in new_names if (folder / name).is_dir()):
-        raise OutputError(f"{folder / blocked[0]} is a folder, where the output has a file. Move it away.")
-    replaced = _outdated(folder, new_names)
+    old = _old_checkpoint(folder, names)
+    # Nothing is lost where a file already has the content that would be copied over it.
+    old |= {name for name in new.keys() - old if _is_own(folder, name) and _is_same(folder / name, new[name])}
+    obstacles = {*filter(_READ_BY_LOADERS.fullmatch, names), *_templates(folder)}
+    obstacles |= {name for name in new if os.path.lexists(folder / name)}
+    subfolders = {parent for name in new for parent in Path(name).parents[:-1]}
+    not_folders = {str(each) for each in subfolders if (folder / each).is_symlink() or (folder / each).is_file()}
+    _refuse_obstacles(folder, (obstacles - old) | not_folders)
+    replaced = sorted(old, key=lambda name: (name != CONFIG, name))
     warnings = []
-    if removed := [name for name in replaced if name not in new_names]:
+    if removed := [name for name in replaced if name not in new]:
         warnings.append(f"--overwrite removes these files of the old checkpoint: {', '.join(removed)}.")
-    if edited := sorted(file.name for file in files if _is_edited(folder, file)):
-        warnings.append(f"--overwrite replaces these files with the source's, which differ: {', '.join(edited)}.")
     if names and not overwrite:
         raise OutputError(
             " ".join([f"{folder} already holds a checkpoint. Pass --overwrite to replace it.", *warnings])
@@ -123,6 +163,15 @@ def _check_replacing(folder: Path, files: Collection[OutputFile], overwrite: boo
     if others := sorted(names - {name.partition("/")[0] for name in replaced}):
         warnings.append(f"--overwrite leaves in place what is no part of a checkpoint: {some_of(others)}.")
     return Destination(folder, folder / STAGE, replaced, warnings)
+
+
+def _refuse_obstacles(folder: Path, names: Collection[str]) -> None:
+    if names:
+        raise OutputError(
+            f"{folder} holds what the output would replace, or loaders would read with it: {listed(sorted(names))}. "
+            "--overwrite replaces only the files of the checkpoint that is there. Move these away, or name another "
+            "destination."
+        )
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -159,24 +208,56 @@ def _contents(folder: Path) -> set[str]:
     return set(os.listdir(folder)) - _NOT_CONTENT if folder.is_dir() else set()
 
 
-def _outdated(folder: Path, new_names: Collection[str]) -> list[str]:
-    """The files of the old checkpoint, its config first. What no loader reads is not ours to remove."""
-    names = {name for name in _contents(folder) if _READ_BY_LOADERS.fullmatch(name)}
-    names.update(new_names, _old_templates(folder, new_names))
-    present = [name for name in names if (folder / name).is_file() or (folder / name).is_symlink()]
-    return sorted(present, key=lambda name: (name != CONFIG, name))
+def list_files(files: Iterable[OutputFile]) -> dict[str, str | None]:
+    """The output's files for its provenance, from which a later `--overwrite` learns what it may replace.
+
+    Those that a user may make their own, such as the model card and remote code, have their SHA-256.
+    """
+    return {
+        file.name: _digest(file.head) if isinstance(file.head, Path) and not LOADER_FILE.fullmatch(file.name) else None
+        for file in sorted(files, key=lambda file: file.name)
+    }
 
 
-def _old_templates(folder: Path, new_names: Iterable[str]) -> list[str]:
-    """A link to a folder of them goes as a link, unless the output is written through it."""
-    if (folder / _TEMPLATES).is_symlink() and not any(name.startswith(f"{_TEMPLATES}/") for name in new_names):
+def _old_checkpoint(folder: Path, names: set[str]) -> set[str]:
+    """The files that its provenance lists, or else its one set of weights with its configs and tokenizer."""
+    recorded = None
+    with suppress(CheckpointError):
+        recorded = read_json(folder / PROVENANCE).get("files")
+    if not isinstance(recorded, dict):
+        recorded = dict.fromkeys([*filter(LOADER_FILE.fullmatch, names), *_templates(folder)])
+        with suppress(CheckpointError):  # If the set cannot be told, none of the weights may be removed.
+            shards, _, index = choose_weights(names, folder.joinpath)
+            weights = [*filter(is_weight_file, shards), index] if index else filter(_MODEL_WEIGHTS.fullmatch, shards)
+            recorded |= dict.fromkeys(weights)
+    own = [name for name in (PROVENANCE, *recorded) if _is_own(folder, name)]
+    return {name for name in own if not recorded.get(name) or recorded[name] == _digest(folder / name)}
+
+
+def _templates(folder: Path) -> list[str]:
+    """The additional chat templates. A link to a folder of them counts as one file."""
+    if (folder / _TEMPLATES).is_symlink():
         return [_TEMPLATES]
     return [f"{_TEMPLATES}/{path.name}" for path in (folder / _TEMPLATES).glob("*.jinja")]
 
 
-def _is_edited(folder: Path, file: OutputFile) -> bool:
-    """Whether a copy would replace other content that is not the old model's, such as a model card."""
-    old = folder / file.name
-    if not isinstance(file.head, Path) or _READ_BY_LOADERS.fullmatch(file.name) or not old.is_file():
+def _is_own(folder: Path, name: str) -> bool:
+    """Whether this is a file or a link in the folder itself, and not behind a link to another folder."""
+    path = Path(name)
+    if path.is_absolute() or ".." in path.parts or any(os.path.islink(folder / each) for each in path.parents[:-1]):
         return False
-    return not (os.access(old, os.R_OK) and filecmp.cmp(old, file.head, shallow=False))
+    return bool(path.parts) and (os.path.isfile(folder / path) or os.path.islink(folder / path))
+
+
+def _is_same(old: Path, new: OutputFile) -> bool:
+    digest = _digest(new.head) if isinstance(new.head, Path) else None
+    return digest is not None and digest == _digest(old)
+
+
+def _digest(path: Path) -> str | None:
+    """The SHA-256 of a regular file, here or on the hub, or None if it cannot be read."""
+    with suppress(OSError):
+        if path.is_file():
+            with on_hub.open() if (on_hub := remote.find(path)) else path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None

@@ -42,11 +42,11 @@ def mirrored(address: Address, token: str | None, to_copy: bool) -> Iterator[Mir
             size = sizes[name]
             return RemoteFile(repository, name, repository.measure(name) if size is None else size)
 
-        def fetch_index(name: str) -> Path:
+        def fetch_text(name: str) -> Path:
             limits.TEXT_BYTES.check((file := on_hub(name)).size, name)
             return _store(file, folder)
 
-        selection = select(address, sizes, fetch_index)
+        selection = select(address, sizes, fetch_text)
         weights = set(selection.weights)
 
         def place(name: str) -> RemoteFile | None:
