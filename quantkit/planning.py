@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from quantkit import registry, vetting
 from quantkit.checkpoint import Checkpoint, Json
-from quantkit.engine.destination import Destination, check_file, check_folder, list_files
+from quantkit.engine.destination import Destination, check_file, check_folder
 from quantkit.engine.fingerprint import Stamps, stamp_source
 from quantkit.engine.plan import Job, plan_jobs
 from quantkit.errors import UsageError
@@ -65,7 +65,7 @@ def _lay_out(order: Order, source: Source, checkpoint: Checkpoint) -> tuple[Layo
         layout = _with_options(format.layout(checkpoint, replace(request, stem=stem)), record["options"])
         return layout, partial(check_file, dst, folder, stem, suffix, source, inputs, layout.files, overwrite)
     layout = _with_options(format.layout(checkpoint, request), record["options"])
-    content = dump_json(record | {"options": layout.options, "files": list_files(layout.files)})
+    content = dump_json(record | {"options": layout.options})
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
     return layout, partial(check_folder, dst, source.path, checkpoint.files, layout.files, overwrite)
 

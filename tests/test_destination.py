@@ -326,17 +326,16 @@ def test_what_is_in_the_way_of_overwrite_stops_the_run(llama, tmp_path, convert,
     assert_stopped(source, write(folder, {name: "mine"}), "int8", name.partition("/")[0])
 
 
-def test_overwrite_replaces_the_files_that_it_wrote_unless_they_were_edited(llama, tmp_path, convert):
-    first = write(shutil.copytree(llama, tmp_path / "a"), {"README.md": "a", "NOTICE": "a", "LICENSE": "a"})
-    second = write(shutil.copytree(llama, tmp_path / "b"), {"README.md": "b"})
-    folder, _ = convert(first, "bf16")
-    assert_stopped(second, write(folder, {"README.md": "edited"}), "int8", "README.md")
+def test_overwrite_never_replaces_a_card_or_licence_that_differs(llama, tmp_path, convert):
+    source = write(shutil.copytree(llama, tmp_path / "in"), {"README.md": "theirs"})
+    folder, _ = convert(source, "bf16")
+    assert_stopped(source, write(folder, {"README.md": "edited"}), "int8", "README.md")
     mine = dict.fromkeys(("LICENSE", "probe.bin", "probe.pt", "q4.gguf", "lora/model.safetensors"), "mine")
-    write(folder, mine | {"README.md": "a"})
-    with pytest.raises(quantkit.OutputError, match=r"Pass --overwrite .* old checkpoint: NOTICE\.$"):
-        quantkit.convert(second, folder, "int8")
-    quantkit.convert(second, folder, "int8", overwrite=True)
-    assert tiny.files_of(folder) == tiny.files_of(convert(second, "int8")[0]) | dict.fromkeys(mine, b"mine")
+    write(folder, mine | {"README.md": "theirs", "merges.txt": "of the old tokenizer"})
+    with pytest.raises(quantkit.OutputError, match=r"Pass --overwrite .* old checkpoint: merges\.txt\.$"):
+        quantkit.convert(source, folder, "int8")
+    quantkit.convert(source, folder, "int8", overwrite=True)
+    assert tiny.files_of(folder) == tiny.files_of(convert(source, "int8")[0]) | dict.fromkeys(mine, b"mine")
 
 
 def test_overwrite_does_not_write_through_a_linked_folder(llama, tmp_path, convert):

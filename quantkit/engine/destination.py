@@ -208,30 +208,13 @@ def _contents(folder: Path) -> set[str]:
     return set(os.listdir(folder)) - _NOT_CONTENT if folder.is_dir() else set()
 
 
-def list_files(files: Iterable[OutputFile]) -> dict[str, str | None]:
-    """The output's files for its provenance, from which a later `--overwrite` learns what it may replace.
-
-    Those that a user may make their own, such as the model card and remote code, have their SHA-256.
-    """
-    return {
-        file.name: _digest(file.head) if isinstance(file.head, Path) and not LOADER_FILE.fullmatch(file.name) else None
-        for file in sorted(files, key=lambda file: file.name)
-    }
-
-
 def _old_checkpoint(folder: Path, names: set[str]) -> set[str]:
-    """The files that its provenance lists, or else its one set of weights with its configs and tokenizer."""
-    recorded = None
-    with suppress(CheckpointError):
-        recorded = read_json(folder / PROVENANCE).get("files")
-    if not isinstance(recorded, dict):
-        recorded = dict.fromkeys([*filter(LOADER_FILE.fullmatch, names), *_templates(folder)])
-        with suppress(CheckpointError):  # If the set cannot be told, none of the weights may be removed.
-            shards, _, index = choose_weights(names, folder.joinpath)
-            weights = [*filter(is_weight_file, shards), index] if index else filter(_MODEL_WEIGHTS.fullmatch, shards)
-            recorded |= dict.fromkeys(weights)
-    own = [name for name in (PROVENANCE, *recorded) if _is_own(folder, name)]
-    return {name for name in own if not recorded.get(name) or recorded[name] == _digest(folder / name)}
+    """One set of weights with its configs and tokenizer. A model card or code may be the user's own, so it is not."""
+    files = [PROVENANCE, *filter(LOADER_FILE.fullmatch, names), *_templates(folder)]
+    with suppress(CheckpointError):  # If the set cannot be told, none of the weights may be removed.
+        shards, _, index = choose_weights(names, folder.joinpath)
+        files += [*filter(is_weight_file, shards), index] if index else filter(_MODEL_WEIGHTS.fullmatch, shards)
+    return {name for name in files if _is_own(folder, name)}
 
 
 def _templates(folder: Path) -> list[str]:
