@@ -17,7 +17,7 @@ pytest.register_assert_rewrite("tiny", "oracles", "packed")
 import tiny  # noqa: E402
 
 import quantkit  # noqa: E402
-from quantkit import plugins  # noqa: E402
+from quantkit.core import plugins  # noqa: E402
 
 MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 MODEL_FILES |= {"merges.txt", "special_tokens_map.json", "vocab.json"}

@@ -11,12 +11,13 @@ import torch
 import triton.testing
 from measure import describe_machine
 
-from quantkit.dtypes import torch_dtype
-from quantkit.encoding import Band
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.encoding import Band
 from quantkit.encodings.dense import Dense
 from quantkit.encodings.fused import FusedEncoding
 from quantkit.encodings.scaled import FP8, INT8, Scaled
-from quantkit.kernels import CHANNEL, TENSOR, Block, Operand, torch_twins, triton_launch
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand
+from quantkit.kernels.scaled import reference, triton_launch
 
 BF16 = Dense("BF16")
 BLOCK = Scaled(FP8, Block(128, 128))
@@ -64,7 +65,7 @@ def main() -> None:
         source, out = empty(source_encoding, shape), empty(target_encoding, shape)
         triton_launch.transcode(weight, source, amax)
         ours = milliseconds(partial(triton_launch.transcode, source, out, amax))
-        twin = triton.testing.do_bench(partial(torch_twins.transcode, source, out, amax), return_mode="median")
+        twin = triton.testing.do_bench(partial(reference.transcode, source, out, amax), return_mode="median")
         rate = nbytes(source, out) / ours
         print(
             f"| {source_encoding.label} | {target_encoding.label} | {ours:.3f} | {rate / 1e6:,.0f} "

@@ -13,10 +13,10 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit.containers.safetensors import TensorSpec, lay_out_file
-from quantkit.containers.shards import INDEX, lay_out_shards
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats.gguf.tokenizer.splits import pre_tokenizer_steps
-from quantkit.stored import StoredTensor
+from quantkit.io.containers.safetensors import TensorSpec, lay_out_file
+from quantkit.io.containers.shards import INDEX, lay_out_shards
 
 DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],

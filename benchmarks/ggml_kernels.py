@@ -23,9 +23,9 @@ import torch
 from measure import describe_machine
 from safetensors import safe_open
 
-from quantkit.encoding import Statistics
+from quantkit.core.encoding import Statistics
 from quantkit.encodings.ggml import ENCODABLE
-from quantkit.engine.devices import open_device
+from quantkit.executor.devices import open_device
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from ggml_oracle import bands, encode, error, ggml_encode, library, uneven_importance

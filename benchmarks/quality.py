@@ -13,12 +13,12 @@ from measure import describe_machine
 from torch import Tensor
 
 import quantkit
-from quantkit.registry import open_checkpoint
-from quantkit.runner.measurement import assess
+from quantkit.commands.perplexity.args import Trial, read_text
+from quantkit.commands.perplexity.evaluate import assess
+from quantkit.formats.registry import open_checkpoint
+from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
-from quantkit.source import resolve
-from quantkit.trial import Trial, read_text
 
 ROWS = (
     # The formats that the source goes through, and whether activations stay unquantized.

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from generate import Llama
 from measure import QUANTKIT, describe_machine, gpu_memory_samples, run
 
-from quantkit.sizes import parse_size
+from quantkit.core.sizes import parse_size
 
 # In a process of its own, because torch in this one would raise the peak that every child inherits.
 GENERATE = (sys.executable, Path(__file__).with_name("generate.py"))

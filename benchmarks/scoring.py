@@ -17,12 +17,12 @@ import transformers
 from measure import QUANTKIT, describe_machine, gpu_memory_samples, run
 
 import quantkit
-from quantkit.registry import open_checkpoint
-from quantkit.runner.measurement import assess
+from quantkit.commands.perplexity.args import Trial, read_text
+from quantkit.commands.perplexity.evaluate import assess
+from quantkit.formats.registry import open_checkpoint
+from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
-from quantkit.source import resolve
-from quantkit.trial import Trial, read_text
 
 CONTEXT = 2048
 BATCH = 4  # windows; quantkit picks the same

@@ -1,8 +1,25 @@
 """Convert LLM checkpoints between formats, as fast as copying them."""
 
-from quantkit.comparison import diff
-from quantkit.conversion import convert
-from quantkit.errors import (
+from quantkit.commands.convert import convert
+from quantkit.commands.diff import diff
+from quantkit.commands.generate import generate
+from quantkit.commands.imatrix import imatrix
+
+# Importing `inspection` loads the subpackage `quantkit.formats` first, so the function keeps the name.
+from quantkit.commands.inspect import formats, inspect
+from quantkit.commands.perplexity import perplexity
+from quantkit.commands.reports import (
+    ConvertReport,
+    DiffReport,
+    FormatReport,
+    GenerateReport,
+    ImatrixReport,
+    InspectReport,
+    PerplexityReport,
+    ValidateReport,
+)
+from quantkit.commands.validate import validate
+from quantkit.core.errors import (
     CheckpointError,
     DeviceError,
     OutputError,
@@ -13,24 +30,7 @@ from quantkit.errors import (
     TextError,
     UsageError,
 )
-from quantkit.evaluation import perplexity
-from quantkit.generation import generate
-from quantkit.importance import imatrix
-
-# Importing `inspection` loads the subpackage `quantkit.formats` first, so the function keeps the name.
-from quantkit.inspection import formats, inspect
-from quantkit.reports import (
-    ConvertReport,
-    DiffReport,
-    FormatReport,
-    GenerateReport,
-    ImatrixReport,
-    InspectReport,
-    PerplexityReport,
-    ValidateReport,
-)
-from quantkit.validation import validate
-from quantkit.version import __version__
+from quantkit.core.version import __version__
 
 __all__ = [
     "CheckpointError",

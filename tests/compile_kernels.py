@@ -10,7 +10,9 @@ from kernel_cases import KINDS
 from triton.backends.compiler import GPUTarget
 
 from quantkit import kernels
-from quantkit.kernels import feedback_kernel, product_launch, triton_launch
+from quantkit.kernels.gptq import triton_kernel as feedback_kernel
+from quantkit.kernels.matmul import triton_launch as product_launch
+from quantkit.kernels.scaled import triton_launch
 
 PAIRS = [
     ("bf16", "block128"),
@@ -42,7 +44,8 @@ def compile_for(capability, inspect):
 def launch_plugins():
     values = torch.ones(8, 1024)
     if find_spec("quantkit_microscaling"):
-        from quantkit_microscaling import arithmetic, grids, triton_kernels
+        from quantkit_microscaling import grids, triton_kernels
+        from quantkit_microscaling import kernels as arithmetic
 
         for grid, whole in ((grids.MXFP8, None), (grids.NVFP4, torch.ones(1))):
             groups = arithmetic.Groups(grid, values.byte(), values[:, :: grid.group].byte(), whole)

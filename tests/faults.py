@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.engine import ledger
+from quantkit.executor.output import completed
 
 POINTS = ("create", "write", "sync", "journal", "rename", "remove")
 STAGE = ".quantkit-partial"
@@ -150,7 +150,7 @@ def run_with(fault, root, function):
             try:
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(300)  # a hang fails the test
-                ledger._SHORTEST_PAUSE = ledger._LONGEST_PAUSE = 0.002  # many records, though the models are tiny
+                completed._SHORTEST_PAUSE = completed._LONGEST_PAUSE = 0.002  # many records, though the models are tiny
                 disk = Disk(root, fault)
                 disk.install()
                 try:

@@ -21,10 +21,10 @@ from pathlib import Path
 from fuzz_targets import TARGETS
 
 import quantkit
-from quantkit.dtypes import DTYPES
-from quantkit.names import printable
-from quantkit.registry import open_checkpoint
-from quantkit.source import resolve
+from quantkit.core.dtypes import DTYPES
+from quantkit.core.names import printable
+from quantkit.formats.registry import open_checkpoint
+from quantkit.io.source import resolve
 
 MEMORY_BYTES = 2 * 10**9  # a header at its limit needs most of this: Python may take 4 bytes for each one of text
 CASE_CPU_SECONDS, CASE_SECONDS = 10, 120

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import fuzz_mutations as mutate
 
-from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.containers.gguf import TensorInfo, Value, pack_value, padded, read_header
-from quantkit.dtypes import DTYPES
+from quantkit.core.dtypes import DTYPES
+from quantkit.io.containers.ggml_types import GGML_TYPES
+from quantkit.io.containers.gguf import TensorInfo, Value, pack_value, padded, read_header
 
 INDEX = "model.safetensors.index.json"
 SPARSE_BYTES = 1 << 36

@@ -2,8 +2,8 @@
 
 import torch
 
-from quantkit.containers.ggml_types import GGML_TYPES
 from quantkit.encodings.ggml import ENCODABLE
+from quantkit.io.containers.ggml_types import GGML_TYPES
 
 PLAIN = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
 SEARCHED = [(name, False) for name in ENCODABLE if name not in PLAIN]

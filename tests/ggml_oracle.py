@@ -8,10 +8,10 @@ from pathlib import Path
 import gguf
 import torch
 
-from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.encoding import Band, Statistics
+from quantkit.core.encoding import Band, Statistics
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.encodings.ggml import BLOCKS, Ggml
+from quantkit.io.containers.ggml_types import GGML_TYPES
 
 DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from quantkit.kernels import CHANNEL, TENSOR, Block, Operand, torch_twins
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand
+from quantkit.kernels.scaled import reference
 
 FP8, INT8, E8M0 = torch.float8_e4m3fn, torch.int8, torch.float8_e8m0fnu
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -27,7 +28,7 @@ class Kind(NamedTuple):
 
     def holding(self, values):
         out = self.empty(values.shape)
-        torch_twins.transcode(Operand(values), out, values.abs().max().item())
+        reference.transcode(Operand(values), out, values.abs().max().item())
         return out
 
 

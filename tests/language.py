@@ -8,10 +8,10 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from quantkit.registry import open_checkpoint
+from quantkit.formats.registry import open_checkpoint
+from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
-from quantkit.source import resolve
 
 SPECIAL = ["<pad>", "<s>", "<|im_end|>"]
 _MANUAL = "\n".join(topics[name] for name in sorted(topics))  # Python's own help pages

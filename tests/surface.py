@@ -10,10 +10,11 @@ import manual
 from pydantic import BaseModel
 
 import quantkit
-from quantkit import api, hookspecs, testing
+from quantkit import api, testing
 from quantkit.api import gguf
-from quantkit.containers.shards import Shards
-from quantkit.formats.gguf.settings import Settings
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.core import hookspecs
+from quantkit.io.containers.shards import Shards
 
 ROOT = Path(__file__).parents[1]
 PRIVATE = {

@@ -11,7 +11,7 @@ import transformers as hf
 from random_weights import matrix
 
 import quantkit
-from quantkit.engine import devices
+from quantkit.executor import devices
 
 # The most that a format may add to the relative error of any one tensor.
 SAFETENSORS = {"bf16": 0.004, "fp16": 0.004, "fp32": 0, **dict.fromkeys(tiny.QUANTIZED, 0.0625)}

@@ -13,7 +13,8 @@ from faults import STAGE, Fault, run_with, visible
 from test_resume import stop
 
 import quantkit
-from quantkit.engine import disk, files, journal, lock, publishing
+from quantkit.executor import tensor_io
+from quantkit.executor.output import disk, journal, lock, publishing
 
 
 @pytest.mark.parametrize("spelling", ["in", "in/../in", "link", ".", "new/../in", "link/new/..", "link/.."])
@@ -60,7 +61,7 @@ def test_overwrite_replaces_a_checkpoint_and_nothing_else(llama, llama8, tmp_pat
 @pytest.mark.parametrize(
     ("owner", "step", "code", "words"),
     [
-        (files, "write", errno.ENOSPC, r"needs .* free"),
+        (tensor_io, "write", errno.ENOSPC, r"needs .* free"),
         (disk, "sync", errno.EIO, "Input/output error"),
         (os, "rename", errno.EIO, "Input/output error"),
     ],
@@ -289,7 +290,7 @@ def test_overwrite_leaves_no_chat_template_of_the_old_model(llama, llama8, tmp_p
 
 
 def write(folder, files):
-    for name, content in files.items():
+    for name, content in tensor_io.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)
     return folder
@@ -363,9 +364,9 @@ def test_overwrite_replaces_one_gguf_model(tmp_path):
 
 
 def test_a_project_with_a_config_and_some_tensors_is_no_checkpoint(llama, tmp_path):
-    files = dict.fromkeys(("config.json", "last.ckpt", "embeddings.safetensors", "vocab.txt"), b"{}")
-    for name, content in files.items():
+    tensor_io = dict.fromkeys(("config.json", "last.ckpt", "embeddings.safetensors", "vocab.txt"), b"{}")
+    for name, content in tensor_io.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(quantkit.OutputError, match="holds no checkpoint"):
         quantkit.convert(llama, tmp_path, "int8", overwrite=True)
-    assert tiny.files_of(tmp_path) == files
+    assert tiny.files_of(tmp_path) == tensor_io

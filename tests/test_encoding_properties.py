@@ -9,17 +9,17 @@ from ggml_oracle import gguf_decode
 from kernel_cases import same_bytes
 from random_weights import matrix
 
-from quantkit.dtypes import FLOATS, torch_dtype
-from quantkit.encoding import Band, Statistics
+from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus, SplitKeysAndValues, Transposed
+from quantkit.core.dtypes import FLOATS, torch_dtype
+from quantkit.core.encoding import Band, Statistics
 from quantkit.encodings import fused
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.encodings.ggml import BLOCKS, ENCODABLE, Ggml
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
-from quantkit.engine.devices import one_thread_per_operation
-from quantkit.formats.gguf.transforms import Interleave, NegativeExp, Plus, SplitKeysAndValues, Transposed
-from quantkit.kernels import CHANNEL, TENSOR, Block
+from quantkit.executor.devices import one_thread_per_operation
 from quantkit.kernels.ggml import BLOCK_TYPES, LEVELS
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 LAYOUTS = [TENSOR, CHANNEL, Block(128, 128), Block(64, 64), Block(32, 32), Block(1, 32), Block(96, 48)]
 SCALINGS = [*((dtype, False) for dtype in FLOATS), ("F32", True), ("F8_E8M0", True)]

@@ -8,11 +8,11 @@ import tiny
 import torch
 
 import quantkit
-from quantkit.engine import devices
-from quantkit.engine.plan import Step, cut_tasks, plan_jobs
-from quantkit.format import Request
-from quantkit.registry import find_target, open_checkpoint
-from quantkit.source import resolve
+from quantkit.executor import devices
+from quantkit.executor.tasks import Step, cut_tasks, plan_jobs
+from quantkit.formats.base import Request
+from quantkit.formats.registry import find_target, open_checkpoint
+from quantkit.io.source import resolve
 
 
 @pytest.mark.parametrize("to", tiny.FORMATS)

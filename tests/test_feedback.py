@@ -4,15 +4,15 @@ import pytest
 import torch
 from sign_plugin import Signs
 
-from quantkit.calibration import feedback
-from quantkit.dtypes import torch_dtype
-from quantkit.encoding import Band, Statistics
+from quantkit.architectures.gguf.transforms import Interleave, SplitKeysAndValues, Transposed
+from quantkit.calibration import gptq
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.encoding import Band, Statistics
 from quantkit.encodings.ggml import ENCODABLE, Ggml
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.encodings.scaled import FP8, INT8, Scaled
-from quantkit.formats.gguf.transforms import Interleave, SplitKeysAndValues, Transposed
-from quantkit.kernels import CHANNEL, TENSOR, Block
-from quantkit.kernels import feedback as kernels
+from quantkit.kernels import gptq as kernels
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ENCODINGS = [
@@ -45,8 +45,8 @@ def empty(encoding, shape):
 
 
 def calibrated(encoding, weights, inputs, flipped=False):
-    out, plan = empty(encoding, weights.shape), feedback.plan_feedback(inputs.T @ inputs, len(inputs))
-    feedback.encode_with_feedback(weights, out, Statistics(float(weights.abs().max())), plan, flipped)
+    out, plan = empty(encoding, weights.shape), gptq.plan_feedback(inputs.T @ inputs, len(inputs))
+    gptq.encode_with_feedback(weights, out, Statistics(float(weights.abs().max())), plan, flipped)
     return out.decode()
 
 
@@ -78,9 +78,9 @@ def test_it_rounds_as_the_published_form_with_the_inverse_does():
     encoding, products = Scaled(INT8, CHANNEL), (inputs.T @ inputs).double()
     found = calibrated(encoding, weights, inputs)
 
-    sizes = products.diagonal() + feedback._QUIET * products.diagonal().mean()
+    sizes = products.diagonal() + gptq._QUIET * products.diagonal().mean()
     order = products.diagonal().argsort(descending=True)
-    products.diagonal().copy_(sizes * (1 + feedback._LEAST_DAMPING + feedback._DAMPING_PER_COLUMN * 200 / len(inputs)))
+    products.diagonal().copy_(sizes * (1 + gptq._LEAST_DAMPING + gptq._DAMPING_PER_COLUMN * 200 / len(inputs)))
     inverse, left = products[order][:, order].inverse(), weights.double()[:, order]
     steps = weights.abs().amax(1).double() / 127
     for k in range(200):
@@ -104,7 +104,7 @@ def test_rows_of_zeros_and_inputs_that_never_fire(encoding):
 @pytest.mark.parametrize(("columns", "rows"), [(64, 32), (13, 70)])
 def test_the_triton_kernel_equals_its_twin(levels, columns, rows):
     """On numbers so short that every sum is exact in either order, with ties, clipping and steps of zero."""
-    from quantkit.kernels.feedback_kernel import launch
+    from quantkit.kernels.gptq.triton_kernel import launch
 
     torch.manual_seed(0)
     levels = torch.tensor(levels, dtype=torch.float32)

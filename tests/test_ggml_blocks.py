@@ -15,10 +15,10 @@ from ggml_oracle import bands, encode, error, ggml_encode, gguf_decode, library,
 from safetensors import safe_open
 
 import quantkit
-from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.encoding import Band, Statistics
+from quantkit.core.encoding import Band, Statistics
+from quantkit.core.errors import CheckpointError
 from quantkit.encodings.ggml import BLOCKS, ENCODABLE, Ggml
-from quantkit.errors import CheckpointError
+from quantkit.io.containers.ggml_types import GGML_TYPES
 from quantkit.kernels import ggml
 
 needs_ggml = pytest.mark.skipif(library() is None, reason="needs llama-quantize on PATH, with its libggml-base")

@@ -17,7 +17,7 @@ from quantkit.encodings.ggml import ENCODABLE
 from quantkit.kernels import ggml
 
 pytest.importorskip("triton", reason="Triton is not installed")
-from quantkit.kernels.ggml import effort, triton_launch
+from quantkit.kernels.ggml import search_settings, triton_launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")
@@ -29,7 +29,7 @@ def use_triton(monkeypatch):
 
     def switch():
         monkeypatch.setattr(ggml, "backend_for", lambda device: triton_launch)
-        monkeypatch.setattr(triton_launch, "search_for", lambda *case, on_gpu: effort.search_for(*case, False))
+        monkeypatch.setattr(triton_launch, "search_for", lambda *case, on_gpu: search_settings.search_for(*case, False))
         monkeypatch.setattr(triton_launch, "_tries", triton_launch._tries.__wrapped__)
 
     return switch

@@ -13,13 +13,13 @@ import torch
 from gguf_models import generate, tensors_of, types_of
 
 import quantkit
-from quantkit.containers.gguf import read_header
-from quantkit.format import Request
+from quantkit.formats.base import Request
 from quantkit.formats.gguf.mixes import MIXES
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.writing import lay_out
-from quantkit.registry import open_checkpoint
-from quantkit.source import resolve
+from quantkit.formats.registry import open_checkpoint
+from quantkit.io.containers.gguf import read_header
+from quantkit.io.source import resolve
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 SHAPES = {

@@ -20,10 +20,10 @@ from vocabularies import (
     structures,
 )
 
-from quantkit.containers.gguf import Value
-from quantkit.errors import CheckpointError
+from quantkit.core.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
+from quantkit.io.containers.gguf import Value
 
 BOM = b"\xef\xbb\xbf"
 

@@ -17,7 +17,7 @@ from test_cli import run
 from test_torch_files import save_shards
 
 import quantkit
-from quantkit.source import reach
+from quantkit.io.source import reach
 
 FIRST = "model-00001-of-00002.safetensors"
 

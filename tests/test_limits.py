@@ -14,9 +14,9 @@ from gguf_models import rewritten
 from test_refusals import INDEX, SHARD, entry, with_header
 
 import quantkit
-from quantkit import limits
-from quantkit.containers.gguf import read_header
+from quantkit.core import limits
 from quantkit.formats.gguf.imatrix import read_imatrix
+from quantkit.io.containers.gguf import read_header
 
 HUGE = 1 << 34
 

@@ -12,8 +12,8 @@ import typer
 from typer.testing import CliRunner
 
 import quantkit
-from quantkit import plugins
 from quantkit.cli import app
+from quantkit.core import plugins
 from quantkit.testing import model
 
 ROOT = Path(__file__).parents[1]

@@ -13,10 +13,10 @@ import torch
 from ggml_oracle import library
 
 import quantkit
-from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.dtypes import DTYPES, torch_dtype
+from quantkit.core.dtypes import DTYPES, torch_dtype
 from quantkit.encodings.ggml import BLOCKS, Ggml
-from quantkit.engine.finite import blocks_are_sound, is_sound
+from quantkit.executor.finite import blocks_are_sound, is_sound
+from quantkit.io.containers.ggml_types import GGML_TYPES
 
 FAULTS = [torch.nan, -torch.inf]
 WEIGHT = f"{tiny.DOWN}.weight"

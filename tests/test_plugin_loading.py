@@ -8,8 +8,8 @@ import tiny
 from typer.testing import CliRunner
 
 import quantkit
-from quantkit import plugins
 from quantkit.cli import app
+from quantkit.core import plugins
 
 SOUND = """
 from quantkit import api

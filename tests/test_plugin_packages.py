@@ -12,8 +12,10 @@ from pathlib import Path
 import pytest
 
 import quantkit
-from quantkit import api, known_plugins, plugins, testing
+from quantkit import api, testing
 from quantkit.api import gguf
+from quantkit.core import plugins
+from quantkit.formats import known_plugins
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "plugins/example"

@@ -7,8 +7,8 @@ import sign_plugin
 import tiny
 
 import quantkit
-from quantkit import plugins
 from quantkit.api import Part
+from quantkit.core import plugins
 
 WEIGHT = f"{tiny.DOWN}.weight"
 

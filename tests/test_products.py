@@ -5,10 +5,12 @@ import torch
 from kernel_cases import BF16, F16, F32, FP8, INT8, KINDS, awkward, on, random, same_bytes
 
 from quantkit import kernels
-from quantkit.kernels import Operand, torch_twins
+from quantkit.kernels.operand import Operand
+from quantkit.kernels.scaled import reference
 
 pytest.importorskip("triton", reason="Triton is not installed")
-from quantkit.kernels import product_launch, triton_launch
+from quantkit.kernels.matmul import triton_launch as product_launch
+from quantkit.kernels.scaled import triton_launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
@@ -75,7 +77,7 @@ def operands(kind, tokens, rows, columns):
 
 def assert_close_to_float32(found, inputs, weights):
     """Each element, against the size of its terms: rows of very different sizes must all be right."""
-    a, b = (torch_twins.decode(on("cpu", each)) for each in (inputs, weights))
+    a, b = (reference.decode(on("cpu", each)) for each in (inputs, weights))
     size = a.norm(dim=1)[:, None] * b.norm(dim=1) / a.shape[1] ** 0.5
     accumulation = 3e-3 if DEVICE == "cuda" and inputs.values.dtype == FP8 else 1e-5
     expected = a @ b.T

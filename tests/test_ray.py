@@ -23,7 +23,7 @@ from test_resume import stop
 from test_stream import without_provenance
 
 import quantkit
-from quantkit.cluster import dispatch, parcels
+from quantkit.executor.ray import batches, driver
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray: pip install 'quantkit[ray]'")
 SMALL_FILES = {"max_shard_size": "200kB"}
@@ -201,13 +201,13 @@ def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llam
     def take_in(parcel, delivery, stage):
         for path in delivery.paths.values() if len(taken) == 2 else ():
             os.truncate(path, 10)
-        taken.append(parcels.take_in(parcel, delivery, stage))
+        taken.append(batches.take_in(parcel, delivery, stage))
 
     with (
         monkeypatch.context() as patch,
         pytest.raises(quantkit.OutputError, match=r"does not see all.*command continues"),
     ):
-        patch.setattr(dispatch, "take_in", take_in)
+        patch.setattr(driver, "take_in", take_in)
         quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cpu")
     assert quantkit.convert(llama, tmp_path / "dst", "int8", device="cpu").resumed_bytes
 

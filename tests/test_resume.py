@@ -18,10 +18,11 @@ from faults import STAGE
 from test_cli import run
 
 import quantkit
-from quantkit import planning
-from quantkit.engine import devices, files, fingerprint, journal
-from quantkit.engine.crew import Crew
-from quantkit.engine.encoder import Encoder
+from quantkit.commands.convert import plan
+from quantkit.executor import devices, tensor_io
+from quantkit.executor.encoder import Encoder
+from quantkit.executor.output import fingerprint, journal
+from quantkit.executor.worker_pool import Crew
 
 
 def stop(source, dst, to, share=0.6, **flags):
@@ -65,9 +66,9 @@ def test_only_the_rest_is_done_whatever_the_budget_and_workers(llama, tmp_path, 
     expected, whole = convert(llama, to, max_shard_size="600kB")
     stop(llama, tmp_path / "dst", to, 0.3, max_shard_size="600kB")
     stop(llama, tmp_path / "dst", to, 0.6, max_shard_size="600kB", max_memory="300kB")
-    calls, written, write = [], [], files.write
+    calls, written, write = [], [], tensor_io.write
     monkeypatch.setattr(devices, "_open_cpu", lambda: devices.Device("cpu", "CPU", "torch", 5, 9000))
-    monkeypatch.setattr(files, "write", lambda *call: (written.append(len(call[2])), write(*call)))
+    monkeypatch.setattr(tensor_io, "write", lambda *call: (written.append(len(call[2])), write(*call)))
     (tmp_path / "links").mkdir()
     (tmp_path / "links" / "llama").symlink_to(llama)
     report = quantkit.convert(
@@ -119,7 +120,7 @@ def test_other_flags_start_over(llama, tmp_path, convert, change, reason):
     [
         (fingerprint, "__version__", "9.9", "and this is 9.9"),
         (journal, "VERSION", 2, "journal has version 1"),
-        (planning, "PROVENANCE_VERSION", 2, "layout of the output changed"),
+        (plan, "PROVENANCE_VERSION", 2, "layout of the output changed"),
     ],
 )
 def test_another_program_starts_over(llama, tmp_path, monkeypatch, owner, name, value, reason):
@@ -202,7 +203,7 @@ def test_a_run_that_finished_nothing_leaves_nothing(llama, tmp_path, monkeypatch
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(files, "write", full)
+    monkeypatch.setattr(tensor_io, "write", full)
     with pytest.raises(quantkit.OutputError, match=r"another disk\.$"):
         quantkit.convert(llama, tmp_path / "new" / "dst", "int8")
     assert os.listdir(tmp_path) == []
@@ -221,7 +222,7 @@ def test_no_band_is_encoded_from_a_survey_that_failed(llama, tmp_path, convert, 
     def unreadable(self, task):
         if "layers.1" in task.job.source.name and task.start == 0 and taken.acquire(blocking=False):
             others_wait.wait(0.3)
-            raise files.Unreadable("Cannot read.")
+            raise tensor_io.Unreadable("Cannot read.")
         return survey(self, task)
 
     source = tiny.llama()
@@ -255,7 +256,7 @@ def test_sigterm_says_how_to_go_on_and_a_process_with_another_hash_seed_does(lla
     script = """
 import os, signal
 from quantkit.cli import main
-from quantkit.engine.copier import Copier
+from quantkit.executor.copier import Copier
 copy = Copier.copy
 def copy_and_signal(self, task):
     copy(self, task)

@@ -6,9 +6,9 @@ import pytest
 from test_resume import stop
 
 import quantkit
-from quantkit.engine import journal
-from quantkit.engine.journal import Journal, UnknownJournal
-from quantkit.engine.ledger import Ledger
+from quantkit.executor.output import journal
+from quantkit.executor.output.completed import Ledger
+from quantkit.executor.output.journal import Journal, UnknownJournal
 
 RECORDS = [{"number": 0.1 + 0.2}, {"text": "two\nlines é"}, {"rows": [[1, 2]]}]
 

@@ -12,9 +12,9 @@ import transformers as hf
 from language import distance, logits, running
 
 import quantkit
-from quantkit.checkpoint import Activations
-from quantkit.encoding import InputRounding
-from quantkit.runner import arithmetic
+from quantkit.core.checkpoint import Activations
+from quantkit.core.encoding import InputRounding
+from quantkit.runner import linear
 
 F32 = torch.float32
 # In a chain of quantized layers, one rounding that flips makes many more flip, and no two programs agree.
@@ -270,5 +270,5 @@ def test_a_rounding_of_inputs_stands_in_for_the_fields_of_the_built_in_schemes()
             return values
 
     with pytest.raises(quantkit.CheckpointError, match="their strategy is tensor_group"):
-        arithmetic._check_servable(activations := Activations(strategy="tensor_group"))
-    arithmetic._check_servable(activations._replace(rounding=Unchanged()))
+        linear._check_servable(activations := Activations(strategy="tensor_group"))
+    linear._check_servable(activations._replace(rounding=Unchanged()))

@@ -13,7 +13,7 @@ from test_destination import write
 import quantkit
 from quantkit.architectures import side_files
 from quantkit.architectures.side_files import TOKENIZER, side_json
-from quantkit.checkpoint import Checkpoint
+from quantkit.core.checkpoint import Checkpoint
 from quantkit.testing.model import write_llama
 
 

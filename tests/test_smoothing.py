@@ -10,7 +10,7 @@ import transformers as hf
 from calibrating import SAMPLE, kl, windows_of, write_text
 from validating import changed
 
-from quantkit.calibration import smoothing
+from quantkit.calibration import folds as smoothing
 
 SIZES = {key: value for key, value in gguf_models.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
 MOE = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}

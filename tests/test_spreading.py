@@ -6,14 +6,14 @@ import tiny
 from test_resume import assert_started_over, stop
 
 import quantkit
-from quantkit import order
-from quantkit.cluster.nodes import find_capacity
-from quantkit.cluster.parcels import pack
-from quantkit.engine import devices, encoder, execute
-from quantkit.engine.plan import plan_jobs
-from quantkit.format import Request
-from quantkit.registry import find_target, open_checkpoint
-from quantkit.source import resolve
+from quantkit.commands.convert import args
+from quantkit.executor import devices, encoder, local
+from quantkit.executor.ray.batches import pack
+from quantkit.executor.ray.nodes import find_capacity
+from quantkit.executor.tasks import plan_jobs
+from quantkit.formats.base import Request
+from quantkit.formats.registry import find_target, open_checkpoint
+from quantkit.io.source import resolve
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def gpus(monkeypatch):
         return devices.Device(f"cpu:{index}", "H200" if index == 2 else "H100", "torch", 8, 9000)
 
     used, start = [], encoder.Encoder.__init__
-    monkeypatch.setattr(execute, "open_device", open_device)
+    monkeypatch.setattr(local, "open_device", open_device)
     monkeypatch.setattr(
         encoder.Encoder, "__init__", lambda self, name, *rest: (used.append(name), start(self, name, *rest))[1]
     )
@@ -73,7 +73,7 @@ def test_searched_types_need_gpus_of_one_model(tokenized, tmp_path, gpus):
     ],
 )
 def test_wrong_usage(llama, convert, monkeypatch, flags, words):
-    monkeypatch.setattr(order, "find_spec", lambda name: None)
+    monkeypatch.setattr(args, "find_spec", lambda name: None)
     with pytest.raises(quantkit.UsageError, match=words):
         convert(llama, "int8", **flags)
 

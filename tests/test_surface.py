@@ -10,8 +10,8 @@ import surface
 import tiny
 
 import quantkit
-from quantkit import plugins
-from quantkit.engine.journal import Journal
+from quantkit.core import plugins
+from quantkit.executor.output.journal import Journal
 
 STAGE = ".quantkit-partial"
 

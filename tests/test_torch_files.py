@@ -16,9 +16,9 @@ import transformers as hf
 from test_limits import assert_over, sparse
 
 import quantkit
-from quantkit import limits
-from quantkit.containers.torch_files import read_header
-from quantkit.dtypes import DTYPES, torch_dtype
+from quantkit.core import limits
+from quantkit.core.dtypes import DTYPES, torch_dtype
+from quantkit.io.containers.torch_files import read_header
 
 BIN = "pytorch_model.bin"
 FORMS = {"zip": {}, "legacy": {"_use_new_zipfile_serialization": False}}

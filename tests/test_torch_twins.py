@@ -6,7 +6,8 @@ import pytest
 import torch
 from kernel_cases import F16, FP8, KINDS, TARGETS, awkward, random, same_bytes
 
-from quantkit.kernels import Operand, torch_twins
+from quantkit.kernels.operand import Operand
+from quantkit.kernels.scaled import reference
 
 FP8_VALUES = torch.arange(127, dtype=torch.uint8).view(FP8).double()
 
@@ -51,7 +52,7 @@ def test_encodes_as_the_formula_says(target):
 @pytest.mark.parametrize("source", [name for name in KINDS if KINDS[name].scale_dtype])
 def test_decodes_as_one_float32_product(source):
     operand = KINDS[source].holding(awkward())
-    decoded = torch_twins.decode(operand)
+    decoded = reference.decode(operand)
     for index, where in blocks(operand.shape, operand.block):
         assert same_bytes(decoded[where], operand.values[where].float() * operand.scales[index].float())
     assert not decoded[130].any()
@@ -60,7 +61,7 @@ def test_decodes_as_one_float32_product(source):
 def test_every_fp8_code_decodes_as_torch_casts_it():
     for code in range(256):
         stored = torch.tensor([[code]], dtype=torch.uint8).view(FP8)
-        decoded = torch_twins.decode(Operand(stored, torch.ones(1, 1)))
+        decoded = reference.decode(Operand(stored, torch.ones(1, 1)))
         torch.testing.assert_close(decoded, stored.float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -68,8 +69,8 @@ def test_every_fp8_code_decodes_as_torch_casts_it():
 def test_reports_the_error_of_what_it_wrote(target):
     values = random((130, 200))
     out = KINDS[target].empty(values.shape)
-    error, squares = torch_twins.transcode(Operand(values), out, values.abs().max().item()).sum(0).tolist()
-    assert error == pytest.approx((torch_twins.decode(out).double() - values).square().sum().item(), rel=1e-4)
+    error, squares = reference.transcode(Operand(values), out, values.abs().max().item()).sum(0).tolist()
+    assert error == pytest.approx((reference.decode(out).double() - values).square().sum().item(), rel=1e-4)
     assert squares == pytest.approx(values.double().square().sum().item(), rel=1e-4)
 
 
@@ -84,7 +85,7 @@ def test_requantizing_keeps_blocks_whose_scale_is_already_a_power_of_two():
     source.values[:128, :128] = (source.values[:128, :128].float() / 8).to(FP8)  # would fit a smaller scale
     source.scales[1, 1] *= 1.3
     out = KINDS["ue8m0"].empty(source.shape)
-    torch_twins.transcode(source, out, None)
+    reference.transcode(source, out, None)
     assert same_bytes(out.values[:128], source.values[:128])
     assert torch.equal(out.scales[0], source.scales[0])
     assert math.frexp(out.scales[1, 1].item())[0] == 0.5

@@ -10,19 +10,20 @@ import pytest
 import torch
 from kernel_cases import BF16, FP8, KINDS, PAIRS, awkward, on, random, same_bytes
 
-from quantkit.kernels import Operand, torch_twins
+from quantkit.kernels.operand import Operand
+from quantkit.kernels.scaled import reference
 
 pytest.importorskip("triton", reason="Triton is not installed")
-from quantkit.kernels import triton_launch
+from quantkit.kernels.scaled import triton_launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
 
 
 def assert_same_as_twin(source, kind):
-    amax = torch_twins.amax(source).max().item()
+    amax = reference.amax(source).max().item()
     expected, found = kind.empty(source.shape), kind.empty(source.shape, DEVICE)
-    expected_sums = torch_twins.transcode(source, expected, amax)
+    expected_sums = reference.transcode(source, expected, amax)
     sums = triton_launch.transcode(on(DEVICE, source), found, amax)
     assert expected.scales is None or same_bytes(found.scales, expected.scales)
     assert same_bytes(found.values, expected.values)
@@ -67,7 +68,7 @@ def test_same_bytes_on_the_branches_of_older_gpus(source, target, monkeypatch):
 def test_values_beyond_a_given_amax_saturate(target):
     source = Operand(torch.linspace(-9, 9, 256)[None])
     expected, found = target.empty(source.shape), target.empty(source.shape, DEVICE)
-    torch_twins.transcode(source, expected, 2.0)
+    reference.transcode(source, expected, 2.0)
     triton_launch.transcode(on(DEVICE, source), found, 2.0)
     assert same_bytes(found.values, expected.values)
     assert expected.values.float().max() == expected.max_code
@@ -93,7 +94,7 @@ def test_every_bf16_value_rounds_alike_with_and_without_fp8_instructions(native,
 @pytest.mark.parametrize("source", ["bf16", "block128", "int8"])
 def test_amax(source):
     operand = KINDS[source].holding(random((7, 4500)))
-    assert torch.equal(triton_launch.amax(on(DEVICE, operand)).cpu(), torch_twins.amax(operand))
+    assert torch.equal(triton_launch.amax(on(DEVICE, operand)).cpu(), reference.amax(operand))
 
 
 @pytest.mark.parametrize("fault", [float("nan"), float("inf"), -float("inf")])
@@ -101,7 +102,7 @@ def test_amax(source):
 def test_a_value_that_is_not_finite_shows_in_the_sums(target, fault):
     values = random((4, 256)).to(BF16)
     values[2, 200] = fault
-    for backend, device in ((torch_twins, "cpu"), (triton_launch, DEVICE)):
+    for backend, device in ((reference, "cpu"), (triton_launch, DEVICE)):
         sums = backend.transcode(Operand(values.to(device)), KINDS[target].empty(values.shape, device), 1.0)
         assert not sums.sum().isfinite()
 

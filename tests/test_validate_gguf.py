@@ -11,7 +11,7 @@ from gguf_models import rewritten, tensors_of
 from validating import edit_json, findings, found, only
 
 import quantkit
-from quantkit.containers.gguf import Value, lay_out_file, read_header
+from quantkit.io.containers.gguf import Value, lay_out_file, read_header
 
 PREFIX = "tokenizer.ggml."
 

@@ -10,11 +10,11 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-from quantkit.checkpoint import Checkpoint
-from quantkit.containers.gguf import Value, lay_out_file
+from quantkit.core.checkpoint import Checkpoint
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name
 from quantkit.formats.gguf.tokenizer.splits import RULES
+from quantkit.io.containers.gguf import Value, lay_out_file
 from quantkit.runner.tokenizer import load_tokenizer
 
 AWKWARD = [

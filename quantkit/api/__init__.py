@@ -1,14 +1,17 @@
 """The plugin API: every name that a format needs. docs/plugins.md teaches it. Importing it does not import torch."""
 
 from quantkit.architectures.fusion import fused_modules
-from quantkit.checkpoint import Activations, Checkpoint, InputScale, Json, Omission, Weight
-from quantkit.containers.safetensors import TensorSpec
-from quantkit.dtypes import FLOATS
-from quantkit.encoding import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
+from quantkit.core.checkpoint import Activations, Checkpoint, InputScale, Json, Omission, Weight
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.encoding import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
+from quantkit.core.engines import Scope
+from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.core.findings import Finding
+from quantkit.core.hookspecs import hookimpl
+from quantkit.core.layout import Layout, OutputFile, Transfer
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import dense_weight
-from quantkit.errors import CheckpointError, UsageError
-from quantkit.findings import Finding
-from quantkit.format import Format, Options, Request
+from quantkit.formats.base import Format, Options, Request
 from quantkit.formats.compressed.config import Arguments, Group
 from quantkit.formats.compressed.format import CompressedFormat, Loading
 from quantkit.formats.compressed.scheme import CacheOptions, CompressedScheme
@@ -19,14 +22,11 @@ from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
 from quantkit.formats.hf.skip_list import exact_names as skip_list
 from quantkit.formats.modelopt import ModelOptFormat
-from quantkit.hookspecs import hookimpl
-from quantkit.inputs import opened, refuse
-from quantkit.jsonfiles import Config
+from quantkit.io.containers.safetensors import TensorSpec
+from quantkit.io.files import opened, refuse
+from quantkit.io.json_files import Config
+from quantkit.io.source import Source
 from quantkit.kernels import run_kernel
-from quantkit.layout import Layout, OutputFile, Transfer
-from quantkit.scope import Scope
-from quantkit.source import Source
-from quantkit.stored import StoredTensor
 
 __all__ = [
     "FLOATS",

@@ -1,6 +1,6 @@
 """Facts from config.json. It is edited as data and never passed through a model's config class."""
 
-from quantkit.checkpoint import Json
+from quantkit.core.checkpoint import Json
 
 _MOST_DIGITS = 100
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from quantkit.architectures.config import model_type, text_config
 from quantkit.architectures.roles import HEADS, tower_of
-from quantkit.checkpoint import Json, Weight
+from quantkit.core.checkpoint import Json, Weight
 
 _EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "word_embeddings", "embed_in", "embed")
 # A multimodal model is untied only if its text model is too. Others, such as Mistral 3 and InternVL, tie over any.

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from quantkit.checkpoint import Weight
-from quantkit.errors import CheckpointError
+from quantkit.core.checkpoint import Weight
+from quantkit.core.errors import CheckpointError
 
 GATE_UP = "gate_up_proj"
 DOWN = "down_proj"

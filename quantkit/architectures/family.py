@@ -7,8 +7,8 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from quantkit.architectures.config import model_type, text_config
-from quantkit.checkpoint import Json
-from quantkit.scope import FOLDER_ENGINES, SGLANG, TRANSFORMERS, VLLM
+from quantkit.core.checkpoint import Json
+from quantkit.core.engines import FOLDER_ENGINES, SGLANG, TRANSFORMERS, VLLM
 
 
 class Family(NamedTuple):

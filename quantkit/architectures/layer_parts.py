@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from quantkit.architectures.config import integer, model_type
 from quantkit.architectures.shapes import expert_count
-from quantkit.checkpoint import Json
+from quantkit.core.checkpoint import Json
 
 _USUAL_NORMS = "input post_attention"
 _NORMS = {

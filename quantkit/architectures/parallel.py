@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import COLUMN_PARALLEL, ROW_PARALLEL
-from quantkit.checkpoint import Json, Weight
+from quantkit.core.checkpoint import Json, Weight
 
 _SIZES = range(1, 17)
 

@@ -6,9 +6,9 @@ from math import prod
 from typing import Any
 
 from quantkit.architectures.config import text_config
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.dtypes import FLOATS
-from quantkit.stored import Shape
+from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.stored_tensor import Shape
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}

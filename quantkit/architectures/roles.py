@@ -8,8 +8,8 @@ import re
 from enum import StrEnum
 from functools import cache
 
-from quantkit.checkpoint import Weight
-from quantkit.names import without_indices
+from quantkit.core.checkpoint import Weight
+from quantkit.core.names import without_indices
 
 
 class Role(StrEnum):

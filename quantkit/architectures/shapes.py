@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from quantkit.architectures.config import integer, language_settings, model_type
 from quantkit.architectures.roles import tower_of
-from quantkit.checkpoint import Json
+from quantkit.core.checkpoint import Json
 
 Sizes = tuple[int | None, ...]
 """A shape, with None for each size that is not known."""

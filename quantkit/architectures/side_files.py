@@ -3,9 +3,9 @@
 import weakref
 from functools import lru_cache
 
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.inputs import read_whole, refuse
-from quantkit.jsonfiles import read_json
+from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.io.files import read_whole, refuse
+from quantkit.io.json_files import read_json
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from quantkit.architectures.config import text_config
 from quantkit.architectures.side_files import side_json
 from quantkit.architectures.vocabulary import read_vocabulary
-from quantkit.checkpoint import Checkpoint
-from quantkit.inventory import CONFIG, GENERATION_CONFIG
-from quantkit.jsonfiles import Config, parse_config
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
+from quantkit.io.json_files import Config, parse_config
 
 # A chat model often names only its end of turn as EOS, and still ends raw text with another of these.
 END_TEXTS = (  # ends of turns come first, as they suit GGUF's `eot` slot best

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from quantkit.architectures.config import is_number
 from quantkit.architectures.side_files import TOKENIZER, TOKENIZER_CONFIG, side_json
-from quantkit.checkpoint import Checkpoint, Json
+from quantkit.core.checkpoint import Checkpoint, Json
 
 
 class Vocabulary(NamedTuple):

@@ -13,25 +13,25 @@ from torch import Tensor
 
 from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.corpus import Corpus
-from quantkit.calibration.feedback import plan_feedback
-from quantkit.calibration.folding import Folded, apply_folds
+from quantkit.calibration.folds import find_folds
+from quantkit.calibration.gptq import plan_feedback
+from quantkit.calibration.layer_pass import Stop, hidden_bytes, tour
 from quantkit.calibration.observer import Inputs, Observer
 from quantkit.calibration.sampling import FEWEST_TOKENS, sample_windows
-from quantkit.calibration.smoothing import find_folds
-from quantkit.calibration.static import StaticScales, never_measured
-from quantkit.calibration.tour import Stop, hidden_bytes, tour
+from quantkit.calibration.smoothquant import Folded, apply_folds
+from quantkit.calibration.static_scales import StaticScales, never_measured
 from quantkit.calibration.writer import Writer, band_bytes
-from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.engine.devices import Device
-from quantkit.engine.execute import Claim
-from quantkit.engine.plan import Job
-from quantkit.layout import CACHED_VALUES, INPUTS, Layout
-from quantkit.names import by_reason, some_of
-from quantkit.reports import CalibrationReport, ConvertReport, Omitted
+from quantkit.commands.reports import CalibrationReport, ConvertReport, Omitted
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.layout import CACHED_VALUES, INPUTS, Layout
+from quantkit.core.names import by_reason, some_of
+from quantkit.core.sizes import format_size
+from quantkit.executor.devices import Device
+from quantkit.executor.local import Claim
+from quantkit.executor.tasks import Job
 from quantkit.runner.memory import room_bytes
 from quantkit.runner.model import Runner
 from quantkit.runner.store import store_on
-from quantkit.sizes import format_size
 
 _STARVED = f"it saw fewer than {FEWEST_TOKENS} tokens"
 _NEVER_RUN = "no product with it was seen"

@@ -16,11 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import Role, role_of
+from quantkit.calibration.layer_pass import Stop, watching
 from quantkit.calibration.observer import Observer
-from quantkit.calibration.tour import Stop, watching
-from quantkit.checkpoint import Weight
+from quantkit.core.checkpoint import Weight
+from quantkit.core.names import without_indices
 from quantkit.formats.hf.kv_cache import has_own
-from quantkit.names import without_indices
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Matrix
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit.encoding import Band, Lattice, Statistics
-from quantkit.kernels import feedback as kernels
+from quantkit.core.encoding import Band, Lattice, Statistics
+from quantkit.kernels import gptq as kernels
 
 _LEAST_DAMPING = 0.1
 _DAMPING_PER_COLUMN = 2.0

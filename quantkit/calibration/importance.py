@@ -7,32 +7,33 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from quantkit.architectures.gguf import lookup
+from quantkit.architectures.gguf.architecture import Slot
+from quantkit.architectures.gguf.transforms import UNCHANGED
 from quantkit.calibration.corpus import Corpus
+from quantkit.calibration.layer_pass import Stop, hidden_bytes, tour
 from quantkit.calibration.observer import Observer
 from quantkit.calibration.sampling import sample_windows
-from quantkit.calibration.tour import Stop, hidden_bytes, tour
-from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.commands.reports import ImatrixReport
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.names import some_of
+from quantkit.core.sizes import format_size
 from quantkit.encodings.dense import Dense
 from quantkit.encodings.rearranged import Rearranged
-from quantkit.engine.outcome import Progress
-from quantkit.formats.gguf import catalogue, mixes
-from quantkit.formats.gguf.architecture import Slot
+from quantkit.executor.outcome import Progress
+from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.gathering import gather
 from quantkit.formats.gguf.imatrix import Entry, dump_imatrix
 from quantkit.formats.gguf.placement import tensors_of
-from quantkit.formats.gguf.transforms import UNCHANGED
-from quantkit.inventory import CONFIG
-from quantkit.names import some_of
-from quantkit.reports import ImatrixReport
+from quantkit.io.inventory import CONFIG
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
-from quantkit.sizes import format_size
 
 
 def measure_importances(
     checkpoint: Checkpoint, corpus: Corpus, device_name: str, max_memory: int | None, progress: Progress | None
 ) -> tuple[bytes, ImatrixReport]:
-    architecture, _ = catalogue.for_config(catalogue.language_config(checkpoint.config), CONFIG)
+    architecture, _ = lookup.for_config(lookup.language_config(checkpoint.config), CONFIG)
     slots = {
         slot: weights for slot, weights in gather(checkpoint, architecture).slots.items() if _takes_importance(slot)
     }

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.observer import Observer
-from quantkit.errors import CheckpointError
-from quantkit.runner.arithmetic import Watcher
+from quantkit.core.errors import CheckpointError
+from quantkit.runner.linear import Watcher
 from quantkit.runner.lockstep import Turn
 from quantkit.runner.memory import BATCH_TOKENS, MOST_BATCHES
 from quantkit.runner.model import Runner

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint import Weight
-from quantkit.dtypes import DTYPES
-from quantkit.engine.plan import main_part
+from quantkit.core.checkpoint import Weight
+from quantkit.core.dtypes import DTYPES
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.executor.tasks import main_part
 from quantkit.runner.views import Matrix
-from quantkit.stored import StoredTensor
 
 _PANEL = 1024  # columns. Only the panels on and below the diagonal are multiplied.
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, Corpus, Document
-from quantkit.errors import TextError
+from quantkit.core.errors import TextError
 from quantkit.runner.model import Runner
 from quantkit.runner.tokenizer import leading_bos, load_tokenizer, tokenize
 from quantkit.runner.windows import fit_context

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from quantkit.calibration.folds import Fold, Norm
 from quantkit.calibration.observer import Inputs, Observer
 from quantkit.calibration.sampling import FEWEST_TOKENS
-from quantkit.calibration.smoothing import Fold, Norm
-from quantkit.checkpoint import Weight
-from quantkit.dtypes import torch_dtype
+from quantkit.core.checkpoint import Weight
+from quantkit.core.dtypes import torch_dtype
 from quantkit.encodings.dense import as_values
-from quantkit.engine.plan import Job
+from quantkit.executor.tasks import Job
 from quantkit.runner.model import Runner
 
 _WIDEST = 256.0

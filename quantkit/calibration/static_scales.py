@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from quantkit.architectures.fusion import expert_layer
-from quantkit.calibration.tour import Stop
-from quantkit.dtypes import torch_dtype
-from quantkit.errors import CheckpointError
+from quantkit.calibration.layer_pass import Stop
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.errors import CheckpointError
+from quantkit.core.layout import CACHED_VALUES, INPUTS, KEYS, Measurement
+from quantkit.core.names import some_of
 from quantkit.kernels.operand import FP8_MAX, MIN_INPUT_AMAX
-from quantkit.layout import CACHED_VALUES, INPUTS, KEYS, Measurement
-from quantkit.names import some_of
 from quantkit.runner.model import Runner
 
 

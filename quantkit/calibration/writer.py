@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantkit.calibration.feedback import Feedback, encode_with_feedback
-from quantkit.encoding import Band, Statistics
+from quantkit.calibration.gptq import Feedback, encode_with_feedback
+from quantkit.core.encoding import Band, Statistics
+from quantkit.core.errors import CheckpointError
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import VALUES
-from quantkit.engine import files
-from quantkit.engine.encoder import Encoder
-from quantkit.engine.plan import Job, Step, Task, cut_tasks
-from quantkit.errors import CheckpointError
-from quantkit.stored import StoredTensor
+from quantkit.executor import tensor_io
+from quantkit.executor.encoder import Encoder
+from quantkit.executor.tasks import Job, Step, Task, cut_tasks
 
 # Feedback takes one step for each column whatever the height, so bands are tall. Their size is fixed for the sake of
 # the last bits.
@@ -72,7 +72,7 @@ class Writer:
         self.write_tensor(job.target.parts[VALUES], values)
 
     def write_tensor(self, target: StoredTensor, values: Tensor) -> None:
-        files.write(self._locate(target.path), target, values.cpu().contiguous().view(torch.uint8).numpy())
+        tensor_io.write(self._locate(target.path), target, values.cpu().contiguous().view(torch.uint8).numpy())
 
     def _tasks(self, jobs: Iterable[Job]) -> Iterable[Task]:
         return cut_tasks([job._replace(scale_group=None) for job in jobs], self._elements, self._elements)

@@ -10,9 +10,9 @@ import quantkit
 from quantkit.cli import flags, screens
 from quantkit.cli.flags import AsJson, Src
 from quantkit.cli.results import reporting_errors, show
-from quantkit.errors import UsageError
-from quantkit.order import MAX_INCREASE
-from quantkit.trial import DEFAULT_CONTEXT, FULL
+from quantkit.commands.convert.args import MAX_INCREASE
+from quantkit.commands.perplexity.args import DEFAULT_CONTEXT, FULL
+from quantkit.core.errors import UsageError
 
 
 def convert(

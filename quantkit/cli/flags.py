@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, DEFAULT_WINDOWS
-from quantkit.sizes import BUFFERS
+from quantkit.core.sizes import BUFFERS
 
 TEXT = "UTF-8 text to score. Without it, a short smoke check is run."
 

@@ -7,9 +7,9 @@ from typing import TypeVar
 import typer
 
 from quantkit.cli import screens
-from quantkit.errors import QualityError, QuantkitError, UsageError
-from quantkit.jsonfiles import Model
-from quantkit.reports import ConvertReport, PerplexityReport
+from quantkit.commands.reports import ConvertReport, PerplexityReport
+from quantkit.core.errors import QualityError, QuantkitError, UsageError
+from quantkit.io.json_files import Model
 
 _Report = TypeVar("_Report", bound=Model)
 

@@ -7,8 +7,8 @@ import typer
 import quantkit
 from quantkit.cli import flags, screens
 from quantkit.cli.results import reporting_errors, show
-from quantkit.importance import DEFAULT_FILE
-from quantkit.trial import DEFAULT_CONTEXT, FULL
+from quantkit.commands.imatrix import DEFAULT_FILE
+from quantkit.commands.perplexity.args import DEFAULT_CONTEXT, FULL
 
 
 def perplexity(

@@ -11,10 +11,8 @@ from contextlib import contextmanager
 
 from pydantic import BaseModel
 
-from quantkit.engine.outcome import Progress
-from quantkit.facts import conversion_facts, diff_facts, quality_facts
-from quantkit.names import by_reason, collapse, printable
-from quantkit.reports import (
+from quantkit.commands.facts import conversion_facts, diff_facts, quality_facts
+from quantkit.commands.reports import (
     ConvertReport,
     DiffReport,
     FormatReport,
@@ -25,8 +23,10 @@ from quantkit.reports import (
     PerplexityReport,
     ValidateReport,
 )
-from quantkit.scope import spell
-from quantkit.sizes import format_count, format_size
+from quantkit.core.engines import spell
+from quantkit.core.names import by_reason, collapse, printable
+from quantkit.core.sizes import format_count, format_size
+from quantkit.executor.outcome import Progress
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_NAMES = 6

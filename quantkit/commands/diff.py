@@ -5,20 +5,21 @@ import time
 from collections.abc import Iterator
 from math import prod
 
-from quantkit import page, registry
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.roles import Role, role_of
-from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.commands import html_page
+from quantkit.commands.reports import DiffReport, DiffSide, TensorDifference
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import natural, some_of, without_wrappers
+from quantkit.core.sizes import parse_buffers
 from quantkit.encodings.dense import dense_weight
-from quantkit.engine.devices import check_device_name, open_device
-from quantkit.engine.outcome import Progress, relative_error
-from quantkit.engine.plan import plan_comparisons
-from quantkit.errors import CheckpointError
-from quantkit.names import natural, some_of, without_wrappers
-from quantkit.reports import DiffReport, DiffSide, TensorDifference
-from quantkit.sizes import parse_buffers
-from quantkit.source import resolve
+from quantkit.executor.devices import check_device_name, open_device
+from quantkit.executor.outcome import Progress, relative_error
+from quantkit.executor.tasks import plan_comparisons
+from quantkit.formats import registry
+from quantkit.io.source import resolve
 
 
 def diff(
@@ -38,7 +39,7 @@ def diff(
     started = time.perf_counter()
     budget_bytes = parse_buffers(max_memory)
     device = check_device_name(device)
-    page_path = page.check_path(html)
+    page_path = html_page.check_path(html)
     first, second = (registry.open_checkpoint(resolve(each, token=token)) for each in (a, b))
     ours, theirs = _comparable(first, second), _comparable(second, first)
     shared = sorted(ours.keys() & theirs.keys(), key=natural)
@@ -46,7 +47,7 @@ def diff(
     if not pairs:
         raise CheckpointError(f"{a} and {b} have no tensor with the same name and shape. Compare two of one model.")
 
-    from quantkit.engine.differ import measure_distances  # brings in torch
+    from quantkit.executor.differ import measure_distances  # brings in torch
 
     place = open_device(device)
     errors = measure_distances(plan_comparisons(pairs), (str(a), str(b)), place, budget_bytes, progress)
@@ -74,7 +75,7 @@ def diff(
         warnings=[*_left_out(sides, reshaped), *filter(None, [place.warning])],
     )
     if page_path:
-        page.write(page_path, page.of_diff(report))
+        html_page.write(page_path, html_page.of_diff(report))
     return report
 
 

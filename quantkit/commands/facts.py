@@ -1,7 +1,7 @@
 """The main figures of a report in words, as (label, value) pairs for the terminal and for HTML pages."""
 
-from quantkit.reports import ConvertReport, DiffReport, PerplexityReport
-from quantkit.sizes import format_count, format_size
+from quantkit.commands.reports import ConvertReport, DiffReport, PerplexityReport
+from quantkit.core.sizes import format_count, format_size
 
 Facts = list[tuple[str, str]]
 

@@ -2,13 +2,13 @@
 
 import os
 
-from quantkit import registry
-from quantkit.engine.devices import check_device_name
-from quantkit.engine.outcome import Progress
-from quantkit.errors import UsageError
-from quantkit.reports import GenerateReport
-from quantkit.sizes import parse_limit
-from quantkit.source import resolve
+from quantkit.commands.reports import GenerateReport
+from quantkit.core.errors import UsageError
+from quantkit.core.sizes import parse_limit
+from quantkit.executor.devices import check_device_name
+from quantkit.executor.outcome import Progress
+from quantkit.formats import registry
+from quantkit.io.source import resolve
 
 
 def generate(

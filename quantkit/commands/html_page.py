@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from quantkit.errors import OutputError, UsageError
-from quantkit.facts import conversion_facts, diff_facts, quality_facts
-from quantkit.names import natural, printable, without_indices
-from quantkit.paths import as_path
-from quantkit.reports import ConvertReport, DiffReport
-from quantkit.sizes import format_count, format_size
+from quantkit.commands.facts import conversion_facts, diff_facts, quality_facts
+from quantkit.commands.reports import ConvertReport, DiffReport
+from quantkit.core.errors import OutputError, UsageError
+from quantkit.core.names import natural, printable, without_indices
+from quantkit.core.paths import as_path
+from quantkit.core.sizes import format_count, format_size
 
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
 _WORST = 10

@@ -5,15 +5,15 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from quantkit import registry
 from quantkit.calibration.corpus import read_corpus
-from quantkit.engine.devices import check_device_name
-from quantkit.engine.outcome import Progress
-from quantkit.errors import OutputError
-from quantkit.paths import as_path
-from quantkit.reports import ImatrixReport
-from quantkit.sizes import parse_limit
-from quantkit.source import resolve
+from quantkit.commands.reports import ImatrixReport
+from quantkit.core.errors import OutputError
+from quantkit.core.paths import as_path
+from quantkit.core.sizes import parse_limit
+from quantkit.executor.devices import check_device_name
+from quantkit.executor.outcome import Progress
+from quantkit.formats import registry
+from quantkit.io.source import resolve
 
 DEFAULT_FILE = "imatrix.gguf"
 
@@ -44,7 +44,7 @@ def imatrix(
     _check_destination(file, overwrite)
     checkpoint = registry.open_checkpoint(resolve(src, revision, token))
 
-    from quantkit.calibration.importances import measure_importances  # brings in torch and transformers
+    from quantkit.calibration.importance import measure_importances  # brings in torch and transformers
 
     content, report = measure_importances(checkpoint, corpus, device, budget_bytes, progress)
     try:

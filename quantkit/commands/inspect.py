@@ -5,18 +5,19 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from quantkit import plugins, registry
 from quantkit.architectures.config import model_type
 from quantkit.architectures.embeddings import lacks_head, ties_embeddings
 from quantkit.architectures.roles import is_matrix, role_of
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.errors import PluginWarning
+from quantkit.commands.convert.report import omitted, warn_of_dropped
+from quantkit.commands.reports import FormatReport, InspectReport, OptionReport, RoleReport, TensorReport
+from quantkit.core import plugins
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.errors import PluginWarning
+from quantkit.core.names import natural
+from quantkit.formats import registry
 from quantkit.formats.dense import folded_bytes
-from quantkit.names import natural
-from quantkit.reports import FormatReport, InspectReport, OptionReport, RoleReport, TensorReport
-from quantkit.source import reach
-from quantkit.summary import omitted, warn_of_dropped
+from quantkit.io.source import reach
 
 
 def inspect(

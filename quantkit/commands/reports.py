@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from quantkit.jsonfiles import Model
+from quantkit.io.json_files import Model
 
 
 class Omitted(Model):

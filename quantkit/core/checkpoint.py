@@ -9,8 +9,8 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit.encoding import Encoding, InputRounding
-from quantkit.stored import Shape, StoredTensor
+from quantkit.core.encoding import Encoding, InputRounding
+from quantkit.core.stored_tensor import Shape, StoredTensor
 
 Json = dict[str, Any]
 

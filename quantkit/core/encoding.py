@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from math import lcm
 from typing import TYPE_CHECKING, NamedTuple
 
-from quantkit.stored import Shape, StoredTensor
+from quantkit.core.stored_tensor import Shape, StoredTensor
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from quantkit.kernels import Operand, Product
+    from quantkit.kernels.operand import Operand, Product
 
 CPU_BAND_ELEMENTS = 1 << 19
 """Few enough for the scratch memory to stay in a CPU's cache. A band that has to be longer is worked in pieces."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from quantkit.stored import StoredTensor
+from quantkit.core.stored_tensor import StoredTensor
 
 if TYPE_CHECKING:
     import numpy as np

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from quantkit.findings import Finding
-    from quantkit.reports import ConvertReport, PerplexityReport
+    from quantkit.commands.reports import ConvertReport, PerplexityReport
+    from quantkit.core.findings import Finding
 
 
 class QuantkitError(Exception):

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from quantkit.errors import CheckpointError
+from quantkit.core.errors import CheckpointError
 
 Severity = Literal["error", "warning"]
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import pluggy
 
-from quantkit.format import Format
+from quantkit.formats.base import Format
 
 if TYPE_CHECKING:
-    from quantkit.formats.gguf.architecture import Architecture
+    from quantkit.architectures.gguf.architecture import Architecture
 
 PROJECT = "quantkit"
 API_VERSION = 1

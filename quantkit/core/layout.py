@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.checkpoint import Omission, Weight
-from quantkit.stored import StoredTensor
+from quantkit.core.checkpoint import Omission, Weight
+from quantkit.core.stored_tensor import StoredTensor
 
 INPUTS, KEYS, CACHED_VALUES = "inputs", "keys", "values"
 

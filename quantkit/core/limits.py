@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding, refusal
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding, refusal
 
 
 class Limit(NamedTuple):

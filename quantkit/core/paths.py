@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from quantkit.errors import UsageError
+from quantkit.core.errors import UsageError
 
 
 def as_path(typed: str | os.PathLike[str], what: str) -> Path:

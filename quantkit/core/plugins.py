@@ -12,10 +12,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import pluggy
 
-from quantkit import hookspecs
-from quantkit.errors import PluginError
-from quantkit.format import Format
-from quantkit.hookspecs import API_VERSION, PROJECT
+from quantkit.core import hookspecs
+from quantkit.core.errors import PluginError
+from quantkit.core.hookspecs import API_VERSION, PROJECT
+from quantkit.formats.base import Format
 
 _Item = TypeVar("_Item")
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")

@@ -2,7 +2,7 @@
 
 import re
 
-from quantkit.errors import UsageError
+from quantkit.core.errors import UsageError
 
 BUFFERS = "2GB"
 """The default limit on the memory for weights in flight."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from quantkit.dtypes import DTYPES
-from quantkit.inputs import refuse
+from quantkit.core.dtypes import DTYPES
+from quantkit.io.files import refuse
 
 Shape = tuple[int, ...]
 RESAVE = "Load it with torch, and save its tensors as safetensors."

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantkit import kernels
-from quantkit.checkpoint import Weight, as_matrix_shape
-from quantkit.encoding import Band, Part
+from quantkit.core.checkpoint import Weight, as_matrix_shape
+from quantkit.core.encoding import Band, Part
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.fused import FusedEncoding
-from quantkit.stored import StoredTensor
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from quantkit.kernels import Operand
+    from quantkit.kernels.operand import Operand
 
 VALUES = "values"
 _LABELS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}

@@ -7,7 +7,7 @@ from math import gcd, lcm
 from typing import TYPE_CHECKING
 
 from quantkit import kernels
-from quantkit.encoding import CPU_BAND_ELEMENTS, Band, Encoding, Statistics, band_height
+from quantkit.core.encoding import CPU_BAND_ELEMENTS, Band, Encoding, Statistics, band_height
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.encoding import Band, Encoding, Lattice, Packing, Part, Statistics
+from quantkit.core.encoding import Band, Encoding, Lattice, Packing, Part, Statistics
+from quantkit.core.errors import CheckpointError
 from quantkit.encodings.dense import VALUES, Dense
-from quantkit.errors import CheckpointError
+from quantkit.io.containers.ggml_types import GGML_TYPES
 from quantkit.kernels import ggml
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import TYPE_CHECKING
 
-from quantkit.encoding import Band, Encoding, Lattice, Packing, Part, Statistics
+from quantkit.core.encoding import Band, Encoding, Lattice, Packing, Part, Statistics
 from quantkit.encodings.dense import VALUES, Dense
 
 if TYPE_CHECKING:

@@ -8,16 +8,16 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from quantkit import kernels
-from quantkit.encoding import Band, Encoding, Lattice, Part, Statistics
+from quantkit.core.encoding import Band, Encoding, Lattice, Part, Statistics
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.fused import FusedEncoding
-from quantkit.kernels import CHANNEL, TENSOR, Block
-from quantkit.stored import StoredTensor
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from quantkit.kernels import Operand, Product
+    from quantkit.kernels.operand import Operand, Product
 
 CODES = "codes"
 SCALES = "scales"
@@ -58,7 +58,7 @@ class Scaled(FusedEncoding):
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
         import torch
 
-        from quantkit.kernels.torch_twins import multiply
+        from quantkit.kernels.scaled.reference import multiply
 
         self.encode(rows, out, statistics)
         codes, steps = out.parts[CODES], torch.ones_like(rows)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint import Weight
-from quantkit.dtypes import torch_dtype
-from quantkit.encoding import Band
-from quantkit.engine import files
+from quantkit.core.checkpoint import Weight
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.encoding import Band
+from quantkit.executor import tensor_io
 
 _ALIGNMENT = 256
 
@@ -51,7 +51,7 @@ class BandBuffer:
     def load(self, placed: Placed) -> Band:
         """Read the band, and start it on its way to the device."""
         for key, stored in placed.weight.parts.items():
-            files.read(stored, self.on_host(placed, key))
+            tensor_io.read(stored, self.on_host(placed, key))
         if self._on_gpu:
             self._memory[placed.span].copy_(self._host[placed.span], non_blocking=True)
         return self.band(placed)
@@ -61,7 +61,7 @@ class BandBuffer:
         if self._on_gpu:
             self._host[placed.span].copy_(self._memory[placed.span], non_blocking=True)
 
-    def on_host(self, placed: Placed, key: str) -> files.Bytes:
+    def on_host(self, placed: Placed, key: str) -> tensor_io.Bytes:
         return self._host.numpy()[placed.ranges[key]]
 
     def band(self, placed: Placed) -> Band:

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.encodings.dense import VALUES
-from quantkit.engine import files
-from quantkit.engine.finite import blocks_are_sound, is_sound, may_be_infinite, not_finite
-from quantkit.engine.plan import Task
+from quantkit.executor import tensor_io
+from quantkit.executor.finite import blocks_are_sound, is_sound, may_be_infinite, not_finite
+from quantkit.executor.tasks import Task
 
 
 class Copier:
@@ -24,8 +24,8 @@ class Copier:
         if len(self._buffer) < source.nbytes:
             self._buffer = np.empty(source.nbytes, np.uint8)
         data = self._buffer[: source.nbytes]
-        files.read(source, data)
+        tensor_io.read(source, data)
         if not (blocks_are_sound(data, packing) if packing else is_sound(data, source.dtype, may_be_infinite(name))):
             raise not_finite(name)
         target = task.target.parts[VALUES]
-        files.write(self._locate(target.path), target, data[lead:])
+        tensor_io.write(self._locate(target.path), target, data[lead:])

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from quantkit.encoding import CPU_BAND_ELEMENTS
-from quantkit.errors import DeviceError, UsageError
+from quantkit.core.encoding import CPU_BAND_ELEMENTS
+from quantkit.core.errors import DeviceError, UsageError
 
 BYTES_PER_ELEMENT = 24
 """The most that an element in flight takes on the host or the device: source, target and float32 scratch."""
@@ -88,11 +88,11 @@ def open_device(name: str) -> Device:
 
 
 def _open_cpu() -> Device:
-    from quantkit.kernels import torch_twins
+    from quantkit.kernels.scaled import reference
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # One worker more than cores keeps them busy while another waits for the disk.
-    return Device("cpu", "CPU", torch_twins.NAME, min(cores + 1, 16), CPU_BAND_ELEMENTS)
+    return Device("cpu", "CPU", reference.NAME, min(cores + 1, 16), CPU_BAND_ELEMENTS)
 
 
 def _open_gpu(name: str) -> Device:
@@ -106,7 +106,7 @@ def _open_gpu(name: str) -> Device:
     if torch.cuda.get_device_capability(index) < (8, 0):
         raise DeviceError("the kernels need compute capability 8.0 or later")
     try:
-        from quantkit.kernels import triton_launch
+        from quantkit.kernels.scaled import triton_launch
 
         triton_launch.start()
     except Exception as error:  # not installed, or without the C compiler and headers that it needs

@@ -7,12 +7,12 @@ from math import fsum, isfinite
 import torch
 from torch import Tensor
 
-from quantkit.engine.buffer import BandBuffer
-from quantkit.engine.devices import Device
-from quantkit.engine.outcome import Progress, WeightError
-from quantkit.engine.plan import Job, Task
-from quantkit.engine.sweep import flat_values, sweep
-from quantkit.errors import CheckpointError
+from quantkit.core.errors import CheckpointError
+from quantkit.executor.buffer import BandBuffer
+from quantkit.executor.devices import Device
+from quantkit.executor.outcome import Progress, WeightError
+from quantkit.executor.scan import flat_values, sweep
+from quantkit.executor.tasks import Job, Task
 
 
 def measure_distances(

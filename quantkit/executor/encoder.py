@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantkit.encoding import Band, Statistics
-from quantkit.engine import files
-from quantkit.engine.buffer import BandBuffer
-from quantkit.engine.finite import may_be_infinite, not_finite
-from quantkit.engine.plan import Task
-from quantkit.errors import CheckpointError, PluginError
-from quantkit.stored import StoredTensor
+from quantkit.core.encoding import Band, Statistics
+from quantkit.core.errors import CheckpointError, PluginError
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.executor import tensor_io
+from quantkit.executor.buffer import BandBuffer
+from quantkit.executor.finite import may_be_infinite, not_finite
+from quantkit.executor.tasks import Task
 
 _REPACKING_ERROR = 1e-6  # relative: a scale that is stored as its reciprocal moves by one float32 rounding
 
@@ -65,7 +65,7 @@ class Encoder:
             if not parts[key].covers_rows:
                 self._check_shared(key, stored, data.tobytes(), out)
             if task.writes(parts[key]):
-                files.write(self._locate(stored.path), stored, data)
+                tensor_io.write(self._locate(stored.path), stored, data)
         return float(error), float(squares)
 
     def _check_shared(self, key: str, stored: StoredTensor, data: bytes, out: Band) -> None:
@@ -83,7 +83,7 @@ class Encoder:
         if stored is None:
             return None
         sums = np.empty(stored.shape, np.float32)
-        files.read(stored, sums.view(np.uint8))
+        tensor_io.read(stored, sums.view(np.uint8))
         if not (np.isfinite(sums) & (sums >= 0)).all():
             raise CheckpointError(f"{stored.path} holds importances that are negative or not finite. Make it again.")
         mean = sums.mean(dtype=np.float64)

@@ -5,12 +5,12 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from quantkit.engine.devices import Device, check_alike, combine, open_device
-from quantkit.engine.ledger import Ledger
-from quantkit.engine.outcome import Outcome, Progress
-from quantkit.engine.plan import Job
-from quantkit.engine.tally import Tally
-from quantkit.engine.workers import Workers
+from quantkit.executor.devices import Device, check_alike, combine, open_device
+from quantkit.executor.outcome import Outcome, Progress
+from quantkit.executor.output.completed import Ledger
+from quantkit.executor.progress import Tally
+from quantkit.executor.tasks import Job
+from quantkit.executor.workers import Workers
 
 
 class Claim(Protocol):

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import sqrt
 
-from quantkit.engine.devices import Device
-from quantkit.errors import CheckpointError
-from quantkit.reports import ClusterReport
+from quantkit.commands.reports import ClusterReport
+from quantkit.core.errors import CheckpointError
+from quantkit.executor.devices import Device
 
 Progress = Callable[[int, int], None]
 """Called with the work done and its total, perhaps from worker threads, one call at a time."""

@@ -12,10 +12,10 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from quantkit import remote
-from quantkit.engine.plan import Job, Task, main_part
-from quantkit.remote import RemoteFile, Span
-from quantkit.transport import CONNECTIONS, NotServed
+from quantkit.executor.tasks import Job, Task, main_part
+from quantkit.io import remote
+from quantkit.io.remote import RemoteFile, Span
+from quantkit.io.transport import CONNECTIONS, NotServed
 
 _SMALLEST_PIECE = 64 << 10
 _GAP_BYTES = 4 << 10  # cheaper to fetch than to ask twice

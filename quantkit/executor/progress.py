@@ -4,9 +4,9 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 
-from quantkit.engine.ledger import Ledger
-from quantkit.engine.outcome import Progress, WeightError
-from quantkit.engine.plan import Job, Step, Task
+from quantkit.executor.outcome import Progress, WeightError
+from quantkit.executor.output.completed import Ledger
+from quantkit.executor.tasks import Job, Step, Task
 
 
 class Tally:

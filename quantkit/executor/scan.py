@@ -8,13 +8,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from quantkit.encoding import Band
+from quantkit.core.encoding import Band
 from quantkit.encodings.dense import as_values
-from quantkit.engine.buffer import BandBuffer
-from quantkit.engine.crew import Crew
-from quantkit.engine.devices import Device, one_thread_per_operation, out_of_memory, share_budget
-from quantkit.engine.outcome import Progress
-from quantkit.engine.plan import Job, Task, cut_tasks
+from quantkit.executor.buffer import BandBuffer
+from quantkit.executor.devices import Device, one_thread_per_operation, out_of_memory, share_budget
+from quantkit.executor.outcome import Progress
+from quantkit.executor.tasks import Job, Task, cut_tasks
+from quantkit.executor.worker_pool import Crew
 
 _Result = TypeVar("_Result")
 

@@ -6,11 +6,11 @@ from enum import Enum, auto
 from math import lcm, prod
 from typing import NamedTuple
 
-from quantkit.checkpoint import Weight
-from quantkit.encoding import Packing, Part, band_height
+from quantkit.core.checkpoint import Weight
+from quantkit.core.encoding import Packing, Part, band_height
+from quantkit.core.layout import Transfer
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_plain
-from quantkit.layout import Transfer
-from quantkit.stored import StoredTensor
 
 _FILES_AT_ONCE = 4  # writes to one file take turns in the kernel
 _WIDEST_ROW = 1 << 16

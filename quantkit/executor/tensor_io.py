@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit import remote
-from quantkit.dtypes import DTYPES
-from quantkit.engine.disk import opened, write_at
-from quantkit.engine.outcome import Unreadable
-from quantkit.errors import CheckpointError
-from quantkit.stored import StoredTensor
+from quantkit.core.dtypes import DTYPES
+from quantkit.core.errors import CheckpointError
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.executor.outcome import Unreadable
+from quantkit.executor.output.disk import opened, write_at
+from quantkit.io import remote
 
 Bytes = NDArray[np.uint8]
 

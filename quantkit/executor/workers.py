@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
 
-from quantkit.engine import files
-from quantkit.engine.copier import Copier
-from quantkit.engine.crew import Crew
-from quantkit.engine.devices import (
+from quantkit.core.sizes import format_size
+from quantkit.executor import tensor_io
+from quantkit.executor.copier import Copier
+from quantkit.executor.devices import (
     BYTES_PER_ELEMENT,
     Device,
     combine,
@@ -18,9 +18,9 @@ from quantkit.engine.devices import (
     out_of_memory,
     share_budget,
 )
-from quantkit.engine.feed import Feed, in_source_order, remote_files
-from quantkit.engine.plan import Finished, Job, Step, Task, cut_tasks
-from quantkit.sizes import format_size
+from quantkit.executor.prefetch import Feed, in_source_order, remote_files
+from quantkit.executor.tasks import Finished, Job, Step, Task, cut_tasks
+from quantkit.executor.worker_pool import Crew
 
 _COPIERS = 4
 _COPY_BAND_ELEMENTS = 4 << 20
@@ -104,7 +104,7 @@ class Workers:
         return work
 
     def _encoder(self, device: Device) -> Callable[[Task], None]:
-        from quantkit.engine.encoder import Encoder
+        from quantkit.executor.encoder import Encoder
 
         encoder = Encoder(device.name, self._locate)
 
@@ -127,7 +127,7 @@ def _first_tasks(jobs: Sequence[Job], finished: Finished) -> Iterator[Task]:
 
 
 def _read_ahead(task: Task) -> None:
-    files.read_ahead(task.source.parts.values())
+    tensor_io.read_ahead(task.source.parts.values())
 
 
 class _Maxima:

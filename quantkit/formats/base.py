@@ -10,13 +10,13 @@ from typing import ClassVar, TypeVar
 
 from pydantic import ConfigDict
 
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.errors import UsageError
-from quantkit.findings import Finding
-from quantkit.jsonfiles import Model
-from quantkit.layout import Layout
-from quantkit.scope import Scope
-from quantkit.source import Source
+from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.core.engines import Scope
+from quantkit.core.errors import UsageError
+from quantkit.core.findings import Finding
+from quantkit.core.layout import Layout
+from quantkit.io.json_files import Model
+from quantkit.io.source import Source
 
 
 class Options(Model):

@@ -4,17 +4,17 @@ from typing import Literal
 
 from pydantic import Field
 
-from quantkit.checkpoint import Checkpoint
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import UsageError
+from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.encodings.scaled import FP8
-from quantkit.errors import UsageError
-from quantkit.format import Format, Request
+from quantkit.formats.base import Format, Request
 from quantkit.formats.compressed.config import Group
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
 from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
 from quantkit.formats.hf.blocks import BlockOptions, choose_block
 from quantkit.formats.hf.scheme import Scheme
-from quantkit.hookspecs import API_VERSION, hookimpl
-from quantkit.kernels import CHANNEL, TENSOR
+from quantkit.kernels.operand import CHANNEL, TENSOR
 
 
 class CtFp8Options(CacheOptions, BlockOptions):

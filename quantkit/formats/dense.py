@@ -4,25 +4,25 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS, split_stack
-from quantkit.architectures.families import family_of
+from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import expert_layer
 from quantkit.architectures.precision import main_dtype, stored_dtype, with_compute_dtype
 from quantkit.architectures.roles import Role, role_of
-from quantkit.checkpoint import Checkpoint, Omission, Weight
-from quantkit.dtypes import DTYPES, FLOATS
+from quantkit.core.checkpoint import Checkpoint, Omission, Weight
+from quantkit.core.dtypes import DTYPES, FLOATS
+from quantkit.core.engines import FOLDER_ENGINES, Scope
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding
+from quantkit.core.hookspecs import API_VERSION, hookimpl
+from quantkit.core.layout import Layout, Transfer
+from quantkit.core.names import some_of
 from quantkit.encodings.dense import Dense
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding
-from quantkit.format import Format, Request
+from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quantization_config
 from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.formats.hf.writer import FolderWriter
 from quantkit.formats.patterns import match_skips
-from quantkit.hookspecs import API_VERSION, hookimpl
-from quantkit.layout import Layout, Transfer
-from quantkit.names import some_of
-from quantkit.scope import FOLDER_ENGINES, Scope
-from quantkit.source import Source
+from quantkit.io.source import Source
 
 
 class DenseFormat(Format):

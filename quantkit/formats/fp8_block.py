@@ -6,28 +6,28 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from quantkit.checkpoint import Activations, Checkpoint, Json, Weight
-from quantkit.containers.safetensors import TensorSpec
-from quantkit.encoding import Encoding
+from quantkit.core.checkpoint import Activations, Checkpoint, Json, Weight
+from quantkit.core.encoding import Encoding
+from quantkit.core.engines import FOLDER_ENGINES, Scope
+from quantkit.core.findings import Finding
+from quantkit.core.hookspecs import API_VERSION, hookimpl
+from quantkit.core.names import some_of
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
-from quantkit.findings import Finding
-from quantkit.format import Format, Request
+from quantkit.formats.base import Format, Request
 from quantkit.formats.hf import kv_cache, skip_list
 from quantkit.formats.hf.blocks import BlockOptions, choose_block, stored_layouts
 from quantkit.formats.hf.configs import quant_method, quantization_config, read_config
 from quantkit.formats.hf.format import FolderFormat
-from quantkit.formats.hf.misfits import has_short_block
 from quantkit.formats.hf.reader import Declared, read_checkpoint
 from quantkit.formats.hf.scaled_scheme import ScaledScheme
 from quantkit.formats.hf.scheme import Scheme
 from quantkit.formats.hf.selection import Selection
-from quantkit.hookspecs import API_VERSION, hookimpl
-from quantkit.jsonfiles import Config
-from quantkit.kernels import CHANNEL, TENSOR, Block
-from quantkit.names import some_of
-from quantkit.scope import FOLDER_ENGINES, Scope
-from quantkit.source import Source
-from quantkit.stored import StoredTensor
+from quantkit.formats.hf.unsupported import has_short_block
+from quantkit.io.containers.safetensors import TensorSpec
+from quantkit.io.json_files import Config
+from quantkit.io.source import Source
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 UE8M0 = "ue8m0"
 

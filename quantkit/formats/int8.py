@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from quantkit.checkpoint import Checkpoint
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.hookspecs import API_VERSION, hookimpl
+from quantkit.core.layout import Layout
 from quantkit.encodings.scaled import INT8
-from quantkit.format import Format, Request
+from quantkit.formats.base import Format, Request
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
 from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
 from quantkit.formats.hf.scheme import Scheme
-from quantkit.hookspecs import API_VERSION, hookimpl
-from quantkit.kernels import CHANNEL
-from quantkit.layout import Layout
+from quantkit.kernels.operand import CHANNEL
 
 _SMOOTHING = 0.5
 

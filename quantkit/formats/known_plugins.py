@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from quantkit import plugins
-from quantkit.checkpoint import Json
+from quantkit.core import plugins
+from quantkit.core.checkpoint import Json
 
 
 class _Known(NamedTuple):

@@ -4,17 +4,17 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from quantkit.checkpoint import Activations, Checkpoint, Json
+from quantkit.core.checkpoint import Activations, Checkpoint, Json
+from quantkit.core.engines import SERVERS, Scope
+from quantkit.core.findings import Finding
+from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.encodings.scaled import FP8
-from quantkit.findings import Finding
-from quantkit.format import Format
+from quantkit.formats.base import Format
 from quantkit.formats.hf.configs import quant_method, quantization_config
 from quantkit.formats.hf.reader import Declared, read_checkpoint
-from quantkit.hookspecs import API_VERSION, hookimpl
-from quantkit.jsonfiles import Config, parse_config
-from quantkit.kernels import CHANNEL, TENSOR
-from quantkit.scope import SERVERS, Scope
-from quantkit.source import Source
+from quantkit.io.json_files import Config, parse_config
+from quantkit.io.source import Source
+from quantkit.kernels.operand import CHANNEL, TENSOR
 
 _ALGORITHMS = {
     "FP8": (TENSOR, Activations(FP8, "tensor", dynamic=False)),

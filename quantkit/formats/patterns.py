@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
-from quantkit.checkpoint import Weight
-from quantkit.errors import CheckpointError, UsageError
+from quantkit.core.checkpoint import Weight
+from quantkit.core.errors import CheckpointError, UsageError
 
 
 def match_skips(patterns: Iterable[str], weights: Collection[Weight]) -> set[str]:

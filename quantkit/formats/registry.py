@@ -7,19 +7,20 @@ from difflib import get_close_matches
 
 from pydantic import ValidationError
 
-from quantkit import known_plugins, limits, plugins
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.roles import Role, role_of
-from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.contents import an_adapter, is_adapter, no_weights, not_a_checkpoint
-from quantkit.errors import CheckpointError, QuantkitError, UsageError
-from quantkit.findings import Finding, refusal
-from quantkit.format import Format, Options
+from quantkit.core import limits, plugins
+from quantkit.core.checkpoint import Checkpoint, Omission
+from quantkit.core.errors import CheckpointError, QuantkitError, UsageError
+from quantkit.core.findings import Finding, refusal
+from quantkit.core.hookspecs import PROJECT
+from quantkit.formats import known_plugins
+from quantkit.formats.base import Format, Options
 from quantkit.formats.hf.configs import quantization_config
-from quantkit.hookspecs import PROJECT
-from quantkit.inputs import refuse
-from quantkit.jsonfiles import describe
-from quantkit.source import Source
+from quantkit.io.files import refuse
+from quantkit.io.json_files import describe
+from quantkit.io.source import Source
+from quantkit.io.unreadable import an_adapter, is_adapter, no_weights, not_a_checkpoint
 
 _UNKNOWN = "unknown-format"
 

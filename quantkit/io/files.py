@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 
-from quantkit import limits, remote
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding, refusal
+from quantkit.core import limits
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding, refusal
+from quantkit.io import remote
 
 FETCH_AGAIN = "Fetch the file again."
 _LFS_POINTER = b"version https://git-lfs"

@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit import limits
-from quantkit.checkpoint import Json, Omission
-from quantkit.containers.shards import INDEX, SINGLE, read_index
-from quantkit.errors import CheckpointError
-from quantkit.inputs import read_whole, refuse
-from quantkit.jsonfiles import parse_json
+from quantkit.core import limits
+from quantkit.core.checkpoint import Json, Omission
+from quantkit.core.errors import CheckpointError
+from quantkit.io.containers.shards import INDEX, SINGLE, read_index
+from quantkit.io.files import read_whole, refuse
+from quantkit.io.json_files import parse_json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from quantkit import limits
-from quantkit.checkpoint import Json
-from quantkit.inputs import read_whole, refuse
+from quantkit.core import limits
+from quantkit.core.checkpoint import Json
+from quantkit.io.files import read_whole, refuse
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MEND = "Mend or replace it."

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from quantkit.transport import CONNECTIONS, Repository
+from quantkit.io.transport import CONNECTIONS, Repository
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

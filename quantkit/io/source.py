@@ -11,20 +11,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quantkit.checkpoint import Json, Omission
-from quantkit.containers.shards import Shards, read_shards
-from quantkit.contents import an_adapter, other_kind
-from quantkit.errors import CheckpointError, UsageError
-from quantkit.findings import Finding
-from quantkit.hub import cache
-from quantkit.hub.address import Address, parse_address
-from quantkit.hub.mirror import mirrored
-from quantkit.hub.selection import Selection, select
-from quantkit.inputs import opened
-from quantkit.inventory import CONFIG, QUANTIZATION_CONFIG, Inventory, is_clutter, take_inventory
-from quantkit.jsonfiles import Model, read_json
-from quantkit.paths import as_path
-from quantkit.transport import NotServed
+from quantkit.core.checkpoint import Json, Omission
+from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.core.findings import Finding
+from quantkit.core.paths import as_path
+from quantkit.io.containers.shards import Shards, read_shards
+from quantkit.io.files import opened
+from quantkit.io.hub import cache
+from quantkit.io.hub.address import Address, parse_address
+from quantkit.io.hub.mirror import mirrored
+from quantkit.io.hub.selection import Selection, select
+from quantkit.io.inventory import CONFIG, QUANTIZATION_CONFIG, Inventory, is_clutter, take_inventory
+from quantkit.io.json_files import Model, read_json
+from quantkit.io.transport import NotServed
+from quantkit.io.unreadable import an_adapter, other_kind
 
 _Report = TypeVar("_Report", bound=Model)
 

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
-from quantkit.errors import QuantkitError, UsageError
+from quantkit.core.errors import QuantkitError, UsageError
 
 CONNECTIONS = 16
 _FRUITLESS_ANSWERS = 6  # in a row, to one range

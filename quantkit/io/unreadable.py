@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
-from quantkit.errors import CheckpointError
-from quantkit.inputs import refuse
-from quantkit.inventory import CONFIG, Inventory
+from quantkit.core.errors import CheckpointError
+from quantkit.io.files import refuse
+from quantkit.io.inventory import CONFIG, Inventory
 
 _LOW_RANK = re.compile(r"\.lora_(embedding_)?(a|b|up|down)(\.|$)", re.IGNORECASE)
 _OTHER_WEIGHTS = {

@@ -13,11 +13,11 @@ from transformers.core_model_loading import build_glob_alternation
 from transformers.models.auto import modeling_auto as auto
 
 from quantkit.architectures.config import model_type
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.errors import CheckpointError, QuantkitError
-from quantkit.inventory import CONFIG
-from quantkit.jsonfiles import dump_json
-from quantkit.runner.arithmetic import Arithmetic
+from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.core.errors import CheckpointError, QuantkitError
+from quantkit.io.inventory import CONFIG
+from quantkit.io.json_files import dump_json
+from quantkit.runner.linear import Arithmetic
 from quantkit.runner.parameter import StoredParameter
 from quantkit.runner.views import Computed, Decode, View
 

@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
 
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.engine.devices import Device
-from quantkit.engine.outcome import Progress
-from quantkit.errors import TextError
-from quantkit.reports import GenerateReport
+from quantkit.commands.reports import GenerateReport
+from quantkit.core.errors import TextError
+from quantkit.executor.devices import Device
+from quantkit.executor.outcome import Progress
 from quantkit.runner.memory import plan_memory
 from quantkit.runner.model import Runner
 from quantkit.runner.prompts import Prompt

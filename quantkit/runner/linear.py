@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from quantkit import kernels
-from quantkit.checkpoint import Activations, Checkpoint, Weight
-from quantkit.dtypes import torch_dtype
-from quantkit.encoding import Band
+from quantkit.core.checkpoint import Activations, Checkpoint, Weight
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.encoding import Band
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import some_of
 from quantkit.encodings.dense import VALUES, as_values, is_plain
 from quantkit.encodings.scaled import CODE_LABELS
-from quantkit.errors import CheckpointError
-from quantkit.kernels import Operand, torch_twins
-from quantkit.names import some_of
+from quantkit.kernels.operand import Operand
+from quantkit.kernels.scaled import reference
 from quantkit.runner.store import WeightStore, cut_rows
 from quantkit.runner.views import Matrix
 
@@ -113,7 +114,7 @@ class Arithmetic:
                 self.products[DECODED].add(weight.name)
             if plain is None:
                 assert inputs
-                plain = torch_twins.decode(inputs).to(values.dtype)
+                plain = reference.decode(inputs).to(values.dtype)
             for top, bottom in self._pieces(band, plain):
                 yield start + top, _multiply(plain, as_values(band.rows(top, bottom), plain.dtype), dtype)
 

@@ -13,13 +13,13 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from quantkit.architectures.experts import DOWN, GATE_UP
-from quantkit.architectures.families import family_of
+from quantkit.architectures.family import family_of
 from quantkit.architectures.roles import Role, role_of, tower_of
-from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.errors import CheckpointError
-from quantkit.names import natural, some_of
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import natural, some_of
+from quantkit.core.stored_tensor import Shape
 from quantkit.runner.views import Computed, Decode, Matrix, Stack, View, view_of
-from quantkit.stored import Shape
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"\.(attn|attention)\.(masked_)?bias$")

@@ -9,10 +9,10 @@ import torch
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import Role, role_of, tower_of
-from quantkit.checkpoint import Weight
+from quantkit.core.checkpoint import Weight
+from quantkit.core.sizes import format_size
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Stack
-from quantkit.sizes import format_size
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 """Beyond these, the products get no faster. The last bits of a calibrated output depend on them."""

@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_leaves
 from quantkit.architectures.config import integer
 from quantkit.architectures.precision import model_dtype_of
 from quantkit.architectures.roles import tower_of
-from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.dtypes import torch_dtype
-from quantkit.errors import CheckpointError
-from quantkit.names import some_of
-from quantkit.runner.arithmetic import Arithmetic
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import some_of
 from quantkit.runner.attention import PaddedValues
-from quantkit.runner.definition import bind, blamed_on, build_model, find_head
+from quantkit.runner.builder import bind, blamed_on, build_model, find_head
+from quantkit.runner.linear import Arithmetic
 from quantkit.runner.lockstep import Turn, in_lockstep, replaced_forward
 from quantkit.runner.matching import match_weights
 from quantkit.runner.store import WeightStore

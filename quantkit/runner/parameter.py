@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from quantkit.architectures.experts import transpose
-from quantkit.runner.arithmetic import Arithmetic
+from quantkit.runner.linear import Arithmetic
 from quantkit.runner.views import Matrix, Stack, View
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from quantkit.errors import CheckpointError, UsageError
-from quantkit.runner.definition import blamed_on
+from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.runner.builder import blamed_on
 from quantkit.runner.tokenizer import leading_bos, tokenize
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit.engine.outcome import Progress
+from quantkit.executor.outcome import Progress
 from quantkit.runner.memory import MemoryPlan
 from quantkit.runner.model import Runner
 from quantkit.runner.windows import Windows

@@ -8,13 +8,13 @@ from contextlib import closing, contextmanager
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint import Weight
-from quantkit.dtypes import torch_dtype
-from quantkit.encoding import Band, band_height
+from quantkit.core.checkpoint import Weight
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.encoding import Band, band_height
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import VALUES, as_matrix, as_values, is_plain
-from quantkit.engine import files
-from quantkit.engine.devices import Device, open_device, out_of_memory
-from quantkit.stored import StoredTensor
+from quantkit.executor import tensor_io
+from quantkit.executor.devices import Device, open_device, out_of_memory
 
 _READERS = 8
 _CHUNK_BYTES = 8 << 20
@@ -92,12 +92,12 @@ class WeightStore:
 
     def _fill(self, memory: Tensor, stored: StoredTensor) -> None:
         if not memory.is_cuda:
-            files.read(stored, memory.numpy())
+            tensor_io.read(stored, memory.numpy())
             return
         if len(getattr(self._local, "pinned", ())) < len(memory):
             self._local.pinned = torch.empty(max(len(memory), _CHUNK_BYTES), dtype=torch.uint8, pin_memory=True)
         pinned = self._local.pinned[: len(memory)]
-        files.read(stored, pinned.numpy())
+        tensor_io.read(stored, pinned.numpy())
         memory.copy_(pinned)
 
 

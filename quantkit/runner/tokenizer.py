@@ -6,11 +6,11 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 from quantkit.architectures.side_files import side_json
-from quantkit.checkpoint import Checkpoint
-from quantkit.errors import CheckpointError
-from quantkit.inputs import read_whole
-from quantkit.jsonfiles import dump_json, read_json
-from quantkit.runner.definition import blamed_on, config_folder
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.io.files import read_whole
+from quantkit.io.json_files import dump_json, read_json
+from quantkit.runner.builder import blamed_on, config_folder
 
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}
 _SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}

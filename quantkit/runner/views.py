@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint import Weight
-from quantkit.stored import Shape
+from quantkit.core.checkpoint import Weight
+from quantkit.core.stored_tensor import Shape
 
 Decode = Callable[[Weight], Tensor]
 

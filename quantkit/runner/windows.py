@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from quantkit.errors import TextError
+from quantkit.commands.perplexity.args import LLAMA_CPP, Text
+from quantkit.core.errors import TextError
 from quantkit.runner.tokenizer import leading_bos, tokenize
-from quantkit.trial import LLAMA_CPP, Text
 
 _MARGIN = 256  # tokens
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantkit.dtypes import torch_dtype
-from quantkit.encoding import Band, Encoding, Statistics
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.encoding import Band, Encoding, Statistics
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.testing.model import random_matrix, relative_error
 

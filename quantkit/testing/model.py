@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
-from quantkit.checkpoint import Json
+from quantkit.core.checkpoint import Json
 
 DOWN = "model.layers.0.mlp.down_proj"
 _SPECIAL = ["<s>", "</s>"]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import quantkit
-from quantkit import plugins
+from quantkit.core import plugins
 from quantkit.testing import model
 
 _INSPECT = "import sys, quantkit; quantkit.inspect(sys.argv[1]); print(*{'numpy', 'torch'} & sys.modules.keys())"

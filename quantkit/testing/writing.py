@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import quantkit
-from quantkit import registry
-from quantkit.source import resolve
+from quantkit.formats import registry
+from quantkit.io.source import resolve
 from quantkit.testing import model
 from quantkit.testing.encodings import check_encoding
 from quantkit.testing.reading import ReadConformance, Sample

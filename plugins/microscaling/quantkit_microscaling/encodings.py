@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantkit.api import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
-from quantkit_microscaling.arithmetic import Groups, kernels_for
 from quantkit_microscaling.grids import Grid, global_scale
+from quantkit_microscaling.kernels import Groups, kernels_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -81,15 +81,15 @@ class Microscaled(Encoding):
         ours.tensor_scale.copy_(theirs.tensor_scale.where(theirs.tensor_scale != 0, 1).reciprocal())
 
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
-        from quantkit_microscaling import torch_twins
+        from quantkit_microscaling import reference
 
         self.encode(rows, out, statistics)
         groups = self._groups(out)
-        values = torch_twins.values_by_code(self.grid.element).to(rows.device)
+        values = reference.values_by_code(self.grid.element).to(rows.device)
         codes = (values.isfinite() & ((values != 0) | ~values.signbit())).nonzero()[:, 0]
         codes = codes[values[codes].argsort()]
-        steps = torch_twins.steps_of(groups.scales, groups).repeat_interleave(self.grid.group, 1)
-        return Lattice(values[codes], steps, None, lambda at: torch_twins.pack(codes.byte()[at.int()], groups.codes))
+        steps = reference.steps_of(groups.scales, groups).repeat_interleave(self.grid.group, 1)
+        return Lattice(values[codes], steps, None, lambda at: reference.pack(codes.byte()[at.int()], groups.codes))
 
     def _groups(self, band: Band) -> Groups:
         import torch

@@ -34,6 +34,6 @@ def kernels_for(tensor: Tensor) -> Kernels:
         from quantkit_microscaling import triton_kernels
 
         return triton_kernels
-    from quantkit_microscaling import torch_twins
+    from quantkit_microscaling import reference
 
-    return torch_twins
+    return reference

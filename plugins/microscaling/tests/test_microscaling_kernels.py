@@ -5,9 +5,9 @@ import torch
 
 pytest.importorskip("quantkit_microscaling")
 
-from quantkit_microscaling import torch_twins
-from quantkit_microscaling.arithmetic import Groups
+from quantkit_microscaling import reference
 from quantkit_microscaling.grids import E2M1, E4M3, MXFP4, MXFP8, NVFP4, global_scale
+from quantkit_microscaling.kernels import Groups
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 grids = pytest.mark.parametrize("grid", [MXFP8, MXFP4, NVFP4], ids=lambda grid: grid.name)
@@ -47,27 +47,27 @@ def moved(groups, device):
 
 
 def test_the_elements_have_their_published_values():
-    assert torch_twins.values_by_code(E2M1).tolist()[:8] == [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    assert reference.values_by_code(E2M1).tolist()[:8] == [0, 0.5, 1, 1.5, 2, 3, 4, 6]
     expected = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).float()
-    torch.testing.assert_close(torch_twins.values_by_code(E4M3), expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(reference.values_by_code(E4M3), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @grids
 def test_each_code_is_the_nearest_and_ties_go_to_even(grid):
     values = hard_values()
-    out = encoded(torch_twins, values, grid)
-    steps = torch_twins.steps_of(out.scales, out).repeat_interleave(grid.group, 1)
-    levels = torch_twins.values_by_code(grid.element)[: 1 << grid.element.bits - 1].nan_to_num(torch.inf).double()
+    out = encoded(reference, values, grid)
+    steps = reference.steps_of(out.scales, out).repeat_interleave(grid.group, 1)
+    levels = reference.values_by_code(grid.element)[: 1 << grid.element.bits - 1].nan_to_num(torch.inf).double()
     distances = ((values * steps.reciprocal()).abs().double()[..., None] - levels).abs()
     nearest = (distances * (1 + 1e-12 * (torch.arange(len(levels)) % 2).double())).argmin(2)
-    assert torch_twins.decode(out).equal(levels[nearest].float().copysign(values) * steps)
+    assert reference.decode(out).equal(levels[nearest].float().copysign(values) * steps)
 
 
 @grids
 def test_the_search_never_loses_to_the_usual_scale(grid):
     values = hard_values()
     searched, usual = (
-        (torch_twins.decode(encoded(torch_twins, values, each)) - values).double().square().view(-1, grid.group).sum(1)
+        (reference.decode(encoded(reference, values, each)) - values).double().square().view(-1, grid.group).sum(1)
         for each in (grid, grid._replace(offsets=(0,)))
     )
     assert (searched <= usual * (1 + 1e-5)).all()
@@ -77,7 +77,7 @@ def test_the_search_never_loses_to_the_usual_scale(grid):
 @pytest.mark.parametrize("size", [1, 1e30])
 def test_triton_gives_the_twins_bytes_without_a_search(triton_kernels, grid, size):
     values, grid = hard_values() * size, grid._replace(offsets=(0,))
-    found, expected = moved(encoded(triton_kernels, values.to(DEVICE), grid), "cpu"), encoded(torch_twins, values, grid)
+    found, expected = moved(encoded(triton_kernels, values.to(DEVICE), grid), "cpu"), encoded(reference, values, grid)
     assert found.scales.equal(expected.scales)
     assert found.codes.equal(expected.codes)
 
@@ -88,7 +88,7 @@ def test_triton_searches_as_the_twin_does(triton_kernels, grid, weighted):
     values = torch.cat([hard_values(), torch.randn(64, 192, generator=torch.Generator().manual_seed(1))])
     importance = torch.rand(192, generator=torch.Generator().manual_seed(2)) ** 4 if weighted else None
     on_device = values.to(DEVICE), grid, None if importance is None else importance.to(DEVICE)
-    found, expected = moved(encoded(triton_kernels, *on_device), "cpu"), encoded(torch_twins, values, grid, importance)
+    found, expected = moved(encoded(triton_kernels, *on_device), "cpu"), encoded(reference, values, grid, importance)
     same = found.scales == expected.scales
     assert same.float().mean() > 0.99  # sums in another order break near ties differently
     assert found.codes.view(*same.shape, -1)[same].equal(expected.codes.view(*same.shape, -1)[same])
@@ -101,7 +101,7 @@ def test_triton_decodes_every_code_under_every_scale(triton_kernels, grid, divid
     codes, scales = torch.arange(256).repeat(256, 1).byte(), torch.arange(256)[:, None].repeat(1, width).byte()
     groups = Groups(grid, codes, scales, torch.tensor([1234.567]) if grid.two_level else None, divides)
     found = triton_kernels.decode(moved(groups, DEVICE)).cpu()
-    torch.testing.assert_close(found, torch_twins.decode(groups), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(found, reference.decode(groups), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu

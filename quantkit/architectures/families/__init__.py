@@ -1,13 +1,13 @@
 """The built-in architectures."""
 
-from quantkit.formats.gguf.architecture import Architecture
-from quantkit.formats.gguf.architectures.deepseek import DeepSeek2
-from quantkit.formats.gguf.architectures.gemma import Gemma2, Gemma3
-from quantkit.formats.gguf.architectures.gpt2 import Gpt2
-from quantkit.formats.gguf.architectures.llama import Llama
-from quantkit.formats.gguf.architectures.phi import Phi3
-from quantkit.formats.gguf.architectures.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe
-from quantkit.formats.gguf.architectures.qwen35 import Qwen35, Qwen35Moe
+from quantkit.architectures.families.deepseek import DeepSeek2
+from quantkit.architectures.families.gemma import Gemma2, Gemma3
+from quantkit.architectures.families.gpt2 import Gpt2
+from quantkit.architectures.families.llama import Llama
+from quantkit.architectures.families.phi import Phi3
+from quantkit.architectures.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe
+from quantkit.architectures.families.qwen35 import Qwen35, Qwen35Moe
+from quantkit.architectures.gguf.architecture import Architecture
 
 BUILT_IN: list[type[Architecture]] = [
     *(Llama, Qwen2, Qwen3, Qwen2Moe, Qwen3Moe, Qwen35, Qwen35Moe),

@@ -3,11 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from quantkit.architectures.roles import predicts_ahead
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Value
-from quantkit.formats.gguf import rope
-from quantkit.formats.gguf.architecture import (
+from quantkit.architectures.gguf import rope
+from quantkit.architectures.gguf.architecture import (
     PREDICTS_AHEAD,
     Architecture,
     Found,
@@ -19,9 +16,12 @@ from quantkit.formats.gguf.architecture import (
     norm,
     routed_experts,
 )
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.settings import Settings
-from quantkit.formats.gguf.transforms import SplitKeysAndValues
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.transforms import SplitKeysAndValues
+from quantkit.architectures.roles import predicts_ahead
+from quantkit.core.checkpoint import Json
+from quantkit.io.containers.gguf import Value
 
 _SHARED = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "q_lora_rank": 1536}
 _V2 = _SHARED | {"first_k_dense_replace": 0, "n_shared_experts": 2, "routed_scaling_factor": 1.0}

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from math import isclose
 from typing import ClassVar
 
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Value
-from quantkit.formats.gguf.architecture import Architecture, Found, Model, Slot, norm
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.rope import rope_parameters
-from quantkit.formats.gguf.settings import Settings
-from quantkit.formats.gguf.transforms import Plus
+from quantkit.architectures.gguf.architecture import Architecture, Found, Model, Slot, norm
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.rope import rope_parameters
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.transforms import Plus
+from quantkit.core.checkpoint import Json
+from quantkit.io.containers.gguf import Value
 
 _SHARED = {
     "hidden_size": 2304,

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from quantkit.checkpoint import Json
-from quantkit.formats.gguf.architecture import BUFFER, EMBEDDING, OUTPUT, Architecture, Found, Key, Model, Slot
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.settings import Settings
-from quantkit.formats.gguf.transforms import Transposed
+from quantkit.architectures.gguf.architecture import BUFFER, EMBEDDING, OUTPUT, Architecture, Found, Key, Model, Slot
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.transforms import Transposed
+from quantkit.core.checkpoint import Json
 
 _DEFAULTS = {"n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "layer_norm_epsilon": 1e-5}
 

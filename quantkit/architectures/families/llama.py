@@ -3,11 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from quantkit import limits
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Value
-from quantkit.encodings.rearranged import Transform
-from quantkit.formats.gguf.architecture import (
+from quantkit.architectures.gguf.architecture import (
     Architecture,
     Found,
     Model,
@@ -16,8 +12,12 @@ from quantkit.formats.gguf.architecture import (
     gated_mlp,
     routed_experts,
 )
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.transforms import Interleave
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.transforms import Interleave
+from quantkit.core import limits
+from quantkit.core.checkpoint import Json
+from quantkit.encodings.rearranged import Transform
+from quantkit.io.containers.gguf import Value
 
 _LLAMA = {
     "hidden_size": 4096,

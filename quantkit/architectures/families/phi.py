@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Value
-from quantkit.formats.gguf.architecture import Architecture, Found, Model, Slot, linear
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.settings import Settings
+from quantkit.architectures.gguf.architecture import Architecture, Found, Model, Slot, linear
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.core.checkpoint import Json
+from quantkit.io.containers.gguf import Value
 
 _ORIGINAL = "original_max_position_embeddings"
 _DEFAULTS = {"max_position_embeddings": 4096, _ORIGINAL: 4096, "rms_norm_eps": 1e-5, "rope_theta": 1e4}

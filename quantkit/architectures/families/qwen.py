@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from quantkit.checkpoint import Json
-from quantkit.formats.gguf.architecture import (
+from quantkit.architectures.gguf.architecture import (
     Architecture,
     Found,
     Key,
@@ -14,8 +13,9 @@ from quantkit.formats.gguf.architecture import (
     linear,
     routed_experts,
 )
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.settings import Settings
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.core.checkpoint import Json
 
 DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096}
 SHARED_EXPERT = Key("expert_shared_feed_forward_length", "shared_expert_intermediate_size")

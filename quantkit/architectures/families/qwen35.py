@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import ClassVar
 
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Value
-from quantkit.formats.gguf.architecture import PREDICTS_AHEAD, Architecture, Found, Key, Model, Slot, norm
-from quantkit.formats.gguf.architectures.qwen import DEFAULTS, SHARED_EXPERT, Routed
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.transforms import Interleave, NegativeExp, Plus
+from quantkit.architectures.families.qwen import DEFAULTS, SHARED_EXPERT, Routed
+from quantkit.architectures.gguf.architecture import PREDICTS_AHEAD, Architecture, Found, Key, Model, Slot, norm
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus
+from quantkit.core.checkpoint import Json
+from quantkit.io.containers.gguf import Value
 
 _DEFAULTS = DEFAULTS | {"head_dim": 256, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4}
 _LINEAR_KEYS = (

@@ -7,14 +7,14 @@ the hook `quantkit_gguf_architectures`.
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
-from quantkit import limits
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Value
+from quantkit.architectures.gguf import rope
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.core import limits
+from quantkit.core.checkpoint import Json
+from quantkit.core.stored_tensor import Shape
 from quantkit.encodings.rearranged import Transform
-from quantkit.formats.gguf import rope
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.settings import Settings
-from quantkit.stored import Shape
+from quantkit.io.containers.gguf import Value
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 BUFFER, PREDICTS_AHEAD = "a buffer that llama.cpp computes", "a layer for multi-token prediction"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from quantkit.containers.gguf import Metadata
+from quantkit.io.containers.gguf import Metadata
 
 
 @dataclass

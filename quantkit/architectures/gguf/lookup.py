@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from quantkit import plugins
 from quantkit.architectures.config import model_type, text_config
-from quantkit.checkpoint import Json
-from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.architecture import Architecture
-from quantkit.formats.gguf.settings import Settings
-from quantkit.inputs import refuse
+from quantkit.architectures.gguf.architecture import Architecture
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.core import plugins
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import CheckpointError
+from quantkit.io.files import refuse
 
 _FROM_OUTER_CONFIG = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 

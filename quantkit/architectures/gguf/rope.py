@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from math import isclose, log, pi, sqrt
 
-from quantkit import limits
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Value
-from quantkit.formats.gguf.description import Description
-from quantkit.formats.gguf.settings import Settings
-from quantkit.inputs import refuse
+from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Settings
+from quantkit.core import limits
+from quantkit.core.checkpoint import Json
+from quantkit.io.containers.gguf import Value
+from quantkit.io.files import refuse
 
 _DIVISORS = "rope_freqs.weight"
 _FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}

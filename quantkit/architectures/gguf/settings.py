@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from math import isfinite
 from typing import Any
 
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding, refusal
-from quantkit.inputs import refuse
-from quantkit.scope import LLAMA_CPP
+from quantkit.core.engines import LLAMA_CPP
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding, refusal
+from quantkit.io.files import refuse
 
 
 class Settings:

@@ -4,28 +4,29 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 
-from quantkit import page, steps
-from quantkit.engine.destination import as_place
-from quantkit.engine.devices import check_device_names
-from quantkit.engine.outcome import Progress
-from quantkit.engine.staging import recover
-from quantkit.order import Order, Origin, as_corpus, as_request, as_tuple
-from quantkit.planning import plan_conversion
-from quantkit.reports import ConvertReport
-from quantkit.sizes import parse_limit
+from quantkit.commands import html_page
+from quantkit.commands.convert import execute
+from quantkit.commands.convert.args import Order, Origin, as_corpus, as_request, as_tuple
+from quantkit.commands.convert.plan import plan_conversion
+from quantkit.commands.reports import ConvertReport
+from quantkit.core.sizes import parse_limit
+from quantkit.executor.devices import check_device_names
+from quantkit.executor.outcome import Progress
+from quantkit.executor.output.destination import as_place
+from quantkit.executor.output.staging import recover
 
 
 def carry_out(order: Order, progress: Progress | None, check_progress: Progress | None) -> ConvertReport:
     recovered = [] if order.dry_run else recover(order.place)  # first, since the destination may lie inside the source
-    with steps.reached_source(order) as source:
+    with execute.reached_source(order) as source:
         plan = plan_conversion(order, source)
-        report = steps.describe(order, plan, recovered)
+        report = execute.describe(order, plan, recovered)
         if order.dry_run:
             return source.retold(report)
-        calibrator = steps.calibrator_for(order, plan)
-        with steps.staged_output(order, plan) as stage:
-            report = steps.execute(order, plan, calibrator, stage, report, progress)
-            report = steps.check(order, plan, stage, report, check_progress)
+        calibrator = execute.calibrator_for(order, plan)
+        with execute.staged_output(order, plan) as stage:
+            report = execute.execute(order, plan, calibrator, stage, report, progress)
+            report = execute.check(order, plan, stage, report, check_progress)
             if report.check is None or report.check.passed:
                 stage.publish()
         report.warnings.extend(stage.warnings)
@@ -87,8 +88,8 @@ def convert(
         allow=as_tuple(allow),
         overwrite=overwrite,
         dry_run=dry_run,
-        page=page.check_path(html),
+        page=html_page.check_path(html),
     )
     order = order.with_check(check, text, context, windows, max_increase).placed(ray)
     report = carry_out(order, progress, check_progress)
-    return steps.conclude(order, report.model_copy(update={"seconds": time.perf_counter() - started}))
+    return execute.conclude(order, report.model_copy(update={"seconds": time.perf_counter() - started}))

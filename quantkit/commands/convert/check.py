@@ -1,11 +1,11 @@
 """`convert --check`: scoring a staged output against its source, before it is published."""
 
-from quantkit.checkpoint import Checkpoint
-from quantkit.engine.outcome import Progress
-from quantkit.errors import CheckpointError
-from quantkit.reports import ConvertReport
-from quantkit.runner.measurement import measure, rehearse
-from quantkit.trial import Trial
+from quantkit.commands.perplexity.args import Trial
+from quantkit.commands.perplexity.evaluate import measure, rehearse
+from quantkit.commands.reports import ConvertReport
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.executor.outcome import Progress
 
 _SOURCE = "the source"
 

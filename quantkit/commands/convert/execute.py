@@ -5,18 +5,19 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from quantkit import page, vetting
-from quantkit.engine.fingerprint import take_fingerprint
-from quantkit.engine.outcome import Progress
-from quantkit.engine.staging import Stage, staged
-from quantkit.errors import QualityError, UsageError
-from quantkit.evaluation import excess
-from quantkit.hub.cache import is_offline
-from quantkit.order import Order
-from quantkit.planning import Plan
-from quantkit.reports import ConvertReport
-from quantkit.source import Source, hub_address, reach
-from quantkit.summary import as_dry_run, describe_plan, with_outcome
+from quantkit.commands import html_page
+from quantkit.commands.convert import preflight
+from quantkit.commands.convert.args import Order
+from quantkit.commands.convert.plan import Plan
+from quantkit.commands.convert.report import as_dry_run, describe_plan, with_outcome
+from quantkit.commands.perplexity import excess
+from quantkit.commands.reports import ConvertReport
+from quantkit.core.errors import QualityError, UsageError
+from quantkit.executor.outcome import Progress
+from quantkit.executor.output.fingerprint import take_fingerprint
+from quantkit.executor.output.staging import Stage, staged
+from quantkit.io.hub.cache import is_offline
+from quantkit.io.source import Source, hub_address, reach
 
 if TYPE_CHECKING:
     from quantkit.calibration.calibrator import Calibrator
@@ -28,7 +29,7 @@ def reached_source(order: Order) -> AbstractContextManager[Source]:
     if stream and not on_hub:
         raise UsageError(f"--stream is for a hub id, and {src} is a path here. Leave it out.")
     if order.ray and on_hub and download and not is_offline():
-        from quantkit.cluster.dispatch import check_before_download
+        from quantkit.executor.ray.driver import check_before_download
 
         check_before_download(order.ray, order.devices[0])
     return reach(src, revision, token, download=download, to_copy=not order.dry_run)
@@ -41,7 +42,7 @@ def describe(order: Order, plan: Plan, warnings: list[str]) -> ConvertReport:
     report = describe_plan(plan.source, plan.checkpoint, plan.layout, plan.jobs, order.to, device, warnings)
     report.notes.extend(order.notes)
     if order.trial:
-        from quantkit import checking
+        from quantkit.commands.convert import check as checking
 
         checking.check_source(plan.checkpoint, order.trial)
     return as_dry_run(report, plan.jobs, destination) if order.dry_run else report
@@ -72,11 +73,11 @@ def execute(
 ) -> ConvertReport:
     jobs, devices, budget_bytes = plan.jobs, order.devices, order.budget_bytes
     if order.ray:
-        from quantkit.cluster.dispatch import execute_on_cluster
+        from quantkit.executor.ray.driver import execute_on_cluster
 
         outcome = execute_on_cluster(order.ray, jobs, plan.layout.files, stage, devices[0], budget_bytes, progress)
     else:
-        from quantkit.engine.execute import execute as execute_here
+        from quantkit.executor.local import execute as execute_here
 
         prelude = calibrator.run if calibrator else None
         outcome = execute_here(jobs, stage.locate, stage.ledger, devices, budget_bytes, progress, prelude)
@@ -86,11 +87,11 @@ def execute(
 def check(order: Order, plan: Plan, stage: Stage, report: ConvertReport, progress: Progress | None) -> ConvertReport:
     """Validate the staged files, and score them if the order has a trial."""
     stage.check_intact()  # or validation would blame the output
-    with vetting.opened_output(plan.layout.files, stage.locate, bool(order.format.suffix), order.allow) as output:
+    with preflight.opened_output(plan.layout.files, stage.locate, bool(order.format.suffix), order.allow) as output:
         report.warnings.extend(output.warnings)
         if not order.trial:
             return report
-        from quantkit import checking
+        from quantkit.commands.convert import check as checking
 
         return checking.check_output(report, plan.checkpoint, output, order.trial, progress)
 
@@ -102,7 +103,7 @@ def conclude(order: Order, report: ConvertReport) -> ConvertReport:
         if (report.dry_run or failed) and not order.format.suffix and order.page.is_relative_to(order.place):
             report.warnings.append(f"{order.page} was not written, since it would be alone in the destination.")
         else:
-            page.write(order.page, page.of_conversion(report, str(order.origin.src)))
+            html_page.write(order.page, html_page.of_conversion(report, str(order.origin.src)))
     if failed:
         raise QualityError(f"{excess(failed)}. Nothing was published. Raise the limit, or use --skip.", report)
     return report

@@ -5,18 +5,19 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from quantkit import registry, vetting
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.engine.destination import Destination, check_file, check_folder
-from quantkit.engine.fingerprint import Stamps, stamp_source
-from quantkit.engine.plan import Job, plan_jobs
-from quantkit.errors import UsageError
-from quantkit.inventory import PROVENANCE, is_weight_file
-from quantkit.jsonfiles import dump_json
-from quantkit.layout import Layout, OutputFile
-from quantkit.order import Order
-from quantkit.source import Source
-from quantkit.version import __version__
+from quantkit.commands.convert import preflight
+from quantkit.commands.convert.args import Order
+from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.core.errors import UsageError
+from quantkit.core.layout import Layout, OutputFile
+from quantkit.core.version import __version__
+from quantkit.executor.output.destination import Destination, check_file, check_folder
+from quantkit.executor.output.fingerprint import Stamps, stamp_source
+from quantkit.executor.tasks import Job, plan_jobs
+from quantkit.formats import registry
+from quantkit.io.inventory import PROVENANCE, is_weight_file
+from quantkit.io.json_files import dump_json
+from quantkit.io.source import Source
 
 PROVENANCE_VERSION = 1
 
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
 
 def plan_conversion(order: Order, source: Source) -> Plan:
     stamps = stamp_source(source, order.request.imatrix)
-    checkpoint = vetting.open_source(source, order.allow)
+    checkpoint = preflight.open_source(source, order.allow)
     layout, check_destination = _lay_out(order, source, checkpoint)
     jobs = plan_jobs(layout.transfers)
     if order.corpus and not (layout.measurements or any(job.quantizes for job in jobs)):

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from quantkit import registry
-from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.checks import check_format, check_model, findings_of
-from quantkit.checks.biases import idle_biases
-from quantkit.checks.grouping import Group, grouped
-from quantkit.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
-from quantkit.checks.scales import check_calibrated, read_scalar
-from quantkit.checks.tensors import NOT_A_MODEL
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding
-from quantkit.layout import OutputFile
-from quantkit.scope import Scope
-from quantkit.source import Source, resolve
+from quantkit.commands.validate.checks import check_format, check_model, findings_of
+from quantkit.commands.validate.checks.biases import idle_biases
+from quantkit.commands.validate.checks.grouping import Group, grouped
+from quantkit.commands.validate.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
+from quantkit.commands.validate.checks.scales import check_calibrated, read_scalar
+from quantkit.commands.validate.checks.tensors import NOT_A_MODEL
+from quantkit.core.checkpoint import Checkpoint, Omission
+from quantkit.core.engines import Scope
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding
+from quantkit.core.layout import OutputFile
+from quantkit.formats import registry
+from quantkit.io.source import Source, resolve
 
 # Often made so on purpose: a part of a model, a pruned one, a variant with code of its own.
 _TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS, MISSING_EVERYWHERE)

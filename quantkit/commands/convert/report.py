@@ -3,18 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from quantkit import plugins
-from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.engine.destination import Destination
-from quantkit.engine.devices import Device
-from quantkit.engine.outcome import Outcome, relative_error
-from quantkit.engine.plan import Job, Step
-from quantkit.engine.room import has_room, space_needed
-from quantkit.inputs import size_of
-from quantkit.layout import Layout, Transfer
-from quantkit.names import by_reason, listed, some_of
-from quantkit.reports import Change, ConvertReport, FileReport, Omitted
-from quantkit.source import Source
+from quantkit.commands.reports import Change, ConvertReport, FileReport, Omitted
+from quantkit.core import plugins
+from quantkit.core.checkpoint import Checkpoint, Omission
+from quantkit.core.layout import Layout, Transfer
+from quantkit.core.names import by_reason, listed, some_of
+from quantkit.executor.devices import Device
+from quantkit.executor.outcome import Outcome, relative_error
+from quantkit.executor.output.destination import Destination
+from quantkit.executor.output.free_space import has_room, space_needed
+from quantkit.executor.tasks import Job, Step
+from quantkit.io.files import size_of
+from quantkit.io.source import Source
 
 
 def describe_plan(

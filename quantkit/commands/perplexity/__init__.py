@@ -2,14 +2,14 @@
 
 import os
 
-from quantkit import registry
-from quantkit.engine.devices import check_device_name
-from quantkit.engine.outcome import Progress
-from quantkit.errors import QualityError, UsageError
-from quantkit.reports import PerplexityReport
-from quantkit.sizes import parse_limit
-from quantkit.source import resolve
-from quantkit.trial import FULL, Trial, read_text
+from quantkit.commands.perplexity.args import FULL, Trial, read_text
+from quantkit.commands.reports import PerplexityReport
+from quantkit.core.errors import QualityError, UsageError
+from quantkit.core.sizes import parse_limit
+from quantkit.executor.devices import check_device_name
+from quantkit.executor.outcome import Progress
+from quantkit.formats import registry
+from quantkit.io.source import resolve
 
 
 def perplexity(
@@ -43,7 +43,7 @@ def perplexity(
     if baseline is not None:
         named.append((str(baseline), registry.open_checkpoint(resolve(baseline, token=token))))
 
-    from quantkit.runner.measurement import measure  # brings in torch and transformers
+    from quantkit.commands.perplexity.evaluate import measure  # brings in torch and transformers
 
     report = measure(named, trial, progress)
     if report.passed is False:

@@ -5,8 +5,8 @@ from importlib.resources import files
 from math import isfinite
 from typing import NamedTuple
 
-from quantkit.errors import TextError, UsageError
-from quantkit.paths import as_path
+from quantkit.core.errors import TextError, UsageError
+from quantkit.core.paths import as_path
 
 FULL = "full"
 LLAMA_CPP = "llama.cpp"

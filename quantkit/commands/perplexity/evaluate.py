@@ -8,18 +8,18 @@ from sys import float_info
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint import Checkpoint
-from quantkit.engine.devices import Device
-from quantkit.engine.outcome import Progress
-from quantkit.errors import CheckpointError
-from quantkit.reports import PerplexityReport
+from quantkit.commands.perplexity.args import DEFAULT_CONTEXT, LLAMA_CPP, Trial
+from quantkit.commands.reports import PerplexityReport
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.executor.devices import Device
+from quantkit.executor.outcome import Progress
 from quantkit.runner.memory import plan_memory
 from quantkit.runner.model import Runner
 from quantkit.runner.scoring import Scores, score
 from quantkit.runner.store import opened_store
 from quantkit.runner.tokenizer import has_tokenizer, load_tokenizer
 from quantkit.runner.windows import Windows, cut_windows, fit_context
-from quantkit.trial import DEFAULT_CONTEXT, LLAMA_CPP, Trial
 
 _FEWEST_TOKENS = 200
 

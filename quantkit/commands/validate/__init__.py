@@ -3,23 +3,23 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from quantkit import registry
 from quantkit.architectures import shapes
-from quantkit.checkpoint import Checkpoint
-from quantkit.checks import check_format, check_model, collect, findings_of, for_any_engine
-from quantkit.checks.files import check_files
-from quantkit.checks.grouping import grouped
-from quantkit.checks.head import tied_pair
-from quantkit.checks.scales import check_calibrated, read_floats, read_scalar
-from quantkit.engine.devices import check_device_name, open_device
-from quantkit.engine.outcome import Progress
-from quantkit.errors import CheckpointError, UsageError
-from quantkit.findings import Finding
-from quantkit.format import Format
-from quantkit.reports import FindingReport, ValidateReport
-from quantkit.scope import ENGINES, SERVERS, Scope, spell
-from quantkit.sizes import parse_buffers
-from quantkit.source import Source, reach
+from quantkit.commands.reports import FindingReport, ValidateReport
+from quantkit.commands.validate.checks import check_format, check_model, collect, findings_of, for_any_engine
+from quantkit.commands.validate.checks.files import check_files
+from quantkit.commands.validate.checks.grouping import grouped
+from quantkit.commands.validate.checks.head import tied_pair
+from quantkit.commands.validate.checks.scales import check_calibrated, read_floats, read_scalar
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.engines import ENGINES, SERVERS, Scope, spell
+from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.core.findings import Finding
+from quantkit.core.sizes import parse_buffers
+from quantkit.executor.devices import check_device_name, open_device
+from quantkit.executor.outcome import Progress
+from quantkit.formats import registry
+from quantkit.formats.base import Format
+from quantkit.io.source import Source, reach
 
 _UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
 
@@ -88,7 +88,7 @@ def _check(
     if source.mirror and tied_pair(checkpoint):
         notes.append("Only 4 kB of the tied head were compared with the embedding. --deep compares all of it.")
     if deep:
-        from quantkit.checks.values import check_values  # brings in torch
+        from quantkit.commands.validate.checks.values import check_values  # brings in torch
 
         place = open_device(device)
         findings += check_calibrated(checkpoint.calibrated_scales)

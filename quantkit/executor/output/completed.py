@@ -13,12 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.checkpoint import Json
-from quantkit.dtypes import DTYPES
-from quantkit.engine.crew import Crew
-from quantkit.engine.disk import opened, sync, sync_folder
-from quantkit.engine.journal import Journal
-from quantkit.engine.plan import Job, Task
+from quantkit.core.checkpoint import Json
+from quantkit.core.dtypes import DTYPES
+from quantkit.executor.output.disk import opened, sync, sync_folder
+from quantkit.executor.output.journal import Journal
+from quantkit.executor.tasks import Job, Task
+from quantkit.executor.worker_pool import Crew
 
 # The pause between syncs is a share of the time worked: a short run has records, and a long one few syncs.
 _PAUSE_SHARE = 0.25

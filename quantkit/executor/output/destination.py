@@ -8,16 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit import remote
-from quantkit.containers.gguf_parts import first_part, read_parts
-from quantkit.engine.publishing import is_unsettled
-from quantkit.errors import CheckpointError, OutputError
-from quantkit.inventory import ADAPTER_CONFIG, CONFIG, LOADER_FILE, PROVENANCE, choose_weights, is_weight_file
-from quantkit.jsonfiles import read_json
-from quantkit.layout import OutputFile
-from quantkit.names import listed, some_of
-from quantkit.paths import as_path
-from quantkit.source import Source
+from quantkit.core.errors import CheckpointError, OutputError
+from quantkit.core.layout import OutputFile
+from quantkit.core.names import listed, some_of
+from quantkit.core.paths import as_path
+from quantkit.executor.output.publishing import is_unsettled
+from quantkit.io import remote
+from quantkit.io.containers.gguf_parts import first_part, read_parts
+from quantkit.io.inventory import ADAPTER_CONFIG, CONFIG, LOADER_FILE, PROVENANCE, choose_weights, is_weight_file
+from quantkit.io.json_files import read_json
+from quantkit.io.source import Source
 
 STAGE = ".quantkit-partial"
 PARTIAL = ".partial"

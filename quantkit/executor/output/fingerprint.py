@@ -10,14 +10,14 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.engine.plan import Job
-from quantkit.errors import CheckpointError
-from quantkit.format import Request
-from quantkit.layout import OutputFile
-from quantkit.names import some_of
-from quantkit.source import Source
-from quantkit.version import __version__
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.errors import CheckpointError
+from quantkit.core.layout import OutputFile
+from quantkit.core.names import some_of
+from quantkit.core.version import __version__
+from quantkit.executor.tasks import Job
+from quantkit.formats.base import Request
+from quantkit.io.source import Source
 
 
 class Stamp(NamedTuple):

@@ -5,8 +5,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from quantkit.engine.destination import PARTIAL, Destination, nearest_existing
-from quantkit.sizes import format_size
+from quantkit.core.sizes import format_size
+from quantkit.executor.output.destination import PARTIAL, Destination, nearest_existing
 
 
 def free_bytes(folder: Path) -> int:

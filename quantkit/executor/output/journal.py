@@ -9,8 +9,8 @@ import os
 import zlib
 from pathlib import Path
 
-from quantkit.checkpoint import Json
-from quantkit.engine.disk import opened, sync_folder, write_at
+from quantkit.core.checkpoint import Json
+from quantkit.executor.output.disk import opened, sync_folder, write_at
 
 VERSION = 1
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from quantkit.engine.disk import opened
-from quantkit.errors import OutputError
+from quantkit.core.errors import OutputError
+from quantkit.executor.output.disk import opened
 
 LOCK = "lock"
 _TRIES = 20

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from quantkit.checkpoint import Json
-from quantkit.engine.disk import sync_folder
-from quantkit.engine.journal import Journal, UnknownJournal
-from quantkit.engine.lock import LOCK
-from quantkit.errors import OutputError
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import OutputError
+from quantkit.executor.output.disk import sync_folder
+from quantkit.executor.output.journal import Journal, UnknownJournal
+from quantkit.executor.output.lock import LOCK
 
 OLD = "old"
 """The folder in the stage where an old output waits. Only a finished publication removes it."""

@@ -15,19 +15,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from quantkit.checkpoint import Json
-from quantkit.engine import disk, publishing
-from quantkit.engine.destination import PARTIAL, Destination, stages_at
-from quantkit.engine.fingerprint import Fingerprint
-from quantkit.engine.journal import Journal, UnknownJournal
-from quantkit.engine.ledger import Ledger, altered_file
-from quantkit.engine.lock import LOCK, Busy, exclusive
-from quantkit.engine.outcome import Unreadable
-from quantkit.engine.plan import Job
-from quantkit.engine.room import has_room, space_needed
-from quantkit.errors import CheckpointError, DeviceError, OutputError, QuantkitError
-from quantkit.layout import OutputFile
-from quantkit.sizes import format_size
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import CheckpointError, DeviceError, OutputError, QuantkitError
+from quantkit.core.layout import OutputFile
+from quantkit.core.sizes import format_size
+from quantkit.executor.outcome import Unreadable
+from quantkit.executor.output import disk, publishing
+from quantkit.executor.output.completed import Ledger, altered_file
+from quantkit.executor.output.destination import PARTIAL, Destination, stages_at
+from quantkit.executor.output.fingerprint import Fingerprint
+from quantkit.executor.output.free_space import has_room, space_needed
+from quantkit.executor.output.journal import Journal, UnknownJournal
+from quantkit.executor.output.lock import LOCK, Busy, exclusive
+from quantkit.executor.tasks import Job
 
 
 class Stage:

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from quantkit.cluster import nodes
-from quantkit.cluster.nodes import Capacity
-from quantkit.cluster.parcels import Delivery, Parcel
-from quantkit.cluster.terms import Terms
-from quantkit.cluster.worker import Worker
-from quantkit.engine.devices import Device
-from quantkit.engine.tally import Tally
-from quantkit.errors import DeviceError, QuantkitError
+from quantkit.core.errors import DeviceError, QuantkitError
+from quantkit.executor.devices import Device
+from quantkit.executor.progress import Tally
+from quantkit.executor.ray import nodes
+from quantkit.executor.ray.batches import Delivery, Parcel
+from quantkit.executor.ray.compatibility import Terms
+from quantkit.executor.ray.nodes import Capacity
+from quantkit.executor.ray.worker import Worker
 
 # Of one actor, so that a parcel that kills its worker ends the run. Calls are retried without limit, since Ray
 # spends retries on a lost node until it declares it dead.

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.engine import files
-from quantkit.engine.ledger import Rows
-from quantkit.engine.plan import Finished, Job, Task
-from quantkit.engine.staging import Stage
-from quantkit.errors import CheckpointError, OutputError
-from quantkit.layout import OutputFile
-from quantkit.stored import StoredTensor
+from quantkit.core.errors import CheckpointError, OutputError
+from quantkit.core.layout import OutputFile
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.executor import tensor_io
+from quantkit.executor.output.completed import Rows
+from quantkit.executor.output.staging import Stage
+from quantkit.executor.tasks import Finished, Job, Task
 
 _LARGEST_WHOLE_FILE = 16 * 10**9  # a lost worker costs its parcel
 _LARGEST_PIECE = 1 << 30
@@ -129,5 +129,5 @@ def _copy(part: StoredTensor, attempt: Mapping[str, Path], staged: Path) -> None
     height = max(1, _COPY_BYTES * rows // max(part.nbytes, 1))
     for top in range(0, rows, height):
         band = part.rows(top, min(top + height, rows))
-        files.read(band._replace(path=str(attempt[part.path])), data := np.empty(band.nbytes, np.uint8))
-        files.write(staged, band, data)
+        tensor_io.read(band._replace(path=str(attempt[part.path])), data := np.empty(band.nbytes, np.uint8))
+        tensor_io.write(staged, band, data)

@@ -8,12 +8,12 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
-from quantkit import plugins
-from quantkit.engine.feed import remote_files
-from quantkit.engine.plan import Job
-from quantkit.names import some_of
-from quantkit.remote import RemoteFile
-from quantkit.version import __version__
+from quantkit.core import plugins
+from quantkit.core.names import some_of
+from quantkit.core.version import __version__
+from quantkit.executor.prefetch import remote_files
+from quantkit.executor.tasks import Job
+from quantkit.io.remote import RemoteFile
 
 
 class Terms(NamedTuple):

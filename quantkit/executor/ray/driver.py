@@ -9,21 +9,21 @@ from heapq import nlargest
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from quantkit.cluster import nodes
-from quantkit.cluster.parcels import Delivery, Parcel, pack, take_in, tasks_done
-from quantkit.cluster.pool import Pool
-from quantkit.cluster.terms import draw_up, for_download
-from quantkit.engine.devices import check_alike
-from quantkit.engine.outcome import Outcome, Progress
-from quantkit.engine.plan import Job
-from quantkit.engine.room import free_bytes
-from quantkit.engine.staging import Stage
-from quantkit.engine.tally import Tally
-from quantkit.errors import OutputError
-from quantkit.hub import cache
-from quantkit.layout import OutputFile
-from quantkit.reports import ClusterReport
-from quantkit.sizes import format_size
+from quantkit.commands.reports import ClusterReport
+from quantkit.core.errors import OutputError
+from quantkit.core.layout import OutputFile
+from quantkit.core.sizes import format_size
+from quantkit.executor.devices import check_alike
+from quantkit.executor.outcome import Outcome, Progress
+from quantkit.executor.output.free_space import free_bytes
+from quantkit.executor.output.staging import Stage
+from quantkit.executor.progress import Tally
+from quantkit.executor.ray import nodes
+from quantkit.executor.ray.actor_pool import Pool
+from quantkit.executor.ray.batches import Delivery, Parcel, pack, take_in, tasks_done
+from quantkit.executor.ray.compatibility import draw_up, for_download
+from quantkit.executor.tasks import Job
+from quantkit.io.hub import cache
 
 _ATTEMPTS = "attempts-"
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, NamedTuple
 
-from quantkit.cluster.terms import Terms, breaches, name_node
-from quantkit.errors import DeviceError, UsageError
+from quantkit.core.errors import DeviceError, UsageError
+from quantkit.executor.ray.compatibility import Terms, breaches, name_node
 
 LOCAL = "local"
 _MODEL = "accelerator_type:"

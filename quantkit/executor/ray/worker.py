@@ -4,16 +4,16 @@ import secrets
 import threading
 from pathlib import Path
 
-from quantkit.cluster.parcels import Delivery, Parcel
-from quantkit.cluster.terms import Terms, breaches, name_node
-from quantkit.engine import disk
-from quantkit.engine.destination import PARTIAL
-from quantkit.engine.devices import Device, check_alike, open_device
-from quantkit.engine.ledger import Rows, merged
-from quantkit.engine.plan import Task
-from quantkit.engine.workers import Workers
-from quantkit.errors import DeviceError, OutputError
-from quantkit.remote import standing_in
+from quantkit.core.errors import DeviceError, OutputError
+from quantkit.executor.devices import Device, check_alike, open_device
+from quantkit.executor.output import disk
+from quantkit.executor.output.completed import Rows, merged
+from quantkit.executor.output.destination import PARTIAL
+from quantkit.executor.ray.batches import Delivery, Parcel
+from quantkit.executor.ray.compatibility import Terms, breaches, name_node
+from quantkit.executor.tasks import Task
+from quantkit.executor.workers import Workers
+from quantkit.io.remote import standing_in
 
 
 class Worker:

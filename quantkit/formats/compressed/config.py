@@ -8,13 +8,13 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
 
-from quantkit.checkpoint import Json
+from quantkit.core.checkpoint import Json
+from quantkit.core.findings import Finding, refusal
 from quantkit.encodings.scaled import FP8, INT8
-from quantkit.findings import Finding, refusal
 from quantkit.formats.hf.configs import quant_method, read_config
-from quantkit.jsonfiles import Config
-from quantkit.kernels import CHANNEL, TENSOR, Block
-from quantkit.source import Source
+from quantkit.io.json_files import Config
+from quantkit.io.source import Source
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 METHOD = "compressed-tensors"
 CONTAINERS = {FP8: "float-quantized", INT8: "int-quantized"}

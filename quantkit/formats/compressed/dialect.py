@@ -5,19 +5,19 @@ from functools import cache
 
 from pydantic import ValidationError
 
-from quantkit.architectures.families import family_of
+from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import expert_layer
-from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
+from quantkit.core.findings import Finding
+from quantkit.core.names import some_of
 from quantkit.encodings.scaled import INT8, SCALES, Scaled
-from quantkit.findings import Finding
 from quantkit.formats.compressed.config import CompressedConfig, Group
 from quantkit.formats.hf import kv_cache
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
-from quantkit.jsonfiles import describe
-from quantkit.kernels import TENSOR
-from quantkit.names import some_of
-from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
+from quantkit.io.json_files import describe
+from quantkit.kernels.operand import TENSOR
 
 _LINEAR = "Linear"
 

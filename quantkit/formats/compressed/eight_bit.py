@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.containers.safetensors import TensorSpec
-from quantkit.dtypes import FLOATS
-from quantkit.encoding import Encoding
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.encoding import Encoding
+from quantkit.core.names import some_of
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
-from quantkit.format import Request
+from quantkit.formats.base import Request
 from quantkit.formats.compressed.config import CONTAINERS, Group, compressed_config, eight_bit_group
 from quantkit.formats.compressed.format import CompressedFormat
 from quantkit.formats.compressed.scheme import CompressedScheme
@@ -15,9 +15,9 @@ from quantkit.formats.hf.folder import Folder
 from quantkit.formats.hf.scaled_scheme import ScaledScheme
 from quantkit.formats.hf.scheme import StaticScale
 from quantkit.formats.hf.selection import Selection
-from quantkit.kernels import TENSOR, Block
-from quantkit.names import some_of
-from quantkit.source import Source
+from quantkit.io.containers.safetensors import TensorSpec
+from quantkit.io.source import Source
+from quantkit.kernels.operand import TENSOR, Block
 
 
 class EightBitFormat(CompressedFormat):

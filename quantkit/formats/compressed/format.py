@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from quantkit.architectures.config import model_type, text_config
-from quantkit.architectures.families import family_of
+from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import expert_layer, is_later_expert
 from quantkit.architectures.precision import model_dtype_of
-from quantkit.checkpoint import Activations, Checkpoint, Weight
-from quantkit.findings import Finding, refusal
-from quantkit.format import Request
+from quantkit.core.checkpoint import Activations, Checkpoint, Weight
+from quantkit.core.engines import FOLDER_ENGINES, TRANSFORMERS, Scope, spell
+from quantkit.core.findings import Finding, refusal
+from quantkit.core.layout import Layout
+from quantkit.core.names import without_indices
+from quantkit.formats.base import Request
 from quantkit.formats.compressed.config import Arguments, Group, compressed_config
 from quantkit.formats.hf.blocks import is_of_plugin
 from quantkit.formats.hf.configs import quantization_config
 from quantkit.formats.hf.folder import Folder
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import Declared
-from quantkit.inputs import refuse
-from quantkit.kernels import Block
-from quantkit.layout import Layout
-from quantkit.names import without_indices
-from quantkit.scope import FOLDER_ENGINES, TRANSFORMERS, Scope, spell
-from quantkit.source import Source
+from quantkit.io.files import refuse
+from quantkit.io.source import Source
+from quantkit.kernels.operand import Block
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,18 @@ from pydantic import Field
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import predicts_ahead
-from quantkit.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.core.layout import CACHED_VALUES, KEYS
+from quantkit.core.names import some_of
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import Scaled
-from quantkit.errors import CheckpointError, UsageError
-from quantkit.format import Options, Request
+from quantkit.formats.base import Options, Request
 from quantkit.formats.compressed.config import METHOD, Arguments
 from quantkit.formats.hf import kv_cache, skip_list
-from quantkit.formats.hf.misfits import misfit_reason
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
-from quantkit.layout import CACHED_VALUES, KEYS
-from quantkit.names import some_of
-from quantkit.stored import StoredTensor
+from quantkit.formats.hf.unsupported import misfit_reason
 
 
 class CacheOptions(Options):

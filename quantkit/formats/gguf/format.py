@@ -7,19 +7,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quantkit.checkpoint import Checkpoint
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding
-from quantkit.format import Format, Request
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.engines import LLAMA_CPP, Scope
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding
+from quantkit.core.hookspecs import API_VERSION, hookimpl
+from quantkit.core.layout import Layout
+from quantkit.formats.base import Format, Request
 from quantkit.formats.gguf.mixes import ALIASES, MIXES
 from quantkit.formats.gguf.options import GgufOptions
-from quantkit.hookspecs import API_VERSION, hookimpl
-from quantkit.layout import Layout
-from quantkit.scope import LLAMA_CPP, Scope
-from quantkit.source import Source
+from quantkit.io.source import Source
 
 if TYPE_CHECKING:
-    from quantkit.formats.gguf.architecture import Architecture
+    from quantkit.architectures.gguf.architecture import Architecture
 
 _COMPANION = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # files published beside a model
 
@@ -37,8 +37,8 @@ class Gguf(Format):
         return not source.inventory.shards and bool(self._candidates(source))
 
     def open(self, source: Source) -> Checkpoint:
-        from quantkit.containers.gguf_parts import first_part
         from quantkit.formats.gguf.reading import read_checkpoint
+        from quantkit.io.containers.gguf_parts import first_part
 
         first, *others = sorted({first_part(path) for path in self._candidates(source)})
         if others:
@@ -73,6 +73,6 @@ def quantkit_formats() -> list[Format]:
 
 @hookimpl
 def quantkit_gguf_architectures() -> list[type[Architecture]]:
-    from quantkit.formats.gguf.architectures import BUILT_IN
+    from quantkit.architectures.families import BUILT_IN
 
     return BUILT_IN

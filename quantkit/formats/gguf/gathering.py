@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.experts import find_stacks
+from quantkit.architectures.gguf.architecture import EMBEDDING, OUTPUT, Architecture, Slot
 from quantkit.architectures.roles import tower_of
-from quantkit.checkpoint import Checkpoint, Omission, Weight
-from quantkit.errors import CheckpointError
-from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, Architecture, Slot
+from quantkit.core.checkpoint import Checkpoint, Omission, Weight
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import natural, some_of, without_wrappers
 from quantkit.formats.gguf.placement import names_of
-from quantkit.names import natural, some_of, without_wrappers
 
 
 class Gathered(NamedTuple):

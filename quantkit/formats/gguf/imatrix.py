@@ -6,11 +6,11 @@ from math import prod
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from quantkit import limits
-from quantkit.containers.gguf import MAGIC, TensorInfo, Value, lay_out_file, padded, read_header
-from quantkit.errors import CheckpointError
-from quantkit.inputs import opened, refuse, truncated
-from quantkit.stored import StoredTensor
+from quantkit.core import limits
+from quantkit.core.errors import CheckpointError
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.io.containers.gguf import MAGIC, TensorInfo, Value, lay_out_file, padded, read_header
+from quantkit.io.files import opened, refuse, truncated
 
 _SUMS = ".in_sum2"
 _REMEDY = "Make one with llama-imatrix."

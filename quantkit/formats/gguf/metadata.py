@@ -1,21 +1,21 @@
 """The metadata of a file that is being written."""
 
+from quantkit.architectures.gguf.architecture import Architecture
+from quantkit.architectures.gguf.description import Description
 from quantkit.architectures.precision import compute_dtype, with_compute_dtype
 from quantkit.architectures.side_files import side_json
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.containers.gguf import Header, Metadata, Value
-from quantkit.format import Request
-from quantkit.formats.gguf.architecture import Architecture
-from quantkit.formats.gguf.description import Description
+from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.core.names import without_indices
+from quantkit.formats.base import Request
 from quantkit.formats.gguf.gathering import Gathered
 from quantkit.formats.gguf.originals import holds_tokenizer, keep_originals
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name
 from quantkit.formats.gguf.tokenizer.stops import with_missed_stops
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
-from quantkit.inventory import GENERATION_CONFIG
-from quantkit.jsonfiles import dump_json
-from quantkit.names import without_indices
+from quantkit.io.containers.gguf import Header, Metadata, Value
+from quantkit.io.inventory import GENERATION_CONFIG
+from quantkit.io.json_files import dump_json
 
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _OF_THE_OLD_FILE = ("split.", "quantize.", "quantkit.", "general.alignment")

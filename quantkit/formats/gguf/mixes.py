@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from quantkit.containers.ggml_types import GGML_TYPES, is_quantized
+from quantkit.io.containers.ggml_types import GGML_TYPES, is_quantized
 
 
 class Mix(NamedTuple):

@@ -4,9 +4,9 @@ import re
 
 from pydantic import Field, field_validator
 
-from quantkit.dtypes import FLOATS
+from quantkit.core.dtypes import FLOATS
 from quantkit.encodings.ggml import ENCODABLE
-from quantkit.format import Options
+from quantkit.formats.base import Options
 
 _ENTRY = re.compile(r"\s*(.+?)[=:](\w+)\s*(?:,|$)")
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from quantkit.architectures.side_files import TOKENIZER, side_json, side_text
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.containers.gguf import Metadata, Value, pack_value
-from quantkit.inventory import CONFIG, GENERATION_CONFIG
-from quantkit.jsonfiles import dump_json, read_json
+from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.io.containers.gguf import Metadata, Value, pack_value
+from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
+from quantkit.io.json_files import dump_json, read_json
 
 _VERSION = 1
 _FILE = "quantkit.file."

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
-from quantkit.checkpoint import Weight, as_matrix_shape
-from quantkit.containers.ggml_types import is_quantized
-from quantkit.containers.gguf import TensorInfo
-from quantkit.encoding import Encoding
+from quantkit.architectures.gguf.architecture import Slot
+from quantkit.architectures.gguf.transforms import UNCHANGED
+from quantkit.core.checkpoint import Weight, as_matrix_shape
+from quantkit.core.encoding import Encoding
+from quantkit.core.stored_tensor import Shape, StoredTensor
 from quantkit.encodings.dense import Dense, dense_weight
 from quantkit.encodings.ggml import Ggml
 from quantkit.encodings.rearranged import Rearranged
-from quantkit.formats.gguf.architecture import Slot
-from quantkit.formats.gguf.transforms import UNCHANGED
-from quantkit.stored import Shape, StoredTensor
+from quantkit.io.containers.ggml_types import is_quantized
+from quantkit.io.containers.gguf import TensorInfo
 
 
 def tensors_of(slot: Slot) -> dict[str, Shape]:

@@ -7,23 +7,24 @@ from collections.abc import Collection, Iterable, Mapping
 from math import isfinite, prod
 from pathlib import Path
 
-from quantkit import limits
+from quantkit.architectures.gguf import lookup, rope
+from quantkit.architectures.gguf.architecture import EMBEDDING, OUTPUT, PREDICTS_AHEAD, Architecture, Found, Slot
+from quantkit.architectures.gguf.settings import Settings
 from quantkit.architectures.precision import compute_dtype, with_compute_dtype
 from quantkit.architectures.roles import Role, role_of
-from quantkit.checkpoint import Checkpoint, Json, Omission, Weight
-from quantkit.containers.ggml_types import is_quantized
-from quantkit.containers.gguf import Header, TensorInfo
-from quantkit.containers.gguf_parts import read_parts
-from quantkit.contents import an_adapter
-from quantkit.dtypes import FLOATS
-from quantkit.findings import Finding, refusal
-from quantkit.formats.gguf import catalogue, mixes, rope
-from quantkit.formats.gguf.architecture import EMBEDDING, OUTPUT, PREDICTS_AHEAD, Architecture, Found, Slot
+from quantkit.core import limits
+from quantkit.core.checkpoint import Checkpoint, Json, Omission, Weight
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.findings import Finding, refusal
+from quantkit.core.names import natural, some_of, without_indices
+from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.originals import restore_originals
 from quantkit.formats.gguf.placement import same_shape, tensors_of, weights_of
-from quantkit.formats.gguf.settings import Settings
-from quantkit.inputs import FETCH_AGAIN, opened, refuse
-from quantkit.names import natural, some_of, without_indices
+from quantkit.io.containers.ggml_types import is_quantized
+from quantkit.io.containers.gguf import Header, TensorInfo
+from quantkit.io.containers.gguf_parts import read_parts
+from quantkit.io.files import FETCH_AGAIN, opened, refuse
+from quantkit.io.unreadable import an_adapter
 
 _EXTRA = "nextn_predict_layers"
 
@@ -32,7 +33,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     header, origin = read_parts(path), str(path)
     values = {key: value.data for key, value in header.metadata.items()}
     _require_model(values, header.tensors, origin)
-    kind = catalogue.by_name(values.get("general.architecture"), origin)
+    kind = lookup.by_name(values.get("general.architecture"), origin)
     config, side_files, float32, warnings = restore_originals(header.metadata, origin)
     config = config or _rebuild_config(kind, header, origin)
     if not side_files:
@@ -40,7 +41,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
         side_files, token_ids, more = import_tokenizer(header.metadata)
         config, warnings = config | token_ids, warnings + more
-    architecture, _ = catalogue.for_config(config, origin)
+    architecture, _ = lookup.for_config(config, origin)
 
     if values.get(f"{kind.name}.attention.causal") is False:
         warnings.append(f"{path} turns causal attention off. Only another GGUF file keeps that.")

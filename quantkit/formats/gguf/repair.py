@@ -7,17 +7,17 @@ would round weights a second time. Nor do the tensors pass through slots, which 
 from collections.abc import Iterator, Mapping
 from math import prod
 
-from quantkit.checkpoint import Checkpoint, Omission, Weight
-from quantkit.containers.ggml_types import is_quantized
-from quantkit.containers.gguf import Header, Metadata, TensorInfo
-from quantkit.containers.gguf_parts import lay_out_parts
+from quantkit.core.checkpoint import Checkpoint, Omission, Weight
+from quantkit.core.layout import Layout, Transfer
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import dense_weight
 from quantkit.encodings.ggml import BLOCKS, Ggml
-from quantkit.format import Request
+from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.options import GgufOptions
-from quantkit.layout import Layout, Transfer
-from quantkit.stored import StoredTensor
+from quantkit.io.containers.ggml_types import is_quantized
+from quantkit.io.containers.gguf import Header, Metadata, TensorInfo
+from quantkit.io.containers.gguf_parts import lay_out_parts
 
 
 def header_to_repair(checkpoint: Checkpoint, mix: str, request: Request) -> Header | None:

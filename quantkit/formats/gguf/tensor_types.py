@@ -3,17 +3,17 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from quantkit.checkpoint import Omission
-from quantkit.containers.ggml_types import GGML_TYPES, is_quantized
-from quantkit.errors import CheckpointError
+from quantkit.architectures.gguf.architecture import OUTPUT, Architecture
+from quantkit.architectures.gguf.description import Description
+from quantkit.core.checkpoint import Omission
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import some_of
 from quantkit.formats.gguf import mixes
-from quantkit.formats.gguf.architecture import OUTPUT, Architecture
-from quantkit.formats.gguf.description import Description
 from quantkit.formats.gguf.gathering import Gathered
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of
 from quantkit.formats.patterns import compile_pattern
-from quantkit.names import some_of
+from quantkit.io.containers.ggml_types import GGML_TYPES, is_quantized
 
 
 class Choices(NamedTuple):

@@ -4,17 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from quantkit.checkpoint import Checkpoint
-from quantkit.containers.gguf import ALIGNMENT, Header, Metadata, TensorInfo
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding
-from quantkit.formats.gguf import catalogue, mixes
-from quantkit.formats.gguf.architecture import EMBEDDING
+from quantkit.architectures.gguf import lookup
+from quantkit.architectures.gguf.architecture import EMBEDDING
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding
+from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.repair import is_narrow_vector
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.splits import rule_name
 from quantkit.formats.gguf.tokenizer.stops import missed_stops
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
+from quantkit.io.containers.gguf import ALIGNMENT, Header, Metadata, TensorInfo
 
 _TOKENIZER_KINDS = {"token_type": "i32", "scores": "f32", **{f"{slot}_token_id": "u32" for slot in special.SLOTS}}
 _SCALINGS = ("none", "linear", "yarn", "longrope")
@@ -42,7 +43,7 @@ def check_file(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _keys(checkpoint: Checkpoint, metadata: Metadata, repair: str) -> Iterator[Finding]:
-    architecture, _ = catalogue.for_config(checkpoint.config, "The file")
+    architecture, _ = lookup.for_config(checkpoint.config, "The file")
     kinds = {key.gguf: key.kind for key in architecture.keys}
     with suppress(CheckpointError):  # about a setting that cannot be written, which does not make the file unsound
         kinds |= {key: value.kind for key, value in architecture.describe().keys.items()}

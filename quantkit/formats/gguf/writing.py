@@ -5,28 +5,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from quantkit.architectures.gguf import lookup
+from quantkit.architectures.gguf.architecture import Architecture
+from quantkit.architectures.gguf.description import Description
 from quantkit.architectures.precision import model_dtype_of
-from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.containers.ggml_types import is_quantized
-from quantkit.containers.gguf import Metadata, TensorInfo, Value
-from quantkit.containers.gguf_parts import lay_out_parts
-from quantkit.errors import CheckpointError, UsageError
-from quantkit.format import Request
-from quantkit.formats.gguf import catalogue, mixes
-from quantkit.formats.gguf.architecture import Architecture
-from quantkit.formats.gguf.choices import choose, traits_of
-from quantkit.formats.gguf.description import Description
+from quantkit.core.checkpoint import Checkpoint, Omission
+from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.core.layout import Layout, Transfer
+from quantkit.core.names import some_of
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.formats.base import Request
+from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.gathering import Gathered, gather
 from quantkit.formats.gguf.imatrix import read_imatrix
-from quantkit.formats.gguf.keys import own_keys, standard_keys
+from quantkit.formats.gguf.metadata import own_keys, standard_keys
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of, weights_of
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_keys_of_tensors
-from quantkit.inventory import CONFIG
+from quantkit.formats.gguf.tensor_types import choose, traits_of
+from quantkit.io.containers.ggml_types import is_quantized
+from quantkit.io.containers.gguf import Metadata, TensorInfo, Value
+from quantkit.io.containers.gguf_parts import lay_out_parts
+from quantkit.io.inventory import CONFIG
 from quantkit.kernels.ggml import is_searched
-from quantkit.layout import Layout, Transfer
-from quantkit.names import some_of
-from quantkit.stored import StoredTensor
 
 
 def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
@@ -36,8 +37,8 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
         raise UsageError(
             "gguf:q2_k_s is too coarse to be useful without --imatrix or --calibrate. Give one, or use q2_k."
         )
-    config = catalogue.language_config(checkpoint.config)
-    architecture, class_name = catalogue.for_config(config, CONFIG)
+    config = lookup.language_config(checkpoint.config)
+    architecture, class_name = lookup.for_config(config, CONFIG)
     description = architecture.describe()
     gathered = gather(checkpoint, architecture)
     model_dtype = model_dtype_of(checkpoint)

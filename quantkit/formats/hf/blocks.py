@@ -6,10 +6,10 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from quantkit.architectures.config import hidden_size
-from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.encodings.scaled import Scaled
-from quantkit.format import Options
-from quantkit.kernels import Block
+from quantkit.formats.base import Options
+from quantkit.kernels.operand import Block
 
 BLOCK_SIZES = (128, 64, 32)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from quantkit.architectures.config import language_settings
-from quantkit.checkpoint import Json
-from quantkit.findings import Finding, refusal
-from quantkit.inventory import CONFIG
-from quantkit.jsonfiles import Config, parse_config, read_json
-from quantkit.source import Source
+from quantkit.core.checkpoint import Json
+from quantkit.core.findings import Finding, refusal
+from quantkit.io.inventory import CONFIG
+from quantkit.io.json_files import Config, parse_config, read_json
+from quantkit.io.source import Source
 
 QUANTIZATION_SIDECARS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")

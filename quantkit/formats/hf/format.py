@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
-from quantkit.checkpoint import Checkpoint
-from quantkit.findings import Finding
-from quantkit.format import Format, Request
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.engines import Scope
+from quantkit.core.findings import Finding
+from quantkit.core.layout import Layout
+from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quant_method
 from quantkit.formats.hf.quantized import lay_out_quantized
 from quantkit.formats.hf.scheme import Scheme
-from quantkit.layout import Layout
-from quantkit.scope import Scope
-from quantkit.source import Source
+from quantkit.io.source import Source
 
 
 class FolderFormat(Format):

@@ -6,10 +6,10 @@ from math import prod
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import predicts_ahead, tower_of
-from quantkit.checkpoint import Checkpoint, Omission
-from quantkit.dtypes import FLOATS
-from quantkit.findings import Finding, refusal
-from quantkit.stored import StoredTensor
+from quantkit.core.checkpoint import Checkpoint, Omission
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.findings import Finding, refusal
+from quantkit.core.stored_tensor import StoredTensor
 
 LEAVES = frozenset(
     {"output_scale", "prob_output_scale", "prob_scale", "kv_scale", "scale", "offset"}

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from functools import partial
 
-from quantkit.checkpoint import Omission, Weight
+from quantkit.core.checkpoint import Omission, Weight
+from quantkit.core.errors import UsageError
+from quantkit.core.layout import INPUTS, KEYS, Layout, Measurement, Transfer
+from quantkit.core.names import by_reason, some_of
 from quantkit.encodings.dense import VALUES, Dense, dense_weight
-from quantkit.errors import UsageError
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
 from quantkit.formats.hf.writer import FolderWriter
-from quantkit.layout import INPUTS, KEYS, Layout, Measurement, Transfer
-from quantkit.names import by_reason, some_of
 
 
 def lay_out_quantized(scheme: Scheme) -> Layout:

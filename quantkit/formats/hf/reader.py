@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from quantkit.checkpoint import Activations, Checkpoint, InputScale, Omission, Weight
-from quantkit.dtypes import FLOATS
+from quantkit.core.checkpoint import Activations, Checkpoint, InputScale, Omission, Weight
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.findings import Finding, refusal
+from quantkit.core.stored_tensor import Shape, StoredTensor
 from quantkit.encodings.dense import dense_weight
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
-from quantkit.findings import Finding, refusal
 from quantkit.formats.hf import kv_cache
 from quantkit.formats.hf.configs import QUANTIZATION_SIDECARS, without_quantization
-from quantkit.kernels import CHANNEL, TENSOR, Block
-from quantkit.source import Source
-from quantkit.stored import Shape, StoredTensor
+from quantkit.io.source import Source
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 _SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", ".scale", ".qscale_weight")
 _STACK_SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale", *_SCALE_SUFFIXES)

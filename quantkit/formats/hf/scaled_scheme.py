@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from quantkit.architectures.fusion import MLA_PAIR
 from quantkit.architectures.parallel import splits, tensor_parallel_sizes
-from quantkit.checkpoint import Weight
+from quantkit.core.checkpoint import Weight
+from quantkit.core.names import some_of
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.hf.blocks import BLOCK_SIZES
-from quantkit.formats.hf.misfits import misfit_reason
 from quantkit.formats.hf.scheme import Scheme
 from quantkit.formats.hf.selection import Selection
-from quantkit.kernels import Block
-from quantkit.names import some_of
+from quantkit.formats.hf.unsupported import misfit_reason
+from quantkit.kernels.operand import Block
 
 _ALIGNMENT = 16  # of both sides, for the engines' channel and tensor kernels
 

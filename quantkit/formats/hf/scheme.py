@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from quantkit.architectures.config import hidden_size
-from quantkit.architectures.families import family_of
+from quantkit.architectures.family import family_of
 from quantkit.architectures.precision import model_dtype_of
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.containers.safetensors import TensorSpec
-from quantkit.encoding import Encoding
-from quantkit.format import Request
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.encoding import Encoding
+from quantkit.core.layout import INPUTS
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.formats.base import Request
 from quantkit.formats.hf.selection import Selection
-from quantkit.layout import INPUTS
-from quantkit.stored import StoredTensor
+from quantkit.io.containers.safetensors import TensorSpec
 
 
 class StaticScale(NamedTuple):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from quantkit.architectures.config import model_type
 from quantkit.architectures.experts import find_stacks
-from quantkit.architectures.families import family_of, missing_prefix
+from quantkit.architectures.family import family_of, missing_prefix
 from quantkit.architectures.fusion import FusedGroup, expert_layer, fused_groups
 from quantkit.architectures.roles import Role, is_matrix, role_of
-from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.dtypes import FLOATS
-from quantkit.errors import CheckpointError
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.errors import CheckpointError
 from quantkit.formats.patterns import match_skips
 
 _SKIPPED = "matched by --skip"

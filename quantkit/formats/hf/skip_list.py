@@ -3,7 +3,7 @@
 import re
 
 from quantkit.architectures.experts import PROJECTIONS
-from quantkit.architectures.families import Family
+from quantkit.architectures.family import Family
 from quantkit.architectures.fusion import expert_layer
 from quantkit.architectures.roles import HEADS, tower_of
 from quantkit.formats.hf.selection import Selection

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from quantkit.architectures.families import Family
+from quantkit.architectures.family import Family
 from quantkit.architectures.fusion import MLA_PAIR
-from quantkit.checkpoint import Weight
-from quantkit.kernels import TENSOR, Block
-from quantkit.scope import SGLANG, VLLM, spell
+from quantkit.core.checkpoint import Weight
+from quantkit.core.engines import SGLANG, VLLM, spell
+from quantkit.kernels.operand import TENSOR, Block
 
 
 class Misfit(NamedTuple):

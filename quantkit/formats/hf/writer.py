@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.containers.safetensors import TensorSpec
-from quantkit.containers.shards import lay_out_shards
-from quantkit.encoding import Encoding
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.encoding import Encoding
+from quantkit.core.errors import CheckpointError
+from quantkit.core.layout import OutputFile, Transfer
+from quantkit.core.names import natural
+from quantkit.core.stored_tensor import Shape, StoredTensor
 from quantkit.encodings.dense import VALUES, Dense
-from quantkit.errors import CheckpointError
-from quantkit.inventory import CONFIG
-from quantkit.jsonfiles import dump_json
-from quantkit.layout import OutputFile, Transfer
-from quantkit.names import natural
-from quantkit.stored import Shape, StoredTensor
+from quantkit.io.containers.safetensors import TensorSpec
+from quantkit.io.containers.shards import lay_out_shards
+from quantkit.io.inventory import CONFIG
+from quantkit.io.json_files import dump_json
 
 _SHARD_BYTES = 5 * 10**9
 

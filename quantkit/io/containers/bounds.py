@@ -2,9 +2,9 @@
 
 from math import prod
 
-from quantkit import limits
-from quantkit.inputs import refuse
-from quantkit.stored import Shape
+from quantkit.core import limits
+from quantkit.core.stored_tensor import Shape
+from quantkit.io.files import refuse
 
 
 def check_name(name: str, file: object) -> None:

@@ -7,12 +7,13 @@ from math import inf, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit import limits, remote
-from quantkit.containers.bounds import check_name, check_shape
-from quantkit.containers.ggml_types import GGML_TYPES
-from quantkit.errors import CheckpointError
-from quantkit.inputs import damaged, opened, refuse, truncated
-from quantkit.stored import Shape
+from quantkit.core import limits
+from quantkit.core.errors import CheckpointError
+from quantkit.core.stored_tensor import Shape
+from quantkit.io import remote
+from quantkit.io.containers.bounds import check_name, check_shape
+from quantkit.io.containers.ggml_types import GGML_TYPES
+from quantkit.io.files import damaged, opened, refuse, truncated
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from quantkit import limits
-from quantkit.inputs import refuse
+from quantkit.core import limits
+from quantkit.io.files import refuse
 
 ORDERED_DICT, BYTES_IO = "collections.OrderedDict", "_io.BytesIO"
 _LITERALS = frozenset(

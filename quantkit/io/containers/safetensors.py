@@ -9,14 +9,14 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit import limits
-from quantkit.containers.bounds import check_name, check_shape
-from quantkit.dtypes import DTYPES
-from quantkit.errors import CheckpointError, OutputError
-from quantkit.inputs import damaged, opened, refuse, truncated
-from quantkit.jsonfiles import parse_json
-from quantkit.layout import OutputFile
-from quantkit.stored import Shape, StoredTensor
+from quantkit.core import limits
+from quantkit.core.dtypes import DTYPES
+from quantkit.core.errors import CheckpointError, OutputError
+from quantkit.core.layout import OutputFile
+from quantkit.core.stored_tensor import Shape, StoredTensor
+from quantkit.io.containers.bounds import check_name, check_shape
+from quantkit.io.files import damaged, opened, refuse, truncated
+from quantkit.io.json_files import parse_json
 
 
 class TensorSpec(NamedTuple):

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from quantkit import limits, remote
-from quantkit.checkpoint import Omission
-from quantkit.containers.safetensors import TensorSpec, lay_out_file, read_header
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding, refusal
-from quantkit.inputs import refuse
-from quantkit.jsonfiles import dump_json, read_json
-from quantkit.layout import OutputFile
-from quantkit.stored import StoredTensor
+from quantkit.core import limits
+from quantkit.core.checkpoint import Omission
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding, refusal
+from quantkit.core.layout import OutputFile
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.io import remote
+from quantkit.io.containers.safetensors import TensorSpec, lay_out_file, read_header
+from quantkit.io.files import refuse
+from quantkit.io.json_files import dump_json, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -91,7 +92,7 @@ def _try_file(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]] | Ch
 def _read_file(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]]:
     if path.suffix != ".bin":
         return read_header(path), []
-    from quantkit.containers import torch_files  # brings in zipfile and pickletools
+    from quantkit.io.containers import torch_files  # brings in zipfile and pickletools
 
     return torch_files.read_header(path)
 

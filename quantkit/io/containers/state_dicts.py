@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit import limits
-from quantkit.checkpoint import Omission
-from quantkit.containers.bounds import check_name, check_shape
-from quantkit.containers.pickles import BYTES_IO, ORDERED_DICT, Call, Global, Reference
-from quantkit.dtypes import DTYPES
-from quantkit.errors import CheckpointError
-from quantkit.inputs import damaged, refuse
-from quantkit.stored import RESAVE, StoredTensor
+from quantkit.core import limits
+from quantkit.core.checkpoint import Omission
+from quantkit.core.dtypes import DTYPES
+from quantkit.core.errors import CheckpointError
+from quantkit.core.stored_tensor import RESAVE, StoredTensor
+from quantkit.io.containers.bounds import check_name, check_shape
+from quantkit.io.containers.pickles import BYTES_IO, ORDERED_DICT, Call, Global, Reference
+from quantkit.io.files import damaged, refuse
 
 _STORAGES = {
     f"torch.{kind}Storage": dtype

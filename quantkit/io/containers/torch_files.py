@@ -7,13 +7,14 @@ import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from quantkit import limits, remote
-from quantkit.containers.pickles import Pickle
-from quantkit.containers.state_dicts import GLOBALS, StateDict, Storage, read_state, storage_of, unsound
-from quantkit.dtypes import DTYPES
-from quantkit.errors import CheckpointError
-from quantkit.inputs import opened, refuse, truncated
-from quantkit.stored import RESAVE
+from quantkit.core import limits
+from quantkit.core.dtypes import DTYPES
+from quantkit.core.errors import CheckpointError
+from quantkit.core.stored_tensor import RESAVE
+from quantkit.io import remote
+from quantkit.io.containers.pickles import Pickle
+from quantkit.io.containers.state_dicts import GLOBALS, StateDict, Storage, read_state, storage_of, unsound
+from quantkit.io.files import opened, refuse, truncated
 
 _ZIP = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

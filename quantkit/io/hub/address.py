@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.contents import other_kind
-from quantkit.errors import CheckpointError, UsageError
+from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.io.unreadable import other_kind
 
 _NAME = r"\w[\w.-]*"
 _ADDRESS = re.compile(

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from quantkit.errors import CheckpointError
-from quantkit.hub.address import Address
-from quantkit.hub.selection import Selection, select
-from quantkit.remote import in_parallel
-from quantkit.sizes import format_size
-from quantkit.transport import Repository, open_repository
+from quantkit.core.errors import CheckpointError
+from quantkit.core.sizes import format_size
+from quantkit.io.hub.address import Address
+from quantkit.io.hub.selection import Selection, select
+from quantkit.io.remote import in_parallel
+from quantkit.io.transport import Repository, open_repository
 
 _FILES_AT_ONCE = 8  # the library fetches each over several connections
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from quantkit import limits
-from quantkit.hub.address import Address
-from quantkit.hub.selection import Selection, select
-from quantkit.remote import RemoteFile, in_parallel, standing_in
-from quantkit.transport import open_repository
+from quantkit.core import limits
+from quantkit.io.hub.address import Address
+from quantkit.io.hub.selection import Selection, select
+from quantkit.io.remote import RemoteFile, in_parallel, standing_in
+from quantkit.io.transport import open_repository
 
 _POINTER_BYTES = 1024  # a Git LFS pointer is smaller
 _CONFIG_BYTES = 64 << 10

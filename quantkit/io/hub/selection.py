@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.contents import no_weights
-from quantkit.hub.address import Address, choose_gguf
-from quantkit.inventory import CONFIG, Inventory, is_clutter, take_inventory
+from quantkit.io.hub.address import Address, choose_gguf
+from quantkit.io.inventory import CONFIG, Inventory, is_clutter, take_inventory
+from quantkit.io.unreadable import no_weights
 
 
 class Selection(NamedTuple):

@@ -3,8 +3,7 @@
 import numpy as np
 
 from quantkit.kernels.ggml.cpu_numbers import LEVEL_TABLE, nearest_integer, nearest_level, reciprocal
-from quantkit.kernels.ggml.grids import Grid
-from quantkit.kernels.ggml.lanes import (
+from quantkit.kernels.ggml.cpu_simd import (
     LANES,
     Array,
     Lanes,
@@ -20,6 +19,7 @@ from quantkit.kernels.ggml.lanes import (
     store,
     where,
 )
+from quantkit.kernels.ggml.grids import Grid
 
 
 @inlined

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from quantkit.kernels.ggml import cpu_blocks, cpu_search
-from quantkit.kernels.ggml.effort import search_for
+from quantkit.kernels.ggml.cpu_simd import LANES, Array
 from quantkit.kernels.ggml.grids import BLOCK_TYPES
-from quantkit.kernels.ggml.lanes import LANES, Array
 from quantkit.kernels.ggml.scales import Scales
+from quantkit.kernels.ggml.search_settings import search_for
 
 
 def encode(values: Tensor, importance: Tensor | None, scales: Scales, codes: Tensor, out: Tensor) -> Tensor:

@@ -4,9 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from quantkit.kernels.ggml.effort import ROUNDER, SMALLEST_DIVISOR
-from quantkit.kernels.ggml.grids import LEVELS
-from quantkit.kernels.ggml.lanes import (
+from quantkit.kernels.ggml.cpu_simd import (
     Lanes,
     binade,
     clamp,
@@ -18,6 +16,8 @@ from quantkit.kernels.ggml.lanes import (
     spread,
     where,
 )
+from quantkit.kernels.ggml.grids import LEVELS
+from quantkit.kernels.ggml.search_settings import ROUNDER, SMALLEST_DIVISOR
 
 LEVEL_TABLE = np.array(LEVELS, np.float32)
 _MIDPOINTS = np.array([(below + above) / 2 for below, above in pairwise(LEVELS)], np.float32)

@@ -7,9 +7,7 @@ hold the weights of 16 blocks and what their errors count for, as [block size, l
 import numpy as np
 
 from quantkit.kernels.ggml.cpu_numbers import nearest_integer, nearest_level, reciprocal, to_half
-from quantkit.kernels.ggml.effort import FACTOR_SPREAD, IMPORTANCE_FLOOR, SINGULAR, SMALLEST_HALF, Effort
-from quantkit.kernels.ggml.grids import Grid
-from quantkit.kernels.ggml.lanes import (
+from quantkit.kernels.ggml.cpu_simd import (
     LANES,
     Array,
     Lanes,
@@ -25,6 +23,8 @@ from quantkit.kernels.ggml.lanes import (
     store,
     where,
 )
+from quantkit.kernels.ggml.grids import Grid
+from quantkit.kernels.ggml.search_settings import FACTOR_SPREAD, IMPORTANCE_FLOOR, SINGULAR, SMALLEST_HALF, Effort
 
 # What is kept for each group: the first rows of its runs of 16 in `kept`, which is [KEPT_ROWS, lanes].
 _STEP, _OFFSET, _MASS, _MEAN, _STIFFNESS, _WANTED, _S, _M, _FACTORS, KEPT_ROWS = range(0, 160, 16)

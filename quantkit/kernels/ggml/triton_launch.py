@@ -7,11 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
-from quantkit.kernels import triton_launch
 from quantkit.kernels.ggml import triton_blocks, triton_encode, triton_search
-from quantkit.kernels.ggml.effort import search_for
 from quantkit.kernels.ggml.grids import BLOCK_TYPES, Field, Grid
 from quantkit.kernels.ggml.scales import Scales
+from quantkit.kernels.ggml.search_settings import search_for
+from quantkit.kernels.scaled import triton_launch
 
 _WARPS = 4
 _TILE = 2048  # weights, in the kernels that do not search

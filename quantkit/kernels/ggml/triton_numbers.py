@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from quantkit.kernels.ggml import effort, grids
+from quantkit.kernels.ggml import grids, search_settings
 
 INFINITY = tl.constexpr(float("inf"))
 _LEVELS = tl.constexpr(grids.LEVELS)
-_ROUNDER = tl.constexpr(effort.ROUNDER)
-_SMALLEST_DIVISOR = tl.constexpr(effort.SMALLEST_DIVISOR)
+_ROUNDER = tl.constexpr(search_settings.ROUNDER)
+_SMALLEST_DIVISOR = tl.constexpr(search_settings.SMALLEST_DIVISOR)
 
 
 @triton.jit

@@ -7,15 +7,15 @@ thread's registers for the whole search, and only the sums over a block pass bet
 import triton
 import triton.language as tl
 
-from quantkit.kernels.ggml import effort
+from quantkit.kernels.ggml import search_settings
 from quantkit.kernels.ggml.triton_numbers import INFINITY, nearest_integer, nearest_level, reciprocal, to_half
 from quantkit.kernels.ggml.triton_screen import best_try
 from quantkit.kernels.triton_numbers import widen
 
-_FACTOR_SPREAD = tl.constexpr(effort.FACTOR_SPREAD)
-_IMPORTANCE_FLOOR = tl.constexpr(effort.IMPORTANCE_FLOOR)
-_SINGULAR = tl.constexpr(effort.SINGULAR)
-_SMALLEST_HALF = tl.constexpr(effort.SMALLEST_HALF)
+_FACTOR_SPREAD = tl.constexpr(search_settings.FACTOR_SPREAD)
+_IMPORTANCE_FLOOR = tl.constexpr(search_settings.IMPORTANCE_FLOOR)
+_SINGULAR = tl.constexpr(search_settings.SINGULAR)
+_SMALLEST_HALF = tl.constexpr(search_settings.SMALLEST_HALF)
 _FILLS_FIRST_AXIS = tl.constexpr(triton.__version__.startswith("3.6."))
 
 

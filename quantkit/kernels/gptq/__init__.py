@@ -15,7 +15,7 @@ def round_run(aims: Tensor, weights: Tensor, steps: Tensor, carry: Tensor, level
     """
     edges = (levels[1:] + levels[:-1]) / 2
     if aims.is_cuda:
-        from quantkit.kernels.feedback_kernel import launch
+        from quantkit.kernels.gptq.triton_kernel import launch
 
         launch(aims, weights, steps, carry, levels, edges, indices)
     else:

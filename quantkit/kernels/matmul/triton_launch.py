@@ -8,8 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from quantkit.kernels import product_kernels, triton_launch
+from quantkit.kernels.matmul import triton_kernels
 from quantkit.kernels.operand import CHANNEL, MIN_INPUT_AMAX, TENSOR, Block, Operand, Product
+from quantkit.kernels.scaled import triton_launch
 
 _SHALLOWEST = 32  # the inner dimension of one 8-bit tensor-core instruction
 
@@ -27,7 +28,7 @@ def quantize_inputs(values: Tensor, out: Operand, given: Tensor | None) -> None:
     width = triton.next_power_of_2(group)
     height = max(1, 4096 // width)
     triton_launch.launch(
-        product_kernels.quantize_inputs,
+        triton_kernels.quantize_inputs,
         triton.cdiv(tokens, height) * triton.cdiv(columns, group),
         *map(triton_launch.addressed, (values, out.values, out.scales, given, tokens)),
         tokens if given is None else tokens // given.numel(),
@@ -103,7 +104,7 @@ def triton_product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Ten
     if triton_launch.has_fp8_instructions(out.device):  # codes must reach the tensor cores in their own type
         pointers[0], pointers[2] = inputs.values, weights.values
     triton_launch.launch(
-        product_kernels.product,
+        triton_kernels.product,
         triton.cdiv(tokens, tile.height) * triton.cdiv(rows, tile.width),
         *pointers,
         tokens,

@@ -42,12 +42,12 @@ class Backend(Protocol):
 
 def backend_for(device: torch.device) -> Backend:
     if device.type == "cuda":
-        from quantkit.kernels import triton_launch
+        from quantkit.kernels.scaled import triton_launch
 
         return triton_launch
-    from quantkit.kernels import torch_twins
+    from quantkit.kernels.scaled import reference
 
-    return torch_twins
+    return reference
 
 
 def transcode(source: Operand, out: Operand, amax: float | None = None) -> Tensor:
@@ -79,9 +79,9 @@ def quantize_inputs(
     import torch
 
     if values.is_cuda:
-        from quantkit.kernels.product_launch import quantize_inputs
+        from quantkit.kernels.matmul.triton_launch import quantize_inputs
     else:
-        from quantkit.kernels.product_twins import quantize_inputs
+        from quantkit.kernels.matmul.reference import quantize_inputs
 
     block = Block(1, group_size)
     scales = values.new_empty(block.grid((values.shape[0], values.shape[1]))[::-1], dtype=torch.float32).T
@@ -102,13 +102,13 @@ def product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Product | 
     """inputs × weightsᵀ from the codes themselves. None on a CPU, and for pairs that no kernel takes."""
     if not inputs.values.is_cuda:
         return None
-    from quantkit.kernels import product_launch
+    from quantkit.kernels.matmul import triton_launch as product_launch
 
     return product_launch.product(inputs, weights, dtype)
 
 
 def run_kernel(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
     """Launch any Triton kernel on the current stream of its first argument's device. Threads may call it together."""
-    from quantkit.kernels import triton_launch
+    from quantkit.kernels.scaled import triton_launch
 
     triton_launch.run(kernel, programs, *arguments, **settings)

@@ -9,8 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-from quantkit.kernels import triton_kernels
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand
+from quantkit.kernels.scaled import triton_kernels
 
 NAME = "triton"
 

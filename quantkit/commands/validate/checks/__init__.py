@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from quantkit.checkpoint import Checkpoint
-from quantkit.checks.head import check_head
-from quantkit.checks.pointers import check_pointers
-from quantkit.checks.rope import check_rope
-from quantkit.checks.tensors import check_tensors
-from quantkit.checks.tokens import check_tokens
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding
-from quantkit.format import Format
-from quantkit.inventory import CONFIG
-from quantkit.scope import Scope
-from quantkit.source import Source
+from quantkit.commands.validate.checks.head import check_head
+from quantkit.commands.validate.checks.pointers import check_pointers
+from quantkit.commands.validate.checks.rope import check_rope
+from quantkit.commands.validate.checks.tensors import check_tensors
+from quantkit.commands.validate.checks.tokens import check_tokens
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.engines import Scope
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding
+from quantkit.formats.base import Format
+from quantkit.io.inventory import CONFIG
+from quantkit.io.source import Source
 
 
 def check_model(checkpoint: Checkpoint) -> list[Finding]:

@@ -1,14 +1,14 @@
 """Biases of zeros that a quantizer gave to layers which have none, as AutoGPTQ does to every one."""
 
-from quantkit import remote
 from quantkit.architectures import shapes
 from quantkit.architectures.config import language_settings
 from quantkit.architectures.layer_parts import may_have_bias
 from quantkit.architectures.roles import tower_of
-from quantkit.checkpoint import Checkpoint
-from quantkit.checks.scales import read_floats
-from quantkit.dtypes import FLOATS
+from quantkit.commands.validate.checks.scales import read_floats
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.dtypes import FLOATS
 from quantkit.encodings.dense import VALUES, is_plain
+from quantkit.io import remote
 
 
 def idle_biases(checkpoint: Checkpoint) -> list[str]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from quantkit.architectures.side_files import TOKENIZER, vocabulary_files
-from quantkit.checkpoint import Checkpoint
-from quantkit.findings import Finding
-from quantkit.names import by_reason, some_of
-from quantkit.source import Source
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.findings import Finding
+from quantkit.core.names import by_reason, some_of
+from quantkit.io.source import Source
 
 
 def check_files(source: Source, checkpoint: Checkpoint, to_serve: bool) -> Iterator[Finding]:

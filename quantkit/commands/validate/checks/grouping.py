@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from quantkit.findings import Finding
-from quantkit.names import natural, without_indices
+from quantkit.core.findings import Finding
+from quantkit.core.names import natural, without_indices
 
 
 class Group(NamedTuple):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from quantkit import remote
 from quantkit.architectures.embeddings import find_embedding, find_head, says_tied
-from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.findings import Finding
-from quantkit.stored import StoredTensor
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.findings import Finding
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.io import remote
 
 _SAMPLES = 64, 64 << 10  # how many, and the bytes of each
 _SAMPLES_FROM_HUB = 8, 512

@@ -9,9 +9,9 @@ from quantkit.architectures.config import integer
 from quantkit.architectures.fusion import is_later_expert
 from quantkit.architectures.layer_parts import called_for
 from quantkit.architectures.roles import Role, role_of, tower_of
-from quantkit.checkpoint import Json, Weight
-from quantkit.findings import Finding
-from quantkit.names import without_wrappers
+from quantkit.core.checkpoint import Json, Weight
+from quantkit.core.findings import Finding
+from quantkit.core.names import without_wrappers
 
 UNEVEN_LAYERS = "uneven-layers"
 MISSING_EVERYWHERE = "missing-everywhere"

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from quantkit import remote
 from quantkit.architectures.side_files import vocabulary_files
-from quantkit.checkpoint import Checkpoint
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding
-from quantkit.inputs import opened
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding
+from quantkit.io import remote
+from quantkit.io.files import opened
 
 _TOKENIZER_FILES = ("tokenizer", "merges.txt", "added_tokens", "special_tokens", "chat_template")
 

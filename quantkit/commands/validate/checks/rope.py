@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from quantkit.architectures.config import language_settings
-from quantkit.checkpoint import Checkpoint
-from quantkit.findings import Finding
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.findings import Finding
 
 
 def check_rope(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import TYPE_CHECKING
 
-from quantkit import remote
-from quantkit.findings import Finding
-from quantkit.stored import StoredTensor
+from quantkit.core.findings import Finding
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.io import remote
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,7 +21,7 @@ def read_floats(tensor: StoredTensor) -> Iterator[NDArray[np.float32]]:
     """A tensor's values in flat pieces."""
     import numpy as np
 
-    from quantkit.engine import files
+    from quantkit.executor import tensor_io
 
     if tensor.strides and len(tensor.shape) > 2:
         for index in range(tensor.shape[0]):
@@ -32,7 +32,7 @@ def read_floats(tensor: StoredTensor) -> Iterator[NDArray[np.float32]]:
     height = max(1, _PIECE // max(tensor.shape[-1], 1))
     for top in range(0, tensor.shape[0], height):
         piece = tensor.rows(top, min(top + height, tensor.shape[0]))
-        files.read(piece, data := np.empty(piece.nbytes, np.uint8))
+        tensor_io.read(piece, data := np.empty(piece.nbytes, np.uint8))
         if tensor.dtype == "BF16":
             yield (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
         elif tensor.dtype == "F8_E8M0":

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Mapping
 from quantkit.architectures import shapes
 from quantkit.architectures.config import integer, language_settings
 from quantkit.architectures.embeddings import find_embedding, find_head, lacks_head
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.checks.layers import check_layers, compare, find_layers, layer_count, missing
-from quantkit.findings import Finding
-from quantkit.inventory import CONFIG
+from quantkit.commands.validate.checks.layers import check_layers, compare, find_layers, layer_count, missing
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.findings import Finding
+from quantkit.io.inventory import CONFIG
 
 NOT_A_MODEL = "not-a-model"
 

@@ -9,12 +9,12 @@ from quantkit.architectures.embeddings import find_embedding, find_head, says_ti
 from quantkit.architectures.side_files import MODEL_FILE, TOKENIZER, TOKENIZER_CONFIG, side_bytes, side_json
 from quantkit.architectures.stop_tokens import named_eos_ids, turn_ends
 from quantkit.architectures.vocabulary import Vocabulary, read_vocabulary
-from quantkit.checkpoint import Checkpoint
-from quantkit.containers.sentencepiece import count_pieces
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding
-from quantkit.inventory import CONFIG, GENERATION_CONFIG
-from quantkit.names import first_few
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding
+from quantkit.core.names import first_few
+from quantkit.io.containers.sentencepiece import count_pieces
+from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
 
 # These stand for an image or a sound, whose features take their place before any row is looked up.
 _PLACEHOLDER_KEYS = [f"{kind}_token_{word}" for kind in ("image", "video", "audio") for word in ("id", "index")]

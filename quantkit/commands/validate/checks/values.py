@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from math import isfinite, isnan
 
 from quantkit.architectures.roles import Role, is_matrix, role_of
-from quantkit.checkpoint import Checkpoint, Weight
-from quantkit.checks.head import head_differs, tied_pair
-from quantkit.dtypes import FLOATS
-from quantkit.engine.buffer import BandBuffer
-from quantkit.engine.devices import Device
-from quantkit.engine.differ import measure_distances
-from quantkit.engine.finite import may_be_infinite, not_finite
-from quantkit.engine.outcome import Progress, relative_error
-from quantkit.engine.plan import Task, plan_comparisons
-from quantkit.engine.sweep import flat_values, sweep
-from quantkit.findings import Finding
+from quantkit.commands.validate.checks.head import head_differs, tied_pair
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.findings import Finding
+from quantkit.executor.buffer import BandBuffer
+from quantkit.executor.devices import Device
+from quantkit.executor.differ import measure_distances
+from quantkit.executor.finite import may_be_infinite, not_finite
+from quantkit.executor.outcome import Progress, relative_error
+from quantkit.executor.scan import flat_values, sweep
+from quantkit.executor.tasks import Task, plan_comparisons
 
 _ROUNDING = 0.1
 """A head that is the embedding, rounded to another type, stays within this relative error."""

@@ -3,12 +3,12 @@
 import re
 from itertools import pairwise
 
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Metadata, Value
+from quantkit.core.checkpoint import Json
+from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings
 from quantkit.formats.gguf.tokenizer.splits import CLASS_SPLITS, RULES, choose_rule, pre_tokenizer_steps
 from quantkit.formats.gguf.tokenizer.vocabulary import NORMAL, Merge, Tokenizer, Tokens, is_utf8, unapplied
-from quantkit.names import first_few
+from quantkit.io.containers.gguf import Metadata, Value
 
 
 def _inexact(pre: str) -> list[str]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from quantkit.architectures.config import model_type, text_config
 from quantkit.architectures.side_files import TOKENIZER_CONFIG
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.checkpoint import Checkpoint
-from quantkit.containers.gguf import Metadata, Value
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import export_byte_level
 from quantkit.formats.gguf.tokenizer.pieces import export_pieces
@@ -25,7 +25,7 @@ from quantkit.formats.gguf.tokenizer.vocabulary import (
     list_tokens,
     make_distinct,
 )
-from quantkit.names import first_few
+from quantkit.io.containers.gguf import Metadata, Value
 
 
 class Exported(NamedTuple):

@@ -4,8 +4,7 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from quantkit.architectures.side_files import TOKENIZER, TOKENIZER_CONFIG
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Metadata
+from quantkit.core.checkpoint import Json
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import import_byte_level
 from quantkit.formats.gguf.tokenizer.pieces import import_pieces
@@ -23,9 +22,10 @@ from quantkit.formats.gguf.tokenizer.vocabulary import (
     Tokens,
     make_distinct,
 )
-from quantkit.inputs import refuse
-from quantkit.inventory import GENERATION_CONFIG
-from quantkit.jsonfiles import dump_json
+from quantkit.io.containers.gguf import Metadata
+from quantkit.io.files import refuse
+from quantkit.io.inventory import GENERATION_CONFIG
+from quantkit.io.json_files import dump_json
 
 _INTEGERS = ("u32", "i32", "u64", "i64", "u16", "i16", "u8", "i8")
 _AGAIN = "Convert or fetch the file again."

@@ -4,11 +4,11 @@ import struct
 from typing import Any
 
 from quantkit.architectures.side_files import MODEL_FILE
-from quantkit.checkpoint import Json
-from quantkit.containers.sentencepiece import PIECE, read_fields
-from quantkit.errors import CheckpointError
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.pieces import normalizer_steps
 from quantkit.formats.gguf.tokenizer.vocabulary import CONTROL, MATCHED_WHOLE, NORMAL, UNKNOWN, Added, Tokenizer
+from quantkit.io.containers.sentencepiece import PIECE, read_fields
 
 # Field numbers, by message. A piece's types are numbered as GGUF's are.
 _TRAINER, _NORMALIZER = 2, 3

@@ -8,9 +8,9 @@ import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
-from quantkit.checkpoint import Json
-from quantkit.containers.gguf import Metadata, Value
-from quantkit.errors import CheckpointError
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings
 from quantkit.formats.gguf.tokenizer.vocabulary import (
     BYTE,
@@ -25,7 +25,7 @@ from quantkit.formats.gguf.tokenizer.vocabulary import (
     Tokens,
     unapplied,
 )
-from quantkit.names import first_few
+from quantkit.io.containers.gguf import Metadata, Value
 
 _PREPEND: Json = {"type": "Prepend", "prepend": SPACE}
 _ESCAPE: Json = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}

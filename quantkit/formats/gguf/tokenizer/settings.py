@@ -6,11 +6,11 @@ from pydantic import NonNegativeInt
 
 from quantkit.architectures.config import model_type
 from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json
-from quantkit.checkpoint import Checkpoint
-from quantkit.errors import CheckpointError
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer.vocabulary import Added, Tokenizer
-from quantkit.jsonfiles import Config, parse_config
-from quantkit.names import first_few
+from quantkit.io.json_files import Config, parse_config
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _END_OF_TEXT = "<|endoftext|>"

@@ -5,13 +5,13 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from quantkit.architectures.side_files import MODEL_FILE, TOKENIZER, side_bytes, side_json, side_text, vocabulary_files
-from quantkit.checkpoint import Checkpoint, Json
-from quantkit.errors import CheckpointError
+from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.core.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.model_file import read_model_file
 from quantkit.formats.gguf.tokenizer.settings import AddedEntry, TokenizerSettings, token_ids
 from quantkit.formats.gguf.tokenizer.splits import CLASS_SPLITS, pre_tokenizer_steps
 from quantkit.formats.gguf.tokenizer.vocabulary import Merge, Tokenizer
-from quantkit.jsonfiles import parse_config
+from quantkit.io.json_files import parse_config
 
 _SAVE_AS_JSON = "Load the tokenizer in transformers and call save_pretrained, which writes tokenizer.json."
 

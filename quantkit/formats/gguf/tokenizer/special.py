@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from quantkit.architectures.stop_tokens import END_TEXTS, closes_messages_only
-from quantkit.containers.gguf import Metadata, Value
+from quantkit.io.containers.gguf import Metadata, Value
 
 STRIPS_KEY = "tokenizer.quantkit.strips_after_special"
 """Present if the source needs llama.cpp's Phi-3 behaviour, which only `general.name` can switch on."""

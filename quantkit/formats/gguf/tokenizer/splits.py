@@ -4,8 +4,8 @@ import json
 import unicodedata
 from typing import NamedTuple
 
-from quantkit.checkpoint import Json
-from quantkit.errors import CheckpointError
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import CheckpointError
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

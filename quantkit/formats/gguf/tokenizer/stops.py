@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from quantkit.architectures.stop_tokens import named_eos_ids, turn_ends
-from quantkit.checkpoint import Checkpoint
-from quantkit.containers.gguf import Metadata, Value
+from quantkit.core.checkpoint import Checkpoint
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.templates import TEMPLATE_KEY
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
+from quantkit.io.containers.gguf import Metadata, Value
 
 _SPARE_SLOTS = ("eot", "eom")
 

@@ -3,11 +3,11 @@
 import re
 
 from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json, side_text
-from quantkit.checkpoint import Checkpoint
-from quantkit.containers.gguf import Metadata, Value
-from quantkit.errors import CheckpointError
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer.vocabulary import is_utf8
-from quantkit.names import first_few
+from quantkit.io.containers.gguf import Metadata, Value
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 _FILE = "chat_template.jinja"

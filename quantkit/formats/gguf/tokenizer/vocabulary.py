@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from quantkit.checkpoint import Json
-from quantkit.errors import CheckpointError
-from quantkit.names import first_few
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import first_few
 
 PREFIX = "tokenizer.ggml."
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)

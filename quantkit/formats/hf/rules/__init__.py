@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from quantkit.checkpoint import Checkpoint
-from quantkit.findings import Finding
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.engines import Scope
+from quantkit.core.findings import Finding
 from quantkit.formats.hf.rules import consistency, loading, scales, skipping
 from quantkit.formats.hf.rules.dialect import Dialect
-from quantkit.scope import Scope
-from quantkit.source import Source
+from quantkit.io.source import Source
 
 
 def check_folder(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:

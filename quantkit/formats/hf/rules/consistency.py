@@ -7,14 +7,14 @@ from dataclasses import replace
 from quantkit.architectures.fusion import expert_layer, fused_groups
 from quantkit.architectures.roles import is_matrix
 from quantkit.architectures.side_files import side_json
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.encoding import Encoding
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.encoding import Encoding
+from quantkit.core.engines import TRANSFORMERS, Scope
+from quantkit.core.findings import Finding
 from quantkit.encodings.scaled import Scaled
-from quantkit.findings import Finding
 from quantkit.formats.hf.configs import quantization_configs
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
-from quantkit.scope import TRANSFORMERS, Scope
-from quantkit.source import Source
+from quantkit.io.source import Source
 
 _DECISIVE = ("quant_method", "format", "weight_block_size", "quant_algo", "activation_scheme", "bits")
 _MISTRAL = "params.json"

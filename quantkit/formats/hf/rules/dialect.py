@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.findings import Finding
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.engines import Scope, spell
+from quantkit.core.findings import Finding
 from quantkit.formats.hf.rules.repair import keeps_bytes
-from quantkit.scope import Scope, spell
 
 Matcher = Callable[[str], str | None]
 """The entry of a list that matches a module's name, if one does."""

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from quantkit.architectures.config import model_type
-from quantkit.checkpoint import Weight
+from quantkit.core.checkpoint import Weight
+from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
+from quantkit.core.findings import Finding
 from quantkit.encodings.scaled import Scaled
-from quantkit.findings import Finding
-from quantkit.formats.hf.misfits import has_short_block
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
-from quantkit.kernels import CHANNEL
-from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
+from quantkit.formats.hf.unsupported import has_short_block
+from quantkit.kernels.operand import CHANNEL
 
 _ENGINES_KEY, _TRANSFORMERS_KEY = "ignored_layers", "modules_to_not_convert"
 

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from math import gcd
 
 from quantkit.architectures.config import integer
-from quantkit.architectures.families import family_of
+from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import MLA_PAIR, expert_layer, fused_groups, is_later_expert
 from quantkit.architectures.parallel import Split, heads_divide, splits, tensor_parallel_sizes
 from quantkit.architectures.roles import is_matrix
-from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope, spell
+from quantkit.core.findings import Finding
 from quantkit.encodings.scaled import INT8, Scaled
-from quantkit.findings import Finding
-from quantkit.formats.hf.misfits import misfit
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
-from quantkit.kernels import Block
-from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, Scope, spell
+from quantkit.formats.hf.unsupported import misfit
+from quantkit.kernels.operand import Block
 
 _INT8_MULTIPLES = 8, 16  # of a rank's rows and columns, for SGLang, which has no other kernel to fall back on
 _FINEST_BLOCK = 32

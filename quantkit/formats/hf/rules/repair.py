@@ -3,14 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
-from quantkit.architectures.families import family_of
+from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import is_later_expert
-from quantkit.checkpoint import Checkpoint
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
 from quantkit.encodings.scaled import FP8
-from quantkit.errors import CheckpointError
 from quantkit.formats.hf.blocks import BLOCK_SIZES, is_of_plugin, stored_layouts
-from quantkit.formats.hf.misfits import misfit_reason
 from quantkit.formats.hf.selection import select
+from quantkit.formats.hf.unsupported import misfit_reason
 
 
 def keeps_bytes(checkpoint: Checkpoint) -> bool | None:

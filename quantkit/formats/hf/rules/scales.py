@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from quantkit.architectures.fusion import expert_layer
-from quantkit.checkpoint import Checkpoint, Weight
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.engines import SERVERS, TRANSFORMERS, Scope
+from quantkit.core.findings import Finding
 from quantkit.encodings.scaled import SCALES, Scaled
-from quantkit.findings import Finding
 from quantkit.formats.hf.reader import scale_names
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
-from quantkit.kernels import CHANNEL, TENSOR
-from quantkit.scope import SERVERS, TRANSFORMERS, Scope
-from quantkit.source import Source
+from quantkit.io.source import Source
+from quantkit.kernels.operand import CHANNEL, TENSOR
 
 
 def check_scales(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect) -> Iterator[Finding]:

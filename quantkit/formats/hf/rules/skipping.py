@@ -10,15 +10,15 @@ from typing import NamedTuple
 from quantkit.architectures.config import integer
 from quantkit.architectures.embeddings import generates
 from quantkit.architectures.experts import PROJECTIONS
-from quantkit.architectures.families import family_of, missing_prefix
+from quantkit.architectures.family import family_of, missing_prefix
 from quantkit.architectures.fusion import expert_layer, fused_groups
 from quantkit.architectures.roles import Role, is_matrix, predicts_ahead, role_of, tower_of
-from quantkit.checkpoint import Checkpoint, Json, Weight
-from quantkit.errors import CheckpointError
-from quantkit.findings import Finding, Severity
+from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope
+from quantkit.core.errors import CheckpointError
+from quantkit.core.findings import Finding, Severity
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
 from quantkit.formats.hf.skip_list import in_memory_names, with_prefix
-from quantkit.scope import SERVERS, SGLANG, TRANSFORMERS, Scope
 
 
 class Module(NamedTuple):

@@ -1,0 +1,1 @@
+"""One module or package for each command, with its arguments and its report."""

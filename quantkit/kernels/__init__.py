@@ -1,0 +1,1 @@
+"""Compute kernels. Each subpackage holds a reference implementation and the faster versions of it."""

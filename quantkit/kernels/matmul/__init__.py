@@ -1,0 +1,1 @@
+"""8-bit linear layers: quantizing activations, and the scaled matmul."""
