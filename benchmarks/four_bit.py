@@ -13,12 +13,13 @@ from measure import describe_machine, run
 from quality import Baseline
 
 import quantkit
-from quantkit.commands.perplexity.args import Trial, read_text
+from quantkit.commands.perplexity.args import Trial
 from quantkit.commands.perplexity.evaluate import assess
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
+from quantkit.runner.text import read_text
 
 SAME_AS_THE_PEER = ("mxfp8", "mxfp4")  # but for ties, so only their weight error is compared
 

@@ -17,12 +17,13 @@ import transformers
 from measure import QUANTKIT, describe_machine, gpu_memory_samples, run
 
 import quantkit
-from quantkit.commands.perplexity.args import Trial, read_text
+from quantkit.commands.perplexity.args import Trial
 from quantkit.commands.perplexity.evaluate import assess
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
+from quantkit.runner.text import read_text
 
 CONTEXT = 2048
 BATCH = 4  # windows; quantkit picks the same

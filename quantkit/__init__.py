@@ -1,24 +1,17 @@
 """Convert LLM checkpoints between formats, as fast as copying them."""
 
 from quantkit.commands.convert import convert
-from quantkit.commands.diff import diff
-from quantkit.commands.generate import generate
-from quantkit.commands.imatrix import imatrix
+from quantkit.commands.convert.report import ConvertReport
+from quantkit.commands.diff import DiffReport, diff
 
 # Importing `inspection` loads the subpackage `quantkit.formats` first, so the function keeps the name.
-from quantkit.commands.inspect import formats, inspect
+from quantkit.commands.formats import FormatReport, formats
+from quantkit.commands.generate import GenerateReport, generate
+from quantkit.commands.imatrix import ImatrixReport, imatrix
+from quantkit.commands.inspect import InspectReport, inspect
 from quantkit.commands.perplexity import perplexity
-from quantkit.commands.reports import (
-    ConvertReport,
-    DiffReport,
-    FormatReport,
-    GenerateReport,
-    ImatrixReport,
-    InspectReport,
-    PerplexityReport,
-    ValidateReport,
-)
-from quantkit.commands.validate import validate
+from quantkit.commands.perplexity.report import PerplexityReport
+from quantkit.commands.validate import ValidateReport, validate
 from quantkit.core.errors import (
     CheckpointError,
     DeviceError,

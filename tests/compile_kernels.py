@@ -9,7 +9,7 @@ import triton
 from kernel_cases import KINDS
 from triton.backends.compiler import GPUTarget
 
-from quantkit import kernels
+from quantkit.kernels import matmul
 from quantkit.kernels.gptq import triton_kernel as feedback_kernel
 from quantkit.kernels.matmul import triton_launch as product_launch
 from quantkit.kernels.scaled import triton_launch
@@ -77,6 +77,6 @@ if __name__ == "__main__":
     feedback_kernel.launch(run, run, run, run, levels, levels[1:], run.byte())
     for name in ("block128", "block32", "channel", "int8")[::step]:
         weights, values = KINDS[name].empty((256, 7168)), torch.ones(128, 7168, dtype=torch.bfloat16)
-        inputs = kernels.quantize_inputs(values, weights.values.dtype, weights.block.columns, False)
+        inputs = matmul.quantize_inputs(values, weights.values.dtype, weights.block.columns, False)
         product_launch.quantize_inputs(values, inputs, None)
         product_launch.triton_product(inputs, weights, torch.bfloat16)

@@ -14,7 +14,8 @@ from test_resume import stop
 
 import quantkit
 from quantkit.executor import tensor_io
-from quantkit.executor.output import disk, journal, lock, publishing
+from quantkit.executor.output import disk, journal, publishing
+from quantkit.executor.output import disk as lock
 
 
 @pytest.mark.parametrize("spelling", ["in", "in/../in", "link", ".", "new/../in", "link/new/..", "link/.."])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from kernel_cases import BF16, F16, F32, FP8, INT8, KINDS, awkward, on, random, same_bytes
 
-from quantkit import kernels
+from quantkit.kernels import matmul
 from quantkit.kernels.operand import Operand
 from quantkit.kernels.scaled import reference
 
@@ -37,7 +37,7 @@ def instructions(request, monkeypatch):
 def quantized_by_both(values, rule):
     codes, group_size, power_of_two, scale = RULES[rule]
     scale = None if scale is None else torch.tensor(scale)
-    expected = kernels.quantize_inputs(values, codes, group_size, power_of_two, scale)
+    expected = matmul.quantize_inputs(values, codes, group_size, power_of_two, scale)
     found = on(DEVICE, expected._replace(values=torch.zeros_like(expected.values), scales=expected.scales * 0))
     product_launch.quantize_inputs(values.to(DEVICE), found, None if scale is None else scale.to(DEVICE))
     return found, expected
@@ -71,7 +71,7 @@ def test_a_value_that_is_not_finite_is_never_rounded_away(rule, value):
 
 def operands(kind, tokens, rows, columns):
     weights = KINDS[kind].holding(random((rows, columns), 1))
-    inputs = kernels.quantize_inputs(random((tokens, columns), 2), weights.values.dtype, weights.block.columns, False)
+    inputs = matmul.quantize_inputs(random((tokens, columns), 2), weights.values.dtype, weights.block.columns, False)
     return on(DEVICE, inputs), on(DEVICE, weights)
 
 
@@ -97,7 +97,7 @@ def test_triton_products_on_ragged_shapes(kind, shape, dtype, instructions):
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_each_product_that_the_runner_picks(kind, shape):
     inputs, weights = operands(kind, *shape)
-    product = kernels.product(inputs, weights, BF16)
+    product = matmul.product(inputs, weights, BF16)
     assert_close_to_float32(product.values, inputs, weights)
     if torch.cuda.get_device_capability() == (9, 0) and shape[0] == 1300:
         by_torch = kind in ("block128", "e8m0", "channel", "tensor")
@@ -108,4 +108,4 @@ def test_pairs_with_no_kernel_are_left_to_decoding():
     inputs, _ = operands("channel", 4, 96, 96)
     assert product_launch.product(inputs, on(DEVICE, KINDS["block96"].holding(random((96, 96)))), BF16) is None
     assert product_launch.product(inputs, operands("int8", 4, 96, 96)[1], BF16) is None
-    assert kernels.product(on("cpu", inputs), Operand(torch.ones(4, 96)), F32) is None
+    assert matmul.product(on("cpu", inputs), Operand(torch.ones(4, 96)), F32) is None

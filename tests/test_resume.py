@@ -256,7 +256,7 @@ def test_sigterm_says_how_to_go_on_and_a_process_with_another_hash_seed_does(lla
     script = """
 import os, signal
 from quantkit.cli import main
-from quantkit.executor.copier import Copier
+from quantkit.executor.workers import Copier
 copy = Copier.copy
 def copy_and_signal(self, task):
     copy(self, task)

@@ -5,8 +5,7 @@ from quantkit.core.checkpoint import Activations, Checkpoint, InputScale, Json, 
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.encoding import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
 from quantkit.core.engines import Scope
-from quantkit.core.errors import CheckpointError, UsageError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding, UsageError, refuse
 from quantkit.core.hookspecs import hookimpl
 from quantkit.core.layout import Layout, OutputFile, Transfer
 from quantkit.core.stored_tensor import StoredTensor
@@ -23,10 +22,10 @@ from quantkit.formats.hf.selection import Selection
 from quantkit.formats.hf.skip_list import exact_names as skip_list
 from quantkit.formats.modelopt import ModelOptFormat
 from quantkit.io.containers.safetensors import TensorSpec
-from quantkit.io.files import opened, refuse
+from quantkit.io.files import opened
 from quantkit.io.json_files import Config
 from quantkit.io.source import Source
-from quantkit.kernels import run_kernel
+from quantkit.kernels.launch import run_kernel
 
 __all__ = [
     "FLOATS",

@@ -4,7 +4,8 @@ import weakref
 from functools import lru_cache
 
 from quantkit.core.checkpoint import Checkpoint, Json
-from quantkit.io.files import read_whole, refuse
+from quantkit.core.errors import refuse
+from quantkit.io.files import read_whole
 from quantkit.io.json_files import read_json
 
 TOKENIZER = "tokenizer.json"

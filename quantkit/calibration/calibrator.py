@@ -17,14 +17,16 @@ from quantkit.calibration.folds import find_folds
 from quantkit.calibration.gptq import plan_feedback
 from quantkit.calibration.layer_pass import Stop, hidden_bytes, tour
 from quantkit.calibration.observer import Inputs, Observer
+from quantkit.calibration.report import CalibrationReport
 from quantkit.calibration.sampling import FEWEST_TOKENS, sample_windows
 from quantkit.calibration.smoothquant import Folded, apply_folds
 from quantkit.calibration.static_scales import StaticScales, never_measured
 from quantkit.calibration.writer import Writer, band_bytes
-from quantkit.commands.reports import CalibrationReport, ConvertReport, Omitted
+from quantkit.commands.convert.report import ConvertReport
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.layout import CACHED_VALUES, INPUTS, Layout
 from quantkit.core.names import by_reason, some_of
+from quantkit.core.reports import Omitted
 from quantkit.core.sizes import format_size
 from quantkit.executor.devices import Device
 from quantkit.executor.local import Claim

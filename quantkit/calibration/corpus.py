@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.commands.perplexity.args import read_text
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import TextError, UsageError
+from quantkit.runner.text import read_text
 
 DEFAULT_WINDOWS = 128
 DEFAULT_CONTEXT = 512

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from quantkit.core.encoding import Band, Lattice, Statistics
 from quantkit.kernels import gptq as kernels
+from quantkit.kernels.gptq.reference import COLUMNS
 
 _LEAST_DAMPING = 0.1
 _DAMPING_PER_COLUMN = 2.0
@@ -75,8 +76,8 @@ def _round_by_column(values: Tensor, lattice: Lattice, feedback: Feedback, flipp
     if lattice.offsets is not None:  # the error is the same if they move to the other side
         errors += _in_order(lattice.offsets, feedback, flipped)
     indices = torch.empty_like(errors, dtype=torch.uint8)
-    for start in range(0, len(errors), kernels.COLUMNS):
-        run = slice(start, start + kernels.COLUMNS)
+    for start in range(0, len(errors), COLUMNS):
+        run = slice(start, start + COLUMNS)
         aims = torch.addmm(errors[run], feedback.carry[run, :start], errors[:start])
         kernels.round_run(aims, errors[run], steps[run], feedback.carry[run, run], lattice.levels, indices[run])
     lattice.store(_as_given(indices, feedback, flipped))

@@ -14,7 +14,7 @@ from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.layer_pass import Stop, hidden_bytes, tour
 from quantkit.calibration.observer import Observer
 from quantkit.calibration.sampling import sample_windows
-from quantkit.commands.reports import ImatrixReport
+from quantkit.commands.imatrix import ImatrixReport
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.names import some_of
 from quantkit.core.sizes import format_size

@@ -11,8 +11,8 @@ from quantkit.cli import flags, screens
 from quantkit.cli.flags import AsJson, Src
 from quantkit.cli.results import reporting_errors, show
 from quantkit.commands.convert.args import MAX_INCREASE
-from quantkit.commands.perplexity.args import DEFAULT_CONTEXT, FULL
 from quantkit.core.errors import UsageError
+from quantkit.runner.text import DEFAULT_CONTEXT, FULL
 
 
 def convert(

@@ -7,9 +7,10 @@ from typing import TypeVar
 import typer
 
 from quantkit.cli import screens
-from quantkit.commands.reports import ConvertReport, PerplexityReport
+from quantkit.commands.convert.report import ConvertReport
+from quantkit.commands.perplexity.report import PerplexityReport
 from quantkit.core.errors import QualityError, QuantkitError, UsageError
-from quantkit.io.json_files import Model
+from quantkit.core.reports import Model
 
 _Report = TypeVar("_Report", bound=Model)
 

@@ -8,7 +8,7 @@ import quantkit
 from quantkit.cli import flags, screens
 from quantkit.cli.results import reporting_errors, show
 from quantkit.commands.imatrix import DEFAULT_FILE
-from quantkit.commands.perplexity.args import DEFAULT_CONTEXT, FULL
+from quantkit.runner.text import DEFAULT_CONTEXT, FULL
 
 
 def perplexity(

@@ -11,20 +11,17 @@ from contextlib import contextmanager
 
 from pydantic import BaseModel
 
-from quantkit.commands.facts import conversion_facts, diff_facts, quality_facts
-from quantkit.commands.reports import (
-    ConvertReport,
-    DiffReport,
-    FormatReport,
-    GenerateReport,
-    ImatrixReport,
-    InspectReport,
-    Omitted,
-    PerplexityReport,
-    ValidateReport,
-)
+from quantkit.commands.convert.report import ConvertReport, conversion_facts
+from quantkit.commands.diff import DiffReport, diff_facts
+from quantkit.commands.formats import FormatReport
+from quantkit.commands.generate import GenerateReport
+from quantkit.commands.imatrix import ImatrixReport
+from quantkit.commands.inspect import InspectReport
+from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
+from quantkit.commands.validate import ValidateReport
 from quantkit.core.engines import spell
 from quantkit.core.names import by_reason, collapse, printable
+from quantkit.core.reports import Omitted
 from quantkit.core.sizes import format_count, format_size
 from quantkit.executor.outcome import Progress
 

@@ -9,17 +9,50 @@ from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.roles import Role, role_of
 from quantkit.commands import html_page
-from quantkit.commands.reports import DiffReport, DiffSide, TensorDifference
+from quantkit.commands.html_page import Facts, error_sections, facts_section, notes_section, render, sizes_section
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import natural, some_of, without_wrappers
-from quantkit.core.sizes import parse_buffers
+from quantkit.core.reports import Model
+from quantkit.core.sizes import format_size, parse_buffers
 from quantkit.encodings.dense import dense_weight
 from quantkit.executor.devices import check_device_name, open_device
 from quantkit.executor.outcome import Progress, relative_error
 from quantkit.executor.tasks import plan_comparisons
 from quantkit.formats import registry
 from quantkit.io.source import resolve
+
+
+class TensorDifference(Model):
+    name: str
+    relative_error: float
+    parameters: int
+    encoding_a: str
+    encoding_b: str
+
+
+class DiffSide(Model):
+    name: str
+    format: str
+    bytes: int
+    """Of weights and their scales."""
+    parameters: int
+    only_here: list[str]
+
+
+class DiffReport(Model):
+    relative_error: float
+    """‖B − A‖ / ‖A‖ over all the tensors compared."""
+    changed_relative_error: float
+    """The same over those that differ, as `convert` reports it."""
+    tensors: list[TensorDifference]
+    """Worst first."""
+    a: DiffSide
+    b: DiffSide
+    different_shapes: list[str]
+    device: str
+    seconds: float
+    warnings: list[str]
 
 
 def diff(
@@ -47,7 +80,7 @@ def diff(
     if not pairs:
         raise CheckpointError(f"{a} and {b} have no tensor with the same name and shape. Compare two of one model.")
 
-    from quantkit.executor.differ import measure_distances  # brings in torch
+    from quantkit.executor.scan import measure_distances  # brings in torch
 
     place = open_device(device)
     errors = measure_distances(plan_comparisons(pairs), (str(a), str(b)), place, budget_bytes, progress)
@@ -75,7 +108,7 @@ def diff(
         warnings=[*_left_out(sides, reshaped), *filter(None, [place.warning])],
     )
     if page_path:
-        html_page.write(page_path, html_page.of_diff(report))
+        html_page.write(page_path, _page(report))
     return report
 
 
@@ -114,3 +147,24 @@ def _left_out(sides: tuple[DiffSide, DiffSide], reshaped: list[str]) -> Iterator
             yield f"Not compared, since only {side.name} has it: {some_of(side.only_here)}."
     if reshaped:
         yield f"Not compared, since the shapes differ: {some_of(reshaped)}."
+
+
+def diff_facts(report: DiffReport) -> Facts:
+    changed = sum(tensor.relative_error > 0 for tensor in report.tensors)
+    facts = [
+        (label, f"{side.name} ({side.format}, {format_size(side.bytes)})")
+        for label, side in (("A", report.a), ("B", report.b))
+    ]
+    facts.append(("tensors", f"{len(report.tensors):,} compared, {changed:,} differ"))
+    errors = f"{report.relative_error:.3%} overall, {report.changed_relative_error:.3%} in those that differ"
+    return [*facts, ("error", errors if changed else "none")]
+
+
+def _page(report: DiffReport) -> str:
+    return render(
+        f"{report.b.name} against {report.a.name}",
+        facts_section("Difference", diff_facts(report)),
+        sizes_section([(f"A, {report.a.format}", report.a.bytes), (f"B, {report.b.format}", report.b.bytes)]),
+        *error_sections({tensor.name: tensor.relative_error for tensor in report.tensors}),
+        notes_section(report.warnings),
+    )

@@ -1,14 +1,33 @@
 """`generate`: a greedy answer from a checkpoint."""
 
 import os
+from typing import Literal
 
-from quantkit.commands.reports import GenerateReport
 from quantkit.core.errors import UsageError
+from quantkit.core.reports import Model
 from quantkit.core.sizes import parse_limit
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
 from quantkit.io.source import resolve
+
+
+class GenerateReport(Model):
+    text: str
+    token_ids: list[int]
+    """The new tokens, without the one that stopped them."""
+    stop_reason: Literal["stop", "length"]
+    stop_token_id: int | None
+    stop_token_ids: list[int]
+    prompt_tokens: int
+    chat_template: bool
+    """Whether the prompt went through one."""
+    format: str
+    device: str
+    activations: str | None
+    products: dict[str, int]
+    seconds: float
+    warnings: list[str]
 
 
 def generate(

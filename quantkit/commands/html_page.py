@@ -8,12 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from quantkit.commands.facts import conversion_facts, diff_facts, quality_facts
-from quantkit.commands.reports import ConvertReport, DiffReport
 from quantkit.core.errors import OutputError, UsageError
 from quantkit.core.names import natural, printable, without_indices
 from quantkit.core.paths import as_path
-from quantkit.core.sizes import format_count, format_size
+from quantkit.core.sizes import format_size
+
+Facts = list[tuple[str, str]]
+
+
+def device_label(device: str, name: str | None) -> str:
+    return device if device == "cpu" else f"{device} ({name})"
+
 
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
 _WORST = 10
@@ -44,37 +49,12 @@ def write(path: Path, content: str) -> None:
         raise OutputError(f"The work is done, but {path} cannot be written: {error.strerror}.") from None
 
 
-def of_conversion(report: ConvertReport, name: str) -> str:
-    changes = [
-        (c.source, c.target, f"{c.tensors:,}", format_count(c.parameters), format_size(c.bytes)) for c in report.changes
-    ]
-    return _page(
-        f"{name}: {report.source_format} → {report.format}{' (dry run)' if report.dry_run else ''}",
-        _facts("Conversion", conversion_facts(report)),
-        _facts("Quality", quality_facts(report.check)) if report.check else "",
-        _sizes([(report.source_format, report.bytes_in), (report.format, report.bytes_out)]),
-        _table("Encodings", ("from", "to", "tensors", "parameters", "size"), changes, text_columns=2),
-        *_errors(report.tensor_errors),
-        _notes([*report.warnings, *report.notes]),
-    )
-
-
-def of_diff(report: DiffReport) -> str:
-    return _page(
-        f"{report.b.name} against {report.a.name}",
-        _facts("Difference", diff_facts(report)),
-        _sizes([(f"A, {report.a.format}", report.a.bytes), (f"B, {report.b.format}", report.b.bytes)]),
-        *_errors({tensor.name: tensor.relative_error for tensor in report.tensors}),
-        _notes(report.warnings),
-    )
-
-
 def _escape(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _page(title: str, *sections: str) -> str:
-    style = files("quantkit").joinpath("page.css").read_text("utf-8")
+def render(title: str, *sections: str) -> str:
+    style = files("quantkit.commands").joinpath("html_page.css").read_text("utf-8")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -87,11 +67,11 @@ def _section(title: str, body: str, wide: bool = False) -> str:
     return f"<section{' class=wide' if wide else ''}><h2>{_escape(title)}</h2>{body}</section>\n"
 
 
-def _facts(title: str, facts: Iterable[tuple[str, str]]) -> str:
+def facts_section(title: str, facts: Iterable[tuple[str, str]]) -> str:
     return _section(title, f"<dl>{''.join(f'<dt>{_escape(k)}</dt><dd>{_escape(v)}</dd>' for k, v in facts)}</dl>")
 
 
-def _sizes(sizes: Sequence[tuple[str, int]]) -> str:
+def sizes_section(sizes: Sequence[tuple[str, int]]) -> str:
     largest = max(1, *(size for _, size in sizes))
     bars = (
         f'<p>{_escape(label)}: {format_size(size)}</p><div class="bar" style="width:{size / largest:.1%}"></div>'
@@ -100,7 +80,7 @@ def _sizes(sizes: Sequence[tuple[str, int]]) -> str:
     return _section("Size", "".join(bars))
 
 
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
+def table_section(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
     def line(tag: str, row: Sequence[str]) -> str:
         kinds = ["text"] * text_columns + ["number"] * (len(row) - text_columns)
         return f"<tr>{''.join(f'<{tag} class={k}>{_escape(c)}</{tag}>' for k, c in zip(kinds, row, strict=True))}</tr>"
@@ -108,11 +88,11 @@ def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], tex
     return _section(title, f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>")
 
 
-def _notes(notes: Sequence[str]) -> str:
+def notes_section(notes: Sequence[str]) -> str:
     return _section("Notes", f"<ul>{''.join(f'<li>{_escape(note)}</li>' for note in notes)}</ul>") if notes else ""
 
 
-def _errors(errors: Mapping[str, float]) -> Iterator[str]:
+def error_sections(errors: Mapping[str, float]) -> Iterator[str]:
     """A heat map for each stack of layers, then the worst tensors wherever they are."""
     worst = sorted(((error, name) for name, error in errors.items() if error), reverse=True)
     stacks: dict[str, Cells] = defaultdict(dict)
@@ -124,7 +104,7 @@ def _errors(errors: Mapping[str, float]) -> Iterator[str]:
         yield _section(f"Relative error in {stack}, %", _heat_map(stacks[stack]), wide=True)
     if worst:
         rows = [(name, f"{error:.3%}") for error, name in worst[:_WORST]]
-        yield _table("Worst tensors", ("tensor", "relative error"), rows, text_columns=1)
+        yield table_section("Worst tensors", ("tensor", "relative error"), rows, text_columns=1)
 
 
 def _heat_map(cells: Cells) -> str:

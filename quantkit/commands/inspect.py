@@ -1,7 +1,6 @@
 """`inspect` and `formats`: what a checkpoint holds and what is installed. Neither imports torch."""
 
 import os
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -9,15 +8,54 @@ from quantkit.architectures.config import model_type
 from quantkit.architectures.embeddings import lacks_head, ties_embeddings
 from quantkit.architectures.roles import is_matrix, role_of
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.commands.convert.report import omitted, warn_of_dropped
-from quantkit.commands.reports import FormatReport, InspectReport, OptionReport, RoleReport, TensorReport
-from quantkit.core import plugins
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
-from quantkit.core.errors import PluginWarning
 from quantkit.core.names import natural
+from quantkit.core.reports import Model, Omitted, omitted, warn_of_dropped
 from quantkit.formats import registry
 from quantkit.formats.dense import folded_bytes
 from quantkit.io.source import reach
+
+
+class RoleReport(Model):
+    """The tensors of one role and encoding."""
+
+    role: str
+    encoding: str
+    tensors: int
+    parameters: int
+    bytes: int
+
+
+class TensorReport(Model):
+    name: str
+    role: str
+    encoding: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+class InspectReport(Model):
+    format: str
+    architecture: str | None
+    """The first of config.json's `architectures`, or else its `model_type`."""
+    model_type: str | None
+    parameters: int
+    """Scales are not counted."""
+    bytes: int
+    """Of weights and their scales."""
+    bits_per_weight: float
+    bf16_bytes: int
+    """The same weights once folded to bf16."""
+    tied_embeddings: bool
+    stop_token_ids: list[int]
+    kv_cache_scales: int
+    roles: list[RoleReport]
+    unquantized: list[str]
+    """In a quantized checkpoint, the matrices that are not."""
+    tensors: list[TensorReport] | None
+    dropped: list[Omitted]
+    """Stored tensors and files that are no part of the model."""
+    warnings: list[str]
 
 
 def inspect(
@@ -83,26 +121,3 @@ def _roles(weights: Iterable[Weight]) -> list[RoleReport]:
 def _tensor(weight: Weight) -> TensorReport:
     role, encoding = role_of(weight).value, weight.encoding.label
     return TensorReport(name=weight.name, role=role, encoding=encoding, shape=weight.shape, bytes=weight.nbytes)
-
-
-def formats() -> list[FormatReport]:
-    """Every installed format, with its variants, its options and the package that provides it.
-
-    A plugin that cannot be used gives a `PluginWarning`.
-    """
-    for problem in plugins.problems():
-        warnings.warn(problem, PluginWarning, stacklevel=2)
-    return [
-        FormatReport(
-            name=format.name,
-            summary=format.summary,
-            variants=[format.spell(variant) for variant in format.variants],
-            options=[
-                OptionReport(name=name, description=field.description or "")
-                for name, field in format.options.model_fields.items()
-            ],
-            writable=format.writable,
-            package=package,
-        )
-        for format, package, _ in plugins.formats().values()
-    ]

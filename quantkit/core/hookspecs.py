@@ -1,14 +1,8 @@
 """The hooks that a plugin implements. Plugins are modules in the `quantkit` entry-point group."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import pluggy
-
-from quantkit.formats.base import Format
-
-if TYPE_CHECKING:
-    from quantkit.architectures.gguf.architecture import Architecture
 
 PROJECT = "quantkit"
 API_VERSION = 1
@@ -19,12 +13,12 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
 @hookspec
-def quantkit_formats() -> Iterable[Format]:
-    """The formats that the plugin provides."""
+def quantkit_formats() -> Iterable[object]:
+    """Return the plugin's formats, as instances of `Format`."""
     return ()
 
 
 @hookspec
-def quantkit_gguf_architectures() -> "Iterable[type[Architecture]]":
-    """The architectures that the plugin adds to the GGUF format."""
+def quantkit_gguf_architectures() -> Iterable[object]:
+    """Return the architectures that the plugin adds to the GGUF format, as subclasses of `Architecture`."""
     return ()

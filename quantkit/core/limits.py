@@ -1,9 +1,11 @@
 """The most that quantkit reads or writes, each well above real checkpoints. docs/limits.md lists them."""
 
+from math import prod
 from typing import NamedTuple
 
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding, refusal
+from quantkit.core import limits
+from quantkit.core.errors import CheckpointError, Finding, refusal, refuse
+from quantkit.core.stored_tensor import Shape
 
 
 class Limit(NamedTuple):
@@ -44,3 +46,17 @@ GGUF_LAYERS = Limit(512, "layers in GGUF")
 GGUF_EXPERTS = Limit(512, "experts in GGUF")
 GGUF_TOKENS = Limit(2_000_000, "tokens in GGUF")
 GGUF_ROTARY = Limit(8_192, "rotary dimensions in GGUF")
+
+
+def check_name(name: str, file: object) -> None:
+    try:
+        limits.NAME_BYTES.check(len(name.encode()), file)
+    except UnicodeEncodeError:
+        raise refuse("damaged-file", file, f"has a tensor whose name is not Unicode: {name[:100]!a}") from None
+
+
+def check_shape(shape: Shape, subject: str) -> None:
+    limits.AXES.check(len(shape), subject)
+    if 0 in shape:
+        limits.EMPTY_AXIS.check(max(shape), subject)
+    limits.ELEMENTS.check(prod(size or 1 for size in shape), subject)

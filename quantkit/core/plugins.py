@@ -3,7 +3,6 @@
 Other packages' modules are imported only when the built-in ones have no answer, and one that is broken is set aside.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -15,10 +14,8 @@ import pluggy
 from quantkit.core import hookspecs
 from quantkit.core.errors import PluginError
 from quantkit.core.hookspecs import API_VERSION, PROJECT
-from quantkit.formats.base import Format
 
 _Item = TypeVar("_Item")
-_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
 
 
 class Plugin(NamedTuple):
@@ -45,27 +42,19 @@ def packages() -> dict[str, str]:
     return dict(sorted((package, version) for package, version, _ in _entry_points()))
 
 
-def formats(built_in_only: bool = False) -> dict[str, Provided[Format]]:
-    return _formats(built_in_only).by_name
-
-
 def gguf_architectures(built_in_only: bool = False) -> Catalogue[Any]:
-    return _collect("quantkit_gguf_architectures", "GGUF architecture", _check_architecture, built_in_only)
+    return collect("quantkit_gguf_architectures", "GGUF architecture", _check_architecture, built_in_only)
 
 
-def problems() -> list[str]:
-    """Why each plugin or format that is installed cannot be used. This imports them all."""
-    return [*(each.problem for each in _plugins(False) if each.problem), *_formats(False).problems]
+def load_failures() -> list[str]:
+    """Why each installed plugin that failed to load did so. This imports them all."""
+    return [each.problem for each in _plugins(False) if each.problem]
 
 
 def forget() -> None:
     """Look again, after the installed packages have changed."""
-    for cached in (_entry_points, _load, _collect):
+    for cached in (_entry_points, _load, collect):
         cached.cache_clear()
-
-
-def _formats(built_in_only: bool) -> Catalogue[Format]:
-    return _collect("quantkit_formats", "format", _check_format, built_in_only)
 
 
 @cache
@@ -113,7 +102,7 @@ def describe_failure(package: str, version: str, doing: str, error: BaseExceptio
 
 
 @cache
-def _collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: bool) -> Catalogue[Any]:
+def collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: bool) -> Catalogue[Any]:
     """A name that quantkit has stays quantkit's. One that other packages contest goes to neither."""
     claims: dict[str, list[Provided[Any]]] = defaultdict(list)
     faults = []
@@ -141,15 +130,6 @@ def _collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: 
         elif len(rivals) > 1:
             faults.append(f"{others} each provide the {kind} {name}, so it is not available. Uninstall one.")
     return Catalogue(by_name, faults)
-
-
-def _check_format(item: Any) -> None:
-    if not isinstance(item, Format):
-        raise PluginError(f"it returned {item!r}, which is not an instance of Format")
-    if not _NAME.fullmatch(item.name.lower()) or not isinstance(item.summary, str):
-        raise PluginError(f"the format {item.name!r} needs a summary, and a name of letters, digits and hyphens")
-    if isinstance(item.variants, str) or not item.variants or any(each != each.lower() for each in item.variants):
-        raise PluginError(f"the variants of {item.name} must be a tuple of names in lower case")
 
 
 def _check_architecture(item: Any) -> None:

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from quantkit.core.dtypes import DTYPES
-from quantkit.io.files import refuse
+from quantkit.core.errors import refuse
 
 Shape = tuple[int, ...]
 RESAVE = "Load it with torch, and save its tensors as safetensors."

@@ -5,17 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from quantkit import kernels
 from quantkit.core.checkpoint import Weight, as_matrix_shape
 from quantkit.core.encoding import Band, Part
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.fused import FusedEncoding
+from quantkit.kernels.operand import Operand
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-    from quantkit.kernels.operand import Operand
 
 VALUES = "values"
 _LABELS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
@@ -46,7 +44,7 @@ class Dense(FusedEncoding):
         return self
 
     def operand(self, band: Band) -> Operand:
-        return kernels.Operand(band.parts[VALUES])
+        return Operand(band.parts[VALUES])
 
 
 def is_plain(weight: Weight | Band) -> bool:

@@ -6,8 +6,9 @@ from abc import abstractmethod
 from math import gcd, lcm
 from typing import TYPE_CHECKING
 
-from quantkit import kernels
 from quantkit.core.encoding import CPU_BAND_ELEMENTS, Band, Encoding, Statistics, band_height
+from quantkit.kernels import scaled as kernels
+from quantkit.kernels.operand import Operand
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 class FusedEncoding(Encoding):
     @abstractmethod
-    def operand(self, band: Band) -> kernels.Operand:
+    def operand(self, band: Band) -> Operand:
         """The band as the kernels take it."""
 
     def depends_on_device(self, weighted: bool) -> bool:
@@ -25,13 +26,13 @@ class FusedEncoding(Encoding):
         return kernels.decode(self.operand(band))
 
     def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
-        kernels.transcode(kernels.Operand(rows.contiguous()), self.operand(out), statistics.amax)
+        kernels.transcode(Operand(rows.contiguous()), self.operand(out), statistics.amax)
 
     def amax(self, band: Band) -> Tensor:
         import torch
 
         operand = self.operand(band)
-        return torch.cat([kernels.amax(piece) for piece, _ in _pieces(operand, kernels.Operand(operand.values))])
+        return torch.cat([kernels.amax(piece) for piece, _ in _pieces(operand, Operand(operand.values))])
 
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
         import torch
@@ -39,12 +40,12 @@ class FusedEncoding(Encoding):
         if isinstance(source.encoding, FusedEncoding):
             operand = source.encoding.operand(source)
         else:
-            operand = kernels.Operand(source.decode().contiguous())
+            operand = Operand(source.decode().contiguous())
         sums = [kernels.transcode(*pair, statistics.amax) for pair in _pieces(operand, self.operand(out))]
         return torch.cat(sums) if len(sums) > 1 else sums[0]
 
 
-def _pieces(source: kernels.Operand, out: kernels.Operand) -> list[tuple[kernels.Operand, kernels.Operand]]:
+def _pieces(source: Operand, out: Operand) -> list[tuple[Operand, Operand]]:
     """A band holds at least a row of blocks, however wide. The CPU's float32 scratch memory must not grow with that.
 
     No piece splits a block of `out`. It is whole blocks of `source`, or lies within one.
@@ -66,7 +67,7 @@ def _pieces(source: kernels.Operand, out: kernels.Operand) -> list[tuple[kernels
     return [(_narrow(source, axis, *span), _narrow(out, axis, *span)) for span in spans]
 
 
-def _narrow(operand: kernels.Operand, axis: int, start: int, stop: int) -> kernels.Operand:
+def _narrow(operand: Operand, axis: int, start: int, stop: int) -> Operand:
     scales = operand.scales
     if scales is not None and (size := operand.block[axis]):
         scales = scales.narrow(axis, start // size, -(-stop // size) - start // size)

@@ -7,17 +7,15 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from quantkit import kernels
 from quantkit.core.encoding import Band, Encoding, Lattice, Part, Statistics
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.fused import FusedEncoding
-from quantkit.kernels.operand import CHANNEL, TENSOR, Block
+from quantkit.kernels import matmul
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand, Product
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-    from quantkit.kernels.operand import Operand, Product
 
 CODES = "codes"
 SCALES = "scales"
@@ -53,7 +51,7 @@ class Scaled(FusedEncoding):
         return replace(self, block=Block(self.block.columns, self.block.rows))
 
     def operand(self, band: Band) -> Operand:
-        return kernels.Operand(band.parts[CODES], band.parts[SCALES], self.block, self.power_of_two)
+        return Operand(band.parts[CODES], band.parts[SCALES], self.block, self.power_of_two)
 
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
         import torch
@@ -74,7 +72,7 @@ class Scaled(FusedEncoding):
         )
 
     def product(self, inputs: Operand, band: Band, dtype: torch.dtype) -> Product | None:
-        return kernels.product(inputs, self.operand(band), dtype)
+        return matmul.product(inputs, self.operand(band), dtype)
 
     def reuse(
         self, source: Encoding, parts: Mapping[str, StoredTensor], shape: tuple[int, int]

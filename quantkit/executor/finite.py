@@ -4,8 +4,7 @@ import numpy as np
 
 from quantkit.core.dtypes import DTYPES
 from quantkit.core.encoding import Packing
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import CheckpointError, Finding, refusal
 from quantkit.executor.tensor_io import Bytes
 
 _INFINITY = {"F8_E5M2": 0x7C, "BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80 << 16, "F64": 0x7FF0 << 48}

@@ -4,9 +4,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import sqrt
 
-from quantkit.commands.reports import ClusterReport
 from quantkit.core.errors import CheckpointError
+from quantkit.core.reports import Model
 from quantkit.executor.devices import Device
+
+
+class ClusterReport(Model):
+    """What did the work under `--ray`."""
+
+    nodes: int
+    workers: int
+    """Each has a GPU, or some cores."""
+    parcels: int
+    """Output files, or pieces of one, that were handed out."""
+
 
 Progress = Callable[[int, int], None]
 """Called with the work done and its total, perhaps from worker threads, one call at a time."""

@@ -7,9 +7,11 @@ from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
+
 from quantkit.core.sizes import format_size
+from quantkit.encodings.dense import VALUES
 from quantkit.executor import tensor_io
-from quantkit.executor.copier import Copier
 from quantkit.executor.devices import (
     BYTES_PER_ELEMENT,
     Device,
@@ -18,9 +20,31 @@ from quantkit.executor.devices import (
     out_of_memory,
     share_budget,
 )
+from quantkit.executor.finite import blocks_are_sound, is_sound, may_be_infinite, not_finite
 from quantkit.executor.prefetch import Feed, in_source_order, remote_files
 from quantkit.executor.tasks import Finished, Job, Step, Task, cut_tasks
 from quantkit.executor.worker_pool import Crew
+
+
+class Copier:
+    def __init__(self, locate: Callable[[str], Path]) -> None:
+        self._locate = locate
+        self._buffer = np.empty(0, np.uint8)
+
+    def copy(self, task: Task) -> None:
+        name, packing = task.job.source.name, task.job.packing
+        # A band of blocks is cut at any byte. Each block is checked with the band in which it ends.
+        lead = task.start % packing.block_bytes if packing and not task.job.strided else 0
+        source = task.job.source.rows(task.start - lead, task.stop).parts[VALUES]
+        if len(self._buffer) < source.nbytes:
+            self._buffer = np.empty(source.nbytes, np.uint8)
+        data = self._buffer[: source.nbytes]
+        tensor_io.read(source, data)
+        if not (blocks_are_sound(data, packing) if packing else is_sound(data, source.dtype, may_be_infinite(name))):
+            raise not_finite(name)
+        target = task.target.parts[VALUES]
+        tensor_io.write(self._locate(target.path), target, data[lead:])
+
 
 _COPIERS = 4
 _COPY_BAND_ELEMENTS = 4 << 20

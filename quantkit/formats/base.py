@@ -12,10 +12,9 @@ from pydantic import ConfigDict
 
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.engines import Scope
-from quantkit.core.errors import UsageError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding, UsageError
 from quantkit.core.layout import Layout
-from quantkit.io.json_files import Model
+from quantkit.core.reports import Model
 from quantkit.io.source import Source
 
 

@@ -11,8 +11,7 @@ from quantkit.architectures.roles import Role, role_of
 from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.dtypes import DTYPES, FLOATS
 from quantkit.core.engines import FOLDER_ENGINES, Scope
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.core.layout import Layout, Transfer
 from quantkit.core.names import some_of

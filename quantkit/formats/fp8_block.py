@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from quantkit.core.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.core.encoding import Encoding
 from quantkit.core.engines import FOLDER_ENGINES, Scope
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor

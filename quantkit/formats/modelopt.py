@@ -6,15 +6,31 @@ from typing import Any
 
 from quantkit.core.checkpoint import Activations, Checkpoint, Json
 from quantkit.core.engines import SERVERS, Scope
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.encodings.scaled import FP8
 from quantkit.formats.base import Format
 from quantkit.formats.hf.configs import quant_method, quantization_config
 from quantkit.formats.hf.reader import Declared, read_checkpoint
+from quantkit.formats.hf.rules import matching
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher
 from quantkit.io.json_files import Config, parse_config
 from quantkit.io.source import Source
 from quantkit.kernels.operand import CHANNEL, TENSOR
+
+
+class ModelOptDialect(Dialect):
+    list_key = "exclude_modules"
+
+    def entries(self, engine: str) -> list[str]:
+        return matching.as_list(self.config.get("exclude_modules") or self.config.get("ignore"))
+
+    def skips(self, engine: str) -> Matcher:
+        return matching.substring_or_glob(self.entries(engine))
+
+    def scale_names(self, engine: str) -> tuple[str, ...]:
+        return ("weight_scale",)
+
 
 _ALGORITHMS = {
     "FP8": (TENSOR, Activations(FP8, "tensor", dynamic=False)),
@@ -70,7 +86,8 @@ class ModelOptFormat(Format):
         return self.read(source, config.quant_algo.upper(), config.fp8_cache)
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        from quantkit.formats.hf.rules import check_folder, modelopt
+        from quantkit.formats import modelopt
+        from quantkit.formats.hf.rules import check_folder
 
         dialect = modelopt.ModelOptDialect(_raw(source), checkpoint, self.nearest(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)

@@ -11,13 +11,11 @@ from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.roles import Role, role_of
 from quantkit.core import limits, plugins
 from quantkit.core.checkpoint import Checkpoint, Omission
-from quantkit.core.errors import CheckpointError, QuantkitError, UsageError
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import CheckpointError, Finding, QuantkitError, UsageError, refusal, refuse
 from quantkit.core.hookspecs import PROJECT
-from quantkit.formats import known_plugins
+from quantkit.formats import installed
 from quantkit.formats.base import Format, Options
 from quantkit.formats.hf.configs import quantization_config
-from quantkit.io.files import refuse
 from quantkit.io.json_files import describe
 from quantkit.io.source import Source
 from quantkit.io.unreadable import an_adapter, is_adapter, no_weights, not_a_checkpoint
@@ -28,7 +26,7 @@ _UNKNOWN = "unknown-format"
 def find_target(spelling: str) -> tuple[Format, str]:
     """The format and variant that `--to NAME[:VARIANT]` names."""
     name, _, variant = spelling.strip().lower().partition(":")
-    formats = {key: found.item for key, found in plugins.formats().items()}
+    formats = {key: found.item for key, found in installed.formats().items()}
     writable = {key: each for key, each in formats.items() if each.writable}
     offer = f"Choose from {', '.join(writable)}; `quantkit formats` describes them."
     if format := formats.get(name):
@@ -37,10 +35,10 @@ def find_target(spelling: str) -> tuple[Format, str]:
         if (variant := variant or format.variants[0]) in format.variants:
             return format, variant
         writable, offer = {name: format}, f"Choose from {', '.join(map(format.spell, format.variants))}."
-    elif advice := known_plugins.for_name(name):
+    elif advice := installed.install_hint_for_name(name):
         raise UsageError(f"The format {name} is not installed. {advice}")
     guess = f" Did you mean {' or '.join(meant)}?" if (meant := _guess(spelling, writable.values())) else ""
-    raise UsageError(" ".join([f"There is no format {spelling!r}.{guess} {offer}", *plugins.problems()]))
+    raise UsageError(" ".join([f"There is no format {spelling!r}.{guess} {offer}", *installed.problems()]))
 
 
 def _guess(spelling: str, formats: Collection[Format]) -> list[str]:
@@ -57,7 +55,7 @@ def _guess(spelling: str, formats: Collection[Format]) -> list[str]:
 
 def third_parties(*spellings: str) -> dict[str, str]:
     """The versions of the packages, other than quantkit, that provide these formats."""
-    found = (plugins.formats().get(spelling.partition(":")[0].lower()) for spelling in spellings)
+    found = (installed.formats().get(spelling.partition(":")[0].lower()) for spelling in spellings)
     return {each.package: each.version for each in found if each and each.package != PROJECT}
 
 
@@ -99,8 +97,8 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
 
 def _candidates(source: Source, failures: list[str]) -> Iterator[Format]:
     """The formats that detect it. No other package is imported until the built-in ones have had their turn."""
-    yield from (each.item for each in plugins.formats(built_in_only=True).values() if each.item.detect(source))
-    for format, package, version in plugins.formats().values():
+    yield from (each.item for each in installed.formats(built_in_only=True).values() if each.item.detect(source))
+    for format, package, version in installed.formats().values():
         try:
             detected = package != PROJECT and format.detect(source)
         except QuantkitError:
@@ -170,6 +168,6 @@ def _method(source: Source) -> str | None:
 
 
 def _offer(source: Source, failures: list[str]) -> str:
-    advice = known_plugins.for_config(quantization_config(source))
-    installed = f"The installed formats are {', '.join(plugins.formats())}."
-    return " ".join([advice or "Start from the unquantized model.", installed, *plugins.problems(), *failures])
+    advice = installed.install_hint_for_config(quantization_config(source))
+    listed = f"The installed formats are {', '.join(installed.formats())}."
+    return " ".join([advice or "Start from the unquantized model.", listed, *installed.problems(), *failures])

@@ -8,26 +8,10 @@ from io import BufferedReader
 from pathlib import Path
 
 from quantkit.core import limits
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import refuse
 from quantkit.io import remote
 
-FETCH_AGAIN = "Fetch the file again."
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def refuse(code: str, subject: object, fault: str, remedy: str = FETCH_AGAIN) -> CheckpointError:
-    """The error for one finding, where `fault` goes on from the subject: "is missing"."""
-    return refusal(Finding(code, str(subject), f"{subject} {fault}.", remedy))
-
-
-def damaged(path: object, kind: str, fault: str) -> CheckpointError:
-    return refuse("damaged-file", path, f"is not a sound {kind}: {fault}")
-
-
-def truncated(path: object, missing_bytes: int, exact: bool = True) -> CheckpointError:
-    amount = f"{'' if exact else 'at least '}{missing_bytes:,}"
-    return refuse("truncated-file", path, f"is truncated: {amount} bytes are missing")
 
 
 @contextmanager

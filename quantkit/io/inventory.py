@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json, Omission
-from quantkit.core.errors import CheckpointError
+from quantkit.core.errors import CheckpointError, refuse
 from quantkit.io.containers.shards import INDEX, SINGLE, read_index
-from quantkit.io.files import read_whole, refuse
+from quantkit.io.files import read_whole
 from quantkit.io.json_files import parse_json
 
 CONFIG = "config.json"

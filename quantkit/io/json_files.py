@@ -5,20 +5,16 @@ import json
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError, model_validator
 
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json
-from quantkit.io.files import read_whole, refuse
+from quantkit.core.errors import refuse
+from quantkit.core.reports import Model
+from quantkit.io.files import read_whole
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MEND = "Mend or replace it."
-
-
-class Model(BaseModel):
-    """Builds its validator on first use, so that a command pays only for the models it meets."""
-
-    model_config = ConfigDict(defer_build=True, frozen=True)
 
 
 class Config(Model):

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from quantkit.core.checkpoint import Json, Omission
-from quantkit.core.errors import CheckpointError, UsageError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding, UsageError
 from quantkit.core.paths import as_path
+from quantkit.core.reports import Model
 from quantkit.io.containers.shards import Shards, read_shards
 from quantkit.io.files import opened
 from quantkit.io.hub import cache
@@ -22,7 +22,7 @@ from quantkit.io.hub.address import Address, parse_address
 from quantkit.io.hub.mirror import mirrored
 from quantkit.io.hub.selection import Selection, select
 from quantkit.io.inventory import CONFIG, QUANTIZATION_CONFIG, Inventory, is_clutter, take_inventory
-from quantkit.io.json_files import Model, read_json
+from quantkit.io.json_files import read_json
 from quantkit.io.transport import NotServed
 from quantkit.io.unreadable import an_adapter, other_kind
 

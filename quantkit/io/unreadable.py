@@ -3,8 +3,7 @@
 import re
 from collections.abc import Collection
 
-from quantkit.core.errors import CheckpointError
-from quantkit.io.files import refuse
+from quantkit.core.errors import CheckpointError, refuse
 from quantkit.io.inventory import CONFIG, Inventory
 
 _LOW_RANK = re.compile(r"\.lora_(embedding_)?(a|b|up|down)(\.|$)", re.IGNORECASE)

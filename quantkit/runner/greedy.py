@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
 
 from quantkit.architectures.stop_tokens import stop_token_ids
-from quantkit.commands.reports import GenerateReport
+from quantkit.commands.generate import GenerateReport
 from quantkit.core.errors import TextError
 from quantkit.executor.devices import Device
 from quantkit.executor.outcome import Progress

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit import kernels
 from quantkit.core.checkpoint import Activations, Checkpoint, Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.encoding import Band
@@ -16,6 +15,7 @@ from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
 from quantkit.encodings.dense import VALUES, as_values, is_plain
 from quantkit.encodings.scaled import CODE_LABELS
+from quantkit.kernels import matmul
 from quantkit.kernels.operand import Operand
 from quantkit.kernels.scaled import reference
 from quantkit.runner.store import WeightStore, cut_rows
@@ -138,9 +138,9 @@ class Arithmetic:
         else:
             codes = torch_dtype(rule.dtype)
             if rule.strategy == "tensor" and scale is None:
-                scale = kernels.window_scales(flat, max(len(flat) // (self.window_tokens or len(flat)), 1), codes)
+                scale = matmul.window_scales(flat, max(len(flat) // (self.window_tokens or len(flat)), 1), codes)
             group_size = rule.group_size if rule.strategy == "group" else None
-            quantized = kernels.quantize_inputs(flat, codes, group_size, rule.power_of_two, scale)
+            quantized = matmul.quantize_inputs(flat, codes, group_size, rule.power_of_two, scale)
         self._recent = _Recent(weakref.ref(values), key, quantized)
         return quantized
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from quantkit.commands.perplexity.args import LLAMA_CPP, Text
 from quantkit.core.errors import TextError
+from quantkit.runner.text import LLAMA_CPP, Text
 from quantkit.runner.tokenizer import leading_bos, tokenize
 
 _MARGIN = 256  # tokens

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import quantkit
-from quantkit.core import plugins
+from quantkit.formats import installed
 from quantkit.testing import model
 
 _INSPECT = "import sys, quantkit; quantkit.inspect(sys.argv[1]); print(*{'numpy', 'torch'} & sys.modules.keys())"
@@ -55,9 +55,9 @@ class ReadConformance:
         return sample
 
     def test_it_is_installed(self) -> None:
-        found = plugins.formats().get(self.format.partition(":")[0].lower())
-        assert found, plugins.problems() or "its package has no entry point in the group quantkit"
-        assert not [problem for problem in plugins.problems() if f" {found.package} {found.version}" in problem]
+        found = installed.formats().get(self.format.partition(":")[0].lower())
+        assert found, installed.problems() or "its package has no entry point in the group quantkit"
+        assert not [problem for problem in installed.problems() if f" {found.package} {found.version}" in problem]
         assert all(field.description for field in found.item.options.model_fields.values()), "describe each option"
 
     def test_inspect_knows_it_from_headers(self, sample: Sample) -> None:

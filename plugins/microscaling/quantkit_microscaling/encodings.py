@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantkit.api import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
-from quantkit_microscaling.grids import Grid, global_scale
-from quantkit_microscaling.kernels import Groups, kernels_for
+from quantkit_microscaling.grids import Grid, Groups, global_scale
+from quantkit_microscaling.kernels import kernels_for
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,6 +1,11 @@
 """The three formats as numbers. The torch and the Triton kernels are both written against these."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Minifloat(NamedTuple):
@@ -47,3 +52,17 @@ _LEAST_AMAX = 1e-12
 def global_scale(amax: float) -> float:
     """NVFP4's divisor for a tensor, which gives its largest magnitude the largest code and the largest scale."""
     return E4M3.largest * E2M1.largest / max(amax, _LEAST_AMAX)
+
+
+class Groups(NamedTuple):
+    """A contiguous matrix in a microscaling format."""
+
+    grid: Grid
+    codes: Tensor
+    """Uint8 [rows, bytes]. Of two codes in a byte, the even column has the low half."""
+    scales: Tensor
+    """Uint8 [rows, groups]."""
+    tensor_scale: Tensor | None = None
+    """One float32, if the grid has two levels."""
+    divides: bool = True
+    """Whether a group's scale is divided by `tensor_scale`, or multiplied."""

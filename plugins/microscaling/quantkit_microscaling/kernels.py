@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from quantkit_microscaling.grids import Grid
+from quantkit_microscaling.grids import Groups
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-class Groups(NamedTuple):
-    """A contiguous matrix in a microscaling format."""
-
-    grid: Grid
-    codes: Tensor
-    """Uint8 [rows, bytes]. Of two codes in a byte, the even column has the low half."""
-    scales: Tensor
-    """Uint8 [rows, groups]."""
-    tensor_scale: Tensor | None = None
-    """One float32, if the grid has two levels."""
-    divides: bool = True
-    """Whether a group's scale is divided by `tensor_scale`, or multiplied."""
 
 
 class Kernels(Protocol):

@@ -9,8 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantkit_microscaling.grids import CARRY, E4M3, Minifloat
-from quantkit_microscaling.kernels import Groups
+from quantkit_microscaling.grids import CARRY, E4M3, Groups, Minifloat
 
 _EXPONENT = 0x7F800000
 _PIECE = 1 << 17  # elements: the search's temporaries stay in a core's cache

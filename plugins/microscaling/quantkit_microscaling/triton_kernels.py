@@ -11,8 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantkit.api import run_kernel
-from quantkit_microscaling.grids import CARRY
-from quantkit_microscaling.kernels import Groups
+from quantkit_microscaling.grids import CARRY, Groups
 
 _ELEMENTS = 2048  # for each program
 _CARRY = tl.constexpr(CARRY)

@@ -16,8 +16,7 @@ from quantkit.architectures.gguf.architecture import (
     norm,
     routed_experts,
 )
-from quantkit.architectures.gguf.description import Description
-from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.architectures.gguf.transforms import SplitKeysAndValues
 from quantkit.architectures.roles import predicts_ahead
 from quantkit.core.checkpoint import Json

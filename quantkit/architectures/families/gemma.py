@@ -5,9 +5,8 @@ from math import isclose
 from typing import ClassVar
 
 from quantkit.architectures.gguf.architecture import Architecture, Found, Model, Slot, norm
-from quantkit.architectures.gguf.description import Description
 from quantkit.architectures.gguf.rope import rope_parameters
-from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.architectures.gguf.transforms import Plus
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value

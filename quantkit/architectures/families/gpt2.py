@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from quantkit.architectures.gguf.architecture import BUFFER, EMBEDDING, OUTPUT, Architecture, Found, Key, Model, Slot
-from quantkit.architectures.gguf.description import Description
-from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.architectures.gguf.transforms import Transposed
 from quantkit.core.checkpoint import Json
 

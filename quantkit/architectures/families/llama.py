@@ -12,7 +12,7 @@ from quantkit.architectures.gguf.architecture import (
     gated_mlp,
     routed_experts,
 )
-from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Description
 from quantkit.architectures.gguf.transforms import Interleave
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json

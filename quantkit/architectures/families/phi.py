@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from quantkit.architectures.gguf.architecture import Architecture, Found, Model, Slot, linear
-from quantkit.architectures.gguf.description import Description
-from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value
 

@@ -13,8 +13,7 @@ from quantkit.architectures.gguf.architecture import (
     linear,
     routed_experts,
 )
-from quantkit.architectures.gguf.description import Description
-from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.core.checkpoint import Json
 
 DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096}

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from quantkit.architectures.families.qwen import DEFAULTS, SHARED_EXPERT, Routed
 from quantkit.architectures.gguf.architecture import PREDICTS_AHEAD, Architecture, Found, Key, Model, Slot, norm
-from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Description
 from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value

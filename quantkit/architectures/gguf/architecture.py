@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from quantkit.architectures.gguf import rope
-from quantkit.architectures.gguf.description import Description
-from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json
 from quantkit.core.stored_tensor import Shape

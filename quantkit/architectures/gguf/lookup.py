@@ -7,8 +7,7 @@ from quantkit.architectures.gguf.architecture import Architecture
 from quantkit.architectures.gguf.settings import Settings
 from quantkit.core import plugins
 from quantkit.core.checkpoint import Json
-from quantkit.core.errors import CheckpointError
-from quantkit.io.files import refuse
+from quantkit.core.errors import CheckpointError, refuse
 
 _FROM_OUTER_CONFIG = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -24,7 +23,7 @@ def _candidates() -> Iterator[type[Architecture]]:
 
 
 def _unknown(origin: str, fault: str, remedy: str) -> CheckpointError:
-    problems = [*plugins.problems(), *plugins.gguf_architectures().problems]
+    problems = [*plugins.load_failures(), *plugins.gguf_architectures().problems]
     return refuse("unknown-architecture", origin, fault, " ".join([remedy, *problems]))
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from math import isclose, log, pi, sqrt
 
-from quantkit.architectures.gguf.description import Description
-from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json
+from quantkit.core.errors import refuse
 from quantkit.io.containers.gguf import Value
-from quantkit.io.files import refuse
 
 _DIVISORS = "rope_freqs.weight"
 _FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}

@@ -1,13 +1,13 @@
 """A model's settings, from config.json or from a file's keys, with errors that name what is wrong."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
 
 from quantkit.core.engines import LLAMA_CPP
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding, refusal
-from quantkit.io.files import refuse
+from quantkit.core.errors import CheckpointError, Finding, refusal, refuse
+from quantkit.io.containers.gguf import Metadata
 
 
 class Settings:
@@ -53,3 +53,12 @@ class Settings:
             message = f"{self.origin} sets {key} to {found}, but for this architecture llama.cpp {what_runs}."
             remedy = "The result would be a different model, so GGUF cannot hold this one."
             raise refusal(Finding("invalid-config", self.origin, message, remedy, engines=(LLAMA_CPP,)))
+
+
+@dataclass
+class Description:
+    keys: Metadata = field(default_factory=dict)
+    """Without the architecture's prefix."""
+    vectors: dict[str, list[float]] = field(default_factory=dict)
+    """Small F32 tensors that come from the config."""
+    warnings: list[str] = field(default_factory=list)

@@ -8,7 +8,7 @@ from quantkit.commands import html_page
 from quantkit.commands.convert import execute
 from quantkit.commands.convert.args import Order, Origin, as_corpus, as_request, as_tuple
 from quantkit.commands.convert.plan import plan_conversion
-from quantkit.commands.reports import ConvertReport
+from quantkit.commands.convert.report import ConvertReport
 from quantkit.core.sizes import parse_limit
 from quantkit.executor.devices import check_device_names
 from quantkit.executor.outcome import Progress

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.calibration.corpus import Corpus, read_corpus
-from quantkit.commands.perplexity.args import FULL, Trial, read_text
+from quantkit.commands.perplexity.args import Trial
 from quantkit.core.errors import UsageError
 from quantkit.core.paths import as_path
 from quantkit.core.sizes import parse_buffers, parse_limit
 from quantkit.formats import registry
 from quantkit.formats.base import Format, Request
+from quantkit.runner.text import FULL, read_text
 
 MAX_INCREASE = 25.0
 """The default gate of a check, in percent: above what a usable conversion loses, and far below a broken one."""

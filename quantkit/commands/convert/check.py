@@ -1,8 +1,8 @@
 """`convert --check`: scoring a staged output against its source, before it is published."""
 
+from quantkit.commands.convert.report import ConvertReport
 from quantkit.commands.perplexity.args import Trial
 from quantkit.commands.perplexity.evaluate import measure, rehearse
-from quantkit.commands.reports import ConvertReport
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
 from quantkit.executor.outcome import Progress

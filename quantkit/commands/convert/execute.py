@@ -9,9 +9,8 @@ from quantkit.commands import html_page
 from quantkit.commands.convert import preflight
 from quantkit.commands.convert.args import Order
 from quantkit.commands.convert.plan import Plan
-from quantkit.commands.convert.report import as_dry_run, describe_plan, with_outcome
-from quantkit.commands.perplexity import excess
-from quantkit.commands.reports import ConvertReport
+from quantkit.commands.convert.report import ConvertReport, as_dry_run, describe_plan, with_outcome
+from quantkit.commands.perplexity.report import excess
 from quantkit.core.errors import QualityError, UsageError
 from quantkit.executor.outcome import Progress
 from quantkit.executor.output.fingerprint import take_fingerprint

@@ -14,8 +14,7 @@ from quantkit.commands.validate.checks.scales import check_calibrated, read_scal
 from quantkit.commands.validate.checks.tensors import NOT_A_MODEL
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.engines import Scope
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.layout import OutputFile
 from quantkit.formats import registry
 from quantkit.io.source import Source, resolve

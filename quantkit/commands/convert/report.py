@@ -2,19 +2,87 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from quantkit.commands.reports import Change, ConvertReport, FileReport, Omitted
-from quantkit.core import plugins
-from quantkit.core.checkpoint import Checkpoint, Omission
+from quantkit.calibration.report import CalibrationReport
+from quantkit.commands.html_page import (
+    Facts,
+    device_label,
+    error_sections,
+    facts_section,
+    notes_section,
+    render,
+    sizes_section,
+    table_section,
+)
+from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
+from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.layout import Layout, Transfer
-from quantkit.core.names import by_reason, listed, some_of
+from quantkit.core.names import by_reason, listed
+from quantkit.core.reports import Model, Omitted, omitted, warn_of_dropped
+from quantkit.core.sizes import format_count, format_size
 from quantkit.executor.devices import Device
-from quantkit.executor.outcome import Outcome, relative_error
+from quantkit.executor.outcome import ClusterReport, Outcome, relative_error
 from quantkit.executor.output.destination import Destination
 from quantkit.executor.output.free_space import has_room, space_needed
 from quantkit.executor.tasks import Job, Step
+from quantkit.formats import installed
 from quantkit.io.files import size_of
 from quantkit.io.source import Source
+
+
+class FileReport(Model):
+    name: str
+    bytes: int
+
+
+class Change(Model):
+    """The weights that go from one encoding to another."""
+
+    source: str
+    target: str
+    tensors: int
+    parameters: int
+    bytes: int
+    """In the output."""
+    copied: bool
+    """The numbers are carried over exactly, without encoding."""
+
+
+class ConvertReport(Model):
+    format: str
+    source_format: str
+    options: dict[str, Any]
+    dry_run: bool
+    device: str
+    """Where the arithmetic ran. In a dry run, the device as it was asked for."""
+    device_name: str | None
+    kernels: str | None
+    """Such as "triton", "torch" or "numba"."""
+    bytes_in: int
+    bytes_out: int
+    """The exact size of all output files."""
+    seconds: float
+    resumed_bytes: int
+    """Of `bytes_out`, the weights that an earlier run had finished. 0 in a dry run."""
+    parameters: int
+    quantized_share: float
+    """Of the parameters, in the output."""
+    relative_error: float | None
+    """‖written − source‖ / ‖source‖ over the weights that were encoded; None in a dry run."""
+    tensor_errors: dict[str, float]
+    changes: list[Change]
+    files: list[FileReport]
+    kept: list[Omitted]
+    """Matrices left unquantized in a quantized output."""
+    dropped: list[Omitted]
+    """Source tensors and files that the output lacks."""
+    cluster: ClusterReport | None = None
+    calibration: CalibrationReport | None = None
+    check: PerplexityReport | None = None
+    """The output against the source, if that was asked for."""
+    notes: list[str]
+    warnings: list[str]
 
 
 def describe_plan(
@@ -61,7 +129,7 @@ def describe_plan(
             *warn_of_dropped(dropped, "Left out"),
             *(f"Left behind {listed(names)}: {reason}." for reason, names in by_reason(left_behind).items()),
             *warnings,
-            *plugins.problems(),
+            *installed.problems(),
         ],
     )
 
@@ -106,14 +174,6 @@ def _kernels(jobs: Iterable[Job], device: Device) -> str:
     return " and ".join(sorted(names)) or device.kernels
 
 
-def omitted(omissions: Iterable[Omission]) -> list[Omitted]:
-    return [Omitted(name=name, reason=reason) for name, reason in omissions]
-
-
-def warn_of_dropped(dropped: Iterable[Omission], verb: str) -> Iterator[str]:
-    return (f"{verb} {some_of(names)}: {reason}." for reason, names in by_reason(dropped).items())
-
-
 def _rounded_again(jobs: Iterable[Job]) -> list[str]:
     return [job.source.name for job in jobs if job.quantizes and job.source.encoding.quantized]
 
@@ -142,3 +202,48 @@ def _changes(transfers: Iterable[Transfer], jobs: Iterable[Job]) -> list[Change]
         for (source, target, copied), weights in groups.items()
     ]
     return sorted(changes, key=lambda change: -change.parameters)
+
+
+def conversion_facts(report: ConvertReport) -> Facts:
+    exact = f" ({report.bytes_out:,} bytes in {len(report.files)} file{'s' * (len(report.files) > 1)})"
+    facts = [
+        ("size", f"{format_size(report.bytes_in)} -> {format_size(report.bytes_out)}{exact}"),
+        ("quantized", f"{report.quantized_share:.1%} of {format_count(report.parameters)} parameters"),
+    ]
+    if report.resumed_bytes:
+        share = f"{report.resumed_bytes / report.bytes_out:.0%} of the output"
+        facts.append(("resumed", f"{format_size(report.resumed_bytes)} from an earlier run, {share}"))
+    if report.relative_error is not None:
+        rate = "for the rest" if report.resumed_bytes else f"{format_size(report.bytes_in / report.seconds)}/s"
+        rate = "with the check" if report.check else rate
+        facts += [
+            ("time", f"{report.seconds:.1f} s, {rate}"),
+            ("device", f"{device_label(report.device, report.device_name)}, {report.kernels} kernels"),
+            ("error", f"{report.relative_error:.3%} of the encoded weights" if report.relative_error else "none"),
+        ]
+    if cluster := report.cluster:
+        nodes, workers = cluster.nodes, cluster.workers
+        facts.append(("cluster", f"{workers} worker{'s' * (workers != 1)} on {nodes} node{'s' * (nodes != 1)}"))
+    if done := report.calibration:
+        counts = {"weights": done.calibrated, "smoothed": done.smoothed, "static scales": done.static_scales}
+        what = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        facts.append(("calibrated", f"{what}, on {done.windows:,} windows of {done.context:,}"))
+    if report.relative_error:
+        worst = max(report.tensor_errors, key=report.tensor_errors.__getitem__)
+        facts.append(("worst", f"{report.tensor_errors[worst]:.3%} in {worst}"))
+    return facts
+
+
+def of_conversion(report: ConvertReport, name: str) -> str:
+    changes = [
+        (c.source, c.target, f"{c.tensors:,}", format_count(c.parameters), format_size(c.bytes)) for c in report.changes
+    ]
+    return render(
+        f"{name}: {report.source_format} → {report.format}{' (dry run)' if report.dry_run else ''}",
+        facts_section("Conversion", conversion_facts(report)),
+        facts_section("Quality", quality_facts(report.check)) if report.check else "",
+        sizes_section([(report.source_format, report.bytes_in), (report.format, report.bytes_out)]),
+        table_section("Encodings", ("from", "to", "tensors", "parameters", "size"), changes, text_columns=2),
+        *error_sections(report.tensor_errors),
+        notes_section([*report.warnings, *report.notes]),
+    )

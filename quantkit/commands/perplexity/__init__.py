@@ -2,14 +2,15 @@
 
 import os
 
-from quantkit.commands.perplexity.args import FULL, Trial, read_text
-from quantkit.commands.reports import PerplexityReport
+from quantkit.commands.perplexity.args import Trial
+from quantkit.commands.perplexity.report import PerplexityReport, excess
 from quantkit.core.errors import QualityError, UsageError
 from quantkit.core.sizes import parse_limit
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
 from quantkit.io.source import resolve
+from quantkit.runner.text import FULL, read_text
 
 
 def perplexity(
@@ -49,10 +50,3 @@ def perplexity(
     if report.passed is False:
         raise QualityError(f"{excess(report)}. `quantkit diff` shows which tensors differ most.", report)
     return report
-
-
-def excess(report: PerplexityReport) -> str:
-    return (
-        f"Perplexity rose from {report.baseline_perplexity:.5g} to {report.perplexity:.5g}, by "
-        f"{report.increase_percent:,.2f}%, and --max-increase allows {report.max_increase_percent:g}%"
-    )

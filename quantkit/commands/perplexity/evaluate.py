@@ -8,8 +8,8 @@ from sys import float_info
 import torch
 from torch import Tensor
 
-from quantkit.commands.perplexity.args import DEFAULT_CONTEXT, LLAMA_CPP, Trial
-from quantkit.commands.reports import PerplexityReport
+from quantkit.commands.perplexity.args import Trial
+from quantkit.commands.perplexity.report import PerplexityReport
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
 from quantkit.executor.devices import Device
@@ -18,6 +18,7 @@ from quantkit.runner.memory import plan_memory
 from quantkit.runner.model import Runner
 from quantkit.runner.scoring import Scores, score
 from quantkit.runner.store import opened_store
+from quantkit.runner.text import DEFAULT_CONTEXT, LLAMA_CPP
 from quantkit.runner.tokenizer import has_tokenizer, load_tokenizer
 from quantkit.runner.windows import Windows, cut_windows, fit_context
 

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from quantkit.architectures import shapes
-from quantkit.commands.reports import FindingReport, ValidateReport
 from quantkit.commands.validate.checks import check_format, check_model, collect, findings_of, for_any_engine
 from quantkit.commands.validate.checks.files import check_files
 from quantkit.commands.validate.checks.grouping import grouped
@@ -12,14 +12,41 @@ from quantkit.commands.validate.checks.head import tied_pair
 from quantkit.commands.validate.checks.scales import check_calibrated, read_floats, read_scalar
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import ENGINES, SERVERS, Scope, spell
-from quantkit.core.errors import CheckpointError, UsageError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding, UsageError
+from quantkit.core.reports import Model
 from quantkit.core.sizes import parse_buffers
 from quantkit.executor.devices import check_device_name, open_device
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
 from quantkit.formats.base import Format
 from quantkit.io.source import Source, reach
+
+
+class FindingReport(Model):
+    severity: Literal["error", "warning"]
+    code: str
+    subject: str
+    others: list[str]
+    """The same fault in other layers or experts."""
+    message: str
+    remedy: str
+    engines: list[str]
+    """Those that it concerns. Empty if it is a fault wherever the checkpoint is loaded."""
+    repairable: bool
+
+
+class ValidateReport(Model):
+    ok: bool
+    """No finding is an error."""
+    format: str | None
+    """None if the checkpoint cannot be opened."""
+    engines: list[str]
+    """Whose rules were applied."""
+    tp: int | None
+    deep: bool
+    findings: list[FindingReport]
+    notes: list[str]
+
 
 _UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
 

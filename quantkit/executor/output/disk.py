@@ -1,10 +1,13 @@
 """Writes that are whole, and the syncs that make them last."""
 
 import errno
+import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from quantkit.core.errors import OutputError
 
 
 @contextmanager
@@ -58,3 +61,41 @@ def sync_folder(path: Path) -> None:
     except OSError as error:
         if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
             raise
+
+
+LOCK = "lock"
+_TRIES = 20
+
+
+class Busy(OutputError):
+    """Another run holds the lock."""
+
+
+@contextmanager
+def exclusive(stage: Path) -> Iterator[None]:
+    """Make the folder and hold it alone. Afterwards it is removed if it is empty."""
+    try:
+        with _acquire(stage):
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # one that stays behind is taken over by the next run
+                    (stage / LOCK).unlink()
+    finally:
+        with suppress(OSError):
+            stage.rmdir()
+
+
+def _acquire(stage: Path) -> ExitStack:
+    """A run that ends removes the file and the folder. A lock on a file that has lost its name excludes nobody."""
+    for _ in range(_TRIES):
+        with ExitStack() as held, suppress(FileNotFoundError):
+            stage.mkdir(parents=True, exist_ok=True)
+            file = held.enter_context(opened(stage / LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Busy(f"Another conversion is writing {stage.parent}. Wait for it to end.") from None
+            if os.path.samestat(os.fstat(file), os.stat(stage / LOCK)):
+                return held.pop_all()
+    raise OutputError(f"Cannot create {stage}, or it is removed as soon as it is made. Name another destination.")

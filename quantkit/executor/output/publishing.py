@@ -12,9 +12,8 @@ from pathlib import Path
 
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import OutputError
-from quantkit.executor.output.disk import sync_folder
+from quantkit.executor.output.disk import LOCK, sync_folder
 from quantkit.executor.output.journal import Journal, UnknownJournal
-from quantkit.executor.output.lock import LOCK
 
 OLD = "old"
 """The folder in the stage where an old output waits. Only a finished publication removes it."""

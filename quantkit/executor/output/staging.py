@@ -23,10 +23,10 @@ from quantkit.executor.outcome import Unreadable
 from quantkit.executor.output import disk, publishing
 from quantkit.executor.output.completed import Ledger, altered_file
 from quantkit.executor.output.destination import PARTIAL, Destination, stages_at
+from quantkit.executor.output.disk import LOCK, Busy, exclusive
 from quantkit.executor.output.fingerprint import Fingerprint
 from quantkit.executor.output.free_space import has_room, space_needed
 from quantkit.executor.output.journal import Journal, UnknownJournal
-from quantkit.executor.output.lock import LOCK, Busy, exclusive
 from quantkit.executor.tasks import Job
 
 

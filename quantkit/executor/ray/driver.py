@@ -9,12 +9,11 @@ from heapq import nlargest
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from quantkit.commands.reports import ClusterReport
 from quantkit.core.errors import OutputError
 from quantkit.core.layout import OutputFile
 from quantkit.core.sizes import format_size
 from quantkit.executor.devices import check_alike
-from quantkit.executor.outcome import Outcome, Progress
+from quantkit.executor.outcome import ClusterReport, Outcome, Progress
 from quantkit.executor.output.free_space import free_bytes
 from quantkit.executor.output.staging import Stage
 from quantkit.executor.progress import Tally

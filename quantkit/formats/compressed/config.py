@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from quantkit.core.checkpoint import Json
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import Finding, refusal
 from quantkit.encodings.scaled import FP8, INT8
 from quantkit.formats.hf.configs import quant_method, read_config
 from quantkit.io.json_files import Config

@@ -9,7 +9,7 @@ from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import expert_layer
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.core.names import some_of
 from quantkit.encodings.scaled import INT8, SCALES, Scaled
 from quantkit.formats.compressed.config import CompressedConfig, Group

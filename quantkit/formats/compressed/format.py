@@ -10,7 +10,7 @@ from quantkit.architectures.fusion import expert_layer, is_later_expert
 from quantkit.architectures.precision import model_dtype_of
 from quantkit.core.checkpoint import Activations, Checkpoint, Weight
 from quantkit.core.engines import FOLDER_ENGINES, TRANSFORMERS, Scope, spell
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import Finding, refusal, refuse
 from quantkit.core.layout import Layout
 from quantkit.core.names import without_indices
 from quantkit.formats.base import Request
@@ -20,7 +20,6 @@ from quantkit.formats.hf.configs import quantization_config
 from quantkit.formats.hf.folder import Folder
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import Declared
-from quantkit.io.files import refuse
 from quantkit.io.source import Source
 from quantkit.kernels.operand import Block
 

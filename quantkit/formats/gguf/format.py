@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import LLAMA_CPP, Scope
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.core.layout import Layout
 from quantkit.formats.base import Format, Request

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from quantkit.core import limits
-from quantkit.core.errors import CheckpointError
+from quantkit.core.errors import CheckpointError, refuse, truncated
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io.containers.gguf import MAGIC, TensorInfo, Value, lay_out_file, padded, read_header
-from quantkit.io.files import opened, refuse, truncated
+from quantkit.io.files import opened
 
 _SUMS = ".in_sum2"
 _REMEDY = "Make one with llama-imatrix."

@@ -1,7 +1,7 @@
 """The metadata of a file that is being written."""
 
 from quantkit.architectures.gguf.architecture import Architecture
-from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Description
 from quantkit.architectures.precision import compute_dtype, with_compute_dtype
 from quantkit.architectures.side_files import side_json
 from quantkit.core.checkpoint import Checkpoint, Json

@@ -15,7 +15,7 @@ from quantkit.architectures.roles import Role, role_of
 from quantkit.core import limits
 from quantkit.core.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.core.dtypes import FLOATS
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import FETCH_AGAIN, Finding, refusal, refuse
 from quantkit.core.names import natural, some_of, without_indices
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.originals import restore_originals
@@ -23,7 +23,7 @@ from quantkit.formats.gguf.placement import same_shape, tensors_of, weights_of
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, TensorInfo
 from quantkit.io.containers.gguf_parts import read_parts
-from quantkit.io.files import FETCH_AGAIN, opened, refuse
+from quantkit.io.files import opened
 from quantkit.io.unreadable import an_adapter
 
 _EXTRA = "nextn_predict_layers"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from quantkit.architectures.gguf.architecture import OUTPUT, Architecture
-from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Description
 from quantkit.core.checkpoint import Omission
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of

@@ -7,8 +7,7 @@ from contextlib import suppress
 from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.architecture import EMBEDDING
 from quantkit.core.checkpoint import Checkpoint
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.repair import is_narrow_vector
 from quantkit.formats.gguf.tokenizer import special

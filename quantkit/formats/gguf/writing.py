@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.architecture import Architecture
-from quantkit.architectures.gguf.description import Description
+from quantkit.architectures.gguf.settings import Description
 from quantkit.architectures.precision import model_dtype_of
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.errors import CheckpointError, UsageError

@@ -7,10 +7,9 @@ from math import prod
 from quantkit.architectures.family import family_of
 from quantkit.core.checkpoint import Activations, Checkpoint, InputScale, Weight
 from quantkit.core.encoding import Encoding
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import Finding, refusal, refuse
 from quantkit.core.stored_tensor import Shape, StoredTensor
 from quantkit.formats.hf.reader import EXPORT_AGAIN, Declared, read_checkpoint
-from quantkit.io.files import refuse
 from quantkit.io.source import Source
 
 _CHECK_CONFIG = "Check the bits and the group size in the quantization config."

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.core.layout import Layout
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quant_method

@@ -8,7 +8,7 @@ from quantkit.architectures.config import integer
 from quantkit.architectures.roles import predicts_ahead, tower_of
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.dtypes import FLOATS
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import Finding, refusal
 from quantkit.core.stored_tensor import StoredTensor
 
 LEAVES = frozenset(

@@ -6,7 +6,7 @@ from functools import cache
 
 from quantkit.core.checkpoint import Activations, Checkpoint, InputScale, Omission, Weight
 from quantkit.core.dtypes import FLOATS
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import Finding, refusal
 from quantkit.core.stored_tensor import Shape, StoredTensor
 from quantkit.encodings.dense import dense_weight
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantkit.core import limits
-from quantkit.core.errors import CheckpointError
+from quantkit.core.errors import CheckpointError, damaged, refuse, truncated
+from quantkit.core.limits import check_name, check_shape
 from quantkit.core.stored_tensor import Shape
 from quantkit.io import remote
-from quantkit.io.containers.bounds import check_name, check_shape
 from quantkit.io.containers.ggml_types import GGML_TYPES
-from quantkit.io.files import damaged, opened, refuse, truncated
+from quantkit.io.files import opened
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quantkit.core import limits
-from quantkit.core.errors import UsageError
+from quantkit.core.errors import UsageError, refuse
 from quantkit.core.layout import OutputFile
 from quantkit.io import remote
 from quantkit.io.containers.gguf import Header, Metadata, TensorInfo, Value, lay_out_file, padded, read_header
-from quantkit.io.files import refuse
 
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
 

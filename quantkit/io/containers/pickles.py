@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.core import limits
-from quantkit.io.files import refuse
+from quantkit.core.errors import refuse
 
 ORDERED_DICT, BYTES_IO = "collections.OrderedDict", "_io.BytesIO"
 _LITERALS = frozenset(

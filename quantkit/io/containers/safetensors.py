@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from quantkit.core import limits
 from quantkit.core.dtypes import DTYPES
-from quantkit.core.errors import CheckpointError, OutputError
+from quantkit.core.errors import CheckpointError, OutputError, damaged, refuse, truncated
 from quantkit.core.layout import OutputFile
+from quantkit.core.limits import check_name, check_shape
 from quantkit.core.stored_tensor import Shape, StoredTensor
-from quantkit.io.containers.bounds import check_name, check_shape
-from quantkit.io.files import damaged, opened, refuse, truncated
+from quantkit.io.files import opened
 from quantkit.io.json_files import parse_json
 
 

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 from quantkit.core import limits
 from quantkit.core.checkpoint import Omission
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import CheckpointError, Finding, refusal, refuse
 from quantkit.core.layout import OutputFile
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io import remote
 from quantkit.io.containers.safetensors import TensorSpec, lay_out_file, read_header
-from quantkit.io.files import refuse
 from quantkit.io.json_files import dump_json, read_json
 
 SINGLE = "model.safetensors"

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 from quantkit.core import limits
 from quantkit.core.checkpoint import Omission
 from quantkit.core.dtypes import DTYPES
-from quantkit.core.errors import CheckpointError
+from quantkit.core.errors import CheckpointError, damaged, refuse
+from quantkit.core.limits import check_name, check_shape
 from quantkit.core.stored_tensor import RESAVE, StoredTensor
-from quantkit.io.containers.bounds import check_name, check_shape
 from quantkit.io.containers.pickles import BYTES_IO, ORDERED_DICT, Call, Global, Reference
-from quantkit.io.files import damaged, refuse
 
 _STORAGES = {
     f"torch.{kind}Storage": dtype

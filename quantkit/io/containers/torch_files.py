@@ -9,12 +9,12 @@ from typing import Any, BinaryIO
 
 from quantkit.core import limits
 from quantkit.core.dtypes import DTYPES
-from quantkit.core.errors import CheckpointError
+from quantkit.core.errors import CheckpointError, refuse, truncated
 from quantkit.core.stored_tensor import RESAVE
 from quantkit.io import remote
 from quantkit.io.containers.pickles import Pickle
 from quantkit.io.containers.state_dicts import GLOBALS, StateDict, Storage, read_state, storage_of, unsound
-from quantkit.io.files import opened, refuse, truncated
+from quantkit.io.files import opened
 
 _ZIP = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

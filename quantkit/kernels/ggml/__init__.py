@@ -18,8 +18,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol
 
-from quantkit.kernels.ggml.grids import BLOCK_TYPES, LEVELS, Grid
-from quantkit.kernels.ggml.scales import Scales
+from quantkit.kernels.ggml.grids import BLOCK_TYPES, LEVELS, Grid, Scales
 
 if TYPE_CHECKING:
     import torch

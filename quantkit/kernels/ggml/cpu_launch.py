@@ -8,8 +8,7 @@ from torch import Tensor
 
 from quantkit.kernels.ggml import cpu_blocks, cpu_search
 from quantkit.kernels.ggml.cpu_simd import LANES, Array
-from quantkit.kernels.ggml.grids import BLOCK_TYPES
-from quantkit.kernels.ggml.scales import Scales
+from quantkit.kernels.ggml.grids import BLOCK_TYPES, Scales
 from quantkit.kernels.ggml.search_settings import search_for
 
 

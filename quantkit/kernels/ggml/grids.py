@@ -5,7 +5,12 @@ of weights in it has two integer multipliers, s and m. Types whose block is a si
 both are 1. Every product above is exact in float32, so only the subtraction rounds.
 """
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 """What the codes of the nonlinear types stand for. In the other types a code is its own level."""
@@ -125,3 +130,24 @@ BLOCK_TYPES = {
         Field(_plane(4, 4, 1, 8) + _plane(2, 2, 1, 8, 4), 32),
     ),
 }
+
+
+class Scales(NamedTuple):
+    """Everything in the blocks of a matrix but their codes. `grids` says what the numbers mean."""
+
+    type: str
+    factors: Tensor
+    """d and dmin, float32 [rows × blocks in a row, 2]. Packing rounds them to float16."""
+    multipliers: Tensor
+    """s and m, int8 [rows × blocks in a row, 2, groups]."""
+    plain: bool = False
+    """Whether they come from ggml's rule without a search, whose way of rounding then applies too."""
+
+    @property
+    def grid(self) -> Grid:
+        return BLOCK_TYPES[self.type].grid
+
+    def steps_and_offsets(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Float32 [rows, groups in a row], twice: a weight decodes to exactly step × level − offset."""
+        products = self.factors.half().float()[:, :, None] * self.multipliers
+        return products[:, 0].reshape(rows, -1), products[:, 1].reshape(rows, -1)

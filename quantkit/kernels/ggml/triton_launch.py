@@ -8,9 +8,9 @@ import triton
 from torch import Tensor
 
 from quantkit.kernels.ggml import triton_blocks, triton_encode, triton_search
-from quantkit.kernels.ggml.grids import BLOCK_TYPES, Field, Grid
-from quantkit.kernels.ggml.scales import Scales
+from quantkit.kernels.ggml.grids import BLOCK_TYPES, Field, Grid, Scales
 from quantkit.kernels.ggml.search_settings import search_for
+from quantkit.kernels.launch import run_kernel
 from quantkit.kernels.scaled import triton_launch
 
 _WARPS = 4
@@ -78,7 +78,7 @@ def _search_arguments(values: Tensor, importance: Tensor | None, scales: Scales)
 
 def _launch(kernel: Any, blocks: int, tile: int, *arguments: Any, fuse: bool = False) -> None:
     """Only the search may fuse products with sums: the plain rule has to round each of them as ggml does."""
-    triton_launch.run(kernel, -(-blocks // tile), *arguments, tile, num_warps=_WARPS, enable_fp_fusion=fuse)
+    run_kernel(kernel, -(-blocks // tile), *arguments, tile, num_warps=_WARPS, enable_fp_fusion=fuse)
 
 
 @cache

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantkit.kernels.gptq import COLUMNS
+from quantkit.kernels.gptq.reference import COLUMNS
 
 _ROWS = 32  # a warp's width, and few enough that a matrix of 4,096 rows has a program for each multiprocessor
 

@@ -1,6 +1,5 @@
 """Launches the Triton kernels. Settings are fixed functions of the shapes: nothing is tuned at run time."""
 
-import threading
 from functools import cache
 from math import gcd
 from typing import Any, NamedTuple
@@ -9,13 +8,13 @@ import torch
 import triton
 from torch import Tensor
 
+from quantkit.kernels.launch import run_kernel
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand
 from quantkit.kernels.scaled import triton_kernels
 
 NAME = "triton"
 
 _ADDRESSED_AS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8, torch.float8_e8m0fnu: torch.uint8}
-_launching = threading.Lock()  # so that threads which miss Triton's cache together compile a kernel once
 
 
 class Walk(NamedTuple):
@@ -136,10 +135,4 @@ def addressed(item: Any) -> Any:
 def launch(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
     """Run one of the kernels that have a NATIVE branch."""
     native = has_fp8_instructions(arguments[0].device)
-    run(kernel, programs, *arguments, NATIVE=native, enable_fp_fusion=native, **settings)
-
-
-def run(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
-    device = arguments[0].device
-    with _launching, torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[(programs,)](*arguments, **settings)
+    run_kernel(kernel, programs, *arguments, NATIVE=native, enable_fp_fusion=native, **settings)

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from quantkit.commands.validate.checks.files import check_pointers
 from quantkit.commands.validate.checks.head import check_head
-from quantkit.commands.validate.checks.pointers import check_pointers
-from quantkit.commands.validate.checks.rope import check_rope
-from quantkit.commands.validate.checks.tensors import check_tensors
+from quantkit.commands.validate.checks.tensors import check_rope, check_tensors
 from quantkit.commands.validate.checks.tokens import check_tokens
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding
 from quantkit.formats.base import Format
 from quantkit.io.inventory import CONFIG
 from quantkit.io.source import Source

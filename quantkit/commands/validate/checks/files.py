@@ -1,11 +1,14 @@
 """The files of a source, for `validate`: strays, broken links and a missing tokenizer."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from quantkit.architectures.side_files import TOKENIZER, vocabulary_files
 from quantkit.core.checkpoint import Checkpoint
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.names import by_reason, some_of
+from quantkit.io import remote
+from quantkit.io.files import opened
 from quantkit.io.source import Source
 
 
@@ -24,3 +27,24 @@ def check_files(source: Source, checkpoint: Checkpoint, to_serve: bool) -> Itera
     if to_serve and source.inventory.shards and not vocabulary_files(checkpoint):
         message = "There is no tokenizer, so the engine will take only token ids."
         yield Finding("no-tokenizer", TOKENIZER, message, "Copy in the model's tokenizer files.", "warning")
+
+
+_TOKENIZER_FILES = ("tokenizer", "merges.txt", "added_tokens", "special_tokens", "chat_template")
+
+
+def check_pointers(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """A file that was left on the hub is too large to be a pointer."""
+    vocabularies = vocabulary_files(checkpoint)
+    for name, file in checkpoint.side_files.items():
+        needed = name in vocabularies or ("/" not in name and name.startswith(_TOKENIZER_FILES))
+        for finding in _refusals(file) if isinstance(file, Path) and not remote.find(file) else ():
+            if finding.code == "lfs-pointer":
+                yield finding if needed else finding._replace(severity="warning")
+
+
+def _refusals(file: Path) -> list[Finding]:
+    try:
+        with opened(file):
+            return []
+    except CheckpointError as error:
+        return list(error.findings)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.core.names import natural, without_indices
 
 

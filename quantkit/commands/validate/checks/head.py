@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from quantkit.architectures.embeddings import find_embedding, find_head, says_tied
 from quantkit.core.checkpoint import Checkpoint, Weight
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io import remote
 

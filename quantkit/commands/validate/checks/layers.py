@@ -10,7 +10,7 @@ from quantkit.architectures.fusion import is_later_expert
 from quantkit.architectures.layer_parts import called_for
 from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.core.checkpoint import Json, Weight
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.core.names import without_wrappers
 
 UNEVEN_LAYERS = "uneven-layers"

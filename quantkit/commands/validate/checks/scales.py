@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import TYPE_CHECKING
 
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io import remote
 

@@ -7,7 +7,7 @@ from quantkit.architectures.config import integer, language_settings
 from quantkit.architectures.embeddings import find_embedding, find_head, lacks_head
 from quantkit.commands.validate.checks.layers import check_layers, compare, find_layers, layer_count, missing
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.io.inventory import CONFIG
 
 NOT_A_MODEL = "not-a-model"
@@ -71,3 +71,15 @@ def _ends(settings: Json, embedding: Weight | None, head: Weight | None) -> Iter
         yield missing("model.embed_tokens.weight", "and no tied head stands in for it")
     for weight in filter(None, (embedding, head)):
         yield from compare(weight, (integer(settings, "vocab_size"), integer(settings, "hidden_size")))
+
+
+def check_rope(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Model cards say to add `rope_scaling` for long texts, and transformers then ignores the newer key."""
+    settings = language_settings(checkpoint.config)
+    scaling, parameters = settings.get("rope_scaling"), settings.get("rope_parameters")
+    if not (scaling and isinstance(scaling, dict) and isinstance(parameters, dict)):
+        return
+    if (theta := parameters.get("rope_theta")) and not (scaling.get("rope_theta") or settings.get("rope_theta")):
+        message = f"config.json has rope_scaling, which hides rope_parameters, so the rope_theta of {theta} is lost."
+        remedy = "Move the keys of rope_scaling into rope_parameters."
+        yield Finding("invalid-config", "rope_scaling", message, remedy, "warning")

@@ -10,8 +10,7 @@ from quantkit.architectures.side_files import MODEL_FILE, TOKENIZER, TOKENIZER_C
 from quantkit.architectures.stop_tokens import named_eos_ids, turn_ends
 from quantkit.architectures.vocabulary import Vocabulary, read_vocabulary
 from quantkit.core.checkpoint import Checkpoint
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding
+from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.names import first_few
 from quantkit.io.containers.sentencepiece import count_pieces
 from quantkit.io.inventory import CONFIG, GENERATION_CONFIG

@@ -7,13 +7,12 @@ from quantkit.architectures.roles import Role, is_matrix, role_of
 from quantkit.commands.validate.checks.head import head_differs, tied_pair
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import FLOATS
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.executor.buffer import BandBuffer
 from quantkit.executor.devices import Device
-from quantkit.executor.differ import measure_distances
 from quantkit.executor.finite import may_be_infinite, not_finite
 from quantkit.executor.outcome import Progress, relative_error
-from quantkit.executor.scan import flat_values, sweep
+from quantkit.executor.scan import flat_values, measure_distances, sweep
 from quantkit.executor.tasks import Task, plan_comparisons
 
 _ROUNDING = 0.1

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from quantkit.architectures.side_files import TOKENIZER, TOKENIZER_CONFIG
 from quantkit.core.checkpoint import Json
+from quantkit.core.errors import refuse
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import import_byte_level
 from quantkit.formats.gguf.tokenizer.pieces import import_pieces
@@ -23,7 +24,6 @@ from quantkit.formats.gguf.tokenizer.vocabulary import (
     make_distinct,
 )
 from quantkit.io.containers.gguf import Metadata
-from quantkit.io.files import refuse
 from quantkit.io.inventory import GENERATION_CONFIG
 from quantkit.io.json_files import dump_json
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.formats.hf.rules import consistency, loading, scales, skipping
 from quantkit.formats.hf.rules.dialect import Dialect
 from quantkit.io.source import Source

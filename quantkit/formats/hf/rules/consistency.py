@@ -10,7 +10,7 @@ from quantkit.architectures.side_files import side_json
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.encoding import Encoding
 from quantkit.core.engines import TRANSFORMERS, Scope
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.hf.configs import quantization_configs
 from quantkit.formats.hf.rules.dialect import Dialect, concerning

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import Scope, spell
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.formats.hf.rules.repair import keeps_bytes
 
 Matcher = Callable[[str], str | None]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from quantkit.architectures.config import model_type
 from quantkit.core.checkpoint import Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning

@@ -10,7 +10,7 @@ from quantkit.architectures.parallel import Split, heads_divide, splits, tensor_
 from quantkit.architectures.roles import is_matrix
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope, spell
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
 from quantkit.formats.hf.unsupported import misfit

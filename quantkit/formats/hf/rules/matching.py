@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
-from quantkit.core.findings import Finding, refusal
+from quantkit.core.errors import Finding, refusal
 from quantkit.formats.hf.rules.dialect import Matcher
 
 _LITERAL = re.compile(r"[\w.]+")

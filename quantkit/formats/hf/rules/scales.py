@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from quantkit.architectures.fusion import expert_layer
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.engines import SERVERS, TRANSFORMERS, Scope
-from quantkit.core.findings import Finding
+from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import SCALES, Scaled
 from quantkit.formats.hf.reader import scale_names
 from quantkit.formats.hf.rules.dialect import Dialect, concerning

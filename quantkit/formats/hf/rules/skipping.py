@@ -15,8 +15,7 @@ from quantkit.architectures.fusion import expert_layer, fused_groups
 from quantkit.architectures.roles import Role, is_matrix, predicts_ahead, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope
-from quantkit.core.errors import CheckpointError
-from quantkit.core.findings import Finding, Severity
+from quantkit.core.errors import CheckpointError, Finding, Severity
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
 from quantkit.formats.hf.skip_list import in_memory_names, with_prefix
 

@@ -1,0 +1,45 @@
+"""`formats`: lists the installed formats with their variants and options."""
+
+import warnings
+
+from quantkit.core.errors import PluginWarning
+from quantkit.core.reports import Model
+from quantkit.formats import installed
+
+
+class OptionReport(Model):
+    name: str
+    description: str
+
+
+class FormatReport(Model):
+    name: str
+    summary: str
+    variants: list[str]
+    """As `--to` spells them. The first is what the bare name means."""
+    options: list[OptionReport]
+    writable: bool
+    package: str
+
+
+def formats() -> list[FormatReport]:
+    """Every installed format, with its variants, its options and the package that provides it.
+
+    A plugin that cannot be used gives a `PluginWarning`.
+    """
+    for problem in installed.problems():
+        warnings.warn(problem, PluginWarning, stacklevel=2)
+    return [
+        FormatReport(
+            name=format.name,
+            summary=format.summary,
+            variants=[format.spell(variant) for variant in format.variants],
+            options=[
+                OptionReport(name=name, description=field.description or "")
+                for name, field in format.options.model_fields.items()
+            ],
+            writable=format.writable,
+            package=package,
+        )
+        for format, package, _ in installed.formats().values()
+    ]

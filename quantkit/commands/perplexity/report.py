@@ -1,0 +1,76 @@
+"""The report of `perplexity`, which `convert --check` includes too."""
+
+from quantkit.commands.html_page import Facts, device_label
+from quantkit.core.reports import Model
+
+
+class PerplexityReport(Model):
+    perplexity: float
+    stderr: float
+    tokens: int
+    """Those that were scored."""
+    baseline_perplexity: float | None = None
+    increase_percent: float | None = None
+    increase_stderr_percent: float | None = None
+    kl: float | None = None
+    """Of this model from the baseline, in nats per token."""
+    kl_stderr: float | None = None
+    top1_agreement: float | None = None
+    """The share of positions where both rank the same token first."""
+    max_increase_percent: float | None = None
+    passed: bool | None = None
+    format: str
+    baseline_format: str | None = None
+    text: str
+    smoke_check: bool
+    """The text was the short bundled one."""
+    protocol: str
+    context: int
+    windows: int
+    weights_only: bool
+    activations: str | None
+    """How the inputs of quantized weights were quantized, if they were."""
+    device: str
+    device_name: str
+    dtype: str
+    products: dict[str, int]
+    """Quantized weights by the kernel that multiplied them, or "decoded"."""
+    streamed: bool
+    seconds: float
+    """Reading the weights and scoring."""
+    warnings: list[str]
+
+
+def quality_facts(report: PerplexityReport) -> Facts:
+    facts = [("perplexity", f"{report.perplexity:,.4f} ± {report.stderr:,.4f} ({report.format})")]
+    if report.baseline_perplexity is not None:
+        verdict = {None: "", True: ", within", False: ", FAILS"}[report.passed]
+        limit = f"{verdict} the limit of {report.max_increase_percent:g}%" if verdict else ""
+        facts += [
+            ("baseline", f"{report.baseline_perplexity:,.4f} ({report.baseline_format})"),
+            ("increase", f"{report.increase_percent:+,.2f}% ± {report.increase_stderr_percent:,.2f}%{limit}"),
+            ("KL divergence", f"{report.kl:.5f} ± {report.kl_stderr:.5f}"),
+            ("same top token", f"{report.top1_agreement:.2%}"),
+        ]
+    unquantized = "not quantized (weights only)" if report.weights_only else "not quantized"
+    windows = f"{report.windows:,} window{'s' * (report.windows > 1)} of {report.context:,}"
+    memory = "streamed" if report.streamed else "resident"
+    facts += [
+        ("text", "a smoke check on a short bundled text; see --text" if report.smoke_check else report.text),
+        ("scored", f"{report.tokens:,} tokens in {windows}, {report.protocol} protocol"),
+        ("activations", f"{report.activations}, as served" if report.activations else unquantized),
+        (
+            "ran on",
+            f"{device_label(report.device, report.device_name)}, {report.dtype}, {memory}, {report.seconds:.1f} s",
+        ),
+    ]
+    if report.products:
+        facts.append(("products", ", ".join(f"{kernel} ({count:,})" for kernel, count in report.products.items())))
+    return facts
+
+
+def excess(report: PerplexityReport) -> str:
+    return (
+        f"Perplexity rose from {report.baseline_perplexity:.5g} to {report.perplexity:.5g}, by "
+        f"{report.increase_percent:,.2f}%, and --max-increase allows {report.max_increase_percent:g}%"
+    )
