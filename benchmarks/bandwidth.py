@@ -71,9 +71,9 @@ def main() -> None:
             f"| {source_encoding.label} | {target_encoding.label} | {ours:.3f} | {rate / 1e6:,.0f} "
             f"| {rate / copy_rate:.0%} | {twin:.2f} |"
         )
-    survey = milliseconds(partial(triton_launch.amax, weight))
-    rate = nbytes(weight) / survey
-    print(f"| bf16 | largest magnitude | {survey:.3f} | {rate / 1e6:,.0f} | {rate / copy_rate:.0%} | |")
+    absmax = milliseconds(partial(triton_launch.amax, weight))
+    rate = nbytes(weight) / absmax
+    print(f"| bf16 | largest magnitude | {absmax:.3f} | {rate / 1e6:,.0f} | {rate / copy_rate:.0%} | |")
 
 
 if __name__ == "__main__":

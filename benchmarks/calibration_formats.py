@@ -14,8 +14,8 @@ from measure import describe_machine
 from quality import Baseline
 
 import quantkit
-from quantkit.commands.perplexity.args import Trial
-from quantkit.commands.perplexity.evaluate import assess
+from quantkit.commands.perplexity.args import PerplexityArgs
+from quantkit.commands.perplexity.evaluate import evaluate_runners
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
@@ -77,10 +77,10 @@ if __name__ == "__main__":
         for row in [*arguments.rows, *[PEER_ROW] * bool(arguments.peer_python)]:
             runner = Runner(row, open_checkpoint(resolve(make(row, arguments))), store)
             trials = (
-                Trial(read_text(each), "auto", None, context=CONTEXT, windows=arguments.chunks)
+                PerplexityArgs(read_text(each), "auto", None, context=CONTEXT, windows=arguments.chunks)
                 for each in arguments.texts
             )
-            reports = [assess([runner, baseline], device, trial, None) for trial in trials]
+            reports = [evaluate_runners([runner, baseline], device, trial, None) for trial in trials]
             cells = (f"{each.kl:.4f} ± {each.kl_stderr:.4f}, {each.increase_percent:+.1f}%" for each in reports)
             print(f"| {row} | {' | '.join(cells)} |", flush=True)
             store.clear()

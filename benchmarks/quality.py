@@ -13,8 +13,8 @@ from measure import describe_machine
 from torch import Tensor
 
 import quantkit
-from quantkit.commands.perplexity.args import Trial
-from quantkit.commands.perplexity.evaluate import assess
+from quantkit.commands.perplexity.args import PerplexityArgs
+from quantkit.commands.perplexity.evaluate import evaluate_runners
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
@@ -50,7 +50,7 @@ class Baseline(Runner):
         return [torch.cat([self._known[window.numpy().tobytes()] for window in batch]) for batch in batches]
 
 
-def rows(model: str, scratch: Path, trial: Trial) -> Iterator[str]:
+def rows(model: str, scratch: Path, trial: PerplexityArgs) -> Iterator[str]:
     with opened_store(trial.device) as (device, store):
         baseline = Baseline(model, open_checkpoint(resolve(model)), store)
         for index, (steps, weights_only) in enumerate(ROWS):
@@ -59,7 +59,7 @@ def rows(model: str, scratch: Path, trial: Trial) -> Iterator[str]:
                 source, folder = folder, scratch / f"{index}-{to}"
                 quantkit.convert(source, folder, to, device=trial.device)
             runner = Runner(str(folder), open_checkpoint(resolve(folder)), store, weights_only)
-            report = assess([runner, baseline], device, trial, None)
+            report = evaluate_runners([runner, baseline], device, trial, None)
             if not index:
                 yield f"{device.description}, {report.dtype}, {report.tokens:,} tokens"
                 yield "| Format | MB | Perplexity | Increase, % | KL | Same top token, % |\n" + "|---" * 6 + "|"
@@ -86,6 +86,6 @@ if __name__ == "__main__":
     given = parser.parse_args()
     given.scratch.mkdir(parents=True)
     print(describe_machine())
-    trial = Trial(read_text(given.text), given.device, None, context=given.context, windows=given.windows)
+    trial = PerplexityArgs(read_text(given.text), given.device, None, context=given.context, windows=given.windows)
     for row in rows(given.model, given.scratch, trial):
         print(row, flush=True)

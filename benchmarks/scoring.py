@@ -17,8 +17,8 @@ import transformers
 from measure import QUANTKIT, describe_machine, gpu_memory_samples, run
 
 import quantkit
-from quantkit.commands.perplexity.args import Trial
-from quantkit.commands.perplexity.evaluate import assess
+from quantkit.commands.perplexity.args import PerplexityArgs
+from quantkit.commands.perplexity.evaluate import evaluate_runners
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
@@ -36,7 +36,7 @@ class Result(NamedTuple):
     """Of the fastest pass with the weights loaded and the kernels compiled."""
 
 
-def with_transformers(folder: Path, trial: Trial) -> Result:
+def with_transformers(folder: Path, trial: PerplexityArgs) -> Result:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(trial.text.content, add_special_tokens=False)
     batches = torch.tensor(tokens[: trial.windows * CONTEXT], device="cuda").view(-1, BATCH, CONTEXT)
@@ -50,14 +50,16 @@ def with_transformers(folder: Path, trial: Trial) -> Result:
     return min((one_pass() for _ in range(3)), key=lambda result: result.seconds)
 
 
-def with_quantkit(folder: Path, trial: Trial) -> Result:
+def with_quantkit(folder: Path, trial: PerplexityArgs) -> Result:
     with opened_store("cuda") as (device, store):
         runner = Runner(str(folder), open_checkpoint(resolve(folder)), store)
-        report = min((assess([runner], device, trial, None) for _ in range(3)), key=lambda report: report.seconds)
+        report = min(
+            (evaluate_runners([runner], device, trial, None) for _ in range(3)), key=lambda report: report.seconds
+        )
     return Result(report.perplexity, report.seconds)
 
 
-def row(label: str, work: Callable[[Trial], Result], trial: Trial) -> str:
+def row(label: str, work: Callable[[PerplexityArgs], Result], trial: PerplexityArgs) -> str:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -72,7 +74,7 @@ def whole_process(label: str, *arguments: str | Path) -> str:
     return f"{label}: {seconds:.1f} s, GPU {(max(samples) - samples[0]) / 1e9:.2f} GB, host {host_bytes / 1e9:.2f} GB"
 
 
-def rows(model: Path, scratch: Path, trial: Trial) -> Iterator[str]:
+def rows(model: Path, scratch: Path, trial: PerplexityArgs) -> Iterator[str]:
     # First, since a child's peak host memory starts from its parent's.
     folder = scratch / "model"
     run([*QUANTKIT, "convert", model, folder, "--to", FORMATS[0]])
@@ -101,7 +103,7 @@ if __name__ == "__main__":
     given.scratch.mkdir(parents=True)
     transformers.logging.disable_progress_bar()
     print(f"{torch.cuda.get_device_name()}, {describe_machine()}, transformers {transformers.__version__}")
-    trial = Trial(read_text(given.text), "cuda", None, context=CONTEXT, windows=given.batches * BATCH)
+    trial = PerplexityArgs(read_text(given.text), "cuda", None, context=CONTEXT, windows=given.batches * BATCH)
     for line in rows(given.model, given.scratch, trial):
         print(line, flush=True)
     shutil.rmtree(given.scratch)

@@ -79,4 +79,4 @@ if __name__ == "__main__":
         weights, values = KINDS[name].empty((256, 7168)), torch.ones(128, 7168, dtype=torch.bfloat16)
         inputs = matmul.quantize_inputs(values, weights.values.dtype, weights.block.columns, False)
         product_launch.quantize_inputs(values, inputs, None)
-        product_launch.triton_product(inputs, weights, torch.bfloat16)
+        product_launch.triton_matmul(inputs, weights, torch.bfloat16)

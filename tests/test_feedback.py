@@ -45,8 +45,8 @@ def empty(encoding, shape):
 
 
 def calibrated(encoding, weights, inputs, flipped=False):
-    out, plan = empty(encoding, weights.shape), gptq.plan_feedback(inputs.T @ inputs, len(inputs))
-    gptq.encode_with_feedback(weights, out, Statistics(float(weights.abs().max())), plan, flipped)
+    out, plan = empty(encoding, weights.shape), gptq.plan_gptq(inputs.T @ inputs, len(inputs))
+    gptq.encode_with_gptq(weights, out, Statistics(float(weights.abs().max())), plan, flipped)
     return out.decode()
 
 

@@ -17,7 +17,7 @@ from test_cli import run
 from test_torch_files import save_shards
 
 import quantkit
-from quantkit.io.source import reach
+from quantkit.io.source import open_source
 
 FIRST = "model-00001-of-00002.safetensors"
 
@@ -244,7 +244,7 @@ def test_damage_is_named_as_it_is_on_the_hub(hub, remote):
 
 def test_a_stand_in_holds_no_zeros_to_mistake_for_weights(hub, remote):
     hub.publish(remote)
-    with reach(REPO) as source:
+    with open_source(REPO) as source:
         assert (source.folder / FIRST).read_bytes() == b""
 
 

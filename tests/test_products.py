@@ -89,7 +89,7 @@ def assert_close_to_float32(found, inputs, weights):
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_triton_products_on_ragged_shapes(kind, shape, dtype, instructions):
     inputs, weights = operands(kind, *shape)
-    assert_close_to_float32(product_launch.triton_product(inputs, weights, dtype), inputs, weights)
+    assert_close_to_float32(product_launch.triton_matmul(inputs, weights, dtype), inputs, weights)
 
 
 @pytest.mark.gpu
@@ -97,7 +97,7 @@ def test_triton_products_on_ragged_shapes(kind, shape, dtype, instructions):
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_each_product_that_the_runner_picks(kind, shape):
     inputs, weights = operands(kind, *shape)
-    product = matmul.product(inputs, weights, BF16)
+    product = matmul.scaled_matmul(inputs, weights, BF16)
     assert_close_to_float32(product.values, inputs, weights)
     if torch.cuda.get_device_capability() == (9, 0) and shape[0] == 1300:
         by_torch = kind in ("block128", "e8m0", "channel", "tensor")
@@ -106,6 +106,6 @@ def test_each_product_that_the_runner_picks(kind, shape):
 
 def test_pairs_with_no_kernel_are_left_to_decoding():
     inputs, _ = operands("channel", 4, 96, 96)
-    assert product_launch.product(inputs, on(DEVICE, KINDS["block96"].holding(random((96, 96)))), BF16) is None
-    assert product_launch.product(inputs, operands("int8", 4, 96, 96)[1], BF16) is None
-    assert matmul.product(on("cpu", inputs), Operand(torch.ones(4, 96)), F32) is None
+    assert product_launch.matmul(inputs, on(DEVICE, KINDS["block96"].holding(random((96, 96)))), BF16) is None
+    assert product_launch.matmul(inputs, operands("int8", 4, 96, 96)[1], BF16) is None
+    assert matmul.scaled_matmul(on("cpu", inputs), Operand(torch.ones(4, 96)), F32) is None

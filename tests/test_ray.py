@@ -198,16 +198,16 @@ def test_the_cluster_is_checked_before_a_download(cluster, hub, llama, tmp_path,
 def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llama, tmp_path, monkeypatch):
     taken = []
 
-    def take_in(parcel, delivery, stage):
+    def commit_result(batch, delivery, stage):
         for path in delivery.paths.values() if len(taken) == 2 else ():
             os.truncate(path, 10)
-        taken.append(batches.take_in(parcel, delivery, stage))
+        taken.append(batches.commit_result(batch, delivery, stage))
 
     with (
         monkeypatch.context() as patch,
         pytest.raises(quantkit.OutputError, match=r"does not see all.*command continues"),
     ):
-        patch.setattr(driver, "take_in", take_in)
+        patch.setattr(driver, "take_in", commit_result)
         quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cpu")
     assert quantkit.convert(llama, tmp_path / "dst", "int8", device="cpu").resumed_bytes
 

@@ -22,7 +22,7 @@ from quantkit.commands.convert import plan
 from quantkit.executor import devices, tensor_io
 from quantkit.executor.encoder import Encoder
 from quantkit.executor.output import fingerprint, journal
-from quantkit.executor.worker_pool import Crew
+from quantkit.executor.worker_pool import WorkerPool
 
 
 def stop(source, dst, to, share=0.6, **flags):
@@ -217,20 +217,20 @@ def test_a_device_that_does_not_start_costs_no_earlier_work(llama, tmp_path):
 
 
 def test_no_band_is_encoded_from_a_survey_that_failed(llama, tmp_path, convert, monkeypatch):
-    survey, taken, others_wait = Encoder.survey, threading.Semaphore(1), threading.Event()
+    absmax, taken, others_wait = Encoder.absmax, threading.Semaphore(1), threading.Event()
 
     def unreadable(self, task):
         if "layers.1" in task.job.source.name and task.start == 0 and taken.acquire(blocking=False):
             others_wait.wait(0.3)
-            raise tensor_io.Unreadable("Cannot read.")
-        return survey(self, task)
+            raise tensor_io.SourceReadError("Cannot read.")
+        return absmax(self, task)
 
     source = tiny.llama()
     for weight in source.values():
         weight[0] *= 9 if weight[0].ndim else 1  # the band that fails holds the maximum
     source = tiny.save(tmp_path / "in", source)
     with monkeypatch.context() as patch:
-        patch.setattr(Encoder, "survey", unreadable)
+        patch.setattr(Encoder, "absmax", unreadable)
         with pytest.raises(quantkit.CheckpointError, match="same command continues"):
             quantkit.convert(source, tmp_path / "dst", "ct-fp8:tensor", max_memory="1MB", device="cpu")
     assert quantkit.convert(source, tmp_path / "dst", "ct-fp8:tensor").resumed_bytes
@@ -303,8 +303,8 @@ def test_workers_have_ended_when_an_interrupt_arrives():
 
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt), Crew() as crew:
-            crew.start(iter([1]), 1, lambda: work)
+        with pytest.raises(KeyboardInterrupt), WorkerPool() as pool:
+            pool.start(iter([1]), 1, lambda: work)
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert ended

@@ -120,7 +120,7 @@ def strike(fault, root, folder, convert):
 
 def trial(case, kind, seed, root):
     """Up to three faults in a row, then a sound run. Returns what happened, for the tally."""
-    draw, tally, folder = random.Random(f"{kind}{seed}"), Counter(), root / "models" / "out"
+    draw, tracker, folder = random.Random(f"{kind}{seed}"), Counter(), root / "models" / "out"
     root.mkdir(parents=True)
     if overwrite := draw.random() < 0.5:
         shutil.copytree(case.old, folder)
@@ -133,7 +133,7 @@ def trial(case, kind, seed, root):
         error = draw.choice(("ENOSPC", "EIO"))
         fault = Fault(error if kind == "error" else kind, point, index, seed, lasting=draw.random() < 0.3)
         ending = strike(fault, root, folder, partial(convert, max_memory=draw.choice(("1MB", "400kB"))))
-        tally["faults"] += ending.struck
+        tracker["faults"] += ending.struck
         assert ending.struck or repeat
         assert_safe(folder, case, old)
         if isinstance(ending.result, Exception):
@@ -150,7 +150,7 @@ def trial(case, kind, seed, root):
             convert(overwrite=False)
         assert visible(folder) == expected
     if visible(folder) == case.new:
-        tally["already whole"] += 1
+        tracker["already whole"] += 1
     else:
         report = convert(max_memory=draw.choice(("300kB", "1MB", "2GB")))
         assert not [warning for warning in report.warnings if "Started over" in warning]
@@ -158,25 +158,25 @@ def trial(case, kind, seed, root):
         assert report.relative_error == pytest.approx(case.report.relative_error, rel=1e-4)
         assert report.tensor_errors == pytest.approx(case.report.tensor_errors, rel=1e-4)
         assert report.resumed_bytes < report.bytes_out
-        tally["resumed" if report.resumed_bytes else "nothing saved"] += 1
+        tracker["resumed" if report.resumed_bytes else "nothing saved"] += 1
     assert tiny.files_of(folder) == case.new
     assert not list(folder.glob(f"*{STAGE}"))
     assert tiny.files_of(case.source) == source
-    return tally
+    return tracker
 
 
 @pytest.mark.parametrize("kind", ["kill", "power", "error"])
 def test_no_fault_leaves_a_loadable_part_or_changes_the_bytes(cases, tmp_path, kind):
-    tally = Counter()
+    tracker = Counter()
     for seed in range(COUNT):
         try:
-            tally += trial(cases(seed % len(CASES)), kind, seed, tmp_path / str(seed) / "disk")
+            tracker += trial(cases(seed % len(CASES)), kind, seed, tmp_path / str(seed) / "disk")
         except BaseException as error:
             error.add_note(f"seed {seed}: {CASES[seed % len(CASES)]}")
             raise
         shutil.rmtree(tmp_path / str(seed))
-    print(kind, dict(tally))
-    assert tally["resumed"] >= COUNT // 4
+    print(kind, dict(tracker))
+    assert tracker["resumed"] >= COUNT // 4
 
 
 @pytest.mark.parametrize("kind", ["kill", "power"])

@@ -7,7 +7,7 @@ from test_resume import stop
 
 import quantkit
 from quantkit.executor.output import journal
-from quantkit.executor.output.completed import Ledger
+from quantkit.executor.output.completed import CompletedRanges
 from quantkit.executor.output.journal import Journal, UnknownJournal
 
 RECORDS = [{"number": 0.1 + 0.2}, {"text": "two\nlines é"}, {"rows": [[1, 2]]}]
@@ -55,15 +55,15 @@ def test_another_version_is_not_read(path, monkeypatch):
 
 
 def test_a_file_that_was_adopted_is_known_after_a_change_of_device(llama, tmp_path, monkeypatch):
-    def adopt_and_change_device(ledger, device):
-        name, path = next((name, ledger._paths[name]) for name in ledger._header["files"])
-        ledger.adopt(name, shutil.copy(path, tmp_path / "attempt"))
-        ledger.bound_to = "H100"
-        return continue_on(ledger, device)
+    def adopt_and_change_device(completed, device):
+        name, path = next((name, completed._paths[name]) for name in completed._header["files"])
+        completed.adopt(name, shutil.copy(path, tmp_path / "attempt"))
+        completed.bound_to = "H100"
+        return continue_on(completed, device)
 
-    continue_on = Ledger.continue_on
+    continue_on = CompletedRanges.continue_on
     stop(llama, tmp_path / "dst", "gguf:q4_k_m")
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "continue_on", adopt_and_change_device)
+        patch.setattr(CompletedRanges, "continue_on", adopt_and_change_device)
         stop(llama, tmp_path / "dst", "gguf:q4_k_m")
     assert quantkit.convert(llama, tmp_path / "dst", "gguf:q4_k_m", device="cpu").resumed_bytes

@@ -113,9 +113,9 @@ def test_each_row_is_in_one_parcel_and_a_begun_file_is_never_replaced(llama, sha
     assert sorted(job.number for each in own for job in each) == list(range(1, len(jobs)))
     begun = {part.path for number in finished for part in jobs[number].target.parts.values()}
     assert begun.isdisjoint(each.whole.name for each in parcels if each.whole)
-    for parcel, its_own in zip(parcels, own, strict=True):
+    for batch, its_own in zip(parcels, own, strict=True):
         groups = {job.scale_group for job in its_own} - {None}
-        assert all(job in parcel.jobs for job in jobs if job.scale_group in groups)
+        assert all(job in batch.jobs for job in jobs if job.scale_group in groups)
 
 
 @pytest.mark.gpu

@@ -56,13 +56,13 @@ def test_a_flaky_server_gives_the_same_bytes_and_no_shard_is_stored(hub, sharded
 @pytest.mark.parametrize("to", ["bf16", "fp8-block", "fp8-block:ue8m0", "ct-fp8:tensor"])
 def test_scales_in_other_shards_and_groups_across_files_in_bounded_memory(hub, llama8, convert, monkeypatch, to):
     hub.publish(llama8)
-    held, hold = [], prefetch.Feed._hold
+    held, hold = [], prefetch.Prefetcher._hold
 
     def watch(self, pieces):
         hold(self, pieces)
         held.append(sum(stop - start for file in remote._files.values() for start, stop in file.held.copy()))
 
-    monkeypatch.setattr(prefetch.Feed, "_hold", watch)
+    monkeypatch.setattr(prefetch.Prefetcher, "_hold", watch)
     folder, report = convert(REPO, to, stream=True, max_memory="1MB", max_shard_size="200kB")
     assert without_provenance(folder) == without_provenance(convert(llama8, to, max_shard_size="200kB")[0])
     assert max(held) < 500_000 + 10_000 < report.bytes_in / 2  # half the budget, and the headers

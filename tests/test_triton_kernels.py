@@ -131,6 +131,6 @@ def test_kernels_compile(capability, tmp_path):
     script = Path(__file__).with_name("compile_kernels.py")
     done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {"amax", "decode", "encode", "product", "quantize_inputs", "round_run"} | {
+    assert set(done.stdout.split()) == {"amax", "decode", "encode", "matmul", "quantize_inputs", "round_run"} | {
         name for package, names in PLUGIN_KERNELS.items() if find_spec(package) for name in names
     }

@@ -60,7 +60,7 @@ def tower_of(name: str) -> str | None:
     return next((part for part in name.split(".") if _TOWER.fullmatch(part)), None)
 
 
-def predicts_ahead(name: str, layers: int | None) -> bool:
+def is_mtp_tensor(name: str, layers: int | None) -> bool:
     """Whether it belongs to multi-token prediction, in a model of so many layers. No plain forward pass runs that."""
     match = _LAYER.search(name)
     return "mtp" in name.split(".") or bool(match and layers and int(match[1]) >= layers)

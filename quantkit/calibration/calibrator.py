@@ -14,11 +14,11 @@ from torch import Tensor
 from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.folds import find_folds
-from quantkit.calibration.gptq import plan_feedback
-from quantkit.calibration.layer_pass import Stop, hidden_bytes, tour
+from quantkit.calibration.gptq import plan_gptq
+from quantkit.calibration.layer_pass import Layer, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import Inputs, Observer
 from quantkit.calibration.report import CalibrationReport
-from quantkit.calibration.sampling import FEWEST_TOKENS, sample_windows
+from quantkit.calibration.sampling import MIN_TOKENS, sample_windows
 from quantkit.calibration.smoothquant import Folded, apply_folds
 from quantkit.calibration.static_scales import StaticScales, never_measured
 from quantkit.calibration.writer import Writer, band_bytes
@@ -29,13 +29,13 @@ from quantkit.core.names import by_reason, some_of
 from quantkit.core.reports import Omitted
 from quantkit.core.sizes import format_size
 from quantkit.executor.devices import Device
-from quantkit.executor.local import Claim
+from quantkit.executor.local import JobTracker
 from quantkit.executor.tasks import Job
-from quantkit.runner.memory import room_bytes
+from quantkit.runner.memory import available_bytes
 from quantkit.runner.model import Runner
 from quantkit.runner.store import store_on
 
-_STARVED = f"it saw fewer than {FEWEST_TOKENS} tokens"
+_STARVED = f"it saw fewer than {MIN_TOKENS} tokens"
 _NEVER_RUN = "no product with it was seen"
 
 
@@ -48,16 +48,16 @@ class Calibrator:
         self._jobs = [job for job in jobs if job.quantizes]
         self._vector_jobs = {job.source.name: job for job in jobs if not job.target.encoding.quantized}
         # A static scale is measured for a weight that is only copied too.
-        measured = {each.module for each in layout.measurements if each.kind == INPUTS}
+        measured = {each.module for each in layout.static_scales if each.kind == INPUTS}
         measured -= {job.source.module for job in self._jobs}
         copied = [each.source for each in layout.transfers if each.source.module in measured]
         self._observer = Observer([*(job.source for job in self._jobs), *copied])
-        self._static = StaticScales(layout.measurements)
+        self._static = StaticScales(layout.static_scales)
         self._plain = {job.source.name: _NEVER_RUN for job in self._jobs}
         self._smoothed = 0
         self._visited: set[int] = set()
 
-    def run(self, device: Device, locate: Callable[[str], Path], claim: Claim) -> None:
+    def run(self, device: Device, locate: Callable[[str], Path], claim: JobTracker) -> None:
         with store_on(device) as store:
             self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True)
             windows, self._warnings = sample_windows(self._corpus, runner)
@@ -67,7 +67,7 @@ class Calibrator:
             self._check_memory(windows, steps)
             holders = Counter(name for step in steps for name in {weight.name for weight in step})
             self._shared = {name for name, count in holders.items() if count > 1}
-            tour(runner, windows, self._observer, self._visit)
+            run_layer_by_layer(runner, windows, self._observer, self._visit)
             for measurement, scale in self._static.scales():
                 self._writer.write_tensor(measurement.target, scale)
         self._conclude(windows)
@@ -84,7 +84,7 @@ class Calibrator:
             tokens=windows.numel(),
             calibrated=len(self._jobs) - len(self._plain),
             smoothed=self._smoothed,
-            static_scales=len(self._layout.measurements),
+            static_scales=len(self._layout.static_scales),
             plain=[Omitted(name=name, reason=why) for name, why in self._plain.items() if name not in looked_up],
         )
         if self._layout.smoothing and not self._smoothed:
@@ -97,28 +97,28 @@ class Calibrator:
     def _check_reach(self, held: list[Weight]) -> None:
         """Refuse now what would otherwise show only after the whole pass."""
         reached = {self._observer.matrices[index].module for index in self._observer.within(held)}
-        if missed := [m for m in self._layout.measurements if m.kind == INPUTS and m.module not in reached]:
+        if missed := [m for m in self._layout.static_scales if m.kind == INPUTS and m.module not in reached]:
             raise never_measured(missed)
 
-    def _visit(self, stop: Stop) -> None:
+    def _visit(self, layer: Layer) -> None:
         observer, runner = self._observer, self._runner
         # Some models run a module several times. It is encoded against the first, and folded only if no other holds it.
-        encoded = [index for index in stop.matrices if index < len(self._jobs) and index not in self._visited]
+        encoded = [index for index in layer.matrices if index < len(self._jobs) and index not in self._visited]
         self._visited.update(encoded)
-        alone = self._shared.isdisjoint(weight.name for weight in runner.weights_in(stop.name, stop.module))
+        alone = self._shared.isdisjoint(weight.name for weight in runner.weights_in(layer.name, layer.module))
         strength = self._layout.smoothing * alone
-        folds = find_folds(runner, stop._replace(matrices=encoded), observer) if strength else []
+        folds = find_folds(runner, layer._replace(matrices=encoded), observer) if strength else []
         rounds = list(self._rounds([index for index in encoded if not self._claim.is_finished(self._jobs[index])]))
         folded = Folded()
         for number, indices in enumerate(rounds, 1):
-            observer.counting, observer.wants_products = number == 1, set(indices)
-            with self._static.watching_caches(runner, stop) if number == 1 else nullcontext():
-                for call in [stop.advance] if number == len(rounds) else stop.rehearsals:
+            observer.counting, observer.wants_hessian = number == 1, set(indices)
+            with self._static.watching_caches(runner, layer) if number == 1 else nullcontext():
+                for call in [layer.advance] if number == len(rounds) else layer.dry_forwards:
                     call()
             if number == 1:
-                stop.check_finite(observer)
+                layer.check_finite(observer)
                 folded = apply_folds(folds, runner, observer, self._vector_jobs, strength)
-                self._note(stop, encoded, folded)
+                self._note(layer, encoded, folded)
                 for name, values in folded.vectors.items():
                     if not self._claim.is_finished(job := self._vector_jobs[name]):
                         self._writer.write_vector(job, values)
@@ -130,7 +130,7 @@ class Calibrator:
 
         Those of one parent stay together, since they may share their inputs.
         """
-        room = room_bytes(self._runner.store.device, self._max_memory) // 3
+        room = available_bytes(self._runner.store.device, self._max_memory) // 3
         families: dict[str, list[int]] = defaultdict(list)
         for index in indices:
             families[self._jobs[index].source.module.rpartition(".")[0]].append(index)
@@ -153,16 +153,16 @@ class Calibrator:
         if self._max_memory and needed > self._max_memory:
             self._warnings.append(f"--max-memory is below the {format_size(needed)} or so that calibration takes.")
 
-    def _note(self, stop: Stop, encoded: list[int], folded: Folded) -> None:
+    def _note(self, layer: Layer, encoded: list[int], folded: Folded) -> None:
         """Keep what the report and the static scales need of this layer."""
         matrices, seen = self._observer.matrices, self._observer.inputs
         self._smoothed += len(folded.columns)
         for index, gains in folded.rows.items():
             self._static.gains[CACHED_VALUES, matrices[index].module.rpartition(".")[0]] = gains
-        for index in seen.keys() & stop.matrices if self._layout.measurements else ():
+        for index in seen.keys() & layer.matrices if self._layout.static_scales else ():
             self._static.note(INPUTS, matrices[index].module, seen[index].largest.max())
         for index in encoded:
-            if index in seen and seen[index].tokens >= FEWEST_TOKENS:
+            if index in seen and seen[index].tokens >= MIN_TOKENS:
                 self._plain.pop(matrices[index].name, None)
             elif index in seen or role_of(matrices[index]) == Role.EXPERT:
                 self._plain[matrices[index].name] = _STARVED
@@ -174,10 +174,10 @@ class Calibrator:
         for inputs, members in sharing.items():
             feedback = None
             if inputs:
-                products = inputs.take_products()
+                products = inputs.take_hessian()
                 if (gains := folded.columns.get(members[0])) is not None:
                     products.div_(gains).div_(gains[:, None])
-                feedback = plan_feedback(products, inputs.tokens) if inputs.tokens >= FEWEST_TOKENS else None
+                feedback = plan_gptq(products, inputs.tokens) if inputs.tokens >= MIN_TOKENS else None
                 del products
             for index in members:
                 job, flipped = self._jobs[index], self._observer.flipped.get(index, False)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import Role, role_of
-from quantkit.calibration.layer_pass import Stop, watching
+from quantkit.calibration.layer_pass import Layer, watching
 from quantkit.calibration.observer import Observer
 from quantkit.core.checkpoint import Weight
 from quantkit.core.names import without_indices
@@ -47,20 +47,20 @@ class Fold(NamedTuple):
         return int(self.channels.max()) + 1
 
 
-def find_folds(runner: Runner, stop: Stop, observer: Observer) -> list[Fold]:
-    if not stop.matrices:
+def find_folds(runner: Runner, layer: Layer, observer: Observer) -> list[Fold]:
+    if not layer.matrices:
         return []
-    expected, given, folds = _rehearse_with_norms(runner, stop, observer)
-    held = runner.weights_in(stop.name, stop.module)
+    expected, given, folds = _rehearse_with_norms(runner, layer, observer)
+    held = runner.weights_in(layer.name, layer.module)
     folds = [fold for fold in folds if not _has_unseen_reader(fold, held, observer)]
     added = expected[0] - given if given is not None and given.shape == expected[0].shape else expected[0]
     # One batch does not reach every expert, so those of a kind stand or fall together.
     kinds: dict[object, list[Fold]] = defaultdict(list)
-    for fold in (*folds, *_between_projections(runner, stop, observer)):
+    for fold in (*folds, *_between_projections(runner, layer, observer)):
         kinds[isinstance(fold.producer, Norm), without_indices(observer.matrices[fold.consumers[0]].name)].append(fold)
 
     def are_sound(some: list[Fold]) -> bool:
-        found = _rehearse_folded(runner, stop, observer, some)
+        found = _rehearse_folded(runner, layer, observer, some)
         return all((a - b).norm() <= _TOLERANCE * added.norm() for a, b in zip(found, expected, strict=True))
 
     everything = [fold for kind in kinds.values() for fold in kind]
@@ -73,10 +73,10 @@ def _outputs(result: Any) -> list[Tensor]:
 
 
 def _rehearse_with_norms(
-    runner: Runner, stop: Stop, observer: Observer
+    runner: Runner, layer: Layer, observer: Observer
 ) -> tuple[list[Tensor], Tensor | None, list[Fold]]:
     """The layer's outputs and input, and a fold for each norm whose output goes straight into matrices."""
-    norms = {module: name for name, module in stop.module.named_modules(prefix=stop.name) if _has_gains(module)}
+    norms = {module: name for name, module in layer.module.named_modules(prefix=layer.name) if _has_gains(module)}
     calls: dict[nn.Module, tuple[tuple[Any, ...], Tensor]] = {}
     consumers: dict[nn.Module, list[int]] = {}
 
@@ -97,7 +97,7 @@ def _rehearse_with_norms(
     with ExitStack() as hooks, watching(runner, watch):
         for module in norms:
             hooks.enter_context(module.register_forward_hook(remember))
-        expected = _outputs(stop.rehearsals[0]())
+        expected = _outputs(layer.dry_forwards[0]())
     given = next(iter(_outputs([args for args, _ in calls.values()])), None)
     folds = []
     for module, matrices in consumers.items():
@@ -144,9 +144,9 @@ def _has_unseen_reader(fold: Fold, held: list[Weight], observer: Observer) -> bo
     )
 
 
-def _between_projections(runner: Runner, stop: Stop, observer: Observer) -> Iterator[Fold]:
+def _between_projections(runner: Runner, layer: Layer, observer: Observer) -> Iterator[Fold]:
     config, device = runner.checkpoint.config, runner.store.device
-    indices = {observer.matrices[index].module: index for index in stop.matrices}
+    indices = {observer.matrices[index].module: index for index in layer.matrices}
     heads = integer(config, "num_attention_heads") or 1
     groups = heads // (integer(config, "num_key_value_heads") or heads) or 1
     for module, index in indices.items():
@@ -162,7 +162,7 @@ def _between_projections(runner: Runner, stop: Stop, observer: Observer) -> Iter
                 yield Fold(producer, [index], channels)
 
 
-def _rehearse_folded(runner: Runner, stop: Stop, observer: Observer, folds: list[Fold]) -> list[Tensor]:
+def _rehearse_folded(runner: Runner, layer: Layer, observer: Observer, folds: list[Fold]) -> list[Tensor]:
     base = 4.0 if runner.dtype == torch.float16 else 256.0  # enough to run into any clamp on the way
 
     def divisors(fold: Fold) -> Tensor:
@@ -186,4 +186,4 @@ def _rehearse_folded(runner: Runner, stop: Stop, observer: Observer, folds: list
             if isinstance(norm, Norm):
                 hook = norm.module.register_forward_hook(lambda _, __, out, by=loss: out / by.to(out.dtype))
                 hooks.enter_context(hook)
-        return _outputs(stop.rehearsals[0]())
+        return _outputs(layer.dry_forwards[0]())

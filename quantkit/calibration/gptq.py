@@ -23,7 +23,7 @@ _QUIET = 0.05
 _CHUNKS = 16
 
 
-class Feedback(NamedTuple):
+class GptqPlan(NamedTuple):
     order: Tensor
     """The columns, those with the largest inputs first."""
     carry: Tensor
@@ -34,7 +34,7 @@ class Feedback(NamedTuple):
     """For the choice of scales, in the columns' own order: between D and the mean square input, with a mean of 1."""
 
 
-def plan_feedback(products: Tensor, tokens: int) -> Feedback:
+def plan_gptq(products: Tensor, tokens: int) -> GptqPlan:
     """From XᵀX, which is overwritten."""
     diagonal = products.diagonal()
     mean = diagonal.mean().clamp_min(torch.finfo(torch.float32).tiny)
@@ -48,10 +48,10 @@ def plan_feedback(products: Tensor, tokens: int) -> Feedback:
     roots = upper.diagonal().clone()
     importance = roots[order.argsort()] * sizes
     carry = upper.div_(roots).T.contiguous().tril_(-1)
-    return Feedback(order, carry, roots.square(), importance / importance.mean())
+    return GptqPlan(order, carry, roots.square(), importance / importance.mean())
 
 
-def encode_with_feedback(values: Tensor, out: Band, statistics: Statistics, feedback: Feedback, flipped: bool) -> None:
+def encode_with_gptq(values: Tensor, out: Band, statistics: Statistics, feedback: GptqPlan, flipped: bool) -> None:
     """Fill `out` from float32 `values`, whose columns meet the inputs, or whose rows do if `flipped`."""
     importance = feedback.importance[:, None] if flipped else feedback.importance
     statistics = replace(statistics, importance=out.encoding.stored_importance(importance.expand_as(values)))
@@ -61,17 +61,17 @@ def encode_with_feedback(values: Tensor, out: Band, statistics: Statistics, feed
         _encode_by_chunk(values, out, statistics, feedback, flipped)
 
 
-def _in_order(matrix: Tensor, feedback: Feedback, flipped: bool) -> Tensor:
+def _in_order(matrix: Tensor, feedback: GptqPlan, flipped: bool) -> Tensor:
     """A row for each input."""
     return (matrix if flipped else matrix.T).contiguous()[feedback.order]
 
 
-def _as_given(matrix: Tensor, feedback: Feedback, flipped: bool) -> Tensor:
+def _as_given(matrix: Tensor, feedback: GptqPlan, flipped: bool) -> Tensor:
     restored = matrix[feedback.order.argsort()]
     return restored if flipped else restored.T.contiguous()
 
 
-def _round_by_column(values: Tensor, lattice: Lattice, feedback: Feedback, flipped: bool) -> None:
+def _round_by_column(values: Tensor, lattice: Lattice, feedback: GptqPlan, flipped: bool) -> None:
     errors, steps = (_in_order(each, feedback, flipped) for each in (values, lattice.steps))
     if lattice.offsets is not None:  # the error is the same if they move to the other side
         errors += _in_order(lattice.offsets, feedback, flipped)
@@ -83,7 +83,7 @@ def _round_by_column(values: Tensor, lattice: Lattice, feedback: Feedback, flipp
     lattice.store(_as_given(indices, feedback, flipped))
 
 
-def _encode_by_chunk(values: Tensor, out: Band, statistics: Statistics, feedback: Feedback, flipped: bool) -> None:
+def _encode_by_chunk(values: Tensor, out: Band, statistics: Statistics, feedback: GptqPlan, flipped: bool) -> None:
     """For an encoding that offers only `encode` and `decode`. Errors pass between chunks of columns, not within them.
 
     Moving later columns may move the scales of earlier ones, so the result stands only if it beats plain rounding.

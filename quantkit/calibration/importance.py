@@ -11,7 +11,7 @@ from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.architecture import Slot
 from quantkit.architectures.gguf.transforms import UNCHANGED
 from quantkit.calibration.corpus import Corpus
-from quantkit.calibration.layer_pass import Stop, hidden_bytes, tour
+from quantkit.calibration.layer_pass import Layer, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import Observer
 from quantkit.calibration.sampling import sample_windows
 from quantkit.commands.imatrix import ImatrixReport
@@ -77,18 +77,18 @@ def _sum_squares(
     observer, steps = Observer([weight for _, weight in matrices]), count(1)
     seen: dict[int, tuple[Tensor, int]] = {}
 
-    def visit(stop: Stop) -> None:
-        stop.advance()
-        stop.check_finite(observer)
-        for index in (index for index in stop.matrices if index in observer.inputs):
+    def visit(layer: Layer) -> None:
+        layer.advance()
+        layer.check_finite(observer)
+        for index in (index for index in layer.matrices if index in observer.inputs):
             inputs = observer.inputs[index]
             sums = _in_stored_order(matrices[index][0], inputs.squares, observer.flipped[index])
             seen[index] = sums.cpu(), inputs.tokens
         if progress:
             total = len(runner.steps) + 1
-            progress(total if stop.module is runner.head else min(next(steps), total - 1), total)
+            progress(total if layer.module is runner.head else min(next(steps), total - 1), total)
 
-    tour(runner, windows, observer, visit, weight_bytes)
+    run_layer_by_layer(runner, windows, observer, visit, weight_bytes)
     return seen
 
 

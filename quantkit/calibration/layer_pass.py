@@ -15,7 +15,7 @@ from quantkit.calibration.observer import Observer
 from quantkit.core.errors import CheckpointError
 from quantkit.runner.linear import Watcher
 from quantkit.runner.lockstep import Turn
-from quantkit.runner.memory import BATCH_TOKENS, MOST_BATCHES
+from quantkit.runner.memory import BATCH_TOKENS, MAX_BATCHES
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Matrix
 
@@ -24,14 +24,14 @@ class _Passed(BaseException):
     """Carries an error of the disk out through the runner."""
 
 
-class Stop(NamedTuple):
+class Layer(NamedTuple):
     """A layer, or the head, with every window waiting before it."""
 
     name: str
     module: nn.Module
     matrices: list[int]
     """Those of the observer's that it holds."""
-    rehearsals: Sequence[Callable[[], Any]]
+    dry_forwards: Sequence[Callable[[], Any]]
     """Each runs one batch through it and changes nothing."""
     advance: Callable[[], None]
     """Runs all the batches through it for good. Call it once, after any rehearsal."""
@@ -59,28 +59,28 @@ def hidden_bytes(runner: Runner, windows: Tensor) -> int:
     return 2 * windows.numel() * runner.hidden_size * runner.dtype.itemsize
 
 
-def tour(
-    runner: Runner, windows: Tensor, observer: Observer, visit: Callable[[Stop], None], weight_bytes: int = sys.maxsize
+def run_layer_by_layer(
+    runner: Runner, windows: Tensor, observer: Observer, visit: Callable[[Layer], None], weight_bytes: int = sys.maxsize
 ) -> None:
     """One layer's weights are in memory at a time, up to `weight_bytes`, beside the hidden states."""
     names = {module: name for name, module in runner.steps.items()}
     head = runner.head_view
     # The order of float sums decides the last bits, so batches must not depend on the memory limit.
-    tokens = max(BATCH_TOKENS[runner.store.device.type], -(-windows.numel() // MOST_BATCHES))
+    tokens = max(BATCH_TOKENS[runner.store.device.type], -(-windows.numel() // MAX_BATCHES))
     batches = torch.split(windows, -(-tokens // windows.shape[1]))
     runner.store.capacity_bytes = weight_bytes  # it is cleared after each layer
 
     def stop_at(name: str, module: nn.Module, matrices: list[int], *calls: Any) -> None:
-        visit(Stop(name, module, matrices, *calls))
+        visit(Layer(name, module, matrices, *calls))
         for index in matrices:
             observer.inputs.pop(index, None)
 
     def take_turn(turn: Turn) -> None:
         held = runner.weights_in(name := names[turn.module], turn.module)
         matrices = observer.within(weight for weight in held if role_of(weight) != Role.EMBEDDING)
-        rehearsals = [partial(_on_copies, turn.calls, index) for index in range(len(turn.calls))]
+        dry_forwards = [partial(_on_copies, turn.calls, index) for index in range(len(turn.calls))]
         try:
-            stop_at(name, turn.module, matrices, rehearsals, turn.advance)
+            stop_at(name, turn.module, matrices, dry_forwards, turn.advance)
         except OSError as error:  # the runner would blame it on the model
             raise _Passed(error) from None
 

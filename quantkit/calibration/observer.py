@@ -37,7 +37,7 @@ class Inputs:
         self.squares += torch.linalg.vector_norm(values, dim=0, dtype=torch.float32).square_()
         self.largest = torch.maximum(self.largest, values.abs().amax(0))
 
-    def add_products(self, values: Tensor) -> None:
+    def add_to_hessian(self, values: Tensor) -> None:
         columns = values.shape[1]
         if self._products is None:
             self._products = values.new_zeros(columns, columns, dtype=torch.float32)
@@ -49,7 +49,7 @@ class Inputs:
             else:
                 panel.add_(torch.mm(*sides, out_dtype=torch.float32))
 
-    def take_products(self) -> Tensor:
+    def take_hessian(self) -> Tensor:
         """XᵀX, float32 [columns, columns]. It is not kept."""
         assert self._products is not None
         products, self._products = self._products.tril_(), None
@@ -78,7 +78,7 @@ class Observer:
         self.flipped: dict[int, bool] = {}
         self.counting = True
         """False while inputs that were counted pass a second time."""
-        self.wants_products: Collection[int] = ()
+        self.wants_hessian: Collection[int] = ()
         self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for index, matrix in enumerate(matrices):
             self._places[main_part(matrix).path].append((main_part(matrix).offset, index))
@@ -115,8 +115,8 @@ class Observer:
             inputs = self._last[2]
             for use in uses:
                 self.inputs[use.matrix], self.flipped[use.matrix] = inputs, use.flipped
-            if not self._multiplied and any(use.matrix in self.wants_products for use in uses):
-                inputs.add_products(flat)
+            if not self._multiplied and any(use.matrix in self.wants_hessian for use in uses):
+                inputs.add_to_hessian(flat)
                 self._multiplied = True
         return multiply(values)
 

@@ -13,7 +13,7 @@ from quantkit.runner.model import Runner
 from quantkit.runner.tokenizer import leading_bos, load_tokenizer, tokenize
 from quantkit.runner.windows import fit_context
 
-FEWEST_TOKENS = 128
+MIN_TOKENS = 128
 """A weight that has seen fewer is rounded plainly."""
 _CHARACTERS_PER_TOKEN = 12  # more than any tokenizer averages
 _FIXED_DATE = "{% macro strftime_now(format) %}2025-01-01{% endmacro %}"
@@ -43,9 +43,9 @@ def sample_windows(corpus: Corpus, runner: Runner) -> tuple[Tensor, list[str]]:
         chunks = [tokens[start : start + step] for start in range(0, len(tokens), step)]
     longest = max(map(len, chunks), default=0)
     windows = _evenly([first + chunk for chunk in chunks if len(chunk) == longest], corpus.windows)
-    if (count := sum(map(len, windows))) < FEWEST_TOKENS:
+    if (count := sum(map(len, windows))) < MIN_TOKENS:
         raise TextError(
-            f"The windows of {corpus.name} hold {count} tokens, and calibration needs {FEWEST_TOKENS} or more. "
+            f"The windows of {corpus.name} hold {count} tokens, and calibration needs {MIN_TOKENS} or more. "
             f"Use {'more text' if len(windows) < corpus.windows else 'more or longer windows'}."
         )
     ids = torch.tensor(windows)

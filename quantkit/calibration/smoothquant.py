@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantkit.calibration.folds import Fold, Norm
 from quantkit.calibration.observer import Inputs, Observer
-from quantkit.calibration.sampling import FEWEST_TOKENS
+from quantkit.calibration.sampling import MIN_TOKENS
 from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.encodings.dense import as_values
@@ -49,7 +49,7 @@ def apply_folds(
     for fold in folds:
         inputs = observer.inputs.get(fold.consumers[0])
         gains, bias = _vectors(fold, runner, observer)
-        if not inputs or inputs.tokens < FEWEST_TOKENS or any(w and w.name not in vector_jobs for w in (gains, bias)):
+        if not inputs or inputs.tokens < MIN_TOKENS or any(w and w.name not in vector_jobs for w in (gains, bias)):
             continue
         bands = (band for index in fold.consumers for _, band in runner.store.bands(observer.matrices[index]))
         norms = [torch.linalg.vector_norm(as_values(band, runner.dtype), dim=0, dtype=torch.float32) for band in bands]

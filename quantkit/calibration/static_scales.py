@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from quantkit.architectures.fusion import expert_layer
-from quantkit.calibration.layer_pass import Stop
+from quantkit.calibration.layer_pass import Layer
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.errors import CheckpointError
-from quantkit.core.layout import CACHED_VALUES, INPUTS, KEYS, Measurement
+from quantkit.core.layout import CACHED_VALUES, INPUTS, KEYS, ScaleTarget
 from quantkit.core.names import some_of
 from quantkit.kernels.operand import FP8_MAX, MIN_INPUT_AMAX
 from quantkit.runner.model import Runner
@@ -31,7 +31,7 @@ class _Cache:
 
 
 class StaticScales:
-    def __init__(self, measurements: Sequence[Measurement]) -> None:
+    def __init__(self, measurements: Sequence[ScaleTarget]) -> None:
         self._measurements = measurements
         self.largest: dict[tuple[str, str], Tensor] = {}
         """For each channel, by kind and module."""
@@ -43,14 +43,14 @@ class StaticScales:
         self.largest[kind, module] = sizes.maximum(self.largest.get((kind, module), sizes))
 
     @contextmanager
-    def watching_caches(self, runner: Runner, stop: Stop) -> Iterator[None]:
+    def watching_caches(self, runner: Runner, layer: Layer) -> Iterator[None]:
         def give_cache(stored_name: str, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
             key = "cache" if "cache" in kwargs else "past_key_values"  # transformers has renamed it
             return args, {**kwargs, key: _Cache(self.note, stored_name)}
 
         watched = set()
         with ExitStack() as hooks:
-            for name, module in stop.module.named_modules(prefix=stop.name) if self._attentions else ():
+            for name, module in layer.module.named_modules(prefix=layer.name) if self._attentions else ():
                 if isinstance(output := getattr(module, "o_proj", None), nn.Module):
                     parents = {each.module.rpartition(".")[0] for each in runner.weights_in(f"{name}.o_proj", output)}
                     for parent in parents & self._attentions:
@@ -61,7 +61,7 @@ class StaticScales:
         if silent := [each for each in self._measurements if each.module in watched and each[:2] not in self.largest]:
             raise never_measured(silent)
 
-    def scales(self) -> Iterator[tuple[Measurement, Tensor]]:
+    def scales(self) -> Iterator[tuple[ScaleTarget, Tensor]]:
         """Experts take their layer's largest, as engines would in any case."""
 
         def unit(kind: str, module: str) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ class StaticScales:
             yield each, scale if each.rule or scale >= exact else scale.nextafter(torch.full_like(scale, torch.inf))
 
 
-def never_measured(measurements: Sequence[Measurement]) -> CheckpointError:
+def never_measured(measurements: Sequence[ScaleTarget]) -> CheckpointError:
     kind = measurements[0].kind
     way_out = "Leave that unquantized with --skip" if kind == INPUTS else "Convert without -o kv_cache"
     modules = list(dict.fromkeys(each.module for each in measurements if each.kind == kind))

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantkit.calibration.gptq import Feedback, encode_with_feedback
+from quantkit.calibration.gptq import GptqPlan, encode_with_gptq
 from quantkit.core.encoding import Band, Statistics
 from quantkit.core.errors import CheckpointError
 from quantkit.core.stored_tensor import StoredTensor
@@ -38,11 +38,11 @@ class Writer:
         self._maxima: dict[str | None, float | None] = {None: None}
 
     def encode(
-        self, job: Job, feedback: Feedback | None, flipped: bool, rows: Tensor | None, columns: Tensor | None
+        self, job: Job, feedback: GptqPlan | None, flipped: bool, rows: Tensor | None, columns: Tensor | None
     ) -> tuple[float, float]:
         """The whole matrix, times the gains of its `rows` and `columns`. Returns the sums of its error without them."""
         if (group := job.scale_group) not in self._maxima:
-            self._maxima[group] = max(map(self._encoder.survey, self._tasks(self._groups[group])))
+            self._maxima[group] = max(map(self._encoder.absmax, self._tasks(self._groups[group])))
 
         def transcode(task: Task, source: Band, out: Band, statistics: Statistics) -> Tensor:
             values = original = source.decode().contiguous()
@@ -54,7 +54,7 @@ class Writer:
             for gain in gains:
                 values = values * gain
             if feedback:
-                encode_with_feedback(values, out, statistics, feedback, flipped)
+                encode_with_gptq(values, out, statistics, feedback, flipped)
             else:
                 out.encoding.encode(values, out, statistics)
             errors = out.decode() - values

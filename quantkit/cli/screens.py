@@ -158,11 +158,11 @@ def show_validation(report: ValidateReport) -> None:
         _say(_wrap(finding.remedy, "  "))
         _say()
     counts = Counter(finding.severity for finding in report.findings)
-    tally = " and ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
+    tracker = " and ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
     scope = f", for {spell(report.engines)}" if report.engines else ""
     scope += f" at --tp {report.tp}" if report.tp else ""
     read = f" {'Every value was' if report.deep else 'Only headers were'} read." if report.format else ""
-    _say(_wrap(f"{'OK' if report.ok else 'FAILED'}: {tally or 'no findings'}{scope}.{read}", rest=""))
+    _say(_wrap(f"{'OK' if report.ok else 'FAILED'}: {tracker or 'no findings'}{scope}.{read}", rest=""))
     for note in report.notes:
         _say(_wrap(note, rest=""))
 

@@ -12,7 +12,7 @@ from quantkit.commands import html_page
 from quantkit.commands.html_page import Facts, error_sections, facts_section, notes_section, render, sizes_section
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
-from quantkit.core.names import natural, some_of, without_wrappers
+from quantkit.core.names import natural_key, some_of, without_wrappers
 from quantkit.core.reports import Model
 from quantkit.core.sizes import format_size, parse_buffers
 from quantkit.encodings.dense import dense_weight
@@ -75,7 +75,7 @@ def diff(
     page_path = html_page.check_path(html)
     first, second = (registry.open_checkpoint(resolve(each, token=token)) for each in (a, b))
     ours, theirs = _comparable(first, second), _comparable(second, first)
-    shared = sorted(ours.keys() & theirs.keys(), key=natural)
+    shared = sorted(ours.keys() & theirs.keys(), key=natural_key)
     pairs = [(ours[name], theirs[name]) for name in shared if ours[name].shape == theirs[name].shape]
     if not pairs:
         raise CheckpointError(f"{a} and {b} have no tensor with the same name and shape. Compare two of one model.")
@@ -137,7 +137,7 @@ def _side(name: str, checkpoint: Checkpoint, ours: dict[str, Weight], theirs: di
         format=checkpoint.format,
         bytes=sum(weight.nbytes for weight in weights),
         parameters=sum(weight.parameters for weight in weights),
-        only_here=sorted((ours[name].name for name in ours.keys() - theirs.keys()), key=natural),
+        only_here=sorted((ours[name].name for name in ours.keys() - theirs.keys()), key=natural_key),
     )
 
 

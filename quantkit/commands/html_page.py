@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from quantkit.core.errors import OutputError, UsageError
-from quantkit.core.names import natural, printable, without_indices
+from quantkit.core.names import natural_key, printable, without_indices
 from quantkit.core.paths import as_path
 from quantkit.core.sizes import format_size
 
@@ -100,7 +100,7 @@ def error_sections(errors: Mapping[str, float]) -> Iterator[str]:
         if match := _LAYER.fullmatch(name):
             module = without_indices(match["module"]).removesuffix(".weight")
             stacks[match["stack"]].setdefault((int(match["index"]), module), (error, name))
-    for stack in sorted(stacks, key=natural):
+    for stack in sorted(stacks, key=natural_key):
         yield _section(f"Relative error in {stack}, %", _heat_map(stacks[stack]), wide=True)
     if worst:
         rows = [(name, f"{error:.3%}") for error, name in worst[:_WORST]]

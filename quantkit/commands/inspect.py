@@ -9,11 +9,11 @@ from quantkit.architectures.embeddings import lacks_head, ties_embeddings
 from quantkit.architectures.roles import is_matrix, role_of
 from quantkit.architectures.stop_tokens import stop_token_ids
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
-from quantkit.core.names import natural
+from quantkit.core.names import natural_key
 from quantkit.core.reports import Model, Omitted, omitted, warn_of_dropped
 from quantkit.formats import registry
 from quantkit.formats.dense import folded_bytes
-from quantkit.io.source import reach
+from quantkit.io.source import open_source
 
 
 class RoleReport(Model):
@@ -62,8 +62,8 @@ def inspect(
     src: str | os.PathLike[str], *, tensors: bool = False, revision: str | None = None, token: str | None = None
 ) -> InspectReport:
     """Describe a folder, file or hub id from its headers and JSON files. `tensors` lists every weight too."""
-    with reach(src, revision, token) as source:
-        return source.retold(_describe(registry.open_checkpoint(source), tensors))
+    with open_source(src, revision, token) as source:
+        return source.with_hub_paths(_describe(registry.open_checkpoint(source), tensors))
 
 
 def _describe(checkpoint: Checkpoint, tensors: bool) -> InspectReport:
@@ -84,8 +84,10 @@ def _describe(checkpoint: Checkpoint, tensors: bool) -> InspectReport:
         stop_token_ids=stop_token_ids(checkpoint),
         kv_cache_scales=len(checkpoint.kv_scales),
         roles=roles,
-        unquantized=sorted((w.module for w in plain if is_matrix(w)), key=natural) if len(plain) < len(weights) else [],
-        tensors=[_tensor(w) for w in sorted(weights, key=lambda w: natural(w.name))] if tensors else None,
+        unquantized=sorted((w.module for w in plain if is_matrix(w)), key=natural_key)
+        if len(plain) < len(weights)
+        else [],
+        tensors=[_tensor(w) for w in sorted(weights, key=lambda w: natural_key(w.name))] if tensors else None,
         dropped=omitted(checkpoint.dropped),
         warnings=[*checkpoint.warnings, *_faults(checkpoint), *warn_of_dropped(checkpoint.dropped, "Not counted:")],
     )

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from quantkit.kernels.operand import Operand, Product
+    from quantkit.kernels.operand import MatmulResult, Operand
 
 CPU_BAND_ELEMENTS = 1 << 19
 """Few enough for the scratch memory to stay in a CPU's cache. A band that has to be longer is worked in pieces."""
@@ -186,7 +186,7 @@ class Encoding(ABC):
         """`Statistics.importance` for a band in which each weight has this importance."""
         return importance.mean(0)
 
-    def product(self, inputs: Operand, band: Band, dtype: torch.dtype) -> Product | None:
+    def matmul(self, inputs: Operand, band: Band, dtype: torch.dtype) -> MatmulResult | None:
         """Quantized `inputs` times the band transposed, without decoding it. With None, the runner decodes."""
         return None
 

@@ -24,7 +24,7 @@ class Transfer(NamedTuple):
     """Float32 [columns of the stored target], in proportion to `Statistics.importance`."""
 
 
-class Measurement(NamedTuple):
+class ScaleTarget(NamedTuple):
     """A static scale that calibration is to find and write."""
 
     kind: str
@@ -56,7 +56,7 @@ class Layout:
     dropped: list[Omission] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    measurements: list[Measurement] = field(default_factory=list)
+    static_scales: list[ScaleTarget] = field(default_factory=list)
     smoothing: float = 0.0
     """How much of each input channel's size calibration is to move into the weights, from 0 to 1."""
 

@@ -22,7 +22,7 @@ def without_wrappers(name: str) -> str:
     return name.replace("language_model.", "", 1).removeprefix("model.").removeprefix("transformer.")
 
 
-def natural(name: str) -> str:
+def natural_key(name: str) -> str:
     """A sort key that puts layer 2 before layer 10."""
     return _NUMBER.sub(lambda number: number[0].zfill(8), name)
 

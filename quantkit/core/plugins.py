@@ -32,7 +32,7 @@ class Provided(NamedTuple, Generic[_Item]):
     version: str
 
 
-class Catalogue(NamedTuple, Generic[_Item]):
+class Collected(NamedTuple, Generic[_Item]):
     by_name: dict[str, Provided[_Item]]
     problems: list[str]
 
@@ -42,7 +42,7 @@ def packages() -> dict[str, str]:
     return dict(sorted((package, version) for package, version, _ in _entry_points()))
 
 
-def gguf_architectures(built_in_only: bool = False) -> Catalogue[Any]:
+def gguf_architectures(built_in_only: bool = False) -> Collected[Any]:
     return collect("quantkit_gguf_architectures", "GGUF architecture", _check_architecture, built_in_only)
 
 
@@ -102,7 +102,7 @@ def describe_failure(package: str, version: str, doing: str, error: BaseExceptio
 
 
 @cache
-def collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: bool) -> Catalogue[Any]:
+def collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: bool) -> Collected[Any]:
     """A name that quantkit has stays quantkit's. One that other packages contest goes to neither."""
     claims: dict[str, list[Provided[Any]]] = defaultdict(list)
     faults = []
@@ -129,7 +129,7 @@ def collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: b
             faults.append(f"The {kind} {name} of {others} is ignored, since quantkit has that name. Uninstall it.")
         elif len(rivals) > 1:
             faults.append(f"{others} each provide the {kind} {name}, so it is not available. Uninstall one.")
-    return Catalogue(by_name, faults)
+    return Collected(by_name, faults)
 
 
 def _check_architecture(item: Any) -> None:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from quantkit.core.encoding import Band, Encoding, Lattice, Part, Statistics
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.fused import FusedEncoding
-from quantkit.kernels import matmul
-from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand, Product
+from quantkit.kernels.matmul import scaled_matmul
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block, MatmulResult, Operand
 
 if TYPE_CHECKING:
     import torch
@@ -71,8 +71,8 @@ class Scaled(FusedEncoding):
             levels.to(rows.device), multiply(steps, out.parts[SCALES].float(), self.block, steps), None, store
         )
 
-    def product(self, inputs: Operand, band: Band, dtype: torch.dtype) -> Product | None:
-        return matmul.product(inputs, self.operand(band), dtype)
+    def matmul(self, inputs: Operand, band: Band, dtype: torch.dtype) -> MatmulResult | None:
+        return scaled_matmul(inputs, self.operand(band), dtype)
 
     def reuse(
         self, source: Encoding, parts: Mapping[str, StoredTensor], shape: tuple[int, int]

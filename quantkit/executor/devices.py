@@ -27,7 +27,7 @@ class Device(NamedTuple):
     warning: str | None = None
 
 
-class Shares(NamedTuple):
+class BudgetSplit(NamedTuple):
     """A memory budget, divided."""
 
     workers: int
@@ -116,11 +116,13 @@ def _open_gpu(name: str) -> Device:
     )
 
 
-def share_budget(device: Device, budget_bytes: int, smallest_band: int) -> Shares:
+def split_budget(device: Device, budget_bytes: int, smallest_band: int) -> BudgetSplit:
     """Shorter bands first, then fewer workers. One worker with the smallest band is the floor."""
     elements = budget_bytes // BYTES_PER_ELEMENT
     workers = max(1, min(device.workers, elements // max(smallest_band, 1)))
-    return Shares(workers, min(device.band_elements, elements // workers), min(_GPU_BAND_ELEMENTS, elements // workers))
+    return BudgetSplit(
+        workers, min(device.band_elements, elements // workers), min(_GPU_BAND_ELEMENTS, elements // workers)
+    )
 
 
 @contextmanager

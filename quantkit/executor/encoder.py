@@ -32,7 +32,7 @@ class Encoder:
         self._locate = locate
         self._shared: dict[str, tuple[StoredTensor, bytes]] = {}
 
-    def survey(self, task: Task) -> float:
+    def absmax(self, task: Task) -> float:
         """The band's largest magnitude."""
         [source] = self._buffer.place(task.source)
         band = self._buffer.load(source)

@@ -7,13 +7,13 @@ from typing import Protocol
 
 from quantkit.executor.devices import Device, check_alike, combine, open_device
 from quantkit.executor.outcome import Outcome, Progress
-from quantkit.executor.output.completed import Ledger
-from quantkit.executor.progress import Tally
+from quantkit.executor.output.completed import CompletedRanges
+from quantkit.executor.progress import ProgressTracker
 from quantkit.executor.tasks import Job
 from quantkit.executor.workers import Workers
 
 
-class Claim(Protocol):
+class JobTracker(Protocol):
     def is_finished(self, job: Job) -> bool: ...
 
     def finish(self, job: Job, squared_error: float, squared_values: float) -> None:
@@ -23,13 +23,13 @@ class Claim(Protocol):
 def execute(
     jobs: Sequence[Job],
     locate: Callable[[str], Path],
-    ledger: Ledger,
+    completed: CompletedRanges,
     device_names: Sequence[str],
     budget_bytes: int,
     progress: Progress | None,
-    prelude: Callable[[Device, Callable[[str], Path], Claim], None] | None = None,
+    prelude: Callable[[Device, Callable[[str], Path], JobTracker], None] | None = None,
 ) -> Outcome:
-    """Fill the jobs' byte ranges in the files that `locate` gives, except those that `ledger` has.
+    """Fill the jobs' byte ranges in the files that `locate` gives, except those that `completed` has.
 
     A `prelude` runs on the first device before any worker, and may do whole jobs in its own way.
     """
@@ -39,19 +39,19 @@ def execute(
         devices = list(map(open_device, device_names))
         if len(devices) > 1 and (prelude or any(job.depends_on_device for job in jobs)):
             check_alike(device.description for device in devices)
-        ledger.run_on(combine(devices).description)
+        completed.run_on(combine(devices).description)
         return devices
 
-    warnings = ledger.continue_on(combine(start()).description) if ledger.bound_to else []
-    tally = Tally(jobs, ledger, progress)
-    workers = Workers(locate, tally.note, start)
-    with ledger.recording():
+    warnings = completed.continue_on(combine(start()).description) if completed.bound_to else []
+    tracker = ProgressTracker(jobs, completed, progress)
+    workers = Workers(locate, tracker.note, start)
+    with completed.recording():
         if prelude:
-            tally.show_progress()  # its first result can be minutes away
-            ledger.all_depends_on_device = True
-            prelude(start()[0], locate, tally)
-        workers.fill(jobs, tally.finished, budget_bytes)
+            tracker.show_progress()  # its first result can be minutes away
+            completed.all_depends_on_device = True
+            prelude(start()[0], locate, tracker)
+        workers.fill(jobs, tracker.finished, budget_bytes)
 
     device = combine(start())
     warnings += [device.warning] if device.warning else []
-    return Outcome(device, tally.errors, ledger.resumed_bytes, [*warnings, *workers.warnings])
+    return Outcome(device, tracker.errors, completed.resumed_bytes, [*warnings, *workers.warnings])

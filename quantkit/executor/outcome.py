@@ -23,7 +23,7 @@ Progress = Callable[[int, int], None]
 """Called with the work done and its total, perhaps from worker threads, one call at a time."""
 
 
-class Unreadable(CheckpointError):
+class SourceReadError(CheckpointError):
     """The source's disk failed. Unlike a fault in its content, that may pass, so the finished work is kept."""
 
 

@@ -40,7 +40,7 @@ def in_source_order(jobs: Iterable[Job]) -> Iterable[list[Job]]:
     return groups.values()
 
 
-class Feed:
+class Prefetcher:
     def __init__(self, jobs: Sequence[Job], limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
         spans = defaultdict(list)

@@ -5,24 +5,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from quantkit.executor.outcome import Progress, WeightError
-from quantkit.executor.output.completed import Ledger
+from quantkit.executor.output.completed import CompletedRanges
 from quantkit.executor.tasks import Job, Step, Task
 
 
-class Tally:
-    def __init__(self, jobs: Sequence[Job], ledger: Ledger, progress: Progress | None) -> None:
+class ProgressTracker:
+    def __init__(self, jobs: Sequence[Job], completed: CompletedRanges, progress: Progress | None) -> None:
         self.finished: dict[int, list[tuple[int, int]]] = {}
         """What no worker is to do."""
         self._errors: dict[str, WeightError] = defaultdict(WeightError)
-        self._ledger = ledger
+        self._completed = completed
         self._progress = progress
         self._total_bytes = sum(job.source.nbytes for job in jobs)
         self._done_bytes = self._shown_bytes = 0
         self._lock = threading.Lock()
-        for number, start, stop, *sums in ledger.earlier:
+        for number, start, stop, *sums in completed.earlier:
             self.finished.setdefault(number, []).append((start, stop))
             self._count(jobs[number].task(start, stop), *sums)
-        if ledger.earlier:
+        if completed.earlier:
             self.show_progress()
 
     @property
@@ -45,7 +45,7 @@ class Tally:
 
     def note(self, task: Task, squared_error: float, squared_values: float) -> None:
         """The task's bytes are in the staged files."""
-        self._ledger.note(task, squared_error, squared_values)
+        self._completed.note(task, squared_error, squared_values)
         with self._lock:
             self._count(task, squared_error, squared_values)
             self.show_progress()

@@ -13,15 +13,15 @@ from quantkit.core.encoding import Band
 from quantkit.core.errors import CheckpointError
 from quantkit.encodings.dense import as_values
 from quantkit.executor.buffer import BandBuffer
-from quantkit.executor.devices import Device, one_thread_per_operation, out_of_memory, share_budget
+from quantkit.executor.devices import Device, one_thread_per_operation, out_of_memory, split_budget
 from quantkit.executor.outcome import Progress, WeightError
 from quantkit.executor.tasks import Job, Task, cut_tasks
-from quantkit.executor.worker_pool import Crew
+from quantkit.executor.worker_pool import WorkerPool
 
 _Result = TypeVar("_Result")
 
 
-def sweep(
+def scan_weights(
     jobs: Sequence[Job],
     measure: Callable[[Task, BandBuffer], _Result],
     device: Device,
@@ -29,7 +29,7 @@ def sweep(
     progress: Progress | None,
 ) -> dict[str, list[_Result]]:
     """What `measure` says of each band, by the name of the job's source."""
-    shares = share_budget(device, budget_bytes, max((job.smallest_band for job in jobs), default=0))
+    shares = split_budget(device, budget_bytes, max((job.smallest_band for job in jobs), default=0))
     results: dict[str, list[_Result]] = defaultdict(list)
     lock = threading.Lock()
     done_bytes, total_bytes = 0, sum(job.source.nbytes for job in jobs)
@@ -49,8 +49,8 @@ def sweep(
 
         return work
 
-    with one_thread_per_operation(), Crew() as crew:
-        crew.start(cut_tasks(jobs, shares.band_elements, shares.largest_band_elements), shares.workers, make_worker)
+    with one_thread_per_operation(), WorkerPool() as pool:
+        pool.start(cut_tasks(jobs, shares.band_elements, shares.largest_band_elements), shares.workers, make_worker)
     return results
 
 
@@ -68,7 +68,7 @@ def measure_distances(
         return _distance(first, second, task.job.source.name, names)
 
     errors: dict[str, WeightError] = defaultdict(WeightError)  # an empty tensor has no job
-    for name, bands in sweep(jobs, measure, device, budget_bytes, progress).items():
+    for name, bands in scan_weights(jobs, measure, device, budget_bytes, progress).items():
         errors[name] = WeightError(*map(fsum, zip(*bands, strict=True)))
     return errors
 

@@ -24,7 +24,7 @@ class Step(Enum):
     """Move bytes. Needs no device."""
     WIDEN = auto()
     """Store the same numbers in a wider type."""
-    SURVEY = auto()
+    ABSMAX = auto()
     """Find a band's largest magnitude, for a scale that spans bands."""
     ENCODE = auto()
     COMPARE = auto()
@@ -100,7 +100,7 @@ class Task(NamedTuple):
     @property
     def progress_bytes(self) -> int:
         """The band's share of the source's bytes."""
-        return 0 if self.step == Step.SURVEY else self.job.share(self.job.source.nbytes, self.start, self.stop)
+        return 0 if self.step == Step.ABSMAX else self.job.share(self.job.source.nbytes, self.start, self.stop)
 
 
 def main_part(weight: Weight) -> StoredTensor:
@@ -180,7 +180,7 @@ def cut_tasks(
         rows, columns = job.source.matrix_shape
         elements = strided_band_elements if job.strided else band_elements
         height = band_height(elements, columns, job.alignment)
-        done = finished.get(job.number, ()) if finished and step != Step.SURVEY else ()
+        done = finished.get(job.number, ()) if finished and step != Step.ABSMAX else ()
         top = 0
         for bottom, next_top in (*sorted(done), (rows, rows)):
             yield from (Task(step, job, start, min(start + height, bottom)) for start in range(top, bottom, height))
@@ -189,7 +189,7 @@ def cut_tasks(
     lanes = ([task for job in lane for task in bands(job, job.step)] for lane in _by_file(jobs))
     for task in _alternate(filter(None, lanes)):
         for job in unsurveyed.pop(task.job.scale_group, ()):
-            yield from bands(job, Step.SURVEY)
+            yield from bands(job, Step.ABSMAX)
         yield task
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from quantkit.core.dtypes import DTYPES
 from quantkit.core.errors import CheckpointError
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.executor.outcome import Unreadable
+from quantkit.executor.outcome import SourceReadError
 from quantkit.executor.output.disk import opened, write_at
 from quantkit.io import remote
 
@@ -37,7 +37,7 @@ def read(tensor: StoredTensor, into: Bytes) -> None:
                     raise _shrank(tensor)
                 done += count
     except OSError as error:
-        raise Unreadable(f"Cannot read {tensor.path}: {error.strerror}.") from None
+        raise SourceReadError(f"Cannot read {tensor.path}: {error.strerror}.") from None
 
 
 def _shrank(tensor: StoredTensor) -> CheckpointError:

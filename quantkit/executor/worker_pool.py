@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 _Task = TypeVar("_Task")
 
 
-class Crew:
+class WorkerPool:
     """Leaving the `with` block waits for all threads, and raises the first error of any of them."""
 
     def __init__(self, on_failure: Callable[[], None] = lambda: None) -> None:

@@ -18,12 +18,12 @@ from quantkit.executor.devices import (
     combine,
     one_thread_per_operation,
     out_of_memory,
-    share_budget,
+    split_budget,
 )
 from quantkit.executor.finite import blocks_are_sound, is_sound, may_be_infinite, not_finite
-from quantkit.executor.prefetch import Feed, in_source_order, remote_files
+from quantkit.executor.prefetch import Prefetcher, in_source_order, remote_files
 from quantkit.executor.tasks import Finished, Job, Step, Task, cut_tasks
-from quantkit.executor.worker_pool import Crew
+from quantkit.executor.worker_pool import WorkerPool
 
 
 class Copier:
@@ -81,14 +81,14 @@ class Workers:
         encodes = [job for job in jobs if job.step != Step.COPY]
         copies = [job for job in jobs if job.step == Step.COPY]
         copy_band = min(_COPY_BAND_ELEMENTS, budget_bytes // 8 // _COPIERS // 4)  # an eighth of the budget, as float32
-        with ExitStack() as afterwards, Crew() as crew:
+        with ExitStack() as afterwards, WorkerPool() as pool:
             # Copies and read-ahead keep the disk busy during the seconds that torch and CUDA take to start.
-            crew.start(cut_tasks(copies, copy_band, copy_band, finished), _COPIERS, self._copier)
-            crew.start(_first_tasks(encodes, finished), 1, lambda: _read_ahead)
+            pool.start(cut_tasks(copies, copy_band, copy_band, finished), _COPIERS, self._copier)
+            pool.start(_first_tasks(encodes, finished), 1, lambda: _read_ahead)
             places, band, strided_band = self._share(budget_bytes - budget_bytes // 8)
             afterwards.enter_context(one_thread_per_operation())
             tasks = self._maxima.announce(cut_tasks(encodes, band, strided_band, finished))
-            crew.start(tasks, len(places), lambda: self._encoder(places.pop()))
+            pool.start(tasks, len(places), lambda: self._encoder(places.pop()))
 
     def _fill_from_hub(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
         """The network sets the pace, so copies and encodings share one queue, in the order of the source's bytes."""
@@ -107,13 +107,13 @@ class Workers:
 
             return work
 
-        with Feed(jobs, feed_bytes) as feed, one_thread_per_operation(), Crew(feed.cancel) as crew:
-            crew.start(self._maxima.announce(feed.supply(tasks)), len(places), make_worker)
+        with Prefetcher(jobs, feed_bytes) as feed, one_thread_per_operation(), WorkerPool(feed.cancel) as pool:
+            pool.start(self._maxima.announce(feed.supply(tasks)), len(places), make_worker)
 
     def _share(self, budget_bytes: int) -> tuple[list[Device], int, int]:
         """The device of each worker, and the elements in a plain and a strided band."""
         devices = self._start()
-        count, band, strided_band = share_budget(combine(devices), budget_bytes, self._smallest_band)
+        count, band, strided_band = split_budget(combine(devices), budget_bytes, self._smallest_band)
         if count < len(devices):
             self.warnings.append(f"--max-memory leaves room for only {count} of the {len(devices)} devices. Raise it.")
         return [device for device, _ in zip(cycle(devices), range(count))], band, strided_band
@@ -134,8 +134,8 @@ class Workers:
 
         def work(task: Task) -> None:
             with out_of_memory(device):
-                if task.step == Step.SURVEY:
-                    self._maxima.survey(task, encoder.survey)
+                if task.step == Step.ABSMAX:
+                    self._maxima.absmax(task, encoder.absmax)
                 else:
                     self._note(task, *encoder.encode(task, self._maxima.wait(task.job.scale_group)))
 
@@ -165,12 +165,12 @@ class _Maxima:
 
     def announce(self, tasks: Iterator[Task]) -> Iterator[Task]:
         for task in tasks:
-            if task.step == Step.SURVEY:
+            if task.step == Step.ABSMAX:
                 with self._changed:
                     self._pending[task.job.scale_group] += 1
             yield task
 
-    def survey(self, task: Task, measure: Callable[[Task], float]) -> None:
+    def absmax(self, task: Task, measure: Callable[[Task], float]) -> None:
         group, amax = task.job.scale_group, 0.0
         try:
             amax = measure(task)

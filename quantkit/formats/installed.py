@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from quantkit.core import plugins
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import PluginError
-from quantkit.core.plugins import Catalogue, Provided, collect, load_failures
+from quantkit.core.plugins import Collected, Provided, collect, load_failures
 from quantkit.formats.base import Format
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
@@ -21,7 +21,7 @@ def problems() -> list[str]:
     return [*load_failures(), *_formats(False).problems]
 
 
-def _formats(built_in_only: bool) -> Catalogue[Format]:
+def _formats(built_in_only: bool) -> Collected[Format]:
     return collect("quantkit_formats", "format", _check_format, built_in_only)
 
 

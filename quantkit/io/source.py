@@ -68,7 +68,7 @@ class Source:
         """The headers of the safetensors or .bin files."""
         return read_shards(self.folder, self.inventory.shards, self.inventory.weight_map, self.inventory.index_file)
 
-    def retold(self, report: _Report) -> _Report:
+    def with_hub_paths(self, report: _Report) -> _Report:
         """The report with files named as they are on the hub, not by their stand-ins."""
         return report.model_validate(_without(f"{self.mirror}/", report.model_dump())) if self.mirror else report
 
@@ -89,7 +89,7 @@ def resolve(src: str | os.PathLike[str], revision: str | None = None, token: str
 
 
 @contextmanager
-def reach(
+def open_source(
     src: str | os.PathLike[str],
     revision: str | None = None,
     token: str | None = None,

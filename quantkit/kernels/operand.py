@@ -60,7 +60,7 @@ class Operand(NamedTuple):
         return self.power_of_two and (source.block, source.values.dtype) == (self.block, self.values.dtype)
 
 
-class Product(NamedTuple):
+class MatmulResult(NamedTuple):
     """The result of a matrix product, and a name for the kernel that made it, for reports."""
 
     values: Tensor

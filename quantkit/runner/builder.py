@@ -17,7 +17,7 @@ from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import CheckpointError, QuantkitError
 from quantkit.io.inventory import CONFIG
 from quantkit.io.json_files import dump_json
-from quantkit.runner.linear import Arithmetic
+from quantkit.runner.linear import StoredLinear
 from quantkit.runner.parameter import StoredParameter
 from quantkit.runner.views import Computed, Decode, View
 
@@ -100,7 +100,7 @@ def find_head(model: PreTrainedModel) -> tuple[str, torch.nn.Module]:
     raise CheckpointError(f"{type(model).__name__} has no output head that the runner can find.")
 
 
-def bind(model: PreTrainedModel, views: dict[str, View], arithmetic: Arithmetic) -> None:
+def bind(model: PreTrainedModel, views: dict[str, View], arithmetic: StoredLinear) -> None:
     """Vectors and buffers get their values now. Larger parameters are read when the model first uses them."""
     device = arithmetic.store.device
     _compute_buffers(model, device, views)

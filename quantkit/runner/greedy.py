@@ -51,7 +51,7 @@ def continue_prompt(
         format=runner.checkpoint.format,
         device=device.name,
         activations=runner.arithmetic.describe_activations(),
-        products=runner.arithmetic.count_products(),
+        products=runner.arithmetic.count_matmul_kernels(),
         seconds=time.perf_counter() - started,
         warnings=[warning for warning in warnings if warning],
     )

@@ -36,7 +36,7 @@ class _Recent(NamedTuple):
     quantized: Operand
 
 
-class Arithmetic:
+class StoredLinear:
     def __init__(self, checkpoint: Checkpoint, store: WeightStore, weights_only: bool) -> None:
         self.store = store
         quantized = [weight for weight in checkpoint.weights.values() if weight.encoding.quantized]
@@ -64,7 +64,7 @@ class Arithmetic:
         extras = ", ue8m0" * rule.power_of_two + ", static" * (not rule.dynamic)
         return f"{CODE_LABELS[rule.dtype]} per {span}{extras}"
 
-    def count_products(self) -> dict[str, int]:
+    def count_matmul_kernels(self) -> dict[str, int]:
         return {kernel: len(names) for kernel, names in sorted(self.products.items())}
 
     def linear(self, values: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -106,7 +106,7 @@ class Arithmetic:
             values, inputs = inputs.values, None
         plain = None if inputs else values.reshape(-1, values.shape[-1])
         for start, band in self.store.bands(weight):
-            if inputs and (product := band.encoding.product(inputs, band, dtype)):
+            if inputs and (product := band.encoding.matmul(inputs, band, dtype)):
                 self.products[product.kernel].add(weight.name)
                 yield start, product.values
                 continue

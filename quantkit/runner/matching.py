@@ -17,7 +17,7 @@ from quantkit.architectures.family import family_of
 from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
-from quantkit.core.names import natural, some_of
+from quantkit.core.names import natural_key, some_of
 from quantkit.core.stored_tensor import Shape
 from quantkit.runner.views import Computed, Decode, Matrix, Stack, View, view_of
 
@@ -46,7 +46,7 @@ def match_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> Matching:
     experts: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
     unused = []
     prefix = model.base_model_prefix
-    for name in sorted(checkpoint.weights, key=natural):
+    for name in sorted(checkpoint.weights, key=natural_key):
         weight = checkpoint.weights[name]
         key, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
         if key not in state and name in state:

@@ -16,7 +16,7 @@ from quantkit.runner.views import Stack
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 """Beyond these, the products get no faster. The last bits of a calibrated output depend on them."""
-MOST_BATCHES = 512
+MAX_BATCHES = 512
 """A streamed pass has a thread for each."""
 
 _USABLE = 0.85  # the rest is for the allocator's gaps and the libraries' workspaces
@@ -46,7 +46,7 @@ def free_memory(device: torch.device) -> int:
     return min(total, int(text) if text.isdecimal() else total) // 2
 
 
-def room_bytes(device: torch.device, max_memory: int | None) -> int:
+def available_bytes(device: torch.device, max_memory: int | None) -> int:
     """`free_memory`, within the user's limit if there is one."""
     free = free_memory(device)
     return min(free, max_memory or free)
@@ -56,7 +56,7 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
     """Plan for windows of `context` tokens, and set the limits of the store that the runners share."""
     store = runners[0].store
     kind = store.device.type
-    budget = max_memory if max_memory and kind == "cpu" else room_bytes(store.device, max_memory)
+    budget = max_memory if max_memory and kind == "cpu" else available_bytes(store.device, max_memory)
     store.band_elements = max(1, min(_BAND_ELEMENTS[kind], budget // 10 // _BYTES_PER_BAND_ELEMENT))
     usable = int(budget * _USABLE) - store.band_elements * _BYTES_PER_BAND_ELEMENT
 
@@ -81,7 +81,7 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
         store.capacity_bytes = spare
         return MemoryPlan(everything > spare, batch_windows, 1, slice_tokens, warning)
     store.capacity_bytes = min(_largest_step(runners), spare * 7 // 8)
-    pass_batches = min(1 + (spare - store.capacity_bytes) // state_bytes, MOST_BATCHES)
+    pass_batches = min(1 + (spare - store.capacity_bytes) // state_bytes, MAX_BATCHES)
     return MemoryPlan(True, batch_windows, pass_batches, slice_tokens, warning)
 
 

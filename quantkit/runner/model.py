@@ -18,7 +18,7 @@ from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
 from quantkit.runner.attention import PaddedValues
 from quantkit.runner.builder import bind, blamed_on, build_model, find_head
-from quantkit.runner.linear import Arithmetic
+from quantkit.runner.linear import StoredLinear
 from quantkit.runner.lockstep import Turn, in_lockstep, replaced_forward
 from quantkit.runner.matching import match_weights
 from quantkit.runner.store import WeightStore
@@ -41,7 +41,7 @@ class Runner:
         self.store = store
         on_gpu = store.device.type == "cuda"
         self.dtype = torch_dtype(model_dtype_of(checkpoint) if on_gpu else "F32")
-        self.arithmetic = Arithmetic(checkpoint, store, weights_only)
+        self.arithmetic = StoredLinear(checkpoint, store, weights_only)
         self.model = build_model(checkpoint, self.dtype)
         self.failure = f"transformers cannot run {type(self.model).__name__}"
         with blamed_on(self.failure):

@@ -12,19 +12,19 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from quantkit.architectures.experts import transpose
-from quantkit.runner.linear import Arithmetic
+from quantkit.runner.linear import StoredLinear
 from quantkit.runner.views import Matrix, Stack, View
 
 
 class StoredParameter(Tensor):
     """Has a shape, dtype and device, but no memory.
 
-    Products, row lookups and taking one expert go to `Arithmetic`. Any other operation gets decoded values.
+    Products, row lookups and taking one expert go to `StoredLinear`. Any other operation gets decoded values.
     """
 
     made_of: View
-    arithmetic: Arithmetic
-    product_dtype: torch.dtype | None
+    arithmetic: StoredLinear
+    matmul_dtype: torch.dtype | None
     _is_param = True  # makes it an instance of nn.Parameter
 
     @staticmethod
@@ -32,18 +32,18 @@ class StoredParameter(Tensor):
         cls: type[StoredParameter],
         view: View,
         dtype: torch.dtype,
-        arithmetic: Arithmetic,
-        product_dtype: torch.dtype | None = None,
+        arithmetic: StoredLinear,
+        matmul_dtype: torch.dtype | None = None,
     ) -> StoredParameter:
         self = Tensor._make_wrapper_subclass(cls, view.shape, dtype=dtype, device=arithmetic.store.device)
-        self.made_of, self.arithmetic, self.product_dtype = view, arithmetic, product_dtype
+        self.made_of, self.arithmetic, self.matmul_dtype = view, arithmetic, matmul_dtype
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StoredParameter({tuple(self.shape)})"
 
     def like(self, view: View) -> StoredParameter:
-        return StoredParameter(view, self.dtype, self.arithmetic, self.product_dtype)
+        return StoredParameter(view, self.dtype, self.arithmetic, self.matmul_dtype)
 
     def decoded(self) -> Tensor:
         return self.made_of.values(lambda weight: self.arithmetic.values(weight, self.dtype))
@@ -82,7 +82,7 @@ def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, inpu
         if len(stored) > 1 or not (stored[0].encoding.quantized and stored[0].encoding.transposed()):
             return None
         stored = (transpose(stored[0]),)
-    pieces = [weight.arithmetic.linear(input, each, weight.product_dtype or input.dtype) for each in stored]
+    pieces = [weight.arithmetic.linear(input, each, weight.matmul_dtype or input.dtype) for each in stored]
     out = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
     return out if bias is None else out.add_(bias)
 

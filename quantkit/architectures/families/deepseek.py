@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from quantkit.architectures.gguf import rope
 from quantkit.architectures.gguf.architecture import (
-    PREDICTS_AHEAD,
+    MTP_LAYER,
     Architecture,
     Found,
     Key,
@@ -18,7 +18,7 @@ from quantkit.architectures.gguf.architecture import (
 )
 from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.architectures.gguf.transforms import SplitKeysAndValues
-from quantkit.architectures.roles import predicts_ahead
+from quantkit.architectures.roles import is_mtp_tensor
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value
 
@@ -100,7 +100,7 @@ class DeepSeek2(Architecture):
         ]
 
     def reason_to_drop(self, name: str) -> str | None:
-        return PREDICTS_AHEAD if predicts_ahead(name, self.layers) else super().reason_to_drop(name)
+        return MTP_LAYER if is_mtp_tensor(name, self.layers) else super().reason_to_drop(name)
 
     def describe_attention(self, out: Description) -> None:
         config = self.config

@@ -5,7 +5,7 @@ from functools import partial
 from typing import ClassVar
 
 from quantkit.architectures.families.qwen import DEFAULTS, SHARED_EXPERT, Routed
-from quantkit.architectures.gguf.architecture import PREDICTS_AHEAD, Architecture, Found, Key, Model, Slot, norm
+from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found, Key, Model, Slot, norm
 from quantkit.architectures.gguf.settings import Description
 from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus
 from quantkit.core.checkpoint import Json
@@ -83,7 +83,7 @@ class Qwen35(Architecture):
         return [slot._replace(name=f"linear_attn.{slot.name}") for slot in slots]
 
     def reason_to_drop(self, name: str) -> str | None:
-        return PREDICTS_AHEAD if name.startswith("mtp.") else super().reason_to_drop(name)
+        return MTP_LAYER if name.startswith("mtp.") else super().reason_to_drop(name)
 
     def rotary_size(self) -> int:
         return int(self.head_size * self.rope().real("partial_rotary_factor", 0.25))

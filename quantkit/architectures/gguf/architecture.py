@@ -16,7 +16,7 @@ from quantkit.encodings.rearranged import Transform
 from quantkit.io.containers.gguf import Value
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
-BUFFER, PREDICTS_AHEAD = "a buffer that llama.cpp computes", "a layer for multi-token prediction"
+BUFFER, MTP_LAYER = "a buffer that llama.cpp computes", "a layer for multi-token prediction"
 """Reasons to drop a tensor."""
 
 

@@ -6,31 +6,33 @@ from collections.abc import Iterable, Mapping
 
 from quantkit.commands import html_page
 from quantkit.commands.convert import execute
-from quantkit.commands.convert.args import Order, Origin, as_corpus, as_request, as_tuple
+from quantkit.commands.convert.args import ConvertArgs, SourceArgs, as_corpus, as_request, as_tuple
 from quantkit.commands.convert.plan import plan_conversion
 from quantkit.commands.convert.report import ConvertReport
 from quantkit.core.sizes import parse_limit
 from quantkit.executor.devices import check_device_names
 from quantkit.executor.outcome import Progress
-from quantkit.executor.output.destination import as_place
+from quantkit.executor.output.destination import resolve_destination
 from quantkit.executor.output.staging import recover
 
 
-def carry_out(order: Order, progress: Progress | None, check_progress: Progress | None) -> ConvertReport:
-    recovered = [] if order.dry_run else recover(order.place)  # first, since the destination may lie inside the source
-    with execute.reached_source(order) as source:
-        plan = plan_conversion(order, source)
-        report = execute.describe(order, plan, recovered)
-        if order.dry_run:
-            return source.retold(report)
-        calibrator = execute.calibrator_for(order, plan)
-        with execute.staged_output(order, plan) as stage:
-            report = execute.execute(order, plan, calibrator, stage, report, progress)
-            report = execute.check(order, plan, stage, report, check_progress)
+def carry_out(args: ConvertArgs, progress: Progress | None, check_progress: Progress | None) -> ConvertReport:
+    recovered = (
+        [] if args.dry_run else recover(args.destination)
+    )  # first, since the destination may lie inside the source
+    with execute.reached_source(args) as source:
+        plan = plan_conversion(args, source)
+        report = execute.describe(args, plan, recovered)
+        if args.dry_run:
+            return source.with_hub_paths(report)
+        calibrator = execute.calibrator_for(args, plan)
+        with execute.staged_output(args, plan) as stage:
+            report = execute.execute(args, plan, calibrator, stage, report, progress)
+            report = execute.check(args, plan, stage, report, check_progress)
             if report.check is None or report.check.passed:
                 stage.publish()
         report.warnings.extend(stage.warnings)
-        return source.retold(report)
+        return source.with_hub_paths(report)
 
 
 def convert(
@@ -77,9 +79,9 @@ def convert(
     started = time.perf_counter()
     corpus = as_corpus(calibrate, calibration_windows, calibration_context)
     format, request = as_request(to, options, skip, max_shard_size, imatrix, corpus)
-    order = Order(
-        origin=Origin(src, revision, token, stream),
-        place=as_place(dst),
+    args = ConvertArgs(
+        origin=SourceArgs(src, revision, token, stream),
+        destination=resolve_destination(dst),
         format=format,
         request=request,
         max_memory=parse_limit(max_memory, "--max-memory"),
@@ -90,6 +92,6 @@ def convert(
         dry_run=dry_run,
         page=html_page.check_path(html),
     )
-    order = order.with_check(check, text, context, windows, max_increase).placed(ray)
-    report = carry_out(order, progress, check_progress)
-    return execute.conclude(order, report.model_copy(update={"seconds": time.perf_counter() - started}))
+    args = args.with_check(check, text, context, windows, max_increase).placed(ray)
+    report = carry_out(args, progress, check_progress)
+    return execute.conclude(args, report.model_copy(update={"seconds": time.perf_counter() - started}))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.calibration.corpus import Corpus, read_corpus
-from quantkit.commands.perplexity.args import Trial
+from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.core.errors import UsageError
 from quantkit.core.paths import as_path
 from quantkit.core.sizes import parse_buffers, parse_limit
@@ -21,16 +21,16 @@ MAX_INCREASE = 25.0
 File = str | os.PathLike[str]
 
 
-class Origin(NamedTuple):
+class SourceArgs(NamedTuple):
     src: File
     revision: str | None
     token: str | None
     stream: bool
 
 
-class Order(NamedTuple):
-    origin: Origin
-    place: Path
+class ConvertArgs(NamedTuple):
+    origin: SourceArgs
+    destination: Path
     format: Format
     request: Request
     devices: tuple[str, ...]
@@ -40,7 +40,7 @@ class Order(NamedTuple):
     dry_run: bool
     corpus: Corpus | None
     page: Path | None
-    trial: Trial | None = None
+    check: PerplexityArgs | None = None
     ray: str | None = None
 
     @property
@@ -56,10 +56,10 @@ class Order(NamedTuple):
     ) -> "Order":
         if check:
             limit = MAX_INCREASE if max_increase is None else max_increase
-            trial = Trial(
+            check = PerplexityArgs(
                 read_text(text), self.devices[0], self.budget_bytes, FULL, context, windows, max_increase=limit
             )
-            return self._replace(trial=trial.checked())
+            return self._replace(check=check.checked())
         if any(each is not None for each in (text, context, windows, max_increase)):
             other = ", or use --calibration-windows and --calibration-context" if self.corpus else ""
             raise UsageError(f"--text, --context, --windows and --max-increase belong to --check. Add it{other}.")
@@ -78,14 +78,14 @@ class Order(NamedTuple):
             )
         if ray and not find_spec("ray"):
             raise UsageError("--ray needs Ray, which quantkit's extra brings: pip install 'quantkit[ray]'.")
-        if self.origin.stream and (flag := "--calibrate" if self.corpus else "--check" if self.trial else None):
+        if self.origin.stream and (flag := "--calibrate" if self.corpus else "--check" if self.check else None):
             raise UsageError(f"{flag} runs the source model, which --stream never stores. Leave out one of the two.")
         return self._replace(ray=ray and ray.strip())
 
     @property
     def notes(self) -> list[str]:
         """What spreading the work costs, and what stays in one place."""
-        steps = [step for step, asked in (("Calibration", self.corpus), ("The check", self.trial)) if asked]
+        steps = [step for step, asked in (("Calibration", self.corpus), ("The check", self.check)) if asked]
         if self.ray:
             room = (
                 "Under --ray, the storage must also hold one more of the output's files for each worker while it runs."

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from quantkit.commands.convert import preflight
-from quantkit.commands.convert.args import Order
+from quantkit.commands.convert.args import ConvertArgs
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import UsageError
 from quantkit.core.layout import Layout, OutputFile
@@ -31,29 +31,29 @@ class Plan(NamedTuple):
     check_destination: Callable[[], Destination]
 
 
-def plan_conversion(order: Order, source: Source) -> Plan:
-    stamps = stamp_source(source, order.request.imatrix)
-    checkpoint = preflight.open_source(source, order.allow)
-    layout, check_destination = _lay_out(order, source, checkpoint)
+def plan_conversion(args: ConvertArgs, source: Source) -> Plan:
+    stamps = stamp_source(source, args.request.imatrix)
+    checkpoint = preflight.open_source(source, args.allow)
+    layout, check_destination = _lay_out(args, source, checkpoint)
     jobs = plan_jobs(layout.transfers)
-    if order.corpus and not (layout.measurements or any(job.quantizes for job in jobs)):
-        raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {order.to} quantizes no weight.")
+    if args.corpus and not (layout.static_scales or any(job.quantizes for job in jobs)):
+        raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
     return Plan(source, stamps, checkpoint, layout, jobs, check_destination)
 
 
-def _lay_out(order: Order, source: Source, checkpoint: Checkpoint) -> tuple[Layout, Callable[[], Destination]]:
+def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple[Layout, Callable[[], Destination]]:
     """The layout with its provenance, which holds no timings or paths, and the check of where it goes."""
-    format, request, dst, overwrite = order.format, order.request, order.place, order.overwrite
+    format, request, dst, overwrite = args.format, args.request, args.destination, args.overwrite
     record: Json = {
         "provenance_version": PROVENANCE_VERSION,
         "quantkit_version": __version__,
-        "format": order.to,
+        "format": args.to,
         "options": request.options.model_dump(mode="json", exclude_none=True),
         "skip": list(request.skip),
         "source": {"name": source.name, "format": checkpoint.format},
         **request.provenance,
     }
-    if versions := registry.third_parties(checkpoint.format, order.to):
+    if versions := registry.third_parties(checkpoint.format, args.to):
         record["plugins"] = versions  # so that no run resumes the work of another version
     request = replace(request, model_name=source.model_name, provenance=record)
     if suffix := format.suffix:

@@ -7,10 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from quantkit.commands.validate.checks import check_format, check_model, findings_of
-from quantkit.commands.validate.checks.biases import idle_biases
+from quantkit.commands.validate.checks.biases import unused_zero_biases
 from quantkit.commands.validate.checks.grouping import Group, grouped
 from quantkit.commands.validate.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
-from quantkit.commands.validate.checks.scales import check_calibrated, read_scalar
+from quantkit.commands.validate.checks.scales import check_static_scales, read_scalar
 from quantkit.commands.validate.checks.tensors import NOT_A_MODEL
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.engines import Scope
@@ -27,7 +27,7 @@ _UNSOUND = "The output fails validation, so nothing was published."
 def open_source(source: Source, allow: Collection[str]) -> Checkpoint:
     """Refuses an error that a conversion would carry over, unless its code is allowed. The rest become warnings."""
     format, checkpoint = registry.identify(source)
-    unusable = list(check_calibrated(checkpoint.kv_scales))
+    unusable = list(check_static_scales(checkpoint.kv_scales))
     findings = [*check_model(checkpoint), *check_format(format, source, checkpoint, Scope()), *unusable]
     if errors := _errors((finding for finding in findings if not finding.repairable), allow):
         first, more = errors[0].first, sum(1 + len(group.others) for group in errors) - 1
@@ -49,7 +49,7 @@ def open_source(source: Source, allow: Collection[str]) -> Checkpoint:
 def _without_idle_biases(checkpoint: Checkpoint) -> Checkpoint:
     weights = dict(checkpoint.weights)
     reason = "a bias of zeros, which this model's layer does not have"
-    dropped = [Omission(weights.pop(name).name, reason) for name in idle_biases(checkpoint)]
+    dropped = [Omission(weights.pop(name).name, reason) for name in unused_zero_biases(checkpoint)]
     return replace(checkpoint, weights=weights, dropped=[*checkpoint.dropped, *dropped])
 
 

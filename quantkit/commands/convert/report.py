@@ -24,7 +24,7 @@ from quantkit.core.sizes import format_count, format_size
 from quantkit.executor.devices import Device
 from quantkit.executor.outcome import ClusterReport, Outcome, relative_error
 from quantkit.executor.output.destination import Destination
-from quantkit.executor.output.free_space import has_room, space_needed
+from quantkit.executor.output.free_space import has_free_space, space_needed
 from quantkit.executor.tasks import Job, Step
 from quantkit.formats import installed
 from quantkit.io.files import size_of
@@ -145,7 +145,7 @@ def as_dry_run(report: ConvertReport, jobs: Sequence[Job], destination: Destinat
     warnings = list(report.warnings)
     if _rounded_again(jobs):
         warnings.append(_rounds_again(""))
-    if not has_room(destination, report.bytes_out):
+    if not has_free_space(destination, report.bytes_out):
         warnings.append(space_needed(destination, report.bytes_out))
     return report.model_copy(update={"warnings": warnings})
 

@@ -2,8 +2,8 @@
 
 import os
 
-from quantkit.commands.perplexity.args import Trial
-from quantkit.commands.perplexity.report import PerplexityReport, excess
+from quantkit.commands.perplexity.args import PerplexityArgs
+from quantkit.commands.perplexity.report import PerplexityReport, describe_failed_gate
 from quantkit.core.errors import QualityError, UsageError
 from quantkit.core.sizes import parse_limit
 from quantkit.executor.devices import check_device_name
@@ -39,14 +39,14 @@ def perplexity(
         raise UsageError("--max-increase needs a --baseline to compare with.")
     budget_bytes = parse_limit(max_memory, "--max-memory")
     settings = protocol.strip().lower(), context, windows, weights_only, max_increase
-    trial = Trial(read_text(text), check_device_name(device), budget_bytes, *settings).checked()
+    args = PerplexityArgs(read_text(text), check_device_name(device), budget_bytes, *settings).checked()
     named = [(str(src), registry.open_checkpoint(resolve(src, revision, token)))]
     if baseline is not None:
         named.append((str(baseline), registry.open_checkpoint(resolve(baseline, token=token))))
 
-    from quantkit.commands.perplexity.evaluate import measure  # brings in torch and transformers
+    from quantkit.commands.perplexity.evaluate import evaluate  # brings in torch and transformers
 
-    report = measure(named, trial, progress)
+    report = evaluate(named, args, progress)
     if report.passed is False:
-        raise QualityError(f"{excess(report)}. `quantkit diff` shows which tensors differ most.", report)
+        raise QualityError(f"{describe_failed_gate(report)}. `quantkit diff` shows which tensors differ most.", report)
     return report

@@ -7,7 +7,7 @@ from quantkit.core.errors import UsageError
 from quantkit.runner.text import DEFAULT_CONTEXT, FULL, LLAMA_CPP, Text
 
 
-class Trial(NamedTuple):
+class PerplexityArgs(NamedTuple):
     text: Text
     device: str
     max_memory: int | None

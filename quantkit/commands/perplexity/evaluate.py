@@ -8,7 +8,7 @@ from sys import float_info
 import torch
 from torch import Tensor
 
-from quantkit.commands.perplexity.args import Trial
+from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.commands.perplexity.report import PerplexityReport
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
@@ -28,29 +28,31 @@ Named = tuple[str, Checkpoint]
 """What messages call a checkpoint, and the checkpoint."""
 
 
-def rehearse(named: Named, trial: Trial) -> None:
+def check_scorable(named: Named, args: PerplexityArgs) -> None:
     """Raise now whatever would keep this checkpoint from being scored."""
     with opened_store("cpu") as (_, store):
-        _windows([Runner(*named, store, trial.weights_only)], trial)
+        _windows([Runner(*named, store, args.weights_only)], args)
 
 
-def measure(named: Sequence[Named], trial: Trial, progress: Progress | None) -> PerplexityReport:
+def evaluate(named: Sequence[Named], args: PerplexityArgs, progress: Progress | None) -> PerplexityReport:
     """Score the first checkpoint, against the second if there is one."""
-    with opened_store(trial.device) as (device, store):
-        return assess([Runner(*each, store, trial.weights_only) for each in named], device, trial, progress)
+    with opened_store(args.device) as (device, store):
+        return evaluate_runners([Runner(*each, store, args.weights_only) for each in named], device, args, progress)
 
 
-def assess(runners: Sequence[Runner], device: Device, trial: Trial, progress: Progress | None) -> PerplexityReport:
-    """`measure`, with runners that are already built and share a store."""
-    windows, warnings = _windows(runners, trial)
-    plan = plan_memory(runners, len(windows.ids[0]), trial.max_memory)
+def evaluate_runners(
+    runners: Sequence[Runner], device: Device, args: PerplexityArgs, progress: Progress | None
+) -> PerplexityReport:
+    """`evaluate`, with runners that are already built and share a store."""
+    windows, warnings = _windows(runners, args)
+    plan = plan_memory(runners, len(windows.ids[0]), args.max_memory)
     started = time.perf_counter()
     scores = score(runners, windows, plan, progress)
     seconds = time.perf_counter() - started
 
     warnings += [warning for warning in (device.warning, plan.warning) if warning]
     warnings += [warning for runner in runners for warning in (*runner.checkpoint.warnings, *runner.warnings)]
-    warnings += _doubts(runners, scores, trial)
+    warnings += _doubts(runners, scores, args)
     subject = runners[0]
     perplexity = _exp_of_mean(scores.loss, subject.name)
     report = PerplexityReport(
@@ -58,22 +60,22 @@ def assess(runners: Sequence[Runner], device: Device, trial: Trial, progress: Pr
         stderr=perplexity * _standard_error(scores.loss),
         tokens=len(scores.loss),
         format=subject.checkpoint.format,
-        text=trial.text.name,
-        smoke_check=trial.text.bundled,
-        protocol=trial.protocol,
+        text=args.text.name,
+        smoke_check=args.text.bundled,
+        protocol=args.protocol,
         context=len(windows.ids[0]),
         windows=len(windows.ids),
-        weights_only=trial.weights_only,
+        weights_only=args.weights_only,
         activations=subject.arithmetic.describe_activations(),
         device=device.name,
         device_name=device.description,
         dtype=str(subject.dtype).removeprefix("torch."),
-        products=subject.arithmetic.count_products(),
+        products=subject.arithmetic.count_matmul_kernels(),
         streamed=plan.streamed,
         seconds=seconds,
         warnings=list(dict.fromkeys(warnings)),
     )
-    return _with_baseline(report, scores, runners[1], trial.max_increase) if len(runners) > 1 else report
+    return _with_baseline(report, scores, runners[1], args.max_increase) if len(runners) > 1 else report
 
 
 def _with_baseline(report: PerplexityReport, scores: Scores, baseline: Runner, limit: float | None) -> PerplexityReport:
@@ -96,11 +98,11 @@ def _with_baseline(report: PerplexityReport, scores: Scores, baseline: Runner, l
     return report.model_copy(update=update)
 
 
-def _doubts(runners: Sequence[Runner], scores: Scores, trial: Trial) -> Iterator[str]:
+def _doubts(runners: Sequence[Runner], scores: Scores, args: PerplexityArgs) -> Iterator[str]:
     for runner, loss in zip(runners, scores, strict=False):
         if loss is not None and loss.mean() > log(runner.vocabulary_size):
             yield f"The perplexity of {runner.name} is worse than a blind guess's: it is broken or untrained."
-    if trial.max_increase is not None and len(scores.loss) < _FEWEST_TOKENS:
+    if args.max_increase is not None and len(scores.loss) < _FEWEST_TOKENS:
         yield f"A gate on {len(scores.loss)} tokens proves little. Score more text."
 
 
@@ -117,18 +119,18 @@ def _standard_error(values: Tensor) -> float:
     return float(values.std()) / sqrt(len(values)) if len(values) > 1 else 0.0
 
 
-def _windows(runners: Sequence[Runner], trial: Trial) -> tuple[Windows, list[str]]:
+def _windows(runners: Sequence[Runner], args: PerplexityArgs) -> tuple[Windows, list[str]]:
     """The windows that all the checkpoints are scored on, and warnings."""
     positions = min((runner.max_positions for runner in runners if runner.max_positions), default=None)
-    context = fit_context(trial.context, DEFAULT_CONTEXT[trial.protocol], positions, "--context")
+    context = fit_context(args.context, DEFAULT_CONTEXT[args.protocol], positions, "--context")
     speakers = [runner for runner in runners if has_tokenizer(runner.checkpoint)] or runners[:1]
     windows, *others = (
         cut_windows(
-            trial.text,
-            load_tokenizer(each.checkpoint, each.name, trial.protocol == LLAMA_CPP),
-            trial.protocol,
+            args.text,
+            load_tokenizer(each.checkpoint, each.name, args.protocol == LLAMA_CPP),
+            args.protocol,
             context,
-            trial.windows,
+            args.windows,
         )
         for each in speakers
     )
@@ -145,10 +147,10 @@ def _windows(runners: Sequence[Runner], trial: Trial) -> tuple[Windows, list[str
         for each in runners
         if each not in speakers
     ]
-    if trial.text.name.lower().endswith((".jsonl", ".ndjson", ".json")):
+    if args.text.name.lower().endswith((".jsonl", ".ndjson", ".json")):
         warnings.append(
-            f"{trial.text.name} is scored as plain text, with its keys and quotes. Give prose to score that."
+            f"{args.text.name} is scored as plain text, with its keys and quotes. Give prose to score that."
         )
-    if trial.windows and len(windows.ids) < trial.windows:
-        warnings.append(f"{trial.text.name} fills only {len(windows.ids)} of the {trial.windows} windows asked for.")
+    if args.windows and len(windows.ids) < args.windows:
+        warnings.append(f"{args.text.name} fills only {len(windows.ids)} of the {args.windows} windows asked for.")
     return windows, warnings

@@ -69,7 +69,7 @@ def quality_facts(report: PerplexityReport) -> Facts:
     return facts
 
 
-def excess(report: PerplexityReport) -> str:
+def describe_failed_gate(report: PerplexityReport) -> str:
     return (
         f"Perplexity rose from {report.baseline_perplexity:.5g} to {report.perplexity:.5g}, by "
         f"{report.increase_percent:,.2f}%, and --max-increase allows {report.max_increase_percent:g}%"

@@ -9,7 +9,7 @@ from quantkit.commands.validate.checks import check_format, check_model, collect
 from quantkit.commands.validate.checks.files import check_files
 from quantkit.commands.validate.checks.grouping import grouped
 from quantkit.commands.validate.checks.head import tied_pair
-from quantkit.commands.validate.checks.scales import check_calibrated, read_floats, read_scalar
+from quantkit.commands.validate.checks.scales import check_static_scales, read_floats, read_scalar
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import ENGINES, SERVERS, Scope, spell
 from quantkit.core.errors import CheckpointError, Finding, UsageError
@@ -19,7 +19,7 @@ from quantkit.executor.devices import check_device_name, open_device
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
 from quantkit.formats.base import Format
-from quantkit.io.source import Source, reach
+from quantkit.io.source import Source, open_source
 
 
 class FindingReport(Model):
@@ -73,12 +73,12 @@ def validate(
     budget_bytes, device = parse_buffers(max_memory), check_device_name(device)
     report = ValidateReport(ok=False, format=None, engines=[], tp=tp, deep=deep, findings=[], notes=[])
     try:
-        with reach(src, revision, token, download=deep) as source:
+        with open_source(src, revision, token, download=deep) as source:
             try:
                 opened = registry.identify(source)
             except CheckpointError as error:
-                return source.retold(_unopened(report, error, src))
-            return source.retold(_check(report, source, *opened, engine, device, budget_bytes, progress))
+                return source.with_hub_paths(_unopened(report, error, src))
+            return source.with_hub_paths(_check(report, source, *opened, engine, device, budget_bytes, progress))
     except CheckpointError as error:
         if not error.findings:
             raise
@@ -118,7 +118,7 @@ def _check(
         from quantkit.commands.validate.checks.values import check_values  # brings in torch
 
         place = open_device(device)
-        findings += check_calibrated(checkpoint.calibrated_scales)
+        findings += check_static_scales(checkpoint.calibrated_scales)
         findings += collect(source.name, lambda: check_values(checkpoint, place, budget_bytes, progress))
         notes.append(place.warning or f"The values were decoded on {place.name}.")
     update = {"format": checkpoint.format, "engines": list(scope.engines), "notes": notes}

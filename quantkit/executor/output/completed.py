@@ -18,7 +18,7 @@ from quantkit.core.dtypes import DTYPES
 from quantkit.executor.output.disk import opened, sync, sync_folder
 from quantkit.executor.output.journal import Journal
 from quantkit.executor.tasks import Job, Task
-from quantkit.executor.worker_pool import Crew
+from quantkit.executor.worker_pool import WorkerPool
 
 # The pause between syncs is a share of the time worked: a short run has records, and a long one few syncs.
 _PAUSE_SHARE = 0.25
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
     squared_values: float
 
 
-class Ledger:
+class CompletedRanges:
     def __init__(
         self, journal: Journal, header: Json, records: Sequence[Json], jobs: Sequence[Job], paths: Mapping[str, Path]
     ) -> None:
@@ -98,9 +98,9 @@ class Ledger:
                 yield True
 
         try:
-            with Crew() as crew:
+            with WorkerPool() as pool:
                 try:
-                    crew.start(ticks(), 1, lambda: lambda _: self._save())
+                    pool.start(ticks(), 1, lambda: lambda _: self._save())
                     yield
                 finally:
                     stop.set()

@@ -40,14 +40,14 @@ class Destination(NamedTuple):
     warnings: list[str]
 
 
-def as_place(dst: str | os.PathLike[str]) -> Path:
+def resolve_destination(dst: str | os.PathLike[str]) -> Path:
     """Absolute and without "..", behind which a folder that is yet to be made could hide the source."""
     parts = as_path(dst, "DST").parts
     end = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=1)
     return Path(os.path.realpath(Path(*parts[:end])), *parts[end:])
 
 
-def stages_at(dst: Path) -> list[Path]:
+def find_stages(dst: Path) -> list[Path]:
     """Those that a conversion to `dst`, as a folder or as a file, may have left."""
     stages = [dst.parent / f".{dst.stem}{STAGE}"]
     with suppress(OSError):

@@ -13,7 +13,7 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(nearest_existing(folder)).free
 
 
-def has_room(destination: Destination, size: int) -> bool:
+def has_free_space(destination: Destination, size: int) -> bool:
     return free_bytes(destination.folder) + _held_bytes(destination.stage) >= size
 
 

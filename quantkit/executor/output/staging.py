@@ -19,19 +19,19 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError, DeviceError, OutputError, QuantkitError
 from quantkit.core.layout import OutputFile
 from quantkit.core.sizes import format_size
-from quantkit.executor.outcome import Unreadable
+from quantkit.executor.outcome import SourceReadError
 from quantkit.executor.output import disk, publishing
-from quantkit.executor.output.completed import Ledger, altered_file
-from quantkit.executor.output.destination import PARTIAL, Destination, stages_at
+from quantkit.executor.output.completed import CompletedRanges, altered_file
+from quantkit.executor.output.destination import PARTIAL, Destination, find_stages
 from quantkit.executor.output.disk import LOCK, Busy, exclusive
 from quantkit.executor.output.fingerprint import Fingerprint
-from quantkit.executor.output.free_space import has_room, space_needed
+from quantkit.executor.output.free_space import has_free_space, space_needed
 from quantkit.executor.output.journal import Journal, UnknownJournal
 from quantkit.executor.tasks import Job
 
 
 class Stage:
-    ledger: Ledger
+    completed: CompletedRanges
 
     def __init__(
         self, folder: Path, check: Callable[[], Destination], files: Sequence[OutputFile], fingerprint: Fingerprint
@@ -49,7 +49,7 @@ class Stage:
 
     @property
     def saved_bytes(self) -> int:
-        return self.ledger.saved_bytes if hasattr(self, "ledger") and not self._settled else 0
+        return self.completed.saved_bytes if hasattr(self, "ledger") and not self._settled else 0
 
     def open(self, jobs: Sequence[Job]) -> None:
         """Take up the earlier work, or else start afresh."""
@@ -62,7 +62,7 @@ class Stage:
                 self._header = {"fingerprint": self._fingerprint.record, "token": secrets.token_hex(4)}
                 self._name_files()
                 self._header["files"] = {file.name: self._create(file) for file in self._filled}
-            self.ledger = Ledger(self._journal, self._header, records, jobs, self._paths)
+            self.completed = CompletedRanges(self._journal, self._header, records, jobs, self._paths)
             for file in self._files:
                 if file.name not in self._header["files"]:  # small, so written again and not checked
                     self._create(file)
@@ -167,7 +167,7 @@ def _started_over(stage: Path, reason: str) -> str:
 def recover(dst: Path) -> list[str]:
     """Settle what a run that was killed as it published left at `dst`. Returns warnings."""
     warnings = []
-    for stage in stages_at(dst):
+    for stage in find_stages(dst):
         try:
             if publishing.is_unsettled(stage) or _is_bare(stage):
                 with exclusive(stage):
@@ -200,13 +200,13 @@ def staged(
     try:
         with exclusive(destination.stage):
             stage.warnings += publishing.settle(destination.stage)
-            if not has_room(check(), size):
+            if not has_free_space(check(), size):
                 raise OutputError(space_needed(destination, size))
             stage.open(jobs)
             try:
                 yield stage
             except BaseException as error:
-                if not _worth_keeping(stage.ledger, error):
+                if not _worth_keeping(stage.completed, error):
                     stage.discard()
                 raise
             stage.discard()
@@ -225,10 +225,10 @@ def staged(
                 place.rmdir()
 
 
-def _worth_keeping(ledger: Ledger, error: BaseException) -> bool:
-    if isinstance(error, DeviceError) and ledger.device is None:  # the same command would be refused again
-        return ledger.resumed_bytes > 0
-    return ledger.saved_bytes > 0 and (isinstance(error, Unreadable) or not isinstance(error, CheckpointError))
+def _worth_keeping(completed: CompletedRanges, error: BaseException) -> bool:
+    if isinstance(error, DeviceError) and completed.device is None:  # the same command would be refused again
+        return completed.resumed_bytes > 0
+    return completed.saved_bytes > 0 and (isinstance(error, SourceReadError) or not isinstance(error, CheckpointError))
 
 
 def _cannot_write(folder: Path, error: OSError) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 
 from quantkit.core.errors import DeviceError, QuantkitError
 from quantkit.executor.devices import Device
-from quantkit.executor.progress import Tally
+from quantkit.executor.progress import ProgressTracker
 from quantkit.executor.ray import nodes
-from quantkit.executor.ray.batches import Delivery, Parcel
-from quantkit.executor.ray.compatibility import Terms
+from quantkit.executor.ray.batches import BatchResult, TaskBatch
+from quantkit.executor.ray.compatibility import NodeRequirements
 from quantkit.executor.ray.nodes import Capacity
 from quantkit.executor.ray.worker import Worker
 
@@ -23,18 +23,20 @@ _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 60
 
 
-class Pool:
+class ActorPool:
     """Each actor has one parcel at a time. Ray starts a lost actor again, and has it repeat that parcel."""
 
-    def __init__(self, capacity: Capacity, terms: Terms, budget_bytes: int) -> None:
+    def __init__(self, capacity: Capacity, requirements: NodeRequirements, budget_bytes: int) -> None:
         import ray
 
         # The second thread answers for progress.
         kind = ray.remote(**capacity.resources, max_restarts=_RESTARTS, max_task_retries=-1, max_concurrency=2)(Worker)
-        actors = [kind.remote(terms, capacity.device, capacity.cores, budget_bytes) for _ in range(capacity.workers)]
+        actors = [
+            kind.remote(requirements, capacity.device, capacity.cores, budget_bytes) for _ in range(capacity.workers)
+        ]
         self.descriptions: set[str] = set()
         self.contributors: set[Any] = set()
-        self._calls: dict[Any, tuple[Any, Parcel | None]] = {actor.start.remote(): (actor, None) for actor in actors}
+        self._calls: dict[Any, tuple[Any, TaskBatch | None]] = {actor.start.remote(): (actor, None) for actor in actors}
         self._polls: dict[Any, Any] = {}
         self._under_way: dict[int, int] = {}
         self._looked = time.monotonic()
@@ -47,29 +49,29 @@ class Pool:
         return device
 
     def fill(
-        self, parcels: Sequence[Parcel], required_device: str | None, tally: Tally | None
-    ) -> Iterator[tuple[Parcel, Delivery]]:
+        self, parcels: Sequence[TaskBatch], required_device: str | None, tracker: ProgressTracker | None
+    ) -> Iterator[tuple[TaskBatch, BatchResult]]:
         import ray
 
         queue, left = deque(parcels), len(parcels)
         while left:
-            if tally:
-                tally.show_progress(self._poll())
+            if tracker:
+                tracker.show_progress(self._poll())
             if not (call := self._next_answer()):
                 continue
             result = _result(call)
-            actor, parcel = self._calls.pop(call)
+            actor, batch = self._calls.pop(call)
             if queue:
                 following = queue.popleft()
                 self._calls[actor.fill.remote(following, required_device)] = actor, following
             else:
                 ray.kill(actor)  # a lost actor may be waiting for its resources
-            if parcel is None:
+            if batch is None:
                 self.descriptions.add(result.description)
                 continue
             left -= 1
             self.contributors.add(actor)
-            yield parcel, result
+            yield batch, result
 
     def close(self) -> None:
         import ray
@@ -95,7 +97,7 @@ class Pool:
         """Bytes of source that are done in the parcels not yet returned, as far as is known without waiting."""
         import ray
 
-        busy = {actor: parcel.number for actor, parcel in self._calls.values() if parcel}
+        busy = {actor: batch.number for actor, batch in self._calls.values() if batch}
         for actor in busy:
             if actor in self._polls and ray.wait([self._polls[actor]], timeout=0)[0]:
                 with suppress(ray.exceptions.RayError):  # the parcel's own call will tell

@@ -22,7 +22,7 @@ _COPY_BYTES = 16 << 20
 _STORAGE = "Use storage that shows a closed file alike on every node."
 
 
-class Parcel(NamedTuple):
+class TaskBatch(NamedTuple):
     number: int
     jobs: list[Job]
     """With the rest of their scale groups, which are `finished` as far as this parcel goes, and only surveyed."""
@@ -39,7 +39,7 @@ class Parcel(NamedTuple):
         return _target_bytes(self.jobs) - sum(job.share(job.target.nbytes, *rows) for job, rows in done)
 
 
-class Delivery(NamedTuple):
+class BatchResult(NamedTuple):
     paths: dict[str, Path]
     """The attempt's synced file for each output file, with the bytes at their final offsets."""
     rows: list[Rows]
@@ -47,7 +47,7 @@ class Delivery(NamedTuple):
     warnings: list[str]
 
 
-def pack(jobs: Sequence[Job], outputs: Iterable[OutputFile], finished: Finished, workers: int) -> list[Parcel]:
+def pack(jobs: Sequence[Job], outputs: Iterable[OutputFile], finished: Finished, workers: int) -> list[TaskBatch]:
     """A parcel for each file. One that is begun, very large or more than a worker's share goes in pieces."""
     groups, by_file, shared = defaultdict(list), defaultdict(list), set[str]()
     for job in jobs:
@@ -58,22 +58,22 @@ def pack(jobs: Sequence[Job], outputs: Iterable[OutputFile], finished: Finished,
         if sum(stop - start for start, stop in finished.get(job.number, ())) < job.source.shape[0]:
             by_file[min(names)].append(job)
 
-    def parcel(own: list[Job], whole: OutputFile | None) -> Parcel:
+    def batch(own: list[Job], whole: OutputFile | None) -> TaskBatch:
         numbers, names = {job.number for job in own}, dict.fromkeys(job.scale_group for job in own)
         others = [job for name in names if name for job in groups[name] if job.number not in numbers]
         done = {job.number: finished[job.number] for job in own if job.number in finished}
         done |= {job.number: [(0, job.source.shape[0])] for job in others}
-        return Parcel(len(parcels), own + others, done, whole)
+        return TaskBatch(len(parcels), own + others, done, whole)
 
-    parcels: list[Parcel] = []
+    parcels: list[TaskBatch] = []
     share = sum(map(_target_bytes, by_file.values())) / workers
     for file in (file for file in outputs if file.name in by_file):
         own = by_file[file.name]
         if file.name not in shared and _target_bytes(own) <= min(share, _LARGEST_WHOLE_FILE):
-            parcels.append(parcel(own, file._replace(verify=None)))
+            parcels.append(batch(own, file._replace(verify=None)))
             continue
         for piece in _pieces(own, min(share / _PIECES_PER_WORKER, _LARGEST_PIECE)):
-            parcels.append(parcel(piece, None))
+            parcels.append(batch(piece, None))
     return parcels
 
 
@@ -92,25 +92,25 @@ def _pieces(jobs: Iterable[Job], piece_bytes: float) -> Iterator[list[Job]]:
         yield piece
 
 
-def tasks_done(parcel: Parcel, delivery: Delivery) -> Iterator[tuple[Task, float, float]]:
+def tasks_done(batch: TaskBatch, delivery: BatchResult) -> Iterator[tuple[Task, float, float]]:
     """Each run of delivered rows, with its squared error and its squared values."""
-    jobs = {job.number: job for job in parcel.jobs}
+    jobs = {job.number: job for job in batch.jobs}
     for rows in delivery.rows:
         yield jobs[rows.job].task(rows.start, rows.stop), rows.squared_error, rows.squared_values
 
 
-def take_in(parcel: Parcel, delivery: Delivery, stage: Stage) -> None:
+def commit_result(batch: TaskBatch, delivery: BatchResult, stage: Stage) -> None:
     """Rename a whole file into the stage. A piece is copied, so that the driver alone writes its file."""
-    if parcel.whole:
-        path = delivery.paths[parcel.whole.name]
-        if (size := path.stat().st_size) != parcel.whole.size:
+    if batch.whole:
+        path = delivery.paths[batch.whole.name]
+        if (size := path.stat().st_size) != batch.whole.size:
             raise OutputError(
-                f"{delivery.node} wrote {parcel.whole.size:,} bytes to {path}, but this machine sees {size:,}. "
+                f"{delivery.node} wrote {batch.whole.size:,} bytes to {path}, but this machine sees {size:,}. "
                 f"{_STORAGE}"
             )
-        stage.ledger.adopt(parcel.whole.name, path)
+        stage.completed.adopt(batch.whole.name, path)
         return
-    for task, *_ in tasks_done(parcel, delivery):
+    for task, *_ in tasks_done(batch, delivery):
         target = task.target
         for key, part in target.encoding.parts(target.matrix_shape).items():
             if task.writes(part):

@@ -16,11 +16,11 @@ from quantkit.executor.devices import check_alike
 from quantkit.executor.outcome import ClusterReport, Outcome, Progress
 from quantkit.executor.output.free_space import free_bytes
 from quantkit.executor.output.staging import Stage
-from quantkit.executor.progress import Tally
+from quantkit.executor.progress import ProgressTracker
 from quantkit.executor.ray import nodes
-from quantkit.executor.ray.actor_pool import Pool
-from quantkit.executor.ray.batches import Delivery, Parcel, pack, take_in, tasks_done
-from quantkit.executor.ray.compatibility import draw_up, for_download
+from quantkit.executor.ray.actor_pool import ActorPool
+from quantkit.executor.ray.batches import BatchResult, TaskBatch, commit_result, pack, tasks_done
+from quantkit.executor.ray.compatibility import requirements_for_download, requirements_for_jobs
 from quantkit.executor.tasks import Job
 from quantkit.io.hub import cache
 
@@ -35,7 +35,9 @@ def check_before_download(address: str, device_name: str) -> None:
     if not os.access(cache.root(), os.W_OK):  # then nothing will be downloaded
         return
     with NamedTemporaryFile(dir=cache.root(), prefix=".quantkit-") as probe, nodes.connected(address):
-        nodes.check_nodes(nodes.find_capacity(nodes.live_nodes(), device_name).nodes, for_download(Path(probe.name)))
+        nodes.check_nodes(
+            nodes.find_capacity(nodes.live_nodes(), device_name).nodes, requirements_for_download(Path(probe.name))
+        )
 
 
 def execute_on_cluster(
@@ -48,34 +50,37 @@ def execute_on_cluster(
     progress: Progress | None,
 ) -> Outcome:
     """As `engine.execute` does on this machine. `budget_bytes` is each worker's."""
-    ledger = stage.ledger
+    completed = stage.completed
     with _attempts(stage.folder) as folder, nodes.connected(address):
-        capacity, terms = nodes.find_capacity(nodes.live_nodes(), device_name), draw_up(jobs, folder)
+        capacity, requirements = (
+            nodes.find_capacity(nodes.live_nodes(), device_name),
+            requirements_for_jobs(jobs, folder),
+        )
         if picky := any(job.depends_on_device for job in jobs):
             check_alike(capacity.gpu_models)
-        nodes.check_nodes(capacity.nodes, terms)
-        with closing(Pool(capacity, terms, budget_bytes)) as pool:
+        nodes.check_nodes(capacity.nodes, requirements)
+        with closing(ActorPool(capacity, requirements, budget_bytes)) as pool:
             device = pool.first_device()
-            warnings = [*ledger.continue_on(device.description), *capacity.warnings]
-            ledger.run_on(device.description)
-            tally = Tally(jobs, ledger, progress)
-            parcels = pack(jobs, outputs, tally.finished, capacity.workers)
+            warnings = [*completed.continue_on(device.description), *capacity.warnings]
+            completed.run_on(device.description)
+            tracker = ProgressTracker(jobs, completed, progress)
+            parcels = pack(jobs, outputs, tracker.finished, capacity.workers)
             _check_room(parcels, capacity.workers, stage.folder)
             required = device.description if picky else None
             hosts = set()
-            with ledger.recording():
-                for parcel, delivery in pool.fill(parcels, required, tally if progress else None):
-                    _receive(parcel, delivery, stage, tally, folder)
+            with completed.recording():
+                for batch, delivery in pool.fill(parcels, required, tracker if progress else None):
+                    _receive(batch, delivery, stage, tracker, folder)
                     hosts.add(delivery.node)
                     warnings += delivery.warnings
     device = device._replace(name=capacity.device, description=" and ".join(sorted(pool.descriptions)))
     report = ClusterReport(nodes=len(hosts), workers=len(pool.contributors), parcels=len(parcels))
-    return Outcome(device, tally.errors, ledger.resumed_bytes, list(dict.fromkeys(warnings)), report)
+    return Outcome(device, tracker.errors, completed.resumed_bytes, list(dict.fromkeys(warnings)), report)
 
 
-def _check_room(parcels: Sequence[Parcel], workers: int, stage: Path) -> None:
+def _check_room(parcels: Sequence[TaskBatch], workers: int, stage: Path) -> None:
     """Beside the staged files, each worker has an attempt."""
-    needed = sum(nlargest(workers, (parcel.attempt_bytes for parcel in parcels)))
+    needed = sum(nlargest(workers, (batch.attempt_bytes for batch in parcels)))
     if needed > (free := free_bytes(stage)):
         raise OutputError(
             f"Beside the output, the workers' own files need {format_size(needed)} in {stage.parent}, and its disk "
@@ -83,11 +88,11 @@ def _check_room(parcels: Sequence[Parcel], workers: int, stage: Path) -> None:
         )
 
 
-def _receive(parcel: Parcel, delivery: Delivery, stage: Stage, tally: Tally, folder: Path) -> None:
-    take_in(parcel, delivery, stage)
-    for done in tasks_done(parcel, delivery):
-        tally.note(*done)
-    for path in folder.glob(f"{parcel.number}-*"):  # those of lost workers too
+def _receive(batch: TaskBatch, delivery: BatchResult, stage: Stage, tracker: ProgressTracker, folder: Path) -> None:
+    commit_result(batch, delivery, stage)
+    for done in tasks_done(batch, delivery):
+        tracker.note(*done)
+    for path in folder.glob(f"{batch.number}-*"):  # those of lost workers too
         with suppress(OSError):
             path.unlink()
 

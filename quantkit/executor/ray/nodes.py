@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, NamedTuple
 
 from quantkit.core.errors import DeviceError, UsageError
-from quantkit.executor.ray.compatibility import Terms, breaches, name_node
+from quantkit.executor.ray.compatibility import NodeRequirements, find_mismatches, name_node
 
 LOCAL = "local"
 _MODEL = "accelerator_type:"
@@ -107,13 +107,13 @@ def find_capacity(nodes: Sequence[dict[str, Any]], device: str) -> Capacity:
     return Capacity("cpu", sum(count // size for count in cores), size, able, [])
 
 
-def check_nodes(nodes: Sequence[dict[str, Any]], terms: Terms) -> None:
+def check_nodes(nodes: Sequence[dict[str, Any]], requirements: NodeRequirements) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    ask = ray.remote(num_cpus=0)(breaches)
+    ask = ray.remote(num_cpus=0)(find_mismatches)
     on = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    answers = [ask.options(scheduling_strategy=each).remote(terms) for each in on]
+    answers = [ask.options(scheduling_strategy=each).remote(requirements) for each in on]
     faults = []
     for node, answer in zip(nodes, answers, strict=True):
         try:
@@ -121,7 +121,7 @@ def check_nodes(nodes: Sequence[dict[str, Any]], terms: Terms) -> None:
         except ray.exceptions.RayError as error:
             if all(each["NodeID"] != node["NodeID"] for each in live_nodes()):
                 continue
-            found = [f"cannot run quantkit {terms.packages['quantkit']}: {last_line(error)}. Install it there."]
+            found = [f"cannot run quantkit {requirements.packages['quantkit']}: {last_line(error)}. Install it there."]
         faults += [f"{name_node(node['NodeID'], node['NodeManagerHostname'])} {found[0]}"] if found else []
     if faults:
         raise DeviceError(f"{faults[0]} {len(faults)} of {len(nodes)} nodes failed the check, and no work was begun.")

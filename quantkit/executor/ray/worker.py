@@ -9,18 +9,23 @@ from quantkit.executor.devices import Device, check_alike, open_device
 from quantkit.executor.output import disk
 from quantkit.executor.output.completed import Rows, merged
 from quantkit.executor.output.destination import PARTIAL
-from quantkit.executor.ray.batches import Delivery, Parcel
-from quantkit.executor.ray.compatibility import Terms, breaches, name_node
+from quantkit.executor.ray.batches import BatchResult, TaskBatch
+from quantkit.executor.ray.compatibility import NodeRequirements, find_mismatches, name_node
 from quantkit.executor.tasks import Task
 from quantkit.executor.workers import Workers
 from quantkit.io.remote import standing_in
 
 
 class Worker:
-    def __init__(self, terms: Terms, device: str, cores: int, budget_bytes: int) -> None:
+    def __init__(self, requirements: NodeRequirements, device: str, cores: int, budget_bytes: int) -> None:
         import ray
 
-        self._terms, self._device_name, self._cores, self._budget_bytes = terms, device, cores, budget_bytes
+        self._requirements, self._device_name, self._cores, self._budget_bytes = (
+            requirements,
+            device,
+            cores,
+            budget_bytes,
+        )
         self._node = name_node(ray.get_runtime_context().get_node_id())
         self._device: Device | None = None
         self._progress = (-1, 0)
@@ -29,7 +34,7 @@ class Worker:
     def start(self) -> Device:
         """Ray may start a worker again on a node that joined after the driver's check."""
         if self._device is None:
-            if found := breaches(self._terms):
+            if found := find_mismatches(self._requirements):
                 raise DeviceError(f"{self._node} {found[0]}")
             try:
                 device = open_device(self._device_name)
@@ -42,26 +47,26 @@ class Worker:
         """The number of the latest parcel, and how many bytes of its source are done."""
         return self._progress
 
-    def fill(self, parcel: Parcel, required_device: str | None) -> Delivery:
+    def fill(self, batch: TaskBatch, required_device: str | None) -> BatchResult:
         with self._filling:  # after a break in the network, Ray repeats a call that may still be running
             device = self.start()
             check_alike([device.description, required_device or device.description])
-            return self._fill(parcel, device)
+            return self._fill(batch, device)
 
-    def _fill(self, parcel: Parcel, device: Device) -> Delivery:
+    def _fill(self, batch: TaskBatch, device: Device) -> BatchResult:
         rows, lock = list[Rows](), threading.Lock()
-        self._progress = (parcel.number, 0)
+        self._progress = (batch.number, 0)
 
         def note(task: Task, squared_error: float, squared_values: float) -> None:
             with lock:
                 rows.append(Rows(task.job.number, task.start, task.stop, squared_error, squared_values))
-                self._progress = (parcel.number, self._progress[1] + task.progress_bytes)
+                self._progress = (batch.number, self._progress[1] + task.progress_bytes)
 
         try:
-            paths = self._create(parcel)
+            paths = self._create(batch)
             workers = Workers(paths.__getitem__, note, lambda: [device])
-            with standing_in(self._terms.on_hub):
-                workers.fill(parcel.jobs, parcel.finished, self._budget_bytes)
+            with standing_in(self._requirements.on_hub):
+                workers.fill(batch.jobs, batch.finished, self._budget_bytes)
             for path in paths.values():
                 disk.sync(path)
         except OSError as error:
@@ -69,17 +74,17 @@ class Worker:
                 f"{self._node} cannot write {self._terms.folder}: {error.strerror}. "
                 "Beside the output, the storage must hold one more of its files for each worker."
             ) from None
-        return Delivery(paths, merged(rows), self._node, workers.warnings)
+        return BatchResult(paths, merged(rows), self._node, workers.warnings)
 
-    def _create(self, parcel: Parcel) -> dict[str, Path]:
+    def _create(self, batch: TaskBatch) -> dict[str, Path]:
         """Under names that no other attempt has, or will have."""
-        assert self._terms.folder
-        names = {part.path for job in parcel.jobs for part in job.target.parts.values()}
-        paths = {name: self._terms.folder / f"{parcel.number}-{secrets.token_hex(8)}{PARTIAL}" for name in names}
+        assert self._requirements.folder
+        names = {part.path for job in batch.jobs for part in job.target.parts.values()}
+        paths = {name: self._requirements.folder / f"{batch.number}-{secrets.token_hex(8)}{PARTIAL}" for name in names}
         for name, path in paths.items():
-            if parcel.whole and name == parcel.whole.name:
-                assert isinstance(parcel.whole.head, bytes)
-                disk.create(path, parcel.whole.head, parcel.whole.size)
+            if batch.whole and name == batch.whole.name:
+                assert isinstance(batch.whole.head, bytes)
+                disk.create(path, batch.whole.head, batch.whole.size)
             else:
                 disk.create(path)
         return paths

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from quantkit.architectures.config import integer
-from quantkit.architectures.roles import predicts_ahead
+from quantkit.architectures.roles import is_mtp_tensor
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.errors import CheckpointError, UsageError
 from quantkit.core.layout import CACHED_VALUES, KEYS
@@ -19,7 +19,7 @@ from quantkit.formats.compressed.config import METHOD, Arguments
 from quantkit.formats.hf import kv_cache, skip_list
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
-from quantkit.formats.hf.unsupported import misfit_reason
+from quantkit.formats.hf.unsupported import unsupported_reason
 
 
 class CacheOptions(Options):
@@ -59,9 +59,9 @@ class CompressedScheme(Scheme):
 
     def obstacle(self, source: Weight, fused: bool) -> str | None:
         of_plugin = not isinstance(self.encoding(source), Scaled)
-        if of_plugin and (reason := misfit_reason(self.family, None, source, fused)):
+        if of_plugin and (reason := unsupported_reason(self.family, None, source, fused)):
             return reason
-        if self.input_scale(source.module) and predicts_ahead(source.name, self._layers):
+        if self.input_scale(source.module) and is_mtp_tensor(source.name, self._layers):
             return "calibration does not run it, so it would have no activation scale"
         return super().obstacle(source, fused)
 

@@ -8,7 +8,7 @@ from quantkit.architectures.gguf.architecture import EMBEDDING, OUTPUT, Architec
 from quantkit.architectures.roles import tower_of
 from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.errors import CheckpointError
-from quantkit.core.names import natural, some_of, without_wrappers
+from quantkit.core.names import natural_key, some_of, without_wrappers
 from quantkit.formats.gguf.placement import names_of
 
 
@@ -48,7 +48,7 @@ def gather(checkpoint: Checkpoint, architecture: Architecture) -> Gathered:
         if not slot.optional or slot.name in left or (slot.tensor == OUTPUT and not tied):
             slots[slot] = [_take(name, slot, left, architecture) for name in names_of(slot)]
     reasons = {weight.name: architecture.reason_to_drop(name) for name, weight in left.items()}
-    if unknown := sorted((name for name, reason in reasons.items() if not reason), key=natural):
+    if unknown := sorted((name for name, reason in reasons.items() if not reason), key=natural_key):
         raise CheckpointError(
             f"llama.cpp's {architecture.name} architecture has no place for {some_of(unknown)}, and the model would "
             "not be the same without it. Check that config.json belongs to these weights."

@@ -8,7 +8,7 @@ from math import isfinite, prod
 from pathlib import Path
 
 from quantkit.architectures.gguf import lookup, rope
-from quantkit.architectures.gguf.architecture import EMBEDDING, OUTPUT, PREDICTS_AHEAD, Architecture, Found, Slot
+from quantkit.architectures.gguf.architecture import EMBEDDING, MTP_LAYER, OUTPUT, Architecture, Found, Slot
 from quantkit.architectures.gguf.settings import Settings
 from quantkit.architectures.precision import compute_dtype, with_compute_dtype
 from quantkit.architectures.roles import Role, role_of
@@ -16,7 +16,7 @@ from quantkit.core import limits
 from quantkit.core.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import FETCH_AGAIN, Finding, refusal, refuse
-from quantkit.core.names import natural, some_of, without_indices
+from quantkit.core.names import natural_key, some_of, without_indices
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.originals import restore_originals
 from quantkit.formats.gguf.placement import same_shape, tensors_of, weights_of
@@ -50,7 +50,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     slots = [_as_stored(slot, tensors) for slot in architecture.slots(header.tensors[EMBEDDING].shape[0])]
     left = tensors.keys() - {name for slot, _ in slots for name in tensors_of(slot)}
     extra = {name for name in left if _layer(name) >= architecture.layers and values.get(f"{kind.name}.{_EXTRA}")}
-    if unknown := sorted(left - extra, key=natural):
+    if unknown := sorted(left - extra, key=natural_key):
         message = f"{path} holds {some_of(unknown)}, which quantkit cannot place in a {kind.name} model."
         raise refusal(Finding("unexpected-tensor", unknown[0], message, "Convert from the original model."))
     weights = {}
@@ -65,7 +65,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         config=config,
         weights=weights,
         side_files=dict(side_files),
-        dropped=[Omission(name, PREDICTS_AHEAD) for name in sorted(extra)],
+        dropped=[Omission(name, MTP_LAYER) for name in sorted(extra)],
         warnings=warnings,
         native=header,
     )

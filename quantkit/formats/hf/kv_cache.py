@@ -5,7 +5,7 @@ from collections.abc import Collection
 from math import prod
 
 from quantkit.architectures.config import integer
-from quantkit.architectures.roles import predicts_ahead, tower_of
+from quantkit.architectures.roles import is_mtp_tensor, tower_of
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import Finding, refusal
@@ -73,7 +73,7 @@ def attention_modules(checkpoint: Checkpoint) -> list[str]:
     """Those of the language model, which have a KV cache."""
     names = [name.removesuffix(".o_proj.weight") for name in checkpoint.weights if name.endswith(".o_proj.weight")]
     layers = integer(checkpoint.config, "num_hidden_layers")
-    return [name for name in names if not tower_of(name) and not predicts_ahead(name, layers)]
+    return [name for name in names if not tower_of(name) and not is_mtp_tensor(name, layers)]
 
 
 def has_own(checkpoint: Checkpoint, projection: str) -> bool:

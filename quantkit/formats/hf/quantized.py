@@ -5,7 +5,7 @@ from functools import partial
 
 from quantkit.core.checkpoint import Omission, Weight
 from quantkit.core.errors import UsageError
-from quantkit.core.layout import INPUTS, KEYS, Layout, Measurement, Transfer
+from quantkit.core.layout import INPUTS, KEYS, Layout, ScaleTarget, Transfer
 from quantkit.core.names import by_reason, some_of
 from quantkit.encodings.dense import VALUES, Dense, dense_weight
 from quantkit.formats.hf.scheme import Scheme, StaticScale
@@ -29,10 +29,10 @@ def lay_out_quantized(scheme: Scheme) -> Layout:
     for name, scale in kv_scales.items():
         writer.add_dense(dense_weight(name, scale), scale.dtype)
 
-    measurements: list[Measurement] = []
+    measurements: list[ScaleTarget] = []
 
     def measure(wanted: StaticScale, target: Weight) -> list[Transfer]:
-        measurements.append(Measurement(wanted.kind, wanted.module, target.parts[VALUES], wanted.rule))
+        measurements.append(ScaleTarget(wanted.kind, wanted.module, target.parts[VALUES], wanted.rule))
         return []
 
     for wanted in scheme.static_scales(selection):
@@ -55,7 +55,7 @@ def lay_out_quantized(scheme: Scheme) -> Layout:
             *(Omission(scale.name, why) for module, scale in checkpoint.input_scales.items() if module not in held),
             *(Omission(name, "this format has no KV-cache scales of its shape") for name in unheld),
         ],
-        measurements=measurements,
+        static_scales=measurements,
         notes=list(scheme.notes(selection)),
         warnings=[
             *_surprises(selection, scheme.model_dtype),

@@ -10,7 +10,7 @@ from quantkit.encodings.scaled import Scaled
 from quantkit.formats.hf.blocks import BLOCK_SIZES
 from quantkit.formats.hf.scheme import Scheme
 from quantkit.formats.hf.selection import Selection
-from quantkit.formats.hf.unsupported import misfit_reason
+from quantkit.formats.hf.unsupported import unsupported_reason
 from quantkit.kernels.operand import Block
 
 _ALIGNMENT = 16  # of both sides, for the engines' channel and tensor kernels
@@ -27,7 +27,7 @@ class ScaledScheme(Scheme):
     def obstacle(self, source: Weight, fused: bool) -> str | None:
         leaf = source.module.rpartition(".")[2]
         size = self.block.columns
-        if reason := misfit_reason(self.family, self.block, source, fused):
+        if reason := unsupported_reason(self.family, self.block, source, fused):
             return reason
         if self.has_same_blocks(source):
             return None  # its shape is no more of an obstacle than it was in the source

@@ -9,26 +9,26 @@ from quantkit.core.engines import SGLANG, VLLM, spell
 from quantkit.kernels.operand import TENSOR, Block
 
 
-class Misfit(NamedTuple):
+class Unsupported(NamedTuple):
     engine: str
     clause: str
     """What the engine does with the module."""
 
 
-def misfit(family: Family, block: Block | None, weight: Weight, fused: bool) -> Misfit | None:
+def find_unsupported(family: Family, block: Block | None, weight: Weight, fused: bool) -> Unsupported | None:
     """`block` is None for an encoding of a plugin."""
     leaf = weight.module.rpartition(".")[2]
     if family.permuted_qk and leaf in ("q_proj", "k_proj") and (block is None or block.columns):
-        return Misfit(VLLM, "permutes its rows, which these scales cannot follow")
+        return Unsupported(VLLM, "permutes its rows, which these scales cannot follow")
     if weight.module.endswith("indexer.wk") and not (block and block.columns):
-        return Misfit(SGLANG, "loads it only in blocks of FP8, or unquantized")
+        return Unsupported(SGLANG, "loads it only in blocks of FP8, or unquantized")
     if block == TENSOR and fused and leaf == MLA_PAIR[0]:
-        return Misfit(SGLANG, "fuses the MLA pair and would apply one scale to both")
+        return Unsupported(SGLANG, "fuses the MLA pair and would apply one scale to both")
     return None
 
 
-def misfit_reason(family: Family, block: Block | None, weight: Weight, fused: bool) -> str | None:
-    found = misfit(family, block, weight, fused)
+def unsupported_reason(family: Family, block: Block | None, weight: Weight, fused: bool) -> str | None:
+    found = find_unsupported(family, block, weight, fused)
     return f"{spell([found.engine])} {found.clause}" if found else None
 
 

@@ -8,7 +8,7 @@ from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.encoding import Encoding
 from quantkit.core.errors import CheckpointError
 from quantkit.core.layout import OutputFile, Transfer
-from quantkit.core.names import natural
+from quantkit.core.names import natural_key
 from quantkit.core.stored_tensor import Shape, StoredTensor
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.io.containers.safetensors import TensorSpec
@@ -55,7 +55,7 @@ class FolderWriter:
         self, checkpoint: Checkpoint, config: Json, max_shard_bytes: int | None
     ) -> tuple[list[OutputFile], list[Transfer]]:
         # By name, so that the bytes do not depend on how the source was sharded.
-        entries = sorted(self._entries, key=lambda entry: natural(entry.name))
+        entries = sorted(self._entries, key=lambda entry: natural_key(entry.name))
         bundles = (list(entry.tensors.values()) for entry in entries)
         files, places = lay_out_shards(bundles, max_shard_bytes or _SHARD_BYTES)
         transfers: list[Transfer] = []

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from quantkit.kernels.gptq.reference import twin
+from quantkit.kernels.gptq import reference
 
 
 def round_run(aims: Tensor, weights: Tensor, steps: Tensor, carry: Tensor, levels: Tensor, indices: Tensor) -> None:
@@ -17,4 +17,4 @@ def round_run(aims: Tensor, weights: Tensor, steps: Tensor, carry: Tensor, level
 
         launch(aims, weights, steps, carry, levels, edges, indices)
     else:
-        twin(aims, weights, steps, carry, levels, edges, indices)
+        reference.round_columns(aims, weights, steps, carry, levels, edges, indices)

@@ -7,7 +7,7 @@ COLUMNS = 64
 """In a run. Errors pass from one run to the next in a matrix product."""
 
 
-def twin(
+def round_columns(
     aims: Tensor, weights: Tensor, steps: Tensor, carry: Tensor, levels: Tensor, edges: Tensor, indices: Tensor
 ) -> None:
     inverses = torch.where(steps == 0, 0.0, steps.reciprocal())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from quantkit.kernels.operand import MIN_INPUT_AMAX, Block, Operand, Product
+from quantkit.kernels.operand import MIN_INPUT_AMAX, Block, MatmulResult, Operand
 
 if TYPE_CHECKING:
     import torch
@@ -41,10 +41,10 @@ def window_scales(values: Tensor, windows: int, dtype: torch.dtype) -> Tensor:
     return largest.clamp_min(MIN_INPUT_AMAX) / Operand(values.new_empty(0, dtype=dtype)).max_code
 
 
-def product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Product | None:
+def scaled_matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> MatmulResult | None:
     """inputs × weightsᵀ from the codes themselves. None on a CPU, and for pairs that no kernel takes."""
     if not inputs.values.is_cuda:
         return None
     from quantkit.kernels.matmul import triton_launch
 
-    return triton_launch.product(inputs, weights, dtype)
+    return triton_launch.matmul(inputs, weights, dtype)

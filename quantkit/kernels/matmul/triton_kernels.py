@@ -62,7 +62,7 @@ def _dot(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def product(
+def matmul(
     inputs: tl.tensor,
     input_scales: tl.tensor,
     weights: tl.tensor,

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from quantkit.kernels.matmul import triton_kernels
-from quantkit.kernels.operand import CHANNEL, MIN_INPUT_AMAX, TENSOR, Block, Operand, Product
+from quantkit.kernels.operand import CHANNEL, MIN_INPUT_AMAX, TENSOR, Block, MatmulResult, Operand
 from quantkit.kernels.scaled import triton_launch
 
 _SHALLOWEST = 32  # the inner dimension of one 8-bit tensor-core instruction
@@ -43,14 +43,14 @@ def quantize_inputs(values: Tensor, out: Operand, given: Tensor | None) -> None:
     )
 
 
-def product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Product | None:
+def matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> MatmulResult | None:
     if inputs.values.dtype != weights.values.dtype:
         return None
     kind = "fp8" if inputs.values.is_floating_point() else "int8"
-    if (values := torch_product(inputs, weights, dtype)) is not None:
-        return Product(values, f"torch {kind}")
-    if (values := triton_product(inputs, weights, dtype)) is not None:
-        return Product(values, f"triton {kind}")
+    if (values := torch_matmul(inputs, weights, dtype)) is not None:
+        return MatmulResult(values, f"torch {kind}")
+    if (values := triton_matmul(inputs, weights, dtype)) is not None:
+        return MatmulResult(values, f"triton {kind}")
     return None
 
 
@@ -64,7 +64,7 @@ def _has_block_scaling() -> bool:
     return tuple(map(int, str(torch.version.cuda).split(".")[:2])) >= (12, 9)
 
 
-def torch_product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Tensor | None:
+def torch_matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Tensor | None:
     """FP8 on Hopper. torch's INT8 product takes no scales, and scaling its int32 result costs another pass."""
     assert inputs.scales is not None and weights.scales is not None
     (tokens, columns), rows = inputs.shape, weights.shape[0]
@@ -92,7 +92,7 @@ def _tile(inputs: Operand, weights: Operand) -> Tile:
     return Tile(128, 64, 4, 4) if (weights.block.columns or 128) < 128 else Tile(64, 128, 4, 3)
 
 
-def triton_product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Tensor | None:
+def triton_matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Tensor | None:
     (tokens, columns), rows = inputs.shape, weights.shape[0]
     depth = gcd(128, inputs.block.columns or 0, weights.block.columns or 0)
     if depth < _SHALLOWEST:
@@ -104,7 +104,7 @@ def triton_product(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Ten
     if triton_launch.has_fp8_instructions(out.device):  # codes must reach the tensor cores in their own type
         pointers[0], pointers[2] = inputs.values, weights.values
     triton_launch.launch(
-        triton_kernels.product,
+        triton_kernels.matmul,
         triton.cdiv(tokens, tile.height) * triton.cdiv(rows, tile.width),
         *pointers,
         tokens,

@@ -11,7 +11,7 @@ from quantkit.encodings.dense import VALUES, is_plain
 from quantkit.io import remote
 
 
-def idle_biases(checkpoint: Checkpoint) -> list[str]:
+def unused_zero_biases(checkpoint: Checkpoint) -> list[str]:
     settings, weights = language_settings(checkpoint.config), checkpoint.weights
     suspects = {
         name: bias.parts[VALUES]

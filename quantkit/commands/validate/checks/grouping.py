@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from quantkit.core.errors import Finding
-from quantkit.core.names import natural, without_indices
+from quantkit.core.names import natural_key, without_indices
 
 
 class Group(NamedTuple):
@@ -25,5 +25,5 @@ def grouped(findings: Iterable[Finding]) -> list[Group]:
         if (identity := (each.code, each.subject, each.engines, each.message * ("." not in each.subject))) not in seen:
             seen.add(identity)
             kinds[each.severity, each.code, without_indices(each.subject), *identity[2:]][each.subject] = each
-    groups = [(kind, sorted(kind, key=natural)) for kind in kinds.values()]
+    groups = [(kind, sorted(kind, key=natural_key)) for kind in kinds.values()]
     return [Group(kind[subjects[0]], subjects[1:]) for kind, subjects in groups]

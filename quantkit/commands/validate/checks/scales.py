@@ -45,7 +45,7 @@ def read_scalar(tensor: StoredTensor) -> float:
     return float(next(read_floats(tensor))[0])
 
 
-def check_calibrated(scales: Mapping[str, StoredTensor]) -> Iterator[Finding]:
+def check_static_scales(scales: Mapping[str, StoredTensor]) -> Iterator[Finding]:
     remote.fetch_ahead((each.path, each.offset, each.nbytes) for each in scales.values())
     for name, tensor in scales.items():
         if tensor.dtype not in ("BF16", "F16", "F32", "F64", "F8_E8M0"):

@@ -12,7 +12,7 @@ from quantkit.executor.buffer import BandBuffer
 from quantkit.executor.devices import Device
 from quantkit.executor.finite import may_be_infinite, not_finite
 from quantkit.executor.outcome import Progress, relative_error
-from quantkit.executor.scan import flat_values, measure_distances, sweep
+from quantkit.executor.scan import flat_values, measure_distances, scan_weights
 from quantkit.executor.tasks import Task, plan_comparisons
 
 _ROUNDING = 0.1
@@ -23,7 +23,7 @@ def check_values(
     checkpoint: Checkpoint, device: Device, budget_bytes: int, progress: Progress | None
 ) -> Iterator[Finding]:
     weights = [w for w in checkpoint.weights.values() if w.encoding.value_dtype in (None, *FLOATS, "F64")]
-    largest = sweep(plan_comparisons((w, w) for w in weights), _largest, device, budget_bytes, progress)
+    largest = scan_weights(plan_comparisons((w, w) for w in weights), _largest, device, budget_bytes, progress)
     finite = {name: all(map(isfinite, bands)) for name, bands in largest.items()}
     for weight in (weight for weight in weights if weight.name in largest):
         if any(map(isnan, largest[weight.name])) or not (finite[weight.name] or may_be_infinite(weight.name)):

@@ -13,7 +13,7 @@ from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope, spell
 from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
-from quantkit.formats.hf.unsupported import misfit
+from quantkit.formats.hf.unsupported import find_unsupported
 from quantkit.kernels.operand import Block
 
 _INT8_MULTIPLES = 8, 16  # of a rank's rows and columns, for SGLang, which has no other kernel to fall back on
@@ -75,7 +75,7 @@ def _module(checkpoint: Checkpoint, weight: Weight, block: Block, fused: bool, s
         yield from unfit(
             scope.engines, "module-unsupported", f"{module} is transposed at load, but its scales are not."
         )
-    if found := misfit(family, block, weight, fused):
+    if found := find_unsupported(family, block, weight, fused):
         yield from unfit((found.engine,), "module-unsupported", f"{module} does not load: the engine {found.clause}.")
 
 

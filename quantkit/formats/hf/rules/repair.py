@@ -10,7 +10,7 @@ from quantkit.core.errors import CheckpointError
 from quantkit.encodings.scaled import FP8
 from quantkit.formats.hf.blocks import BLOCK_SIZES, is_of_plugin, stored_layouts
 from quantkit.formats.hf.selection import select
-from quantkit.formats.hf.unsupported import misfit_reason
+from quantkit.formats.hf.unsupported import unsupported_reason
 
 
 def keeps_bytes(checkpoint: Checkpoint) -> bool | None:
@@ -28,7 +28,7 @@ def keeps_bytes(checkpoint: Checkpoint) -> bool | None:
     # A layer's quantized experts share one fate, so the first stands for them all.
     weights = checkpoint.weights.items()
     few = {name: each for name, each in weights if not (each.encoding.quantized and is_later_expert(name))}
-    obstacle = partial(misfit_reason, family_of(checkpoint.config), block)
+    obstacle = partial(unsupported_reason, family_of(checkpoint.config), block)
     try:
         selection = select(replace(checkpoint, weights=few), (), obstacle, keep_stacks_whole=True)
     except CheckpointError:  # none of them would stay quantized

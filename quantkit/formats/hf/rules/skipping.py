@@ -12,7 +12,7 @@ from quantkit.architectures.embeddings import generates
 from quantkit.architectures.experts import PROJECTIONS
 from quantkit.architectures.family import family_of, missing_prefix
 from quantkit.architectures.fusion import expert_layer, fused_groups
-from quantkit.architectures.roles import Role, is_matrix, predicts_ahead, role_of, tower_of
+from quantkit.architectures.roles import Role, is_matrix, is_mtp_tensor, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope
 from quantkit.core.errors import CheckpointError, Finding, Severity
@@ -92,7 +92,7 @@ class _Reading:
         spellings = self._spellings(module)
         targeted = any(self.dialect.targets(self.engine, each, linear) for each in spellings)
         if module.quantized:
-            if self.engine == TRANSFORMERS and predicts_ahead(name, self.layers):
+            if self.engine == TRANSFORMERS and is_mtp_tensor(name, self.layers):
                 return None
             if entry := self._entry(module, spellings[:1] if self.multimodal else spellings, any_one=True):
                 return (
@@ -121,7 +121,7 @@ class _Reading:
     def _severity(self, module: Module) -> Severity | None:
         """How bad it is to leave out this unquantized module. None if the engine builds it so in any case."""
         leaf, in_transformers = module.name.rpartition(".")[2], self.engine == TRANSFORMERS
-        if predicts_ahead(module.name, self.layers):
+        if is_mtp_tensor(module.name, self.layers):
             return "warning" if module.role in (Role.PROJECTION, Role.EXPERT) and not in_transformers else None
         if self._builds_plain(module) or (module.role == Role.TOWER and "embed" in leaf):
             return None
