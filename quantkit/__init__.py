@@ -1,5 +1,6 @@
 """Convert LLM checkpoints between formats, as fast as copying them."""
 
+from quantkit.calibration.report import ImatrixReport
 from quantkit.commands.convert import convert
 from quantkit.commands.convert.report import ConvertReport
 from quantkit.commands.diff import DiffReport, diff
@@ -7,7 +8,7 @@ from quantkit.commands.diff import DiffReport, diff
 # Importing `inspection` loads the subpackage `quantkit.formats` first, so the function keeps the name.
 from quantkit.commands.formats import FormatReport, formats
 from quantkit.commands.generate import GenerateReport, generate
-from quantkit.commands.imatrix import ImatrixReport, imatrix
+from quantkit.commands.imatrix import imatrix
 from quantkit.commands.inspect import InspectReport, inspect
 from quantkit.commands.perplexity import perplexity
 from quantkit.commands.perplexity.report import PerplexityReport

@@ -12,17 +12,15 @@ from pathlib import Path
 from torch import Tensor
 
 from quantkit.architectures.roles import Role, role_of
-from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.folds import find_folds
 from quantkit.calibration.gptq import plan_gptq
 from quantkit.calibration.layer_pass import Layer, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import Inputs, Observer
 from quantkit.calibration.report import CalibrationReport
-from quantkit.calibration.sampling import MIN_TOKENS, sample_windows
+from quantkit.calibration.sampling import MIN_TOKENS, Sample
 from quantkit.calibration.smoothquant import Folded, apply_folds
 from quantkit.calibration.static_scales import StaticScales, never_measured
 from quantkit.calibration.writer import Writer, band_bytes
-from quantkit.commands.convert.report import ConvertReport
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.layout import CACHED_VALUES, INPUTS, Layout
 from quantkit.core.names import by_reason, some_of
@@ -41,10 +39,10 @@ _NEVER_RUN = "no product with it was seen"
 
 class Calibrator:
     def __init__(
-        self, checkpoint: Checkpoint, layout: Layout, jobs: Sequence[Job], corpus: Corpus, max_memory: int | None
+        self, checkpoint: Checkpoint, layout: Layout, jobs: Sequence[Job], sample: Sample, max_memory: int | None
     ) -> None:
-        self._warnings: list[str] = []
-        self._checkpoint, self._layout, self._corpus, self._max_memory = checkpoint, layout, corpus, max_memory
+        self.warnings = list(sample.warnings)
+        self._checkpoint, self._layout, self._sample, self._max_memory = checkpoint, layout, sample, max_memory
         self._jobs = [job for job in jobs if job.quantizes]
         self._vector_jobs = {job.source.name: job for job in jobs if not job.target.encoding.quantized}
         # A static scale is measured for a weight that is only copied too.
@@ -60,7 +58,7 @@ class Calibrator:
     def run(self, device: Device, locate: Callable[[str], Path], claim: JobTracker) -> None:
         with store_on(device) as store:
             self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True)
-            windows, self._warnings = sample_windows(self._corpus, runner)
+            windows = self._sample.windows
             self._writer, self._claim = Writer(device.name, locate, self._jobs), claim
             steps = [runner.weights_in(name, step) for name, step in runner.steps.items()]
             self._check_reach([weight for step in steps for weight in step])
@@ -72,13 +70,10 @@ class Calibrator:
                 self._writer.write_tensor(measurement.target, scale)
         self._conclude(windows)
 
-    def added_to(self, report: ConvertReport) -> ConvertReport:
-        return report.model_copy(update={"calibration": self._report, "warnings": [*report.warnings, *self._warnings]})
-
     def _conclude(self, windows: Tensor) -> None:
         looked_up = {job.source.name for job in self._jobs if role_of(job.source) == Role.EMBEDDING}
-        self._report = CalibrationReport(
-            text=self._corpus.name,
+        self.report = CalibrationReport(
+            text=self._sample.name,
             windows=len(windows),
             context=windows.shape[1],
             tokens=windows.numel(),
@@ -88,11 +83,9 @@ class Calibrator:
             plain=[Omitted(name=name, reason=why) for name, why in self._plain.items() if name not in looked_up],
         )
         if self._layout.smoothing and not self._smoothed:
-            self._warnings.append(
-                "Nothing was smoothed: no fold is exact in this model. Use --check before serving it."
-            )
-        for reason, names in by_reason((each.name, each.reason) for each in self._report.plain).items():
-            self._warnings.append(f"Rounded without calibration: {some_of(names)}: {reason}.")
+            self.warnings.append("Nothing was smoothed: no fold is exact in this model. Use --check before serving it.")
+        for reason, names in by_reason((each.name, each.reason) for each in self.report.plain).items():
+            self.warnings.append(f"Rounded without calibration: {some_of(names)}: {reason}.")
 
     def _check_reach(self, held: list[Weight]) -> None:
         """Refuse now what would otherwise show only after the whole pass."""
@@ -151,7 +144,7 @@ class Calibrator:
         needed += 16 * max((source.shape[1] for source in sources), default=0) ** 2  # a covariance, and its factoring
         needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))
         if self._max_memory and needed > self._max_memory:
-            self._warnings.append(f"--max-memory is below the {format_size(needed)} or so that calibration takes.")
+            self.warnings.append(f"--max-memory is below the {format_size(needed)} or so that calibration takes.")
 
     def _note(self, layer: Layer, encoded: list[int], folded: Folded) -> None:
         """Keep what the report and the static scales need of this layer."""

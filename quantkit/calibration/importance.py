@@ -13,8 +13,8 @@ from quantkit.architectures.gguf.transforms import UNCHANGED
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.layer_pass import Layer, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import Observer
+from quantkit.calibration.report import ImatrixReport
 from quantkit.calibration.sampling import sample_windows
-from quantkit.commands.imatrix import ImatrixReport
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.names import some_of
 from quantkit.core.sizes import format_size
@@ -40,7 +40,7 @@ def measure_importances(
     matrices = [(slot, weight) for slot, weights in slots.items() for weight in weights]
     with opened_store(device_name) as (device, store):
         runner = Runner("the source", checkpoint, store, weights_only=True)
-        windows, warnings = sample_windows(corpus, runner)
+        _, windows, warnings = sample_windows(corpus, runner)
         hidden = hidden_bytes(runner, windows)
         if (spare := (max_memory or sys.maxsize) - hidden) < 0:
             warnings.append(f"--max-memory is below the {format_size(hidden)} of hidden states. Take fewer --windows.")

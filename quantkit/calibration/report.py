@@ -1,4 +1,4 @@
-"""What calibration did, as the report of `convert` shows it."""
+"""The reports of calibration passes: `convert --calibrate` and `imatrix`. This module does not import torch."""
 
 from quantkit.core.reports import Model, Omitted
 
@@ -15,3 +15,14 @@ class CalibrationReport(Model):
     static_scales: int
     plain: list[Omitted]
     """Quantized weights that were rounded without feedback."""
+
+
+class ImatrixReport(Model):
+    file: str
+    entries: int
+    windows: int
+    context: int
+    tokens: int
+    device: str
+    seconds: float
+    warnings: list[str]

@@ -1,15 +1,17 @@
 """From a corpus to windows of tokens, spread evenly over all of it."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, Corpus, Document
+from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import TextError
 from quantkit.runner.model import Runner
+from quantkit.runner.store import opened_store
 from quantkit.runner.tokenizer import leading_bos, load_tokenizer, tokenize
 from quantkit.runner.windows import fit_context
 
@@ -22,8 +24,21 @@ _FIXED_DATE = "{% macro strftime_now(format) %}2025-01-01{% endmacro %}"
 _Item = TypeVar("_Item")
 
 
-def sample_windows(corpus: Corpus, runner: Runner) -> tuple[Tensor, list[str]]:
-    """Token ids [windows, context], and warnings. Each window starts with the BOS that the tokenizer adds, if any."""
+class Sample(NamedTuple):
+    name: str
+    windows: Tensor
+    """Token ids [windows, context]."""
+    warnings: list[str]
+
+
+def sample_for(checkpoint: Checkpoint, corpus: Corpus) -> Sample:
+    """Sample the corpus for a checkpoint. The model is built for its context length and vocabulary, but not run."""
+    with opened_store("cpu") as (_, store):
+        return sample_windows(corpus, Runner("the source", checkpoint, store, weights_only=True))
+
+
+def sample_windows(corpus: Corpus, runner: Runner) -> Sample:
+    """Cut the corpus into windows of tokens. Each window starts with the BOS that the tokenizer adds, if any."""
     context = fit_context(corpus.context, DEFAULT_CONTEXT, runner.max_positions, f"{corpus.flag}context")
     tokenizer = load_tokenizer(runner.checkpoint, runner.name)
     first = leading_bos(tokenizer)
@@ -52,7 +67,7 @@ def sample_windows(corpus: Corpus, runner: Runner) -> tuple[Tensor, list[str]]:
     runner.check_tokens(ids)
     if len(ids) < corpus.windows:
         warnings.append(f"{corpus.name} fills only {len(ids)} of {corpus.windows} windows of {ids.shape[1]} tokens.")
-    return ids, warnings
+    return Sample(corpus.name, ids, warnings)
 
 
 def _evenly(items: Sequence[_Item], most: int) -> list[_Item]:

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 
 from pydantic import BaseModel
 
+from quantkit.calibration.report import ImatrixReport
 from quantkit.commands.convert.report import ConvertReport, conversion_facts
 from quantkit.commands.diff import DiffReport, diff_facts
 from quantkit.commands.formats import FormatReport
 from quantkit.commands.generate import GenerateReport
-from quantkit.commands.imatrix import ImatrixReport
 from quantkit.commands.inspect import InspectReport
 from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
 from quantkit.commands.validate import ValidateReport

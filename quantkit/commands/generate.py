@@ -1,9 +1,11 @@
 """`generate`: a greedy answer from a checkpoint."""
 
 import os
+import time
 from typing import Literal
 
-from quantkit.core.errors import UsageError
+from quantkit.architectures.stop_tokens import stop_token_ids
+from quantkit.core.errors import TextError, UsageError
 from quantkit.core.reports import Model
 from quantkit.core.sizes import parse_limit
 from quantkit.executor.devices import check_device_name
@@ -53,14 +55,46 @@ def generate(
     device = check_device_name(device)
     checkpoint = registry.open_checkpoint(resolve(src, revision, token))
 
-    from quantkit.runner.greedy import continue_prompt  # brings in torch and transformers
+    from quantkit.runner.greedy import decode_tokens, generate_tokens  # brings in torch and transformers
+    from quantkit.runner.memory import plan_memory
     from quantkit.runner.model import Runner
     from quantkit.runner.prompts import build_prompt
     from quantkit.runner.store import opened_store
     from quantkit.runner.tokenizer import load_tokenizer
 
-    with opened_store(device) as (place, store):
+    with opened_store(device) as (opened, store):
         runner = Runner(str(src), checkpoint, store, weights_only)
         tokenizer = load_tokenizer(checkpoint, str(src))
-        tokens = build_prompt(tokenizer, prompt, system, raw)
-        return continue_prompt(runner, place, tokenizer, tokens, max_tokens, budget_bytes, progress)
+        encoded = build_prompt(tokenizer, prompt, system, raw)
+        started = time.perf_counter()
+        positions_left = (runner.max_positions or len(encoded.ids) + max_tokens) - len(encoded.ids)
+        if positions_left < 1:
+            raise TextError(
+                f"The prompt's {len(encoded.ids):,} tokens fill the model's {runner.max_positions:,}. Cut it."
+            )
+        limit = min(max_tokens, positions_left)
+        plan = plan_memory([runner], len(encoded.ids), budget_bytes, cached_tokens=len(encoded.ids) + limit)
+        stops = stop_token_ids(runner.checkpoint, tokenizer.get_vocab())
+        tokens = generate_tokens(runner, encoded.ids, stops, limit, progress)
+    stop_token = tokens.pop() if tokens[-1] in stops else None
+
+    warnings = [*runner.checkpoint.warnings, *encoded.warnings, opened.warning, plan.warning, *runner.warnings]
+    if plan.streamed:
+        warnings.append("Not all the weights fit in memory, so some were read again for every token.")
+    if stop_token is None and positions_left < max_tokens:
+        warnings.append(f"The answer was cut at the model's limit of {runner.max_positions:,} positions.")
+    return GenerateReport(
+        text=decode_tokens(tokenizer, encoded, tokens),
+        token_ids=tokens,
+        stop_reason="length" if stop_token is None else "stop",
+        stop_token_id=stop_token,
+        stop_token_ids=stops,
+        prompt_tokens=len(encoded.ids),
+        chat_template=encoded.chat,
+        format=runner.checkpoint.format,
+        device=opened.name,
+        activations=runner.arithmetic.describe_activations(),
+        products=runner.arithmetic.count_matmul_kernels(),
+        seconds=time.perf_counter() - started,
+        warnings=[warning for warning in warnings if warning],
+    )

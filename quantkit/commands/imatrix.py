@@ -6,26 +6,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from quantkit.calibration.corpus import read_corpus
+from quantkit.calibration.report import ImatrixReport
 from quantkit.core.errors import OutputError
 from quantkit.core.paths import as_path
-from quantkit.core.reports import Model
 from quantkit.core.sizes import parse_limit
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
 from quantkit.io.source import resolve
-
-
-class ImatrixReport(Model):
-    file: str
-    entries: int
-    windows: int
-    context: int
-    tokens: int
-    device: str
-    seconds: float
-    warnings: list[str]
-
 
 DEFAULT_FILE = "imatrix.gguf"
 

@@ -20,24 +20,24 @@ class JobTracker(Protocol):
         """All of the job has been written, so no worker is to do it."""
 
 
-def execute(
+def execute_locally(
     jobs: Sequence[Job],
     locate: Callable[[str], Path],
     completed: CompletedRanges,
     device_names: Sequence[str],
     budget_bytes: int,
     progress: Progress | None,
-    prelude: Callable[[Device, Callable[[str], Path], JobTracker], None] | None = None,
+    calibrate: Callable[[Device, Callable[[str], Path], JobTracker], None] | None = None,
 ) -> Outcome:
     """Fill the jobs' byte ranges in the files that `locate` gives, except those that `completed` has.
 
-    A `prelude` runs on the first device before any worker, and may do whole jobs in its own way.
+    `calibrate` runs on the first device before any worker, and may do whole jobs in its own way.
     """
 
     @cache
     def start() -> list[Device]:
         devices = list(map(open_device, device_names))
-        if len(devices) > 1 and (prelude or any(job.depends_on_device for job in jobs)):
+        if len(devices) > 1 and (calibrate or any(job.depends_on_device for job in jobs)):
             check_alike(device.description for device in devices)
         completed.run_on(combine(devices).description)
         return devices
@@ -46,10 +46,10 @@ def execute(
     tracker = ProgressTracker(jobs, completed, progress)
     workers = Workers(locate, tracker.note, start)
     with completed.recording():
-        if prelude:
+        if calibrate:
             tracker.show_progress()  # its first result can be minutes away
             completed.all_depends_on_device = True
-            prelude(start()[0], locate, tracker)
+            calibrate(start()[0], locate, tracker)
         workers.fill(jobs, tracker.finished, budget_bytes)
 
     device = combine(start())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -15,6 +15,7 @@ from quantkit.core.engines import Scope
 from quantkit.core.errors import Finding, UsageError
 from quantkit.core.layout import Layout
 from quantkit.core.reports import Model
+from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io.source import Source
 
 
@@ -38,6 +39,8 @@ class Request:
     max_shard_bytes: int | None
     """None leaves it to the format."""
     imatrix: Path | None = None
+    importance: Mapping[str, StoredTensor] = field(default_factory=dict)
+    """The entries of `imatrix`, by GGUF tensor name."""
     calibrated: bool = False
     """Whether text will be run through the model, so that the layout may ask for what that gives."""
     model_name: str = "model"

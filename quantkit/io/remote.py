@@ -123,5 +123,5 @@ def in_parallel(
 def fetch_ahead(ranges: Iterable[tuple[str, int, int]]) -> None:
     """Small reads that are about to be made in turn, each as path, offset and length. Local ones need nothing."""
     wanted = [(file, offset, offset + nbytes) for path, offset, nbytes in ranges if (file := find(path))]
-    if wanted:
+    if wanted := [(file, start, stop) for file, start, stop in wanted if (start, stop) not in file.held]:
         in_parallel(lambda each: each[0].keep(*each[1:]), wanted)

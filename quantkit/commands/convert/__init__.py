@@ -1,37 +1,45 @@
-"""`convert`: open, plan, execute, check, publish."""
+"""`convert`: writes a checkpoint in another format. `run` is the pipeline, and each step has a module here."""
 
 import os
 import time
 from collections.abc import Iterable, Mapping
 
 from quantkit.commands import html_page
-from quantkit.commands.convert import execute
 from quantkit.commands.convert.args import ConvertArgs, SourceArgs, as_corpus, as_request, as_tuple
-from quantkit.commands.convert.plan import plan_conversion
-from quantkit.commands.convert.report import ConvertReport
+from quantkit.commands.convert.check import check_output
+from quantkit.commands.convert.execute import execute, stage_output
+from quantkit.commands.convert.measure import measure
+from quantkit.commands.convert.open import locate_source, open_checkpoint
+from quantkit.commands.convert.plan import make_plan
+from quantkit.commands.convert.report import ConvertReport, describe_plan, render_page
+from quantkit.commands.perplexity.report import describe_failed_gate
+from quantkit.commands.transform import transform
+from quantkit.core.errors import QualityError
 from quantkit.core.sizes import parse_limit
 from quantkit.executor.devices import check_device_names
 from quantkit.executor.outcome import Progress
 from quantkit.executor.output.destination import resolve_destination
+from quantkit.executor.output.fingerprint import stamp_source
 from quantkit.executor.output.staging import recover
 
 
-def carry_out(args: ConvertArgs, progress: Progress | None, check_progress: Progress | None) -> ConvertReport:
-    recovered = (
-        [] if args.dry_run else recover(args.destination)
-    )  # first, since the destination may lie inside the source
-    with execute.reached_source(args) as source:
-        plan = plan_conversion(args, source)
-        report = execute.describe(args, plan, recovered)
-        if args.dry_run:
-            return source.with_hub_paths(report)
-        calibrator = execute.calibrator_for(args, plan)
-        with execute.staged_output(args, plan) as stage:
-            report = execute.execute(args, plan, calibrator, stage, report, progress)
-            report = execute.check(args, plan, stage, report, check_progress)
-            if report.check is None or report.check.passed:
-                stage.publish()
-        report.warnings.extend(stage.warnings)
+def run(args: ConvertArgs, progress: Progress | None, check_progress: Progress | None) -> ConvertReport:
+    # An interrupted publication is rolled back first, because the destination may lie inside the source.
+    recovered = [] if args.dry_run else recover(args.destination)
+    with locate_source(args) as source:
+        stamps = stamp_source(source, args.request.imatrix)
+        checkpoint = open_checkpoint(source, args.allow)  # 1. Open
+        checkpoint = transform(checkpoint)  # 2. Transform
+        measurements = measure(args, checkpoint)  # 3. Measure
+        plan = make_plan(args, source, checkpoint, measurements)  # 4. Plan
+        report = describe_plan(args, plan, recovered)
+        if not args.dry_run:
+            with stage_output(args, plan, stamps) as stage:
+                report = execute(args, plan, stage, report, progress)  # 5. Execute
+                report = check_output(args, plan, stage, report, check_progress)  # 6. Check
+                if report.check is None or report.check.passed:
+                    stage.publish()  # 7. Publish
+            report.warnings.extend(stage.warnings)
         return source.with_hub_paths(report)
 
 
@@ -80,7 +88,7 @@ def convert(
     corpus = as_corpus(calibrate, calibration_windows, calibration_context)
     format, request = as_request(to, options, skip, max_shard_size, imatrix, corpus)
     args = ConvertArgs(
-        origin=SourceArgs(src, revision, token, stream),
+        source=SourceArgs(src, revision, token, stream),
         destination=resolve_destination(dst),
         format=format,
         request=request,
@@ -92,6 +100,20 @@ def convert(
         dry_run=dry_run,
         page=html_page.check_path(html),
     )
-    args = args.with_check(check, text, context, windows, max_increase).placed(ray)
-    report = carry_out(args, progress, check_progress)
-    return execute.conclude(args, report.model_copy(update={"seconds": time.perf_counter() - started}))
+    args = args.with_check(check, text, context, windows, max_increase).with_ray(ray)
+    report = run(args, progress, check_progress)
+    return _finish(args, report.model_copy(update={"seconds": time.perf_counter() - started}))
+
+
+def _finish(args: ConvertArgs, report: ConvertReport) -> ConvertReport:
+    """Write the HTML page if one was asked for, and raise `QualityError` if `--check` failed."""
+    failed = report.check if report.check and not report.check.passed else None
+    if args.page:
+        if (report.dry_run or failed) and not args.format.suffix and args.page.is_relative_to(args.destination):
+            report.warnings.append(f"{args.page} was not written, since it would be alone in the destination.")
+        else:
+            html_page.write(args.page, render_page(report, str(args.source.src)))
+    if failed:
+        advice = "Nothing was published. Raise the limit, or use --skip."
+        raise QualityError(f"{describe_failed_gate(failed)}. {advice}", report)
+    return report

@@ -29,7 +29,7 @@ class SourceArgs(NamedTuple):
 
 
 class ConvertArgs(NamedTuple):
-    origin: SourceArgs
+    source: SourceArgs
     destination: Path
     format: Format
     request: Request
@@ -52,9 +52,9 @@ class ConvertArgs(NamedTuple):
         return parse_buffers(self.max_memory)
 
     def with_check(
-        self, check: bool, text: File | None, context: int | None, windows: int | None, max_increase: float | None
-    ) -> "Order":
-        if check:
+        self, enabled: bool, text: File | None, context: int | None, windows: int | None, max_increase: float | None
+    ) -> "ConvertArgs":
+        if enabled:
             limit = MAX_INCREASE if max_increase is None else max_increase
             check = PerplexityArgs(
                 read_text(text), self.devices[0], self.budget_bytes, FULL, context, windows, max_increase=limit
@@ -65,7 +65,7 @@ class ConvertArgs(NamedTuple):
             raise UsageError(f"--text, --context, --windows and --max-increase belong to --check. Add it{other}.")
         return self
 
-    def placed(self, ray: str | None) -> "Order":
+    def with_ray(self, ray: str | None) -> "ConvertArgs":
         """Call it after `with_check`."""
         if ray is not None and not ray.strip():
             raise UsageError("--ray takes a cluster's address, such as head:6379, or auto or local.")
@@ -78,7 +78,7 @@ class ConvertArgs(NamedTuple):
             )
         if ray and not find_spec("ray"):
             raise UsageError("--ray needs Ray, which quantkit's extra brings: pip install 'quantkit[ray]'.")
-        if self.origin.stream and (flag := "--calibrate" if self.corpus else "--check" if self.check else None):
+        if self.source.stream and (flag := "--calibrate" if self.corpus else "--check" if self.check else None):
             raise UsageError(f"{flag} runs the source model, which --stream never stores. Leave out one of the two.")
         return self._replace(ray=ray and ray.strip())
 

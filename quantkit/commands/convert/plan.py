@@ -1,18 +1,17 @@
-"""From a source and an order to every byte of the output, and where it goes. No tensor data is read."""
+"""Step 4, plan: decide every byte of the output, and where it goes. No tensor data is read."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from quantkit.commands.convert import preflight
 from quantkit.commands.convert.args import ConvertArgs
+from quantkit.commands.convert.measure import Measurements
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import UsageError
 from quantkit.core.layout import Layout, OutputFile
 from quantkit.core.version import __version__
 from quantkit.executor.output.destination import Destination, check_file, check_folder
-from quantkit.executor.output.fingerprint import Stamps, stamp_source
 from quantkit.executor.tasks import Job, plan_jobs
 from quantkit.formats import registry
 from quantkit.io.inventory import PROVENANCE, is_weight_file
@@ -24,21 +23,20 @@ PROVENANCE_VERSION = 1
 
 class Plan(NamedTuple):
     source: Source
-    stamps: Stamps
     checkpoint: Checkpoint
+    measurements: Measurements
     layout: Layout
     jobs: list[Job]
     check_destination: Callable[[], Destination]
 
 
-def plan_conversion(args: ConvertArgs, source: Source) -> Plan:
-    stamps = stamp_source(source, args.request.imatrix)
-    checkpoint = preflight.open_source(source, args.allow)
+def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measurements: Measurements) -> Plan:
+    args = args._replace(request=replace(args.request, importance=measurements.importance))
     layout, check_destination = _lay_out(args, source, checkpoint)
     jobs = plan_jobs(layout.transfers)
     if args.corpus and not (layout.static_scales or any(job.quantizes for job in jobs)):
         raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
-    return Plan(source, stamps, checkpoint, layout, jobs, check_destination)
+    return Plan(source, checkpoint, measurements, layout, jobs, check_destination)
 
 
 def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple[Layout, Callable[[], Destination]]:

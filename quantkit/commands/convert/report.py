@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from quantkit.calibration.report import CalibrationReport
+from quantkit.commands.convert.args import ConvertArgs
+from quantkit.commands.convert.plan import Plan
 from quantkit.commands.html_page import (
     Facts,
     device_label,
@@ -16,8 +18,7 @@ from quantkit.commands.html_page import (
     table_section,
 )
 from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
-from quantkit.core.checkpoint import Checkpoint
-from quantkit.core.layout import Layout, Transfer
+from quantkit.core.layout import Transfer
 from quantkit.core.names import by_reason, listed
 from quantkit.core.reports import Model, Omitted, omitted, warn_of_dropped
 from quantkit.core.sizes import format_count, format_size
@@ -85,15 +86,10 @@ class ConvertReport(Model):
     warnings: list[str]
 
 
-def describe_plan(
-    source: Source,
-    checkpoint: Checkpoint,
-    layout: Layout,
-    jobs: Sequence[Job],
-    to: str,
-    device: str,
-    warnings: list[str],
-) -> ConvertReport:
+def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> ConvertReport:
+    """The report as far as the plan determines it. Raises if the destination may not be written."""
+    source, checkpoint, layout, jobs = plan.source, plan.checkpoint, plan.layout, plan.jobs
+    destination = plan.check_destination()
     parameters = sum(weight.parameters for weight in checkpoint.weights.values())
     quantized = sum(each.target.parameters for each in layout.transfers if each.target.encoding.quantized)
     # A copy of a whole file has what its reader drops.
@@ -102,11 +98,11 @@ def describe_plan(
     left_behind = source.inventory.left_behind if source.inventory.shards else ()
     files_in = checkpoint.files | source.descriptions
     return ConvertReport(
-        format=to,
+        format=args.to,
         source_format=checkpoint.format,
         options=layout.options,
         dry_run=True,
-        device=device,
+        device=",".join(args.devices),
         device_name=None,
         kernels=None,
         bytes_in=sum(size_of(file) for file in files_in if file.exists()),
@@ -121,7 +117,7 @@ def describe_plan(
         files=[FileReport(name=file.name, bytes=file.size) for file in layout.files],
         kept=omitted(layout.kept),
         dropped=omitted([*dropped, *left_behind]),
-        notes=layout.notes,
+        notes=[*layout.notes, *args.notes],
         warnings=[
             *checkpoint.warnings,
             *_offline_warnings(source),
@@ -129,7 +125,9 @@ def describe_plan(
             *warn_of_dropped(dropped, "Left out"),
             *(f"Left behind {listed(names)}: {reason}." for reason, names in by_reason(left_behind).items()),
             *warnings,
+            *destination.warnings,
             *installed.problems(),
+            *(_dry_run_warnings(plan, destination) if args.dry_run else ()),
         ],
     )
 
@@ -140,14 +138,12 @@ def _offline_warnings(source: Source) -> Iterator[str]:
         yield f"HF_HUB_OFFLINE is set, so the side files are those that the cache has: {names}. The hub may have more."
 
 
-def as_dry_run(report: ConvertReport, jobs: Sequence[Job], destination: Destination) -> ConvertReport:
-    """Add what a real run would find out for itself."""
-    warnings = list(report.warnings)
-    if _rounded_again(jobs):
-        warnings.append(_rounds_again(""))
-    if not has_free_space(destination, report.bytes_out):
-        warnings.append(space_needed(destination, report.bytes_out))
-    return report.model_copy(update={"warnings": warnings})
+def _dry_run_warnings(plan: Plan, destination: Destination) -> Iterator[str]:
+    """Warn of what a real run would find out for itself."""
+    if _rounded_again(plan.jobs):
+        yield _rounds_again("")
+    if not has_free_space(destination, plan.layout.size):
+        yield space_needed(destination, plan.layout.size)
 
 
 def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -> ConvertReport:
@@ -234,7 +230,7 @@ def conversion_facts(report: ConvertReport) -> Facts:
     return facts
 
 
-def of_conversion(report: ConvertReport, name: str) -> str:
+def render_page(report: ConvertReport, name: str) -> str:
     changes = [
         (c.source, c.target, f"{c.tensors:,}", format_count(c.parameters), format_size(c.bytes)) for c in report.changes
     ]

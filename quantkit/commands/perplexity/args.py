@@ -17,7 +17,7 @@ class PerplexityArgs(NamedTuple):
     weights_only: bool = False
     max_increase: float | None = None
 
-    def checked(self) -> "Trial":
+    def checked(self) -> "PerplexityArgs":
         if self.protocol not in DEFAULT_CONTEXT:
             raise UsageError(f"--protocol takes {' or '.join(DEFAULT_CONTEXT)}, not {self.protocol!r}.")
         shortest = 4 if self.protocol == LLAMA_CPP else 2

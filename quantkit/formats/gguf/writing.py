@@ -17,7 +17,6 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.gathering import Gathered, gather
-from quantkit.formats.gguf.imatrix import read_imatrix
 from quantkit.formats.gguf.metadata import own_keys, standard_keys
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.formats.gguf.placement import tensors_of, weights_of
@@ -71,7 +70,7 @@ def _lay_out_mix(
     metadata: Metadata,
     request: Request,
 ) -> Layout:
-    imatrix = read_imatrix(request.imatrix) if request.imatrix else {}
+    imatrix = request.importance
     traits = traits_of(architecture, description, gathered, bool(imatrix) or request.calibrated)
     choices = choose(mix, gathered, traits, request.options_as(GgufOptions), request.skip, model_dtype_of(checkpoint))
     if request.imatrix:

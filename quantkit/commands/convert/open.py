@@ -1,0 +1,60 @@
+"""Step 1, open: locate the source, read its headers, and run the preflight checks that `validate` shares."""
+
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from quantkit.commands.convert.args import ConvertArgs
+from quantkit.commands.validate.checks import check_format, check_model
+from quantkit.commands.validate.checks.grouping import Group, grouped
+from quantkit.commands.validate.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
+from quantkit.commands.validate.checks.scales import check_static_scales
+from quantkit.commands.validate.checks.tensors import NOT_A_MODEL
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.engines import Scope
+from quantkit.core.errors import CheckpointError, Finding, UsageError
+from quantkit.formats import registry
+from quantkit.io.hub.cache import is_offline
+from quantkit.io.source import Source, hub_address, open_source
+
+# These are often intended: a part of a model, a pruned model, or a variant that has its own modeling code.
+_TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS, MISSING_EVERYWHERE)
+
+
+def locate_source(args: ConvertArgs) -> AbstractContextManager[Source]:
+    """Resolve SRC. A model on the hub is downloaded, except in a dry run and under `--stream`."""
+    src, revision, token, stream = args.source
+    on_hub, download = hub_address(src, revision), not (args.dry_run or stream)
+    if stream and not on_hub:
+        raise UsageError(f"--stream is for a hub id, and {src} is a path here. Leave it out.")
+    if args.ray and on_hub and download and not is_offline():
+        from quantkit.executor.ray.driver import check_before_download
+
+        check_before_download(args.ray, args.devices[0])
+    return open_source(src, revision, token, download=download, to_copy=not args.dry_run)
+
+
+def open_checkpoint(source: Source, allow: Collection[str]) -> Checkpoint:
+    """Refuse any error that the output would inherit, unless `allow` has its code. Other findings become warnings."""
+    format, checkpoint = registry.identify(source)
+    kv_findings = list(check_static_scales(checkpoint.kv_scales))
+    findings = [*check_model(checkpoint), *check_format(format, source, checkpoint, Scope()), *kv_findings]
+    if errors := blocking_errors((finding for finding in findings if not finding.repairable), allow):
+        first, more = errors[0].first, sum(1 + len(group.others) for group in errors) - 1
+        listed = f" `quantkit validate` lists this and {more:,} more." if more else ""
+        message = f"{first}{listed} To convert it as it is, pass --allow {first.code}."
+        raise CheckpointError(message, [group.first for group in errors])
+    warnings = [as_warning(g) for g in grouped(findings) if g.first.severity == "error" or not g.first.repairable]
+    for code in sorted({*allow} - {finding.code for finding in findings}):
+        warnings.append(f"--allow {code} matches no finding of the source. `quantkit validate` shows their codes.")
+    return replace(checkpoint, warnings=[*checkpoint.warnings, *warnings])
+
+
+def blocking_errors(findings: Iterable[Finding], allow: Collection[str]) -> list[Group]:
+    return grouped(each for each in findings if each.severity == "error" and each.code not in (*allow, *_TOLERATED))
+
+
+def as_warning(group: Group) -> str:
+    finding, others = group
+    alike = f" The same holds in {len(others):,} more places." if others else ""
+    return f"{finding.message}{alike} {'The output is free of that.' if finding.repairable else finding.remedy}"
