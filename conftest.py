@@ -8,16 +8,16 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import hub_server
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tiny", "oracles", "packed")
+from tests.support import hub_server
 
-import tiny  # noqa: E402
+pytest.register_assert_rewrite("tests.support.tiny", "tests.support.oracles", "tests.support.packed")
 
 import quantkit  # noqa: E402
 from quantkit.core import plugins  # noqa: E402
+from tests.support import tiny  # noqa: E402
 
 MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 MODEL_FILES |= {"merges.txt", "special_tokens_map.json", "vocab.json"}
@@ -50,8 +50,7 @@ def llama8(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    import language
-    import oracles
+    from tests.support import language, oracles
 
     return language.train(tmp_path_factory.mktemp("trained"), oracles.CONFIGS["llama"](), 60, batch=6, context=96)
 
@@ -106,14 +105,14 @@ def without_plugins(monkeypatch):
 
 @pytest.fixture(scope="session")
 def exports(tmp_path_factory):
-    """A folder with a model, `source`, and what tests/peer_exports.py makes of it with other tools."""
+    """A folder with a model, `source`, and what tests/support/peer_exports.py makes of it with other tools."""
     from quantkit.testing.model import write_llama
 
     if not (python := os.environ.get("QUANTKIT_TEST_PEER")):
         pytest.skip("needs QUANTKIT_TEST_PEER, a Python with the outside tools that .ci/run installs")
     root = tmp_path_factory.mktemp("exports")
     write_llama(root / "source")
-    command = [python, Path(__file__).parent / "tests/peer_exports.py", root / "source", root]
+    command = [python, Path(__file__).parent / "tests/support/peer_exports.py", root / "source", root]
     run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert run.returncode == 0, run.stderr[-3000:]
     return root

@@ -22,9 +22,9 @@ from typing import Any
 
 from measure import QUANTKIT, Run, describe_machine, run
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from clusters import quiet_ray
-from hub_server import REPO, serving
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.clusters import quiet_ray
+from tests.support.hub_server import REPO, serving
 
 TARGETS = ("fp8-block:ue8m0", "bf16", "gguf:q4_k_m")
 WAYS = {"local": [], "stream": ["--stream"], "ray": ["--ray", "local"]}

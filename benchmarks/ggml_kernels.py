@@ -27,8 +27,8 @@ from quantkit.core.encoding import Statistics
 from quantkit.encodings.ggml import ENCODABLE
 from quantkit.executor.devices import open_device
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from ggml_oracle import bands, encode, error, ggml_encode, library, uneven_importance
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.ggml_oracle import bands, encode, error, ggml_encode, library, uneven_importance
 
 COLUMNS = 2048
 SAMPLE_ROWS = 512

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from quantkit.core.encoding import CPU_BAND_ELEMENTS, Band, Encoding, Statistics, band_height
 from quantkit.kernels import scaled as kernels
-from quantkit.kernels.operand import Operand
+from quantkit.kernels.operand import TENSOR, Operand
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,7 +56,7 @@ def _pieces(source: Operand, out: Operand) -> list[tuple[Operand, Operand]]:
     if (out.block.rows or 1) > 1 and out.block.columns:
         axis, unit = 1, lcm(source.block.columns or 1, out.block.columns)
         step = band_height(CPU_BAND_ELEMENTS, rows, unit)
-    elif out.block.rows == 1 or out.block == kernels.TENSOR:
+    elif out.block.rows == 1 or out.block == TENSOR:
         axis, step = 0, 1 << max(0, (CPU_BAND_ELEMENTS // columns).bit_length() - 1)
         if step % (height := source.block.rows or 1):
             step = gcd(step, height)

@@ -4,12 +4,12 @@ import json
 import sys
 
 import pytest
-import tiny
 from typer.testing import CliRunner
 
 import quantkit
 from quantkit.cli import app
 from quantkit.core import plugins
+from tests.support import tiny
 
 SOUND = """
 from quantkit import api

@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -16,8 +15,8 @@ from quantkit import api, testing
 from quantkit.api import gguf
 from quantkit.core import plugins
 from quantkit.formats import installed
+from tests import ROOT
 
-ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "plugins/example"
 MANUAL = (ROOT / "docs/plugins.md").read_text()
 

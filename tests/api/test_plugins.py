@@ -1,14 +1,11 @@
 """A format registered through the entry-point group converts from and to the built-in ones."""
 
-import calibrating
-import language
 import pytest
-import sign_plugin
-import tiny
 
 import quantkit
 from quantkit.api import Part
 from quantkit.core import plugins
+from tests.support import calibrating, language, sign_plugin, tiny
 
 WEIGHT = f"{tiny.DOWN}.weight"
 
@@ -18,7 +15,7 @@ def installed(tmp_path, monkeypatch):
     metadata = tmp_path / "site" / "quantkit_signs-1.0.dist-info"
     metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: quantkit-signs\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[quantkit]\nsigns = sign_plugin\n")
+    (metadata / "entry_points.txt").write_text("[quantkit]\nsigns = tests.support.sign_plugin\n")
     monkeypatch.syspath_prepend(metadata.parent)
     plugins.forget()
     yield

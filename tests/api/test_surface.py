@@ -6,12 +6,11 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-import surface
-import tiny
 
 import quantkit
 from quantkit.core import plugins
 from quantkit.executor.output.journal import Journal
+from tests.support import surface, tiny
 
 STAGE = ".quantkit-partial"
 
@@ -34,7 +33,7 @@ def test_nothing_public_was_removed_or_changed(promised, present):
 
 
 def test_all_that_is_public_is_listed(promised, present):
-    advice = "run `python tests/surface.py > tests/surface.txt`, or name a private member in surface.PRIVATE"
+    advice = "run `python -m tests.support.surface > tests/surface.txt` to list these"
     assert sorted(present - promised) == [], advice
 
 

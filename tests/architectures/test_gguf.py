@@ -2,18 +2,14 @@
 
 import json
 
-import gguf_models
-import language
-import llama_cpp
 import numpy as np
-import oracles
 import pytest
-import tiny
 import torch
 import transformers as hf
-from gguf_models import MODELS, generate, rewritten
 
 import quantkit
+from tests.support import gguf_models, language, llama_cpp, oracles, tiny
+from tests.support.gguf_models import MODELS, generate, rewritten
 
 CONTEXT, CHUNKS = 256, 2  # llama.cpp rounds a context up to 256, and picks rope factors by that
 TEXT = language.HELD_OUT_TEXT[:2000].encode("ascii", "ignore").decode()

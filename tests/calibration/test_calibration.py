@@ -3,21 +3,17 @@
 import json
 
 import gguf
-import gguf_models
-import language
-import llama_cpp
 import numpy as np
-import oracles
 import pytest
-import tiny
 import torch
-from calibrating import SAMPLE, kl, windows_of, write_text
-from test_cli import run
-from validating import changed, found
 
 import quantkit
 from quantkit.calibration import writer
 from quantkit.runner.store import WeightStore
+from tests.cli.test_cli import run
+from tests.support import gguf_models, language, llama_cpp, oracles, tiny
+from tests.support.calibrating import SAMPLE, kl, windows_of, write_text
+from tests.support.validating import changed, found
 
 
 @pytest.fixture(scope="module")

@@ -2,13 +2,13 @@
 
 import json
 
-import language
 import pytest
-from validating import changed
 
 import quantkit
 from quantkit.calibration.corpus import read_corpus
 from quantkit.calibration.sampling import sample_windows
+from tests.support import language
+from tests.support.validating import changed
 
 TEXTS = ["First line.\nSecond \u2028 line, é.", "Another."]
 CHAT = [{"role": "user", "content": "Hello " * 30}, {"role": "assistant", "content": "Hi."}]

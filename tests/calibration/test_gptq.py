@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from sign_plugin import Signs
 
 from quantkit.architectures.gguf.transforms import Interleave, SplitKeysAndValues, Transposed
 from quantkit.calibration import gptq
@@ -13,6 +12,7 @@ from quantkit.encodings.rearranged import Rearranged
 from quantkit.encodings.scaled import FP8, INT8, Scaled
 from quantkit.kernels import gptq as kernels
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
+from tests.support.sign_plugin import Signs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ENCODINGS = [

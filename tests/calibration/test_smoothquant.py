@@ -1,16 +1,13 @@
 """Folds must leave every architecture's function as it was. transformers is the judge."""
 
-import gguf_models
-import language
-import oracles
 import pytest
-import tiny
 import torch
 import transformers as hf
-from calibrating import SAMPLE, kl, windows_of, write_text
-from validating import changed
 
 from quantkit.calibration import folds as smoothing
+from tests.support import gguf_models, language, oracles, tiny
+from tests.support.calibrating import SAMPLE, kl, windows_of, write_text
+from tests.support.validating import changed
 
 SIZES = {key: value for key, value in gguf_models.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
 MOE = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}

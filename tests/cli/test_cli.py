@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-import tiny
 from typer.testing import CliRunner
 
 from quantkit.cli import app
+from tests.support import tiny
 
 
 def run(*arguments):

@@ -5,10 +5,10 @@ import os
 import struct
 
 import pytest
-import tiny
-from test_cli import run
 
 import quantkit
+from tests.cli.test_cli import run
+from tests.support import tiny
 
 STEERING = {"\x1b[2J": r"\x1b[2J", "\nwarning: x": r"\nwarning: x", "\r": r"\r", "\x9b": r"\x9b", "\u202e": r"\u202e"}
 ANY_TEXT = STEERING | {"\u2028": r"\u2028", "\ud800": r"\ud800"}

@@ -4,13 +4,12 @@ import json
 import re
 from html.parser import HTMLParser
 
-import oracles
 import pytest
-import tiny
 import torch
-from test_cli import run
 
 import quantkit
+from tests.cli.test_cli import run
+from tests.support import oracles, tiny
 
 WEIGHT = f"{tiny.DOWN}.weight"
 

@@ -3,15 +3,13 @@
 import json
 import shutil
 
-import language
-import oracles
 import pytest
-import tiny
 import torch
-from test_cli import run
 
 import quantkit
 from quantkit.runner.prompts import build_prompt
+from tests.cli.test_cli import run
+from tests.support import language, oracles, tiny
 
 CHATML = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"

@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 import pytest
-import tiny
 
 import quantkit
+from tests.support import tiny
 
 
 @pytest.mark.parametrize("to", tiny.FORMATS)

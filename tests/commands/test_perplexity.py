@@ -4,15 +4,13 @@ import json
 import math
 import shutil
 
-import language
-import oracles
 import pytest
-import tiny
 import torch
-from test_cli import run
 
 import quantkit
 from quantkit.encodings.scaled import SCALES, Scaled
+from tests.cli.test_cli import run
+from tests.support import language, oracles, tiny
 
 TEXT = language.HELD_OUT_TEXT[:1000].encode("ascii", "ignore").decode() + " <s> é\n\n"
 SCALE = "model.layers.1.mlp.down_proj.weight_scale_inv"

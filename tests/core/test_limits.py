@@ -6,17 +6,17 @@ import re
 import shutil
 import struct
 import tracemalloc
-from pathlib import Path
 
 import pytest
-import tiny
-from gguf_models import rewritten
-from test_refusals import INDEX, SHARD, entry, with_header
 
 import quantkit
 from quantkit.core import limits
 from quantkit.formats.gguf.imatrix import read_imatrix
 from quantkit.io.containers.gguf import read_header
+from tests import ROOT
+from tests.commands.convert.test_refusals import INDEX, SHARD, entry, with_header
+from tests.support import tiny
+from tests.support.gguf_models import rewritten
 
 HUGE = 1 << 34
 
@@ -52,7 +52,7 @@ def gguf_start(tensors, keys):
 
 
 def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text("utf-8")
+    page = (ROOT / "docs" / "limits.md").read_text("utf-8")
     stated = {(int(most.replace(",", "")), unit) for unit, most in re.findall(r"\| ([^|]+) \| ([\d,]+) \|", page)}
     assert stated == {tuple(each) for each in vars(limits).values() if isinstance(each, limits.Limit)}
 

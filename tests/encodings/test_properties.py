@@ -5,9 +5,6 @@ import random
 
 import pytest
 import torch
-from ggml_oracle import gguf_decode
-from kernel_cases import same_bytes
-from random_weights import matrix
 
 from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus, SplitKeysAndValues, Transposed
 from quantkit.core.dtypes import FLOATS, torch_dtype
@@ -20,6 +17,9 @@ from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
 from quantkit.executor.devices import one_thread_per_operation
 from quantkit.kernels.ggml import BLOCK_TYPES, LEVELS
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
+from tests.support.ggml_oracle import gguf_decode
+from tests.support.kernel_cases import same_bytes
+from tests.support.random_weights import matrix
 
 LAYOUTS = [TENSOR, CHANNEL, Block(128, 128), Block(64, 64), Block(32, 32), Block(1, 32), Block(96, 48)]
 SCALINGS = [*((dtype, False) for dtype in FLOATS), ("F32", True), ("F8_E8M0", True)]

@@ -1,9 +1,6 @@
 """Several devices in one machine, and the parts of a cluster's work that need no Ray."""
 
-import gguf_models
 import pytest
-import tiny
-from test_resume import assert_started_over, stop
 
 import quantkit
 from quantkit.commands.convert import args
@@ -14,6 +11,8 @@ from quantkit.executor.tasks import plan_jobs
 from quantkit.formats.base import Request
 from quantkit.formats.registry import find_target, open_checkpoint
 from quantkit.io.source import resolve
+from tests.executor.output.test_resume import assert_started_over, stop
+from tests.support import gguf_models, tiny
 
 
 @pytest.fixture

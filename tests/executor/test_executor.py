@@ -4,7 +4,6 @@ import json
 import pickle
 
 import pytest
-import tiny
 import torch
 
 import quantkit
@@ -13,6 +12,7 @@ from quantkit.executor.tasks import Step, cut_tasks, plan_jobs
 from quantkit.formats.base import Request
 from quantkit.formats.registry import find_target, open_checkpoint
 from quantkit.io.source import resolve
+from tests.support import tiny
 
 
 @pytest.mark.parametrize("to", tiny.FORMATS)

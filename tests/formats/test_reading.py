@@ -4,12 +4,12 @@ import json
 import shutil
 
 import pytest
-import tiny
 import torch
 from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file, save_file
 
 import quantkit
+from tests.support import tiny
 
 SHARD = "model-00001-of-00002.safetensors"
 

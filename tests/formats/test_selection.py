@@ -3,10 +3,10 @@
 import re
 
 import pytest
-import tiny
 import torch
 
 import quantkit
+from tests.support import tiny
 
 SQUARE = (256, 256)
 QUANTIZED = {

@@ -4,10 +4,11 @@ import re
 import subprocess
 import sys
 
-import fuzz
-import fuzz_inputs
 import pytest
-from fuzz_targets import TARGETS
+
+from tests import ROOT
+from tests.support import fuzz_inputs
+from tests.support.fuzz_targets import TARGETS
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +21,8 @@ def folder(tmp_path_factory):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
 @pytest.mark.parametrize("target", TARGETS)
 def test_damaged_inputs_raise_only_our_own_errors(folder, target):
-    command = [sys.executable, fuzz.__file__, target, folder, "--cases", "100"]
-    result = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.support.fuzz", target, folder, "--cases", "100"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith("100 cases")
     assert re.search(r"accepted \d+", result.stdout), "no case gets past the first checks"

@@ -6,15 +6,15 @@ import os
 import shutil
 
 import pytest
-import tiny
-from hub_server import REPO
-from test_destination import write
 
 import quantkit
 from quantkit.architectures import side_files
 from quantkit.architectures.side_files import TOKENIZER, side_json
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.testing.model import write_llama
+from tests.executor.output.test_destination import write
+from tests.support import tiny
+from tests.support.hub_server import REPO
 
 
 def test_a_checkpoint_parses_its_own_tokenizer_once():

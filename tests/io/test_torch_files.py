@@ -8,17 +8,16 @@ import subprocess
 import sys
 import zipfile
 
-import gguf_models
 import pytest
-import tiny
 import torch
 import transformers as hf
-from test_limits import assert_over, sparse
 
 import quantkit
 from quantkit.core import limits
 from quantkit.core.dtypes import DTYPES, torch_dtype
 from quantkit.io.containers.torch_files import read_header
+from tests.core.test_limits import assert_over, sparse
+from tests.support import gguf_models, tiny
 
 BIN = "pytorch_model.bin"
 FORMS = {"zip": {}, "legacy": {"_use_new_zipfile_serialization": False}}

@@ -10,8 +10,6 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from ggml_cases import PLAIN, SEARCHED, awkward, gaussian, random_blocks, same_values, ties
-from ggml_oracle import bands, encode, error, ggml_encode, gguf_decode, library, uneven_importance
 from safetensors import safe_open
 
 import quantkit
@@ -20,6 +18,8 @@ from quantkit.core.errors import CheckpointError
 from quantkit.encodings.ggml import BLOCKS, ENCODABLE, Ggml
 from quantkit.io.containers.ggml_types import GGML_TYPES
 from quantkit.kernels import ggml
+from tests.support.ggml_cases import PLAIN, SEARCHED, awkward, gaussian, random_blocks, same_values, ties
+from tests.support.ggml_oracle import bands, encode, error, ggml_encode, gguf_decode, library, uneven_importance
 
 needs_ggml = pytest.mark.skipif(library() is None, reason="needs llama-quantize on PATH, with its libggml-base")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the gguf package, on blocks that hold NaN

@@ -6,15 +6,15 @@ With a GPU, `test_ggml_blocks` runs them for real.
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from ggml_cases import PLAIN, awkward, gaussian, random_blocks, same_values, ties
-from ggml_oracle import encode, error, gguf_decode, uneven_importance
 
 from quantkit.encodings.ggml import ENCODABLE
 from quantkit.kernels import ggml
+from tests import ROOT
+from tests.support.ggml_cases import PLAIN, awkward, gaussian, random_blocks, same_values, ties
+from tests.support.ggml_oracle import encode, error, gguf_decode, uneven_importance
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from quantkit.kernels.ggml import search_settings, triton_launch
@@ -73,7 +73,7 @@ def test_the_search_finds_what_that_of_the_cpu_does(name, use_triton):
 @pytest.mark.parametrize(("capability", "names"), [(80, ["Q4_0", "Q2_K"]), (90, ["Q4_K", "Q8_0"]), (100, ["Q6_K"])])
 def test_kernels_compile(capability, names, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("ggml_compile.py"), str(capability), *names]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.support.ggml_compile", str(capability), *names]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert set(done.stdout.split()) >= {"search", "encode", "pack", "decode"}

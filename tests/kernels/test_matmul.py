@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from kernel_cases import BF16, F16, F32, FP8, INT8, KINDS, awkward, on, random, same_bytes
 
 from quantkit.kernels import matmul
 from quantkit.kernels.operand import Operand
 from quantkit.kernels.scaled import reference
+from tests.support.kernel_cases import BF16, F16, F32, FP8, INT8, KINDS, awkward, on, random, same_bytes
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from quantkit.kernels.matmul import triton_launch as product_launch

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from kernel_cases import F16, FP8, KINDS, TARGETS, awkward, random, same_bytes
 
 from quantkit.kernels.operand import Operand
 from quantkit.kernels.scaled import reference
+from tests.support.kernel_cases import F16, FP8, KINDS, TARGETS, awkward, random, same_bytes
 
 FP8_VALUES = torch.arange(127, dtype=torch.uint8).view(FP8).double()
 

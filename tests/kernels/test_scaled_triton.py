@@ -4,14 +4,14 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
-from kernel_cases import BF16, FP8, KINDS, PAIRS, awkward, on, random, same_bytes
 
 from quantkit.kernels.operand import Operand
 from quantkit.kernels.scaled import reference
+from tests import ROOT
+from tests.support.kernel_cases import BF16, FP8, KINDS, PAIRS, awkward, on, random, same_bytes
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from quantkit.kernels.scaled import triton_launch
@@ -128,8 +128,8 @@ PLUGIN_KERNELS = {"quantkit_microscaling": ("_encode", "_decode"), "quantkit_int
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_kernels_compile(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script = Path(__file__).with_name("compile_kernels.py")
-    done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert set(done.stdout.split()) == {"amax", "decode", "encode", "matmul", "quantize_inputs", "round_run"} | {
         name for package, names in PLUGIN_KERNELS.items() if find_spec(package) for name in names

@@ -3,11 +3,8 @@
 import json
 import re
 import shlex
-from pathlib import Path
 
-import manual
 import pytest
-import surface
 import typer
 from typer.testing import CliRunner
 
@@ -15,8 +12,9 @@ import quantkit
 from quantkit.cli import app
 from quantkit.core import plugins
 from quantkit.testing import model
+from tests import ROOT
+from tests.support import manual, surface
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "plugins/README.md"]
 MEASUREMENTS = {"quality.md", "performance.md"}  # their commands are benchmarks of real models
 NOT_RUN = {
@@ -114,7 +112,7 @@ def test_the_readme_and_the_source_name_the_pages_that_exist():
 
 
 def test_the_reference_is_current():
-    assert text_of(manual.PAGE) == manual.current_page(), "run `python tests/manual.py`"
+    assert text_of(manual.PAGE) == manual.current_page(), "run `python -m tests.support.manual`"
 
 
 def unmentioned(names, page):

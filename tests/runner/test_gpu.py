@@ -2,14 +2,12 @@
 
 import shutil
 
-import language
-import oracles
 import pytest
-import tiny
 import torch
 import transformers as hf
 
 import quantkit
+from tests.support import language, oracles, tiny
 
 pytestmark = pytest.mark.gpu
 

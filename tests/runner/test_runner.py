@@ -3,18 +3,16 @@
 import json
 import threading
 
-import language
-import oracles
 import pytest
-import tiny
 import torch
 import transformers as hf
-from language import distance, logits, running
 
 import quantkit
 from quantkit.core.checkpoint import Activations
 from quantkit.core.encoding import InputRounding
 from quantkit.runner import linear
+from tests.support import language, oracles, tiny
+from tests.support.language import distance, logits, running
 
 F32 = torch.float32
 # In a chain of quantized layers, one rounding that flips makes many more flip, and no two programs agree.

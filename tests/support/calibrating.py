@@ -1,9 +1,9 @@
 """Short calibrations of tiny models."""
 
-import language
 import torch
 
 import quantkit
+from tests.support import language
 
 SAMPLE = {"calibration_windows": 16, "calibration_context": 128}
 

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from kernel_cases import KINDS
 from triton.backends.compiler import GPUTarget
 
 from quantkit.kernels import matmul
 from quantkit.kernels.gptq import triton_kernel as feedback_kernel
 from quantkit.kernels.matmul import triton_launch as product_launch
 from quantkit.kernels.scaled import triton_launch
+from tests.support.kernel_cases import KINDS
 
 PAIRS = [
     ("bf16", "block128"),

@@ -1,7 +1,7 @@
 """Feeds damaged checkpoints to quantkit, which may only succeed or raise a QuantkitError.
 
-python tests/fuzz.py TARGET FOLDER --seconds 600 [--seed N]    sound inputs are made in FOLDER on the first run
-python tests/fuzz.py TARGET FOLDER --first CASE --cases 1      makes a finding again, and leaves it in FOLDER
+python -m tests.support.fuzz TARGET FOLDER --seconds 600 [--seed N]    sound inputs are made in FOLDER on the first run
+python -m tests.support.fuzz TARGET FOLDER --first CASE --cases 1      makes a finding again, and leaves it in FOLDER
 """
 
 import argparse
@@ -18,13 +18,12 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from fuzz_targets import TARGETS
-
 import quantkit
 from quantkit.core.dtypes import DTYPES
 from quantkit.core.names import printable
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.source import resolve
+from tests.support.fuzz_targets import TARGETS
 
 MEMORY_BYTES = 2 * 10**9  # a header at its limit needs most of this: Python may take 4 bytes for each one of text
 CASE_CPU_SECONDS, CASE_SECONDS = 10, 120
@@ -108,7 +107,7 @@ def main():
     parser.add_argument("--cases", type=int, default=sys.maxsize // 2)
     given = parser.parse_args()
     if not (given.folder / "sound").exists():  # in a process of its own, since torch does not fit under the cap
-        subprocess.run([sys.executable, Path(__file__).with_name("fuzz_inputs.py"), given.folder / "sound"], check=True)
+        subprocess.run([sys.executable, "-m", "tests.support.fuzz_inputs", given.folder / "sound"], check=True)
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     for number in (signal.SIGPROF, signal.SIGALRM):
         signal.signal(number, _give_up)

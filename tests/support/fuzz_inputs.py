@@ -6,12 +6,11 @@ import sys
 from pathlib import Path
 
 import gguf
-import gguf_models
 import numpy as np
-import tiny
 import torch
 
 import quantkit
+from tests.support import gguf_models, tiny
 
 SENTENCEPIECE = {
     "tokenizer.ggml.model": "llama",

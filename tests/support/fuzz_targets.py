@@ -13,11 +13,10 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
-import fuzz_mutations as mutate
-
 from quantkit.core.dtypes import DTYPES
 from quantkit.io.containers.ggml_types import GGML_TYPES
 from quantkit.io.containers.gguf import TensorInfo, Value, pack_value, padded, read_header
+from tests.support import fuzz_mutations as mutate
 
 INDEX = "model.safetensors.index.json"
 SPARSE_BYTES = 1 << 36

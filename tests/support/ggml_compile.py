@@ -3,10 +3,10 @@
 import sys
 
 import torch
-from compile_kernels import compile_for
 
 from quantkit.kernels import ggml
 from quantkit.kernels.ggml import triton_launch
+from tests.support.compile_kernels import compile_for
 
 
 def launch_all(name, importance):

@@ -1,9 +1,10 @@
 """A tiny model for each GGUF architecture and rope scaling, and GGUF files as the `gguf` package sees them."""
 
 import gguf
-import language
 import torch
 import transformers as hf
+
+from tests.support import language
 
 BASE = {
     "vocab_size": 320,

@@ -3,7 +3,6 @@
 from contextlib import contextmanager
 from pydoc_data.topics import topics
 
-import oracles
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -12,6 +11,7 @@ from quantkit.formats.registry import open_checkpoint
 from quantkit.io.source import resolve
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
+from tests.support import oracles
 
 SPECIAL = ["<pad>", "<s>", "<|im_end|>"]
 _MANUAL = "\n".join(topics[name] for name in sorted(topics))  # Python's own help pages

@@ -1,14 +1,14 @@
-"""The manual's reference of commands and flags. `python tests/manual.py` writes it into docs/cli.md."""
+"""The manual's reference of commands and flags. `python -m tests.support.manual` writes it into docs/cli.md."""
 
 import re
-from pathlib import Path
 
 import typer
 
 from quantkit.cli import app
+from tests import ROOT
 
-PAGE = Path(__file__).parents[1] / "docs/cli.md"
-_LAST_BY_HAND = "`python tests/manual.py` writes it anew.\n"
+PAGE = ROOT / "docs/cli.md"
+_LAST_BY_HAND = "`python -m tests.support.manual` writes it anew.\n"
 PROGRAM = typer.main.get_command(app)
 
 

@@ -1,8 +1,9 @@
 """transformers and compressed-tensors as outside readers, and tiny models that transformers itself saves."""
 
-import tiny
 import torch
 import transformers as hf
+
+from tests.support import tiny
 
 _NOT_SETTINGS = ("architectures", "model_type", "torch_dtype")
 TEXT = {key: value for key, value in tiny.CONFIG.items() if key not in _NOT_SETTINGS} | {

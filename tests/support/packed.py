@@ -4,8 +4,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import oracles
-import tiny
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
@@ -13,6 +11,7 @@ from compressed_tensors.utils import match_name
 
 import quantkit
 from quantkit.testing import model
+from tests.support import oracles, tiny
 
 
 def ours(folder, to="fp32"):

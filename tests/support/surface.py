@@ -1,12 +1,10 @@
-"""Everything that a release promises to keep, one item on a line: `python tests/surface.py > tests/surface.txt`."""
+"""Lists what a release promises to keep: `python -m tests.support.surface > tests/surface.txt`."""
 
 import dataclasses
 import inspect
 import re
 import typing
-from pathlib import Path
 
-import manual
 from pydantic import BaseModel
 
 import quantkit
@@ -15,8 +13,9 @@ from quantkit.api import gguf
 from quantkit.architectures.gguf.settings import Settings
 from quantkit.core import hookspecs
 from quantkit.io.containers.shards import Shards
+from tests import ROOT
+from tests.support import manual
 
-ROOT = Path(__file__).parents[1]
 PRIVATE = {
     "Architecture": "describe describe_attention ignored_window norm_transform rebuild_attention rebuild_config"
     " require_full_heads rope rotary_size setting slots",

@@ -2,9 +2,8 @@
 
 import json
 
-import tiny
-
 import quantkit
+from tests.support import tiny
 
 BLOCK = tiny.BLOCK_FP8
 LAYER = "model.layers.0"

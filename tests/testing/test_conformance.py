@@ -4,11 +4,11 @@ import shutil
 from dataclasses import dataclass
 
 import pytest
-import tiny
-from sign_plugin import Signs
 
 import quantkit
 from quantkit.testing import Conformance, ReadConformance, check_encoding, model
+from tests.support import tiny
+from tests.support.sign_plugin import Signs
 
 WRITTEN = {"bf16": 0, "fp16": 1e-6, "fp32": 0, "int8": 0.012, "gguf:f16": 1e-6, "gguf:q8_0": 0.007, "gguf:q4_k_m": 0.09}
 WRITTEN |= {name: 0.03 for name in tiny.QUANTIZED if "fp8" in name}

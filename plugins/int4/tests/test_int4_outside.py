@@ -1,12 +1,10 @@
 """w4a16 against transformers, compressed-tensors and llm-compressor, in both directions."""
 
-import oracles
-import packed
 import pytest
-import tiny
 import torch
 
 import quantkit
+from tests.support import oracles, packed, tiny
 
 pytest.importorskip("quantkit_int4")
 PRESETS = {"W4A16": {}, "W4A16_ASYM": {"zero_points": True}}

@@ -3,13 +3,12 @@
 import json
 import shutil
 
-import packed
 import pytest
-import tiny
 import torch
 
 import quantkit
 from quantkit.testing import ReadConformance, model
+from tests.support import packed, tiny
 
 pytest.importorskip("quantkit_int4")
 SAME_GRID = {"awq": 128, "gptq": 128, "gptq-asym": 32, "gptq-channel": 128, "gptq-ragged": 64}

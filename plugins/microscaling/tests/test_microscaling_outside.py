@@ -1,16 +1,12 @@
 """The three formats against transformers, compressed-tensors and llm-compressor, in both directions."""
 
-import calibrating
-import language
-import oracles
-import packed
 import pytest
-import tiny
 import torch
 from compressed_tensors.quantization import QuantizationConfig, fake_quantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
 import quantkit
+from tests.support import calibrating, language, oracles, packed, tiny
 
 plugin = pytest.importorskip("quantkit_microscaling")
 PRESETS = {

@@ -3,17 +3,14 @@
 import json
 import shutil
 
-import language
-import oracles
-import packed
 import pytest
-import tiny
 import torch
 import transformers as hf
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import quantkit
 from quantkit.testing import ReadConformance, model
+from tests.support import language, oracles, packed, tiny
 
 pytest.importorskip("quantkit_microscaling")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

@@ -71,7 +71,7 @@ class Worker:
                 disk.sync(path)
         except OSError as error:
             raise OutputError(
-                f"{self._node} cannot write {self._terms.folder}: {error.strerror}. "
+                f"{self._node} cannot write {self._requirements.folder}: {error.strerror}. "
                 "Beside the output, the storage must hold one more of its files for each worker."
             ) from None
         return BatchResult(paths, merged(rows), self._node, workers.warnings)

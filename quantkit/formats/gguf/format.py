@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import LLAMA_CPP, Scope
@@ -16,9 +15,6 @@ from quantkit.formats.base import Format, Request
 from quantkit.formats.gguf.mixes import ALIASES, MIXES
 from quantkit.formats.gguf.options import GgufOptions
 from quantkit.io.source import Source
-
-if TYPE_CHECKING:
-    from quantkit.architectures.gguf.architecture import Architecture
 
 _COMPANION = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # files published beside a model
 
@@ -68,10 +64,3 @@ QUANTKIT_API = API_VERSION
 @hookimpl
 def quantkit_formats() -> list[Format]:
     return [Gguf()]
-
-
-@hookimpl
-def quantkit_gguf_architectures() -> list[type[Architecture]]:
-    from quantkit.architectures.families import BUILT_IN
-
-    return BUILT_IN

@@ -1,11 +1,11 @@
 """Every format to every format, checked with arithmetic that shares no code with quantkit."""
 
 import pytest
-import tiny
 import torch
 from compressed_tensors.quantization import QuantizationConfig
 
 import quantkit
+from tests.support import tiny
 
 PROJECTIONS = [name for name in tiny.llama() if name.endswith("_proj.weight")]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -2,18 +2,18 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from hub_server import REPO
 
 import quantkit
+from tests import ROOT
+from tests.support.hub_server import REPO
 
 
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sparse") / "deepseek"
-    script = Path(__file__).parent.parent / "benchmarks" / "generate.py"
+    script = ROOT / "benchmarks" / "generate.py"
     subprocess.run([sys.executable, script, "deepseek", folder], check=True)
     return folder
 

@@ -1,11 +1,11 @@
 """Whole conversions on a GPU give the CPU's bytes."""
 
 import pytest
-import tiny
 import torch
-from kernel_cases import awkward
 
 import quantkit
+from tests.support import tiny
+from tests.support.kernel_cases import awkward
 
 pytestmark = pytest.mark.gpu
 

@@ -4,19 +4,17 @@ import ctypes
 import itertools
 
 import gguf
-import gguf_models
 import numpy as np
-import oracles
 import pytest
-import tiny
 import torch
-from ggml_oracle import library
 
 import quantkit
 from quantkit.core.dtypes import DTYPES, torch_dtype
 from quantkit.encodings.ggml import BLOCKS, Ggml
 from quantkit.executor.finite import blocks_are_sound, is_sound
 from quantkit.io.containers.ggml_types import GGML_TYPES
+from tests.support import gguf_models, oracles, tiny
+from tests.support.ggml_oracle import library
 
 FAULTS = [torch.nan, -torch.inf]
 WEIGHT = f"{tiny.DOWN}.weight"

@@ -2,16 +2,14 @@
 
 import random
 
-import gguf_models
-import oracles
 import pytest
-import tiny
 import torch
 import transformers as hf
-from random_weights import matrix
 
 import quantkit
 from quantkit.executor import devices
+from tests.support import gguf_models, oracles, tiny
+from tests.support.random_weights import matrix
 
 # The most that a format may add to the relative error of any one tensor.
 SAFETENSORS = {"bf16": 0.004, "fp16": 0.004, "fp32": 0, **dict.fromkeys(tiny.QUANTIZED, 0.0625)}

@@ -3,16 +3,13 @@
 import os
 import shutil
 
-import language
-import llama_cpp
-import oracles
 import pytest
-import tiny
 import torch
 import transformers
 
 import quantkit
 from conftest import download
+from tests.support import language, llama_cpp, oracles, tiny
 
 pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore::UserWarning")]
 LARGE = pytest.mark.skipif(not os.environ.get("QUANTKIT_TEST_LARGE"), reason="set QUANTKIT_TEST_LARGE=1")

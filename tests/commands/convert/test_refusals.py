@@ -5,12 +5,12 @@ import re
 import shutil
 
 import pytest
-import tiny
 import torch
-from gguf_models import rewritten
 from safetensors.torch import load_file, save_file
 
 import quantkit
+from tests.support import tiny
+from tests.support.gguf_models import rewritten
 
 SHARD = "model-00001-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -2,10 +2,10 @@
 
 from functools import cache
 
-import oracles
 import pytest
-import tiny
 import torch
+
+from tests.support import oracles, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -2,13 +2,12 @@
 
 import contextlib
 
-import oracles
 import pytest
-import tiny
 import torch
-from validating import BLOCK, LAYER, changed, failing, findings, found, only
 
 import quantkit
+from tests.support import oracles, tiny
+from tests.support.validating import BLOCK, LAYER, changed, failing, findings, found, only
 
 ALL, SERVERS = "vllm transformers sglang", "vllm sglang"
 KEY = "modules_to_not_convert"

@@ -3,15 +3,14 @@
 import shutil
 
 import gguf
-import gguf_models
-import llama_cpp
 import numpy as np
 import pytest
-from gguf_models import rewritten, tensors_of
-from validating import edit_json, findings, found, only
 
 import quantkit
 from quantkit.io.containers.gguf import Value, lay_out_file, read_header
+from tests.support import gguf_models, llama_cpp
+from tests.support.gguf_models import rewritten, tensors_of
+from tests.support.validating import edit_json, findings, found, only
 
 PREFIX = "tokenizer.ggml."
 

@@ -2,13 +2,12 @@
 
 import re
 
-import oracles
 import pytest
-import tiny
 import torch
-from validating import changed, found, only
 
 import quantkit
+from tests.support import oracles, tiny
+from tests.support.validating import changed, found, only
 
 HEAD = "lm_head.weight"
 

@@ -1,12 +1,11 @@
 """How engines name and build modules, what plain `validate` makes of their errors, and what repair promises."""
 
-import oracles
 import pytest
-import tiny
 import torch
-from validating import BLOCK, LAYER, changed, failing, findings, found
 
 import quantkit
+from tests.support import oracles, tiny
+from tests.support.validating import BLOCK, LAYER, changed, failing, findings, found
 
 ALL, SERVERS = "vllm transformers sglang", "vllm sglang"
 KEY = "modules_to_not_convert"

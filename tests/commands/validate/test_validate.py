@@ -4,16 +4,14 @@ import json
 import re
 import shutil
 
-import language
-import oracles
 import pytest
-import tiny
 import torch
-from test_cli import run
-from validating import BLOCK, LAYER, changed, edit_json, found, only
 
 import quantkit
 from quantkit.formats.hf import skip_list
+from tests.cli.test_cli import run
+from tests.support import language, oracles, tiny
+from tests.support.validating import BLOCK, LAYER, changed, edit_json, found, only
 
 WEIGHT = f"{tiny.DOWN}.weight"
 EMBEDDING = "model.embed_tokens.weight"

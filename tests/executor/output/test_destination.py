@@ -6,16 +6,15 @@ import os
 import shutil
 from functools import partial
 
-import gguf_models
 import pytest
-import tiny
-from faults import STAGE, Fault, run_with, visible
-from test_resume import stop
 
 import quantkit
 from quantkit.executor import tensor_io
 from quantkit.executor.output import disk, journal, publishing
 from quantkit.executor.output import disk as lock
+from tests.executor.output.test_resume import stop
+from tests.support import gguf_models, tiny
+from tests.support.faults import STAGE, Fault, run_with, visible
 
 
 @pytest.mark.parametrize("spelling", ["in", "in/../in", "link", ".", "new/../in", "link/new/..", "link/.."])

@@ -3,12 +3,12 @@
 import shutil
 
 import pytest
-from test_resume import stop
 
 import quantkit
 from quantkit.executor.output import journal
 from quantkit.executor.output.completed import CompletedRanges
 from quantkit.executor.output.journal import Journal, UnknownJournal
+from tests.executor.output.test_resume import stop
 
 RECORDS = [{"number": 0.1 + 0.2}, {"text": "two\nlines é"}, {"rows": [[1, 2]]}]
 

@@ -11,11 +11,7 @@ import sys
 import threading
 from dataclasses import dataclass
 
-import gguf_models
 import pytest
-import tiny
-from faults import STAGE
-from test_cli import run
 
 import quantkit
 from quantkit.commands.convert import plan
@@ -23,6 +19,9 @@ from quantkit.executor import devices, tensor_io
 from quantkit.executor.encoder import Encoder
 from quantkit.executor.output import fingerprint, journal
 from quantkit.executor.worker_pool import WorkerPool
+from tests.cli.test_cli import run
+from tests.support import gguf_models, tiny
+from tests.support.faults import STAGE
 
 
 def stop(source, dst, to, share=0.6, **flags):

@@ -9,12 +9,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import gguf_models
 import pytest
-import tiny
-from faults import POINTS, STAGE, Fault, run_with, visible
 
 import quantkit
+from tests.support import gguf_models, tiny
+from tests.support.faults import POINTS, STAGE, Fault, run_with, visible
 
 COUNT = int(os.environ.get("QUANTKIT_TEST_FAULTS", 7))
 CASES = [

@@ -13,17 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
 
-import gguf_models
 import pytest
-import tiny
-from clusters import add_node, local_cluster, quiet_ray
-from faults import STAGE
-from hub_server import REPO
-from test_resume import stop
-from test_stream import without_provenance
 
 import quantkit
 from quantkit.executor.ray import batches, driver
+from tests.executor.output.test_resume import stop
+from tests.io.hub.test_stream import without_provenance
+from tests.support import gguf_models, tiny
+from tests.support.clusters import add_node, local_cluster, quiet_ray
+from tests.support.faults import STAGE
+from tests.support.hub_server import REPO
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray: pip install 'quantkit[ray]'")
 SMALL_FILES = {"max_shard_size": "200kB"}

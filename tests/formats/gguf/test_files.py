@@ -6,14 +6,12 @@ import subprocess
 import sys
 
 import gguf
-import language
-import llama_cpp
 import pytest
-import tiny
-from gguf_models import generate, rewritten, tensors_of
-from test_cli import run
 
 import quantkit
+from tests.cli.test_cli import run
+from tests.support import language, llama_cpp, tiny
+from tests.support.gguf_models import generate, rewritten, tensors_of
 
 
 @pytest.fixture(scope="module")

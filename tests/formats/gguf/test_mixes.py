@@ -3,14 +3,9 @@
 import struct
 
 import gguf
-import gguf_models
-import language
-import llama_cpp
 import numpy as np
 import pytest
-import tiny
 import torch
-from gguf_models import generate, tensors_of, types_of
 
 import quantkit
 from quantkit.formats.base import Request
@@ -20,6 +15,8 @@ from quantkit.formats.gguf.writing import lay_out
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.containers.gguf import read_header
 from quantkit.io.source import resolve
+from tests.support import gguf_models, language, llama_cpp, tiny
+from tests.support.gguf_models import generate, tensors_of, types_of
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 SHAPES = {

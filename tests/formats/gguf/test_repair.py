@@ -1,12 +1,12 @@
 """A GGUF file converted to the mix that it is labelled with keeps every tensor, whoever chose its types."""
 
 import gguf
-import llama_cpp
 import numpy as np
 import pytest
-from gguf_models import generate, rewritten, tensors_of, types_of
 
 import quantkit
+from tests.support import llama_cpp
+from tests.support.gguf_models import generate, rewritten, tensors_of, types_of
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 DOWN = "blk.0.ffn_down.weight"

@@ -7,7 +7,12 @@ import sys
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
-from vocabularies import (
+
+from quantkit.core.errors import CheckpointError
+from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
+from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
+from quantkit.io.containers.gguf import Value
+from tests.support.vocabularies import (
     LLAMA3,
     auto_tokenizer,
     byte_level,
@@ -19,11 +24,6 @@ from vocabularies import (
     splits,
     structures,
 )
-
-from quantkit.core.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
-from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
-from quantkit.io.containers.gguf import Value
 
 BOM = b"\xef\xbb\xbf"
 

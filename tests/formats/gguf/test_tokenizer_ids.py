@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, processors
-from vocabularies import (
+
+from conftest import download
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
+from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
+from quantkit.formats.gguf.tokenizer.special import safe_name
+from quantkit.formats.gguf.tokenizer.splits import RULES
+from quantkit.io.containers.gguf import Value, read_header
+from tests.support.vocabularies import (
     AWKWARD,
     MARKS,
     TEXT,
@@ -20,15 +29,6 @@ from vocabularies import (
     piece_tokenizer,
     structures,
 )
-
-from conftest import download
-from quantkit.core.checkpoint import Checkpoint
-from quantkit.core.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
-from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
-from quantkit.formats.gguf.tokenizer.special import safe_name
-from quantkit.formats.gguf.tokenizer.splits import RULES
-from quantkit.io.containers.gguf import Value, read_header
 
 ADDED = "<|begin|> a<think>\n two wörds<|endoftext|><|endoftext|>  b"
 INEXACT = {  # the rules that llama.cpp approximates, with the part of the probe at which it shows

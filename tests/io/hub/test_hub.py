@@ -7,17 +7,16 @@ import subprocess
 import sys
 import threading
 
-import gguf_models
 import huggingface_hub
 import pytest
-import tiny
 import torch
-from hub_server import BREAKS, REPO, SIGNATURE
-from test_cli import run
-from test_torch_files import save_shards
 
 import quantkit
 from quantkit.io.source import open_source
+from tests.cli.test_cli import run
+from tests.io.test_torch_files import save_shards
+from tests.support import gguf_models, tiny
+from tests.support.hub_server import BREAKS, REPO, SIGNATURE
 
 FIRST = "model-00001-of-00002.safetensors"
 

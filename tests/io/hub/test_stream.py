@@ -5,18 +5,17 @@ import random
 import shutil
 import threading
 
-import gguf_models
 import huggingface_hub
 import pytest
-import tiny
-from faults import STAGE
-from hub_server import BREAKS, REPO
-from test_resume import stop
-from test_torch_files import save_shards
 
 import quantkit
 from quantkit.executor import prefetch
 from quantkit.io import remote
+from tests.executor.output.test_resume import stop
+from tests.io.test_torch_files import save_shards
+from tests.support import gguf_models, tiny
+from tests.support.faults import STAGE
+from tests.support.hub_server import BREAKS, REPO
 
 SECOND = "model-00002-of-00002.safetensors"
 
