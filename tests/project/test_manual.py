@@ -127,6 +127,12 @@ def test_every_format_is_described():
     assert unmentioned([each.name for each in quantkit.formats()], "docs/formats.md") == set()
 
 
+def test_every_promised_member_is_shown_in_the_user_docs():
+    docs = text_of("docs/plugins.md") + text_of("docs/python.md")
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`\n]+`", docs, re.DOTALL))))
+    assert {member for members in surface.DOCUMENTED.values() for member in members.split()} - shown == set()
+
+
 def test_every_public_name_and_report_key_is_described():
     keys = [key for report in surface.reports() for key in report.model_fields]
     assert unmentioned([*keys, *(name for name in quantkit.__all__ if name[0].isupper())], "docs/python.md") == set()

@@ -10,42 +10,40 @@ from pydantic import BaseModel
 import quantkit
 from quantkit import api, testing
 from quantkit.api import gguf
-from quantkit.architectures.gguf.settings import Settings
 from quantkit.core import hookspecs
-from quantkit.io.containers.shards import Shards
 from tests import ROOT
 from tests.support import manual
 
-PRIVATE = {
-    "Architecture": "describe describe_attention ignored_window norm_transform rebuild_attention rebuild_config"
-    " require_full_heads rope rotary_size setting slots",
-    "Arguments": "block codes",
-    "Checkpoint": "calibrated_scales files is_quantized native",
-    "Encoding": "amax part_rows matmul row_alignment stored_importance",
-    "Folder": "read_rest source",
-    "Format": "takes_imatrix",
-    "Layout": "static_scales size smoothing",
-    "Llama": "experts",
-    "ReadConformance": "sample",
-    "Request": "imatrix importance model_name",
-    "Scheme": "family kv_scales wants_split_experts",
-    "Scope": "among",
-    "Selection": "groups prefix",
-    "Slot": "pieces transform",
-    "Source": "descriptions inventory mirror model_name name offline with_hub_paths",
-    "StaticScale": "kind",
-    "StoredTensor": "broadcast span steps strides view",
-    "Transfer": "importance",
-    "Weight": "at nbytes parameters rows",
+DOCUMENTED = {
+    "Band": "encoding shape parts",
+    "CacheOptions": "kv_cache",
+    "CheckpointError": "findings",
+    "CompressedFormat": "reads unloadable",
+    "Conformance": "options",
+    "Encoding": "label parts encode decode multiples needs_amax lattice reuse holds repack packing depends_on_device"
+    " transcode transposed",
+    "Folder": "checkpoint modules peek take_weight",
+    "FolderFormat": "scheme",
+    "Format": "name summary options suffix engines detect open layout validate",
+    "QualityError": "report",
+    "ReadConformance": "format max_error export make_model",
+    "Request": "options_as",
+    "Scheme": "request encoding quantization_config tensors obstacle static_scales carried_scales",
+    "Statistics": "amax",
+    "StoredTensor": "shape",
 }
-"""The members of public classes that only quantkit itself may use."""
-_MADE_BY_QUANTKIT = {"Architecture", "Loading", "Request", "Scope", "Selection", "Source"}
-"""Their fields are public, but not their constructors."""
-_HELD = {
-    "quantkit.api.Source.shards": (Shards, ["tensors"]),
-    "quantkit.api.gguf.Architecture.config": (Settings, ["count", "get", "real"]),
+"""The members of public classes that the user docs show. No other member is promised."""
+_MADE_BY_QUANTKIT = {"Architecture", "Band", "Loading", "Request", "Scope", "Selection", "Source", "Statistics"}
+"""Plugins receive these, so their constructors are private."""
+_PRIVATE_FIELDS = {
+    "Checkpoint": ["native"],
+    "Layout": ["static_scales", "smoothing"],
+    "Slot": ["transform", "optional", "experts", "pieces"],
+    "StaticScale": ["kind"],
+    "StoredTensor": ["strides"],
+    "Transfer": ["importance"],
 }
-"""Public members whose class is private but for these members."""
+"""Constructor parameters that only quantkit itself may pass."""
 
 
 def _calls(name, function, private=()):
@@ -58,36 +56,24 @@ def _calls(name, function, private=()):
     return [f"{name}({', '.join(positional)})", *(f"{name}(..., {each})" for each in keywords)]
 
 
-def _own_members(kind):
-    names = {*vars(kind), *inspect.get_annotations(kind)}
-    if inspect.isfunction(vars(kind).get("__init__")) and not dataclasses.is_dataclass(kind):
-        names |= set(re.findall(r"self\.(\w+) =", inspect.getsource(kind.__init__)))
-    inherited = {name for base in kind.__mro__[1:] for name in (*vars(base), *inspect.get_annotations(base))}
-    return sorted(name for name in names - inherited if name == "__contains__" or not name.startswith(("_", "test_")))
+def _has_member(kind, name):
+    assigned = inspect.isfunction(kind.__init__) and name in kind.__init__.__code__.co_names
+    return assigned or any(name in vars(each) or name in inspect.get_annotations(each) for each in kind.__mro__)
 
 
 def _class(name, kind, public):
-    private = PRIVATE.get(kind.__name__, "").split()
-    assert set(private) <= set(_own_members(kind)), f"PRIVATE names a member that {name} lacks"
     yield from (f"{name} extends {base.__name__}" for base in kind.__bases__ if base in public or base is UserWarning)
-    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, tuple)
-    if (is_record or "__init__" in vars(kind)) and kind.__name__ not in _MADE_BY_QUANTKIT:
-        yield from _calls(name, kind, private if is_record else ())
-        private += inspect.signature(kind).parameters if is_record else ()
+    has_constructor = dataclasses.is_dataclass(kind) or issubclass(kind, tuple) or "__init__" in vars(kind)
+    if has_constructor and kind.__name__ not in _MADE_BY_QUANTKIT:
+        yield from _calls(name, kind, _PRIVATE_FIELDS.get(kind.__name__, ()))
     else:
         yield name
-    for member in (each for each in _own_members(kind) if each not in private):
-        yield from _member(name, kind, member)
-
-
-def _member(owner, kind, member):
-    name, value = f"{owner}.{member}", getattr(kind, member, None)
-    required = " (abstract)" if member in getattr(kind, "__abstractmethods__", ()) else ""
-    is_method = inspect.isfunction(value) or inspect.ismethod(value)
-    yield from (line + required for line in (_calls(name, value) if is_method else [name]))
-    held, members = _HELD.get(name, (None, ()))
-    for each in (each for each in members if each in _own_members(held)):
-        yield from _member(name, held, each)
+    for member in sorted(each for each in DOCUMENTED.get(kind.__name__, "").split() if _has_member(kind, each)):
+        value = getattr(kind, member, None)
+        required = " (abstract)" if member in getattr(kind, "__abstractmethods__", ()) else ""
+        is_method = inspect.isfunction(value) or inspect.ismethod(value)
+        lines = _calls(f"{name}.{member}", value) if is_method else [f"{name}.{member}"]
+        yield from (line + required for line in lines)
 
 
 def _json(name, kind):
