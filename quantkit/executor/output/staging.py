@@ -49,7 +49,7 @@ class Stage:
 
     @property
     def saved_bytes(self) -> int:
-        return self.completed.saved_bytes if hasattr(self, "ledger") and not self._settled else 0
+        return self.completed.saved_bytes if hasattr(self, "completed") and not self._settled else 0
 
     def open(self, jobs: Sequence[Job]) -> None:
         """Take up the earlier work, or else start afresh."""

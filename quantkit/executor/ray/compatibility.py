@@ -79,7 +79,7 @@ def _of_folder(requirements: NodeRequirements) -> Iterator[str]:
 def _packages() -> dict[str, str]:
     """Clones of different commits have one version, so quantkit's is given with a digest of its code."""
     digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(file.read_bytes())
     return plugins.packages() | {"quantkit": f"{__version__} ({digest.hexdigest()[:8]})"}
 

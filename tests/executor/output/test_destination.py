@@ -11,7 +11,6 @@ import pytest
 import quantkit
 from quantkit.executor import tensor_io
 from quantkit.executor.output import disk, journal, publishing
-from quantkit.executor.output import disk as lock
 from tests.executor.output.test_resume import stop
 from tests.support import gguf_models, tiny
 from tests.support.faults import STAGE, Fault, run_with, visible
@@ -179,13 +178,13 @@ def test_a_lock_on_a_file_that_was_just_removed_does_not_count(tmp_path, monkeyp
 
     def as_one_run_ends_and_a_third_begins(descriptor, flags):
         monkeypatch.setattr(fcntl, "flock", flock)
-        (tmp_path / "stage" / lock.LOCK).unlink()
-        third.append((tmp_path / "stage" / lock.LOCK).open("w"))
+        (tmp_path / "stage" / disk.LOCK).unlink()
+        third.append((tmp_path / "stage" / disk.LOCK).open("w"))
         flock(third[0], flags)
         flock(descriptor, flags)
 
     monkeypatch.setattr(fcntl, "flock", as_one_run_ends_and_a_third_begins)
-    with pytest.raises(quantkit.OutputError, match="Another conversion"), lock.exclusive(tmp_path / "stage"):
+    with pytest.raises(quantkit.OutputError, match="Another conversion"), disk.exclusive(tmp_path / "stage"):
         pass
     third[0].close()
 
@@ -211,7 +210,7 @@ def test_after_a_kill_among_the_renames_a_dry_run_changes_nothing_and_a_refused_
 def test_an_old_output_that_cannot_be_put_back_is_left_alone(llama, llama8, tmp_path, name, words):
     folder = half_published(llama, llama8, tmp_path / "old")
     (folder / name).write_text("something else\n")
-    (folder / STAGE / lock.LOCK).unlink()
+    (folder / STAGE / disk.LOCK).unlink()
     before = tiny.files_of(folder)
     with pytest.raises(quantkit.OutputError, match=f"{words}.*are in {folder / STAGE}/old"):
         quantkit.convert(llama, folder, "bf16", overwrite=True)
@@ -222,7 +221,7 @@ def test_the_moves_of_a_later_quantkit_are_left_alone(llama, llama8, tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr(journal, "VERSION", 2)
         folder = half_published(llama, llama8, tmp_path / "old")
-    (folder / STAGE / lock.LOCK).unlink()
+    (folder / STAGE / disk.LOCK).unlink()
     before = tiny.files_of(folder)
     with pytest.raises(quantkit.OutputError, match="moves has version 2, and this quantkit reads version 1"):
         quantkit.convert(llama, folder, "bf16", overwrite=True)
@@ -290,7 +289,7 @@ def test_overwrite_leaves_no_chat_template_of_the_old_model(llama, llama8, tmp_p
 
 
 def write(folder, files):
-    for name, content in tensor_io.items():
+    for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)
     return folder
@@ -364,9 +363,9 @@ def test_overwrite_replaces_one_gguf_model(tmp_path):
 
 
 def test_a_project_with_a_config_and_some_tensors_is_no_checkpoint(llama, tmp_path):
-    tensor_io = dict.fromkeys(("config.json", "last.ckpt", "embeddings.safetensors", "vocab.txt"), b"{}")
-    for name, content in tensor_io.items():
+    files = dict.fromkeys(("config.json", "last.ckpt", "embeddings.safetensors", "vocab.txt"), b"{}")
+    for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(quantkit.OutputError, match="holds no checkpoint"):
         quantkit.convert(llama, tmp_path, "int8", overwrite=True)
-    assert tiny.files_of(tmp_path) == tensor_io
+    assert tiny.files_of(tmp_path) == files

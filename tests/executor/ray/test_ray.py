@@ -206,7 +206,7 @@ def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llam
         monkeypatch.context() as patch,
         pytest.raises(quantkit.OutputError, match=r"does not see all.*command continues"),
     ):
-        patch.setattr(driver, "take_in", commit_result)
+        patch.setattr(driver, "commit_result", commit_result)
         quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cpu")
     assert quantkit.convert(llama, tmp_path / "dst", "int8", device="cpu").resumed_bytes
 
