@@ -19,6 +19,7 @@ from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quantization_config
 from quantkit.formats.hf.reader import Declared, read_checkpoint
+from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.writer import FolderWriter
 from quantkit.formats.patterns import match_skips
 from quantkit.io.source import Source
@@ -41,8 +42,6 @@ class DenseFormat(Format):
         return read_checkpoint(source, Declared(self.name))
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        from quantkit.formats.hf.rules import check_folder
-
         return check_folder(source, checkpoint, scope, None)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:

@@ -1,14 +1,15 @@
 """`quant_method: fp8`: blocks with `weight_scale_inv`, optionally UE8M0, and the older per-tensor form."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from pydantic import PositiveInt
 
+from quantkit.architectures.config import model_type
 from quantkit.core.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.core.encoding import Encoding
-from quantkit.core.engines import FOLDER_ENGINES, Scope
+from quantkit.core.engines import FOLDER_ENGINES, SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
 from quantkit.core.errors import Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.core.names import some_of
@@ -16,18 +17,73 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf import kv_cache, skip_list
-from quantkit.formats.hf.blocks import BlockOptions, choose_block, stored_layouts
+from quantkit.formats.hf.blocks import BlockOptions, choose_block, has_short_block, stored_layouts
 from quantkit.formats.hf.configs import quant_method, quantization_config, read_config
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import Declared, read_checkpoint
-from quantkit.formats.hf.scaled_scheme import ScaledScheme
-from quantkit.formats.hf.scheme import Scheme
+from quantkit.formats.hf.rules import check_folder, matching
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
+from quantkit.formats.hf.scheme import ScaledScheme, Scheme
 from quantkit.formats.hf.selection import Selection
-from quantkit.formats.hf.unsupported import has_short_block
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.io.json_files import Config
 from quantkit.io.source import Source
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
+
+_ENGINES_KEY, _TRANSFORMERS_KEY = "ignored_layers", "modules_to_not_convert"
+
+
+class Fp8Dialect(Dialect):
+    list_key = "the skip list"
+    refines_expert_blocks = True
+    strict_fusion = (SGLANG,)
+
+    def entries(self, engine: str) -> list[str]:
+        first, second = self.config.get(_ENGINES_KEY), self.config.get(_TRANSFORMERS_KEY)
+        if engine == TRANSFORMERS:
+            found = first if second is None else second
+            return ["lm_head"] if found is None else matching.as_list(found)  # a list replaces the default
+        return matching.as_list(first if first or (engine == SGLANG and first is not None) else second)
+
+    def skips(self, engine: str) -> Matcher:
+        entries = self.entries(engine)
+        if engine == VLLM:
+            return matching.exact(entries)
+        if engine == SGLANG:
+            return matching.dotted([*entries, *(entry.removeprefix("model.") for entry in entries)])
+        return matching.any_of(matching.suffix(entries), matching.bare_regex(entries))
+
+    def scale_names(self, engine: str) -> tuple[str, ...]:
+        if engine == TRANSFORMERS:
+            return "weight_scale_inv", "scale"
+        if not self.config.get("weight_block_size"):
+            return "weight_scale", "qscale_weight"
+        native_names = model_type(self.checkpoint.config).startswith("deepseek_v4")
+        return ("scale", "weight_scale_inv") if native_names else ("weight_scale_inv",)
+
+    def obstacles(self, engine: str, weight: Weight) -> Iterable[Finding]:
+        assert isinstance(weight.encoding, Scaled)
+        block = weight.encoding.block
+        if block == CHANNEL and engine in SERVERS:
+            message = f"quant_method fp8 without blocks takes one scale for {weight.module}, not one for each row."
+            return concerning([engine], "scale-shape", weight.module, message, self.repair)
+        if engine != TRANSFORMERS or not has_short_block(weight, block):
+            return ()
+        message = f"the block size is inferred from the shapes, so the short last block of {weight.module} is misread."
+        remedy = f"Convert with --skip {weight.module.rpartition('.')[2]}, or to ct-fp8:block."
+        return concerning([engine], "ragged-blocks", weight.module, message, remedy)
+
+    def check_config(self, scope: Scope) -> Iterator[Finding]:
+        config = self.config
+        static_blocks = config.get("activation_scheme") == "static" and config.get("weight_block_size")
+        for engines, key, wrong, message in (
+            (SERVERS, "activation_scheme", not config.get("activation_scheme"), "activation_scheme must be given."),
+            (SERVERS, "activation_scheme", static_blocks, "activation_scheme must be dynamic with blocks."),
+            ((TRANSFORMERS,), "scale_fmt", config.get("scale_fmt", "") is None, "scale_fmt must not be null."),
+        ):
+            if wrong:
+                yield from concerning(scope.among(*engines), "config-rejected", key, message, self.repair)
+
 
 UE8M0 = "ue8m0"
 
@@ -54,9 +110,7 @@ class _Fp8(FolderFormat):
         )
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        from quantkit.formats.hf.rules import check_folder, fp8
-
-        dialect = fp8.Fp8Dialect(quantization_config(source), checkpoint, self.nearest(checkpoint))
+        dialect = Fp8Dialect(quantization_config(source), checkpoint, self.nearest(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
 

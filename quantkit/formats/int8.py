@@ -10,7 +10,7 @@ from quantkit.core.layout import Layout
 from quantkit.encodings.scaled import INT8
 from quantkit.formats.base import Format, Request
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
-from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
+from quantkit.formats.compressed.format import CacheOptions, require_calibration
 from quantkit.formats.hf.scheme import Scheme
 from quantkit.kernels.operand import CHANNEL
 

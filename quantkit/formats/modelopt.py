@@ -12,7 +12,7 @@ from quantkit.encodings.scaled import FP8
 from quantkit.formats.base import Format
 from quantkit.formats.hf.configs import quant_method, quantization_config
 from quantkit.formats.hf.reader import Declared, read_checkpoint
-from quantkit.formats.hf.rules import matching
+from quantkit.formats.hf.rules import check_folder, matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher
 from quantkit.io.json_files import Config, parse_config
 from quantkit.io.source import Source
@@ -86,10 +86,7 @@ class ModelOptFormat(Format):
         return self.read(source, config.quant_algo.upper(), config.fp8_cache)
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        from quantkit.formats import modelopt
-        from quantkit.formats.hf.rules import check_folder
-
-        dialect = modelopt.ModelOptDialect(_raw(source), checkpoint, self.nearest(checkpoint))
+        dialect = ModelOptDialect(_raw(source), checkpoint, self.nearest(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
 

@@ -9,11 +9,9 @@ from quantkit.core.names import some_of
 from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
 from quantkit.formats.base import Request
 from quantkit.formats.compressed.config import CONTAINERS, Group, compressed_config, eight_bit_group
-from quantkit.formats.compressed.format import CompressedFormat
-from quantkit.formats.compressed.scheme import CompressedScheme
-from quantkit.formats.hf.folder import Folder
-from quantkit.formats.hf.scaled_scheme import ScaledScheme
-from quantkit.formats.hf.scheme import StaticScale
+from quantkit.formats.compressed.format import CompressedFormat, CompressedScheme
+from quantkit.formats.hf.reader import Folder
+from quantkit.formats.hf.scheme import ScaledScheme, StaticScale
 from quantkit.formats.hf.selection import Selection
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.io.source import Source

@@ -1,15 +1,20 @@
 """The base class of a quantized format that is stored as a Hugging Face folder."""
 
 from collections.abc import Iterable
+from functools import partial
 
-from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.engines import Scope
-from quantkit.core.errors import Finding
-from quantkit.core.layout import Layout
+from quantkit.core.errors import Finding, UsageError
+from quantkit.core.layout import INPUTS, KEYS, Layout, ScaleTarget, Transfer
+from quantkit.core.names import by_reason, some_of
+from quantkit.encodings.dense import VALUES, Dense, dense_weight
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quant_method
-from quantkit.formats.hf.quantized import lay_out_quantized
-from quantkit.formats.hf.scheme import Scheme
+from quantkit.formats.hf.rules import check_folder
+from quantkit.formats.hf.scheme import Scheme, StaticScale
+from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
+from quantkit.formats.hf.writer import FolderWriter
 from quantkit.io.source import Source
 
 
@@ -25,9 +30,80 @@ class FolderFormat(Format):
         return quant_method(source) == self.name.lower()
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        from quantkit.formats.hf.rules import check_folder
-
         return check_folder(source, checkpoint, scope, None)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         return lay_out_quantized(self.scheme(checkpoint, request))
+
+
+def lay_out_quantized(scheme: Scheme) -> Layout:
+    checkpoint, request = scheme.checkpoint, scheme.request
+    selection = select(checkpoint, request.skip, scheme.obstacle, not scheme.wants_split_experts)
+    scale_groups = {module: group.names[0] for group in selection.groups for module in group.modules}
+
+    writer = FolderWriter()
+    for weight in selection.quantized:
+        encoding = scheme.encoding(weight)
+        writer.add_encoded(weight, encoding, scheme.tensors(weight, encoding), scale_groups.get(weight.module))
+    carried = list(scheme.carried_scales(selection))
+    for weight in (*selection.others, *carried):
+        writer.add_dense(weight, weight.encoding.value_dtype or scheme.model_dtype)
+    kv_scales = scheme.kv_scales()
+    for name, scale in kv_scales.items():
+        writer.add_dense(dense_weight(name, scale), scale.dtype)
+
+    measurements: list[ScaleTarget] = []
+
+    def measure(wanted: StaticScale, target: Weight) -> list[Transfer]:
+        measurements.append(ScaleTarget(wanted.kind, wanted.module, target.parts[VALUES], wanted.rule))
+        return []
+
+    for wanted in scheme.static_scales(selection):
+        if not request.calibrated:
+            raise UsageError(f"{wanted.name} is measured on text. Add --calibrate FILE.")
+        writer.add_assembled(wanted.name, (1,), wanted.dtype, partial(measure, wanted))
+
+    config = {**checkpoint.config, "quantization_config": scheme.quantization_config(selection)}
+    files, transfers = writer.finish(checkpoint, config, request.max_shard_bytes)
+    measured = {each.kind for each in measurements}
+    held = {each.name.rpartition(".")[0] for each in carried}
+    unheld = [name for name in checkpoint.kv_scales if name not in kv_scales and KEYS not in measured]
+    why = "the output's activation scales are measured anew" if INPUTS in measured else "the output has no such scale"
+    return Layout(
+        files,
+        transfers,
+        options=scheme.chosen_options(),
+        kept=[Omission(*item) for item in selection.reasons.items()],
+        dropped=[
+            *(Omission(scale.name, why) for module, scale in checkpoint.input_scales.items() if module not in held),
+            *(Omission(name, "this format has no KV-cache scales of its shape") for name in unheld),
+        ],
+        static_scales=measurements,
+        notes=list(scheme.notes(selection)),
+        warnings=[
+            *_surprises(selection, scheme.model_dtype),
+            *_split_expert_warnings(selection.quantized_experts, scheme),
+            *scheme.warnings(selection),
+        ],
+    )
+
+
+def _surprises(selection: Selection, model_dtype: str) -> Iterable[str]:
+    for reason, modules in by_reason(selection.reasons.items()).items():
+        if reason not in EXPECTED_REASONS:
+            yield f"Left unquantized: {some_of(modules)}: {reason}."
+    if folded := [weight.module for weight in selection.others if weight.encoding.quantized]:
+        yield f"Quantized in the source but written as {Dense(model_dtype).label}: {some_of(folded)}."
+
+
+def _split_expert_warnings(experts: list[Weight], scheme: Scheme) -> Iterable[str]:
+    if experts and scheme.family.stacks and not scheme.wants_split_experts:
+        yield (
+            "Experts are written one by one, for vLLM and SGLang. transformers takes this model's experts only "
+            "stacked, and will leave them uninitialized: to load it there, pass --skip experts."
+        )
+    elif scheme.family.loads_split_experts is None and any(w.name not in scheme.checkpoint.weights for w in experts):
+        yield (
+            "Stacked experts are written one by one, and it is not known whether this model's loaders take them "
+            "so. If yours reports missing experts, pass --skip experts."
+        )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
 from quantkit.core.errors import Finding
-from quantkit.formats.hf.rules import consistency, loading, scales, skipping
+from quantkit.formats.hf.rules import consistency, loading, skipping
 from quantkit.formats.hf.rules.dialect import Dialect
 from quantkit.io.source import Source
 
@@ -16,7 +16,7 @@ def check_folder(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: 
     yield from consistency.check_groups(checkpoint)
     if dialect:
         yield from dialect.check_config(scope)
-        yield from scales.check_scales(source, checkpoint, scope, dialect)
+        yield from consistency.check_scales(source, checkpoint, scope, dialect)
     if scope.engines:
         yield from loading.check_loading(checkpoint, scope, dialect)
         if dialect and checkpoint.is_quantized:

@@ -2,12 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 
+from quantkit.architectures.family import family_of
+from quantkit.architectures.fusion import is_later_expert
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import Scope, spell
-from quantkit.core.errors import Finding
-from quantkit.formats.hf.rules.repair import keeps_bytes
+from quantkit.core.errors import CheckpointError, Finding
+from quantkit.encodings.scaled import FP8
+from quantkit.formats.hf.blocks import BLOCK_SIZES, is_of_plugin, stored_layouts, unsupported_reason
+from quantkit.formats.hf.selection import select
 
 Matcher = Callable[[str], str | None]
 """The entry of a list that matches a module's name, if one does."""
@@ -72,3 +77,26 @@ def concerning(engines: Iterable[str], code: str, subject: str, message: str, re
     if not (named := tuple(engines)):
         return []
     return [Finding(code, subject, f"In {spell(named)}, {message}", remedy, engines=named, repairable=True)]
+
+
+def keeps_bytes(checkpoint: Checkpoint) -> bool | None:
+    """Whether the format that is nearest to a checkpoint's own would copy the codes of all its quantized weights.
+
+    None if it has encodings of a plugin.
+    """
+    if any(map(is_of_plugin, checkpoint.weights.values())):
+        return None
+    if len(layouts := stored_layouts(checkpoint)) != 1:
+        return not layouts
+    [(codes, block)] = layouts
+    if block.columns and not (codes == FP8 and block.rows == block.columns and block.rows in BLOCK_SIZES):
+        return False
+    # A layer's quantized experts share one fate, so the first stands for them all.
+    weights = checkpoint.weights.items()
+    few = {name: each for name, each in weights if not (each.encoding.quantized and is_later_expert(name))}
+    obstacle = partial(unsupported_reason, family_of(checkpoint.config), block)
+    try:
+        selection = select(replace(checkpoint, weights=few), (), obstacle, keep_stacks_whole=True)
+    except CheckpointError:  # none of them would stay quantized
+        return False
+    return not any(each.encoding.quantized for each in selection.others)

@@ -12,8 +12,8 @@ from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope, spell
 from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import INT8, Scaled
+from quantkit.formats.hf.blocks import find_unsupported
 from quantkit.formats.hf.rules.dialect import Dialect, concerning
-from quantkit.formats.hf.unsupported import find_unsupported
 from quantkit.kernels.operand import Block
 
 _INT8_MULTIPLES = 8, 16  # of a rank's rows and columns, for SGLang, which has no other kernel to fall back on
