@@ -1,4 +1,4 @@
-"""The plugin API: every name that a format needs. docs/plugins.md teaches it. Importing it does not import torch."""
+"""The plugin API, which docs/plugins.md explains. Importing it does not import torch."""
 
 from quantkit.architectures.fusion import fused_modules
 from quantkit.core.checkpoint import Activations, Checkpoint, InputScale, Json, Omission, Weight

@@ -1,4 +1,4 @@
-"""How a checkpoint stores its numbers: the class that every format, built in or not, derives from."""
+"""The base class of every format, built in or from a plugin, and the request that a format is given to write."""
 
 from __future__ import annotations
 
@@ -37,26 +37,26 @@ class Request:
     """An instance of the format's `options` class."""
     skip: tuple[str, ...]
     max_shard_bytes: int | None
-    """None leaves it to the format."""
+    """None selects the format's default."""
     imatrix: Path | None = None
     importance: Mapping[str, StoredTensor] = field(default_factory=dict)
     """The entries of `imatrix`, by GGUF tensor name."""
     calibrated: bool = False
-    """Whether text will be run through the model, so that the layout may ask for what that gives."""
+    """Whether calibration will run, so that the layout may ask for static scales or smoothing."""
     model_name: str = "model"
     stem: str = "model"
-    """For a format with a `suffix`: the name of its file, less that."""
+    """For a format with a `suffix`: the output file's name without the suffix."""
     provenance: Json = field(default_factory=dict)
-    """How the output is made. A format with a `suffix` keeps it in its file; a folder gets it beside the rest."""
+    """How the output was made. A format with a `suffix` embeds this in its file; a folder gets quantkit.json."""
 
     def options_as(self, kind: type[_Options]) -> _Options:
-        """`options`, typed as the format's class."""
+        """Return `options`, typed as the format's own options class."""
         assert isinstance(self.options, kind)
         return self.options
 
 
 class Format(ABC):
-    """Formats work on headers and JSON. They never move tensor data, and importing one is cheap."""
+    """A way of storing a checkpoint. A format handles headers and JSON, never tensor data, and is cheap to import."""
 
     name: str
     summary: str
@@ -68,22 +68,22 @@ class Format(ABC):
     """Set if the output is a file, or its numbered parts, and not a whole folder."""
     takes_imatrix: ClassVar[bool] = False
     engines: ClassVar[tuple[str, ...]] = ()
-    """Those that load it, as `--engine` spells them, where `validate` knows their rules."""
+    """The engines, by their `--engine` names, that load this format and whose rules `validate` checks."""
 
     def spell(self, variant: str) -> str:
         return f"{self.name}:{variant}" if variant else self.name
 
     @abstractmethod
     def detect(self, source: Source) -> bool:
-        """Whether the source is in this format. A damaged source of this format counts: `open` explains."""
+        """Return whether the source is in this format, even if it is corrupt: `open` then reports the fault."""
 
     @abstractmethod
     def open(self, source: Source) -> Checkpoint: ...
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        """The format's own checks of what `open` returned. `convert` runs them on its source and its output too."""
+        """Run the format's own checks on the result of `open`. `convert` runs them on its source and output too."""
         return ()
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        """Decide every byte of the output, or refuse."""
+        """Plan the output's files and the place of every tensor in them, or refuse the checkpoint."""
         raise UsageError(f"{self.name} can be read but not written.")

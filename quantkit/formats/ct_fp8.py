@@ -1,4 +1,4 @@
-"""compressed-tensors FP8."""
+"""compressed-tensors FP8, with a scale per channel, block or tensor."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""bf16, fp16 and fp32. From a quantized source, this folds the scales into the weights."""
+"""The unquantized formats bf16, fp16 and fp32. Converting a quantized source to one of them dequantizes it."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -18,7 +18,7 @@ from quantkit.core.names import some_of
 from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quantization_config
-from quantkit.formats.hf.reader import Declared, read_checkpoint
+from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.writer import FolderWriter
 from quantkit.formats.patterns import match_skips
@@ -39,7 +39,7 @@ class DenseFormat(Format):
         return main_dtype((each.dtype, each.shape) for each in source.shards.tensors.values()) == self.dtype
 
     def open(self, source: Source) -> Checkpoint:
-        return read_checkpoint(source, Declared(self.name))
+        return read_checkpoint(source, DeclaredScheme(self.name))
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         return check_folder(source, checkpoint, scope, None)
@@ -52,19 +52,18 @@ class DenseFormat(Format):
             self._stack_experts(weights, writer, transposed=stacks == "transposed")
         model_dtype = stored_dtype(checkpoint)
         for weight in weights.values():
-            writer.add_dense(weight, _dtype_for(weight, self.dtype, model_dtype, weight.name in skipped))
+            writer.add_dense(weight, _output_dtype(weight, self.dtype, model_dtype, weight.name in skipped))
 
         config = with_compute_dtype(checkpoint.config, self.dtype)
         files, transfers = writer.finish(checkpoint, config, request.max_shard_bytes)
         dropped = [Omission(name, "an unquantized model has no place for it") for name in checkpoint.calibrated_scales]
-        folded = sorted(name for name in skipped if checkpoint.weights[name].encoding.quantized)
-        warnings = (
-            [f"--skip cannot keep weights quantized in {self.name}. Folded: {some_of(folded)}."] if folded else []
-        )
+        warnings = []
+        if names := sorted(name for name in skipped if checkpoint.weights[name].encoding.quantized):
+            warnings.append(f"--skip cannot keep weights quantized in {self.name}. Dequantized: {some_of(names)}.")
         return Layout(files, transfers, dropped=dropped, warnings=warnings)
 
     def _stack_experts(self, weights: dict[str, Weight], writer: FolderWriter, transposed: bool) -> None:
-        """Move per-expert matrices out of `weights`, into the stacks that the model class loads."""
+        """Remove the per-expert matrices from `weights`, and write them as the 3-D stacks that transformers loads."""
         layers: dict[str, dict[str, Weight]] = {}
         for name, weight in list(weights.items()):
             if (layer := expert_layer(name)) and len(weight.shape) == 2 and name.endswith("_proj.weight"):
@@ -84,22 +83,22 @@ class DenseFormat(Format):
                 writer.add_assembled(f"{layer}.{leaf}", stacked, self.dtype, partial(_fill_stack, matrices, transposed))
 
 
-def _dtype_for(weight: Weight, dtype: str, model_dtype: str, skipped: bool = False) -> str:
+def _output_dtype(weight: Weight, dtype: str, model_dtype: str, skipped: bool = False) -> str:
     if (stored := weight.encoding.value_dtype) is None:
         return dtype
     if skipped or stored not in FLOATS or not weight.shape:  # scalars are masks and bounds, often infinite
         return stored
-    # In a 16-bit model, a small float32 tensor is float32 on purpose.
+    # State tensors, and the vectors and routers of a 16-bit model, are float32 on purpose.
     role = role_of(weight)
     small = len(weight.shape) == 1 or role == Role.ROUTER
     return stored if stored == "F32" and (role == Role.STATE or (small and model_dtype != "F32")) else dtype
 
 
 def folded_bytes(checkpoint: Checkpoint) -> int:
-    """The size of the weights under `--to bf16`."""
+    """Return the size that the weights would have after `--to bf16`."""
     model_dtype = stored_dtype(checkpoint)
     return sum(
-        weight.parameters * DTYPES[_dtype_for(weight, "BF16", model_dtype)].itemsize
+        weight.parameters * DTYPES[_output_dtype(weight, "BF16", model_dtype)].itemsize
         for weight in checkpoint.weights.values()
     )
 

@@ -1,6 +1,5 @@
-"""`quant_method: fp8`: blocks with `weight_scale_inv`, optionally UE8M0, and the older per-tensor form."""
+"""`quant_method: fp8`: block scales in `weight_scale_inv`, optionally UE8M0, and the older per-tensor form."""
 
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -20,9 +19,9 @@ from quantkit.formats.hf import kv_cache, skip_list
 from quantkit.formats.hf.blocks import BlockOptions, choose_block, has_short_block, stored_layouts
 from quantkit.formats.hf.configs import quant_method, quantization_config, read_config
 from quantkit.formats.hf.format import FolderFormat
-from quantkit.formats.hf.reader import Declared, read_checkpoint
+from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder, matching
-from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings
 from quantkit.formats.hf.scheme import ScaledScheme, Scheme
 from quantkit.formats.hf.selection import Selection
 from quantkit.io.containers.safetensors import TensorSpec
@@ -30,7 +29,7 @@ from quantkit.io.json_files import Config
 from quantkit.io.source import Source
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
-_ENGINES_KEY, _TRANSFORMERS_KEY = "ignored_layers", "modules_to_not_convert"
+UE8M0 = "ue8m0"
 
 
 class Fp8Dialect(Dialect):
@@ -39,11 +38,11 @@ class Fp8Dialect(Dialect):
     strict_fusion = (SGLANG,)
 
     def entries(self, engine: str) -> list[str]:
-        first, second = self.config.get(_ENGINES_KEY), self.config.get(_TRANSFORMERS_KEY)
+        ignored, unconverted = self.config.get("ignored_layers"), self.config.get("modules_to_not_convert")
         if engine == TRANSFORMERS:
-            found = first if second is None else second
+            found = ignored if unconverted is None else unconverted
             return ["lm_head"] if found is None else matching.as_list(found)  # a list replaces the default
-        return matching.as_list(first if first or (engine == SGLANG and first is not None) else second)
+        return matching.as_list(ignored if ignored or (engine == SGLANG and ignored is not None) else unconverted)
 
     def skips(self, engine: str) -> Matcher:
         entries = self.entries(engine)
@@ -66,26 +65,21 @@ class Fp8Dialect(Dialect):
         block = weight.encoding.block
         if block == CHANNEL and engine in SERVERS:
             message = f"quant_method fp8 without blocks takes one scale for {weight.module}, not one for each row."
-            return concerning([engine], "scale-shape", weight.module, message, self.repair)
+            return engine_findings([engine], "scale-shape", weight.module, message, self.repair)
         if engine != TRANSFORMERS or not has_short_block(weight, block):
             return ()
         message = f"the block size is inferred from the shapes, so the short last block of {weight.module} is misread."
         remedy = f"Convert with --skip {weight.module.rpartition('.')[2]}, or to ct-fp8:block."
-        return concerning([engine], "ragged-blocks", weight.module, message, remedy)
+        return engine_findings([engine], "ragged-blocks", weight.module, message, remedy)
 
     def check_config(self, scope: Scope) -> Iterator[Finding]:
         config = self.config
-        static_blocks = config.get("activation_scheme") == "static" and config.get("weight_block_size")
-        for engines, key, wrong, message in (
-            (SERVERS, "activation_scheme", not config.get("activation_scheme"), "activation_scheme must be given."),
-            (SERVERS, "activation_scheme", static_blocks, "activation_scheme must be dynamic with blocks."),
-            ((TRANSFORMERS,), "scale_fmt", config.get("scale_fmt", "") is None, "scale_fmt must not be null."),
-        ):
-            if wrong:
-                yield from concerning(scope.among(*engines), "config-rejected", key, message, self.repair)
-
-
-UE8M0 = "ue8m0"
+        if not config.get("activation_scheme"):
+            yield from self.rejected(scope.among(*SERVERS), "activation_scheme", "must be given")
+        if config.get("activation_scheme") == "static" and config.get("weight_block_size"):
+            yield from self.rejected(scope.among(*SERVERS), "activation_scheme", "must be dynamic with blocks")
+        if config.get("scale_fmt", "") is None:
+            yield from self.rejected(scope.among(TRANSFORMERS), "scale_fmt", "must not be null")
 
 
 class Fp8Config(Config):
@@ -96,13 +90,13 @@ class Fp8Config(Config):
     scale_fmt: Literal["float", "ue8m0"] | None = None
 
 
-class _Fp8(FolderFormat):
+class _Fp8Format(FolderFormat):
     engines = FOLDER_ENGINES
     has_blocks: bool
 
-    @abstractmethod
-    def nearest(self, checkpoint: Checkpoint) -> str:
-        """The `--to` that keeps its weights, for messages."""
+    def nearest_format(self, checkpoint: Checkpoint) -> str:
+        """Return the `--to` value that preserves the checkpoint's weights, for use in remedies."""
+        return checkpoint.format
 
     def detect(self, source: Source) -> bool:
         return (
@@ -110,19 +104,16 @@ class _Fp8(FolderFormat):
         )
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        dialect = Fp8Dialect(quantization_config(source), checkpoint, self.nearest(checkpoint))
+        dialect = Fp8Dialect(quantization_config(source), checkpoint, self.nearest_format(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
 
-class Fp8Block(_Fp8):
+class Fp8Block(_Fp8Format):
     name = "fp8-block"
     summary = "FP8 with a scale per block, as DeepSeek ships it. ue8m0 makes the scales powers of two."
     variants = ("", UE8M0)
     options = BlockOptions
     has_blocks = True
-
-    def nearest(self, checkpoint: Checkpoint) -> str:
-        return checkpoint.format
 
     def open(self, source: Source) -> Checkpoint:
         config = read_config(source, Fp8Config)
@@ -130,26 +121,26 @@ class Fp8Block(_Fp8):
         block = Block(*config.weight_block_size)
         ue8m0 = config.scale_fmt == UE8M0
         activations = Activations(FP8, "group", group_size=block.columns, power_of_two=ue8m0)
-        return read_checkpoint(source, Declared(self.spell(UE8M0 if ue8m0 else ""), {FP8: (block,)}, activations))
+        return read_checkpoint(source, DeclaredScheme(self.spell(UE8M0 if ue8m0 else ""), {FP8: (block,)}, activations))
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
         return _BlockScheme(checkpoint, request, choose_block(checkpoint, request.options_as(BlockOptions)))
 
 
-class Fp8Tensor(_Fp8):
+class Fp8Tensor(_Fp8Format):
     name = "fp8-tensor"
     summary = "quant_method fp8 with one scale per tensor. Engines and transformers name that scale differently."
     writable = False
     has_blocks = False
 
-    def nearest(self, checkpoint: Checkpoint) -> str:
+    def nearest_format(self, checkpoint: Checkpoint) -> str:
         by_row = any(block == CHANNEL for _, block in stored_layouts(checkpoint))
         return "ct-fp8:channel" if by_row else "ct-fp8:tensor"
 
     def open(self, source: Source) -> Checkpoint:
         config = read_config(source, Fp8Config)
         activations = Activations(FP8, "tensor", dynamic=config.activation_scheme == "dynamic")
-        return read_checkpoint(source, Declared(self.name, {FP8: (TENSOR, CHANNEL)}, activations))
+        return read_checkpoint(source, DeclaredScheme(self.name, {FP8: (TENSOR, CHANNEL)}, activations))
 
 
 class _BlockScheme(ScaledScheme):
@@ -169,16 +160,12 @@ class _BlockScheme(ScaledScheme):
         }
 
     def kv_scales(self) -> dict[str, StoredTensor]:
-        return {} if kv_cache.per_head(self.checkpoint.kv_scales) else self.checkpoint.kv_scales
+        return {} if kv_cache.is_per_head(self.checkpoint.kv_scales) else self.checkpoint.kv_scales
 
     def quantization_config(self, selection: Selection) -> Json:
         config = Fp8Config.model_validate({"weight_block_size": self.block, "scale_fmt": UE8M0 if self.ue8m0 else None})
-        names = skip_list.exact_names(selection)  # the engines prefer one key, transformers the other
-        return {
-            **config.model_dump(exclude_none=True),
-            "modules_to_not_convert": names,
-            "ignored_layers": names,
-        }
+        names = skip_list.exact_names(selection)  # vLLM and SGLang prefer one key, transformers the other
+        return {**config.model_dump(exclude_none=True), "modules_to_not_convert": names, "ignored_layers": names}
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)

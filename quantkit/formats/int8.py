@@ -1,4 +1,4 @@
-"""compressed-tensors W8A8."""
+"""compressed-tensors INT8 W8A8, with SmoothQuant when it is calibrated."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from quantkit.formats.compressed.format import CacheOptions, require_calibration
 from quantkit.formats.hf.scheme import Scheme
 from quantkit.kernels.operand import CHANNEL
 
-_SMOOTHING = 0.5
+_ALPHA = 0.5  # SmoothQuant's default migration strength
 
 
 class Int8Options(CacheOptions):
@@ -22,7 +22,7 @@ class Int8Options(CacheOptions):
         None,
         ge=0,
         le=1,
-        description=f"With --calibrate: how far outliers move from inputs to weights, 0 to 1. By default {_SMOOTHING}.",
+        description=f"With --calibrate: how far outliers move from inputs to weights, 0 to 1. By default {_ALPHA}.",
     )
 
 
@@ -40,8 +40,8 @@ class Int8(EightBitFormat):
         layout = super().layout(checkpoint, request)
         if not request.calibrated:
             return layout
-        asked = request.options_as(Int8Options).smoothing
-        smoothing = _SMOOTHING if asked is None else asked
+        requested = request.options_as(Int8Options).smoothing
+        smoothing = _ALPHA if requested is None else requested
         return replace(layout, smoothing=smoothing, options={"smoothing": smoothing})
 
 

@@ -1,4 +1,4 @@
-"""What NVIDIA's ModelOpt exports, with its config inline or in hf_quant_config.json."""
+"""Read the exports of NVIDIA ModelOpt, whose config is in config.json or in hf_quant_config.json."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.encodings.scaled import FP8
 from quantkit.formats.base import Format
 from quantkit.formats.hf.configs import quant_method, quantization_config
-from quantkit.formats.hf.reader import Declared, read_checkpoint
+from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder, matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher
 from quantkit.io.json_files import Config, parse_config
@@ -51,42 +51,42 @@ class ModelOptConfig(Config):
         return (cache.get("type", "float"), cache.get("num_bits", 8)) == ("float", 8)
 
 
-def _raw(source: Source) -> Json:
-    """A sidecar file has the settings under a key."""
+def _raw_config(source: Source) -> Json:
+    """Return the ModelOpt settings, which hf_quant_config.json nests under "quantization"."""
     config = quantization_config(source)
     return config.get("quantization") or config
 
 
-def _parsed(source: Source) -> ModelOptConfig:
-    return parse_config(ModelOptConfig, _raw(source), f"The ModelOpt config of {source.path}")
+def _parsed_config(source: Source) -> ModelOptConfig:
+    return parse_config(ModelOptConfig, _raw_config(source), f"The ModelOpt config of {source.path}")
 
 
 class ModelOptFormat(Format):
-    """Subclasses give `algorithms`, `read` and `nearest`."""
+    """Base class of the formats that ModelOpt exports. Subclasses define `algorithms`, `read` and `nearest`."""
 
     writable = False
     engines = SERVERS
     algorithms: tuple[str, ...]
-    """The values of `quant_algo` that it reads, in upper case."""
+    """The values of `quant_algo` that the format reads, in upper case."""
 
     @abstractmethod
     def read(self, source: Source, algorithm: str, fp8_cache: bool) -> Checkpoint:
-        """`fp8_cache` is false if the config gives the KV cache another type."""
+        """Open the source. `fp8_cache` is false if the config declares a KV cache that is not FP8."""
 
     @abstractmethod
     def nearest(self, checkpoint: Checkpoint) -> str:
-        """The `--to` that keeps its weights, for messages."""
+        """Return the `--to` value that preserves the checkpoint's weights, for use in remedies."""
 
     def detect(self, source: Source) -> bool:
-        method = quant_method(source) or "modelopt"  # its sidecar file names none
-        return method.startswith("modelopt") and _parsed(source).quant_algo.upper() in self.algorithms
+        method = quant_method(source) or "modelopt"  # hf_quant_config.json has no quant_method
+        return method.startswith("modelopt") and _parsed_config(source).quant_algo.upper() in self.algorithms
 
     def open(self, source: Source) -> Checkpoint:
-        config = _parsed(source)
+        config = _parsed_config(source)
         return self.read(source, config.quant_algo.upper(), config.fp8_cache)
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        dialect = ModelOptDialect(_raw(source), checkpoint, self.nearest(checkpoint))
+        dialect = ModelOptDialect(_raw_config(source), checkpoint, self.nearest(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
 
@@ -97,7 +97,7 @@ class ModelOptFp8(ModelOptFormat):
 
     def read(self, source: Source, algorithm: str, fp8_cache: bool) -> Checkpoint:
         block, activations = _ALGORITHMS[algorithm]
-        return read_checkpoint(source, Declared(self.name, {FP8: (block,)}, activations, fp8_cache))
+        return read_checkpoint(source, DeclaredScheme(self.name, {FP8: (block,)}, activations, fp8_cache))
 
     def nearest(self, checkpoint: Checkpoint) -> str:
         return "ct-fp8:channel" if checkpoint.activations and checkpoint.activations.dynamic else "ct-fp8:tensor"

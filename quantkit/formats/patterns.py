@@ -1,4 +1,4 @@
-"""`--skip` patterns."""
+"""Match `--skip` patterns against the names of modules and tensors."""
 
 import fnmatch
 import re
@@ -10,10 +10,10 @@ from quantkit.core.errors import CheckpointError, UsageError
 
 
 def match_skips(patterns: Iterable[str], weights: Collection[Weight]) -> set[str]:
-    """The names of the weights that the patterns select. A pattern that selects none is an error.
+    """Return the names of the weights that the patterns match. Refuse a pattern that matches nothing.
 
-    A name or glob matches a run of whole dotted components. A `re:` pattern matches anywhere in the
-    module's or the tensor's name.
+    A name or glob matches a run of whole dotted components. A `re:` pattern matches anywhere in the module's or the
+    tensor's name.
     """
     skipped: set[str] = set()
     for pattern in patterns:

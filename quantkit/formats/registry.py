@@ -1,4 +1,4 @@
-"""The installed formats: finding one by name, or by what a source holds."""
+"""Look up an installed format by name, or detect the format of a source and open it."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -20,30 +20,31 @@ from quantkit.io.json_files import describe
 from quantkit.io.source import Source
 from quantkit.io.unreadable import an_adapter, is_adapter, no_weights, not_a_checkpoint
 
-_UNKNOWN = "unknown-format"
+_UNKNOWN_FORMAT = "unknown-format"
 
 
-def find_target(spelling: str) -> tuple[Format, str]:
-    """The format and variant that `--to NAME[:VARIANT]` names."""
-    name, _, variant = spelling.strip().lower().partition(":")
+def find_target(target_name: str) -> tuple[Format, str]:
+    """Return the format and variant that `--to NAME[:VARIANT]` names."""
+    name, _, variant = target_name.strip().lower().partition(":")
     formats = {key: found.item for key, found in installed.formats().items()}
     writable = {key: each for key, each in formats.items() if each.writable}
-    offer = f"Choose from {', '.join(writable)}; `quantkit formats` describes them."
+    hint = f"Choose from {', '.join(writable)}; `quantkit formats` describes them."
     if format := formats.get(name):
         if not format.writable:
-            raise UsageError(f"{name} can be read but not written. {offer}")
+            raise UsageError(f"{name} can be read but not written. {hint}")
         if (variant := variant or format.variants[0]) in format.variants:
             return format, variant
-        writable, offer = {name: format}, f"Choose from {', '.join(map(format.spell, format.variants))}."
-    elif advice := installed.install_hint_for_name(name):
-        raise UsageError(f"The format {name} is not installed. {advice}")
-    guess = f" Did you mean {' or '.join(meant)}?" if (meant := _guess(spelling, writable.values())) else ""
-    raise UsageError(" ".join([f"There is no format {spelling!r}.{guess} {offer}", *installed.problems()]))
+        writable, hint = {name: format}, f"Choose from {', '.join(map(format.spell, format.variants))}."
+    elif install_hint := installed.install_hint_for_name(name):
+        raise UsageError(f"The format {name} is not installed. {install_hint}")
+    suggested = _suggest_targets(target_name, writable.values())
+    guess = f" Did you mean {' or '.join(suggested)}?" if suggested else ""
+    raise UsageError(" ".join([f"There is no format {target_name!r}.{guess} {hint}", *installed.problems()]))
 
 
-def _guess(spelling: str, formats: Collection[Format]) -> list[str]:
-    """Other tools name a format by one word of ours, as in Q4_K_M, ue8m0 or FP8_DYNAMIC. Failing that, a typo."""
-    typed = spelling.strip().lower()
+def _suggest_targets(target_name: str, formats: Collection[Format]) -> list[str]:
+    """Suggest targets for a typo, or for another tool's name such as Q4_K_M, ue8m0 or FP8_DYNAMIC."""
+    typed = target_name.strip().lower()
     targets = [each.spell(variant) for each in formats for variant in each.variants]
     words = set(re.split(r"[-_]", typed))
     return (
@@ -53,17 +54,17 @@ def _guess(spelling: str, formats: Collection[Format]) -> list[str]:
     )
 
 
-def third_parties(*spellings: str) -> dict[str, str]:
-    """The versions of the packages, other than quantkit, that provide these formats."""
-    found = (installed.formats().get(spelling.partition(":")[0].lower()) for spelling in spellings)
+def third_parties(*target_names: str) -> dict[str, str]:
+    """Return the versions of the packages, other than quantkit, that provide these formats."""
+    found = (installed.formats().get(name.partition(":")[0].lower()) for name in target_names)
     return {each.package: each.version for each in found if each and each.package != PROJECT}
 
 
 def parse_options(format: Format, options: Mapping[str, object]) -> Options:
     known = format.options.model_fields
     if unknown := [key for key in options if key not in known]:
-        offer = f"Its options are: {', '.join(known)}." if known else "It takes no options."
-        raise UsageError(f"{format.name} has no option {unknown[0]!r}. {offer}")
+        hint = f"Its options are: {', '.join(known)}." if known else "It takes no options."
+        raise UsageError(f"{format.name} has no option {unknown[0]!r}. {hint}")
     try:
         return format.options.model_validate(options)
     except ValidationError as error:
@@ -75,28 +76,30 @@ def open_checkpoint(source: Source) -> Checkpoint:
 
 
 def identify(source: Source) -> tuple[Format, Checkpoint]:
-    """The format that a source is in, and what that reads."""
+    """Detect the source's format and open it. Return the format and the checkpoint."""
     if is_adapter(source.shards.tensors):
         raise an_adapter(source.path)
     failures: list[str] = []
-    unread: list[Finding] = []
-    for format in _candidates(source, failures):
+    unsupported: list[Finding] = []
+    for format in _detecting_formats(source, failures):
         try:
             checkpoint = format.open(source)
         except CheckpointError as error:
-            if not any(each.code == _UNKNOWN for each in error.findings):
+            if not any(each.code == _UNKNOWN_FORMAT for each in error.findings):
                 raise
-            unread = list(error.findings)  # a plugin may know this variety of the format
+            unsupported = list(error.findings)  # a plugin may be able to read this scheme
             continue
-        if checkpoint.weights:  # a quantization config alone makes a format answer
-            _check_stacks(checkpoint, source)
+        if checkpoint.weights:  # a format may detect a config that has no tensors
+            _check_stack_limit(checkpoint, source)
             pickled = any(file.endswith(".bin") for file in source.inventory.shards)
             return format, _without_tied_head(checkpoint) if pickled else checkpoint
-    raise _refuse_unread(unread, source, failures) if unread else _what_it_is(source, failures)
+    if unsupported:
+        raise _unsupported_scheme_error(unsupported, source, failures)
+    raise _unrecognized_source_error(source, failures)
 
 
-def _candidates(source: Source, failures: list[str]) -> Iterator[Format]:
-    """The formats that detect it. No other package is imported until the built-in ones have had their turn."""
+def _detecting_formats(source: Source, failures: list[str]) -> Iterator[Format]:
+    """Yield the formats that detect the source. The built-in ones come before any plugin is imported."""
     yield from (each.item for each in installed.formats(built_in_only=True).values() if each.item.detect(source))
     for format, package, version in installed.formats().values():
         try:
@@ -110,31 +113,27 @@ def _candidates(source: Source, failures: list[str]) -> Iterator[Format]:
             yield format
 
 
-def _refuse_unread(findings: list[Finding], source: Source, failures: list[str]) -> CheckpointError:
-    """A format that meets a scheme it cannot read does not know what else is installed, so that is added here."""
-    said = f" The config has {method}." if (method := _method(source)) else ""
-    offer = _offer(source, failures)
-    return refusal(
-        *(
-            each._replace(message=each.message + said, remedy=f"{each.remedy} {offer}")
-            if each.code == _UNKNOWN
-            else each
-            for each in findings
-        )
-    )
+def _unsupported_scheme_error(findings: list[Finding], source: Source, failures: list[str]) -> CheckpointError:
+    """Add the source's quantization method and the installed formats to a format's `unknown-format` findings."""
+    details = f" The config has {method}." if (method := _describe_method(source)) else ""
+    hint = _unknown_format_remedy(source, failures)
+    for index, each in enumerate(findings):
+        if each.code == _UNKNOWN_FORMAT:
+            findings[index] = each._replace(message=each.message + details, remedy=f"{each.remedy} {hint}")
+    return refusal(*findings)
 
 
-def _check_stacks(checkpoint: Checkpoint, source: Source) -> None:
-    """Planning takes a stack apart, so each of its matrices counts as a tensor."""
+def _check_stack_limit(checkpoint: Checkpoint, source: Source) -> None:
+    """Apply the limit on tensors to the matrices in stacks, since planning splits each stack."""
     stacks = (weight for weight in checkpoint.weights.values() if len(weight.shape) == 3)
     count = sum(each.shape[0] for each in stacks if each.encoding.quantized or role_of(each) == Role.EXPERT)
     limits.TENSORS.check(count, source.path)
 
 
 def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
-    """A .bin file lists a tied head as a second name for the embedding. In safetensors, transformers leaves it out."""
+    """Drop a tied head, which a .bin file lists as an alias of the embedding and a safetensors file omits."""
     config, weights = checkpoint.config, checkpoint.weights.values()
-    # transformers omits the key only where it is true. In a config from elsewhere, the model class may not tie.
+    # transformers omits tie_word_embeddings only when it is true. Other tools' models may be untied without it.
     assumed = [] if "transformers_version" in config else ["lm_head.weight"]
     embeddings = [weight.parts for weight in weights if role_of(weight) == Role.EMBEDDING]
     heads = [weight.name for weight in weights if role_of(weight) == Role.HEAD and weight.parts in embeddings]
@@ -147,19 +146,19 @@ def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def _what_it_is(source: Source, failures: list[str]) -> CheckpointError:
+def _unrecognized_source_error(source: Source, failures: list[str]) -> CheckpointError:
     if not source.inventory.shards:
         return no_weights(source.path, source.inventory) if source.path.is_dir() else not_a_checkpoint(source.path)
     if not source.shards.tensors:
         return refuse("no-weights", source.path, "holds no tensors", "Fetch or export the model again.")
     fault = "holds no bf16, fp16 or fp32 tensors, and no quantization config"
-    if method := _method(source):
+    if method := _describe_method(source):
         fault = f"is quantized in a way that no installed format reads ({method})"
-    return refuse(_UNKNOWN, source.path, fault, _offer(source, failures))
+    return refuse(_UNKNOWN_FORMAT, source.path, fault, _unknown_format_remedy(source, failures))
 
 
-def _method(source: Source) -> str | None:
-    """The keys that name the source's quantization, with their values, if it has a config for one."""
+def _describe_method(source: Source) -> str | None:
+    """Describe the config keys that name the source's quantization method. Return None if there is no config."""
     if not (config := quantization_config(source)):
         return None
     details = config["quantization"] if isinstance(config.get("quantization"), dict) else config
@@ -167,7 +166,7 @@ def _method(source: Source) -> str | None:
     return ", ".join(f"{key} {details[key]!r}" for key in keys if details.get(key)) or "no quant_method"
 
 
-def _offer(source: Source, failures: list[str]) -> str:
-    advice = installed.install_hint_for_config(quantization_config(source))
+def _unknown_format_remedy(source: Source, failures: list[str]) -> str:
+    install_hint = installed.install_hint_for_config(quantization_config(source))
     listed = f"The installed formats are {', '.join(installed.formats())}."
-    return " ".join([advice or "Start from the unquantized model.", listed, *installed.problems(), *failures])
+    return " ".join([install_hint or "Start from the unquantized model.", listed, *installed.problems(), *failures])

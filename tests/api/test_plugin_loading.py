@@ -1,4 +1,4 @@
-"""Plugins that are missing, broken or in each other's way."""
+"""Plugins that are missing, broken or in conflict with each other."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from quantkit.cli import app
 from quantkit.core import plugins
 from tests.support import tiny
 
-SOUND = """
+VALID = """
 from quantkit import api
 QUANTKIT_API = 1
 
@@ -29,14 +29,14 @@ BROKEN = {
     "No module named 'absent_dependency'": "import absent_dependency",
     "SyntaxError": "def",
     "SystemExit": "raise SystemExit(3)",
-    "QUANTKIT_API = 1": SOUND.replace("QUANTKIT_API = 1", ""),
-    "needs plugin API 2": SOUND.replace("API = 1", "API = 2"),
-    "none of quantkit's hooks": SOUND.replace("quantkit_formats", "quantkit_format"),
-    "surplus": SOUND.replace("quantkit_formats()", "quantkit_formats(surplus)"),
-    "ZeroDivisionError": SOUND.replace("[Mine()]", "[1 / 0]"),
-    "not an instance of Format": SOUND.replace("[Mine()]", "[Mine]"),
-    "letters, digits and hyphens": SOUND.replace('"mine"', '"my:format"'),
-    "quantkit has that name": SOUND.replace('"mine"', '"INT8"'),
+    "QUANTKIT_API = 1": VALID.replace("QUANTKIT_API = 1", ""),
+    "needs plugin API 2": VALID.replace("API = 1", "API = 2"),
+    "none of quantkit's hooks": VALID.replace("quantkit_formats", "quantkit_format"),
+    "surplus": VALID.replace("quantkit_formats()", "quantkit_formats(surplus)"),
+    "ZeroDivisionError": VALID.replace("[Mine()]", "[1 / 0]"),
+    "not an instance of Format": VALID.replace("[Mine()]", "[Mine]"),
+    "letters, digits and hyphens": VALID.replace('"mine"', '"my:format"'),
+    "quantkit has that name": VALID.replace('"mine"', '"INT8"'),
 }
 
 
@@ -68,7 +68,7 @@ def mine(tmp_path):
 @pytest.mark.parametrize("cause", BROKEN)
 def test_a_broken_plugin_is_named_and_the_other_formats_work(install, llama, convert, cause):
     install("bad", BROKEN[cause])
-    install("good", SOUND.replace("mine", "other"))
+    install("good", VALID.replace("mine", "other"))
     with pytest.warns(quantkit.PluginWarning, match="acme-bad 1.0") as caught:
         packages = {each.name: each.package for each in quantkit.formats()}
     [message] = (str(each.message) for each in caught)
@@ -79,7 +79,7 @@ def test_a_broken_plugin_is_named_and_the_other_formats_work(install, llama, con
     assert quantkit.inspect(folder).format == "int8"
 
 
-def test_the_message_comes_where_the_format_is_missed(install, llama, mine, convert):
+def test_an_unknown_format_error_names_the_broken_plugin(install, llama, mine, convert):
     install("bad", "import absent_dependency")
     with pytest.raises(quantkit.UsageError, match=r"no format 'mine'.*acme-bad"):
         convert(llama, "mine")
@@ -91,30 +91,30 @@ def test_the_message_comes_where_the_format_is_missed(install, llama, mine, conv
 
 
 def test_a_name_that_two_plugins_claim_goes_to_neither(install, mine):
-    install("first", SOUND)
+    install("first", VALID)
     assert quantkit.inspect(mine).format == "mine"
-    install("second", SOUND)
+    install("second", VALID)
     with pytest.raises(quantkit.CheckpointError, match=r"acme-second 1\.0 and acme-first 1\.0 each provide"):
         quantkit.inspect(mine)
 
 
 def test_a_plugin_that_fails_to_detect_does_not_hide_another(install, mine):
     install(
-        "bad", SOUND.replace('"mine"', '"early"').replace("def open", "def detect(self, source): 1 / 0\n    def open")
+        "bad", VALID.replace('"mine"', '"early"').replace("def open", "def detect(self, source): 1 / 0\n    def open")
     )
     with pytest.raises(quantkit.CheckpointError, match=r"acme-bad 1\.0 failed in detecting early"):
         quantkit.inspect(mine)
-    install("good", SOUND)
+    install("good", VALID)
     assert quantkit.inspect(mine).format == "mine"
 
 
-def test_a_plugin_gets_a_variety_that_a_built_in_format_cannot_read(install, llama8, tmp_path):
+def test_a_plugin_gets_a_scheme_that_a_built_in_format_cannot_read(install, llama8, tmp_path):
     source = tiny.save(
         tmp_path / "in",
         tiny.llama() | {f"{tiny.DOWN}.pre_quant_scale": tiny.randn(512)},
         quantization_config=tiny.BLOCK_FP8,
     )
-    code = SOUND.replace("def open", "def detect(self, source): return True\n    def open")
+    code = VALID.replace("def open", "def detect(self, source): return True\n    def open")
     taking = f"folder = api.Folder(source); folder.take('{tiny.DOWN}.pre_quant_scale', (), (512,)); return folder"
     install("greedy", code.replace("return api.Folder(source)", taking))
     assert (quantkit.inspect(source).format, quantkit.inspect(llama8).format) == ("mine", "fp8-block")
@@ -122,7 +122,7 @@ def test_a_plugin_gets_a_variety_that_a_built_in_format_cannot_read(install, lla
 
 def test_no_plugin_is_imported_to_inspect_a_built_in_format(install, llama8, convert):
     file, _ = convert(tiny.save(llama8.with_name("for-gguf"), tiny.llama()), "gguf:bf16")
-    install("slow", SOUND)
+    install("slow", VALID)
     for source in (llama8, file):
         quantkit.inspect(source)
         quantkit.validate(source)
@@ -134,10 +134,10 @@ def test_another_version_of_a_plugin_does_not_resume(install, mine, tmp_path):
         if done > total // 2:
             raise KeyboardInterrupt
 
-    install("good", SOUND)
+    install("good", VALID)
     with pytest.raises(KeyboardInterrupt):
         quantkit.convert(mine, tmp_path / "out", "fp32", max_memory="1MB", progress=interrupt)
-    install("good", SOUND, "1.1")
+    install("good", VALID, "1.1")
     assert quantkit.convert(mine, tmp_path / "out", "fp32").resumed_bytes == 0
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints as other tools and people leave them give the same result as clean ones."""
+"""Untidy checkpoints from other tools and people convert to the same output as clean ones."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from tests.support import tiny
 SHARD = "model-00001-of-00002.safetensors"
 
 
-def folded(convert, source):
+def to_fp32(convert, source):
     return tiny.load(convert(source, "fp32")[0])
 
 
@@ -36,14 +36,14 @@ def test_scale_names_and_dtypes(tmp_path, convert, name, dtype):
     source = tiny.save(tmp_path / "in", stored, quantization_config=tiny.BLOCK_FP8)
     tiny.assert_same(tiny.load(convert(source, "fp8-block:ue8m0")[0]), clean)
     expected = tiny.dequantized(tiny.save(tmp_path / "clean", clean, quantization_config=tiny.BLOCK_FP8))
-    tiny.assert_same(folded(convert, source), expected)
+    tiny.assert_same(to_fp32(convert, source), expected)
 
 
 @pytest.mark.parametrize("shape", [(576, 256), (192, 256), (130, 200), (1, 256)])
-def test_ragged_blocks_fold_and_requantize(tmp_path, convert, shape):
+def test_ragged_blocks_dequantize_and_requantize(tmp_path, convert, shape):
     tensors = tiny.block_fp8(tiny.llama() | {f"{tiny.DOWN}.weight": tiny.randn(*shape)})
     source = tiny.save(tmp_path / "in", tensors, quantization_config=tiny.BLOCK_FP8)
-    tiny.assert_same(folded(convert, source), tiny.dequantized(source))
+    tiny.assert_same(to_fp32(convert, source), tiny.dequantized(source))
     expected, _ = tiny.to_blocks(tiny.dequantized(source)[f"{tiny.DOWN}.weight"], power_of_two=True)
     assert torch.equal(
         tiny.load(convert(source, "fp8-block:ue8m0")[0])[f"{tiny.DOWN}.weight"].float(), expected.float()
@@ -86,7 +86,7 @@ def test_presets_and_implied_strategies(llama, tmp_path, convert, groups):
     tensors = {name: each.flatten() if "scale" in name else each for name, each in tiny.load(clean).items()}
     config = {"quant_method": "compressed-tensors", "format": "naive-quantized", "config_groups": groups}
     source = tiny.save(tmp_path / "in", tensors, quantization_config=config)
-    tiny.assert_same(folded(convert, source), tiny.dequantized(clean))
+    tiny.assert_same(to_fp32(convert, source), tiny.dequantized(clean))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_stacked_block_fp8(tmp_path, convert, transposed):
         tensors[f"{layer}.{leaf}"] = codes.mT if transposed else codes
         tensors[f"{layer}.{leaf}_scale_inv"] = scales.mT if transposed else scales
     source = tiny.save(tmp_path / "in", tensors, quantization_config=tiny.BLOCK_FP8)
-    tiny.assert_same(folded(convert, source), {f"{layer}.{k}": v.mT if transposed else v for k, v in expected.items()})
+    tiny.assert_same(to_fp32(convert, source), {f"{layer}.{k}": v.mT if transposed else v for k, v in expected.items()})
 
     halves = expected["gate_up_proj"].chunk(2, 1)
     stacks = {"gate_proj": halves[0], "up_proj": halves[1], "down_proj": expected["down_proj"]}
@@ -134,7 +134,7 @@ def test_stacked_block_fp8(tmp_path, convert, transposed):
     tiny.assert_same(tiny.load(requantized), tiny.block_fp8(split, power_of_two=True))
 
 
-KV_SPELLINGS = [
+KV_SCALE_NAMES = [
     ("k_scale", "v_scale"),
     ("k_proj.k_scale", "v_proj.v_scale"),
     ("k_proj.output_scale", "v_proj.output_scale"),
@@ -146,7 +146,7 @@ KV_SPELLINGS = [
 
 
 @pytest.mark.parametrize("to", ["fp8-block:ue8m0", "int8", "bf16"])
-@pytest.mark.parametrize(("k", "v"), KV_SPELLINGS)
+@pytest.mark.parametrize(("k", "v"), KV_SCALE_NAMES)
 def test_kv_cache_scales(llama8, tmp_path, convert, k, v, to):
     attention = "model.layers.0.self_attn"
     scales = {f"{attention}.{k}": torch.tensor(0.25), f"{attention}.{v}": torch.tensor([0.5])}
@@ -170,7 +170,7 @@ def test_json_with_a_byte_order_mark_and_crlf(llama8, copy, convert):
     assert tiny.files_of(convert(copy, "int8")[0], "[cm]*") == tiny.files_of(convert(llama8, "int8")[0], "[cm]*")
 
 
-def test_the_index_decides_and_other_weights_stay_behind(llama8, copy, convert):
+def test_the_index_decides_and_other_weights_are_dropped(llama8, copy, convert):
     index = json.loads((copy / "model.safetensors.index.json").read_text())
     stale = index["weight_map"]["model.norm.weight"]
     save_file({"model.norm.weight": tiny.llama()["model.norm.weight"]}, copy / "mtp.safetensors")
@@ -238,7 +238,7 @@ def test_weights_that_the_config_names(llama, convert):
         convert(source, "fp16")
 
 
-def test_a_trainers_state_backups_and_secrets_stay_behind(copy, convert):
+def test_trainer_state_backups_and_secrets_are_not_copied(copy, convert):
     state = ("optimizer.bin", "scheduler.bin", "model.safetensors.bak", "pytorch_model_fsdp_0/__0_0.distcp")
     for name in (*state, ".env"):
         (copy / name).parent.mkdir(exist_ok=True)

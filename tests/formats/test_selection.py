@@ -97,7 +97,7 @@ def test_selection_needs_no_flags(zoo, convert, to):
         ("lm_head", "nothing more", []),
     ],
 )
-def test_skip_takes_its_group_along(zoo, convert, to, pattern, kept, also_listed):
+def test_skip_extends_to_the_whole_group(zoo, convert, to, pattern, kept, also_listed):
     folder, _ = convert(zoo, to, skip=[pattern])
     assert tiny.quantized_modules(folder) == {module for module in QUANTIZED if not re.search(kept, module)}
     assert {f"model.layers.0.{name}" for name in also_listed} <= set(tiny.skip_list(folder))
@@ -118,7 +118,7 @@ def test_a_tied_head_is_listed_but_not_made(tmp_path, convert):
 
 
 @pytest.mark.parametrize(("to", "rows"), [("fp8-block", 192), ("int8", 136)])
-def test_a_misfit_stays_with_its_group(tmp_path, convert, to, rows):
+def test_an_unsupported_shape_leaves_its_fused_group_unquantized(tmp_path, convert, to, rows):
     source = tiny.save(tmp_path / "in", tiny.llama() | weights({"model.layers.0.self_attn.k_proj": (rows, 256)}))
     folder, report = convert(source, to)
     assert {each.name for each in report.kept if "proj" in each.name} == {
@@ -200,7 +200,7 @@ def test_splitting_stacks_warns_unless_loaders_are_known_to_merge_them(tmp_path,
     assert [warning in each and "--skip experts" in each for each in report.warnings] == [True] * bool(warning)
 
 
-def test_folding_stacks_the_experts_of_models_that_load_them_only_so(tmp_path, convert):
+def test_dequantizing_stacks_the_experts_of_models_that_need_stacks(tmp_path, convert):
     layer, shapes = "model.layers.0.experts", {"gate_proj": (128, 256), "up_proj": (128, 256), "down_proj": (256, 128)}
     tensors = tiny.block_fp8(weights({f"{layer}.{e}.{leaf}": shape for leaf, shape in shapes.items() for e in (0, 1)}))
     source = tiny.save(

@@ -1,1 +1,1 @@
-"""The compressed-tensors dialect, shared by `ct-fp8`, `int8` and plugins."""
+"""Reading, writing and validating compressed-tensors folders, for `ct-fp8`, `int8` and plugins."""

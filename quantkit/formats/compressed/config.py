@@ -1,7 +1,7 @@
-"""The config of compressed-tensors.
+"""Pydantic models of the compressed-tensors config.
 
-The library of that name takes seconds to import, so these models read and write its config, and its own
-schema judges them in the tests.
+The compressed-tensors library takes seconds to import, so these models read and write the config instead. The tests
+check them against the library's schema.
 """
 
 from typing import Any, Literal, Self
@@ -19,7 +19,7 @@ from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 METHOD = "compressed-tensors"
 CONTAINERS = {FP8: "float-quantized", INT8: "int-quantized"}
 """The config's `format` for each type of 8-bit codes."""
-_EIGHT_BIT = {None, "naive-quantized", "mixed-precision", "dense", *CONTAINERS.values()}
+_EIGHT_BIT_FORMATS = {None, "naive-quantized", "mixed-precision", "dense", *CONTAINERS.values()}
 
 
 class Arguments(Config):
@@ -36,16 +36,16 @@ class Arguments(Config):
 
     @field_validator("type", "strategy", mode="before")
     @classmethod
-    def _any_case(cls, value: Any) -> Any:
+    def _lower_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
     @field_validator("block_structure", mode="before")
     @classmethod
-    def _from_text(cls, value: Any) -> Any:
+    def _split_block_string(cls, value: Any) -> Any:
         return value.split("x") if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _require_sizes(self) -> Self:
         if self.strategy == "block" and not self.block_structure:
             raise ValueError("strategy block needs a block_structure")
         if self.layout in ("group", "tensor_group") and (self.group_size or 0) < 1:
@@ -58,18 +58,14 @@ class Arguments(Config):
 
     @property
     def layout(self) -> str:
-        """`strategy`, or what its absence means."""
+        """The `strategy`, or the one that `group_size` implies when none is given."""
         return self.strategy or {None: "tensor", -1: "channel"}.get(self.group_size, "group")
 
     @property
     def block(self) -> Block | None:
         blocks = Block(*self.block_structure) if self.block_structure else None
-        return {
-            "tensor": TENSOR,
-            "channel": CHANNEL,
-            "group": Block(1, self.group_size),
-            "block": blocks,
-        }.get(self.layout)
+        by_strategy = {"tensor": TENSOR, "channel": CHANNEL, "group": Block(1, self.group_size), "block": blocks}
+        return by_strategy.get(self.layout)
 
 
 class Group(Config):
@@ -80,11 +76,11 @@ class Group(Config):
 
     @property
     def is_eight_bit(self) -> bool:
-        """Whether its weights are FP8 or INT8 codes under float scales, as the built-in formats have them."""
+        """Whether the group's weights are FP8 or INT8 with float scales, which the built-in formats read."""
         weights = self.weights
         return bool(
             weights
-            and self.format in _EIGHT_BIT
+            and self.format in _EIGHT_BIT_FORMATS
             and weights.num_bits == 8
             and weights.type in ("int", "float")
             and weights.block
@@ -137,7 +133,7 @@ class CompressedConfig(Config):
 
     @property
     def groups(self) -> dict[str, Group]:
-        """Those that quantize weights, each with its `format`."""
+        """The groups that quantize weights. A group without a `format` takes the config's."""
         found = self.config_groups.items()
         return {key: g.model_copy(update={"format": g.format or self.format}) for key, g in found if g.weights}
 
@@ -148,7 +144,7 @@ class CompressedConfig(Config):
 
 
 def compressed_config(source: Source) -> CompressedConfig | None:
-    """The source's config, if it is of this dialect."""
+    """Return the source's compressed-tensors config, or None if it has another `quant_method`."""
     if quant_method(source).replace("_", "-") != METHOD:
         return None
     config = read_config(source, CompressedConfig)

@@ -9,19 +9,19 @@ from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import expert_layer
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
-from quantkit.core.errors import Finding
+from quantkit.core.errors import Finding, Severity
 from quantkit.core.names import some_of
 from quantkit.encodings.scaled import INT8, SCALES, Scaled
 from quantkit.formats.compressed.config import CompressedConfig, Group
 from quantkit.formats.hf import kv_cache
 from quantkit.formats.hf.rules import matching
-from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings
 from quantkit.io.json_files import describe
 from quantkit.kernels.operand import TENSOR
 
 _LINEAR = "Linear"
-
-Obstacles = Callable[[str, Weight], Finding | None]
+LoadCheck = Callable[[str, Weight], Finding | None]
+"""Takes an engine and a weight in a plugin's encoding. Returns a finding if the engine cannot load the weight."""
 
 
 class CompressedDialect(Dialect):
@@ -30,98 +30,86 @@ class CompressedDialect(Dialect):
     probes_first_expert = True
     exact_scale_shapes = True
 
-    def __init__(self, config: Json, checkpoint: Checkpoint, of_plugin: Obstacles) -> None:
+    def __init__(self, config: Json, checkpoint: Checkpoint, check_plugin_weight: LoadCheck) -> None:
         super().__init__(config, checkpoint, checkpoint.format)
-        self._of_plugin = of_plugin
+        self._check_plugin_weight = check_plugin_weight
         assert isinstance(checkpoint.native, CompressedConfig)
         groups = checkpoint.native.groups.values()
         self.declares_weights = bool(groups)
         self.family = family_of(checkpoint.config)
         self.splits_experts = self.family.split_under_compressed_tensors
-        self._schemes = {target: group for group in reversed(groups) for target in group.targets}
-        self._targeted = cache(lambda engine: _matcher(list(self._schemes), engine))
+        self._group_by_target = {target: group for group in reversed(groups) for target in group.targets}
+        self._targeted = cache(lambda engine: _matcher(list(self._group_by_target), engine))
 
     def skips(self, engine: str) -> Matcher:
         entries = matching.as_list(self.config.get("ignore"))
         return (lambda module: _LINEAR) if engine == TRANSFORMERS and _LINEAR in entries else _matcher(entries, engine)
 
     def targets(self, engine: str, module: str, linear: bool) -> bool:
-        return self._scheme(engine, module, linear) is not None
+        return self._group_for(engine, module, linear) is not None
 
-    def _scheme(self, engine: str, module: str, linear: bool) -> Group | None:
-        """A target by name goes before one by class."""
+    def _group_for(self, engine: str, module: str, linear: bool) -> Group | None:
+        """Return the config group that targets a module. A target by name takes precedence over one by class."""
         names = [f"{module}.0.down_proj", module] if module.endswith(".experts") else [module]
         by_class = _LINEAR if linear else "Embedding" if "embed" in module else "ParallelLMHead"
-        return self._schemes.get(next(filter(None, map(self._targeted(engine), names)), by_class))
+        return self._group_by_target.get(next(filter(None, map(self._targeted(engine), names)), by_class))
 
     def scale_names(self, engine: str) -> tuple[str, ...]:
         return ("weight_scale",)
 
     def obstacles(self, engine: str, weight: Weight) -> Iterator[Finding]:
-        encoding, activations = weight.encoding, self.checkpoint.activations
-        group = self._scheme(engine, weight.module, linear=True) if len(weight.shape) == 2 else None
-        if group and not _describes(group, weight):
-            message = (
-                f"{weight.module} is stored as {encoding.label}, but the group that targets it has another scheme."
-            )
-            yield Finding(
-                "scheme-mismatch", weight.module, message, "Mend the targets in config_groups.", repairable=True
-            )
+        module, encoding, activations = weight.module, weight.encoding, self.checkpoint.activations
+        group = self._group_for(engine, module, linear=True) if len(weight.shape) == 2 else None
+        if group and not _matches_stored(group, weight):
+            message = f"{module} is stored as {encoding.label}, but the group that targets it has another scheme."
+            yield Finding("scheme-mismatch", module, message, "Fix the targets in config_groups.", repairable=True)
         if not isinstance(encoding, Scaled):
-            yield from filter(None, [self._of_plugin(engine, weight)])
+            yield from filter(None, [self._check_plugin_weight(engine, weight)])
             return
         if engine == TRANSFORMERS and encoding.block.columns and weight.shape[-1] % encoding.block.columns:
-            message = f"{weight.module} runs only dequantized, since its inputs do not divide into blocks."
+            message = f"{module} runs only dequantized, since its inputs do not divide into blocks."
             remedy = "Load it with CompressedTensorsConfig(dequantize=True)."
-            yield from concerning([engine], "ragged-blocks", weight.module, message, remedy)
+            yield from engine_findings([engine], "ragged-blocks", module, message, remedy)
         if not (layer := expert_layer(weight.name)):
             return
 
-        def experts(message: str, remedy: str, loads: bool = False) -> Iterator[Finding]:
-            for finding in concerning([engine], "experts-unsupported", layer, f"{layer} {message}", remedy):
-                yield finding._replace(severity="warning") if loads else finding
+        def report(message: str, remedy: str, severity: Severity = "error") -> list[Finding]:
+            return engine_findings([engine], "experts-unsupported", layer, f"{layer} {message}", remedy, severity)
 
         if engine == TRANSFORMERS and (encoding.codes == INT8 or encoding.block.columns) and not self.splits_experts:
-            yield from experts(f"does not load as {encoding.label}.", "Convert to fp8-block or ct-fp8:channel.")
+            yield from report(f"does not load as {encoding.label}.", "Convert to fp8-block or ct-fp8:channel.")
         elif engine == SGLANG and encoding.codes == INT8:
-            yield from experts("loads as INT8 only with a flag.", "Pass `--quantization w8a8_int8`.", loads=True)
+            yield from report("loads as INT8 only with a flag.", "Pass `--quantization w8a8_int8`.", "warning")
         elif engine in SERVERS and encoding.block == TENSOR and activations:
             if activations.strategy != "tensor":
-                yield from experts("needs per-tensor activations with per-tensor weights.", self.repair)
+                yield from report("needs per-tensor activations with per-tensor weights.", self.repair)
             elif activations.dynamic and engine == VLLM:
-                yield from experts("has few kernels for dynamic activations.", "Prefer ct-fp8:channel.", loads=True)
+                yield from report("has few kernels for dynamic activations.", "Prefer ct-fp8:channel.", "warning")
 
     def check_config(self, scope: Scope) -> Iterator[Finding]:
         config = self.config
         groups, cache = config.get("config_groups"), config.get("kv_cache_scheme") or {}
-        presets = isinstance(groups, Mapping) and any(isinstance(group, list) for group in groups.values())
-        unready = config.get("quantization_status") != "compressed" and self.checkpoint.is_quantized
         missing = kv_cache.missing_scales(self.checkpoint.kv_scales, self.checkpoint)
-        for engines, key, wrong, message in (
-            (
-                (TRANSFORMERS,),
-                "quantization_status",
-                unready,
-                "the model gives NaN unless quantization_status is compressed.",
-            ),
-            (SERVERS, "ignore", not isinstance(config.get("ignore", []), list), "ignore must be a list."),
-            (SERVERS, "config_groups", presets, "a group must be spelled out, not named by a preset."),
-            ((VLLM,), "kv_cache_scheme", cache and "symmetric" not in cache, "kv_cache_scheme must say symmetric."),
-        ):
-            if wrong:
-                yield from concerning(scope.among(*engines), "config-rejected", key, message, self.repair)
+        if config.get("quantization_status") != "compressed" and self.checkpoint.is_quantized:
+            requirement = "must be compressed, or the model gives NaN"
+            yield from self.rejected(scope.among(TRANSFORMERS), "quantization_status", requirement)
+        if not isinstance(config.get("ignore", []), list):
+            yield from self.rejected(scope.among(*SERVERS), "ignore", "must be a list")
+        if isinstance(groups, Mapping) and any(isinstance(group, list) for group in groups.values()):
+            yield from self.rejected(scope.among(*SERVERS), "config_groups", "must hold full groups, not preset names")
+        if cache and "symmetric" not in cache:
+            yield from self.rejected(scope.among(VLLM), "kv_cache_scheme", "must have the key symmetric")
         if cache.get("strategy") == "attn_head":
             message, remedy = "KV-cache scales per head do not load.", "Convert to fp8-block, which drops them."
-            yield from concerning(scope.among(SGLANG), "config-rejected", "kv_cache_scheme", message, remedy)
+            yield from engine_findings(scope.among(SGLANG), "config-rejected", "kv_cache_scheme", message, remedy)
         if cache and (missing or not self.checkpoint.kv_scales) and not cache.get("dynamic"):
             message = f"the KV-cache scales that are not stored stay uninitialized: {some_of(missing or ['all'])}."
             remedy = "Remove kv_cache_scheme, or calibrate again."
-            yield from concerning(scope.among(TRANSFORMERS), "missing-scale", "kv_cache_scheme", message, remedy)
+            yield from engine_findings(scope.among(TRANSFORMERS), "missing-scale", "kv_cache_scheme", message, remedy)
         if self.family.unlisted_renames:
             message = "this model's modules are renamed in ways that were not checked against ignore."
             remedy = "Load it with CompressedTensorsConfig(dequantize=True)."
-            for finding in concerning(scope.among(TRANSFORMERS), "unchecked", "ignore", message, remedy):
-                yield finding._replace(severity="warning")
+            yield from engine_findings(scope.among(TRANSFORMERS), "unchecked", "ignore", message, remedy, "warning")
         if config.get("sparsity_config") == {}:
             message = 'The config has "sparsity_config": {}, on which vLLM 0.6.6 fails.'
             yield Finding("empty-sparsity-config", "sparsity_config", message, self.repair, "warning", repairable=True)
@@ -131,7 +119,7 @@ class CompressedDialect(Dialect):
     def _check_schema(self) -> Iterator[Finding]:
         from compressed_tensors.quantization import QuantizationConfig  # takes seconds
 
-        # transformers hands the library only these. Other keys are harmless at the top level.
+        # transformers passes only these keys to the library, so other top-level keys are harmless.
         known = {key: value for key, value in self.config.items() if key in QuantizationConfig.model_fields}
         try:
             QuantizationConfig.model_validate(known)
@@ -141,7 +129,7 @@ class CompressedDialect(Dialect):
             yield Finding("schema", "quantization_config", message, self.repair, repairable=True)
 
 
-def _describes(group: Group, weight: Weight) -> bool:
+def _matches_stored(group: Group, weight: Weight) -> bool:
     if not isinstance(weight.encoding, Scaled):
         return not group.is_eight_bit
     if not (group.is_eight_bit and group.weights and group.weights.block):

@@ -1,4 +1,4 @@
-"""FP8 and INT8 under compressed-tensors: what `ct-fp8` and `int8` share."""
+"""FP8 and INT8 in compressed-tensors: the base classes of `ct-fp8` and `int8`."""
 
 from collections.abc import Iterable
 
@@ -25,13 +25,13 @@ class EightBitFormat(CompressedFormat):
         return group.is_eight_bit
 
     def take(self, folder: Folder, groups: list[Group]) -> None:
-        """These weights are read with the rest of any compressed-tensors folder."""
+        """Take nothing: `Folder.read_rest` reads the 8-bit weights of every compressed-tensors folder."""
 
     def detect(self, source: Source) -> bool:
         if (config := compressed_config(source)) is None:
             return False
         groups = config.groups.values()
-        # A config with only a KV-cache scheme has no weights to go by.
+        # A config with only a KV-cache scheme counts as FP8.
         first = next((group.weights.codes for group in groups if group.weights), FP8)
         return first == self.codes and all(map(self.reads, groups))
 
@@ -50,7 +50,7 @@ class EightBitScheme(CompressedScheme, ScaledScheme):
         return StaticScale(module, f"{module}.input_scale", self.model_dtype) if self.static else None
 
     def encoding(self, source: Weight) -> Encoding:
-        # transformers narrows scales to the model's dtype, so new ones are made in it. Old ones stay exact.
+        # transformers casts scales to the model's dtype, so new scales use that dtype. Copied scales stay exact.
         stored = source.encoding
         if isinstance(stored, Scaled) and stored.codes == self.codes and stored.block in (self.block, TENSOR):
             return Scaled(self.codes, self.block, stored.scale_dtype if stored.scale_dtype in FLOATS else "F32")

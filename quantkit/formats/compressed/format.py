@@ -1,7 +1,7 @@
-"""Detecting, opening and validating a compressed-tensors folder, whatever its weights are."""
+"""The base classes that read, validate and write a compressed-tensors folder, whatever its weights' encoding."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -21,12 +21,12 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Options, Request
 from quantkit.formats.compressed.config import METHOD, Arguments, Group, compressed_config
-from quantkit.formats.compressed.dialect import CompressedDialect
+from quantkit.formats.compressed.dialect import CompressedDialect, LoadCheck
 from quantkit.formats.hf import kv_cache, skip_list
-from quantkit.formats.hf.blocks import is_of_plugin, unsupported_reason
+from quantkit.formats.hf.blocks import has_plugin_encoding, unsupported_reason
 from quantkit.formats.hf.configs import quantization_config
 from quantkit.formats.hf.format import FolderFormat
-from quantkit.formats.hf.reader import Declared, Folder
+from quantkit.formats.hf.reader import DeclaredScheme, Folder
 from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection
@@ -36,42 +36,42 @@ from quantkit.kernels.operand import Block
 
 @dataclass(frozen=True)
 class Loading:
-    """An engine meets a weight of a plugin's format."""
+    """An engine and a weight that it is to load: the argument of `CompressedFormat.unloadable`."""
 
     engine: str
     weight: Weight
     among_experts: bool
-    """Whether the engine builds it and its layer's other routed experts as one module."""
+    """Whether the weight is in a routed expert that the engine merges with its layer's others into one module."""
     model_type: str
-    """Of the language model."""
+    """The `model_type` of the language model."""
     model_dtype: str
 
 
 class CompressedFormat(FolderFormat):
-    """Subclasses give `reads` and `take`. Other groups of the config may be FP8 or INT8, which need no plugin."""
+    """A compressed-tensors format. Subclasses define `reads` and `take`; FP8 and INT8 groups are read for them."""
 
     engines = FOLDER_ENGINES
 
     @abstractmethod
     def reads(self, group: Group) -> bool:
-        """Whether this group of the config is in this format."""
+        """Return whether this config group is in this format."""
 
     @abstractmethod
     def take(self, folder: Folder, groups: list[Group]) -> None:
-        """Take the weights of the groups that it `reads`."""
+        """Take from `folder` the weights of `groups`, which are the groups that `reads` accepted."""
 
     def activations(self, inputs: Arguments) -> Activations:
-        """What the config's `input_activations` mean. The default knows the 8-bit ones with float scales."""
+        """Interpret the config's `input_activations`. The default supports symmetric 8 bits with float scales."""
         known = inputs.num_bits == 8 and inputs.symmetric and inputs.scale_dtype != "torch.uint8"
         obstacle = None if known else "they are not symmetric 8-bit numbers with float scales"
         return Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size, obstacle=obstacle)
 
     def variant(self, groups: list[Group]) -> str:
-        """The one that a folder is in, from the groups that it `reads`. By default the bare name."""
+        """Return a folder's variant, given the groups that `reads` accepted. The default is the bare name."""
         return ""
 
     def unloadable(self, case: Loading) -> str | None:
-        """Why an engine cannot load a weight, as a clause. `convert` warns of it, and `validate` reports it."""
+        """Return why an engine cannot load a weight, as a clause, or None. `convert` and `validate` report it."""
         return None
 
     def detect(self, source: Source) -> bool:
@@ -88,37 +88,39 @@ class CompressedFormat(FolderFormat):
                 raise refuse("unknown-format", source.path, fault, "Start from the unquantized model.")
         self.take(folder, own := list(filter(self.reads, groups)))
         label = self.spell(self.variant(own))
-        declared = Declared(label, _blocks(source, groups), self._activations(groups), config.fp8_cache)
+        declared = DeclaredScheme(
+            label, _allowed_blocks(source, groups), self._activations_of(groups), config.fp8_cache
+        )
         return replace(folder.read_rest(declared), native=config)
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        dialect = CompressedDialect(quantization_config(source), checkpoint, self._asking(checkpoint))
+        dialect = CompressedDialect(quantization_config(source), checkpoint, self._load_check(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         layout = super().layout(checkpoint, request)
-        targets = (each.target for each in layout.transfers if is_of_plugin(each.target))
-        kinds = {without_indices(each.name): each for each in targets if not is_later_expert(each.name)}.values()
-        ask = self._asking(checkpoint)
-        found = (ask(engine, weight) for engine in self.engines for weight in kinds)
+        targets = (each.target for each in layout.transfers if has_plugin_encoding(each.target))
+        samples = {without_indices(each.name): each for each in targets if not is_later_expert(each.name)}.values()
+        check = self._load_check(checkpoint)
+        found = (check(engine, weight) for engine in self.engines for weight in samples)
         return replace(layout, warnings=[*layout.warnings, *dict.fromkeys(each.message for each in found if each)])
 
-    def _asking(self, checkpoint: Checkpoint) -> Callable[[str, Weight], Finding | None]:
-        """`unloadable`, for the weights of this model."""
+    def _load_check(self, checkpoint: Checkpoint) -> LoadCheck:
+        """Return a function that calls `unloadable` for this model, and turns its answer into a finding."""
         splits = family_of(checkpoint.config).split_under_compressed_tensors
         model = model_type(text_config(checkpoint.config)), model_dtype_of(checkpoint)
 
-        def ask(engine: str, weight: Weight) -> Finding | None:
+        def check(engine: str, weight: Weight) -> Finding | None:
             layer = None if splits and engine == TRANSFORMERS else expert_layer(weight.name)
             if not (reason := self.unloadable(Loading(engine, weight, bool(layer), *model))):
                 return None
             code, message = "experts-unsupported" if layer else "module-unsupported", f"In {spell([engine])}, {reason}."
-            remedy = "Another engine or format avoids that."
+            remedy = "Use another engine or format."
             return Finding(code, layer or weight.module, message, remedy, engines=(engine,), repairable=True)
 
-        return ask
+        return check
 
-    def _activations(self, groups: list[Group]) -> Activations | None:
+    def _activations_of(self, groups: list[Group]) -> Activations | None:
         schemes = [group.input_activations for group in groups]
         if (inputs := next(filter(None, schemes), None)) is None:
             return None
@@ -126,7 +128,7 @@ class CompressedFormat(FolderFormat):
         return found._replace(obstacle="they differ between the config's groups") if len(set(schemes)) > 1 else found
 
 
-def _blocks(source: Source, groups: list[Group]) -> dict[str, tuple[Block, ...]]:
+def _allowed_blocks(source: Source, groups: list[Group]) -> dict[str, tuple[Block, ...]]:
     blocks: dict[str, tuple[Block, ...]] = {}
     for weights in (group.weights for group in groups if group.is_eight_bit):
         assert weights and weights.block
@@ -142,13 +144,13 @@ class CacheOptions(Options):
 
 
 def require_calibration(request: Request, key: str) -> None:
-    """Refuse this option without --calibrate."""
+    """Refuse the option `key` if its value needs calibration and --calibrate was not given."""
     if getattr(request.options, key, None) not in (None, "dynamic", 0) and not request.calibrated:
         raise UsageError(f"-o {key} is measured on text. Add --calibrate FILE.")
 
 
 class CompressedScheme(Scheme):
-    """Subclasses give `container`, `encoding` and `arguments`. Options that extend `CacheOptions` are honoured."""
+    """Writes the config and KV scales, honouring `CacheOptions`. Define `container`, `encoding` and `arguments`."""
 
     container: str
     """The config's `format`."""
@@ -156,9 +158,9 @@ class CompressedScheme(Scheme):
     def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
         super().__init__(checkpoint, request)
         require_calibration(request, "kv_cache")
-        self._measures_cache = isinstance(request.options, CacheOptions) and bool(request.options.kv_cache)
+        self._calibrates_cache = isinstance(request.options, CacheOptions) and bool(request.options.kv_cache)
         self._layers = integer(checkpoint.config, "num_hidden_layers")
-        if self._measures_cache and not kv_cache.has_own(checkpoint, "k_proj"):
+        if self._calibrates_cache and not kv_cache.has_own(checkpoint, "k_proj"):
             raise CheckpointError(
                 "-o kv_cache needs an o_proj and a k_proj or qkv_proj in every attention layer, and this model has "
                 "latent attention, shares keys between layers or names them otherwise. Convert without it."
@@ -166,26 +168,26 @@ class CompressedScheme(Scheme):
 
     @abstractmethod
     def arguments(self) -> Json:
-        """The `weights` of the config's one group, and its `input_activations` if it has any."""
+        """Return the `weights` of the config's single group, and its `input_activations` if there are any."""
 
     def input_scale(self, module: str) -> StaticScale | None:
-        """What calibration is to measure of a quantized module's inputs."""
+        """Return the static scale that calibration must measure for a quantized module's inputs, if any."""
         return None
 
     def obstacle(self, source: Weight, fused: bool) -> str | None:
-        of_plugin = not isinstance(self.encoding(source), Scaled)
-        if of_plugin and (reason := unsupported_reason(self.family, None, source, fused)):
+        is_plugin = not isinstance(self.encoding(source), Scaled)
+        if is_plugin and (reason := unsupported_reason(self.family, None, source, fused)):
             return reason
         if self.input_scale(source.module) and is_mtp_tensor(source.name, self._layers):
             return "calibration does not run it, so it would have no activation scale"
         return super().obstacle(source, fused)
 
     def kv_scales(self) -> dict[str, StoredTensor]:
-        return {} if self._measures_cache else super().kv_scales()
+        return {} if self._calibrates_cache else super().kv_scales()
 
     def static_scales(self, selection: Selection) -> Iterable[StaticScale]:
         yield from filter(None, (self.input_scale(weight.module) for weight in selection.quantized))
-        for module in kv_cache.attention_modules(self.checkpoint) if self._measures_cache else ():
+        for module in kv_cache.attention_modules(self.checkpoint) if self._calibrates_cache else ():
             for kind, leaf in ((KEYS, "k_scale"), (CACHED_VALUES, "v_scale")):
                 yield StaticScale(module, f"{module}.{leaf}", self.model_dtype, kind=kind)
 
@@ -201,8 +203,8 @@ class CompressedScheme(Scheme):
             "config_groups": {"group_0": {"targets": ["Linear"], **self.arguments()}},
             "ignore": skip_list.with_in_memory_names(skip_list.exact_names(selection), self.family),
         }
-        if (scales := self.kv_scales()) or self._measures_cache:
-            strategy = "attn_head" if kv_cache.per_head(scales) else "tensor"
+        if (scales := self.kv_scales()) or self._calibrates_cache:
+            strategy = "attn_head" if kv_cache.is_per_head(scales) else "tensor"
             config["kv_cache_scheme"] = Arguments(type="float", strategy=strategy).model_dump(exclude_none=True)
         return config
 

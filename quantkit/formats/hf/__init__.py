@@ -1,1 +1,1 @@
-"""What the formats stored as Hugging Face folders share: reading, module selection and writing."""
+"""Shared code for formats stored as Hugging Face folders: reading, module selection, writing and validation."""

@@ -1,4 +1,4 @@
-"""The scale layouts that a checkpoint has, and the choice of a block size for its output."""
+"""Scale layouts: choosing the output's block size, and the modules that an engine misreads under each layout."""
 
 from collections import Counter
 from typing import Annotated, NamedTuple
@@ -17,14 +17,14 @@ from quantkit.kernels.operand import TENSOR, Block
 BLOCK_SIZES = (128, 64, 32)
 
 
-def _known_size(size: int) -> int:
+def _check_block_size(size: int) -> int:
     if size not in BLOCK_SIZES:
         raise ValueError("should be 128, 64 or 32")
     return size
 
 
 class BlockOptions(Options):
-    block: Annotated[int, AfterValidator(_known_size)] | None = Field(
+    block: Annotated[int, AfterValidator(_check_block_size)] | None = Field(
         default=None,
         description="Side of a block: 128, 64 or 32. By default the source's, or else the largest that "
         "divides the hidden size.",
@@ -34,7 +34,7 @@ class BlockOptions(Options):
 def choose_block(checkpoint: Checkpoint, options: BlockOptions) -> Block:
     if options.block:
         return Block(options.block, options.block)
-    # The source's own blocks carry its codes over, or at least round them against their own maxima.
+    # With the source's block size, codes are copied, or at least requantized against the same absmax.
     stored = Counter(each.encoding.block for each in checkpoint.weights.values() if isinstance(each.encoding, Scaled))
     squares = [Block(size, size) for size in BLOCK_SIZES]
     if (inherited := max(squares, key=stored.__getitem__)) in stored:
@@ -44,24 +44,27 @@ def choose_block(checkpoint: Checkpoint, options: BlockOptions) -> Block:
 
 
 def stored_layouts(checkpoint: Checkpoint) -> set[tuple[str, Block]]:
-    """The dtypes of its codes, each with the layout of their scales."""
+    """Return the (code dtype, scale block) pairs of the checkpoint's FP8 and INT8 weights."""
     encodings = {weight.encoding for weight in checkpoint.weights.values()}
     return {(each.codes, each.block) for each in encodings if isinstance(each, Scaled)}
 
 
-def is_of_plugin(weight: Weight) -> bool:
-    """Whether it is quantized, and not as FP8 or INT8 codes under float scales."""
+def has_plugin_encoding(weight: Weight) -> bool:
+    """Return whether the weight is quantized as anything but the built-in FP8 or INT8 with float scales."""
     return weight.encoding.quantized and not isinstance(weight.encoding, Scaled)
 
 
 class Unsupported(NamedTuple):
     engine: str
     clause: str
-    """What the engine does with the module."""
+    """What the engine does wrong, as a predicate: "permutes its rows"."""
 
 
 def find_unsupported(family: Family, block: Block | None, weight: Weight, fused: bool) -> Unsupported | None:
-    """`block` is None for an encoding of a plugin."""
+    """Find an engine that misreads this module, for `convert` to skip it and `validate` to report it.
+
+    `block` is None for a plugin's encoding. `fused` says whether engines fuse the module with others.
+    """
     leaf = weight.module.rpartition(".")[2]
     if family.permuted_qk and leaf in ("q_proj", "k_proj") and (block is None or block.columns):
         return Unsupported(VLLM, "permutes its rows, which these scales cannot follow")
@@ -78,6 +81,6 @@ def unsupported_reason(family: Family, block: Block | None, weight: Weight, fuse
 
 
 def has_short_block(weight: Weight, block: Block) -> bool:
-    """Whether a short block follows whole ones. transformers infers the size from the shapes, and so gets another."""
+    """Return whether a partial block follows whole ones, so that transformers infers the wrong block size."""
     sides = zip(weight.matrix_shape, block, strict=True)
     return bool(block.columns) and any(size and side > size and side % size for side, size in sides)

@@ -1,4 +1,4 @@
-"""A folder's quantization configs, in config.json and in the files beside it."""
+"""Find a folder's quantization configs, in config.json and in sidecar files."""
 
 from collections.abc import Iterator
 from typing import TypeVar
@@ -16,27 +16,27 @@ _Config = TypeVar("_Config", bound=Config)
 
 
 def quantization_config(source: Source) -> Json:
-    """The one that engines follow, from config.json or a sidecar file. It is empty if there is none."""
-    return next((config for _, config in _search(source)), {})
+    """Return the config that engines follow, from config.json or a sidecar file, or {} if there is none."""
+    return next((config for _, config in _find_configs(source)), {})
 
 
 def quantization_configs(source: Source) -> dict[str, Json]:
-    """That one first, and then any other, each by its key or file."""
-    return dict(_search(source))
+    """Return every quantization config by its key or file name, starting with the one that engines follow."""
+    return dict(_find_configs(source))
 
 
 def quant_method(source: Source) -> str:
-    """In lower case. Empty if the config names none."""
+    """Return the config's `quant_method` in lower case, or an empty string if it has none."""
     return str(quantization_config(source).get("quant_method") or "").lower()
 
 
 def read_config(source: Source, model: type[_Config]) -> _Config:
-    """`quantization_config`, checked by a pydantic model."""
+    """Parse the source's quantization config with a pydantic model."""
     return parse_config(model, quantization_config(source), f"The quantization config of {source.path}")
 
 
-def _search(source: Source) -> Iterator[tuple[str, Json]]:
-    """Each with its key or file, looked for where and in the order that the engines look."""
+def _find_configs(source: Source) -> Iterator[tuple[str, Json]]:
+    """Yield each quantization config with its key or file name, in the order in which engines search."""
     config = source.config
     nested = language_settings(config)
     for place, found in (
@@ -47,7 +47,7 @@ def _search(source: Source) -> Iterator[tuple[str, Json]]:
         if found:
             if not isinstance(found, dict):
                 message = f"{place} in {source.folder / CONFIG} should be a JSON object."
-                raise refusal(Finding("invalid-config", place, message, "Mend it."))
+                raise refusal(Finding("invalid-config", place, message, "Fix the config."))
             yield place, found
     for name in QUANTIZATION_SIDECARS:
         if name in source.inventory.side_files:

@@ -1,4 +1,4 @@
-"""The base class of a quantized format that is stored as a Hugging Face folder."""
+"""The base class of quantized formats that are stored as Hugging Face folders, and the layout of their output."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -19,24 +19,24 @@ from quantkit.io.source import Source
 
 
 class FolderFormat(Format):
-    """Safetensors files with a quantization config. Subclasses give `open`, and a `scheme` if they are `writable`."""
+    """Safetensors files with a quantization config. Subclasses define `open`, and `scheme` if `writable`."""
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
-        """How to write this checkpoint."""
+        """Return the `Scheme` that quantizes this checkpoint."""
         raise NotImplementedError(f"{self.name} is writable, so it needs a scheme")
 
     def detect(self, source: Source) -> bool:
-        """By default, whether the config's `quant_method` is the format's name."""
+        """Return whether the source is in this format: by default, whether its `quant_method` is `name`."""
         return quant_method(source) == self.name.lower()
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         return check_folder(source, checkpoint, scope, None)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        return lay_out_quantized(self.scheme(checkpoint, request))
+        return _lay_out(self.scheme(checkpoint, request))
 
 
-def lay_out_quantized(scheme: Scheme) -> Layout:
+def _lay_out(scheme: Scheme) -> Layout:
     checkpoint, request = scheme.checkpoint, scheme.request
     selection = select(checkpoint, request.skip, scheme.obstacle, not scheme.wants_split_experts)
     scale_groups = {module: group.names[0] for group in selection.groups for module in group.modules}
@@ -52,48 +52,49 @@ def lay_out_quantized(scheme: Scheme) -> Layout:
     for name, scale in kv_scales.items():
         writer.add_dense(dense_weight(name, scale), scale.dtype)
 
-    measurements: list[ScaleTarget] = []
+    scale_targets: list[ScaleTarget] = []
 
-    def measure(wanted: StaticScale, target: Weight) -> list[Transfer]:
-        measurements.append(ScaleTarget(wanted.kind, wanted.module, target.parts[VALUES], wanted.rule))
+    def add_scale_target(static: StaticScale, target: Weight) -> list[Transfer]:
+        scale_targets.append(ScaleTarget(static.kind, static.module, target.parts[VALUES], static.rule))
         return []
 
-    for wanted in scheme.static_scales(selection):
+    for static in scheme.static_scales(selection):
         if not request.calibrated:
-            raise UsageError(f"{wanted.name} is measured on text. Add --calibrate FILE.")
-        writer.add_assembled(wanted.name, (1,), wanted.dtype, partial(measure, wanted))
+            raise UsageError(f"{static.name} is measured on text. Add --calibrate FILE.")
+        writer.add_assembled(static.name, (1,), static.dtype, partial(add_scale_target, static))
 
     config = {**checkpoint.config, "quantization_config": scheme.quantization_config(selection)}
     files, transfers = writer.finish(checkpoint, config, request.max_shard_bytes)
-    measured = {each.kind for each in measurements}
-    held = {each.name.rpartition(".")[0] for each in carried}
-    unheld = [name for name in checkpoint.kv_scales if name not in kv_scales and KEYS not in measured]
-    why = "the output's activation scales are measured anew" if INPUTS in measured else "the output has no such scale"
+    measured = {each.kind for each in scale_targets}
+    carried_modules = {each.name.rpartition(".")[0] for each in carried}
+    dropped_inputs = [scale.name for module, scale in checkpoint.input_scales.items() if module not in carried_modules]
+    dropped_kv = [name for name in checkpoint.kv_scales if name not in kv_scales and KEYS not in measured]
+    why = "the output's activation scales are recalibrated" if INPUTS in measured else "the output has no such scale"
     return Layout(
         files,
         transfers,
         options=scheme.chosen_options(),
         kept=[Omission(*item) for item in selection.reasons.items()],
         dropped=[
-            *(Omission(scale.name, why) for module, scale in checkpoint.input_scales.items() if module not in held),
-            *(Omission(name, "this format has no KV-cache scales of its shape") for name in unheld),
+            *(Omission(name, why) for name in dropped_inputs),
+            *(Omission(name, "this format has no KV-cache scales of its shape") for name in dropped_kv),
         ],
-        static_scales=measurements,
+        static_scales=scale_targets,
         notes=list(scheme.notes(selection)),
         warnings=[
-            *_surprises(selection, scheme.model_dtype),
+            *_unquantized_warnings(selection, scheme.model_dtype),
             *_split_expert_warnings(selection.quantized_experts, scheme),
             *scheme.warnings(selection),
         ],
     )
 
 
-def _surprises(selection: Selection, model_dtype: str) -> Iterable[str]:
+def _unquantized_warnings(selection: Selection, model_dtype: str) -> Iterable[str]:
     for reason, modules in by_reason(selection.reasons.items()).items():
         if reason not in EXPECTED_REASONS:
             yield f"Left unquantized: {some_of(modules)}: {reason}."
-    if folded := [weight.module for weight in selection.others if weight.encoding.quantized]:
-        yield f"Quantized in the source but written as {Dense(model_dtype).label}: {some_of(folded)}."
+    if dequantized := [weight.module for weight in selection.others if weight.encoding.quantized]:
+        yield f"Quantized in the source but written as {Dense(model_dtype).label}: {some_of(dequantized)}."
 
 
 def _split_expert_warnings(experts: list[Weight], scheme: Scheme) -> Iterable[str]:
@@ -104,6 +105,6 @@ def _split_expert_warnings(experts: list[Weight], scheme: Scheme) -> Iterable[st
         )
     elif scheme.family.loads_split_experts is None and any(w.name not in scheme.checkpoint.weights for w in experts):
         yield (
-            "Stacked experts are written one by one, and it is not known whether this model's loaders take them "
-            "so. If yours reports missing experts, pass --skip experts."
+            "Stacked experts are written one by one, and it is not known whether this model's loaders accept "
+            "that. If yours reports missing experts, pass --skip experts."
         )

@@ -1,4 +1,7 @@
-"""From the tensors of a folder to a `Checkpoint`. Dtypes and sibling scales decide, never the skip list."""
+"""Read a Hugging Face folder into a `Checkpoint`.
+
+A weight's dtype and the scales stored with it decide whether it is quantized; the skip list never does.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -20,43 +23,44 @@ from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 _SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", ".scale", ".qscale_weight")
 _STACK_SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale", *_SCALE_SUFFIXES)
-_ONLY_WEIGHT_SCALES = ("_scale_inv", "weight_scale", "qscale_weight")
+_WEIGHT_SCALE_ENDINGS = ("_scale_inv", "weight_scale", "qscale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 _STALE_FILES = (*QUANTIZATION_SIDECARS, "quantization_config.json")  # the last is auto-round's copy of its config
 _NAMED_WEIGHTS = "transformers_weights"  # the file or index that transformers loads in place of the usual one
-EXPORT_AGAIN = "Fetch or export the model again."
+_EXPORT_AGAIN = "Fetch or export the model again."
 _CHECK_CONFIG = "Check the bits and the group size in the quantization config."
-_FOREIGN = frozenset({"qweight", "weight_packed", "weight_scale_2", "weight_g_idx", "pre_quant_scale"})
+_FOREIGN_LEAVES = frozenset({"qweight", "weight_packed", "weight_scale_2", "weight_g_idx", "pre_quant_scale"})
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredScheme:
     """What a quantization config says about the tensors."""
 
     label: str
     blocks: Mapping[str, tuple[Block, ...]] = field(default_factory=dict)
-    """The scale layouts that each dtype of codes may have."""
+    """The scale layouts that the config allows, by the dtype of the codes."""
     activations: Activations | None = None
     fp8_cache: bool = True
-    """False if the config gives the KV cache another type."""
-    configured: bool = False
-    """True if there is a config although it names no `blocks`."""
+    """False if the config declares a KV cache that is not FP8."""
+    has_config: bool = False
+    """True if the source has a quantization config, even when `blocks` is empty."""
 
 
-def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, StoredTensor] | None = None) -> Checkpoint:
-    """Of all the source's tensors, or of those that are `left` once a plugin has taken its own."""
-    given = source.shards.tensors if left is None else left
+def read_checkpoint(
+    source: Source, declared: DeclaredScheme, rest: Mapping[str, StoredTensor] | None = None
+) -> Checkpoint:
+    """Read all the source's tensors, or only the `rest` that remain after a plugin has taken its own."""
+    given = source.shards.tensors if rest is None else rest
     tensors = dict(given)
     weights: dict[str, Weight] = {}
-    faults = list(_other_weights_named(source))
+    findings = list(_check_named_weights(source))
     for name, tensor in given.items():
         if tensor.dtype in (FP8, INT8) and (name.endswith(".weight") or _is_stack(name, tensor)):
             if isinstance(taken := _take_scaled(name, tensors, declared), Finding):
-                faults.append(taken)
+                findings.append(taken)
             else:
                 weights[name] = taken
-    attention = [name for name in tensors if name.rpartition(".")[2] in kv_cache.LEAVES]
-    kv_scales, dropped = kv_cache.take_kv_scales(tensors, attention, declared.fp8_cache)
+    kv_scales, dropped = kv_cache.take_kv_scales(tensors, declared.fp8_cache)
     quantized = bool(weights) or len(given) < len(source.shards.tensors)
 
     input_scales = {}
@@ -66,13 +70,13 @@ def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, Store
             input_scales[module if leaf in _INPUT_SCALES else name.rsplit("_", 2)[0]] = InputScale(name, tensor)
         elif quantized and leaf in ("weight_zero_point", "input_zero_point"):
             dropped.append(Omission(name, "a zero point, which symmetric schemes do not use"))
-        elif fault := _not_plain(name, leaf, tensor, tensors):
-            faults.append(fault)
+        elif fault := _check_unquantized(name, leaf, tensor, tensors):
+            findings.append(fault)
         else:
             weights[name] = dense_weight(name, tensor)
 
-    if faults:
-        raise refusal(*faults)
+    if findings:
+        raise refusal(*findings)
     side_files = [name for name in source.inventory.side_files if name not in _STALE_FILES]
     sidecars = sorted({*source.inventory.side_files} - {*side_files})
     dropped += [Omission(name, "it describes the source's quantization") for name in sidecars]
@@ -88,12 +92,10 @@ def read_checkpoint(source: Source, declared: Declared, left: Mapping[str, Store
     )
 
 
-def _other_weights_named(source: Source) -> Iterator[Finding]:
+def _check_named_weights(source: Source) -> Iterator[Finding]:
     named, inventory = source.config.get(_NAMED_WEIGHTS), source.inventory
     if named and named not in (inventory.index_file, *inventory.shards):
-        message = (
-            f"config.json has transformers load {named}, but the weights that were found are {inventory.shards[0]}."
-        )
+        message = f"config.json has transformers load {named}, but the weights found are {inventory.shards[0]}."
         yield Finding("index-mismatch", _NAMED_WEIGHTS, message, f"Remove the other weights, or {_NAMED_WEIGHTS}.")
 
 
@@ -106,47 +108,47 @@ def scale_names(module: str, shape: Shape, names: Collection[str]) -> list[str]:
     return [scale for suffix in suffixes if (scale := module + suffix) in names]
 
 
-def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: Declared) -> Weight | Finding:
+def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: DeclaredScheme) -> Weight | Finding:
     """Remove a quantized weight and its scale from `tensors`."""
     codes, module = tensors.pop(name), name.removesuffix(".weight")
     found = {scale: tensors.pop(scale) for scale in scale_names(module, codes.shape, tensors)}
-    if not declared.blocks and not declared.configured:
+    if not declared.blocks and not declared.has_config:
         message = f"{name} is {codes.dtype}, but there is no quantization config to say how it is scaled."
         return Finding("codes-without-config", module, message, "Restore the quantization_config in config.json.")
     if codes.dtype not in declared.blocks:
         hint = " (perhaps packed FP4)" if codes.dtype == INT8 else ""
-        return _unknown(name, f"{name} is {codes.dtype}{hint}, which {declared.label} does not cover.")
+        return _unknown_format(name, f"{name} is {codes.dtype}{hint}, which {declared.label} does not cover.")
     if len(found) != 1:
         fault = f"two scales, {' and '.join(list(found)[:2])}" if found else "no scale beside it"
         message = f"{module} has {codes.dtype} weights and {fault}."
-        return Finding("stray-scale" if found else "missing-scale", module, message, EXPORT_AGAIN)
+        return Finding("stray-scale" if found else "missing-scale", module, message, _EXPORT_AGAIN)
 
     [(scale_name, scales)] = found.items()
     if scales.dtype == "U8":
         scales = scales._replace(dtype="F8_E8M0")
     if scales.dtype not in (*FLOATS, "F8_E8M0"):
         message = f"{scale_name} is {scales.dtype}, where scales are floats or E8M0 exponents."
-        return Finding("scale-dtype", scale_name, message, EXPORT_AGAIN)
+        return Finding("scale-dtype", scale_name, message, _EXPORT_AGAIN)
     blocks = declared.blocks[codes.dtype]
-    if (fit := _fit(codes.dtype, codes.shape, scales.dtype, scales.shape, blocks)) is None:
+    if (inferred := _infer_encoding(codes.dtype, codes.shape, scales.dtype, scales.shape, blocks)) is None:
         grids = [list(block.grid((codes.shape[-2], codes.shape[-1]))) for block in blocks if len(codes.shape) > 1]
         message = (
             f"{module} has weights of {list(codes.shape)} and scales of {list(scales.shape)}, but its config "
             f"calls for a matrix with scales of {' or '.join(map(str, grids)) or 'two dimensions'}."
         )
         return Finding("scale-shape", module, message, "Check the block size or strategy in config.json.")
-    return Weight(name, codes.shape, fit[0], {CODES: codes, SCALES: scales.reshaped(fit[1])})
+    return Weight(name, codes.shape, inferred[0], {CODES: codes, SCALES: scales.reshaped(inferred[1])})
 
 
-def _unknown(name: str, message: str) -> Finding:
+def _unknown_format(name: str, message: str) -> Finding:
     return Finding("unknown-format", name, message, "Start from the unquantized model, or use a plugin for it.")
 
 
 @cache
-def _fit(
+def _infer_encoding(
     codes: str, shape: Shape, scale_dtype: str, scale_shape: Shape, blocks: tuple[Block, ...]
 ) -> tuple[Scaled, Shape] | None:
-    """The one encoding that the shapes allow, and the full shape of its scales."""
+    """Return the only encoding that fits the shapes, with the full shape of its scales, or else None."""
     if len(shape) not in (2, 3):
         return None
     stack, matrix = shape[:-2], (shape[-2], shape[-1])
@@ -156,7 +158,7 @@ def _fit(
     for block in blocks:
         grid = (*stack, *block.grid(matrix))
         squeezed = {TENSOR: (stack, (*stack, 1)), CHANNEL: (grid[:-1],)}.get(block, ())
-        # Squeezed, the channel scales of a stack of square matrices could belong to either axis.
+        # In a stack of square matrices, squeezed channel scales could belong to either axis.
         ambiguous = bool(stack) and block == CHANNEL and matrix[0] == matrix[1]
         if scale_shape == grid or (scale_shape in squeezed and not ambiguous):
             extent = tuple(min(size or whole, whole) for size, whole in zip(block, matrix, strict=True))
@@ -164,97 +166,100 @@ def _fit(
     return next(iter(fits.values())) if len(fits) == 1 else None
 
 
-def _not_plain(name: str, leaf: str, tensor: StoredTensor, tensors: Mapping[str, StoredTensor]) -> Finding | None:
-    """Why it must not be taken for plain numbers, if there is a reason."""
+def _check_unquantized(
+    name: str, leaf: str, tensor: StoredTensor, tensors: Mapping[str, StoredTensor]
+) -> Finding | None:
+    """Return a finding if the tensor is a stray scale or holds unknown codes, and so is no unquantized weight."""
     sibling = name.removesuffix(leaf) + "weight"
-    if leaf.endswith(_ONLY_WEIGHT_SCALES) or (leaf == "scale" and len(tensor.shape) == 2 and sibling in tensors):
+    if leaf.endswith(_WEIGHT_SCALE_ENDINGS) or (leaf == "scale" and len(tensor.shape) == 2 and sibling in tensors):
         beside = f"a weight of {tensors[sibling].dtype}" if sibling in tensors else "no weight"
         message = f"{name} is a weight scale beside {beside}, where FP8 E4M3 or INT8 codes are expected."
         return Finding("stray-scale", name, message, "If the weight already includes the scale, remove the scale.")
     unknown_codes = (leaf == "weight" or leaf.endswith("_blocks")) and tensor.dtype not in (*FLOATS, "F64")
-    if leaf in _FOREIGN or unknown_codes or tensor.dtype.startswith("F8_") or tensor.dtype == INT8:
-        return _unknown(
-            name, f"{name} ({tensor.dtype}) belongs to a quantization scheme that no installed format reads."
-        )
+    if leaf in _FOREIGN_LEAVES or unknown_codes or tensor.dtype.startswith("F8_") or tensor.dtype == INT8:
+        message = f"{name} ({tensor.dtype}) belongs to a quantization scheme that no installed format reads."
+        return _unknown_format(name, message)
     return None
 
 
 class Folder:
-    """Every method refuses what is missing or misshapen, with a message that names the tensor."""
+    """A plugin's reader for a Hugging Face folder: the plugin takes its own tensors, then calls `checkpoint`.
+
+    Every method refuses a tensor that is missing or has the wrong dtype or shape, and names it in the message.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._left = dict(source.shards.tensors)
-        self._transposes = family_of(source.config).conv1d
+        self._remaining = dict(source.shards.tensors)
+        self._conv1d = family_of(source.config).conv1d
         self._weights: dict[str, Weight] = {}
         self._input_scales: dict[str, InputScale] = {}
 
     def __contains__(self, name: str) -> bool:
-        """Whether this tensor is stored, and has not been taken."""
-        return name in self._left
+        """Return whether this tensor is stored and has not been taken."""
+        return name in self._remaining
 
     def modules(self, *suffixes: str) -> list[str]:
-        """What stands before any of these, such as ".codes", in the name of a tensor that has not been taken."""
-        found = (name.removesuffix(suffix) for suffix in suffixes for name in self._left if name.endswith(suffix))
+        """Return the modules that have an untaken tensor with one of these suffixes, such as ".codes"."""
+        found = (name.removesuffix(suffix) for suffix in suffixes for name in self._remaining if name.endswith(suffix))
         return list(dict.fromkeys(found))
 
     def peek(self, name: str, dtypes: Collection[str] = (), rank: int | None = None) -> StoredTensor:
-        """A tensor, which stays where it is. It has one of `dtypes` and so many axes, if those are given."""
-        if (tensor := self._left.get(name)) is None:
-            raise refuse("missing-tensor", name, "is missing, though its module is quantized", EXPORT_AGAIN)
+        """Return a tensor without taking it. Check its dtype and rank against `dtypes` and `rank`, if given."""
+        if (tensor := self._remaining.get(name)) is None:
+            raise refuse("missing-tensor", name, "is missing, though its module is quantized", _EXPORT_AGAIN)
         if dtypes and tensor.dtype not in dtypes:
-            raise refuse(
-                "wrong-dtype", name, f"is {tensor.dtype}, where {' or '.join(dtypes)} is expected", EXPORT_AGAIN
-            )
+            fault = f"is {tensor.dtype}, where {' or '.join(dtypes)} is expected"
+            raise refuse("wrong-dtype", name, fault, _EXPORT_AGAIN)
         if rank is not None and (len(tensor.shape) != rank or not all(tensor.shape)):
-            raise refuse("wrong-shape", name, f"is {list(tensor.shape)}, where {rank} axes are expected", EXPORT_AGAIN)
+            raise refuse("wrong-shape", name, f"is {list(tensor.shape)}, where {rank} axes are expected", _EXPORT_AGAIN)
         return tensor
 
     def take(self, name: str, dtypes: Collection[str], shape: Shape) -> StoredTensor:
-        """A tensor of this shape. One of a single number may have any rank."""
+        """Take a tensor that has one of `dtypes` and this shape. A one-element tensor may have any rank."""
         tensor = self.peek(name, dtypes)
         if tensor.shape != shape and not prod(tensor.shape) == prod(shape) == 1:
             fault = f"is {list(tensor.shape)}, but the config and its module's other tensors call for {list(shape)}"
             raise refuse("wrong-shape", name, fault, _CHECK_CONFIG)
-        return self._left.pop(name).reshaped(shape)
+        return self._remaining.pop(name).reshaped(shape)
 
     def take_weight(
         self, module: str, shape: tuple[int, int], encoding: Encoding, transposed: Collection[str] = ()
     ) -> None:
-        """The module's weight, from a tensor for each of the encoding's parts, named as `Scheme` writes them.
+        """Take the tensor `{module}.{key}` for each of the encoding's parts, and add them as the module's weight.
 
-        The parts in `transposed` are stored so.
+        `transposed` lists the keys of the parts that are stored transposed.
         """
         if shape[0] % encoding.multiples[0] or shape[1] % encoding.multiples[1]:
             fault = f"is {shape[0]}x{shape[1]}, which {encoding.label} cannot hold"
             raise refuse("wrong-shape", module, fault, _CHECK_CONFIG)
         parts = {}
         for key, part in encoding.parts(shape).items():
-            turned = key in transposed
-            tensor = self.take(f"{module}.{key}", [part.dtype], part.shape[::-1] if turned else part.shape)
-            parts[key] = tensor.transposed() if turned else tensor
+            is_transposed = key in transposed
+            tensor = self.take(f"{module}.{key}", [part.dtype], part.shape[::-1] if is_transposed else part.shape)
+            parts[key] = tensor.transposed() if is_transposed else tensor
         self.add(Weight(f"{module}.weight", shape, encoding, parts))
 
     def add(self, weight: Weight) -> None:
-        """A weight that was put together from tensors that have been taken."""
-        if self._transposes:
+        """Add a weight that the plugin has assembled from tensors that it took."""
+        if self._conv1d:
             fault = "is a Conv1D weight, which quantizers store either way round"
             raise refuse("unknown-format", weight.name, fault, "Start from the unquantized model.")
         self._weights[weight.name] = weight
 
     def take_input_scale(self, module: str, name: str, dtypes: Collection[str]) -> None:
-        """The one number that `InputRounding.round` gets for this module."""
+        """Take the module's static input scale, the scalar that is passed to `InputRounding.round`."""
         self._input_scales[module] = InputScale(name, self.take(name, dtypes, (1,)))
 
     def checkpoint(self, format: str, activations: Activations | None = None, fp8_cache: bool = True) -> Checkpoint:
-        """With the remaining tensors as unquantized weights and KV-cache scales, and with the side files."""
-        return self.read_rest(Declared(format, {}, activations, fp8_cache))
+        """Return the checkpoint, with its side files. Untaken tensors become unquantized weights or KV scales."""
+        return self.read_rest(DeclaredScheme(format, {}, activations, fp8_cache))
 
-    def read_rest(self, declared: Declared) -> Checkpoint:
-        """`checkpoint`, where the rest may hold FP8 or INT8 weights. It is not part of the plugin API."""
-        rest = read_checkpoint(self.source, replace(declared, configured=True), self._left)
+    def read_rest(self, declared: DeclaredScheme) -> Checkpoint:
+        """Like `checkpoint`, but the untaken tensors may include FP8 or INT8 weights. Not part of the plugin API."""
+        rest = read_checkpoint(self.source, replace(declared, has_config=True), self._remaining)
         modules = {weight.module for weight in self._weights.values()}
-        # Whatever else a quantized module holds would change its values, so it must not pass for a weight.
+        # Any other tensor of a quantized module, except a bias, would change its values, so it cannot be ignored.
         strays = [
             Finding("unknown-format", name, f"{name} has no place in {declared.label}.", "Use a model without it.")
             for name in rest.weights

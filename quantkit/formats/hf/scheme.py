@@ -1,4 +1,4 @@
-"""What a format decides about a quantized Hugging Face folder. `quantized` lays the folder out from that."""
+"""Schemes: how a format quantizes, names and configures the weights of a Hugging Face folder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -21,22 +21,22 @@ from quantkit.formats.hf.selection import Selection
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.kernels.operand import Block
 
-_ALIGNMENT = 16  # of both sides, for the engines' channel and tensor kernels
+_ALIGNMENT = 16  # the engines' per-channel and per-tensor kernels need rows and columns in multiples of this
 
 
 class StaticScale(NamedTuple):
-    """A tensor of one number that calibration is to measure."""
+    """A one-element scale tensor whose value calibration measures."""
 
     module: str
     name: str
     dtype: str
     rule: Callable[[float], float] | None = None
-    """From the largest magnitude that the text gave to the value that is stored. By default an FP8 scale."""
+    """Maps the absmax seen in calibration to the stored value. By default, to an FP8 scale."""
     kind: str = INPUTS
 
 
 class Scheme(ABC):
-    """One way to quantize one checkpoint. Subclasses give `encoding` and `quantization_config`."""
+    """The choices for quantizing one checkpoint. Subclasses define `encoding` and `quantization_config`."""
 
     def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
         self.checkpoint = checkpoint
@@ -52,12 +52,12 @@ class Scheme(ABC):
     def encoding(self, source: Weight) -> Encoding: ...
 
     def tensors(self, source: Weight, encoding: Encoding) -> dict[str, TensorSpec]:
-        """How each of the encoding's parts is stored. By default under the module's name and its key."""
+        """Return the tensor that stores each of the encoding's parts. By default its name is `{module}.{key}`."""
         parts = encoding.parts(source.matrix_shape).items()
         return {key: TensorSpec(f"{source.module}.{key}", part.dtype, part.shape) for key, part in parts}
 
     def obstacle(self, source: Weight, fused: bool) -> str | None:
-        """Why this projection must stay unquantized, if there is a reason. Engines load it with others if `fused`."""
+        """Return why a projection must stay unquantized, or None. `fused` says that engines fuse it with others."""
         (rows, columns), (down, across) = source.matrix_shape, self.encoding(source).multiples
         return f"{rows}x{columns} is not a multiple of {down}x{across}" if rows % down or columns % across else None
 
@@ -65,20 +65,20 @@ class Scheme(ABC):
     def quantization_config(self, selection: Selection) -> Json: ...
 
     def kv_scales(self) -> dict[str, StoredTensor]:
-        """Those of the checkpoint's KV-cache scales that the format can hold."""
+        """Return the checkpoint's KV-cache scales that the format can store."""
         return self.checkpoint.kv_scales
 
     def static_scales(self, selection: Selection) -> Iterable[StaticScale]:
-        """The scales for calibration to measure."""
+        """Return the scales that calibration must measure."""
         return ()
 
     def carried_scales(self, selection: Selection) -> Iterable[Weight]:
-        """Those of the checkpoint's `input_scales` that the output keeps, as unquantized weights under new names."""
+        """Return the checkpoint's `input_scales` that the output keeps, as unquantized weights under new names."""
         return ()
 
     @property
     def wants_split_experts(self) -> bool:
-        """Whether transformers builds this model's experts one by one under this format, quantized or not."""
+        """Whether transformers needs separate tensors for each expert under this format, even unquantized ones."""
         return False
 
     def chosen_options(self) -> dict[str, object]:
@@ -92,20 +92,18 @@ class Scheme(ABC):
 
 
 class ScaledScheme(Scheme):
+    """Base of the FP8 and INT8 schemes, under both `quant_method: fp8` and compressed-tensors."""
+
     codes: str
     block: Block
 
-    def has_same_blocks(self, source: Weight) -> bool:
-        encoding = source.encoding
-        return isinstance(encoding, Scaled) and (encoding.codes, encoding.block) == (self.codes, self.block)
-
     def obstacle(self, source: Weight, fused: bool) -> str | None:
         leaf = source.module.rpartition(".")[2]
-        size = self.block.columns
+        size, stored = self.block.columns, source.encoding
         if reason := unsupported_reason(self.family, self.block, source, fused):
             return reason
-        if self.has_same_blocks(source):
-            return None  # its shape is no more of an obstacle than it was in the source
+        if isinstance(stored, Scaled) and (stored.codes, stored.block) == (self.codes, self.block):
+            return None  # the source already has this shape in these blocks
         rows, columns = source.shape
         multiple = size or _ALIGNMENT
         short_last_block = size and leaf == MLA_PAIR[1]  # as DeepSeek ships it

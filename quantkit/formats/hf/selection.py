@@ -1,4 +1,4 @@
-"""Which weights a quantized output encodes, and why each other matrix stays as it is."""
+"""Select the weights to quantize, and record why each other matrix stays unquantized."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -17,30 +17,30 @@ from quantkit.formats.patterns import match_skips
 _SKIPPED = "matched by --skip"
 _UNQUANTIZED_IN_SOURCE = "the source leaves it unquantized"
 _STACKED = "no loader is known to take this model's experts one by one"
-_BY_ROLE = {
+_REASON_BY_ROLE = {
     Role.HEAD: "output head",
     Role.EMBEDDING: "embedding",
     Role.ROUTER: "router",
     Role.TOWER: "vision or audio tower",
     Role.AUXILIARY: "engines build it unquantized",
 }
-EXPECTED_REASONS = frozenset({_SKIPPED, _UNQUANTIZED_IN_SOURCE, *_BY_ROLE.values()})
-"""Reasons that are no news to the user. Any other deserves a warning."""
+EXPECTED_REASONS = frozenset({_SKIPPED, _UNQUANTIZED_IN_SOURCE, *_REASON_BY_ROLE.values()})
+"""The reasons that users expect. Any other reason gets a warning."""
 
 Obstacle = Callable[[Weight, bool], str | None]
-"""Why a format cannot quantize a projection, fused with others or not, if there is a reason."""
+"""Takes a projection and whether engines fuse it. Returns why the format cannot quantize it, or None."""
 
 
 class Selection(NamedTuple):
     quantized: list[Weight]
-    """Matrices. Expert stacks are split."""
+    """The matrices to quantize, with expert stacks split into one matrix per expert and projection."""
     others: list[Weight]
     """Every other weight."""
     reasons: dict[str, str]
-    """Why each matrix or stack among `others` is there, by module name."""
+    """Why each matrix or stack in `others` stays unquantized, by module name."""
     groups: list[FusedGroup]
     prefix: str
-    """What loaders put before the modules' names."""
+    """The prefix that loaders add to the module names of a base model, such as `model.`."""
 
     @property
     def quantized_experts(self) -> list[Weight]:
@@ -68,10 +68,10 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
     requantizing = any(weight.encoding.quantized for weight in matrices.values())
     reasons = {}
     for module, weight in matrices.items():
-        reason = _reason_to_keep(weight, skipped, requantizing) or obstacle(weight, module in fused)
+        reason = _reason_to_skip(weight, skipped, requantizing) or obstacle(weight, module in fused)
         if reason:
             reasons[module] = reason
-    _spread(reasons, matrices, groups)
+    _propagate_reasons(reasons, matrices, groups)
 
     quantized = [weight for module, weight in matrices.items() if module not in reasons]
     if not quantized:
@@ -87,10 +87,10 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
     return Selection(quantized, list(weights.values()), reasons, groups, missing_prefix(checkpoint.config, matrices))
 
 
-def _reason_to_keep(weight: Weight, skipped: set[str], requantizing: bool) -> str | None:
+def _reason_to_skip(weight: Weight, skipped: set[str], requantizing: bool) -> str | None:
     role = role_of(weight)
-    if role in _BY_ROLE:
-        return _BY_ROLE[role]
+    if role in _REASON_BY_ROLE:
+        return _REASON_BY_ROLE[role]
     if weight.name in skipped:
         return _SKIPPED
     if len(weight.shape) == 3:
@@ -106,8 +106,8 @@ def _reason_to_keep(weight: Weight, skipped: set[str], requantizing: bool) -> st
     return None
 
 
-def _spread(reasons: dict[str, str], modules: Collection[str], groups: list[FusedGroup]) -> None:
-    """Keep every module that an engine cannot tell apart from a kept one."""
+def _propagate_reasons(reasons: dict[str, str], modules: Collection[str], groups: list[FusedGroup]) -> None:
+    """Extend `reasons` to fused groups, to a layer's experts, and to modules that a skip entry would also match."""
     layers: dict[str | None, list[str]] = defaultdict(list)
     for module in modules:
         layers[expert_layer(module)].append(module)
@@ -121,7 +121,7 @@ def _spread(reasons: dict[str, str], modules: Collection[str], groups: list[Fuse
             if any(module in reasons for module in members):
                 for module in members:
                     reasons.setdefault(module, reason)
-        # SGLang reads a skip entry, less a leading `model.`, as a dotted suffix: it reaches into `mtp.`.
+        # SGLang strips `model.` from a skip entry and matches it as a dotted suffix, so it matches under `mtp.` too.
         entries = {module.removeprefix("model.") for module in reasons}
         for module in modules:
             tail = module
@@ -132,10 +132,10 @@ def _spread(reasons: dict[str, str], modules: Collection[str], groups: list[Fuse
 
 
 def _nothing_to_quantize(reasons: dict[str, str]) -> str:
-    counts = Counter(reason for reason in reasons.values() if reason not in _BY_ROLE.values())
+    counts = Counter(reason for reason in reasons.values() if reason not in _REASON_BY_ROLE.values())
     if not counts:
         return "Nothing would be quantized: the source holds no linear layers. Is it a language model?"
     example = {reason: module for module, reason in reversed(reasons.items())}
     causes = "; ".join(f"{reason} ({n}, such as {example[reason]})" for reason, n in counts.most_common(3))
-    way_out = "Convert to bf16 instead" if _STACKED in counts else "Try another block size or format, or skip less"
-    return f"Nothing would be quantized: {causes}. {way_out}."
+    remedy = "Convert to bf16 instead" if _STACKED in counts else "Try another block size or format, or skip less"
+    return f"Nothing would be quantized: {causes}. {remedy}."

@@ -1,4 +1,4 @@
-"""The list of unquantized modules, spelled so that vLLM, SGLang and transformers read it alike."""
+"""Build the list of unquantized modules, in names that vLLM, SGLang and transformers all match."""
 
 import re
 
@@ -12,25 +12,25 @@ _TEXT_MODEL = re.compile(r"^(language_model\.model|model)\.(?=layers\.)")
 
 
 def exact_names(selection: Selection) -> list[str]:
-    """Full names only: under `quant_method: fp8`, vLLM knows no patterns. One that names nothing is harmless."""
+    """Return the unquantized modules' full names, as vLLM's `fp8` takes no patterns. Unused names are harmless."""
     # A list replaces transformers' default, so the head is named even when it is tied and has no tensor.
     names = {"lm_head", *selection.reasons}
     for group in selection.groups:
         if group.modules[0] in selection.reasons and not expert_layer(group.modules[0]):
-            names.update(group.names)  # not every model tells the engine which shards it fuses
+            names.update(group.names)  # some of the engines' model classes do not declare their fused modules
     for layer in filter(None, map(expert_layer, selection.reasons)):
-        # transformers asks about the layer. Engines probe expert 0, under these names even if it has others.
+        # transformers looks up the layer. vLLM and SGLang look up expert 0 by these names, whatever the files use.
         names.update([layer, *(f"{layer}.0.{projection}" for projection in PROJECTIONS)])
     return sorted(names | {with_prefix(name, selection.prefix) for name in names})
 
 
 def with_prefix(name: str, prefix: str) -> str:
-    """A module's name under the class that has a head, which is no part of the base model."""
+    """Return a base model's module name as the class with a head has it. The head itself takes no prefix."""
     return name if name in HEADS else prefix + name
 
 
 def in_memory_names(name: str, family: Family, multimodal: bool) -> list[str]:
-    """What else transformers may call a module once it is loaded."""
+    """Return the other names that transformers may give a module after loading it."""
     names = [name.replace(stored, loaded) for stored, loaded in family.renames]
     if multimodal:
         names += [_TEXT_MODEL.sub("model.language_model.", name), *([f"model.{name}"] * (tower_of(name) == name))]
@@ -38,9 +38,9 @@ def in_memory_names(name: str, family: Family, multimodal: bool) -> list[str]:
 
 
 def with_in_memory_names(names: list[str], family: Family) -> list[str]:
-    """transformers renames `fp8` entries as it does the modules, but no others."""
+    """Add transformers' in-memory names to an ignore list. transformers renames the entries only under `fp8`."""
     towers = {tower for name in names if (tower := tower_of(name))}
     known = {each for name in names for each in (name, *in_memory_names(name, family, bool(towers)))}
     if towers:
-        towers.update(("vision_tower", "multi_modal_projector"))  # what it renames most others to
+        towers.update(("vision_tower", "multi_modal_projector"))  # transformers' names for most towers
     return [*sorted(known), *(rf"re:.*{tower}\..*" for tower in sorted(towers))]

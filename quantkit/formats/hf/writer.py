@@ -1,4 +1,4 @@
-"""Collects the tensors of an output folder, then places them in shards."""
+"""Collect the tensors of an output folder, then assign them to shards."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -34,7 +34,7 @@ class FolderWriter:
     def add_encoded(
         self, source: Weight, encoding: Encoding, tensors: Mapping[str, TensorSpec], scale_group: str | None
     ) -> None:
-        """A matrix whose parts are stored as `tensors`, which may drop or add axes of length 1."""
+        """Add a quantized matrix. Its parts are stored as `tensors`, which may drop or add axes of length 1."""
 
         def fill(target: Weight) -> list[Transfer]:
             parts = encoding.parts(source.matrix_shape)
@@ -44,17 +44,17 @@ class FolderWriter:
         self._entries.append(_Entry(source.name, source.shape, encoding, tensors, fill))
 
     def add_dense(self, source: Weight, dtype: str) -> None:
-        """A tensor of any rank, copied, cast or decoded."""
+        """Add an unquantized tensor of any rank, which is copied, cast or dequantized from `source`."""
         self.add_assembled(source.name, source.shape, dtype, lambda target: [Transfer(source, target)])
 
     def add_assembled(self, name: str, shape: Shape, dtype: str, fill: Callable[[Weight], Iterable[Transfer]]) -> None:
-        """A dense tensor. Once it has its place, `fill` gives the transfers that cover it."""
+        """Add an unquantized tensor. `fill` is called with its place in the output, and returns its transfers."""
         self._entries.append(_Entry(name, shape, Dense(dtype), {VALUES: TensorSpec(name, dtype, shape)}, fill))
 
     def finish(
         self, checkpoint: Checkpoint, config: Json, max_shard_bytes: int | None
     ) -> tuple[list[OutputFile], list[Transfer]]:
-        # By name, so that the bytes do not depend on how the source was sharded.
+        # Sorted by name, so that the bytes do not depend on how the source was sharded.
         entries = sorted(self._entries, key=lambda entry: natural_key(entry.name))
         bundles = (list(entry.tensors.values()) for entry in entries)
         files, places = lay_out_shards(bundles, max_shard_bytes or _SHARD_BYTES)

@@ -1,4 +1,4 @@
-"""Each engine's own rules, repair, and our outputs against both."""
+"""`validate` applies each engine's loading rules, `convert` fixes what breaks them, and its outputs pass them."""
 
 import contextlib
 
@@ -15,7 +15,7 @@ KEY = "modules_to_not_convert"
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory, llama):
-    """An output of a model of `oracles`, made once."""
+    """Return a function that converts a model from `oracles`, and caches the output folder."""
     root = tmp_path_factory.mktemp("made")
 
     def make(to, model="llama", skip=()):
@@ -58,7 +58,7 @@ def assert_repairs(source, convert):
         ({KEY: ["lm_head"], "ignored_layers": [tiny.DOWN]}, "transformers"),
     ],
 )
-def test_a_plain_projection_under_each_rule_for_fp8(made, tmp_path, convert, lists, engines):
+def test_fp8_skip_list_matching_in_each_engine(made, tmp_path, convert, lists, engines):
     source = changed(made("fp8-block", skip=[tiny.DOWN]), tmp_path / "in", quantization_config=BLOCK | lists)
     assert failing(source, "skip-missing") == engines
     assert quantkit.validate(source).ok == (engines != ALL)
@@ -76,7 +76,7 @@ def test_a_plain_projection_under_each_rule_for_fp8(made, tmp_path, convert, lis
         (["lm_head", f"{LAYER}.mlp"], ALL),  # a parent never covers its children
     ],
 )
-def test_a_plain_projection_under_each_rule_for_compressed_tensors(made, tmp_path, convert, entries, engines):
+def test_ignore_list_matching_in_each_engine(made, tmp_path, convert, entries, engines):
     source = reconfigured(made("int8", skip=[tiny.DOWN]), tmp_path / "in", ignore=entries)
     assert failing(source, "skip-missing") == engines
     assert_repairs(source, convert)
@@ -161,7 +161,7 @@ def test_configs_that_an_engine_rejects(made, tmp_path, convert, to, without, ch
     assert_repairs(source, convert)
 
 
-def test_a_config_in_the_old_place(made, tmp_path, convert):
+def test_a_config_under_compression_config(made, tmp_path, convert):
     source = made("ct-fp8")
     source = changed(source, tmp_path / "in", quantization_config=None, compression_config=tiny.quantization_of(source))
     assert failing(source, "config-rejected") == "transformers"
@@ -175,7 +175,7 @@ def test_an_empty_sparsity_config_is_a_warning(made, tmp_path, convert):
     assert_repairs(source, convert)
 
 
-def test_deep_asks_the_schema_of_compressed_tensors(made, tmp_path, convert):
+def test_deep_checks_the_compressed_tensors_schema(made, tmp_path, convert):
     groups = tiny.quantization_of(made("int8"))["config_groups"]
     groups["group_0"]["weights"]["novelty"] = 1
     source = reconfigured(made("int8"), tmp_path / "in", config_groups=groups)

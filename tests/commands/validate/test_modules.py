@@ -1,4 +1,4 @@
-"""How engines name and build modules, what plain `validate` makes of their errors, and what repair promises."""
+"""How engines name and build modules, how `validate` rates their errors, and whether its remedies are true."""
 
 import pytest
 import torch
@@ -86,8 +86,8 @@ def test_a_ragged_source_that_no_engine_loads_is_still_repaired(tmp_path, conver
     tiny.assert_same(tiny.load(folder), tiny.load(source))
 
 
-def assert_promise_holds(source, convert, kept):
-    [remedy] = {each.remedy for each in findings(source) if "mends it" in each.remedy}
+def assert_remedy_is_true(source, convert, kept):
+    [remedy] = {each.remedy for each in findings(source) if "fixes it" in each.remedy}
     folder, _ = convert(source, remedy.split("--to ")[1].split("`")[0])
     before, after = tiny.load(source), tiny.load(folder)
     names = [f"{module}.weight" for module in tiny.quantized_modules(source)]
@@ -105,7 +105,7 @@ def test_repair_promises_the_bytes_only_of_blocks_that_it_writes(tmp_path, conve
         tensors[name] = (tensors[name].float() * 1000).to(tiny.FP8)
         tensors[f"{name}_scale"] = torch.full((-(-rows // block[0]), columns // block[1]), 1e-3)
     source = tiny.save(tmp_path / "in", tensors, quantization_config=BLOCK | {"weight_block_size": block})
-    assert_promise_holds(source, convert, kept)
+    assert_remedy_is_true(source, convert, kept)
 
 
 def test_repair_does_not_promise_the_bytes_of_mixed_schemes(llama, tmp_path, convert):
@@ -116,7 +116,7 @@ def test_repair_does_not_promise_the_bytes_of_mixed_schemes(llama, tmp_path, con
     }
     config = tiny.quantization_of(blocks) | {"config_groups": groups, "sparsity_config": {}}
     attention = {name: each for name, each in tiny.load(channels).items() if "self_attn" in name}
-    assert_promise_holds(changed(blocks, tmp_path / "in", attention, quantization_config=config), convert, False)
+    assert_remedy_is_true(changed(blocks, tmp_path / "in", attention, quantization_config=config), convert, False)
 
 
 @pytest.mark.parametrize("by_row", [False, True])
@@ -128,4 +128,4 @@ def test_fp8_without_blocks_has_one_scale_for_each_weight(tmp_path, convert, by_
         tmp_path / "in", tensors, quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"}
     )
     assert set(found(source, engine="vllm")) == ({"scale-shape"} if by_row else set())
-    assert_promise_holds(source, convert, True)
+    assert_remedy_is_true(source, convert, True)

@@ -1,4 +1,4 @@
-"""What vLLM 0.35, SGLang 1.0 and transformers 5 need of a quantized folder. A format supplies its `Dialect`."""
+"""Check a folder against the loading rules of vLLM 0.35, SGLang 1.0 and transformers 5."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from quantkit.io.source import Source
 
 
 def check_folder(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
-    """An unquantized folder has no dialect, nor has a plugin's own kind of config."""
+    """Run every check. `dialect` is None for an unquantized folder, and for a plugin's own kind of config."""
     yield from consistency.check_configs(source, checkpoint, scope, dialect)
     yield from consistency.check_groups(checkpoint)
     if dialect:

@@ -1,4 +1,4 @@
-"""What differs between the kinds of quantization config."""
+"""A `Dialect` describes how engines read one kind of quantization config: fp8, compressed-tensors or ModelOpt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -9,94 +9,103 @@ from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import is_later_expert
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import Scope, spell
-from quantkit.core.errors import CheckpointError, Finding
+from quantkit.core.errors import CheckpointError, Finding, Severity
 from quantkit.encodings.scaled import FP8
-from quantkit.formats.hf.blocks import BLOCK_SIZES, is_of_plugin, stored_layouts, unsupported_reason
+from quantkit.formats.hf.blocks import BLOCK_SIZES, has_plugin_encoding, stored_layouts, unsupported_reason
 from quantkit.formats.hf.selection import select
 
 Matcher = Callable[[str], str | None]
-"""The entry of a list that matches a module's name, if one does."""
+"""Takes a module name, and returns the list entry that matches it, or None."""
 
 
 class Dialect(ABC):
     list_key: str
-    """What messages call the skip list."""
+    """The name of the skip list in messages."""
     declares_weights = True
-    """False if the config is only about the KV cache."""
+    """False if the config quantizes only the KV cache."""
     renames_entries = True
-    """Whether transformers renames the entries as it renames the modules."""
+    """Whether transformers renames the skip list's entries along with the modules."""
     probes_first_expert = False
-    """Engines ask only about a layer's expert 0. Otherwise naming any expert skips the layer."""
+    """Whether engines look up only a layer's expert 0. If not, an entry for any expert skips the whole layer."""
     refines_expert_blocks = False
-    """Engines can cut the blocks of experts finer where a rank's share does not divide."""
+    """Whether engines can subdivide experts' blocks when a tensor-parallel shard does not hold whole blocks."""
     strict_fusion: tuple[str, ...] = ()
     """The engines that need whole blocks in the last shard of a fused module too."""
     exact_scale_shapes = False
-    """transformers wants [N, 1] and [1], where the others take [N] and [] too."""
+    """Whether transformers needs scales of shape [N, 1] and [1]. Other engines also accept [N] and []."""
     splits_experts = False
-    """Whether transformers builds this model's experts one by one."""
+    """Whether transformers builds a separate module for each of this model's experts."""
 
-    def __init__(self, config: Json, checkpoint: Checkpoint, own_format: str) -> None:
-        """`own_format` is the `--to` that is nearest to how the weights are stored."""
+    def __init__(self, config: Json, checkpoint: Checkpoint, nearest_format: str) -> None:
+        """`nearest_format` is the `--to` value that is closest to how the weights are stored."""
         self.config = config
         self.checkpoint = checkpoint
-        self.own_format = own_format
+        self.nearest_format = nearest_format
 
     @cached_property
     def repair(self) -> str:
-        """The remedy for a fault that lies in the config or in names."""
-        costs = {True: " and keeps the weights' bytes", False: ", but stores some weights anew", None: ""}
-        cost = costs[keeps_bytes(self.checkpoint)]
-        return f"`quantkit convert SRC DST --to {self.own_format}` mends it{cost}."
+        """The remedy for a fault in the config or in tensor names, which a conversion fixes."""
+        costs = {True: " and keeps the weights' bytes", False: ", but re-encodes some weights", None: ""}
+        cost = costs[_conversion_keeps_bytes(self.checkpoint)]
+        return f"`quantkit convert SRC DST --to {self.nearest_format}` fixes it{cost}."
+
+    def rejected(self, engines: Iterable[str], key: str, requirement: str) -> list[Finding]:
+        """Report that these engines reject the value of a config key."""
+        return engine_findings(engines, "config-rejected", key, f"{key} {requirement}.", self.repair)
 
     @abstractmethod
     def skips(self, engine: str) -> Matcher:
-        """How the engine reads the skip list."""
+        """Return a matcher that applies the skip list as this engine does."""
 
     def entries(self, engine: str) -> Iterable[str]:
         return ()
 
     def targets(self, engine: str, module: str, linear: bool) -> bool:
-        """Whether the engine would quantize a module that is not skipped. Only some builds take a head for `linear`."""
+        """Return whether the engine quantizes a module that is not skipped.
+
+        `linear` says whether the engine builds the module as a linear layer. For a head, only some engines do.
+        """
         return linear
 
     @abstractmethod
     def scale_names(self, engine: str) -> tuple[str, ...]:
-        """What the engine lets the scale of a module's weight be called."""
+        """Return the names that the engine accepts for a weight's scale, with the preferred name first."""
 
     def check_config(self, scope: Scope) -> Iterable[Finding]:
         return ()
 
     def obstacles(self, engine: str, weight: Weight) -> Iterable[Finding]:
-        """Why the engine cannot load this quantized weight. It is asked about one weight of each kind."""
+        """Report why the engine cannot load this quantized weight. Only a layer's first expert is checked."""
         return ()
 
 
-def concerning(engines: Iterable[str], code: str, subject: str, message: str, remedy: str) -> list[Finding]:
-    """A finding that starts "In vLLM and SGLang, ", or none if there are no such engines."""
+def engine_findings(
+    engines: Iterable[str], code: str, subject: str, message: str, remedy: str, severity: Severity = "error"
+) -> list[Finding]:
+    """Return one repairable finding that starts like "In vLLM and SGLang, ", or none if `engines` is empty."""
     if not (named := tuple(engines)):
         return []
-    return [Finding(code, subject, f"In {spell(named)}, {message}", remedy, engines=named, repairable=True)]
+    return [Finding(code, subject, f"In {spell(named)}, {message}", remedy, severity, named, repairable=True)]
 
 
-def keeps_bytes(checkpoint: Checkpoint) -> bool | None:
-    """Whether the format that is nearest to a checkpoint's own would copy the codes of all its quantized weights.
+def _conversion_keeps_bytes(checkpoint: Checkpoint) -> bool | None:
+    """Return whether converting to the nearest format would copy the codes of every quantized weight.
 
-    None if it has encodings of a plugin.
+    The answer is None, for unknown, if any weight has a plugin's encoding.
     """
-    if any(map(is_of_plugin, checkpoint.weights.values())):
+    if any(map(has_plugin_encoding, checkpoint.weights.values())):
         return None
     if len(layouts := stored_layouts(checkpoint)) != 1:
         return not layouts
     [(codes, block)] = layouts
     if block.columns and not (codes == FP8 and block.rows == block.columns and block.rows in BLOCK_SIZES):
         return False
-    # A layer's quantized experts share one fate, so the first stands for them all.
+    # A layer's experts are all quantized or all skipped, so checking the first is enough.
     weights = checkpoint.weights.items()
-    few = {name: each for name, each in weights if not (each.encoding.quantized and is_later_expert(name))}
+    sample = {name: each for name, each in weights if not (each.encoding.quantized and is_later_expert(name))}
     obstacle = partial(unsupported_reason, family_of(checkpoint.config), block)
     try:
-        selection = select(replace(checkpoint, weights=few), (), obstacle, keep_stacks_whole=True)
-    except CheckpointError:  # none of them would stay quantized
+        selection = select(replace(checkpoint, weights=sample), (), obstacle, keep_stacks_whole=True)
+    except CheckpointError:  # no weight would stay quantized
         return False
     return not any(each.encoding.quantized for each in selection.others)

@@ -1,4 +1,4 @@
-"""The ways in which engines match a skip list with a module's name."""
+"""The rules by which engines match skip list entries against a module's name."""
 
 import fnmatch
 import re
@@ -9,7 +9,7 @@ from quantkit.core.errors import Finding, refusal
 from quantkit.formats.hf.rules.dialect import Matcher
 
 _LITERAL = re.compile(r"[\w.]+")
-_PATIENCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 1.0
 
 
 def as_list(entries: object) -> list[str]:
@@ -25,7 +25,7 @@ def exact(entries: Iterable[str]) -> Matcher:
 
 
 def dotted(entries: Iterable[str], start: bool = False, end: bool = False) -> Matcher:
-    """An entry is a run of whole components, which `start` and `end` tie to those of the name."""
+    """Match an entry as a run of whole dotted components. `start` and `end` anchor it to the name's ends."""
     known = set(entries)
 
     def runs(parts: Sequence[str]) -> Iterator[str]:
@@ -51,12 +51,12 @@ def substring_or_glob(entries: Iterable[str]) -> Matcher:
 
 
 def prefixed_regex(entries: Iterable[str]) -> Matcher:
-    """`re:` and a regular expression that is anchored at the start only."""
+    """Match each `re:` entry as a regular expression that is anchored at the start only."""
     return _regexes({entry: entry.removeprefix("re:") for entry in entries if entry.startswith("re:")})
 
 
 def bare_regex(entries: Sequence[str]) -> Matcher:
-    """A regular expression from the start up to a dot or the end."""
+    """Match each entry as a regular expression, from the start of the name to a dot or the end."""
     patterns = {entry: rf"(?:{entry})(?:\.|$)" for entry in entries if not _LITERAL.fullmatch(entry)}
     return any_of(dotted(entries, start=True), _regexes(patterns))
 
@@ -64,9 +64,9 @@ def bare_regex(entries: Sequence[str]) -> Matcher:
 def _regexes(patterns: dict[str, str]) -> Matcher:
     if not patterns:
         return lambda module: None
-    import regex  # unlike `re`, it can give up on a pattern that would run for years
+    import regex  # unlike `re`, it has a timeout for catastrophic backtracking
 
-    def fault(entry: str, cause: object) -> Exception:
+    def invalid(entry: str, cause: object) -> Exception:
         message = f"the entry {entry!r} cannot be matched as a regular expression: {cause}."
         return refusal(Finding("invalid-pattern", entry, message, "Write full module names instead."))
 
@@ -75,15 +75,15 @@ def _regexes(patterns: dict[str, str]) -> Matcher:
         try:
             compiled[entry] = regex.compile(pattern)
         except (regex.error, RecursionError, OverflowError) as error:
-            raise fault(entry, error) from None
+            raise invalid(entry, error) from None
 
     def match(module: str) -> str | None:
         for entry, pattern in compiled.items():
             try:
-                if pattern.match(module, timeout=_PATIENCE_SECONDS):
+                if pattern.match(module, timeout=_TIMEOUT_SECONDS):
                     return entry
             except TimeoutError:
-                raise fault(entry, "it takes too long") from None
+                raise invalid(entry, "it takes too long") from None
         return None
 
     return match

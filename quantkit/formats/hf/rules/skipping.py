@@ -1,4 +1,4 @@
-"""The skip list against the tensors, as each engine reads it.
+"""Check the skip list against the stored tensors, under each engine's matching rules.
 
 Engines cast by value at load, so a module on the wrong side of the list gives wrong answers and no error.
 """
@@ -13,15 +13,15 @@ from quantkit.architectures.experts import PROJECTIONS
 from quantkit.architectures.family import family_of, missing_prefix
 from quantkit.architectures.fusion import expert_layer, fused_groups
 from quantkit.architectures.roles import Role, is_matrix, is_mtp_tensor, role_of, tower_of
-from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope
 from quantkit.core.errors import CheckpointError, Finding, Severity
-from quantkit.formats.hf.rules.dialect import Dialect, Matcher, concerning
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings
 from quantkit.formats.hf.skip_list import in_memory_names, with_prefix
 
 
 class Module(NamedTuple):
-    """What an engine quantizes or skips as a whole."""
+    """A unit that an engine quantizes or skips as a whole: one matrix, or all the experts of a layer."""
 
     name: str
     role: Role
@@ -31,24 +31,22 @@ class Module(NamedTuple):
 
 
 def check_skip_list(checkpoint: Checkpoint, scope: Scope, dialect: Dialect) -> Iterator[Finding]:
-    modules = _modules(checkpoint)
+    modules = _list_modules(checkpoint)
     faults: dict[tuple[str, str, str, Severity], list[str]] = defaultdict(list)
     for engine in scope.engines:
         try:
-            reading = _Reading(checkpoint, dialect, engine, modules)
+            checker = _SkipListChecker(checkpoint, dialect, engine, modules)
             for module in modules:
-                if fault := reading.fault(module):
+                if fault := checker.check(module):
                     faults[module.name, *fault].append(engine)
         except CheckpointError as error:
             for each in error.findings:
                 faults[each.subject, each.code, each.message, each.severity].append(engine)
     for (name, code, message, severity), engines in faults.items():
-        yield from (
-            each._replace(severity=severity) for each in concerning(engines, code, name, message, dialect.repair)
-        )
+        yield from engine_findings(engines, code, name, message, dialect.repair, severity)
 
 
-def _modules(checkpoint: Checkpoint) -> list[Module]:
+def _list_modules(checkpoint: Checkpoint) -> list[Module]:
     matrices: dict[str, Weight] = {}
     layers: dict[str, list[Weight]] = defaultdict(list)
     for name, weight in checkpoint.weights.items():
@@ -62,17 +60,14 @@ def _modules(checkpoint: Checkpoint) -> list[Module]:
         first = tuple(weight.module for weight in weights if weight.name.startswith(f"{layer}.0."))
         quantized = any(weight.encoding.quantized for weight in weights)
         modules.append(Module(layer, Role.EXPERT, quantized, first_expert=first))
-    if not any(module.role == Role.HEAD for module in modules) and _may_generate(checkpoint.config):
-        modules.append(Module("lm_head", Role.HEAD, quantized=False))  # tied, yet a linear layer to transformers
+    may_generate = generates(checkpoint.config) if checkpoint.config.get("architectures") else bool(checkpoint.config)
+    if may_generate and not any(module.role == Role.HEAD for module in modules):
+        modules.append(Module("lm_head", Role.HEAD, quantized=False))  # transformers builds a tied head too
     return modules
 
 
-def _may_generate(config: Json) -> bool:
-    return generates(config) if config.get("architectures") else bool(config)
-
-
-class _Reading:
-    """One engine's view of the modules."""
+class _SkipListChecker:
+    """Works out which modules one engine would quantize, and compares that with how they are stored."""
 
     def __init__(self, checkpoint: Checkpoint, dialect: Dialect, engine: str, modules: list[Module]) -> None:
         self.dialect = dialect
@@ -85,24 +80,21 @@ class _Reading:
         self.skips: Matcher = dialect.skips(engine)
         self.named_layers = {expert_layer(entry): entry for entry in dialect.entries(engine)}
 
-    def fault(self, module: Module) -> tuple[str, str, Severity] | None:
+    def check(self, module: Module) -> tuple[str, str, Severity] | None:
         name, key = module.name, self.dialect.list_key
         severity = self._severity(module)
         linear = module.role != Role.EMBEDDING and (module.role != Role.HEAD or self.engine == TRANSFORMERS)
-        spellings = self._spellings(module)
-        targeted = any(self.dialect.targets(self.engine, each, linear) for each in spellings)
+        names = self._engine_names(module)
+        targeted = any(self.dialect.targets(self.engine, each, linear) for each in names)
         if module.quantized:
             if self.engine == TRANSFORMERS and is_mtp_tensor(name, self.layers):
                 return None
-            if entry := self._entry(module, spellings[:1] if self.multimodal else spellings, any_one=True):
-                return (
-                    "skip-hits-quantized",
-                    f"the entry {entry!r} of {key} matches {name}, which is quantized.",
-                    "error",
-                )
-            if not targeted or self._builds_plain(module):
+            if entry := self._matching_entry(module, names[:1] if self.multimodal else names, any_one=True):
+                message = f"the entry {entry!r} of {key} matches {name}, which is quantized."
+                return "skip-hits-quantized", message, "error"
+            if not targeted or self._always_unquantized(module):
                 return "not-targeted", f"{name} is built unquantized, but it is stored quantized.", "error"
-        elif severity and not self._entry(module, spellings, any_one=not self.dialect.probes_first_expert):
+        elif severity and not self._matching_entry(module, names, any_one=not self.dialect.probes_first_expert):
             if targeted:
                 message = f"no entry of {key} matches {name}, which is stored unquantized, so it would be misread."
                 return "skip-missing", message, severity
@@ -110,8 +102,8 @@ class _Reading:
                 return "not-targeted", f"{name} does not load, since neither the targets nor {key} match it.", severity
         return None
 
-    def _builds_plain(self, module: Module) -> bool:
-        """Whether the engine builds it unquantized whatever the config says."""
+    def _always_unquantized(self, module: Module) -> bool:
+        """Return whether the engine builds the module unquantized whatever the config says."""
         if module.name.rpartition(".")[2] in ("shared_expert_gate", "weights_proj"):
             return self.engine in SERVERS
         if module.role == Role.TOWER:
@@ -119,25 +111,25 @@ class _Reading:
         return module.role == Role.ROUTER and self.engine in self.family.plain_routers
 
     def _severity(self, module: Module) -> Severity | None:
-        """How bad it is to leave out this unquantized module. None if the engine builds it so in any case."""
+        """Return the severity of omitting this unquantized module from the list, or None if that is harmless."""
         leaf, in_transformers = module.name.rpartition(".")[2], self.engine == TRANSFORMERS
         if is_mtp_tensor(module.name, self.layers):
             return "warning" if module.role in (Role.PROJECTION, Role.EXPERT) and not in_transformers else None
-        if self._builds_plain(module) or (module.role == Role.TOWER and "embed" in leaf):
+        if self._always_unquantized(module) or (module.role == Role.TOWER and "embed" in leaf):
             return None
         if module.role == Role.TOWER and self.engine not in self.family.quantized_towers:
-            return "warning"  # engines differ by model, and rename its modules
+            return "warning"  # whether engines quantize a tower, and its names, vary by model
         return "warning" if module.role == Role.UNKNOWN else "error"
 
-    def _spellings(self, module: Module) -> list[str]:
-        """The names that the engine may know the module by, the likeliest first."""
+    def _engine_names(self, module: Module) -> list[str]:
+        """Return the names that the engine may use for the module, the likeliest first."""
         name = module.name
         if self.engine == TRANSFORMERS and name.endswith(".lm_head"):
             return ["lm_head", name]
         if self.prefix and not self.family.unlisted_renames and self.has_head:
             name = with_prefix(name, self.prefix)
         elif self.prefix and (self.engine in SERVERS or self.family.unlisted_renames):
-            return [with_prefix(name, self.prefix), name]  # they add it, to the skip list too for some models
+            return [with_prefix(name, self.prefix), name]  # for some models, the entries get the prefix too
         renamed = in_memory_names(name, self.family, self.multimodal)
         if self.engine == TRANSFORMERS and not self.dialect.renames_entries and self.family.renames:
             return [*renamed, name] if self.multimodal or not renamed else renamed
@@ -145,13 +137,13 @@ class _Reading:
             return [name]
         return [name, *renamed, *([name.removeprefix("model."), f"model.{name}"] if tower_of(name) else ())]
 
-    def _entry(self, module: Module, spellings: list[str], any_one: bool) -> str | None:
-        """The entry that skips it. Unless `any_one` will do, each projection of the first expert needs one."""
+    def _matching_entry(self, module: Module, names: list[str], any_one: bool) -> str | None:
+        """Return the entry that skips the module. Unless `any_one`, each of expert 0's projections needs one."""
         if module.role != Role.EXPERT:
             fused = module.fused_names if self.engine in SERVERS else ()
             fused = tuple(with_prefix(name, self.prefix) for name in fused)
-            return next(filter(None, map(self.skips, (*spellings, *fused))), None)
-        for layer in spellings:
+            return next(filter(None, map(self.skips, (*names, *fused))), None)
+        for layer in names:
             whole = self.engine == TRANSFORMERS or not self.dialect.probes_first_expert
             if whole and (entry := self.skips(layer) or self.named_layers.get(layer)):
                 return entry
