@@ -5,7 +5,7 @@ from quantkit.commands.convert import convert
 from quantkit.commands.convert.report import ConvertReport
 from quantkit.commands.diff import DiffReport, diff
 
-# Importing `inspection` loads the subpackage `quantkit.formats` first, so the function keeps the name.
+# `formats` is also a subpackage. Python binds that name only on its first import, which is over before this line ends.
 from quantkit.commands.formats import FormatReport, formats
 from quantkit.commands.generate import GenerateReport, generate
 from quantkit.commands.imatrix import imatrix

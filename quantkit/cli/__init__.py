@@ -1,4 +1,4 @@
-"""The program: its commands with their examples, and the process that they run in."""
+"""The command line: the typer app with its usage examples, and `main`, which sets up and ends the process."""
 
 import gc
 import os
@@ -10,15 +10,15 @@ from typing import Annotated
 import typer
 
 import quantkit
-from quantkit.cli import commands, running
+from quantkit.cli import commands
 
-_INTERRUPTED = 130
-_FIRST_STEPS = [
+_EXIT_INTERRUPTED = 130
+_FIRST_EXAMPLES = [
     "convert HuggingFaceTB/SmolLM2-135M-Instruct out --to fp8-block",
     "perplexity out --baseline HuggingFaceTB/SmolLM2-135M-Instruct",
     "convert --help",
 ]
-_COMMANDS: dict[Callable[..., None], list[str]] = {
+_EXAMPLES_BY_COMMAND: dict[Callable[..., None], list[str]] = {
     commands.convert: [
         "convert model out --to fp8-block:ue8m0 --dry-run",
         "convert model out.gguf --to gguf:q4_k_m",
@@ -26,30 +26,30 @@ _COMMANDS: dict[Callable[..., None], list[str]] = {
     ],
     commands.inspect: ["inspect HuggingFaceTB/SmolLM2-135M-Instruct"],
     commands.validate: ["validate out --engine vllm --tp 2"],
-    running.perplexity: ["perplexity out --baseline model --text text.txt --windows 8"],
-    running.generate: ['generate out --prompt "Name three rivers."'],
-    running.imatrix: ["imatrix model imatrix.gguf --text text.txt"],
+    commands.perplexity: ["perplexity out --baseline model --text text.txt --windows 8"],
+    commands.generate: ['generate out --prompt "Name three rivers."'],
+    commands.imatrix: ["imatrix model imatrix.gguf --text text.txt"],
     commands.diff: ["diff model out --html errors.html"],
     commands.formats: [],
 }
 
 
-def _examples(lines: list[str]) -> str | None:
-    """A paragraph that starts with \\b is not wrapped."""
+def _epilog(lines: list[str]) -> str | None:
+    """Format usage examples for the end of a help page. Click does not rewrap a paragraph that starts with \\b."""
     return "\n".join(["\b", "For example:", *(f"  quantkit {line}" for line in lines)]) if lines else None
 
 
 app = typer.Typer(
     help="Convert LLM checkpoints between formats, as fast as copying them.",
-    epilog=_examples(_FIRST_STEPS),
+    epilog=_epilog(_FIRST_EXAMPLES),
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command, _lines in _COMMANDS.items():
-    app.command(epilog=_examples(_lines))(_command)
+for _command, _lines in _EXAMPLES_BY_COMMAND.items():
+    app.command(epilog=_epilog(_lines))(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -59,28 +59,28 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     pass
 
 
 def main() -> None:
-    # Importing torch and parsing headers make millions of objects that live to the end: collect less often.
+    # Importing torch and parsing headers make millions of objects that live until exit, so run the GC less often.
     gc.set_threshold(1_000_000)
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
-            signal.signal(number, signal.default_int_handler)  # clean up as after Ctrl-C
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every package's metadata
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP; keep it ignored
+            signal.signal(number, signal.default_int_handler)  # clean up as Ctrl-C does
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # finding them reads every package's metadata
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="quantkit")
-    except SystemExit as ending:
-        if not (isinstance(ending.code, int) and ("torch" in sys.modules or ending.code == _INTERRUPTED)):
+    except SystemExit as stopped:
+        if not (isinstance(stopped.code, int) and ("torch" in sys.modules or stopped.code == _EXIT_INTERRUPTED)):
             raise
-        # The output is synced. Tearing down torch and CUDA would only add most of a second, and after an
-        # interrupt Python would wait for every request to the hub.
+        # Skip Python's shutdown, since the output is already fsynced. Tearing down torch and CUDA takes most of a
+        # second, and after an interrupt Python would wait for every pending request to the hub.
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(ending.code)
+        os._exit(stopped.code)

@@ -1,4 +1,4 @@
-"""The commands that work on weights without running the model."""
+"""Each command declares its flags, calls the Python function of the same name, and prints the report."""
 
 import warnings
 from functools import partial
@@ -8,15 +8,15 @@ import typer
 
 import quantkit
 from quantkit.cli import flags, screens
-from quantkit.cli.flags import AsJson, Src
-from quantkit.cli.results import reporting_errors, show
-from quantkit.commands.convert.args import MAX_INCREASE
+from quantkit.cli.screens import progress_bar, reporting_errors, show
+from quantkit.commands.convert.args import DEFAULT_MAX_INCREASE
+from quantkit.commands.imatrix import DEFAULT_FILE
 from quantkit.core.errors import UsageError
 from quantkit.runner.text import DEFAULT_CONTEXT, FULL
 
 
 def convert(
-    src: Src,
+    src: flags.Src,
     dst: Annotated[str, typer.Argument(metavar="DST", help="The folder to write, or for GGUF a .gguf file.")],
     to: Annotated[
         str,
@@ -45,53 +45,50 @@ def convert(
     ] = False,
     revision: flags.Revision = None,
     token: flags.Token = None,
-    max_memory: flags.Buffers = None,
+    max_memory: flags.MaxBuffers = None,
     max_shard_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Limit on the weights in one file.  [default: 5GB; GGUF: none]")
+        str | None, flags.size_option("Limit on the weights in one file.  [default: 5GB; GGUF: none]")
     ] = None,
-    imatrix: Annotated[
-        str | None, typer.Option(metavar="FILE", help="For GGUF: llama.cpp's importance matrix.")
-    ] = None,
+    imatrix: Annotated[str | None, typer.Option(metavar="FILE", help="For GGUF: llama.cpp's imatrix file.")] = None,
     calibrate: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Round against the activations of this text or JSON Lines file.")
+        str | None, typer.Option(metavar="FILE", help="Calibration data for GPTQ: a text or JSON Lines file.")
     ] = None,
-    calibration_windows: flags.SampleWindows = None,
-    calibration_context: flags.SampleContext = None,
+    calibration_windows: flags.CalibrationWindows = None,
+    calibration_context: flags.CalibrationContext = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and exact size; write nothing.")] = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is whole.")
+        bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is complete.")
     ] = False,
     allow: Annotated[
-        list[str] | None, typer.Option(metavar="CODE", help="Convert in spite of this error of `validate`. Repeatable.")
+        list[str] | None, typer.Option(metavar="CODE", help="Convert despite this `validate` error. Repeatable.")
     ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Score the output against the source, and publish it only if it passes.")
     ] = False,
-    text: Annotated[str | None, typer.Option(metavar="FILE", help=f"For --check: {flags.TEXT}")] = None,
+    text: Annotated[str | None, typer.Option(metavar="FILE", help=f"For --check: {flags.TEXT_HELP}")] = None,
     context: Annotated[
         int | None,
         typer.Option(metavar="N", help=f"For --check: tokens in each window.  [default: {DEFAULT_CONTEXT[FULL]}]"),
     ] = None,
-    windows: Annotated[
-        int | None, typer.Option(metavar="N", help="For --check: score only the first N windows.")
-    ] = None,
+    windows: Annotated[int | None, typer.Option(metavar="N", help="For --check: score the first N windows.")] = None,
     max_increase: Annotated[
-        float | None, flags.percent(f"The rise in perplexity that --check allows.  [default: {MAX_INCREASE:g}]")
+        float | None,
+        flags.percent_option(f"The rise in perplexity that --check allows.  [default: {DEFAULT_MAX_INCREASE:g}]"),
     ] = None,
     html: flags.Html = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Write a checkpoint in another format."""
     with (
         reporting_errors(as_json),
-        screens.progress_bar("calibrating" if calibrate else "converting", in_bytes=True) as progress,
-        screens.progress_bar("checking", in_bytes=False) as check_progress,
+        progress_bar("calibrating" if calibrate else "converting", in_bytes=True) as progress,
+        progress_bar("checking", in_bytes=False) as check_progress,
     ):
         report = quantkit.convert(
             src,
             dst,
             to,
-            options=_parse_pairs(option or []),
+            options=_parse_options(option or []),
             skip=skip or (),
             device=device,
             ray=ray,
@@ -120,11 +117,11 @@ def convert(
 
 
 def inspect(
-    src: Src,
+    src: flags.Src,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every weight too.")] = False,
     revision: flags.Revision = None,
     token: flags.Token = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Describe a checkpoint from its headers."""
     with reporting_errors():
@@ -133,20 +130,20 @@ def inspect(
 
 
 def validate(
-    src: Src,
+    src: flags.Src,
     engine: Annotated[
         str | None, typer.Option(metavar="NAME", help="Apply the rules of vllm, sglang, transformers or llama.cpp.")
     ] = None,
-    tp: Annotated[int | None, typer.Option(metavar="N", help="Check that it divides over N GPUs.")] = None,
+    tp: Annotated[int | None, typer.Option(metavar="N", help="Check tensor parallelism over N GPUs.")] = None,
     deep: Annotated[bool, typer.Option("--deep", help="Read every value too, not only the headers.")] = False,
     device: flags.Device = "auto",
-    max_memory: flags.Buffers = None,
+    max_memory: flags.MaxBuffers = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Find why a checkpoint would fail to load, or load wrongly."""
-    with reporting_errors(), screens.progress_bar("reading", in_bytes=True) as progress:
+    with reporting_errors(), progress_bar("reading", in_bytes=True) as progress:
         report = quantkit.validate(
             src,
             engine=engine,
@@ -163,35 +160,135 @@ def validate(
         raise typer.Exit(1)
 
 
+def perplexity(
+    src: flags.Src,
+    text: Annotated[str | None, typer.Option(metavar="FILE", help=flags.TEXT_HELP)] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="SRC", help="Compare with this checkpoint: increase, KL and top-1 agreement.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(metavar="N", help=f"Tokens in each window.  [default: {DEFAULT_CONTEXT[FULL]}]")
+    ] = None,
+    windows: Annotated[int | None, typer.Option(metavar="N", help="Score only the first N windows.")] = None,
+    protocol: Annotated[
+        str, typer.Option(metavar="NAME", help="full, or llama.cpp: the second halves of windows of 512.")
+    ] = FULL,
+    weights_only: flags.WeightsOnly = False,
+    max_increase: Annotated[float | None, flags.percent_option("Fail if perplexity rises by more than this.")] = None,
+    device: flags.Device = "auto",
+    max_memory: Annotated[str | None, flags.size_option("Stream one layer at a time within this much memory.")] = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Score a checkpoint on a text, as an engine would serve it."""
+    with reporting_errors(as_json), progress_bar("scoring", in_bytes=False) as progress:
+        report = quantkit.perplexity(
+            src,
+            text=text,
+            baseline=baseline,
+            context=context,
+            windows=windows,
+            protocol=protocol,
+            weights_only=weights_only,
+            max_increase=max_increase,
+            device=device,
+            max_memory=max_memory,
+            revision=revision,
+            token=token,
+            progress=progress,
+        )
+    show(report, as_json, screens.show_quality)
+
+
+def generate(
+    src: flags.Src,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The user's turn, or with --raw the text to continue.")],
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    max_tokens: Annotated[int, typer.Option(metavar="N", help="Stop after this many new tokens.")] = 256,
+    weights_only: flags.WeightsOnly = False,
+    device: flags.Device = "auto",
+    max_memory: Annotated[str | None, flags.size_option("Weights that do not fit are reread for every token.")] = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Answer a prompt with greedy decoding."""
+    with reporting_errors(), progress_bar("generating", in_bytes=False) as progress:
+        report = quantkit.generate(
+            src,
+            prompt,
+            system=system,
+            raw=raw,
+            max_tokens=max_tokens,
+            weights_only=weights_only,
+            device=device,
+            max_memory=max_memory,
+            revision=revision,
+            token=token,
+            progress=progress,
+        )
+    show(report, as_json, screens.show_generation)
+
+
+def imatrix(
+    src: flags.Src,
+    text: Annotated[str, typer.Option(metavar="FILE", help="Text, or JSON Lines with text or chat messages.")],
+    dst: Annotated[str, typer.Argument(metavar="DST", help="The file to write.")] = DEFAULT_FILE,
+    windows: flags.CalibrationWindows = None,
+    context: flags.CalibrationContext = None,
+    device: flags.Device = "auto",
+    max_memory: Annotated[str | None, flags.size_option("Weights that do not fit are reread for every batch.")] = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an importance matrix.")] = False,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Write an importance matrix for llama-quantize or convert."""
+    with reporting_errors(), progress_bar("measuring", in_bytes=False) as progress:
+        report = quantkit.imatrix(
+            src,
+            dst,
+            text=text,
+            windows=windows,
+            context=context,
+            device=device,
+            max_memory=max_memory,
+            revision=revision,
+            token=token,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    show(report, as_json, screens.show_imatrix)
+
+
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="The reference: a folder, a file or a hub id.")],
     b: Annotated[str, typer.Argument(metavar="B", help="The checkpoint to compare with it, in any format.")],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor, not only the worst.")] = False,
     device: flags.Device = "auto",
-    max_memory: flags.Buffers = None,
+    max_memory: flags.MaxBuffers = None,
     token: flags.Token = None,
     html: flags.Html = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Measure the error between two checkpoints' weights."""
-    with reporting_errors(), screens.progress_bar("comparing", in_bytes=True) as progress:
+    with reporting_errors(), progress_bar("comparing", in_bytes=True) as progress:
         report = quantkit.diff(a, b, device=device, max_memory=max_memory, token=token, html=html, progress=progress)
     show(report, as_json, partial(screens.show_diff, every_tensor=tensors))
 
 
-def formats(as_json: AsJson = False) -> None:
+def formats(as_json: flags.AsJson = False) -> None:
     """List the installed formats and their options."""
     with reporting_errors(), warnings.catch_warnings(record=True) as problems:
         warnings.simplefilter("always", quantkit.PluginWarning)
         reports = quantkit.formats()
-    if as_json:
-        screens.show_json(reports)
-    else:
-        screens.show_formats(reports)
+    show(reports, as_json, screens.show_formats)
     screens.show_warnings([str(each.message) for each in problems])
 
 
-def _parse_pairs(pairs: list[str]) -> dict[str, str]:
+def _parse_options(pairs: list[str]) -> dict[str, str]:
     options = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")

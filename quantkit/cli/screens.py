@@ -1,4 +1,4 @@
-"""Reports as text. Results go to standard output; progress, warnings and errors to standard error."""
+"""Print reports. Results go to standard output; progress, warnings and errors go to standard error."""
 
 import json
 import re
@@ -6,32 +6,63 @@ import shutil
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
-from pydantic import BaseModel
+import typer
 
 from quantkit.calibration.report import ImatrixReport
 from quantkit.commands.convert.report import ConvertReport, conversion_facts
 from quantkit.commands.diff import DiffReport, diff_facts
 from quantkit.commands.formats import FormatReport
 from quantkit.commands.generate import GenerateReport
+from quantkit.commands.html_page import size_cells
 from quantkit.commands.inspect import InspectReport
 from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
 from quantkit.commands.validate import ValidateReport
 from quantkit.core.engines import spell
+from quantkit.core.errors import QualityError, QuantkitError, UsageError
 from quantkit.core.names import by_reason, collapse, printable
-from quantkit.core.reports import Omitted
 from quantkit.core.sizes import format_count, format_size
 from quantkit.executor.outcome import Progress
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_MOST_NAMES = 6
-_WORST = 10
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MAX_NAMES = 6
+_MAX_WORST_TENSORS = 10
+_Report = TypeVar("_Report")
 
 
-def _say(text: str = "") -> None:
-    """Lines are ours to break, so a name goes through `printable` before it comes here."""
+def show(report: _Report, as_json: bool, show_text: Callable[[_Report], None]) -> None:
+    """Print a report, or a list of reports, as JSON or as text. Then print its warnings."""
+    if as_json:
+        # Dump ASCII with `json`: pydantic's encoder lets terminal controls through, and fails on non-Unicode names.
+        text = json.dumps(report, default=lambda model: model.model_dump(mode="json"))
+        print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))  # NaN and infinity become null
+    else:
+        show_text(report)
+    show_warnings(getattr(report, "warnings", ()))
+
+
+@contextmanager
+def reporting_errors(as_json: bool = False) -> Iterator[None]:
+    """Print an error without a traceback, and exit with 2 for wrong usage or 1 for any other failure."""
+    try:
+        yield
+    except (QuantkitError, OSError) as error:
+        if isinstance(error, QualityError) and error.report:
+            show(error.report, as_json, _show_failed_check)
+        _alert("error", str(error))
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def _show_failed_check(report: ConvertReport | PerplexityReport) -> None:
+    if quality := report.check if isinstance(report, ConvertReport) else report:
+        show_quality(quality)
+
+
+def _print(text: str = "") -> None:
+    """Print with control characters escaped. Newlines are kept, so pass any name through `printable` first."""
     print("\n".join(map(printable, text.split("\n"))))
 
 
@@ -53,74 +84,50 @@ def _alert(level: str, text: str) -> None:
     print(_wrap(line) if sys.stderr.isatty() else printable(line), file=sys.stderr)
 
 
-def show_json(report: BaseModel | Sequence[BaseModel]) -> None:
-    """In ASCII. Pydantic's own encoder passes terminal controls on, and fails on a name that is not Unicode."""
-    text = json.dumps(report, default=lambda model: model.model_dump(mode="json"))
-    data = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
-    print(json.dumps(data, indent=2))
-
-
-def show_error(message: str) -> None:
-    _alert("error", message)
-
-
 def show_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
         _alert("warning", warning)
 
 
-def _table(rows: Sequence[Sequence[str]], align: str) -> None:
-    """Columns aligned left or right, as `align` says with < and >. Nothing is ever cut short."""
+def _print_table(rows: Sequence[Sequence[str]], align: str) -> None:
+    """Print rows in columns, never truncating a cell. `align` has a "<" (left) or ">" (right) for each column."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        _say("  ".join(f"{cell:{a}{width}}" for cell, a, width in zip(row, align, widths, strict=True)).rstrip())
+        _print("  ".join(f"{cell:{a}{width}}" for cell, a, width in zip(row, align, widths, strict=True)).rstrip())
 
 
-def _names(names: Iterable[str], indent: str) -> None:
+def _print_names(names: Iterable[str], indent: str) -> None:
     lines = collapse(names)
-    for line in lines[:_MOST_NAMES]:
-        _say(indent + printable(line))
-    if len(lines) > _MOST_NAMES:
-        _say(f"{indent}and {len(lines) - _MOST_NAMES} more kinds; --json lists all")
-
-
-def _with_reasons(title: str, items: Sequence[Omitted]) -> None:
-    groups = by_reason((item.name, item.reason) for item in items)
-    if groups:
-        _say(f"\n{title}")
-    for reason, names in groups.items():
-        _say(_wrap(f"{reason}:", "  "))
-        _names(names, "    ")
+    for line in lines[:_MAX_NAMES]:
+        _print(indent + printable(line))
+    if len(lines) > _MAX_NAMES:
+        _print(f"{indent}and {len(lines) - _MAX_NAMES} more kinds; --json lists all")
 
 
 def show_conversion(report: ConvertReport, dst: str) -> None:
-    _say(
-        f"{'Would write' if report.dry_run else 'Wrote'} {printable(dst)}: {report.source_format} -> {report.format}\n"
-    )
-    _table(conversion_facts(report), "<<")
+    verb = "Would write" if report.dry_run else "Wrote"
+    _print(f"{verb} {printable(dst)}: {report.source_format} -> {report.format}\n")
+    _print_table(conversion_facts(report), "<<")
     if report.check:
-        _say()
+        _print()
         show_quality(report.check)
-    _say()
+    _print()
     rows = [
-        (
-            c.source,
-            c.target,
-            "copy" if c.copied else "encode",
-            f"{c.tensors:,}",
-            format_count(c.parameters),
-            format_size(c.bytes),
-        )
+        (c.source, c.target, "copy" if c.copied else "encode", *size_cells(c.tensors, c.parameters, c.bytes))
         for c in report.changes
     ]
-    _table([("from", "to", "by", "tensors", "parameters", "size"), *rows], "<<<>>>")
-    _with_reasons("Unquantized", report.kept)
+    _print_table([("from", "to", "by", "tensors", "parameters", "size"), *rows], "<<<>>>")
+    if report.kept:
+        _print("\nUnquantized")
+    for reason, names in by_reason((each.name, each.reason) for each in report.kept).items():
+        _print(_wrap(f"{reason}:", "  "))
+        _print_names(names, "    ")
     if report.dry_run:
-        _say()
-        _table([("file", "bytes"), *((file.name, f"{file.bytes:,}") for file in report.files)], "<>")
+        _print()
+        _print_table([("file", "bytes"), *((file.name, f"{file.bytes:,}") for file in report.files)], "<>")
     for note in report.notes:
-        _say("\n" + _wrap(note, rest=""))
+        _print("\n" + _wrap(note, rest=""))
 
 
 def show_inspection(report: InspectReport) -> None:
@@ -135,75 +142,74 @@ def show_inspection(report: InspectReport) -> None:
     ]
     if report.kv_cache_scales:
         facts.append(("KV cache", f"{report.kv_cache_scales} FP8 scales"))
-    _table(facts, "<<")
-    _say()
-    roles = [
-        (k.role, k.encoding, f"{k.tensors:,}", format_count(k.parameters), format_size(k.bytes)) for k in report.roles
-    ]
-    _table([("role", "encoding", "tensors", "parameters", "size"), *roles], "<<>>>")
+    _print_table(facts, "<<")
+    _print()
+    roles = [(r.role, r.encoding, *size_cells(r.tensors, r.parameters, r.bytes)) for r in report.roles]
+    _print_table([("role", "encoding", "tensors", "parameters", "size"), *roles], "<<>>>")
     if report.unquantized:
-        _say("\nUnquantized")
-        _names(report.unquantized, "  ")
+        _print("\nUnquantized")
+        _print_names(report.unquantized, "  ")
     if report.tensors:
-        _say()
+        _print()
         rows = [(t.name, t.encoding, "x".join(map(str, t.shape)) or "scalar") for t in report.tensors]
-        _table([("tensor", "encoding", "shape"), *rows], "<<>")
+        _print_table([("tensor", "encoding", "shape"), *rows], "<<>")
 
 
 def show_validation(report: ValidateReport) -> None:
     for finding in report.findings:
         more = f" and {len(finding.others):,} more" if finding.others else ""
-        _say(_wrap(f"{finding.severity} {finding.code}: {finding.subject}{more}", rest="    "))
-        _say(_wrap(finding.message, "  "))
-        _say(_wrap(finding.remedy, "  "))
-        _say()
+        _print(_wrap(f"{finding.severity} {finding.code}: {finding.subject}{more}", rest="    "))
+        _print(_wrap(finding.message, "  "))
+        _print(_wrap(finding.remedy, "  "))
+        _print()
     counts = Counter(finding.severity for finding in report.findings)
-    tracker = " and ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
+    summary = " and ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
     scope = f", for {spell(report.engines)}" if report.engines else ""
     scope += f" at --tp {report.tp}" if report.tp else ""
     read = f" {'Every value was' if report.deep else 'Only headers were'} read." if report.format else ""
-    _say(_wrap(f"{'OK' if report.ok else 'FAILED'}: {tracker or 'no findings'}{scope}.{read}", rest=""))
+    _print(_wrap(f"{'OK' if report.ok else 'FAILED'}: {summary or 'no findings'}{scope}.{read}", rest=""))
     for note in report.notes:
-        _say(_wrap(note, rest=""))
+        _print(_wrap(note, rest=""))
 
 
 def show_quality(report: PerplexityReport) -> None:
-    _table(quality_facts(report), "<<")
+    _print_table(quality_facts(report), "<<")
 
 
 def show_generation(report: GenerateReport) -> None:
-    print(_CONTROL.sub(lambda match: printable(match[0]), report.text))  # prose needs its line breaks and joiners
+    # Escape only control characters, because generated text needs its newlines and zero-width joiners.
+    print(_CONTROL_CHARACTERS.sub(lambda match: printable(match[0]), report.text))
     if report.stop_reason == "length":
-        _alert("note", f"Stopped after {len(report.token_ids):,} tokens, before the model did. See --max-tokens.")
+        _alert("note", f"Stopped after {len(report.token_ids):,} tokens, before any stop token. See --max-tokens.")
 
 
 def show_imatrix(report: ImatrixReport) -> None:
     sample = f"{report.windows:,} windows of {report.context:,} tokens"
-    _say(_wrap(f"Wrote {report.file}: {report.entries:,} tensors from {sample}, on {report.device}."))
+    _print(_wrap(f"Wrote {report.file}: {report.entries:,} tensors from {sample}, on {report.device}."))
 
 
 def show_diff(report: DiffReport, every_tensor: bool) -> None:
-    _table(diff_facts(report), "<<")
+    _print_table(diff_facts(report), "<<")
     changed = [tensor for tensor in report.tensors if tensor.relative_error]
-    if shown := report.tensors if every_tensor else changed[:_WORST]:
-        _say()
-        _table([("error", "tensor"), *((f"{tensor.relative_error:.3%}", tensor.name) for tensor in shown)], "><")
+    if shown := report.tensors if every_tensor else changed[:_MAX_WORST_TENSORS]:
+        _print()
+        _print_table([("error", "tensor"), *((f"{tensor.relative_error:.3%}", tensor.name) for tensor in shown)], "><")
     if len(shown) < len(changed):
-        _say(f"and {len(changed) - len(shown):,} more that differ; --tensors lists all")
+        _print(f"and {len(changed) - len(shown):,} more that differ; --tensors lists all")
 
 
 def show_formats(reports: Sequence[FormatReport]) -> None:
     for report in sorted(reports, key=lambda report: not report.writable):
         origin = report.package + ("" if report.writable else ", read only")
-        _say(_wrap(f"{', '.join(report.variants)}  ({origin})", rest=""))
-        _say(_wrap(report.summary, "    ", "    "))
+        _print(_wrap(f"{', '.join(report.variants)}  ({origin})", rest=""))
+        _print(_wrap(report.summary, "    ", "    "))
         for option in report.options:
-            _say(_wrap(f"-o {option.name}=...  {option.description}", "    ", "        "))
+            _print(_wrap(f"-o {option.name}=...  {option.description}", "    ", "        "))
 
 
 @contextmanager
 def progress_bar(label: str, in_bytes: bool) -> Iterator[Progress | None]:
-    """A bar with the time left, on a terminal only. It appears with the first progress and goes with the last."""
+    """Yield a callback that draws a bar from its first call to its last, or None if stderr is not a terminal."""
     if not sys.stderr.isatty():
         yield None
         return

@@ -1,15 +1,13 @@
-"""`diff`: the error between two checkpoints in any formats, tensor by tensor."""
+"""`diff`: measure the error between two checkpoints in any formats, tensor by tensor."""
 
 import os
 import time
-from collections.abc import Iterator
 from math import prod
 
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.roles import Role, role_of
 from quantkit.commands import html_page
-from quantkit.commands.html_page import Facts, error_sections, facts_section, notes_section, render, sizes_section
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import natural_key, some_of, without_wrappers
@@ -35,7 +33,7 @@ class DiffSide(Model):
     name: str
     format: str
     bytes: int
-    """Of weights and their scales."""
+    """Size of the weights and their scales."""
     parameters: int
     only_here: list[str]
 
@@ -44,9 +42,9 @@ class DiffReport(Model):
     relative_error: float
     """‖B − A‖ / ‖A‖ over all the tensors compared."""
     changed_relative_error: float
-    """The same over those that differ, as `convert` reports it."""
+    """The same ratio over only the tensors that differ, which is the error that `convert` reports."""
     tensors: list[TensorDifference]
-    """Worst first."""
+    """Sorted with the largest error first."""
     a: DiffSide
     b: DiffSide
     different_shapes: list[str]
@@ -65,25 +63,25 @@ def diff(
     html: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> DiffReport:
-    """‖b − a‖ / ‖a‖ for every tensor that both hold, worst first, from their decoded values.
+    """Decode every tensor that both checkpoints have, and report its relative error ‖b − a‖ / ‖a‖, worst first.
 
-    A hub id names its own revision, as in "owner/model@v2".
+    To choose the revision of a hub model, put it in the id, as in "owner/model@v2".
     """
     started = time.perf_counter()
     budget_bytes = parse_buffers(max_memory)
     device = check_device_name(device)
     page_path = html_page.check_path(html)
     first, second = (registry.open_checkpoint(resolve(each, token=token)) for each in (a, b))
-    ours, theirs = _comparable(first, second), _comparable(second, first)
+    ours, theirs = _comparable_weights(first, second), _comparable_weights(second, first)
     shared = sorted(ours.keys() & theirs.keys(), key=natural_key)
     pairs = [(ours[name], theirs[name]) for name in shared if ours[name].shape == theirs[name].shape]
     if not pairs:
-        raise CheckpointError(f"{a} and {b} have no tensor with the same name and shape. Compare two of one model.")
+        raise CheckpointError(f"{a} and {b} have no tensor with the same name and shape. Are they the same model?")
 
-    from quantkit.executor.scan import measure_distances  # brings in torch
+    from quantkit.executor.scan import measure_distances  # imports torch
 
-    place = open_device(device)
-    errors = measure_distances(plan_comparisons(pairs), (str(a), str(b)), place, budget_bytes, progress)
+    opened = open_device(device)
+    errors = measure_distances(plan_comparisons(pairs), (str(a), str(b)), opened, budget_bytes, progress)
     tensors = [
         TensorDifference(
             name=one.name,
@@ -94,8 +92,11 @@ def diff(
         )
         for one, other in pairs
     ]
-    sides = _side(str(a), first, ours, theirs), _side(str(b), second, theirs, ours)
+    sides = _describe_side(str(a), first, ours, theirs), _describe_side(str(b), second, theirs, ours)
     reshaped = [ours[name].name for name in shared if ours[name].shape != theirs[name].shape]
+    warnings = [f"Not compared, since only {s.name} has it: {some_of(s.only_here)}." for s in sides if s.only_here]
+    if reshaped:
+        warnings.append(f"Not compared, since the shapes differ: {some_of(reshaped)}.")
     report = DiffReport(
         relative_error=relative_error(errors.values()),
         changed_relative_error=relative_error(error for error in errors.values() if error.squared_error),
@@ -103,34 +104,37 @@ def diff(
         a=sides[0],
         b=sides[1],
         different_shapes=reshaped,
-        device=place.name,
+        device=opened.name,
         seconds=time.perf_counter() - started,
-        warnings=[*_left_out(sides, reshaped), *filter(None, [place.warning])],
+        warnings=[*warnings, *filter(None, [opened.warning])],
     )
     if page_path:
-        html_page.write(page_path, _page(report))
+        html_page.write(page_path, _render_page(report))
     return report
 
 
-def _comparable(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Weight]:
-    """The weights under names that `other` can share: experts apart, and a tied head where the other stores one."""
+def _comparable_weights(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Weight]:
+    """Return the weights and calibrated scales, unwrapped by names that can be matched with those of `other`.
+
+    Stacked experts are split unless `other` stacks them alike. A tied embedding is also listed as `other`'s head.
+    """
     scales = checkpoint.calibrated_scales
     weights = {name: dense_weight(name, scale.reshaped((prod(scale.shape),))) for name, scale in scales.items()}
     weights |= checkpoint.weights
     for stacks in find_stacks(checkpoint.weights):
-        twin = other.weights.get(stacks.gate_up.name)
-        if twin is None or twin.shape != stacks.gate_up.shape:
+        counterpart = other.weights.get(stacks.gate_up.name)
+        if counterpart is None or counterpart.shape != stacks.gate_up.shape:
             stacks.split_in(weights)
     if ties_embeddings(checkpoint.config, weights):
         embeddings = [weight for weight in weights.values() if role_of(weight) == Role.EMBEDDING]
         for head in (weight for weight in other.weights.values() if role_of(weight) == Role.HEAD):
             if embedding := next((each for each in embeddings if each.shape == head.shape), None):
                 weights.setdefault(head.name, embedding._replace(name=head.name))
-    keyed = {without_wrappers(name): weight for name, weight in weights.items()}
-    return keyed if len(keyed) == len(weights) else weights
+    unwrapped = {without_wrappers(name): weight for name, weight in weights.items()}
+    return unwrapped if len(unwrapped) == len(weights) else weights
 
 
-def _side(name: str, checkpoint: Checkpoint, ours: dict[str, Weight], theirs: dict[str, Weight]) -> DiffSide:
+def _describe_side(name: str, checkpoint: Checkpoint, ours: dict[str, Weight], theirs: dict[str, Weight]) -> DiffSide:
     weights = checkpoint.weights.values()
     return DiffSide(
         name=name,
@@ -141,15 +145,7 @@ def _side(name: str, checkpoint: Checkpoint, ours: dict[str, Weight], theirs: di
     )
 
 
-def _left_out(sides: tuple[DiffSide, DiffSide], reshaped: list[str]) -> Iterator[str]:
-    for side in sides:
-        if side.only_here:
-            yield f"Not compared, since only {side.name} has it: {some_of(side.only_here)}."
-    if reshaped:
-        yield f"Not compared, since the shapes differ: {some_of(reshaped)}."
-
-
-def diff_facts(report: DiffReport) -> Facts:
+def diff_facts(report: DiffReport) -> html_page.Facts:
     changed = sum(tensor.relative_error > 0 for tensor in report.tensors)
     facts = [
         (label, f"{side.name} ({side.format}, {format_size(side.bytes)})")
@@ -160,11 +156,11 @@ def diff_facts(report: DiffReport) -> Facts:
     return [*facts, ("error", errors if changed else "none")]
 
 
-def _page(report: DiffReport) -> str:
-    return render(
+def _render_page(report: DiffReport) -> str:
+    return html_page.render(
         f"{report.b.name} against {report.a.name}",
-        facts_section("Difference", diff_facts(report)),
-        sizes_section([(f"A, {report.a.format}", report.a.bytes), (f"B, {report.b.format}", report.b.bytes)]),
-        *error_sections({tensor.name: tensor.relative_error for tensor in report.tensors}),
-        notes_section(report.warnings),
+        html_page.facts_section("Difference", diff_facts(report)),
+        html_page.sizes_section([(f"A, {report.a.format}", report.a.bytes), (f"B, {report.b.format}", report.b.bytes)]),
+        *html_page.error_sections({tensor.name: tensor.relative_error for tensor in report.tensors}),
+        html_page.notes_section(report.warnings),
     )

@@ -1,4 +1,4 @@
-"""`formats`: lists the installed formats with their variants and options."""
+"""`formats`: list the installed formats with their variants and options."""
 
 import warnings
 
@@ -16,16 +16,16 @@ class FormatReport(Model):
     name: str
     summary: str
     variants: list[str]
-    """As `--to` spells them. The first is what the bare name means."""
+    """The values that `--to` takes. The first is the default, which the format's bare name selects."""
     options: list[OptionReport]
     writable: bool
     package: str
 
 
 def formats() -> list[FormatReport]:
-    """Every installed format, with its variants, its options and the package that provides it.
+    """List every installed format, with its variants, its options and the package that provides it.
 
-    A plugin that cannot be used gives a `PluginWarning`.
+    Issues a `PluginWarning` for each plugin that cannot be used.
     """
     for problem in installed.problems():
         warnings.warn(problem, PluginWarning, stacklevel=2)

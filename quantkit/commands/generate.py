@@ -1,4 +1,4 @@
-"""`generate`: a greedy answer from a checkpoint."""
+"""`generate`: answer a prompt with greedy decoding, straight from the stored weights."""
 
 import os
 import time
@@ -17,13 +17,13 @@ from quantkit.io.source import resolve
 class GenerateReport(Model):
     text: str
     token_ids: list[int]
-    """The new tokens, without the one that stopped them."""
+    """The new tokens, without the stop token."""
     stop_reason: Literal["stop", "length"]
     stop_token_id: int | None
     stop_token_ids: list[int]
     prompt_tokens: int
     chat_template: bool
-    """Whether the prompt went through one."""
+    """Whether a chat template was applied to the prompt."""
     format: str
     device: str
     activations: str | None
@@ -46,7 +46,7 @@ def generate(
     token: str | None = None,
     progress: Progress | None = None,
 ) -> GenerateReport:
-    """Answer `prompt` through the chat template, or continue it as it is if `raw`."""
+    """Answer `prompt` through the chat template. With `raw`, continue the prompt as plain text."""
     if raw and system:
         raise UsageError("--system needs the chat template, which --raw turns off. Put its text in --prompt.")
     if max_tokens < 1:
@@ -55,7 +55,7 @@ def generate(
     device = check_device_name(device)
     checkpoint = registry.open_checkpoint(resolve(src, revision, token))
 
-    from quantkit.runner.greedy import decode_tokens, generate_tokens  # brings in torch and transformers
+    from quantkit.runner.greedy import decode_tokens, generate_tokens  # imports torch and transformers
     from quantkit.runner.memory import plan_memory
     from quantkit.runner.model import Runner
     from quantkit.runner.prompts import build_prompt
@@ -66,17 +66,16 @@ def generate(
         runner = Runner(str(src), checkpoint, store, weights_only)
         tokenizer = load_tokenizer(checkpoint, str(src))
         encoded = build_prompt(tokenizer, prompt, system, raw)
+        length = len(encoded.ids)
         started = time.perf_counter()
-        positions_left = (runner.max_positions or len(encoded.ids) + max_tokens) - len(encoded.ids)
+        positions_left = (runner.max_positions or length + max_tokens) - length
         if positions_left < 1:
-            raise TextError(
-                f"The prompt's {len(encoded.ids):,} tokens fill the model's {runner.max_positions:,}. Cut it."
-            )
+            raise TextError(f"The prompt's {length:,} tokens fill the model's {runner.max_positions:,}. Shorten it.")
         limit = min(max_tokens, positions_left)
-        plan = plan_memory([runner], len(encoded.ids), budget_bytes, cached_tokens=len(encoded.ids) + limit)
-        stops = stop_token_ids(runner.checkpoint, tokenizer.get_vocab())
-        tokens = generate_tokens(runner, encoded.ids, stops, limit, progress)
-    stop_token = tokens.pop() if tokens[-1] in stops else None
+        plan = plan_memory([runner], length, budget_bytes, cached_tokens=length + limit)
+        stop_ids = stop_token_ids(runner.checkpoint, tokenizer.get_vocab())
+        tokens = generate_tokens(runner, encoded.ids, stop_ids, limit, progress)
+    stop_token = tokens.pop() if tokens[-1] in stop_ids else None
 
     warnings = [*runner.checkpoint.warnings, *encoded.warnings, opened.warning, plan.warning, *runner.warnings]
     if plan.streamed:
@@ -88,8 +87,8 @@ def generate(
         token_ids=tokens,
         stop_reason="length" if stop_token is None else "stop",
         stop_token_id=stop_token,
-        stop_token_ids=stops,
-        prompt_tokens=len(encoded.ids),
+        stop_token_ids=stop_ids,
+        prompt_tokens=length,
         chat_template=encoded.chat,
         format=runner.checkpoint.format,
         device=opened.name,

@@ -1,4 +1,4 @@
-"""A report as one HTML page with no scripts and no outside files."""
+"""Render a report as one self-contained HTML page with no scripts. The terminal shares the first few helpers."""
 
 import html
 import os
@@ -11,25 +11,28 @@ from pathlib import Path
 from quantkit.core.errors import OutputError, UsageError
 from quantkit.core.names import natural_key, printable, without_indices
 from quantkit.core.paths import as_path
-from quantkit.core.sizes import format_size
+from quantkit.core.sizes import format_count, format_size
+
+_LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
+_MAX_WORST_TENSORS = 10
+_SHADES = 8  # the classes s0 to s7 in html_page.css
 
 Facts = list[tuple[str, str]]
+"""The summary of a report, as (label, value) rows."""
+Cells = dict[tuple[int, str], tuple[float, str]]
+"""A heat map: (layer, module) to the largest error in that module, and the name of the tensor that has it."""
 
 
 def device_label(device: str, name: str | None) -> str:
     return device if device == "cpu" else f"{device} ({name})"
 
 
-_LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
-_WORST = 10
-_SHADES = 8  # as in page.css
-
-Cells = dict[tuple[int, str], tuple[float, str]]
-"""(layer, module) to the largest error there, and the tensor that has it."""
+def size_cells(tensors: int, parameters: int, nbytes: int) -> tuple[str, str, str]:
+    return f"{tensors:,}", format_count(parameters), format_size(nbytes)
 
 
 def check_path(file: str | os.PathLike[str] | None) -> Path | None:
-    """Refuse before the work what could not be written after it."""
+    """Refuse an `--html` path that cannot be written, before the command does any work."""
     if file is None:
         return None
     path = as_path(file, "--html")
@@ -37,7 +40,7 @@ def check_path(file: str | os.PathLike[str] | None) -> Path | None:
         raise UsageError(f"--html takes the name of a file that ends in .html, not {str(file)!r}.")
     folder = next(parent for parent in path.parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
-        raise OutputError(f"Cannot write {path}. Name another place for --html.")
+        raise OutputError(f"Cannot write {path}. Give another path for --html.")
     return path
 
 
@@ -67,7 +70,7 @@ def _section(title: str, body: str, wide: bool = False) -> str:
     return f"<section{' class=wide' if wide else ''}><h2>{_escape(title)}</h2>{body}</section>\n"
 
 
-def facts_section(title: str, facts: Iterable[tuple[str, str]]) -> str:
+def facts_section(title: str, facts: Facts) -> str:
     return _section(title, f"<dl>{''.join(f'<dt>{_escape(k)}</dt><dd>{_escape(v)}</dd>' for k, v in facts)}</dl>")
 
 
@@ -93,7 +96,7 @@ def notes_section(notes: Sequence[str]) -> str:
 
 
 def error_sections(errors: Mapping[str, float]) -> Iterator[str]:
-    """A heat map for each stack of layers, then the worst tensors wherever they are."""
+    """Yield a heat map for each stack of layers, such as `model.layers`, then a table of the worst tensors."""
     worst = sorted(((error, name) for name, error in errors.items() if error), reverse=True)
     stacks: dict[str, Cells] = defaultdict(dict)
     for error, name in worst:
@@ -103,14 +106,14 @@ def error_sections(errors: Mapping[str, float]) -> Iterator[str]:
     for stack in sorted(stacks, key=natural_key):
         yield _section(f"Relative error in {stack}, %", _heat_map(stacks[stack]), wide=True)
     if worst:
-        rows = [(name, f"{error:.3%}") for error, name in worst[:_WORST]]
+        rows = [(name, f"{error:.3%}") for error, name in worst[:_MAX_WORST_TENSORS]]
         yield table_section("Worst tensors", ("tensor", "relative error"), rows, text_columns=1)
 
 
 def _heat_map(cells: Cells) -> str:
     layers, modules = sorted({layer for layer, _ in cells}), sorted({module for _, module in cells})
     low = min(cells.values())[0]
-    high = max(max(cells.values())[0], 1.25 * low)  # so that errors which are all alike look alike
+    high = max(max(cells.values())[0], 1.25 * low)  # so that nearly equal errors get similar shades
 
     def cell(layer: int, module: str) -> str:
         if (layer, module) not in cells:

@@ -1,4 +1,4 @@
-"""`imatrix`: the mean square of every projection's inputs, as llama.cpp's tools take it."""
+"""`imatrix`: write llama.cpp's importance matrix, which holds the mean square of each projection's input channels."""
 
 import os
 import time
@@ -44,7 +44,7 @@ def imatrix(
     _check_destination(file, overwrite)
     checkpoint = registry.open_checkpoint(resolve(src, revision, token))
 
-    from quantkit.calibration.importance import measure_importances  # brings in torch and transformers
+    from quantkit.calibration.importance import measure_importances  # imports torch and transformers
 
     content, report = measure_importances(checkpoint, corpus, device, budget_bytes, progress)
     try:
@@ -62,7 +62,7 @@ def imatrix(
 
 def _check_destination(file: Path, overwrite: bool) -> None:
     if not os.access(file.parent, os.W_OK) or not file.parent.is_dir():
-        raise OutputError(f"{file.parent} is not a folder that can be written. Make it, or name another file.")
+        raise OutputError(f"{file.parent} is not a writable folder. Create it, or name another file.")
     if os.path.lexists(file):
         from quantkit.formats.gguf.imatrix import is_imatrix
 

@@ -1,4 +1,4 @@
-"""`inspect` and `formats`: what a checkpoint holds and what is installed. Neither imports torch."""
+"""`inspect`: describe a checkpoint from its headers, without importing torch."""
 
 import os
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from quantkit.io.source import open_source
 
 
 class RoleReport(Model):
-    """The tensors of one role and encoding."""
+    """Totals over the tensors that have one role and one encoding."""
 
     role: str
     encoding: str
@@ -42,19 +42,19 @@ class InspectReport(Model):
     parameters: int
     """Scales are not counted."""
     bytes: int
-    """Of weights and their scales."""
+    """Size of the weights and their scales."""
     bits_per_weight: float
     bf16_bytes: int
-    """The same weights once folded to bf16."""
+    """Size of the weights after `convert --to bf16`."""
     tied_embeddings: bool
     stop_token_ids: list[int]
     kv_cache_scales: int
     roles: list[RoleReport]
     unquantized: list[str]
-    """In a quantized checkpoint, the matrices that are not."""
+    """The modules whose weight matrix is not quantized. Empty if the checkpoint has no quantized weight."""
     tensors: list[TensorReport] | None
     dropped: list[Omitted]
-    """Stored tensors and files that are no part of the model."""
+    """Stored tensors and files that are not part of the model."""
     warnings: list[str]
 
 
@@ -68,10 +68,10 @@ def inspect(
 
 def _describe(checkpoint: Checkpoint, tensors: bool) -> InspectReport:
     weights = checkpoint.weights.values()
-    roles = _roles(weights)
+    roles = _totals_by_role(weights)
     parameters, nbytes = sum(each.parameters for each in roles), sum(each.bytes for each in roles)
     plain = [weight for weight in weights if not weight.encoding.quantized]
-
+    unquantized = [weight.module for weight in plain if is_matrix(weight)] if len(plain) < len(weights) else []
     return InspectReport(
         format=checkpoint.format,
         architecture=_architecture(checkpoint.config),
@@ -84,17 +84,19 @@ def _describe(checkpoint: Checkpoint, tensors: bool) -> InspectReport:
         stop_token_ids=stop_token_ids(checkpoint),
         kv_cache_scales=len(checkpoint.kv_scales),
         roles=roles,
-        unquantized=sorted((w.module for w in plain if is_matrix(w)), key=natural_key)
-        if len(plain) < len(weights)
-        else [],
-        tensors=[_tensor(w) for w in sorted(weights, key=lambda w: natural_key(w.name))] if tensors else None,
+        unquantized=sorted(unquantized, key=natural_key),
+        tensors=[_describe_tensor(w) for w in sorted(weights, key=lambda w: natural_key(w.name))] if tensors else None,
         dropped=omitted(checkpoint.dropped),
-        warnings=[*checkpoint.warnings, *_faults(checkpoint), *warn_of_dropped(checkpoint.dropped, "Not counted:")],
+        warnings=[
+            *checkpoint.warnings,
+            *_config_warnings(checkpoint),
+            *warn_of_dropped(checkpoint.dropped, "Not counted:"),
+        ],
     )
 
 
-def _faults(checkpoint: Checkpoint) -> Iterator[str]:
-    """The two that would make the description misleading. `validate` looks for the rest."""
+def _config_warnings(checkpoint: Checkpoint) -> Iterator[str]:
+    """Warn of the two config faults that would make the description misleading. `validate` checks for the others."""
     if checkpoint.activations and not checkpoint.is_quantized:
         yield f"config.json declares {checkpoint.format}, but no weight is quantized."
     if lacks_head(checkpoint.config, checkpoint.weights):
@@ -106,12 +108,12 @@ def _architecture(config: Json) -> str | None:
     return str(classes[0]) if isinstance(classes, list) and classes else model_type(config) or None
 
 
-def _roles(weights: Iterable[Weight]) -> list[RoleReport]:
-    alike = defaultdict(list)  # sized once each: a large model repeats a few shapes thousands of times
+def _totals_by_role(weights: Iterable[Weight]) -> list[RoleReport]:
+    groups = defaultdict(list)  # size each group once, as a large model repeats a few shapes thousands of times
     for weight in weights:
-        alike[role_of(weight), weight.encoding, weight.shape].append(weight)
+        groups[role_of(weight), weight.encoding, weight.shape].append(weight)
     totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for (role, encoding, _), members in alike.items():
+    for (role, encoding, _), members in groups.items():
         first, count = members[0], len(members)
         totals[role.value, encoding.label].update(
             tensors=count, parameters=count * first.parameters, bytes=count * first.nbytes
@@ -120,6 +122,6 @@ def _roles(weights: Iterable[Weight]) -> list[RoleReport]:
     return sorted(roles, key=lambda each: -each.bytes)
 
 
-def _tensor(weight: Weight) -> TensorReport:
+def _describe_tensor(weight: Weight) -> TensorReport:
     role, encoding = role_of(weight).value, weight.encoding.label
     return TensorReport(name=weight.name, role=role, encoding=encoding, shape=weight.shape, bytes=weight.nbytes)

@@ -34,7 +34,7 @@ def drop_unusable_kv_scales(checkpoint: Checkpoint) -> Checkpoint:
 def drop_zero_biases(checkpoint: Checkpoint) -> Checkpoint:
     """Drop the all-zero biases that AutoGPTQ adds to quantized layers which have no bias in the model class."""
     settings, weights = language_settings(checkpoint.config), checkpoint.weights
-    suspects = {
+    candidates = {
         name: bias.parts[VALUES]
         for name, bias in weights.items()
         if name.endswith(".bias")
@@ -44,10 +44,10 @@ def drop_zero_biases(checkpoint: Checkpoint) -> Checkpoint:
         and bias.encoding.value_dtype in FLOATS
         and not (tower_of(name) or may_have_bias(settings, owner.module))
     }
-    if not suspects or not shapes.is_known(checkpoint.config, weights):
+    if not candidates or not shapes.is_known(checkpoint.config, weights):
         return checkpoint
-    remote.fetch_ahead((each.path, each.offset, each.nbytes) for each in suspects.values())
-    zero = {name: stored for name, stored in suspects.items() if not any(part.any() for part in read_floats(stored))}
-    dropped = [Omission(name, "a bias of zeros, which this model's layer does not have") for name in zero]
-    kept = {name: weight for name, weight in weights.items() if name not in zero}
+    remote.fetch_ahead((each.path, each.offset, each.nbytes) for each in candidates.values())
+    zeros = {name: bias for name, bias in candidates.items() if not any(part.any() for part in read_floats(bias))}
+    dropped = [Omission(name, "a bias of zeros, which this model's layer does not have") for name in zeros]
+    kept = {name: weight for name, weight in weights.items() if name not in zeros}
     return replace(checkpoint, weights=kept, dropped=[*checkpoint.dropped, *dropped])

@@ -34,6 +34,11 @@ def test_formats():
     assert "modelopt-fp8  (quantkit, read only)" in run("formats").stdout
 
 
+def test_the_formats_function_is_not_replaced_by_the_subpackage():
+    code = "import quantkit.formats.gguf.imatrix, quantkit.api; assert quantkit.formats()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
@@ -88,7 +93,7 @@ def test_errors(llama, tmp_path, arguments, code, words):
     assert not (tmp_path / "out").exists()
 
 
-def test_help_is_whole_within_80_columns(monkeypatch):
+def test_help_is_not_truncated_within_80_columns(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     assert "..." not in run("--help").stdout.partition("Commands:")[2]
     for command in ([], *([each.callback.__name__] for each in app.registered_commands)):
@@ -115,7 +120,7 @@ for to in ("fp8-block", "gguf:q8_0"):
     assert ended.returncode == 0, ended.stderr
 
 
-def test_names_cannot_steer_the_terminal(tmp_path):
+def test_names_cannot_send_terminal_escapes(tmp_path):
     source = tiny.save(tmp_path / "in", tiny.llama() | {"\x1b[2J.weight": tiny.randn(4, 4)})
     assert "\\x1b[2J.weight" in run("inspect", source, "--tensors").stdout
 
@@ -127,7 +132,7 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(llama, tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
         os.close(terminal)
         shown = b""
-        with pytest.raises((OSError, EOFError)):  # how a terminal ends, on Linux and on macOS
+        with pytest.raises((OSError, EOFError)):  # a closed pty raises EIO on Linux, and gives EOF on macOS
             while chunk := os.read(reader, 4096):
                 shown += chunk
             raise EOFError

@@ -10,8 +10,14 @@ import quantkit
 from tests.cli.test_cli import run
 from tests.support import tiny
 
-STEERING = {"\x1b[2J": r"\x1b[2J", "\nwarning: x": r"\nwarning: x", "\r": r"\r", "\x9b": r"\x9b", "\u202e": r"\u202e"}
-ANY_TEXT = STEERING | {"\u2028": r"\u2028", "\ud800": r"\ud800"}
+CONTROL_CODES = {
+    "\x1b[2J": r"\x1b[2J",
+    "\nwarning: x": r"\nwarning: x",
+    "\r": r"\r",
+    "\x9b": r"\x9b",
+    "\u202e": r"\u202e",
+}
+ANY_TEXT = CONTROL_CODES | {"\u2028": r"\u2028", "\ud800": r"\ud800"}
 
 
 def assert_plain(text, raw, escaped):
@@ -19,7 +25,7 @@ def assert_plain(text, raw, escaped):
     assert f"a{raw}z" not in text
 
 
-@pytest.mark.parametrize(("raw", "escaped"), STEERING.items())
+@pytest.mark.parametrize(("raw", "escaped"), CONTROL_CODES.items())
 def test_the_name_of_a_tensor(tmp_path, raw, escaped):
     a, b = (
         tiny.save(tmp_path / f"{seed}", tiny.llama() | {f"model.layers.0.a{raw}z.weight": tiny.randn(4, 4, seed=seed)})

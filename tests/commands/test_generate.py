@@ -21,8 +21,8 @@ IN_PARTS = CHATML.replace("{{ m.content }}", "{{ m.content | selectattr('text') 
 WORD = 259  # the first of the tokenizer's `words`
 
 
-def reciter(folder, then, words=(), settings=None, **config):
-    """A model that goes on from "a" with "bc", the token `then`, and "d" for ever."""
+def scripted_model(folder, then, words=(), settings=None, **config):
+    """Build a model that continues "a" with "bc", then the token `then`, and then "d" for ever."""
     a, b, c, d = language.tokenizer().encode("abcd")
     tensors = {name: torch.ones_like(t) if t.ndim == 1 else torch.zeros_like(t) for name, t in tiny.llama().items()}
     for place, (token, following) in enumerate([(a, b), (b, c), (c, then), (then, d), (d, d)]):
@@ -44,7 +44,7 @@ def reciter(folder, then, words=(), settings=None, **config):
     ],
 )
 def test_each_kind_of_marker_stops_it(tmp_path, convert, to, word, config, tokenizer, generation_config):
-    folder = reciter(tmp_path / "in", WORD, [word], tokenizer, **config)
+    folder = scripted_model(tmp_path / "in", WORD, [word], tokenizer, **config)
     if generation_config:
         (folder / "generation_config.json").write_text(json.dumps(generation_config))
     folder, _ = convert(folder, to)
@@ -55,8 +55,10 @@ def test_each_kind_of_marker_stops_it(tmp_path, convert, to, word, config, token
 
 
 def test_other_tokens_do_not_stop_it(tmp_path):
-    assert quantkit.inspect(reciter(tmp_path / "none", WORD, ["None", "</s>"])).stop_token_ids == [2]
-    folder = reciter(tmp_path / "in", WORD, ["<x>"], {"extra_special_tokens": ["<x>"]}, max_position_embeddings=7)
+    assert quantkit.inspect(scripted_model(tmp_path / "none", WORD, ["None", "</s>"])).stop_token_ids == [2]
+    folder = scripted_model(
+        tmp_path / "in", WORD, ["<x>"], {"extra_special_tokens": ["<x>"]}, max_position_embeddings=7
+    )
     report = json.loads(run("generate", folder, "--prompt", "a", "--raw", "--max-tokens", 5, "--json").stdout)
     assert (report["text"], report["stop_reason"], len(report["token_ids"])) == ("bc<x>dd", "length", 5)
     result = run("generate", folder, "--prompt", "a")
@@ -68,7 +70,7 @@ def test_other_tokens_do_not_stop_it(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek", "qwen2.5-vl", "gemma2"])
-def test_the_cache_gives_what_whole_passes_give(name, tmp_path):
+def test_the_kv_cache_matches_full_forward_passes(name, tmp_path):
     folder = language.with_tokenizer(oracles.generate(name, tmp_path / "in", lively=True))
     model, ids = oracles.load(folder, dtype=torch.float32), language.tokenizer().encode("Once upon")
     for _ in range(12):

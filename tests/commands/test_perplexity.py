@@ -84,7 +84,7 @@ def test_streamed_and_resident_runs_agree(trained, text, convert, to):
     folder, _ = convert(trained, to)
     arguments = {"text": text, "baseline": trained, "context": 64, "device": "cpu"}
     resident = quantkit.perplexity(folder, **arguments)
-    for max_memory in ("1GB", "4MB"):  # one pass; then several, with less room than a layer's weights
+    for max_memory in ("1GB", "4MB"):  # one pass; then several, with less memory than a layer's weights
         streamed = quantkit.perplexity(folder, max_memory=max_memory, **arguments)
         assert (resident.streamed, streamed.streamed, streamed.warnings) == (False, True, [])
         assert streamed.perplexity == pytest.approx(resident.perplexity, rel=2e-4)
@@ -120,10 +120,10 @@ def test_the_report_says_whether_activations_were_quantized(trained, convert):
 
 
 def test_a_corrupted_scale_fails_the_gate(trained, text, convert, tmp_path):
-    sound, _ = convert(trained, "fp8-block")
-    corrupt = edited(sound, tmp_path / "corrupt", SCALE, lambda scales: scales[0, 0].mul_(64))
+    intact, _ = convert(trained, "fp8-block")
+    corrupt = edited(intact, tmp_path / "corrupt", SCALE, lambda scales: scales[0, 0].mul_(64))
     gate = ("--baseline", trained, "--text", text, "--context", 64, "--max-increase", "2%")
-    passed, failed = (run("perplexity", folder, *gate, "--json") for folder in (sound, corrupt))
+    passed, failed = (run("perplexity", folder, *gate, "--json") for folder in (intact, corrupt))
     assert (passed.exit_code, json.loads(passed.stdout)["passed"]) == (0, True)
     assert (failed.exit_code, json.loads(failed.stdout)["passed"]) == (1, False)
     assert "--max-increase allows 2%" in failed.stderr
@@ -136,7 +136,7 @@ def test_a_corrupted_scale_fails_the_gate(trained, text, convert, tmp_path):
     ("to", "name", "value", "place"),
     [
         ("fp8-block", SCALE, math.nan, r"model\.layers\.1 \(at mlp\.down_proj\)"),
-        # Rounding the next product's inputs to integers must not swallow it.
+        # Rounding the next matmul's inputs to integers must not swallow it.
         ("int8", "model.layers.0.mlp.up_proj.weight_scale", math.nan, r"model\.layers\.0 \(at mlp\.up_proj\)"),
         ("int8", "model.layers.0.input_layernorm.weight", math.inf, r"model\.layers\.0 \(at input_layernorm\)"),
         ("bf16", "lm_head.weight", math.nan, "lm_head"),
@@ -149,10 +149,10 @@ def test_a_result_that_is_not_finite_names_its_layer(trained, convert, tmp_path,
             quantkit.perplexity(model, baseline=baseline, context=32, windows=2, max_memory=max_memory)
 
 
-def test_doubtful_figures_draw_warnings(trained, tmp_path):
+def test_unreliable_scores_give_warnings(trained, tmp_path):
     broken = edited(trained, tmp_path / "broken", "lm_head.weight", lambda head: head.neg_())
-    blind, short = quantkit.perplexity(trained, baseline=broken, context=32, windows=1, max_increase=1).warnings
-    assert "broken is worse than a blind guess" in blind
+    bad_score, short = quantkit.perplexity(trained, baseline=broken, context=32, windows=1, max_increase=1).warnings
+    assert "broken is worse than a uniform guess" in bad_score
     assert "31 tokens proves little" in short
 
 

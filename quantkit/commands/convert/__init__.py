@@ -1,11 +1,11 @@
-"""`convert`: writes a checkpoint in another format. `run` is the pipeline, and each step has a module here."""
+"""`convert`: write a checkpoint in another format. `run` is the pipeline, and each step has a module of its own."""
 
 import os
 import time
 from collections.abc import Iterable, Mapping
 
 from quantkit.commands import html_page
-from quantkit.commands.convert.args import ConvertArgs, SourceArgs, as_corpus, as_request, as_tuple
+from quantkit.commands.convert.args import ConvertArgs, SourceArgs, as_tuple, parse_corpus, parse_request
 from quantkit.commands.convert.check import check_output
 from quantkit.commands.convert.execute import execute, stage_output
 from quantkit.commands.convert.measure import measure
@@ -77,16 +77,16 @@ def convert(
 
     `device` may list GPUs, as "cuda:0,cuda:1". `ray` is a cluster's address, or "local".
     With `stream`, a hub id's weights are fetched as they are needed and never stored.
-    `max_memory` bounds the buffers on the host and on the GPU, by default to 2GB; no byte depends on it.
-    `calibrate` is a file of text or chats, against whose activations the weights are then rounded.
-    Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be sound.
-    With `check`, that includes a perplexity on `text` more than `max_increase` percent above the source's.
-    `allow` names the codes of `validate`'s errors that are to be let through.
-    After a kill, an interrupt or a failed write, the same call continues from what is safely on disk.
+    `max_memory` bounds the buffers on the host and on the GPU (default: 2GB). The output does not depend on it.
+    `calibrate` is a file of text or chats to calibrate on, so that the weights are rounded with GPTQ.
+    Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be valid.
+    With `check`, it also raises if perplexity on `text` is more than `max_increase` percent above the source's.
+    `allow` lists the codes of `validate` errors that should not stop the conversion.
+    After a kill, an interrupt or a failed write, the same call resumes from the bytes that are safely on disk.
     """
     started = time.perf_counter()
-    corpus = as_corpus(calibrate, calibration_windows, calibration_context)
-    format, request = as_request(to, options, skip, max_shard_size, imatrix, corpus)
+    corpus = parse_corpus(calibrate, calibration_windows, calibration_context)
+    format, request = parse_request(to, options, skip, max_shard_size, imatrix, corpus)
     args = ConvertArgs(
         source=SourceArgs(src, revision, token, stream),
         destination=resolve_destination(dst),
@@ -98,7 +98,7 @@ def convert(
         allow=as_tuple(allow),
         overwrite=overwrite,
         dry_run=dry_run,
-        page=html_page.check_path(html),
+        html=html_page.check_path(html),
     )
     args = args.with_check(check, text, context, windows, max_increase).with_ray(ray)
     report = run(args, progress, check_progress)
@@ -108,11 +108,11 @@ def convert(
 def _finish(args: ConvertArgs, report: ConvertReport) -> ConvertReport:
     """Write the HTML page if one was asked for, and raise `QualityError` if `--check` failed."""
     failed = report.check if report.check and not report.check.passed else None
-    if args.page:
-        if (report.dry_run or failed) and not args.format.suffix and args.page.is_relative_to(args.destination):
-            report.warnings.append(f"{args.page} was not written, since it would be alone in the destination.")
+    if args.html:
+        if (report.dry_run or failed) and not args.format.suffix and args.html.is_relative_to(args.destination):
+            report.warnings.append(f"{args.html} was not written, since nothing else was written to the destination.")
         else:
-            html_page.write(args.page, render_page(report, str(args.source.src)))
+            html_page.write(args.html, render_page(report, str(args.source.src)))
     if failed:
         advice = "Nothing was published. Raise the limit, or use --skip."
         raise QualityError(f"{describe_failed_gate(failed)}. {advice}", report)

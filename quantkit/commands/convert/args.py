@@ -1,4 +1,4 @@
-"""What `convert` was asked for, checked before any checkpoint is opened."""
+"""The arguments of `convert`, parsed and checked before any checkpoint is opened."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -15,8 +15,8 @@ from quantkit.formats import registry
 from quantkit.formats.base import Format, Request
 from quantkit.runner.text import FULL, read_text
 
-MAX_INCREASE = 25.0
-"""The default gate of a check, in percent: above what a usable conversion loses, and far below a broken one."""
+DEFAULT_MAX_INCREASE = 25.0
+"""The rise in perplexity, in percent, that `--check` allows: more than a usable model's, far below a broken one's."""
 
 File = str | os.PathLike[str]
 
@@ -39,7 +39,7 @@ class ConvertArgs(NamedTuple):
     allow: tuple[str, ...]
     dry_run: bool
     corpus: Corpus | None
-    page: Path | None
+    html: Path | None
     check: PerplexityArgs | None = None
     ray: str | None = None
 
@@ -55,18 +55,16 @@ class ConvertArgs(NamedTuple):
         self, enabled: bool, text: File | None, context: int | None, windows: int | None, max_increase: float | None
     ) -> "ConvertArgs":
         if enabled:
-            limit = MAX_INCREASE if max_increase is None else max_increase
-            check = PerplexityArgs(
-                read_text(text), self.devices[0], self.budget_bytes, FULL, context, windows, max_increase=limit
-            )
-            return self._replace(check=check.checked())
+            limit = DEFAULT_MAX_INCREASE if max_increase is None else max_increase
+            check = PerplexityArgs(read_text(text), self.devices[0], self.budget_bytes, FULL, context, windows)
+            return self._replace(check=check._replace(max_increase=limit).checked())
         if any(each is not None for each in (text, context, windows, max_increase)):
             other = ", or use --calibration-windows and --calibration-context" if self.corpus else ""
             raise UsageError(f"--text, --context, --windows and --max-increase belong to --check. Add it{other}.")
         return self
 
     def with_ray(self, ray: str | None) -> "ConvertArgs":
-        """Call it after `with_check`."""
+        """Set `--ray`, and refuse flags that conflict with `--ray` or `--stream`. Call this after `with_check`."""
         if ray is not None and not ray.strip():
             raise UsageError("--ray takes a cluster's address, such as head:6379, or auto or local.")
         if ray and ":" in self.devices[0]:
@@ -77,20 +75,18 @@ class ConvertArgs(NamedTuple):
                 "or, for GGUF, run `quantkit imatrix` first and give --imatrix."
             )
         if ray and not find_spec("ray"):
-            raise UsageError("--ray needs Ray, which quantkit's extra brings: pip install 'quantkit[ray]'.")
+            raise UsageError("--ray needs Ray, which is an optional dependency: pip install 'quantkit[ray]'.")
         if self.source.stream and (flag := "--calibrate" if self.corpus else "--check" if self.check else None):
             raise UsageError(f"{flag} runs the source model, which --stream never stores. Leave out one of the two.")
         return self._replace(ray=ray and ray.strip())
 
     @property
     def notes(self) -> list[str]:
-        """What spreading the work costs, and what stays in one place."""
+        """Notes for a run on several GPUs or on Ray: the extra storage it needs, and the steps that are not spread."""
         steps = [step for step, asked in (("Calibration", self.corpus), ("The check", self.check)) if asked]
         if self.ray:
-            room = (
-                "Under --ray, the storage must also hold one more of the output's files for each worker while it runs."
-            )
-            return [room, *(f"{step} runs on this machine, not on the cluster." for step in steps)]
+            space = "Under --ray, the storage temporarily needs space for one more output file for each worker."
+            return [space, *(f"{step} runs on this machine, not on the cluster." for step in steps)]
         return [f"{step} runs on {self.devices[0]} alone." for step in steps if len(self.devices) > 1]
 
 
@@ -98,7 +94,7 @@ def as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
-def as_corpus(file: File | None, windows: int | None, context: int | None) -> Corpus | None:
+def parse_corpus(file: File | None, windows: int | None, context: int | None) -> Corpus | None:
     if file is not None:
         return read_corpus(file, windows, context, "--calibration-")
     if windows is not None or context is not None:
@@ -106,7 +102,7 @@ def as_corpus(file: File | None, windows: int | None, context: int | None) -> Co
     return None
 
 
-def as_request(
+def parse_request(
     to: str,
     options: Mapping[str, object] | None,
     skip: Iterable[str],
@@ -118,7 +114,7 @@ def as_request(
     if imatrix is not None and not format.takes_imatrix:
         raise UsageError(f"{format.name} has no use for --imatrix.")
     if imatrix is not None and corpus:
-        raise UsageError("--calibrate measures all that --imatrix holds, and more. Give one of the two.")
+        raise UsageError("--calibrate measures everything that --imatrix holds. Give one of the two.")
     return format, Request(
         variant,
         registry.parse_options(format, options or {}),

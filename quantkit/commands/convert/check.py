@@ -6,11 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from quantkit.commands.convert.args import ConvertArgs
-from quantkit.commands.convert.open import as_warning, blocking_errors
+from quantkit.commands.convert.open import blocking_errors, warning_text
 from quantkit.commands.convert.plan import Plan
 from quantkit.commands.convert.report import ConvertReport
-from quantkit.commands.validate.checks import check_format, check_model, findings_of
-from quantkit.commands.validate.checks.grouping import grouped
+from quantkit.commands.validate.checks import check_format, check_model, findings_of, grouped
 from quantkit.commands.validate.checks.scales import read_scalar
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
@@ -20,7 +19,7 @@ from quantkit.executor.output.staging import Stage
 from quantkit.formats import registry
 from quantkit.io.source import resolve
 
-_INVALID = "The output fails validation, so nothing was published."
+_INVALID_OUTPUT = "The output fails validation, so nothing was published."
 
 
 def check_output(
@@ -28,7 +27,7 @@ def check_output(
 ) -> ConvertReport:
     stage.check_intact()  # A source that changed during the run must not be reported as an invalid output.
     with TemporaryDirectory(prefix="quantkit-") as folder:
-        # Links give the staged files their final names, so that they open as a user's copy would.
+        # Symlinks give the staged files their final names, so that they open as the published output will.
         for file in plan.layout.files:
             link = Path(folder, file.name)
             link.parent.mkdir(parents=True, exist_ok=True)
@@ -45,18 +44,18 @@ def check_output(
 
 
 def _validate(path: Path, allow: Collection[str]) -> tuple[Checkpoint, list[str]]:
-    """Open the output and refuse it if it has an error. Return it with the warnings that are new to the report."""
+    """Open the output and refuse it if it has an error. Return it with the warnings that the report lacks."""
     try:
         output = resolve(path)
         format, checkpoint = registry.identify(output)
     except CheckpointError as error:
-        raise CheckpointError(f"{_INVALID} {error}", findings_of(error, "the output")) from None
-    # A fault in only some engines can come from the source's shapes, and the layout has already warned of it.
-    own = list(check_format(format, output, checkpoint, Scope(format.engines, scalar=read_scalar)))
-    general = (each for each in own if not each.engines or set(each.engines).issuperset(format.engines))
+        raise CheckpointError(f"{_INVALID_OUTPUT} {error}", findings_of(error, "the output")) from None
+    # An error in only some engines does not block: the source's shapes can cause it, and the plan has warned of it.
+    findings = list(check_format(format, output, checkpoint, Scope(format.engines, scalar=read_scalar)))
+    general = (each for each in findings if not each.engines or set(each.engines).issuperset(format.engines))
     if errors := [group.first for group in blocking_errors([*check_model(checkpoint), *general], allow)]:
         advice = f"To publish it as it is, pass --allow {errors[0].code}."
-        raise CheckpointError(f"{_INVALID} {errors[0].message} {advice}", errors)
-    # A fault that no conversion repairs comes from the values, which the layout has not seen.
-    warnings = [as_warning(group) for group in grouped(each for each in own if each.engines and not each.repairable)]
+        raise CheckpointError(f"{_INVALID_OUTPUT} {errors[0].message} {advice}", errors)
+    # An engine's finding that no conversion can repair comes from the values, so the plan could not warn of it.
+    warnings = [warning_text(group) for group in grouped(f for f in findings if f.engines and not f.repairable)]
     return replace(checkpoint, warnings=warnings), warnings

@@ -1,4 +1,4 @@
-"""Step 3, measure: gather what the plan needs from text and activations, before any output is laid out.
+"""Step 3, measure: load the importance matrix and the calibration text, before any output is laid out.
 
 Only `--calibrate` and `--check` load the model here, so a plain conversion imports neither torch nor transformers.
 """

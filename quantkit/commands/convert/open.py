@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from quantkit.commands.convert.args import ConvertArgs
-from quantkit.commands.validate.checks import check_format, check_model
-from quantkit.commands.validate.checks.grouping import Group, grouped
+from quantkit.commands.validate.checks import Group, check_format, check_model, grouped
 from quantkit.commands.validate.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
 from quantkit.commands.validate.checks.scales import check_static_scales
 from quantkit.commands.validate.checks.tensors import NOT_A_MODEL
@@ -17,7 +16,7 @@ from quantkit.formats import registry
 from quantkit.io.hub.cache import is_offline
 from quantkit.io.source import Source, hub_address, open_source
 
-# These are often intended: a part of a model, a pruned model, or a variant that has its own modeling code.
+# These errors only warn, as they are often intended: a part of a model, a pruned model, or custom modeling code.
 _TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS, MISSING_EVERYWHERE)
 
 
@@ -26,7 +25,7 @@ def locate_source(args: ConvertArgs) -> AbstractContextManager[Source]:
     src, revision, token, stream = args.source
     on_hub, download = hub_address(src, revision), not (args.dry_run or stream)
     if stream and not on_hub:
-        raise UsageError(f"--stream is for a hub id, and {src} is a path here. Leave it out.")
+        raise UsageError(f"--stream is for a hub id, and {src} is a local path. Leave it out.")
     if args.ray and on_hub and download and not is_offline():
         from quantkit.executor.ray.driver import check_before_download
 
@@ -44,7 +43,7 @@ def open_checkpoint(source: Source, allow: Collection[str]) -> Checkpoint:
         listed = f" `quantkit validate` lists this and {more:,} more." if more else ""
         message = f"{first}{listed} To convert it as it is, pass --allow {first.code}."
         raise CheckpointError(message, [group.first for group in errors])
-    warnings = [as_warning(g) for g in grouped(findings) if g.first.severity == "error" or not g.first.repairable]
+    warnings = [warning_text(g) for g in grouped(findings) if g.first.severity == "error" or not g.first.repairable]
     for code in sorted({*allow} - {finding.code for finding in findings}):
         warnings.append(f"--allow {code} matches no finding of the source. `quantkit validate` shows their codes.")
     return replace(checkpoint, warnings=[*checkpoint.warnings, *warnings])
@@ -54,7 +53,7 @@ def blocking_errors(findings: Iterable[Finding], allow: Collection[str]) -> list
     return grouped(each for each in findings if each.severity == "error" and each.code not in (*allow, *_TOLERATED))
 
 
-def as_warning(group: Group) -> str:
+def warning_text(group: Group) -> str:
     finding, others = group
-    alike = f" The same holds in {len(others):,} more places." if others else ""
-    return f"{finding.message}{alike} {'The output is free of that.' if finding.repairable else finding.remedy}"
+    more = f" The same holds in {len(others):,} more places." if others else ""
+    return f"{finding.message}{more} {'The conversion fixes that.' if finding.repairable else finding.remedy}"

@@ -40,20 +40,21 @@ def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measure
 
 
 def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple[Layout, Callable[[], Destination]]:
-    """The layout with its provenance, which holds no timings or paths, and the check of where it goes."""
+    """Return the layout, and a function that checks the destination. The provenance record has no timings or paths."""
     format, request, dst, overwrite = args.format, args.request, args.destination, args.overwrite
-    record: Json = {
+    options = request.options.model_dump(mode="json", exclude_none=True)
+    provenance: Json = {
         "provenance_version": PROVENANCE_VERSION,
         "quantkit_version": __version__,
         "format": args.to,
-        "options": request.options.model_dump(mode="json", exclude_none=True),
+        "options": options,
         "skip": list(request.skip),
         "source": {"name": source.name, "format": checkpoint.format},
         **request.provenance,
     }
     if versions := registry.third_parties(checkpoint.format, args.to):
-        record["plugins"] = versions  # so that no run resumes the work of another version
-    request = replace(request, model_name=source.model_name, provenance=record)
+        provenance["plugins"] = versions  # so that a run never resumes the output of another plugin version
+    request = replace(request, model_name=source.model_name, provenance=provenance)
     if suffix := format.suffix:
         folder, stem = dst, f"{source.model_name}-{(request.variant or format.name).upper()}"
         if dst.suffix == suffix and not dst.is_dir():
@@ -61,13 +62,11 @@ def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple
         elif is_weight_file(dst.name.lower()) and not dst.is_dir():
             raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
         inputs = checkpoint.files | {file for file in (request.imatrix,) if file}
-        layout = _with_options(format.layout(checkpoint, replace(request, stem=stem)), record["options"])
+        layout = format.layout(checkpoint, replace(request, stem=stem))
+        layout = replace(layout, options=options | layout.options)
         return layout, partial(check_file, dst, folder, stem, suffix, source, inputs, layout.files, overwrite)
-    layout = _with_options(format.layout(checkpoint, request), record["options"])
-    content = dump_json(record | {"options": layout.options})
+    layout = format.layout(checkpoint, request)
+    layout = replace(layout, options=options | layout.options)
+    content = dump_json(provenance | {"options": layout.options})
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
     return layout, partial(check_folder, dst, source.path, checkpoint.files, layout.files, overwrite)
-
-
-def _with_options(layout: Layout, given: Json) -> Layout:
-    return replace(layout, options=given | layout.options)

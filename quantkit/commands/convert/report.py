@@ -1,22 +1,13 @@
-"""Puts a conversion's plan and outcome into its report."""
+"""The report of `convert`: its fields, how the plan and the outcome fill them, and its summary and HTML page."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from quantkit.calibration.report import CalibrationReport
+from quantkit.commands import html_page
 from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.plan import Plan
-from quantkit.commands.html_page import (
-    Facts,
-    device_label,
-    error_sections,
-    facts_section,
-    notes_section,
-    render,
-    sizes_section,
-    table_section,
-)
 from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
 from quantkit.core.layout import Transfer
 from quantkit.core.names import by_reason, listed
@@ -38,16 +29,16 @@ class FileReport(Model):
 
 
 class Change(Model):
-    """The weights that go from one encoding to another."""
+    """Totals over the weights that have the same source encoding and the same target encoding."""
 
     source: str
     target: str
     tensors: int
     parameters: int
     bytes: int
-    """In the output."""
+    """Size in the output."""
     copied: bool
-    """The numbers are carried over exactly, without encoding."""
+    """Whether the values are carried over exactly, with no rounding."""
 
 
 class ConvertReport(Model):
@@ -56,20 +47,20 @@ class ConvertReport(Model):
     options: dict[str, Any]
     dry_run: bool
     device: str
-    """Where the arithmetic ran. In a dry run, the device as it was asked for."""
-    device_name: str | None
-    kernels: str | None
+    """The device that ran the kernels. In a dry run, the device that was requested."""
+    device_name: str | None = None
+    kernels: str | None = None
     """Such as "triton", "torch" or "numba"."""
     bytes_in: int
     bytes_out: int
     """The exact size of all output files."""
-    seconds: float
-    resumed_bytes: int
-    """Of `bytes_out`, the weights that an earlier run had finished. 0 in a dry run."""
+    seconds: float = 0.0
+    resumed_bytes: int = 0
+    """The bytes of weights that an interrupted run had already written. 0 in a dry run."""
     parameters: int
     quantized_share: float
-    """Of the parameters, in the output."""
-    relative_error: float | None
+    """The fraction of the parameters that are quantized in the output."""
+    relative_error: float | None = None
     """‖written − source‖ / ‖source‖ over the weights that were encoded; None in a dry run."""
     tensor_errors: dict[str, float]
     changes: list[Change]
@@ -81,18 +72,18 @@ class ConvertReport(Model):
     cluster: ClusterReport | None = None
     calibration: CalibrationReport | None = None
     check: PerplexityReport | None = None
-    """The output against the source, if that was asked for."""
+    """With `--check`, the perplexity of the output against that of the source."""
     notes: list[str]
     warnings: list[str]
 
 
 def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> ConvertReport:
-    """The report as far as the plan determines it. Raises if the destination may not be written."""
+    """Build the report of a dry run, which `with_outcome` completes. Raises if the destination may not be written."""
     source, checkpoint, layout, jobs = plan.source, plan.checkpoint, plan.layout, plan.jobs
     destination = plan.check_destination()
     parameters = sum(weight.parameters for weight in checkpoint.weights.values())
     quantized = sum(each.target.parameters for each in layout.transfers if each.target.encoding.quantized)
-    # A copy of a whole file has what its reader drops.
+    # A file that is copied whole keeps the tensors that its reader dropped, so do not report those as dropped.
     written = {each.source.name for each in layout.transfers} - checkpoint.weights.keys() if checkpoint.dropped else ()
     dropped = [*(each for each in checkpoint.dropped if each.name not in written), *layout.dropped]
     left_behind = source.inventory.left_behind if source.inventory.shards else ()
@@ -103,17 +94,12 @@ def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> Convert
         options=layout.options,
         dry_run=True,
         device=",".join(args.devices),
-        device_name=None,
-        kernels=None,
         bytes_in=sum(size_of(file) for file in files_in if file.exists()),
         bytes_out=layout.size,
-        seconds=0.0,
-        resumed_bytes=0,
         parameters=parameters,
         quantized_share=quantized / parameters if parameters else 0.0,
-        relative_error=None,
         tensor_errors={},
-        changes=_changes(layout.transfers, jobs),
+        changes=_group_changes(layout.transfers, jobs),
         files=[FileReport(name=file.name, bytes=file.size) for file in layout.files],
         kept=omitted(layout.kept),
         dropped=omitted([*dropped, *left_behind]),
@@ -139,22 +125,22 @@ def _offline_warnings(source: Source) -> Iterator[str]:
 
 
 def _dry_run_warnings(plan: Plan, destination: Destination) -> Iterator[str]:
-    """Warn of what a real run would find out for itself."""
-    if _rounded_again(plan.jobs):
-        yield _rounds_again("")
+    """Warn of requantization and of too little free space. A real run reports both when it executes."""
+    if _requantized_names(plan.jobs):
+        yield _requantization_warning("")
     if not has_free_space(destination, plan.layout.size):
         yield space_needed(destination, plan.layout.size)
 
 
 def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -> ConvertReport:
     warnings = list(report.warnings)
-    if added := relative_error(outcome.errors[name] for name in _rounded_again(jobs)):
-        warnings.append(_rounds_again(f", adding {added:.2%} relative error to what they had"))
+    if added := relative_error(outcome.errors[name] for name in _requantized_names(jobs)):
+        warnings.append(_requantization_warning(f", adding {added:.2%} relative error to what they had"))
     update = {
         "dry_run": False,
         "device": outcome.device.name,
         "device_name": outcome.device.description,
-        "kernels": _kernels(jobs, outcome.device),
+        "kernels": _kernel_names(jobs, outcome.device),
         "cluster": outcome.cluster,
         "resumed_bytes": outcome.resumed_bytes,
         "relative_error": relative_error(outcome.errors.values()),
@@ -164,24 +150,24 @@ def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -
     return report.model_copy(update=update)
 
 
-def _kernels(jobs: Iterable[Job], device: Device) -> str:
+def _kernel_names(jobs: Iterable[Job], device: Device) -> str:
     encodings = {weight.encoding for job in jobs for weight in (job.source, job.target) if weight.encoding.quantized}
     names = {encoding.cpu_kernels for encoding in encodings} if device.name == "cpu" else ()
     return " and ".join(sorted(names)) or device.kernels
 
 
-def _rounded_again(jobs: Iterable[Job]) -> list[str]:
+def _requantized_names(jobs: Iterable[Job]) -> list[str]:
     return [job.source.name for job in jobs if job.quantizes and job.source.encoding.quantized]
 
 
-def _rounds_again(figure: str) -> str:
+def _requantization_warning(added_error: str) -> str:
     return (
-        f"This requantizes weights that were already rounded{figure}. "
+        f"This requantizes weights that were already rounded{added_error}. "
         "Converting from the original unquantized model is more accurate."
     )
 
 
-def _changes(transfers: Iterable[Transfer], jobs: Iterable[Job]) -> list[Change]:
+def _group_changes(transfers: Iterable[Transfer], jobs: Iterable[Job]) -> list[Change]:
     encoded = {job.source.name for job in jobs if job.step == Step.ENCODE and not job.lossless}
     groups = defaultdict(list)
     for source, target, *_ in transfers:
@@ -200,7 +186,7 @@ def _changes(transfers: Iterable[Transfer], jobs: Iterable[Job]) -> list[Change]
     return sorted(changes, key=lambda change: -change.parameters)
 
 
-def conversion_facts(report: ConvertReport) -> Facts:
+def conversion_facts(report: ConvertReport) -> html_page.Facts:
     exact = f" ({report.bytes_out:,} bytes in {len(report.files)} file{'s' * (len(report.files) > 1)})"
     facts = [
         ("size", f"{format_size(report.bytes_in)} -> {format_size(report.bytes_out)}{exact}"),
@@ -214,7 +200,7 @@ def conversion_facts(report: ConvertReport) -> Facts:
         rate = "with the check" if report.check else rate
         facts += [
             ("time", f"{report.seconds:.1f} s, {rate}"),
-            ("device", f"{device_label(report.device, report.device_name)}, {report.kernels} kernels"),
+            ("device", f"{html_page.device_label(report.device, report.device_name)}, {report.kernels} kernels"),
             ("error", f"{report.relative_error:.3%} of the encoded weights" if report.relative_error else "none"),
         ]
     if cluster := report.cluster:
@@ -231,15 +217,13 @@ def conversion_facts(report: ConvertReport) -> Facts:
 
 
 def render_page(report: ConvertReport, name: str) -> str:
-    changes = [
-        (c.source, c.target, f"{c.tensors:,}", format_count(c.parameters), format_size(c.bytes)) for c in report.changes
-    ]
-    return render(
+    changes = [(c.source, c.target, *html_page.size_cells(c.tensors, c.parameters, c.bytes)) for c in report.changes]
+    return html_page.render(
         f"{name}: {report.source_format} → {report.format}{' (dry run)' if report.dry_run else ''}",
-        facts_section("Conversion", conversion_facts(report)),
-        facts_section("Quality", quality_facts(report.check)) if report.check else "",
-        sizes_section([(report.source_format, report.bytes_in), (report.format, report.bytes_out)]),
-        table_section("Encodings", ("from", "to", "tensors", "parameters", "size"), changes, text_columns=2),
-        *error_sections(report.tensor_errors),
-        notes_section([*report.warnings, *report.notes]),
+        html_page.facts_section("Conversion", conversion_facts(report)),
+        html_page.facts_section("Quality", quality_facts(report.check)) if report.check else "",
+        html_page.sizes_section([(report.source_format, report.bytes_in), (report.format, report.bytes_out)]),
+        html_page.table_section("Encodings", ("from", "to", "tensors", "parameters", "size"), changes, text_columns=2),
+        *html_page.error_sections(report.tensor_errors),
+        html_page.notes_section([*report.warnings, *report.notes]),
     )

@@ -1,4 +1,4 @@
-"""`perplexity`: how well a checkpoint predicts a text, and what it lost against a baseline."""
+"""`perplexity`: score a checkpoint on a text, and optionally compare it with a baseline."""
 
 import os
 
@@ -31,22 +31,22 @@ def perplexity(
 ) -> PerplexityReport:
     """Score `src` on the file `text` as an engine would serve it, straight from its stored weights.
 
-    Without `text` it is a smoke check on a short bundled text. Raises `QualityError`, which holds the report, if
+    Without `text`, runs a smoke check on a short bundled text. Raises `QualityError`, which holds the report, if
     the perplexity is more than `max_increase` percent above that of `baseline`.
-    `revision` is that of `src`. A baseline names its own, as in "owner/model@v2".
+    `revision` applies to `src` only. Put the baseline's revision in its id, as in "owner/model@v2".
     """
     if max_increase is not None and baseline is None:
         raise UsageError("--max-increase needs a --baseline to compare with.")
     budget_bytes = parse_limit(max_memory, "--max-memory")
     settings = protocol.strip().lower(), context, windows, weights_only, max_increase
     args = PerplexityArgs(read_text(text), check_device_name(device), budget_bytes, *settings).checked()
-    named = [(str(src), registry.open_checkpoint(resolve(src, revision, token)))]
+    checkpoints = [(str(src), registry.open_checkpoint(resolve(src, revision, token)))]
     if baseline is not None:
-        named.append((str(baseline), registry.open_checkpoint(resolve(baseline, token=token))))
+        checkpoints.append((str(baseline), registry.open_checkpoint(resolve(baseline, token=token))))
 
-    from quantkit.commands.perplexity.evaluate import evaluate  # brings in torch and transformers
+    from quantkit.commands.perplexity.evaluate import evaluate  # imports torch and transformers
 
-    report = evaluate(named, args, progress)
+    report = evaluate(checkpoints, args, progress)
     if report.passed is False:
         raise QualityError(f"{describe_failed_gate(report)}. `quantkit diff` shows which tensors differ most.", report)
     return report

@@ -1,4 +1,4 @@
-"""What to score a model on and how, checked before any model is loaded."""
+"""The arguments of `perplexity` and of `convert --check`, checked before any model is loaded."""
 
 from math import isfinite
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Runs a trial on a checkpoint and its baseline, and puts the result in a report."""
+"""Score a checkpoint and its baseline on the same token windows, and build the report."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -22,19 +22,18 @@ from quantkit.runner.text import DEFAULT_CONTEXT, LLAMA_CPP
 from quantkit.runner.tokenizer import has_tokenizer, load_tokenizer
 from quantkit.runner.windows import Windows, cut_windows, fit_context
 
-_FEWEST_TOKENS = 200
+_MIN_GATE_TOKENS = 200
+NamedCheckpoint = tuple[str, Checkpoint]
+"""A checkpoint, preceded by the name that messages use for it."""
 
-Named = tuple[str, Checkpoint]
-"""What messages call a checkpoint, and the checkpoint."""
 
-
-def check_scorable(named: Named, args: PerplexityArgs) -> None:
-    """Raise now whatever would keep this checkpoint from being scored."""
+def check_scorable(checkpoint: NamedCheckpoint, args: PerplexityArgs) -> None:
+    """Build the model and tokenize the text without scoring, to raise early if the checkpoint cannot be scored."""
     with opened_store("cpu") as (_, store):
-        _windows([Runner(*named, store, args.weights_only)], args)
+        _tokenize([Runner(*checkpoint, store, args.weights_only)], args)
 
 
-def evaluate(named: Sequence[Named], args: PerplexityArgs, progress: Progress | None) -> PerplexityReport:
+def evaluate(named: Sequence[NamedCheckpoint], args: PerplexityArgs, progress: Progress | None) -> PerplexityReport:
     """Score the first checkpoint, against the second if there is one."""
     with opened_store(args.device) as (device, store):
         return evaluate_runners([Runner(*each, store, args.weights_only) for each in named], device, args, progress)
@@ -43,8 +42,8 @@ def evaluate(named: Sequence[Named], args: PerplexityArgs, progress: Progress | 
 def evaluate_runners(
     runners: Sequence[Runner], device: Device, args: PerplexityArgs, progress: Progress | None
 ) -> PerplexityReport:
-    """`evaluate`, with runners that are already built and share a store."""
-    windows, warnings = _windows(runners, args)
+    """Like `evaluate`, for runners that are already built and share a weight store."""
+    windows, warnings = _tokenize(runners, args)
     plan = plan_memory(runners, len(windows.ids[0]), args.max_memory)
     started = time.perf_counter()
     scores = score(runners, windows, plan, progress)
@@ -52,9 +51,9 @@ def evaluate_runners(
 
     warnings += [warning for warning in (device.warning, plan.warning) if warning]
     warnings += [warning for runner in runners for warning in (*runner.checkpoint.warnings, *runner.warnings)]
-    warnings += _doubts(runners, scores, args)
+    warnings += _score_warnings(runners, scores, args)
     subject = runners[0]
-    perplexity = _exp_of_mean(scores.loss, subject.name)
+    perplexity = _perplexity_of(scores.loss, subject.name)
     report = PerplexityReport(
         perplexity=perplexity,
         stderr=perplexity * _standard_error(scores.loss),
@@ -80,14 +79,14 @@ def evaluate_runners(
 
 def _with_baseline(report: PerplexityReport, scores: Scores, baseline: Runner, limit: float | None) -> PerplexityReport:
     assert scores.baseline_loss is not None and scores.kl is not None and scores.same_top is not None
-    theirs = _exp_of_mean(scores.baseline_loss, baseline.name)
-    ratio = report.perplexity / theirs
+    baseline_perplexity = _perplexity_of(scores.baseline_loss, baseline.name)
+    ratio = report.perplexity / baseline_perplexity
     increase = 100 * (ratio - 1)
     update = {
         "baseline_format": baseline.checkpoint.format,
-        "baseline_perplexity": theirs,
+        "baseline_perplexity": baseline_perplexity,
         "increase_percent": increase,
-        # Both saw the same tokens, so the differences vary far less than either's losses.
+        # A paired estimate: on the same tokens, the differences vary far less than either model's losses.
         "increase_stderr_percent": 100 * ratio * _standard_error(scores.loss - scores.baseline_loss),
         "kl": max(float(scores.kl.mean()), 0.0),
         "kl_stderr": _standard_error(scores.kl),
@@ -98,19 +97,19 @@ def _with_baseline(report: PerplexityReport, scores: Scores, baseline: Runner, l
     return report.model_copy(update=update)
 
 
-def _doubts(runners: Sequence[Runner], scores: Scores, args: PerplexityArgs) -> Iterator[str]:
+def _score_warnings(runners: Sequence[Runner], scores: Scores, args: PerplexityArgs) -> Iterator[str]:
     for runner, loss in zip(runners, scores, strict=False):
         if loss is not None and loss.mean() > log(runner.vocabulary_size):
-            yield f"The perplexity of {runner.name} is worse than a blind guess's: it is broken or untrained."
-    if args.max_increase is not None and len(scores.loss) < _FEWEST_TOKENS:
+            yield f"The perplexity of {runner.name} is worse than a uniform guess's: it is broken or untrained."
+    if args.max_increase is not None and len(scores.loss) < _MIN_GATE_TOKENS:
         yield f"A gate on {len(scores.loss)} tokens proves little. Score more text."
 
 
-def _exp_of_mean(loss: Tensor, name: str) -> float:
+def _perplexity_of(loss: Tensor, name: str) -> float:
     if (mean := float(loss.mean())) > log(float_info.max) / 2:
         raise CheckpointError(
             f"The perplexity of {name} overflows: its loss is {mean:.4g} per token. The head or the final norm is "
-            "far too large; `quantkit diff` against a sound copy shows which."
+            "far too large; `quantkit diff` against a good copy shows which."
         )
     return exp(mean)
 
@@ -119,21 +118,13 @@ def _standard_error(values: Tensor) -> float:
     return float(values.std()) / sqrt(len(values)) if len(values) > 1 else 0.0
 
 
-def _windows(runners: Sequence[Runner], args: PerplexityArgs) -> tuple[Windows, list[str]]:
-    """The windows that all the checkpoints are scored on, and warnings."""
+def _tokenize(runners: Sequence[Runner], args: PerplexityArgs) -> tuple[Windows, list[str]]:
+    """Return the token windows, and warnings. Refuse checkpoints whose tokens or vocabulary sizes differ."""
     positions = min((runner.max_positions for runner in runners if runner.max_positions), default=None)
     context = fit_context(args.context, DEFAULT_CONTEXT[args.protocol], positions, "--context")
-    speakers = [runner for runner in runners if has_tokenizer(runner.checkpoint)] or runners[:1]
-    windows, *others = (
-        cut_windows(
-            args.text,
-            load_tokenizer(each.checkpoint, each.name, args.protocol == LLAMA_CPP),
-            args.protocol,
-            context,
-            args.windows,
-        )
-        for each in speakers
-    )
+    with_tokenizer = [runner for runner in runners if has_tokenizer(runner.checkpoint)] or runners[:1]
+    tokenizers = (load_tokenizer(each.checkpoint, each.name, args.protocol == LLAMA_CPP) for each in with_tokenizer)
+    windows, *others = (cut_windows(args.text, each, args.protocol, context, args.windows) for each in tokenizers)
     ids = torch.cat(windows.ids)
     sizes = [runner.vocabulary_size for runner in runners]
     if len(set(sizes)) > 1 or any(not ids.equal(torch.cat(other.ids)) for other in others):
@@ -143,14 +134,12 @@ def _windows(runners: Sequence[Runner], args: PerplexityArgs) -> tuple[Windows, 
         )
     runners[0].check_tokens(ids)
     warnings = [
-        f"{each.name} has no tokenizer, so that of {speakers[0].name} was used."
+        f"{each.name} has no tokenizer, so that of {with_tokenizer[0].name} was used."
         for each in runners
-        if each not in speakers
+        if each not in with_tokenizer
     ]
     if args.text.name.lower().endswith((".jsonl", ".ndjson", ".json")):
-        warnings.append(
-            f"{args.text.name} is scored as plain text, with its keys and quotes. Give prose to score that."
-        )
+        warnings.append(f"{args.text.name} is scored as plain text, with its keys and quotes. Extract the prose first.")
     if args.windows and len(windows.ids) < args.windows:
         warnings.append(f"{args.text.name} fills only {len(windows.ids)} of the {args.windows} windows asked for.")
     return windows, warnings

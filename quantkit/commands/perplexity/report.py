@@ -8,36 +8,36 @@ class PerplexityReport(Model):
     perplexity: float
     stderr: float
     tokens: int
-    """Those that were scored."""
+    """The number of tokens that were scored."""
     baseline_perplexity: float | None = None
     increase_percent: float | None = None
     increase_stderr_percent: float | None = None
     kl: float | None = None
-    """Of this model from the baseline, in nats per token."""
+    """The KL divergence of this model from the baseline, in nats per token."""
     kl_stderr: float | None = None
     top1_agreement: float | None = None
-    """The share of positions where both rank the same token first."""
+    """The share of positions where both models rank the same token first."""
     max_increase_percent: float | None = None
     passed: bool | None = None
     format: str
     baseline_format: str | None = None
     text: str
     smoke_check: bool
-    """The text was the short bundled one."""
+    """Whether the short bundled text was used."""
     protocol: str
     context: int
     windows: int
     weights_only: bool
     activations: str | None
-    """How the inputs of quantized weights were quantized, if they were."""
+    """How the activations were quantized, or None if they were not."""
     device: str
     device_name: str
     dtype: str
     products: dict[str, int]
-    """Quantized weights by the kernel that multiplied them, or "decoded"."""
+    """The number of quantized weights that each matmul kernel ran. "decoded" counts those dequantized first."""
     streamed: bool
     seconds: float
-    """Reading the weights and scoring."""
+    """The time taken to read the weights and score the text."""
     warnings: list[str]
 
 
@@ -54,18 +54,16 @@ def quality_facts(report: PerplexityReport) -> Facts:
         ]
     unquantized = "not quantized (weights only)" if report.weights_only else "not quantized"
     windows = f"{report.windows:,} window{'s' * (report.windows > 1)} of {report.context:,}"
+    device = device_label(report.device, report.device_name)
     memory = "streamed" if report.streamed else "resident"
     facts += [
         ("text", "a smoke check on a short bundled text; see --text" if report.smoke_check else report.text),
         ("scored", f"{report.tokens:,} tokens in {windows}, {report.protocol} protocol"),
         ("activations", f"{report.activations}, as served" if report.activations else unquantized),
-        (
-            "ran on",
-            f"{device_label(report.device, report.device_name)}, {report.dtype}, {memory}, {report.seconds:.1f} s",
-        ),
+        ("ran on", f"{device}, {report.dtype}, {memory}, {report.seconds:.1f} s"),
     ]
     if report.products:
-        facts.append(("products", ", ".join(f"{kernel} ({count:,})" for kernel, count in report.products.items())))
+        facts.append(("matmuls", ", ".join(f"{kernel} ({count:,})" for kernel, count in report.products.items())))
     return facts
 
 

@@ -1,13 +1,12 @@
-"""`validate`: whether a checkpoint is sound, and whether an engine will load it as it was meant."""
+"""`validate`: check that a checkpoint is valid, and that an engine will load it as intended."""
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from quantkit.architectures import shapes
-from quantkit.commands.validate.checks import check_format, check_model, collect, findings_of, for_any_engine
+from quantkit.commands.validate.checks import check_format, check_model, findings_of, grouped, run_check
 from quantkit.commands.validate.checks.files import check_files
-from quantkit.commands.validate.checks.grouping import grouped
 from quantkit.commands.validate.checks.head import tied_pair
 from quantkit.commands.validate.checks.scales import check_static_scales, read_floats, read_scalar
 from quantkit.core.checkpoint import Checkpoint
@@ -21,34 +20,42 @@ from quantkit.formats import registry
 from quantkit.formats.base import Format
 from quantkit.io.source import Source, open_source
 
+_UNOPENED = "The checkpoint cannot be opened, so nothing else was checked."
+_UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
+
+
+class ValidateArgs(NamedTuple):
+    engine: str | None
+    tp: int | None
+    deep: bool
+    budget_bytes: int
+    device: str
+
 
 class FindingReport(Model):
     severity: Literal["error", "warning"]
     code: str
     subject: str
     others: list[str]
-    """The same fault in other layers or experts."""
+    """The subjects of the same finding in other layers or experts."""
     message: str
     remedy: str
     engines: list[str]
-    """Those that it concerns. Empty if it is a fault wherever the checkpoint is loaded."""
+    """The engines that the finding applies to. Empty if it applies wherever the checkpoint is loaded."""
     repairable: bool
 
 
 class ValidateReport(Model):
     ok: bool
-    """No finding is an error."""
+    """True if no finding is an error."""
     format: str | None
     """None if the checkpoint cannot be opened."""
     engines: list[str]
-    """Whose rules were applied."""
+    """The engines whose rules were applied."""
     tp: int | None
     deep: bool
     findings: list[FindingReport]
     notes: list[str]
-
-
-_UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
 
 
 def validate(
@@ -66,66 +73,50 @@ def validate(
     """Check a folder, file or hub id from its headers and JSON files, and with `deep` its values too.
 
     Only `deep` downloads the weights of a hub id.
-    Without `engine`, the rules of all that load the format apply. If one has no error, the others' are warnings.
-    A damaged checkpoint gives findings. Only one that does not exist, or cannot be fetched, raises.
+    Without `engine`, every engine that loads the format is checked. If one passes, the others' errors become warnings.
+    A corrupt checkpoint is reported in findings. This raises only if `src` does not exist or cannot be fetched.
     """
-    engine = _check_arguments(engine, tp)
-    budget_bytes, device = parse_buffers(max_memory), check_device_name(device)
-    report = ValidateReport(ok=False, format=None, engines=[], tp=tp, deep=deep, findings=[], notes=[])
+    args = ValidateArgs(_parse_engine(engine, tp), tp, deep, parse_buffers(max_memory), check_device_name(device))
     try:
         with open_source(src, revision, token, download=deep) as source:
             try:
-                opened = registry.identify(source)
+                format, checkpoint = registry.identify(source)
             except CheckpointError as error:
-                return source.with_hub_paths(_unopened(report, error, src))
-            return source.with_hub_paths(_check(report, source, *opened, engine, device, budget_bytes, progress))
+                return source.with_hub_paths(_report(args, findings_of(error, str(src)), [_UNOPENED]))
+            return source.with_hub_paths(_run_checks(args, source, format, checkpoint, progress))
     except CheckpointError as error:
         if not error.findings:
             raise
-        return _unopened(report, error, src)
+        return _report(args, error.findings, [_UNOPENED])
 
 
-def _unopened(report: ValidateReport, error: CheckpointError, src: str | os.PathLike[str]) -> ValidateReport:
-    notes = ["It cannot be opened, so nothing else was checked."]
-    return _with_findings(report.model_copy(update={"notes": notes}), findings_of(error, str(src)))
-
-
-def _check(
-    report: ValidateReport,
-    source: Source,
-    format: Format,
-    checkpoint: Checkpoint,
-    engine: str | None,
-    device: str,
-    budget_bytes: int,
-    progress: Progress | None,
+def _run_checks(
+    args: ValidateArgs, source: Source, format: Format, checkpoint: Checkpoint, progress: Progress | None
 ) -> ValidateReport:
-    tp, deep = report.tp, report.deep
-    asked = (engine,) if engine else SERVERS if tp else format.engines
-    scope = Scope(
-        tuple(each for each in asked if each in format.engines), tp, *((read_floats, read_scalar) if deep else ())
-    )
+    asked = (args.engine,) if args.engine else SERVERS if args.tp else format.engines
+    engines = tuple(each for each in asked if each in format.engines)
+    scope = Scope(engines, args.tp, read_floats, read_scalar) if args.deep else Scope(engines, args.tp)
     findings = [
         *check_model(checkpoint),
-        *check_files(source, checkpoint, bool(engine)),
+        *check_files(source, checkpoint, needs_tokenizer=bool(args.engine)),
         *_check_engines(format, checkpoint, asked),
-        *for_any_engine(check_format(format, source, checkpoint, scope), scope),
+        *_downgrade_if_any_engine_passes(list(check_format(format, source, checkpoint, scope)), engines),
     ]
     notes = [] if shapes.is_known(checkpoint.config, checkpoint.weights) or format.suffix else [_UNKNOWN_TYPE]
     if source.mirror and tied_pair(checkpoint):
         notes.append("Only 4 kB of the tied head were compared with the embedding. --deep compares all of it.")
-    if deep:
-        from quantkit.commands.validate.checks.values import check_values  # brings in torch
+    if args.deep:
+        from quantkit.commands.validate.checks.values import check_values  # imports torch
 
-        place = open_device(device)
+        device = open_device(args.device)
         findings += check_static_scales(checkpoint.calibrated_scales)
-        findings += collect(source.name, lambda: check_values(checkpoint, place, budget_bytes, progress))
-        notes.append(place.warning or f"The values were decoded on {place.name}.")
-    update = {"format": checkpoint.format, "engines": list(scope.engines), "notes": notes}
-    return _with_findings(report.model_copy(update=update), findings)
+        findings += run_check(source.name, lambda: check_values(checkpoint, device, args.budget_bytes, progress))
+        notes.append(device.warning or f"The values were decoded on {device.name}.")
+    return _report(args, findings, notes).model_copy(update={"format": checkpoint.format, "engines": list(engines)})
 
 
-def _check_arguments(engine: str | None, tp: int | None) -> str | None:
+def _parse_engine(engine: str | None, tp: int | None) -> str | None:
+    """Return the canonical name of `--engine`, and check that `--tp` is valid for it."""
     name = engine and engine.strip().lower().replace("llamacpp", "llama.cpp").replace("llama-cpp", "llama.cpp")
     if name is not None and name not in ENGINES:
         raise UsageError(f"--engine takes one of {', '.join(ENGINES)}, not {engine!r}.")
@@ -137,17 +128,24 @@ def _check_arguments(engine: str | None, tp: int | None) -> str | None:
 
 
 def _check_engines(format: Format, checkpoint: Checkpoint, asked: tuple[str, ...]) -> Iterator[Finding]:
-    if not (unknown := tuple(engine for engine in asked if engine not in format.engines)):
+    if not (unsupported := tuple(engine for engine in asked if engine not in format.engines)):
         return
     if format.engines:
-        message = f"{checkpoint.format} is a format for {spell(format.engines)}, not for {spell(unknown)}."
+        message = f"{checkpoint.format} is a format for {spell(format.engines)}, not for {spell(unsupported)}."
         remedy = "Convert it: `quantkit formats` lists the choices."
-        yield Finding("wrong-engine", checkpoint.format, message, remedy, engines=unknown)
+        yield Finding("wrong-engine", checkpoint.format, message, remedy, engines=unsupported)
     else:
-        message = f"The plugin for {format.name} knows no rules of {spell(unknown)}."
-        yield Finding("unchecked", checkpoint.format, message, "Try it in the engine.", "warning", unknown)
+        message = f"The plugin for {format.name} has no checks for {spell(unsupported)}."
+        yield Finding("unchecked", checkpoint.format, message, "Try it in the engine.", "warning", unsupported)
 
 
-def _with_findings(report: ValidateReport, findings: Iterable[Finding]) -> ValidateReport:
+def _downgrade_if_any_engine_passes(findings: list[Finding], engines: tuple[str, ...]) -> list[Finding]:
+    """Turn the errors into warnings if at least one of the engines has no error."""
+    failing = {engine for each in findings if each.severity == "error" for engine in each.engines or engines}
+    return findings if failing.issuperset(engines) else [each._replace(severity="warning") for each in findings]
+
+
+def _report(args: ValidateArgs, findings: Iterable[Finding], notes: list[str]) -> ValidateReport:
     listed = [FindingReport(**first._asdict(), others=others) for first, others in grouped(findings)]
-    return report.model_copy(update={"findings": listed, "ok": all(each.severity != "error" for each in listed)})
+    ok = all(each.severity != "error" for each in listed)
+    return ValidateReport(ok=ok, format=None, engines=[], tp=args.tp, deep=args.deep, findings=listed, notes=notes)

@@ -60,7 +60,7 @@ def test_ue8m0_re_encodes_the_weights_through_float32(llama8, convert):
     tiny.assert_same(*({name: each[name] for name in found if "_proj" in name} for each in (found, expected)))
 
 
-def test_a_false_claim_of_ue8m0_is_mended(tmp_path, convert):
+def test_a_false_claim_of_ue8m0_is_fixed(tmp_path, convert):
     tensors = tiny.block_fp8(tiny.llama(), power_of_two=True)
     tensors[f"{tiny.DOWN}.weight_scale_inv"] *= 1.1
     source = tiny.save(tmp_path / "in", tensors, quantization_config=tiny.BLOCK_FP8 | {"scale_fmt": "ue8m0"})

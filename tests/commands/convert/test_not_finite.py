@@ -34,7 +34,7 @@ def refused(tmp_path):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_bit_patterns_are_judged_as_torch_judges_them(dtype):
-    """Every top byte, over lower bytes at the edges of each type's exponent."""
+    """Try every top byte, with lower bytes that lie at the edges of each type's exponent."""
     size = DTYPES[dtype].itemsize
     below = (0, 1, 0x7F, 0x80, 0x81, 0xEF, 0xF0, 0xF1, 0xFF)
     for top, second, rest in itertools.product(range(2 if dtype == "BOOL" else 256), below, (0, 0xFF)):

@@ -193,7 +193,7 @@ def test_a_refusal_has_a_code_and_a_subject(copy, name, content, code):
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "a.gguf", "imatrix.dat"])
-def test_a_pointer_in_place_of_any_file(llama, tmp_path, name):
+def test_an_lfs_pointer_in_place_of_any_file(llama, tmp_path, name):
     (tmp_path / name).write_bytes(POINTER)
     [finding] = findings_of(llama, imatrix=tmp_path / name) if name == "imatrix.dat" else findings_of(tmp_path)
     assert (finding.code, finding.subject) == ("lfs-pointer", str(tmp_path / name))
@@ -206,7 +206,7 @@ def test_every_shard_at_fault_is_listed(copy):
     assert [each.code for each in findings_of(copy)] == ["lfs-pointer", "missing-file"]
 
 
-def test_the_index_tells_how_much_is_missing(llama, convert):
+def test_the_index_shows_how_much_is_missing(llama, convert):
     folder, _ = convert(llama, "bf16", max_shard_size="2MB")
     nbytes = sum(tensor.nbytes for tensor in load_file(folder / SHARD).values())
     (folder / SHARD).unlink()
@@ -279,7 +279,7 @@ def test_a_model_that_comes_with_an_adapter_is_a_model(tmp_path, convert):
         ({"llama.feed_forward_length": 32}, "wrong-shape", "ffn_gate"),
     ],
 )
-def test_a_gguf_file_that_is_no_sound_model(llama, tmp_path, changes, code, words):
+def test_a_gguf_file_that_is_not_a_valid_model(llama, tmp_path, changes, code, words):
     quantkit.convert(llama, tmp_path / "a.gguf", "gguf:bf16")
     [finding] = findings_of(rewritten(tmp_path / "a.gguf", tmp_path / "b.gguf", **changes))
     assert (finding.code, words in str(finding)) == (code, True)

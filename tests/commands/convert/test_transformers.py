@@ -36,7 +36,7 @@ def test_loads_with_exactly_the_stored_weights(model, convert, tmp_path, name, t
 @pytest.mark.parametrize("skip", [(), ("layers.1.*.k_proj", "re:layers.0.mlp.down")])
 @pytest.mark.parametrize("to", ["ct-fp8:channel", "ct-fp8:block", "ct-fp8:tensor", "int8"])
 @pytest.mark.parametrize("name", DENSE)
-def test_the_route_that_obeys_the_skip_list(model, convert, name, to, skip):
+def test_the_route_that_obeys_the_ignore_list(model, convert, name, to, skip):
     served = oracles.logits(oracles.load(convert(model(name), to, skip=skip)[0], dequantize=False))
     original = oracles.logits(oracles.load(model(name)))
     assert 0 < (served - original).norm() / original.norm() < 0.1
@@ -82,7 +82,7 @@ def test_a_layer_of_skipped_experts_loads(model, convert, tmp_path, name, to):
     oracles.assert_loads_exactly(folder, tmp_path / "plain")
 
 
-def test_transposed_stacks_survive_the_way_there_and_back(model, convert):
+def test_transposed_stacks_survive_a_round_trip(model, convert):
     original = tiny.load(model("llama4"))
     folder, _ = convert(model("llama4"), "ct-fp8:channel")
     stack = original["model.layers.0.feed_forward.experts.gate_up_proj"]
@@ -99,7 +99,7 @@ def test_transposed_stacks_survive_the_way_there_and_back(model, convert):
 
 @pytest.mark.parametrize("to", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("name", ["deepseek", "llava"])
-def test_folded_models_load_in_their_own_dtype(model, convert, name, to):
+def test_dequantized_models_load_in_their_own_dtype(model, convert, name, to):
     folder, _ = convert(convert(model(name), "fp8-block")[0], to)
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[to]
     assert {each.dtype for key, each in oracles.load(folder, dtype="auto").named_parameters() if "proj" in key} == {

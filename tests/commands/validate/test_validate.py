@@ -1,4 +1,4 @@
-"""`validate` on what holds in any engine, and what `convert` makes of the same faults."""
+"""The checks of `validate` that apply to every engine, and how `convert` handles the same faults."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def copy(llama, tmp_path):
 
 
 @pytest.mark.parametrize("deep", [False, True])
-def test_a_sound_checkpoint_has_no_findings(llama, llama8, copy, deep):
+def test_a_valid_checkpoint_has_no_findings(llama, llama8, copy, deep):
     for source in (llama, llama8, copy):
         report = quantkit.validate(source, deep=deep)
         assert (report.ok, report.findings, report.engines) == (True, [], ["vllm", "sglang", "transformers"])
@@ -207,7 +207,7 @@ def test_a_file_that_cannot_be_read_hides_no_other_fault_of_the_tokens(copy, tmp
 
 
 @pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.json", "merges.txt", "LICENSE.pdf"])
-def test_a_side_file_that_is_a_pointer(copy, tmp_path, name):
+def test_a_side_file_that_is_an_lfs_pointer(copy, tmp_path, name):
     (copy / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:aa\nsize 4\n")
     assert (only(copy).code, only(copy).severity) == ("lfs-pointer", "warning" if name == "LICENSE.pdf" else "error")
     if name == "LICENSE.pdf":

@@ -1,43 +1,37 @@
-"""Checks that hold for a model in any format. Those of a format and its engines are in `Format.validate`."""
+"""Run the checks that apply to any format, and group their findings. A format adds its own in `Format.validate`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
-from quantkit.commands.validate.checks.files import check_pointers
-from quantkit.commands.validate.checks.head import check_head
+from quantkit.commands.validate.checks.files import check_lfs_pointers
+from quantkit.commands.validate.checks.head import check_tied_head
 from quantkit.commands.validate.checks.tensors import check_rope, check_tensors
 from quantkit.commands.validate.checks.tokens import check_tokens
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
 from quantkit.core.errors import CheckpointError, Finding
+from quantkit.core.names import natural_key, without_indices
 from quantkit.formats.base import Format
 from quantkit.io.inventory import CONFIG
 from quantkit.io.source import Source
 
 
 def check_model(checkpoint: Checkpoint) -> list[Finding]:
-    """From headers and JSON files, but for a sample of a head that should equal the embedding."""
-    checks = check_tensors, check_rope, check_pointers, check_tokens, check_head
-    return [finding for check in checks for finding in collect(CONFIG, partial(check, checkpoint))]
+    """Check the headers and JSON files. The only weights read are samples of a tied head and its embedding."""
+    checks = check_tensors, check_rope, check_lfs_pointers, check_tokens, check_tied_head
+    return [finding for check in checks for finding in run_check(CONFIG, partial(check, checkpoint))]
 
 
 def check_format(format: Format, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterator[Finding]:
-    """The format's own findings, less those that concern only engines outside the scope."""
-    findings = collect(source.name, lambda: format.validate(source, checkpoint, scope))
+    """Return the format's own findings, except those that apply only to engines outside `scope`."""
+    findings = run_check(source.name, lambda: format.validate(source, checkpoint, scope))
     return (each for each in findings if not each.engines or scope.among(*each.engines))
 
 
-def for_any_engine(findings: Iterable[Finding], scope: Scope) -> list[Finding]:
-    """If some engine of the scope has no error among them, the errors of the others become warnings."""
-    findings = list(findings)
-    failing = {engine for each in findings if each.severity == "error" for engine in each.engines or scope.engines}
-    if failing.issuperset(scope.engines):
-        return findings
-    return [each._replace(severity="warning") for each in findings]
-
-
-def collect(subject: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
-    """What a check finds, and then the refusal that stopped it, if one did."""
+def run_check(subject: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+    """Yield the findings of `check`. If it raises a `CheckpointError`, yield that as findings too."""
     try:
         yield from check()
     except CheckpointError as error:
@@ -45,4 +39,25 @@ def collect(subject: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Fi
 
 
 def findings_of(error: CheckpointError, subject: str) -> list[Finding]:
-    return list(error.findings) or [Finding("unreadable", subject, str(error), "Mend that, and validate it again.")]
+    return list(error.findings) or [Finding("unreadable", subject, str(error), "Fix that, and validate it again.")]
+
+
+class Group(NamedTuple):
+    """Findings that differ only in their layer or expert: the first in full, and the subjects of the others."""
+
+    first: Finding
+    others: list[str]
+
+
+def grouped(findings: Iterable[Finding]) -> list[Group]:
+    """Drop duplicate findings and group the rest, with errors before warnings."""
+    kinds: dict[object, dict[str, Finding]] = defaultdict(dict)
+    seen = set()
+    for each in sorted(findings, key=lambda finding: finding.severity):
+        # A subject without a dot is a config key. It can be wrong in several ways, so keep each of its messages.
+        message = "" if "." in each.subject else each.message
+        if (identity := (each.code, each.subject, each.engines, message)) not in seen:
+            seen.add(identity)
+            kinds[each.severity, each.code, without_indices(each.subject), each.engines, message][each.subject] = each
+    groups = [(kind, sorted(kind, key=natural_key)) for kind in kinds.values()]
+    return [Group(kind[subjects[0]], subjects[1:]) for kind, subjects in groups]

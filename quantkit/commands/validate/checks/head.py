@@ -1,4 +1,4 @@
-"""A model that ties its embeddings and stores a head as well. Loaders disagree on which of the two counts."""
+"""Check that a stored lm_head equals the embedding that it is tied to. Loaders disagree on which of the two to use."""
 
 from collections.abc import Iterator
 
@@ -8,22 +8,23 @@ from quantkit.core.errors import Finding
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io import remote
 
-_SAMPLES = 64, 64 << 10  # how many, and the bytes of each
+_SAMPLES = 64, 64 << 10  # the number of samples, and the bytes in each
 _SAMPLES_FROM_HUB = 8, 512
 
 
 def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
+    """Return (embedding, head) if the config ties them, and yet both are stored with the same shape."""
     if not says_tied(checkpoint.config):
         return None
     embedding, head = find_embedding(checkpoint.weights), find_head(checkpoint.weights)
     return (embedding, head) if embedding and head and embedding.shape == head.shape else None
 
 
-def check_head(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """From 4 MB of each, or 4 kB on the hub, evenly spread. Two stored in different ways are left to `--deep`."""
+def check_tied_head(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Compare 4 MB of evenly spaced samples, or 4 kB on the hub. Only `--deep` compares a pair stored differently."""
     if (pair := tied_pair(checkpoint)) and pair[0].encoding == pair[1].encoding:
         parts = [(part, pair[1].parts[key]) for key, part in pair[0].parts.items()]
-        if any(_sample(ours) != _sample(theirs) for ours, theirs in parts if not (ours.strides or theirs.strides)):
+        if any(_read_samples(a) != _read_samples(b) for a, b in parts if not (a.strides or b.strides)):
             yield head_differs(*pair)
 
 
@@ -38,7 +39,7 @@ def head_differs(embedding: Weight, head: Weight) -> Finding:
     )
 
 
-def _sample(tensor: StoredTensor) -> list[bytes]:
+def _read_samples(tensor: StoredTensor) -> list[bytes]:
     on_hub = remote.find(tensor.path)
     count, size = _SAMPLES_FROM_HUB if on_hub else _SAMPLES
     size = min(size, tensor.nbytes)

@@ -1,4 +1,4 @@
-"""The values of activation and KV-cache scales, which come from a calibration that may not have run."""
+"""Check the values of static activation and KV-cache scales, which are invalid if their calibration never ran."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_PIECE = 1 << 22
+_CHUNK_ELEMENTS = 1 << 22
 
 
 def read_floats(tensor: StoredTensor) -> Iterator[NDArray[np.float32]]:
-    """A tensor's values in flat pieces."""
+    """Yield a tensor's values as flat float32 chunks, without importing torch."""
     import numpy as np
 
     from quantkit.executor import tensor_io
@@ -29,10 +29,10 @@ def read_floats(tensor: StoredTensor) -> Iterator[NDArray[np.float32]]:
         return
     if not tensor.strides:
         tensor = tensor.reshaped((prod(tensor.shape), 1))
-    height = max(1, _PIECE // max(tensor.shape[-1], 1))
+    height = max(1, _CHUNK_ELEMENTS // max(tensor.shape[-1], 1))
     for top in range(0, tensor.shape[0], height):
-        piece = tensor.rows(top, min(top + height, tensor.shape[0]))
-        tensor_io.read(piece, data := np.empty(piece.nbytes, np.uint8))
+        chunk = tensor.rows(top, min(top + height, tensor.shape[0]))
+        tensor_io.read(chunk, data := np.empty(chunk.nbytes, np.uint8))
         if tensor.dtype == "BF16":
             yield (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
         elif tensor.dtype == "F8_E8M0":
@@ -51,10 +51,10 @@ def check_static_scales(scales: Mapping[str, StoredTensor]) -> Iterator[Finding]
         if tensor.dtype not in ("BF16", "F16", "F32", "F64", "F8_E8M0"):
             yield Finding("scale-dtype", name, f"{name} is {tensor.dtype}, not a float.", "Export the model again.")
             continue
-        for piece in read_floats(tensor):
-            if not (abs(piece) < float("inf")).all():
+        for chunk in read_floats(tensor):
+            if not (abs(chunk) < float("inf")).all():
                 yield Finding("not-finite", name, f"{name} holds NaN or infinity.", "Calibrate the model again.")
-            elif (piece <= 0).any():
-                message = f"{name} is {piece.min():g}, and engines divide by it."
+            elif (chunk <= 0).any():
+                message = f"{name} is {chunk.min():g}, and engines divide by it."
                 remedy = "Calibrate the model again, or convert it, which drops such scales."
                 yield Finding("scale-not-positive", name, message, remedy, repairable=True)

@@ -1,4 +1,4 @@
-"""`--deep`: every weight decoded, in fixed memory."""
+"""`--deep`: decode every weight in fixed memory, to find NaN, infinity, all-zero matrices and tied-head mismatches."""
 
 from collections.abc import Iterator
 from math import isfinite, isnan
@@ -15,27 +15,27 @@ from quantkit.executor.outcome import Progress, relative_error
 from quantkit.executor.scan import flat_values, measure_distances, scan_weights
 from quantkit.executor.tasks import Task, plan_comparisons
 
-_ROUNDING = 0.1
-"""A head that is the embedding, rounded to another type, stays within this relative error."""
+_MAX_ROUNDING_ERROR = 0.1
+"""The largest relative error between an embedding and a tied head that is only a copy of it in another encoding."""
 
 
 def check_values(
     checkpoint: Checkpoint, device: Device, budget_bytes: int, progress: Progress | None
 ) -> Iterator[Finding]:
     weights = [w for w in checkpoint.weights.values() if w.encoding.value_dtype in (None, *FLOATS, "F64")]
-    largest = scan_weights(plan_comparisons((w, w) for w in weights), _largest, device, budget_bytes, progress)
-    finite = {name: all(map(isfinite, bands)) for name, bands in largest.items()}
-    for weight in (weight for weight in weights if weight.name in largest):
-        if any(map(isnan, largest[weight.name])) or not (finite[weight.name] or may_be_infinite(weight.name)):
+    absmax = scan_weights(plan_comparisons((w, w) for w in weights), _band_absmax, device, budget_bytes, progress)
+    finite = {name: all(map(isfinite, bands)) for name, bands in absmax.items()}
+    for weight in (weight for weight in weights if weight.name in absmax):
+        if any(map(isnan, absmax[weight.name])) or not (finite[weight.name] or may_be_infinite(weight.name)):
             yield from not_finite(weight.name).findings
-        elif not any(largest[weight.name]) and is_matrix(weight) and role_of(weight) != Role.EXPERT:
+        elif not any(absmax[weight.name]) and is_matrix(weight) and role_of(weight) != Role.EXPERT:
             message = f"{weight.name} is all zeros, as in a file that was never filled."
-            yield Finding("all-zero", weight.name, message, "Unless that is meant, export it again.", "warning")
+            yield Finding("all-zero", weight.name, message, "Unless that is intended, export it again.", "warning")
     if (pair := tied_pair(checkpoint)) and all(finite.get(weight.name) for weight in pair):
         yield from _compare_head(*pair, device, budget_bytes)
 
 
-def _largest(task: Task, buffer: BandBuffer) -> float:
+def _band_absmax(task: Task, buffer: BandBuffer) -> float:
     [placed] = buffer.place(task.source)
     low, high = flat_values(buffer.load(placed)).aminmax()
     return float(high.abs().maximum(low.abs()))
@@ -43,5 +43,5 @@ def _largest(task: Task, buffer: BandBuffer) -> float:
 
 def _compare_head(embedding: Weight, head: Weight, device: Device, budget_bytes: int) -> Iterator[Finding]:
     errors = measure_distances(plan_comparisons([(embedding, head)]), ("the model",) * 2, device, budget_bytes, None)
-    if relative_error(errors.values()) > (0 if embedding.encoding == head.encoding else _ROUNDING):
+    if relative_error(errors.values()) > (0 if embedding.encoding == head.encoding else _MAX_ROUNDING_ERROR):
         yield head_differs(embedding, head)
