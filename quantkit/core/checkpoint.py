@@ -1,4 +1,4 @@
-"""A checkpoint as every command sees it, whatever format it was stored in."""
+"""The format-independent view of a checkpoint that every command works on."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ Json = dict[str, Any]
 
 
 def as_matrix_shape(shape: Shape) -> tuple[int, int]:
-    """A vector is one row. A tensor of higher rank has one for each index of its first axis."""
+    """View any shape as (rows, columns): a vector is one row, and all axes after the first are flattened."""
     return (shape[0], prod(shape[1:])) if len(shape) > 1 else (1, prod(shape))
 
 
 class Weight(NamedTuple):
-    """A tensor of the model, under its Hugging Face name.
+    """One of the model's tensors, under its Hugging Face name, with the stored tensors that encode it.
 
-    A matrix has the parts that its encoding lists. A stack of matrices has one more leading axis on
-    every part. Only unquantized weights have other ranks, and their encodings see them by `as_matrix_shape`.
+    For a matrix, `parts` has the keys and shapes that `encoding.parts` lists. A stack of matrices, such as fused
+    experts, adds one leading axis to every part. Only unquantized weights have other ranks; their encodings see them
+    flattened by `as_matrix_shape`.
     """
 
     name: str
@@ -46,16 +47,16 @@ class Weight(NamedTuple):
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        """The shape of a matrix, or of each matrix of a stack."""
+        """The (rows, columns) of a matrix, or of each matrix in a stack."""
         return self.shape[-2], self.shape[-1]
 
     def at(self, index: int) -> Weight:
-        """One matrix of a stack."""
+        """Return one matrix of a stack."""
         parts = {key: part.at(index) for key, part in self.parts.items()}
         return Weight(self.name, self.shape[1:], self.encoding, parts)
 
     def rows(self, start: int, stop: int) -> Weight:
-        """A band of a matrix. `start` is a multiple of the encoding's row alignment."""
+        """Return a band of the matrix's rows. `start` must be a multiple of the encoding's row alignment."""
         parts = dict(self.parts)
         for key, bounds in self.encoding.part_rows(self.matrix_shape, start, stop).items():
             parts[key] = parts[key].rows(*bounds)
@@ -63,31 +64,31 @@ class Weight(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """How an engine quantizes the inputs of the quantized weights."""
+    """The activation quantization scheme: how an engine quantizes the inputs of the quantized linear layers."""
 
     dtype: str = "F8_E4M3"
-    """F8_E4M3 or I8."""
+    """The type of the quantized activations: "F8_E4M3" or "I8"."""
     strategy: str = "token"
-    """"token", "group" or "tensor"."""
+    """What shares one scale: a "token", a "group" of `group_size` channels, or the whole "tensor"."""
     dynamic: bool = True
-    """False when the scales are stored, in `Checkpoint.input_scales`."""
+    """True if scales are computed at run time; False if they are static, and stored in `Checkpoint.input_scales`."""
     group_size: int | None = None
     power_of_two: bool = False
     obstacle: str | None = None
-    """Why the fields above do not tell the whole scheme, if they do not. The runner then refuses to serve it."""
+    """Why these fields cannot describe the scheme fully. If this is set, the runner refuses to simulate the scheme."""
     rounding: InputRounding | None = None
-    """Any other scheme. Of the fields above, only `dynamic` and `obstacle` then count."""
+    """A custom rounding, for any other scheme. If this is set, only `dynamic` and `obstacle` apply besides."""
 
 
 class InputScale(NamedTuple):
-    """A calibrated scale of a module's inputs, as it is stored."""
+    """A module's static activation scale, with the name that the checkpoint stores it under."""
 
     name: str
     tensor: StoredTensor
 
 
 class Omission(NamedTuple):
-    """A tensor, module or file that is left out of something, and why."""
+    """A tensor, module or file that was dropped or left unquantized, with the reason to show in the report."""
 
     name: str
     reason: str
@@ -96,22 +97,22 @@ class Omission(NamedTuple):
 @dataclass(frozen=True)
 class Checkpoint:
     format: str
-    """As `--to` spells it, with its variant."""
+    """The format's name and variant, as given to `--to`."""
     config: Json
-    """config.json as it was stored, less every quantization config."""
+    """The content of config.json, with every quantization config removed."""
     weights: dict[str, Weight]
     side_files: dict[str, Path | bytes] = field(default_factory=dict)
-    """Tokenizer and other files by relative name: a path to copy, or the content itself."""
+    """The tokenizer and other non-weight files, by relative name. Each is a path to copy, or the content itself."""
     activations: Activations | None = None
     input_scales: dict[str, InputScale] = field(default_factory=dict)
-    """By module name."""
+    """Static activation scales, by module name."""
     kv_scales: dict[str, StoredTensor] = field(default_factory=dict)
     """FP8 KV-cache scales under their canonical names, `….k_scale` and `….v_scale`."""
     dropped: list[Omission] = field(default_factory=list)
-    """Stored tensors and files that are no part of the model."""
+    """Stored tensors and files that are not part of the model."""
     warnings: list[str] = field(default_factory=list)
     native: object = None
-    """What the format that opened it keeps for itself: for `validate`, and should it be the target too."""
+    """Private data of the format that opened the checkpoint, for `validate` and for converting to the same format."""
 
     @cached_property
     def is_quantized(self) -> bool:
@@ -119,11 +120,11 @@ class Checkpoint:
 
     @property
     def calibrated_scales(self) -> dict[str, StoredTensor]:
-        """Those of inputs and those of the KV cache, by name."""
+        """The static activation scales and the KV-cache scales, by tensor name."""
         return dict(self.input_scales.values()) | self.kv_scales
 
     @property
     def files(self) -> set[Path]:
-        """The files that hold its weights, and its side files."""
+        """The paths of the weight files and of the side files that are on disk."""
         shards = {part.path for weight in self.weights.values() for part in weight.parts.values()}
         return {*map(Path, shards), *(file for file in self.side_files.values() if isinstance(file, Path))}

@@ -1,8 +1,8 @@
-"""Element types, under the names that safetensors headers give them."""
+"""Tensor dtypes, under the names that safetensors headers use."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 if TYPE_CHECKING:
     import torch
@@ -36,11 +36,10 @@ DTYPES = {
 }
 
 FLOATS = ("BF16", "F16", "F32")
-"""The types that a model computes in. Each widens to float32 exactly."""
+"""The dtypes that models compute in. Each converts to float32 without loss."""
 
 
 def torch_dtype(dtype: str) -> torch.dtype:
     import torch
 
-    found: torch.dtype = getattr(torch, DTYPES[dtype].torch_name)
-    return found
+    return cast(torch.dtype, getattr(torch, DTYPES[dtype].torch_name))

@@ -1,7 +1,7 @@
-"""How numbers are encoded: the protocol that lets any two formats meet at float32 rows.
+"""The `Encoding` interface: how a matrix's numbers are stored. Any two encodings convert through float32 rows.
 
-An encoding is a frozen, hashable, picklable value. Defining one must not import torch, since `inspect`
-loads every encoding; import it inside the methods that compute.
+An encoding must be frozen, hashable and picklable. Its module must not import torch at the top level, because `inspect`
+loads every encoding: import torch inside the methods that compute.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from quantkit.kernels.operand import MatmulResult, Operand
 
 CPU_BAND_ELEMENTS = 1 << 19
-"""Few enough for the scratch memory to stay in a CPU's cache. A band that has to be longer is worked in pieces."""
+"""Elements that a CPU processes at once, so that scratch memory stays in cache. Larger bands are done in pieces."""
 
 
 def band_height(elements: int, columns: int, alignment: int) -> int:
-    """The most rows within `elements` that are a multiple of `alignment`, and at least one such multiple."""
+    """Return the most rows that fit in `elements`, rounded down to a multiple of `alignment` but never to zero."""
     return max(1, elements // columns // alignment) * alignment
 
 
@@ -35,32 +35,32 @@ class Part(NamedTuple):
     dtype: str
     shape: Shape
     covers_rows: int | None = 1
-    """Rows of the matrix behind each row of this part; None if the part belongs to the whole matrix."""
+    """How many matrix rows each row of this part covers. None if the part applies to the whole matrix."""
 
 
 class Packing(NamedTuple):
-    """Where the scales lie in a part of bytes, so that a copy can check them without decoding."""
+    """The positions of the float scales inside a packed byte tensor, so that a copy can find NaN without decoding."""
 
     block_bytes: int
     exponents: tuple[Mapping[int, int], ...]
-    """For each scale of a block, masks by byte. It is NaN or infinite if all those bits are set."""
+    """For each scale in a block, {byte offset: mask of exponent bits}. All bits set means NaN or infinity."""
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """What an encoder may need to know beyond the rows in hand."""
+    """Facts about the whole weight that `Encoding.encode` may need while it sees only one band."""
 
     amax: float | None = None
-    """Largest magnitude in the weight and those that share its scale. Set if `Encoding.needs_amax`."""
+    """The absmax of the weight and of all weights that share its scale. Set only if `Encoding.needs_amax`."""
     importance: Tensor | None = None
-    """Mean square of each input column, float32 [columns], where activations were measured."""
+    """The mean squared activation of each input column, as in an imatrix: float32 [columns]. None if not measured."""
     shape: tuple[int, int] = (0, 0)
-    """Of the whole matrix, of which a band is some rows."""
+    """The (rows, columns) of the whole matrix that the band comes from."""
 
 
 @dataclass(frozen=True)
 class Band:
-    """Consecutive rows of a matrix in memory: contiguous tensors shaped as `encoding.parts(shape)` says."""
+    """Consecutive rows of an encoded matrix, in memory. `parts` are contiguous, and match `encoding.parts(shape)`."""
 
     encoding: Encoding
     shape: tuple[int, int]
@@ -70,7 +70,7 @@ class Band:
         return self.encoding.decode(self)
 
     def rows(self, start: int, stop: int) -> Band:
-        """A view of some rows. `start` is a multiple of the encoding's row alignment."""
+        """Return a view of some rows. `start` must be a multiple of the encoding's row alignment."""
         parts = dict(self.parts)
         for key, (top, bottom) in self.encoding.part_rows(self.shape, start, stop).items():
             parts[key] = parts[key][top:bottom]
@@ -78,19 +78,19 @@ class Band:
 
 
 class Lattice(NamedTuple):
-    """The values that each weight of a band can take once the scales are chosen: step × level − offset."""
+    """The quantization grid that GPTQ rounds a band to. With the scales fixed, each value is step × level − offset."""
 
     levels: Tensor
-    """Float32, ascending. There are at most 256."""
+    """The grid's unscaled values: float32, ascending, at most 256."""
     steps: Tensor
     offsets: Tensor | None
-    """Both float32, in the band's shape."""
+    """`steps` and `offsets` are float32 [rows, columns], one for each weight. None means that there are no offsets."""
     store: Callable[[Tensor], None]
-    """Completes the band from each weight's index into `levels`, as uint8."""
+    """Writes the band's codes, given each weight's index into `levels` as uint8 [rows, columns]."""
 
 
 class Encoding(ABC):
-    """Subclasses give `label`, `parts` and `decode`, and `encode` if they are ever written. The rest has defaults."""
+    """A way to store a matrix. Implement `label`, `parts` and `decode`, and `encode` too if the encoding is written."""
 
     @property
     @abstractmethod
@@ -99,14 +99,14 @@ class Encoding(ABC):
 
     @abstractmethod
     def parts(self, shape: tuple[int, int]) -> dict[str, Part]:
-        """The tensors stored for a matrix of this shape."""
+        """Describe the tensors that are stored for a matrix of this shape, by key."""
 
     @abstractmethod
     def decode(self, band: Band) -> Tensor:
-        """The band's values as float32 [rows, columns], on its device. Callers do not modify the result."""
+        """Dequantize the band to float32 [rows, columns], on the band's device. Callers never modify the result."""
 
     def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
-        """Fill every part of `out` from contiguous float32 `rows`, which must be left as they are."""
+        """Quantize contiguous float32 `rows` into `out`. Write every part of `out`, and do not modify `rows`."""
         raise NotImplementedError(f"{self.label} can only be decoded")
 
     @property
@@ -115,12 +115,12 @@ class Encoding(ABC):
 
     @property
     def value_dtype(self) -> str | None:
-        """The type that holds the values without loss, if they are not quantized."""
+        """For an unquantized encoding, the dtype that holds its values without loss. Otherwise None."""
         return None
 
     @property
     def cpu_kernels(self) -> str:
-        """What computes it on a CPU, for reports."""
+        """The library that runs this encoding on a CPU, as reports name it."""
         return "torch"
 
     @property
@@ -130,91 +130,94 @@ class Encoding(ABC):
 
     @property
     def multiples(self) -> tuple[int, int]:
-        """What a matrix's rows and columns must be multiples of. Other matrices stay unquantized."""
+        """The numbers that a matrix's rows and columns must be divisible by. Other matrices stay unquantized."""
         return 1, 1
 
     def depends_on_device(self, weighted: bool) -> bool:
-        """Whether two devices may encode it differently, with or without importance. Then no run resumes another's."""
+        """Whether two devices may encode different bytes, in which case one cannot resume the other's conversion.
+
+        `weighted` says whether `Statistics.importance` will be given.
+        """
         return True
 
     def row_alignment(self, shape: tuple[int, int]) -> int:
-        """Bands of a matrix of this shape start at multiples of this row."""
+        """Return the number that every band's first row must be a multiple of, in a matrix of this shape."""
         return lcm(*(part.covers_rows or 1 for part in self.parts(shape).values()))
 
     def part_rows(self, shape: tuple[int, int], start: int, stop: int) -> dict[str, tuple[int, int]]:
-        """The rows of each part behind these rows of the matrix. Parts that belong to all of it are left out."""
+        """Map a range of matrix rows to each part's range of rows. Parts for the whole matrix are left out."""
         steps = {key: part.covers_rows for key, part in self.parts(shape).items()}
         return {key: (start // step, -(-stop // step)) for key, step in steps.items() if step}
 
     def transposed(self) -> Encoding | None:
-        """The encoding that reads the transposed parts as the transposed matrix, if there is one."""
+        """Return the encoding that decodes the transposed parts to the transposed matrix, or None if there is none."""
         return None
 
     def reuse(
         self, source: Encoding, parts: Mapping[str, StoredTensor], shape: tuple[int, int]
     ) -> Mapping[str, StoredTensor] | None:
-        """Stored tensors that can serve as this encoding's parts without loss, or None to re-encode.
+        """Return stored tensors of `source` that can serve as this encoding's parts without loss, or None to re-encode.
 
-        Each is copied, or widened if the part has a wider dtype.
+        Each tensor is copied, or upcast if the part has a wider dtype.
         """
         return parts if source == self else None
 
     def holds(self, source: Encoding) -> bool:
-        """Whether `repack` keeps the values of any band of `source`. A conversion that finds otherwise is refused."""
+        """Whether `repack` is lossless for every band of `source`. If a value does change, the conversion fails."""
         return False
 
     def repack(self, source: Band, out: Band, statistics: Statistics) -> None:
-        """Fill `out` with the codes and scales of a band that this encoding `holds`."""
+        """Fill `out` with the codes and scales of `source`. Called only if `holds(source.encoding)` is true."""
         self.encode(source.decode(), out, statistics)
 
     def packing(self, key: str) -> Packing | None:
-        """For a part that holds floats which its dtype does not show."""
+        """Locate the scales in the part `key`, if it packs floats into bytes. Return None for any other part."""
         return None
 
     def amax(self, band: Band) -> Tensor:
-        """Float32 magnitudes whose maximum is the band's largest."""
+        """Return partial maxima of the band's absolute values, as float32. The largest of them is the absmax."""
         return band.decode().abs().amax(1)
 
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice | None:
-        """Choose scales for `rows`, and leave the rounding to calibration.
+        """Choose the scales for `rows`, and return the grid for GPTQ to round to.
 
-        With None, calibration calls `encode` several times instead, which is slower and gains less.
+        If this returns None, calibration calls `encode` several times instead, which is slower and less accurate.
         """
         return None
 
     def stored_importance(self, importance: Tensor) -> Tensor | None:
-        """`Statistics.importance` for a band in which each weight has this importance."""
+        """Reduce an importance for each weight, [rows, columns], to the `Statistics.importance` of `encode`."""
         return importance.mean(0)
 
     def matmul(self, inputs: Operand, band: Band, dtype: torch.dtype) -> MatmulResult | None:
-        """Quantized `inputs` times the band transposed, without decoding it. With None, the runner decodes."""
+        """Compute quantized `inputs` @ band.T without dequantizing. If this returns None, the runner dequantizes."""
         return None
 
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
-        """Fill `out` from a band in any encoding, and measure the error. Override it to fuse the steps.
+        """Fill `out` from a band in any encoding, and measure the error. Override this to fuse those steps.
 
-        Returns [n, 2] partial sums: the first column adds up to the squared error, the second to the
-        squared source values. They are not finite if a source value or a result is not.
+        Return partial sums of shape [n, 2]: column 0 adds up to the squared error, and column 1 to the squared source
+        values. If a source value or a result is NaN or infinite, the sums must be too.
         """
         import torch
 
         (height, columns), sums = out.shape, []
-        unit = lcm(source.encoding.row_alignment(source.shape), self.row_alignment(out.shape))
+        alignment = lcm(source.encoding.row_alignment(source.shape), self.row_alignment(out.shape))
         on_gpu = next(iter(out.parts.values())).is_cuda
-        step = height if on_gpu else band_height(CPU_BAND_ELEMENTS, columns, unit)
+        step = height if on_gpu else band_height(CPU_BAND_ELEMENTS, columns, alignment)
         for start in range(0, height, step):
-            given, made = (band.rows(start, min(start + step, height)) for band in (source, out))
-            rows = given.decode().contiguous()
+            source_piece, out_piece = (band.rows(start, min(start + step, height)) for band in (source, out))
+            rows = source_piece.decode().contiguous()
             if self.holds(source.encoding):
-                self.repack(given, made, statistics)
+                self.repack(source_piece, out_piece, statistics)
             else:
-                self.encode(rows, made, statistics)
-            sums.append(torch.stack([(made.decode() - rows).square_().sum(1), rows.square().sum(1)], dim=1))
+                self.encode(rows, out_piece, statistics)
+            sums.append(torch.stack([(out_piece.decode() - rows).square_().sum(1), rows.square().sum(1)], dim=1))
         return torch.cat(sums)
 
 
 class InputRounding(ABC):
-    """How engines round the inputs of a quantized weight, where that is not to 8-bit codes under a float scale."""
+    """Fake quantization of activations, for schemes other than FP8 or INT8 codes with a float scale."""
 
     @property
     @abstractmethod
@@ -223,7 +226,7 @@ class InputRounding(ABC):
 
     @abstractmethod
     def round(self, values: Tensor, scale: Tensor | None) -> Tensor:
-        """The float32 values that stand for `values`, which are contiguous float32 [tokens, columns].
+        """Quantize and dequantize `values`, which are contiguous float32 [tokens, columns], and return float32.
 
-        `scale` is the module's entry in `Checkpoint.input_scales` as a float32 scalar, if the activations are static.
+        For static activations, `scale` is the module's entry in `Checkpoint.input_scales`, as a float32 scalar.
         """

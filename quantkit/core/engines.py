@@ -1,4 +1,4 @@
-"""What a validation is asked to cover."""
+"""The inference engines that quantkit knows, and the scope of a validation."""
 
 from __future__ import annotations
 
@@ -14,27 +14,27 @@ if TYPE_CHECKING:
 
 VLLM, SGLANG, TRANSFORMERS, LLAMA_CPP = "vllm", "sglang", "transformers", "llama.cpp"
 ENGINES = {VLLM: "vLLM", SGLANG: "SGLang", TRANSFORMERS: "transformers", LLAMA_CPP: "llama.cpp"}
-"""As `--engine` spells them, and as messages do."""
+"""Each engine's `--engine` value, mapped to its name in messages."""
 SERVERS = (VLLM, SGLANG)
-"""Those that fuse modules at load and split them over GPUs."""
+"""The engines that fuse modules at load time and split them for tensor parallelism."""
 FOLDER_ENGINES = (*SERVERS, TRANSFORMERS)
 
 
 @dataclass(frozen=True)
 class Scope:
     engines: tuple[str, ...] = ()
-    """Findings that concern only others are left out, so a check may skip their rules."""
+    """The engines to validate for. Findings about other engines are discarded, so a check may skip their rules."""
     tp: int | None = None
     values: Callable[[StoredTensor], Iterator[NDArray[np.float32]]] | None = None
-    """Under `--deep`, reads a stored tensor of floats in flat pieces."""
+    """Reads a stored float tensor in flat float32 chunks. Set only under `--deep`."""
     scalar: Callable[[StoredTensor], float] | None = None
-    """Reads a stored float. It is set under `--deep`, and when `convert` checks its output."""
+    """Reads a stored float scalar. Set under `--deep`, and when `convert` validates its output."""
 
     def among(self, *engines: str) -> tuple[str, ...]:
         return tuple(engine for engine in self.engines if engine in engines)
 
 
 def spell(engines: Iterable[str]) -> str:
-    """As in "vLLM, SGLang and transformers", for messages."""
+    """Join engine names for a message, as in "vLLM, SGLang and transformers"."""
     *others, last = (ENGINES.get(engine, engine) for engine in engines)
     return f"{', '.join(others)} and {last}" if others else last

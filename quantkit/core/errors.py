@@ -1,4 +1,4 @@
-"""The errors quantkit raises. Each message names its subject, what was found and the way out."""
+"""The errors that quantkit raises. Each message names the file or tensor, what was found and how to fix it."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -8,17 +8,17 @@ Severity = Literal["error", "warning"]
 
 class Finding(NamedTuple):
     code: str
-    """Stable, in lower case with hyphens. docs/cli.md lists the built-in ones."""
+    """A stable identifier, in lower case with hyphens. docs/cli.md lists the built-in codes."""
     subject: str
-    """The file, tensor, module or key."""
+    """The file, tensor, module or config key that has the problem."""
     message: str
     """What was found, as a sentence that names the subject."""
     remedy: str
     severity: Severity = "error"
     engines: tuple[str, ...] = ()
-    """Those that it concerns, if it is not a fault of the checkpoint wherever it is loaded."""
+    """The engines that the problem affects. Empty if the checkpoint is faulty in every engine."""
     repairable: bool = False
-    """Whether a conversion leaves it behind, so that it is no reason to refuse the source."""
+    """Whether converting the checkpoint fixes the problem, in which case `convert` accepts the source."""
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy}"
@@ -29,11 +29,11 @@ class QuantkitError(Exception):
 
 
 class UsageError(QuantkitError):
-    """The arguments are wrong whatever the checkpoint: an unknown format, option or size."""
+    """An argument is invalid for any checkpoint, such as an unknown format or option, or a malformed size."""
 
 
 class CheckpointError(QuantkitError):
-    """The source is missing, damaged, or cannot be written in the requested format."""
+    """The source is missing or corrupt, or cannot be written in the requested format."""
 
     def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
         super().__init__(message)
@@ -53,15 +53,15 @@ class PluginError(QuantkitError):
 
 
 class PluginWarning(UserWarning):
-    """An installed plugin cannot be used. The others can."""
+    """An installed plugin cannot be used. The other plugins still work."""
 
 
 class TextError(QuantkitError):
-    """The text or prompt cannot be read, or does not suit the model's windows."""
+    """The text or prompt cannot be read, or its length does not fit the context window."""
 
 
 class QualityError(QuantkitError):
-    """A model scored worse than was allowed. `report` is what the command would have returned."""
+    """A model scored worse than the allowed limit. `report` is what the command would have returned."""
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
@@ -69,7 +69,7 @@ class QualityError(QuantkitError):
 
 
 def refusal(first: Finding, *others: Finding) -> CheckpointError:
-    """The error to raise for findings that stop a checkpoint from being read or converted."""
+    """Build the error for findings that prevent a checkpoint from being read or converted."""
     more = f" `quantkit validate` lists this fault and {len(others):,} more." if others else ""
     return CheckpointError(f"{first}{more}", [first, *others])
 
@@ -78,12 +78,12 @@ FETCH_AGAIN = "Fetch the file again."
 
 
 def refuse(code: str, subject: object, fault: str, remedy: str = FETCH_AGAIN) -> CheckpointError:
-    """The error for one finding, where `fault` goes on from the subject: "is missing"."""
+    """Build the error for one finding. `fault` completes a sentence that starts with `subject`, as in "is missing"."""
     return refusal(Finding(code, str(subject), f"{subject} {fault}.", remedy))
 
 
 def damaged(path: object, kind: str, fault: str) -> CheckpointError:
-    return refuse("damaged-file", path, f"is not a sound {kind}: {fault}")
+    return refuse("damaged-file", path, f"is not a valid {kind}: {fault}")
 
 
 def truncated(path: object, missing_bytes: int, exact: bool = True) -> CheckpointError:

@@ -6,7 +6,7 @@ import pluggy
 
 PROJECT = "quantkit"
 API_VERSION = 1
-"""A plugin's module states the version that it was written for as `QUANTKIT_API`. Every earlier one keeps working."""
+"""The newest plugin API. A plugin declares its version as `QUANTKIT_API`; all earlier versions keep working."""
 
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)

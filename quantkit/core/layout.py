@@ -1,4 +1,4 @@
-"""Every byte of an output, decided from headers. Formats produce a `Layout`; the engine fills it."""
+"""The plan of every output byte, made from headers alone. A format builds a `Layout`, and the executor fills it."""
 
 from __future__ import annotations
 
@@ -14,43 +14,43 @@ INPUTS, KEYS, CACHED_VALUES = "inputs", "keys", "values"
 
 
 class Transfer(NamedTuple):
-    """Store the values of `source` in the parts of `target`, which has the same shape."""
+    """An instruction to copy or re-encode the values of `source` into the parts of `target`, of the same shape."""
 
     source: Weight
     target: Weight
     scale_group: str | None = None
-    """Transfers with the same group share `Statistics.amax`. None stands for the target's name."""
+    """Transfers in the same group share one `Statistics.amax`. The default group is the target's name."""
     importance: StoredTensor | None = None
-    """Float32 [columns of the stored target], in proportion to `Statistics.importance`."""
+    """The imatrix entry, float32 [columns of the stored target], proportional to `Statistics.importance`."""
 
 
 class ScaleTarget(NamedTuple):
-    """A static scale that calibration is to find and write."""
+    """A static activation or KV-cache scale that calibration must measure, and its place in the output."""
 
     kind: str
-    """What it covers: INPUTS of a projection, or the KEYS or CACHED_VALUES of an attention module."""
+    """What is scaled: the INPUTS of a linear layer, or the KEYS or CACHED_VALUES of an attention module."""
     module: str
     target: StoredTensor
     rule: Callable[[float], float] | None = None
-    """From the largest magnitude to the value that is stored. By default an FP8 scale, rounded up."""
+    """Maps the observed absmax to the value to store. The default is an FP8 scale, rounded up."""
 
 
 class OutputFile(NamedTuple):
     name: str
     size: int
     head: bytes | Path
-    """What the file starts with, or a file to copy. Transfers fill the rest."""
+    """The file's first bytes, or the path of a file to copy. Transfers fill the rest."""
     verify: Callable[[Path], None] | None = None
-    """Opens the finished file with an outside reader, and raises if it is not sound."""
+    """Opens the finished file, ideally with the format's reference reader, and raises if the file is invalid."""
 
 
 @dataclass(frozen=True)
 class Layout:
     files: list[OutputFile]
-    """In the order of publication: the file that makes the output loadable comes last."""
+    """The files, in the order in which they are published. The one that makes the output loadable comes last."""
     transfers: list[Transfer]
     options: dict[str, object] = field(default_factory=dict)
-    """The format's options, with the values that were chosen for those left open."""
+    """The format's options, including the values chosen for options that the user did not set."""
     kept: list[Omission] = field(default_factory=list)
     """Matrices that stay unquantized in a quantized output."""
     dropped: list[Omission] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Layout:
     warnings: list[str] = field(default_factory=list)
     static_scales: list[ScaleTarget] = field(default_factory=list)
     smoothing: float = 0.0
-    """How much of each input channel's size calibration is to move into the weights, from 0 to 1."""
+    """SmoothQuant's migration strength (alpha), from 0 to 1. With 0, calibration does not smooth."""
 
     @property
     def size(self) -> int:

@@ -1,9 +1,8 @@
-"""The most that quantkit reads or writes, each well above real checkpoints. docs/limits.md lists them."""
+"""Limits on what quantkit reads or writes, each well above any real checkpoint. docs/limits.md lists them."""
 
 from math import prod
 from typing import NamedTuple
 
-from quantkit.core import limits
 from quantkit.core.errors import CheckpointError, Finding, refusal, refuse
 from quantkit.core.stored_tensor import Shape
 
@@ -18,8 +17,8 @@ class Limit(NamedTuple):
 
     def refusal(self, subject: object, found: int | None = None) -> CheckpointError:
         count = f"{found:,}" if found is not None and found < 1 << 64 else "too many"
-        message = f"{subject} calls for {count} {self.unit}; the limit is {self.most:,}."
-        remedy = "No real model comes near it: fetch or export the source again."
+        message = f"{subject} needs {count} {self.unit}; the limit is {self.most:,}."
+        remedy = "No real model comes near this limit: fetch or export the source again."
         return refusal(Finding("over-limit", str(subject), message, remedy))
 
 
@@ -28,11 +27,11 @@ TENSORS = Limit(1_000_000, "tensors")
 NAME_BYTES = Limit(1_024, "bytes in a name")
 AXES = Limit(8, "axes")
 ELEMENTS = Limit(1 << 40, "elements in a tensor")
-EMPTY_AXIS = Limit(100_000, "places on an axis of an empty tensor")  # they cost no bytes, yet loops run over them
+EMPTY_AXIS = Limit(100_000, "places on an axis of an empty tensor")  # takes no bytes, but loops run over it
 
 SAFETENSORS_HEADER_BYTES = Limit(100_000_000, "bytes of safetensors header")  # the format's own limit
 TEXT_BYTES = Limit(128_000_000, "bytes of text")
-"""In a JSON or tokenizer file, and in one GGUF key, which may hold such a file."""
+"""Applies to a JSON or tokenizer file, and to one GGUF value, which may embed such a file."""
 JSON_DEPTH = Limit(64, "levels of JSON nesting")
 
 PICKLE_BYTES = Limit(100_000_000, "bytes of pickle or zip directory")
@@ -41,7 +40,7 @@ PICKLE_STEPS = Limit(10_000_000, "pickle instructions")  # a tensor takes about 
 GGUF_HEADER_BYTES = Limit(256_000_000, "bytes of GGUF header")
 GGUF_KEYS = Limit(65_536, "GGUF keys")
 GGUF_ITEMS = Limit(10_000_000, "items in all GGUF arrays")
-GGUF_AXES = Limit(4, "axes in GGUF")  # this and the next two are llama.cpp's
+GGUF_AXES = Limit(4, "axes in GGUF")  # this limit and the next two are llama.cpp's
 GGUF_LAYERS = Limit(512, "layers in GGUF")
 GGUF_EXPERTS = Limit(512, "experts in GGUF")
 GGUF_TOKENS = Limit(2_000_000, "tokens in GGUF")
@@ -50,13 +49,13 @@ GGUF_ROTARY = Limit(8_192, "rotary dimensions in GGUF")
 
 def check_name(name: str, file: object) -> None:
     try:
-        limits.NAME_BYTES.check(len(name.encode()), file)
+        NAME_BYTES.check(len(name.encode()), file)
     except UnicodeEncodeError:
         raise refuse("damaged-file", file, f"has a tensor whose name is not Unicode: {name[:100]!a}") from None
 
 
 def check_shape(shape: Shape, subject: str) -> None:
-    limits.AXES.check(len(shape), subject)
+    AXES.check(len(shape), subject)
     if 0 in shape:
-        limits.EMPTY_AXIS.check(max(shape), subject)
-    limits.ELEMENTS.check(prod(size or 1 for size in shape), subject)
+        EMPTY_AXIS.check(max(shape), subject)
+    ELEMENTS.check(prod(size or 1 for size in shape), subject)

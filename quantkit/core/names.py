@@ -1,4 +1,4 @@
-"""Many tensor names in few words."""
+"""Normalizing, sorting and abbreviating tensor names, mostly for messages."""
 
 import re
 from collections import Counter
@@ -8,17 +8,17 @@ from typing import Any
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 _NUMBER = re.compile(r"\d+")
-_MOST_NAMED = 5
-_MOST_LISTED = 30
+_MAX_QUOTED = 5
+_MAX_LISTED = 30
 
 
 def without_indices(name: str) -> str:
-    """`model.layers.*.mlp.gate` for the gate of any layer."""
+    """Replace layer and expert numbers with `*`, as in `model.layers.*.mlp.gate`."""
     return _INDEX.sub(".*", name)
 
 
 def without_wrappers(name: str) -> str:
-    """A name less the prefixes that depend on which class saved the model."""
+    """Strip the prefixes that depend on which transformers class saved the model."""
     return name.replace("language_model.", "", 1).removeprefix("model.").removeprefix("transformer.")
 
 
@@ -28,7 +28,7 @@ def natural_key(name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for what could steer a terminal, reorder a line or fail to encode. Names come from anywhere."""
+    """Escape characters that could control a terminal, reorder a line or fail to encode. Names are untrusted."""
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -37,13 +37,13 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    """File names in full, unless there are more than a screen can show."""
-    rest = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+    """Join names with commas, and give only a count of those that would not fit on a screen."""
+    rest = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def by_reason(omissions: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """The names of (name, reason) pairs, grouped under each reason."""
+    """Group the names in (name, reason) pairs by reason."""
     groups: dict[str, list[str]] = {}
     for name, reason in omissions:
         groups.setdefault(reason, []).append(name)
@@ -51,7 +51,7 @@ def by_reason(omissions: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 
 def collapse(names: Iterable[str]) -> list[str]:
-    """Names that differ only in layer or expert number, as one: `model.layers.*.mlp.gate (58)`."""
+    """Merge names that differ only in layer or expert number, as in `model.layers.*.mlp.gate (58)`."""
     first: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for name in names:
@@ -62,6 +62,6 @@ def collapse(names: Iterable[str]) -> list[str]:
 
 
 def first_few(items: Iterable[Any]) -> str:
-    """Tokens or ids, quoted for a message. Empty if there are none."""
-    first = list(islice(items, _MOST_NAMED + 1))
-    return ", ".join(map(repr, first[:_MOST_NAMED])) + (" and more" if len(first) > _MOST_NAMED else "")
+    """Quote the first few tokens or ids for a message. Return an empty string if there are none."""
+    first = list(islice(items, _MAX_QUOTED + 1))
+    return ", ".join(map(repr, first[:_MAX_QUOTED])) + (" and more" if len(first) > _MAX_QUOTED else "")

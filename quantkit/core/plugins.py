@@ -1,6 +1,6 @@
-"""The installed plugins: modules in the `quantkit` entry-point group, the built-in ones among them.
+"""Loading plugins: the modules in the `quantkit` entry-point group, which include the built-in formats.
 
-Other packages' modules are imported only when the built-in ones have no answer, and one that is broken is set aside.
+Third-party plugins are imported only when the built-in ones are not enough. A broken plugin is skipped and reported.
 """
 
 from collections import defaultdict
@@ -23,7 +23,7 @@ class Plugin(NamedTuple):
     version: str
     manager: pluggy.PluginManager | None
     problem: str | None = None
-    """Set instead of `manager`."""
+    """Why the plugin failed to load, in which case `manager` is None."""
 
 
 class Provided(NamedTuple, Generic[_Item]):
@@ -38,7 +38,7 @@ class Collected(NamedTuple, Generic[_Item]):
 
 
 def packages() -> dict[str, str]:
-    """The version of each distribution that registers a plugin, quantkit included. None of them is imported."""
+    """Return the version of each package that registers a plugin, quantkit included, without importing any."""
     return dict(sorted((package, version) for package, version, _ in _entry_points()))
 
 
@@ -47,12 +47,12 @@ def gguf_architectures(built_in_only: bool = False) -> Collected[Any]:
 
 
 def load_failures() -> list[str]:
-    """Why each installed plugin that failed to load did so. This imports them all."""
+    """Import every installed plugin, and return a message for each one that fails to load."""
     return [each.problem for each in _plugins(False) if each.problem]
 
 
 def forget() -> None:
-    """Look again, after the installed packages have changed."""
+    """Clear the cached plugins, so that newly installed or removed packages are noticed."""
     for cached in (_entry_points, _load, collect):
         cached.cache_clear()
 
@@ -78,7 +78,11 @@ def _load(index: int) -> Plugin:
     manager.add_hookspecs(hookspecs)
     try:
         module = entry.load()
-        _check_version(getattr(module, "QUANTKIT_API", None))
+        declared = getattr(module, "QUANTKIT_API", None)
+        if type(declared) is not int or declared < 1:
+            raise PluginError(f"it does not state its plugin API, as in QUANTKIT_API = {API_VERSION}")
+        if declared > API_VERSION:
+            raise PluginError(f"it needs plugin API {declared} from a later quantkit, and this one has {API_VERSION}")
         manager.register(module)
         if not any(hook.has_spec() for hook in manager.get_hookcallers(module) or ()):
             raise PluginError("it marks none of quantkit's hooks with @hookimpl")
@@ -89,13 +93,6 @@ def _load(index: int) -> Plugin:
     return Plugin(package, version, manager)
 
 
-def _check_version(declared: object) -> None:
-    if type(declared) is not int or declared < 1:
-        raise PluginError(f"it does not state its plugin API, as in QUANTKIT_API = {API_VERSION}")
-    if declared > API_VERSION:
-        raise PluginError(f"it needs plugin API {declared} from a later quantkit, and this one has {API_VERSION}")
-
-
 def describe_failure(package: str, version: str, doing: str, error: BaseException) -> str:
     cause = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
     return f"The plugin {package} {version} failed in {doing}: {cause.rstrip('.')}. Upgrade or uninstall {package}."
@@ -103,9 +100,9 @@ def describe_failure(package: str, version: str, doing: str, error: BaseExceptio
 
 @cache
 def collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: bool) -> Collected[Any]:
-    """A name that quantkit has stays quantkit's. One that other packages contest goes to neither."""
+    """Gather a hook's results by name. Built-in names always win; a name that two plugins claim goes to neither."""
     claims: dict[str, list[Provided[Any]]] = defaultdict(list)
-    faults = []
+    problems = []
     for package, version, manager, _ in _plugins(built_in_only):
         try:
             items = [item for provided in getattr(manager.hook, hook)() for item in provided] if manager else []
@@ -114,22 +111,22 @@ def collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: b
         except (Exception, SystemExit) as error:
             if package == PROJECT:
                 raise
-            faults.append(describe_failure(package, version, hook, error))
+            problems.append(describe_failure(package, version, hook, error))
             continue
         for item in items:
             claims[item.name.lower()].append(Provided(item, package, version))
 
     by_name = {}
-    for name, rivals in sorted(claims.items()):
-        own = [each for each in rivals if each.package == PROJECT]
-        others = " and ".join(f"{each.package} {each.version}" for each in rivals if each.package != PROJECT)
-        if own or len(rivals) == 1:
-            by_name[name] = (own or rivals)[0]
-        if own and others:
-            faults.append(f"The {kind} {name} of {others} is ignored, since quantkit has that name. Uninstall it.")
-        elif len(rivals) > 1:
-            faults.append(f"{others} each provide the {kind} {name}, so it is not available. Uninstall one.")
-    return Collected(by_name, faults)
+    for name, providers in sorted(claims.items()):
+        built_in = [each for each in providers if each.package == PROJECT]
+        others = " and ".join(f"{each.package} {each.version}" for each in providers if each.package != PROJECT)
+        if built_in or len(providers) == 1:
+            by_name[name] = (built_in or providers)[0]
+        if built_in and others:
+            problems.append(f"The {kind} {name} of {others} is ignored, since quantkit has that name. Uninstall it.")
+        elif len(providers) > 1:
+            problems.append(f"{others} each provide the {kind} {name}, so it is not available. Uninstall one.")
+    return Collected(by_name, problems)
 
 
 def _check_architecture(item: Any) -> None:

@@ -9,7 +9,7 @@ from quantkit.core.names import by_reason, some_of
 
 
 class Model(BaseModel):
-    """Builds its validator on first use, so that a command pays only for the models it meets."""
+    """A frozen pydantic model that builds its validator on first use, which keeps start-up fast."""
 
     model_config = ConfigDict(defer_build=True, frozen=True)
 

@@ -1,18 +1,18 @@
-"""Byte counts as people write them."""
+"""Parsing and formatting byte sizes and parameter counts."""
 
 import re
 
 from quantkit.core.errors import UsageError
 
 BUFFERS = "2GB"
-"""The default limit on the memory for weights in flight."""
+"""The default `--max-memory`: the budget for the weights that are being processed at any one time."""
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_WITHOUT_UNIT = re.compile(r"\d{1,5}(\.\d+)?")  # too few to be meant as bytes
+_WITHOUT_UNIT = re.compile(r"\d{1,5}(\.\d+)?")  # too small to be meant as bytes
 
 
 def parse_size(size: int | str, option: str) -> int:
-    """Bytes in `size`. "5GB" is decimal, as on the Hugging Face hub; "5GiB" is binary."""
+    """Parse a size into bytes. "5GB" is decimal, as on the Hugging Face hub, and "5GiB" is binary."""
     if isinstance(size, str) and _WITHOUT_UNIT.fullmatch(number := size.strip()) and float(number):
         raise UsageError(f"{option} {number} would be bytes. Give the unit, as in {number}GB or {number}MB.")
     if match := _SIZE.fullmatch(str(size).strip()):

@@ -1,4 +1,4 @@
-"""Where a tensor's bytes lie on disk."""
+"""The location of a tensor's bytes in a file."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ RESAVE = "Load it with torch, and save its tensors as safetensors."
 
 
 class StoredTensor(NamedTuple):
-    """A strided view of a file. Slicing it is arithmetic on offsets and reads nothing.
+    """A tensor on disk, as a strided view of a file. Slicing only computes offsets, and reads nothing.
 
-    `path` is absolute in a source, and relative to the output folder in a layout.
+    `path` is absolute in a source checkpoint, and relative to the output folder in a `Layout`. `offset` is in bytes.
     """
 
     path: str
@@ -23,7 +23,7 @@ class StoredTensor(NamedTuple):
     dtype: str
     shape: Shape
     strides: Shape | None = None
-    """Elements between neighbours on each axis; None when the bytes are row-major with no gaps."""
+    """Strides in elements, as in torch. None if the tensor is contiguous and row-major."""
 
     @property
     def nbytes(self) -> int:
@@ -31,25 +31,25 @@ class StoredTensor(NamedTuple):
 
     @property
     def steps(self) -> Shape:
-        """`strides`, spelled out for a row-major tensor too."""
-        return self.strides or _row_major(self.shape)
+        """The strides, computed from the shape if the tensor is contiguous."""
+        return self.strides or _row_major_strides(self.shape)
 
     @property
     def span(self) -> tuple[int, int]:
-        """The offsets of its first byte and of the one after its last."""
+        """The range of file offsets that the tensor covers, as (start, stop)."""
         last = sum((size - 1) * step for size, step in zip(self.shape, self.steps, strict=True))
         return self.offset, self.offset + (last + 1) * DTYPES[self.dtype].itemsize
 
     def rows(self, start: int, stop: int) -> StoredTensor:
-        """`self[start:stop]`."""
+        """Return the view `self[start:stop]`."""
         return self.view(start * self.steps[0], (stop - start, *self.shape[1:]), self.steps)
 
     def at(self, index: int) -> StoredTensor:
-        """`self[index]`."""
+        """Return the view `self[index]`."""
         return self.view(index * self.steps[0], self.shape[1:], self.steps[1:])
 
     def transposed(self) -> StoredTensor:
-        """With the last two axes swapped."""
+        """Return a view with the last two axes swapped."""
         shape, steps = ((*each[:-2], *each[-2:][::-1]) for each in (self.shape, self.steps))
         return self.view(0, shape, steps)
 
@@ -69,12 +69,12 @@ class StoredTensor(NamedTuple):
         return StoredTensor(self.path, self.offset, self.dtype, shape)
 
     def view(self, skipped: int, shape: Shape, steps: Shape) -> StoredTensor:
-        """`torch.as_strided`, from `skipped` elements on."""
-        axes = zip(shape, steps, _row_major(shape), strict=True)
-        gapless = all(size == 1 or step == expected for size, step, expected in axes)
+        """Return a view like that of `torch.as_strided`, starting `skipped` elements into this tensor."""
+        axes = zip(shape, steps, _row_major_strides(shape), strict=True)
+        contiguous = all(size == 1 or step == expected for size, step, expected in axes)
         offset = self.offset + skipped * DTYPES[self.dtype].itemsize
-        return StoredTensor(self.path, offset, self.dtype, shape, None if gapless else steps)
+        return StoredTensor(self.path, offset, self.dtype, shape, None if contiguous else steps)
 
 
-def _row_major(shape: Shape) -> Shape:
+def _row_major_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

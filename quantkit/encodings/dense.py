@@ -1,4 +1,4 @@
-"""Plain numbers of one dtype."""
+"""Unquantized weights, stored as plain numbers of one dtype."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LABELS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 
 @dataclass(frozen=True)
 class Dense(FusedEncoding):
-    """Encoding rounds to nearest, ties to even."""
+    """Plain values of `dtype`. Encoding rounds to nearest, ties to even."""
 
     dtype: str
 
@@ -48,17 +48,17 @@ class Dense(FusedEncoding):
 
 
 def is_plain(weight: Weight | Band) -> bool:
-    """Whether its one part is its values, in their order. An unquantized weight need not be plain."""
+    """Whether the values are stored as they are. An unquantized weight that is `Rearranged` does not count."""
     return isinstance(weight.encoding, Dense)
 
 
 def as_values(band: Band, dtype: torch.dtype) -> Tensor:
-    """The band as plain numbers, with no copy if it is stored so."""
+    """Return the band's values in `dtype`, without a copy if they are already stored that way."""
     return (band.parts[VALUES] if is_plain(band) else band.decode()).to(dtype)
 
 
 def as_matrix(weight: Weight) -> Weight:
-    """An unquantized weight of any rank as the matrix that its encoding works on."""
+    """View an unquantized weight of any rank as the matrix that its encoding works on."""
     shape = as_matrix_shape(weight.shape)
     if is_plain(weight):
         return dense_weight(weight.name, weight.parts[VALUES].reshaped(shape))

@@ -1,4 +1,4 @@
-"""Encodings that the built-in kernels convert between in one pass, with no float32 copy in memory."""
+"""The base class of the encodings that one fused kernel converts between, with no float32 copy in memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class FusedEncoding(Encoding):
     @abstractmethod
     def operand(self, band: Band) -> Operand:
-        """The band as the kernels take it."""
+        """Wrap the band's tensors as a kernel argument."""
 
     def depends_on_device(self, weighted: bool) -> bool:
         return False
@@ -32,7 +32,7 @@ class FusedEncoding(Encoding):
         import torch
 
         operand = self.operand(band)
-        return torch.cat([kernels.amax(piece) for piece, _ in _pieces(operand, Operand(operand.values))])
+        return torch.cat([kernels.amax(piece) for piece, _ in _split_for_cache(operand, Operand(operand.values))])
 
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
         import torch
@@ -41,14 +41,15 @@ class FusedEncoding(Encoding):
             operand = source.encoding.operand(source)
         else:
             operand = Operand(source.decode().contiguous())
-        sums = [kernels.transcode(*pair, statistics.amax) for pair in _pieces(operand, self.operand(out))]
+        sums = [kernels.transcode(*pair, statistics.amax) for pair in _split_for_cache(operand, self.operand(out))]
         return torch.cat(sums) if len(sums) > 1 else sums[0]
 
 
-def _pieces(source: Operand, out: Operand) -> list[tuple[Operand, Operand]]:
-    """A band holds at least a row of blocks, however wide. The CPU's float32 scratch memory must not grow with that.
+def _split_for_cache(source: Operand, out: Operand) -> list[tuple[Operand, Operand]]:
+    """Split a large band on the CPU, so that float32 scratch memory does not grow with the matrix's width.
 
-    No piece splits a block of `out`. It is whole blocks of `source`, or lies within one.
+    A band holds at least one full row of blocks. No piece splits a block of `out`, and each piece either consists of
+    whole blocks of `source` or lies within one.
     """
     rows, columns = source.shape
     if source.values.is_cuda or rows * columns <= 2 * CPU_BAND_ELEMENTS:

@@ -1,4 +1,4 @@
-"""ggml's block types: each row is a run of fixed-size blocks that hold their own scales."""
+"""ggml's quantized types, such as Q4_K. Each row is a sequence of fixed-size blocks that contain their own scales."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ ENCODABLE = tuple(ggml.BLOCK_TYPES)
 _READ_DIRECTLY = (Dense("BF16"), Dense("F16"), Dense("F32"))
 
 
-def _halves(*first_bytes: int) -> tuple[dict[int, int], ...]:
+def _fp16_at(*first_bytes: int) -> tuple[dict[int, int], ...]:
+    """Return the `Packing.exponents` masks of float16 scales that start at these byte offsets."""
     return tuple({first + 1: 0x7C} for first in first_bytes)
 
 
 _EXPONENTS = {
-    **{name: _halves(*(each.d_at, each.d_at + 2)[: 1 + each.grid.affine]) for name, each in ggml.BLOCK_TYPES.items()},
-    **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q1_0"), _halves(0)),
-    "TQ1_0": _halves(52),
-    "TQ2_0": _halves(64),
+    **{name: _fp16_at(*(each.d_at, each.d_at + 2)[: 1 + each.grid.affine]) for name, each in ggml.BLOCK_TYPES.items()},
+    **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q1_0"), _fp16_at(0)),
+    "TQ1_0": _fp16_at(52),
+    "TQ2_0": _fp16_at(64),
     "IQ1_M": ({53: 0xC0, 55: 0x70},),  # a float16 spread over the top nibbles of four words
     "MXFP4": ({0: 0xFF},),
     "NVFP4": (),  # ggml reads every byte as a finite scale
@@ -37,10 +38,9 @@ _EXPONENTS = {
 
 @dataclass(frozen=True)
 class Ggml(Encoding):
-    """The types in `ENCODABLE` have kernels. The others can only be decoded, by the `gguf` package on the CPU."""
+    """Types in `ENCODABLE` have quantkit's kernels. Others can only be decoded, by the `gguf` package on the CPU."""
 
-    type: str
-    """A key of `GGML_TYPES`."""
+    type: str  # a key of GGML_TYPES
 
     @property
     def label(self) -> str:
@@ -62,13 +62,25 @@ class Ggml(Encoding):
     def decode(self, band: Band) -> Tensor:
         if self.type in ENCODABLE:
             return ggml.decode(self.type, band.parts[BLOCKS])
-        return self._decode_with_gguf(band.parts[BLOCKS])
+
+        import gguf
+        import torch
+
+        blocks = band.parts[BLOCKS]
+        try:
+            values = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[self.type])
+        except (KeyError, NotImplementedError):
+            raise CheckpointError(
+                f"Neither quantkit nor the installed gguf package can decode {self.type}. "
+                "Upgrade gguf, or start from a file of another type."
+            ) from None
+        return torch.from_numpy(values).to(blocks.device)
 
     def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
         self._encode(rows, out, statistics)
 
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
-        # A GPU widens as it reads. A CPU would widen once for each step.
+        # GPU kernels upcast as they load. On a CPU, upcasting once here avoids doing so in every step.
         direct = source.encoding in _READ_DIRECTLY and source.parts[VALUES].is_cuda
         return self._encode(source.parts[VALUES] if direct else source.decode(), out, statistics)
 
@@ -81,7 +93,7 @@ class Ggml(Encoding):
         levels = rows.new_tensor(ggml.LEVELS if grid.nonlinear else range(grid.low, grid.high + 1))
 
         def store(indices: Tensor) -> None:
-            ggml.pack(scales, indices.view(torch.int8) + grid.low, out.parts[BLOCKS])  # Q8_0's sum wraps into place
+            ggml.pack(scales, indices.view(torch.int8) + grid.low, out.parts[BLOCKS])  # for Q8_0, int8 wraps correctly
 
         return Lattice(levels, steps, offsets if grid.affine else None, store)
 
@@ -89,16 +101,3 @@ class Ggml(Encoding):
         if self.type not in ENCODABLE:
             raise CheckpointError(f"quantkit cannot encode {self.type}. Choose one of {', '.join(ENCODABLE)}.")
         return ggml.encode(self.type, values, statistics.importance, out.parts[BLOCKS])
-
-    def _decode_with_gguf(self, blocks: Tensor) -> Tensor:
-        import gguf
-        import torch
-
-        try:
-            values = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[self.type])
-        except (KeyError, NotImplementedError):
-            raise CheckpointError(
-                f"Neither quantkit nor the installed gguf package can decode {self.type}. "
-                "Upgrade gguf, or start from a file of another type."
-            ) from None
-        return torch.from_numpy(values).to(blocks.device)

@@ -1,4 +1,4 @@
-"""A weight that a file holds in another order or form than the model does, in any encoding."""
+"""Weights that a file stores permuted, split or otherwise transformed, such as GGUF's RoPE-permuted Q and K."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ Shape2 = tuple[int, int]
 
 
 class Transform(ABC):
-    """From rows of a float32 matrix to one or more stored matrices, and back. A frozen, hashable value.
+    """An invertible map from rows of a float32 matrix to one or more stored matrices. Must be frozen and hashable.
 
-    A vector comes as one row. The result for a band of whole groups is a band of each stored matrix.
+    A vector is passed as one row. Rows are transformed in groups of `group_rows`, and a band of whole groups maps to a
+    band of each stored matrix.
     """
 
     def group_rows(self, shape: Shape2) -> int:
@@ -38,13 +39,13 @@ class Transform(ABC):
 
 @dataclass(frozen=True)
 class Rearranged(Encoding):
-    """Each stored matrix is one part, with a row of that part for each group of the weight's rows."""
+    """A transform, then an encoding of each result. Each stored matrix is one part, with one row per row group."""
 
     transform: Transform
     inner: tuple[Encoding, ...]
-    """For each stored matrix. Each has a single part, with one row for each of its own."""
+    """The encoding of each stored matrix. Each must have a single part, with one row per matrix row."""
     float_dtype: str = field(default="F32", compare=False)
-    """The type that the values had before they were stored, if they are not quantized."""
+    """For unquantized values, the dtype that they had before the transform."""
 
     @property
     def label(self) -> str:
@@ -76,29 +77,29 @@ class Rearranged(Encoding):
 
     def packing(self, key: str) -> Packing | None:
         inner = self.inner[int(key)]
-        [own_key] = inner.parts((0, 0))
-        return inner.packing(own_key)
+        [inner_key] = inner.parts((0, 0))
+        return inner.packing(inner_key)
 
     def decode(self, band: Band) -> Tensor:
-        return self.transform.backward(*(stored.decode() for stored in self._stored(band))).contiguous()
+        return self.transform.backward(*(stored.decode() for stored in self._stored_bands(band))).contiguous()
 
     def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
-        self.transcode(_plain(rows), out, statistics)
+        self.transcode(_float_band(rows), out, statistics)
 
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
         import torch
 
         values = source.decode()
-        pieces = zip(self.transform.forward(values), self._stored(out), strict=True)
-        sums = [stored.encoding.transcode(_plain(rows), stored, statistics) for rows, stored in pieces]
-        # A transform can hide an infinity, as exp does a negative one. The last row is zero unless there is one.
+        pieces = zip(self.transform.forward(values), self._stored_bands(out), strict=True)
+        sums = [stored.encoding.transcode(_float_band(rows), stored, statistics) for rows, stored in pieces]
+        # A transform can hide an infinity: exp(-inf) is 0. So add a row that is NaN for such input, and else zero.
         return torch.cat([*sums, (values.sum() * 0).expand(1, 2)])
 
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice | None:
-        """Matrices are only ever reordered, so their steps go back to the model's order as values would."""
+        """Map the inner grids back to the model's order. This works because matrices are only ever permuted."""
         if len(set(self.inner)) > 1:
             return None
-        pieces = zip(self.transform.forward(rows), self._stored(out), strict=True)
+        pieces = zip(self.transform.forward(rows), self._stored_bands(out), strict=True)
         found = [stored.encoding.lattice(values.contiguous(), stored, statistics) for values, stored in pieces]
         if not (lattices := [each for each in found if each]):
             return None
@@ -114,7 +115,7 @@ class Rearranged(Encoding):
     def stored_importance(self, importance: Tensor) -> Tensor | None:
         return None if len(self.inner) > 1 else self.inner[0].stored_importance(self.transform.forward(importance)[0])
 
-    def _stored(self, band: Band) -> list[Band]:
+    def _stored_bands(self, band: Band) -> list[Band]:
         bands = []
         for index, (inner, shape) in enumerate(zip(self.inner, self.transform.stored_shapes(band.shape), strict=True)):
             [(key, part)] = inner.parts(shape).items()
@@ -122,5 +123,5 @@ class Rearranged(Encoding):
         return bands
 
 
-def _plain(rows: Tensor) -> Band:
+def _float_band(rows: Tensor) -> Band:
     return Band(Dense("F32"), (rows.shape[0], rows.shape[1]), {VALUES: rows.contiguous()})

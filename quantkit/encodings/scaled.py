@@ -1,4 +1,4 @@
-"""8-bit codes times a grid of scales: every FP8 and INT8 format."""
+"""FP8 and INT8 weights: 8-bit codes with a scale per tensor, channel or block."""
 
 from __future__ import annotations
 
@@ -26,14 +26,13 @@ CODE_LABELS = {FP8: "fp8", INT8: "int8"}
 
 @dataclass(frozen=True)
 class Scaled(FusedEncoding):
-    """value = code × the scale of its block. Blocks start at index 0, and the last may be short."""
+    """Each value is its code × the scale of its block. Blocks start at index 0, and the last may be partial."""
 
-    codes: str
-    """FP8 or INT8."""
+    codes: str  # FP8 or INT8
     block: Block
     scale_dtype: str = "F32"
     power_of_two: bool = False
-    """Every scale is a power of two. A config's word for it is not enough: some checkpoints break it."""
+    """Whether every scale is a power of two. A config's claim is not enough, since some checkpoints break it."""
 
     @property
     def label(self) -> str:
@@ -59,17 +58,16 @@ class Scaled(FusedEncoding):
         from quantkit.kernels.scaled.reference import multiply
 
         self.encode(rows, out, statistics)
-        codes, steps = out.parts[CODES], torch.ones_like(rows)
+        codes, ones = out.parts[CODES], torch.ones_like(rows)
         magnitudes = torch.arange(127 if self.codes == FP8 else 128, dtype=torch.uint8).view(codes.dtype).float()
         levels = torch.cat([-magnitudes[1:].flip(0), magnitudes])
-        patterns = levels.to(codes.dtype).view(torch.uint8).to(rows.device)
+        level_bytes = levels.to(codes.dtype).view(torch.uint8).to(rows.device)
 
         def store(indices: Tensor) -> None:
-            torch.index_select(patterns, 0, indices.view(-1).int(), out=codes.view(torch.uint8).view(-1))
+            torch.index_select(level_bytes, 0, indices.view(-1).int(), out=codes.view(torch.uint8).view(-1))
 
-        return Lattice(
-            levels.to(rows.device), multiply(steps, out.parts[SCALES].float(), self.block, steps), None, store
-        )
+        steps = multiply(ones, out.parts[SCALES].float(), self.block, ones)
+        return Lattice(levels.to(rows.device), steps, None, store)
 
     def matmul(self, inputs: Operand, band: Band, dtype: torch.dtype) -> MatmulResult | None:
         return scaled_matmul(inputs, self.operand(band), dtype)
@@ -77,7 +75,7 @@ class Scaled(FusedEncoding):
     def reuse(
         self, source: Encoding, parts: Mapping[str, StoredTensor], shape: tuple[int, int]
     ) -> Mapping[str, StoredTensor] | None:
-        """The codes carry over when the blocks match, or when one scale can be repeated for all."""
+        """Keep the codes if the block sizes match, or if a per-tensor scale can be broadcast to every block."""
         if (
             isinstance(source, Scaled)
             and source.codes == self.codes
@@ -89,7 +87,7 @@ class Scaled(FusedEncoding):
         return None
 
 
-@cache  # a plan asks twice for each of tens of thousands of weights
+@cache  # planning needs the label twice for each of tens of thousands of weights
 def _label(codes: str, block: Block, power_of_two: bool) -> str:
     layout = {TENSOR: "tensor", CHANNEL: "channel"}.get(block) or "x".join(str(size or "all") for size in block)
     return f"{CODE_LABELS[codes]} {layout}{' ue8m0' if power_of_two else ''}"
