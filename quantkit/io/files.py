@@ -1,6 +1,7 @@
-"""Opening a file of a source, and the refusals that the readers of all such files share."""
+"""A checkpoint's files: their standard names, and opening them whether they are on disk or on the hub."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +12,26 @@ from quantkit.core import limits
 from quantkit.core.errors import refuse
 from quantkit.io import remote
 
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+PROVENANCE = "quantkit.json"
+ADAPTER_CONFIG = "adapter_config.json"
+QUANTIZATION_CONFIG = re.compile(r"(hf_quant|quant|quantize|quantization)_config\.json")
+
+_WEIGHT_FILE = re.compile(
+    r"(\.(safetensors|gguf|pt|pth|ckpt|distcp|h5|msgpack|ot|tflite|onnx|onnx_data)|(model|optimizer|scheduler)[^/]*\.bin)"
+    r"(\.index\.json)?(\.(bak|old|orig))?$"
+)
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def is_weight_file(name: str) -> bool:
+    return _WEIGHT_FILE.search(name) is not None
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[BufferedReader, int]]:
-    """A regular file, here or on the hub, and its size. A pipe or device is never opened: that alone can block."""
+    """Open a local or hub file, and yield it with its size. Refuse pipes and devices, since opening one can block."""
     try:
         if not stat.S_ISREG((status := os.stat(path)).st_mode):
             raise refuse("missing-file", path, "is not a regular file", "Put the real file in its place.")
@@ -35,7 +50,7 @@ def size_of(path: Path) -> int:
 
 
 def read_whole(file: Path | bytes) -> bytes:
-    """The content of a config or side file."""
+    """Return the content of a config or side file, which is given as a path or as the content itself."""
     if isinstance(file, bytes):
         return file
     with opened(file) as (stream, size):

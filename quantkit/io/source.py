@@ -16,12 +16,12 @@ from quantkit.core.errors import CheckpointError, Finding, UsageError
 from quantkit.core.paths import as_path
 from quantkit.core.reports import Model
 from quantkit.io.containers.shards import Shards, read_shards
-from quantkit.io.files import opened
+from quantkit.io.files import CONFIG, QUANTIZATION_CONFIG, opened
 from quantkit.io.hub import cache
 from quantkit.io.hub.address import Address, parse_address
 from quantkit.io.hub.mirror import mirrored
 from quantkit.io.hub.selection import Selection, select
-from quantkit.io.inventory import CONFIG, QUANTIZATION_CONFIG, Inventory, is_clutter, take_inventory
+from quantkit.io.inventory import Inventory, is_hidden, take_inventory
 from quantkit.io.json_files import read_json
 from quantkit.io.transport import NotServed
 from quantkit.io.unreadable import an_adapter, other_kind
@@ -191,9 +191,9 @@ def _list_files(folder: Path) -> set[str]:
     seen = set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(Path(parent).resolve())
-        targets = {name: Path(parent, name).resolve() for name in sorted(folders) if not is_clutter(name, True)}
+        targets = {name: Path(parent, name).resolve() for name in sorted(folders) if not is_hidden(name, True)}
         outside = [name for name, target in targets.items() if not target.is_relative_to(root)]
         folders[:] = [name for name, target in targets.items() if target not in seen and name not in outside]
         names.update(Path(parent, name).relative_to(folder).as_posix() + "/" for name in outside)
-        names.update(Path(parent, file).relative_to(folder).as_posix() for file in files if not is_clutter(file, False))
+        names.update(Path(parent, file).relative_to(folder).as_posix() for file in files if not is_hidden(file, False))
     return names

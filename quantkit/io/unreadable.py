@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 
 from quantkit.core.errors import CheckpointError, refuse
-from quantkit.io.inventory import CONFIG, Inventory
+from quantkit.io.files import CONFIG
+from quantkit.io.inventory import Inventory
 
 _LOW_RANK = re.compile(r"\.lora_(embedding_)?(a|b|up|down)(\.|$)", re.IGNORECASE)
 _OTHER_WEIGHTS = {

@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from quantkit.io.files import CONFIG
 from quantkit.io.hub.address import Address, choose_gguf
-from quantkit.io.inventory import CONFIG, Inventory, is_clutter, take_inventory
+from quantkit.io.inventory import Inventory, is_hidden, take_inventory
 from quantkit.io.unreadable import no_weights
 
 
@@ -33,4 +34,4 @@ def select(address: Address, names: Collection[str], fetch: Callable[[str], Path
 
 def _is_visible(name: str) -> bool:
     *folders, file = name.split("/")
-    return not (is_clutter(file, False) or any(is_clutter(folder, True) for folder in folders))
+    return not (is_hidden(file, False) or any(is_hidden(folder, True) for folder in folders))
