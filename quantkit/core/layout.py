@@ -40,7 +40,7 @@ class OutputFile(NamedTuple):
     size: int
     head: bytes | Path
     """The file's first bytes, or the path of a file to copy. Transfers fill the rest."""
-    verify: Callable[[Path], None] | None = None
+    verify: Callable[[Path], object] | None = None
     """Opens the finished file, ideally with the format's reference reader, and raises if the file is invalid."""
 
 

@@ -1,4 +1,4 @@
-"""JSON in and out, and the pydantic models that check it."""
+"""Reading and writing JSON, and validating configs with pydantic."""
 
 import gc
 import json
@@ -14,7 +14,7 @@ from quantkit.core.reports import Model
 from quantkit.io.files import read_whole
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_MEND = "Mend or replace it."
+_FIX = "Fix or replace it."
 
 
 class Config(Model):
@@ -32,41 +32,41 @@ def parse_config(model: type[_Model], data: object, where: str) -> _Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise refuse("invalid-config", where, f"is not valid: {describe(error)}", _MEND) from None
+        raise refuse("invalid-config", where, f"is not valid: {describe(error)}", _FIX) from None
 
 
 def describe(error: ValidationError) -> str:
-    """Pydantic's findings on one line."""
-    findings = []
+    """Format pydantic's errors on one line."""
+    problems = []
     for item in error.errors():
         key = ".".join(map(str, item["loc"]))
         message = item["msg"].removeprefix("Value error, ")
         found = "" if isinstance(item["input"], dict) else f" (found {item['input']!r})"
-        findings.append(f"{key}: {message}{found}" if key else message)
-    return "; ".join(findings)
+        problems.append(f"{key}: {message}{found}" if key else message)
+    return "; ".join(problems)
 
 
 def read_json(file: Path | bytes, name: str | None = None) -> Json:
-    """The JSON object in a file, or in the content of the file called `name`."""
+    """Parse a JSON object from a path, or from bytes. `name` is what error messages call the file."""
     subject = name or file
     try:
         data = parse_json(read_whole(file), subject)
     except ValueError as error:
-        raise refuse("invalid-json", subject, f"is not valid JSON: {error}", _MEND) from None
+        raise refuse("invalid-json", subject, f"is not valid JSON: {error}", _FIX) from None
     if not isinstance(data, dict):
-        raise refuse("invalid-json", subject, "should hold a JSON object", _MEND)
+        raise refuse("invalid-json", subject, "should hold a JSON object", _FIX)
     return data
 
 
 def parse_json(content: bytes, subject: object) -> Any:
-    """`json.loads`, of what nests no deeper than the limit."""
+    """Parse like `json.loads`, but refuse JSON that nests deeper than the limit."""
     try:
         data = json.loads(content)
     except RecursionError:
         raise limits.JSON_DEPTH.refusal(subject) from None
     level = [data]
     for _ in range(limits.JSON_DEPTH.most + 1):
-        level = gc.get_referents(*level)  # the members of every list and dict, at a tenth of a loop's cost
+        level = gc.get_referents(*level)  # the members of every list and dict, ten times faster than a loop
     if level:
         raise limits.JSON_DEPTH.refusal(subject)
     return data

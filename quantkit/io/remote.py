@@ -1,6 +1,6 @@
-"""Files that stay on the hub. Each has a local path, and reading that through quantkit fetches the bytes.
+"""Reading files that stay on the hub. Each is registered under a local path, and `opened` fetches its bytes.
 
-What has been fetched ahead only saves requests: any other byte is asked for when it is read.
+Prefetching only saves requests: any byte that was not prefetched is requested when it is read.
 """
 
 import io
@@ -15,7 +15,7 @@ from quantkit.io.transport import CONNECTIONS, Repository
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_LOOK_AHEAD_BYTES = 1024
+_READ_AHEAD_BYTES = 1024
 
 Span = tuple[int, int]
 
@@ -23,9 +23,8 @@ Span = tuple[int, int]
 class RemoteFile:
     def __init__(self, repository: Repository, name: str, size: int) -> None:
         self.repository, self.name, self.size = repository, name, size
-        self.held: dict[Span, Future[bytearray]] = {}
-        """Bytes that are in memory, or on their way."""
-        self._head_end = 0
+        self.held: dict[Span, Future[bytearray]] = {}  # byte ranges that are in memory or being fetched
+        self._header_end = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFile, (self.repository, self.name, self.size)
@@ -34,7 +33,7 @@ class RemoteFile:
         return self.repository.fetch(self.name, self.size, start, stop, cancelled)
 
     def keep(self, start: int, stop: int) -> None:
-        """Fetch these bytes now, for good."""
+        """Fetch a byte range now, and keep it in memory for as long as this object lives."""
         data: Future[bytearray] = Future()
         data.set_result(self.fetch(start, stop))
         self.held[start, stop] = data
@@ -47,16 +46,16 @@ class RemoteFile:
             offset, into = offset + count, into[count:]
 
     def read_some(self, offset: int, nbytes: int) -> memoryview:
-        """For a parser. The longer a header has proved to be, the more is asked for at once."""
+        """Read up to `nbytes` for a header parser. The read-ahead grows with the length of the header so far."""
         if offset < self.size and not self._find(offset):
-            in_head = offset == self._head_end
-            stop = min(offset + max(nbytes + _LOOK_AHEAD_BYTES, in_head * offset // 2), self.size)
+            in_header = offset == self._header_end
+            stop = min(offset + max(nbytes + _READ_AHEAD_BYTES, in_header * offset // 2), self.size)
             self.keep(offset, stop)
-            self._head_end = stop if in_head else self._head_end
+            self._header_end = stop if in_header else self._header_end
         return (self._find(offset) or memoryview(b""))[:nbytes]
 
     def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_Cursor(self), _LOOK_AHEAD_BYTES)
+        return io.BufferedReader(_RawReader(self), _READ_AHEAD_BYTES)
 
     def _find(self, offset: int) -> memoryview | None:
         for (start, stop), data in self.held.copy().items():
@@ -65,7 +64,7 @@ class RemoteFile:
         return None
 
 
-class _Cursor(io.RawIOBase):
+class _RawReader(io.RawIOBase):
     def __init__(self, file: RemoteFile) -> None:
         self._file, self._position = file, 0
 
@@ -92,13 +91,13 @@ _files: dict[str, RemoteFile] = {}
 
 
 def find(path: str | os.PathLike[str]) -> RemoteFile | None:
-    """The file on the hub that `path` stands for, if it does."""
+    """Return the hub file that is registered under `path`, or None for an ordinary local file."""
     return _files.get(os.fspath(path)) if _files else None
 
 
 @contextmanager
 def standing_in(files: Mapping[str, RemoteFile]) -> Iterator[None]:
-    """Within the block, these paths stand for these files."""
+    """Register hub files under these local paths for the duration of the `with` block."""
     _files.update(files)
     try:
         yield
@@ -108,20 +107,20 @@ def standing_in(files: Mapping[str, RemoteFile]) -> Iterator[None]:
 
 
 def in_parallel(
-    request: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int = CONNECTIONS
+    request: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = CONNECTIONS
 ) -> list[_Result]:
-    pool = ThreadPoolExecutor(at_once, "quantkit-hub")
+    pool = ThreadPoolExecutor(threads, "quantkit-hub")
     try:
         return list(pool.map(request, items))
     except Exception:
         pool.shutdown(cancel_futures=True)
         raise
-    finally:  # an interrupt does not wait for the requests that are out
+    finally:  # an interrupt does not wait for requests in flight
         pool.shutdown(wait=False, cancel_futures=True)
 
 
 def fetch_ahead(ranges: Iterable[tuple[str, int, int]]) -> None:
-    """Small reads that are about to be made in turn, each as path, offset and length. Local ones need nothing."""
+    """Prefetch small (path, offset, length) ranges in parallel. Ranges of local files are skipped."""
     wanted = [(file, offset, offset + nbytes) for path, offset, nbytes in ranges if (file := find(path))]
     if wanted := [(file, start, stop) for file, start, stop in wanted if (start, stop) not in file.held]:
         in_parallel(lambda each: each[0].keep(*each[1:]), wanted)

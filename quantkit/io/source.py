@@ -1,4 +1,4 @@
-"""What a user names as SRC, resolved to local files. Formats detect and open a `Source`."""
+"""Resolving the SRC argument, a path or a hub id, to a `Source` that formats can detect and open."""
 
 from __future__ import annotations
 
@@ -18,13 +18,12 @@ from quantkit.core.reports import Model
 from quantkit.io.containers.shards import Shards, read_shards
 from quantkit.io.files import CONFIG, QUANTIZATION_CONFIG, opened
 from quantkit.io.hub import cache
-from quantkit.io.hub.address import Address, parse_address
+from quantkit.io.hub.address import Address, Selection, parse_address, select
 from quantkit.io.hub.mirror import mirrored
-from quantkit.io.hub.selection import Selection, select
 from quantkit.io.inventory import Inventory, is_hidden, take_inventory
 from quantkit.io.json_files import read_json
 from quantkit.io.transport import NotServed
-from quantkit.io.unreadable import an_adapter, other_kind
+from quantkit.io.unreadable import an_adapter, unsupported_kind
 
 _Report = TypeVar("_Report", bound=Model)
 
@@ -32,14 +31,14 @@ _Report = TypeVar("_Report", bound=Model)
 @dataclass(frozen=True)
 class Source:
     path: Path
-    """The folder or the single file, absolute."""
+    """The absolute path of the folder or the single file."""
     name: str
-    """What an output records as its origin: a hub id with its commit, or the path's last component."""
+    """The origin that an output records: a hub id with its commit, or the path's last component."""
     inventory: Inventory
     mirror: Path | None = None
-    """The temporary folder that holds `path`, if the weights stay on the hub. Read them with `inputs.opened`."""
+    """The temporary folder that contains `path` when the weights stay on the hub. Read such files with `opened`."""
     offline: bool = False
-    """Whether it is what the cache has of a hub id, which may be only some of its files."""
+    """Whether a hub id was read from the local cache, which may hold only some of the repository's files."""
 
     @property
     def folder(self) -> Path:
@@ -47,20 +46,20 @@ class Source:
 
     @property
     def model_name(self) -> str:
-        """`name`, less its owner, commit, suffix and part number."""
+        """`name` without the owner, commit, file extension and part number."""
         name = self.name.partition("@")[0].rpartition("/")[2]
         return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors|bin)$", "", name) or "model"
 
     @property
     def descriptions(self) -> set[Path]:
-        """The config and the index of a folder's weights. No `Checkpoint` names them among its files."""
+        """The paths of config.json and the shard index, which `Checkpoint.files` does not include."""
         names = (CONFIG, self.inventory.index_file) if self.inventory.shards else ()
         return {self.folder / name for name in names if name}
 
     @cached_property
     def config(self) -> Json:
-        """config.json, or nothing where there is none. One beside a GGUF file is another model's."""
-        path = self.folder / CONFIG
+        """The content of config.json. Empty if there is none, or if the source is a file in another format."""
+        path = self.folder / CONFIG  # beside a GGUF file, it belongs to another model
         return read_json(path) if os.path.lexists(path) and (self.inventory.shards or self.path.is_dir()) else {}
 
     @cached_property
@@ -69,14 +68,14 @@ class Source:
         return read_shards(self.folder, self.inventory.shards, self.inventory.weight_map, self.inventory.index_file)
 
     def with_hub_paths(self, report: _Report) -> _Report:
-        """The report with files named as they are on the hub, not by their stand-ins."""
-        return report.model_validate(_without(f"{self.mirror}/", report.model_dump())) if self.mirror else report
+        """Return the report with temporary local paths replaced by the files' names on the hub."""
+        return report.model_validate(_strip_prefix(f"{self.mirror}/", report.model_dump())) if self.mirror else report
 
 
 def resolve(src: str | os.PathLike[str], revision: str | None = None, token: str | None = None) -> Source:
-    """A folder, a file, or else a hub id, which is downloaded."""
+    """Resolve a folder, a file or a hub id. A hub id is downloaded into the cache."""
     if not (address := hub_address(src, revision)):
-        return _local(as_path(src, "SRC"))
+        return _from_path(as_path(src, "SRC"))
     if cache.is_offline():
         folder = cache.cached_snapshot(address)
         source = _from_hub(address, folder.name, folder, select(address, _list_files(folder), folder.joinpath))
@@ -97,9 +96,9 @@ def open_source(
     download: bool = False,
     to_copy: bool = False,
 ) -> Iterator[Source]:
-    """Like `resolve`, but without `download` a hub id's weights stay on the hub, and are fetched as they are read.
+    """Like `resolve`, but unless `download` is set, weights stay on the hub and are fetched as they are read.
 
-    `to_copy` fetches all its side files.
+    `to_copy` fetches all the side files up front, for a conversion to copy.
     """
     if download or not (address := hub_address(src, revision)) or cache.is_offline():
         yield resolve(src, revision, token)
@@ -109,15 +108,15 @@ def open_source(
             try:
                 yield replace(_from_hub(address, commit, folder, selection), mirror=root)
             except CheckpointError as error:
-                error.args = _without(f"{root}/", error.args)
-                error.findings = [Finding(*_without(f"{root}/", tuple(each))) for each in error.findings]
+                error.args = _strip_prefix(f"{root}/", error.args)
+                error.findings = [Finding(*_strip_prefix(f"{root}/", tuple(each))) for each in error.findings]
                 raise
     except NotServed as error:
         raise CheckpointError(str(error)) from None
 
 
 def hub_address(src: str | os.PathLike[str], revision: str | None) -> Address | None:
-    """None for a path that exists, which wins over a hub id."""
+    """Parse `src` as a hub id. Return None if it is an existing path, which takes precedence."""
     if os.path.exists(as_path(src, "SRC")):
         if revision:
             raise UsageError(f"--revision is for a hub id, and {src} is a path here. Leave it out.")
@@ -132,19 +131,19 @@ def _from_hub(address: Address, commit: str, folder: Path, selection: Selection)
     return Source(folder / selection.entry, f"{name}@{commit}", selection.inventory)
 
 
-def _without(prefix: str, data: Any) -> Any:
+def _strip_prefix(prefix: str, data: Any) -> Any:
     if isinstance(data, dict):
-        return {key: _without(prefix, value) for key, value in data.items()}
+        return {key: _strip_prefix(prefix, value) for key, value in data.items()}
     if isinstance(data, list | tuple):
-        return type(data)(_without(prefix, each) for each in data)
+        return type(data)(_strip_prefix(prefix, each) for each in data)
     return data.replace(prefix, "") if isinstance(data, str) else data
 
 
-def _local(path: Path) -> Source:
+def _from_path(path: Path) -> Source:
     if path.is_dir():
         return Source(path, path.resolve().name, _local_inventory(path, _list_files(path)))
-    with opened(path) as (file, _):  # refuses a pipe or a pointer before any format looks into it
-        is_pickled = path.suffix == ".bin" and file.read(4) != b"GGUF" and not other_kind(path.name)
+    with opened(path) as (file, _):  # refuses a pipe or a Git LFS pointer before any format reads it
+        is_pickled = path.suffix == ".bin" and file.read(4) != b"GGUF" and not unsupported_kind(path.name)
     if path.name.startswith("adapter_model."):
         raise an_adapter(path)
     if path.suffix != ".safetensors" and not is_pickled:
@@ -155,21 +154,21 @@ def _local(path: Path) -> Source:
 
 
 def _local_inventory(folder: Path, names: set[str], only: str | None = None) -> Inventory:
-    """The inventory, less the side files that are links to something other than the model's own files."""
+    """Take the inventory, and leave out side files that are symlinks to anything but the model's own files."""
     inventory = take_inventory(names, folder.joinpath, only)
     root = folder.resolve()
-    homes = {Path(os.path.realpath(folder / shard)).parent for shard in inventory.shards}
-    blobs = {(place.parent / "blobs").resolve() for place in root.parents if place.name == "snapshots"}
-    blobs |= {home for home in homes if home.name == "blobs"}
+    shard_folders = {Path(os.path.realpath(folder / shard)).parent for shard in inventory.shards}
+    blobs = {(each.parent / "blobs").resolve() for each in root.parents if each.name == "snapshots"}
+    blobs |= {each for each in shard_folders if each.name == "blobs"}
 
     def is_outside(name: str) -> bool:
-        """A link may lead to a blob of the Hugging Face cache, or to its namesake beside the weights."""
+        """A link may lead to a blob in the Hugging Face cache, or to the same name beside the real weights."""
         path = folder / name
-        if not path.is_symlink() or not path.exists() or QUANTIZATION_CONFIG.fullmatch(name):  # That is never copied.
+        if not path.is_symlink() or not path.exists() or QUANTIZATION_CONFIG.fullmatch(name):  # only read, not copied
             return False
         target, first_folder = path.resolve(), (path.parent / path.readlink()).parent.resolve()
         is_blob = not blobs.isdisjoint((target.parent, first_folder))
-        return not (target.is_relative_to(root) or is_blob or any(target == home / name for home in homes))
+        return not (target.is_relative_to(root) or is_blob or any(target == each / name for each in shard_folders))
 
     outside = {name for name in names if name.endswith("/")} | set(filter(is_outside, inventory.side_files))
     reason = "linked from outside the source folder; copy it in if the model needs it"
@@ -181,15 +180,15 @@ def _local_inventory(folder: Path, names: set[str], only: str | None = None) -> 
 
 
 def _list_files(folder: Path) -> set[str]:
-    """Relative names, less clutter. A link to a folder outside is not followed, and its name ends in a slash."""
+    """List all but hidden files by relative name. A symlink to an outside folder is listed as "name/", unfollowed."""
     names: set[str] = set()
     root = folder.resolve()
 
-    def refuse(error: OSError) -> None:
+    def fail(error: OSError) -> None:
         raise CheckpointError(f"Cannot list {error.filename}: {error.strerror}.")
 
     seen = set()
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         seen.add(Path(parent).resolve())
         targets = {name: Path(parent, name).resolve() for name in sorted(folders) if not is_hidden(name, True)}
         outside = [name for name, target in targets.items() if not target.is_relative_to(root)]

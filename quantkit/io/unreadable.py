@@ -1,4 +1,4 @@
-"""What a source is when it is not a model, and what to do about it."""
+"""Errors for a source that is not a convertible model, which say what the source is and what to do."""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from quantkit.io.files import CONFIG
 from quantkit.io.inventory import Inventory
 
 _LOW_RANK = re.compile(r"\.lora_(embedding_)?(a|b|up|down)(\.|$)", re.IGNORECASE)
-_OTHER_WEIGHTS = {
+_UNSUPPORTED = {
     r"mmproj.*\.gguf$": ("a multimodal projector (mmproj)", "Fetch the language model's GGUF file."),
     r"imatrix.*\.gguf$": ("an importance matrix", "Give it to --imatrix, and name the model as the source."),
     r"\.(pt|pth|ckpt)$": (
@@ -28,41 +28,43 @@ def an_adapter(subject: object) -> CheckpointError:
 
 
 def is_adapter(tensors: Collection[str]) -> bool:
-    """Mostly low-rank factors, of weights that are not there. Some whole models hold such factors too."""
+    """Whether most tensors are LoRA factors, and some lack their base weight. Full models can hold factors too."""
     modules = [name[: match.start()] for name in tensors if "lora_" in name and (match := _LOW_RANK.search(name))]
-    alone = (f"{module}.weight" not in tensors and f"{module}.base_layer.weight" not in tensors for module in modules)
-    return 2 * len(modules) > len(tensors) and any(alone)
+    lacks_base = (
+        f"{module}.weight" not in tensors and f"{module}.base_layer.weight" not in tensors for module in modules
+    )
+    return 2 * len(modules) > len(tensors) and any(lacks_base)
 
 
-def other_kind(name: str) -> tuple[str, str] | None:
-    """What a file is by its name, and the way out, if that is known to be no source."""
-    return next((kind for pattern, kind in _OTHER_WEIGHTS.items() if re.search(pattern, name, re.IGNORECASE)), None)
+def unsupported_kind(name: str) -> tuple[str, str] | None:
+    """Recognize an unsupported file by its name, and return (what it is, the remedy)."""
+    return next((kind for pattern, kind in _UNSUPPORTED.items() if re.search(pattern, name, re.IGNORECASE)), None)
 
 
 def not_a_checkpoint(file: object) -> CheckpointError:
-    if kind := other_kind(str(file).rpartition("/")[2]):
+    if kind := unsupported_kind(str(file).rpartition("/")[2]):
         return refuse("no-weights", file, f"is {kind[0]}, which quantkit does not convert", kind[1])
     return refuse("unknown-format", file, "is not a .safetensors, .bin or GGUF file", "Name a checkpoint's folder.")
 
 
 def no_weights(subject: object, inventory: Inventory, is_hub_id: bool = False) -> CheckpointError:
-    """For a folder or hub repository in which no format found any."""
+    """Build the error for a folder or hub repository in which no format found weights."""
     others = [each.name for each in inventory.ignored]
     if any(name.startswith("adapter_") for name in others):
         return an_adapter(subject)
-    known = [(name, kind) for name in others if (kind := other_kind(name))]
+    known = [(name, kind) for name in others if (kind := unsupported_kind(name))]
     if known:
         name, (what, remedy) = known[0]
-        held = f"{name}, which is {what}"
+        contents = f"{name}, which is {what}"
     elif folders := [name for name in others if name.endswith("/")]:
-        held = f"subfolders that have some: {', '.join(folders[:5])}"
+        contents = f"subfolders that have some: {', '.join(folders[:5])}"
         remedy = f"Fetch one and name its path: hf download {subject} --include '{folders[0]}*'"
         remedy = remedy if is_hub_id else f"Name one, such as {subject}/{folders[0]}."
     elif others:
-        held, remedy = others[0], "If that file is the model, name it as the source."
+        contents, remedy = others[0], "If that file is the model, name it as the source."
     elif inventory.has_config or inventory.left_behind:
         first = CONFIG if inventory.has_config else inventory.left_behind[0].name
-        held, remedy = f"files such as {first}", "Fetch the model's .safetensors files too."
+        contents, remedy = f"files such as {first}", "Fetch the model's .safetensors files too."
     else:
         return refuse("no-weights", subject, "is empty", "Name the folder that holds the model.")
-    return refuse("no-weights", subject, f"holds no weights that quantkit reads, only {held}", remedy)
+    return refuse("no-weights", subject, f"holds no weights that quantkit reads, only {contents}", remedy)

@@ -1,4 +1,4 @@
-"""Past a limit the refusal names it, and comes before the memory is spent: the large files here are sparse."""
+"""Input over a limit is refused, naming the limit, before memory is allocated. The large files here are sparse."""
 
 import json
 import os
@@ -92,7 +92,7 @@ def test_a_safetensors_header(tmp_path, limit, header):
     assert_over(limit, quantkit.inspect, tmp_path)
 
 
-def test_a_safetensors_header_that_has_its_bytes(copy):
+def test_a_safetensors_header_as_large_as_it_claims(copy):
     sparse(copy / SHARD, struct.pack("<Q", HUGE - 8))
     assert_over(limits.SAFETENSORS_HEADER_BYTES, quantkit.inspect, copy)
 

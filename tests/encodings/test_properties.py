@@ -1,4 +1,4 @@
-"""What holds for every encoding, over seeded shapes and values. Each test's seed is its id."""
+"""Properties of every encoding, over random shapes and values. Each test is seeded by its id."""
 
 import itertools
 import random
@@ -42,7 +42,7 @@ def ragged(rng):
 
 
 def blank(encoding, shape):
-    """Filled with a pattern that shows any byte left unwritten."""
+    """Return a band filled with a pattern that reveals any byte left unwritten."""
     parts = {key: torch.empty(part.shape, dtype=torch_dtype(part.dtype)) for key, part in encoding.parts(shape).items()}
     for part in parts.values():
         part.view(torch.uint8).fill_(0x55)
@@ -54,7 +54,7 @@ def plain(values):
 
 
 def encoded(rng, encoding, source, importance=None):
-    """The whole matrix, after checking that random bands of it encode and decode alike."""
+    """Encode the whole matrix, and check that random bands of it encode and decode to the same result."""
     values = source.decode()
     statistics, before = Statistics(values.abs().max().item(), importance), values.clone()
     whole, banded = blank(encoding, source.shape), blank(encoding, source.shape)
@@ -156,8 +156,8 @@ def test_a_transposed_encoding_reads_the_transposed_parts(rng):
         assert same_bytes(Band(encoding.transposed(), band.shape[::-1], parts).decode(), band.decode().T)
 
 
-def test_values_beyond_an_encodings_range_never_pass_for_sound(rng):
-    """The engine looks at a band again only if its sums are not finite, and then only at what it decodes to."""
+def test_values_beyond_an_encodings_range_never_look_valid(rng):
+    """The executor rechecks a band only if its error sums are not finite, and then checks only the decoded values."""
     for encoding in [*SCALED, *map(Dense, FLOATS), *map(Ggml, ENCODABLE)]:
         for largest in (10 ** rng.uniform(4, 10), 10 ** rng.uniform(10, 38), torch.finfo(torch.float32).max):
             values, out = matrix(rng, (3, 256)), blank(encoding, (3, 256))
@@ -175,7 +175,9 @@ def test_ggml(rng, name, weighted):
     grid = BLOCK_TYPES[name].grid
     levels = torch.tensor(LEVELS) if grid.nonlinear else torch.arange(grid.low, grid.high + 1)
     step = 2 * levels.diff().max() / (levels[-1] - levels[0])  # of a grid from -1 to 1
-    floor = 2.0**-24 * grid.scale_high * levels.abs().max()  # the smallest float16 factor, at its most magnified
+    floor = (
+        2.0**-24 * grid.scale_high * levels.abs().max()
+    )  # the smallest float16 factor, times the largest scale and level
     for _ in range(25):
         shape = rng.choice([1, rng.randint(2, 30)]), grid.size * rng.randint(1, 768 // grid.size)
         values = matrix(rng, shape, largest=3e4)
@@ -196,14 +198,14 @@ def rearrangement(rng, kind):
     """A transform, a shape that suits it, and the same change written with other operations."""
     heads, columns, half = rng.randint(1, 4), 32 * rng.randint(1, 4), rng.randint(1, 9)
     if kind == "rope":
-        turn = lambda x: [x.view(heads, 2, half, -1).swapaxes(1, 2).flatten(0, 2)]  # noqa: E731
-        return Interleave(0, 2, half), (heads * 2 * half, columns), turn
+        permute = lambda x: [x.view(heads, 2, half, -1).swapaxes(1, 2).flatten(0, 2)]  # noqa: E731
+        return Interleave(0, 2, half), (heads * 2 * half, columns), permute
     if kind == "rows after a start":
-        deal = lambda x: [torch.cat([x[:5], x[5:].view(heads, 3, half, -1).swapaxes(0, 1).flatten(0, 2)])]  # noqa: E731
-        return Interleave(0, heads, 3, half, 5), (5 + heads * 3 * half, columns), deal
+        regroup = lambda x: [torch.cat([x[:5], x[5:].view(heads, 3, half, -1).swapaxes(0, 1).flatten(0, 2)])]  # noqa: E731
+        return Interleave(0, heads, 3, half, 5), (5 + heads * 3 * half, columns), regroup
     if kind == "columns":
-        deal = lambda x: [x.view(half, heads, 2, 16).swapaxes(1, 2).flatten(1)]  # noqa: E731
-        return Interleave(1, heads, 2, 16), (half, heads * 32), deal
+        regroup = lambda x: [x.view(half, heads, 2, 16).swapaxes(1, 2).flatten(1)]  # noqa: E731
+        return Interleave(1, heads, 2, 16), (half, heads * 32), regroup
     if kind == "transposed":
         return Transposed(), (columns, half), lambda x: [x.T]
     if kind == "plus one":
@@ -231,7 +233,7 @@ def test_rearranged_stores_what_its_inner_encodings_would(rng, kind):
             torch.testing.assert_close(back, expected.decode(), rtol=0, atol=2.0**-23 if kind == "plus one" else 0)
 
 
-def test_a_negative_exponential_comes_back(rng):
+def test_a_negative_exponential_round_trips(rng):
     for _ in range(20):
         values = matrix(rng, (1, rng.randint(1, 64))).clamp(-80, 80)
         band = encoded(rng, Rearranged(NegativeExp(Plus(0.0)), (Dense("F32"),)), plain(values))

@@ -1,4 +1,4 @@
-"""A quick share of the fuzzer."""
+"""A short run of each fuzz target."""
 
 import re
 import subprocess

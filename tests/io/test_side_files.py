@@ -60,7 +60,7 @@ PRIVATE_FOLDERS = {"wandb/": "run-1/config.json", "runs/": "events.out", "data/"
 
 
 @pytest.fixture
-def workshop(llama, tmp_path):
+def training_folder(llama, tmp_path):
     """A model with remote code, in the folder where it was trained."""
     config = tiny.config_of(llama) | {"auto_map": {"AutoModel": "modeling_own.Own"}}
     config |= {"labels": "labels.txt", "train_file": "train.jsonl"}
@@ -69,17 +69,17 @@ def workshop(llama, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["folder", "download", "stream", "snapshot"])
-def test_only_what_the_model_needs_is_copied_and_the_rest_is_listed(workshop, hub, tmp_path, convert, way):
-    source = workshop
+def test_only_what_the_model_needs_is_copied_and_the_rest_is_listed(training_folder, hub, tmp_path, convert, way):
+    source = training_folder
     if way == "snapshot":
         source, blobs = tmp_path / "repo/snapshots/abc", tmp_path / "repo/blobs"
         blobs.mkdir(parents=True)
-        for number, (name, content) in enumerate(tiny.files_of(workshop).items()):
+        for number, (name, content) in enumerate(tiny.files_of(training_folder).items()):
             (blobs / str(number)).write_bytes(content)
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             (source / name).symlink_to(os.path.relpath(blobs / str(number), (source / name).parent))
     elif way != "folder":
-        hub.publish(workshop)
+        hub.publish(training_folder)
         source = REPO
     folder, report = convert(source, "bf16", stream=way == "stream")
     assert tiny.files_of(folder).keys() == WRITTEN | NEEDED.keys()

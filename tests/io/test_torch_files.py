@@ -42,7 +42,7 @@ def save_shards(folder, state):
 
 
 def values_of(file):
-    """The tensors at the places that the header gives."""
+    """Read the tensors at the offsets that the header gives."""
     data, found = file.read_bytes(), {}
     for name, stored in read_header(file).tensors.items():
         size = DTYPES[stored.dtype].itemsize
@@ -234,7 +234,7 @@ def test_code_is_named_and_not_run(tmp_path, form, protocol):
         ({"epoch": 1}, "no-weights", "no tensors"),
     ],
 )
-def test_what_is_no_plain_state_dict(tmp_path, state, code, words):
+def test_anything_but_a_plain_state_dict_is_refused(tmp_path, state, code, words):
     assert words in (found := refusal_of(save(tmp_path, state)))
     assert found.startswith(code)
 

@@ -1,1 +1,1 @@
-"""File containers: headers in, headers out. Tensor data is the engine's business."""
+"""Reading and building the headers of file containers. The executor reads and writes the tensor data."""

@@ -1,12 +1,11 @@
-"""ggml's tensor types. The `gguf` package has the same table, but importing it costs more than `inspect` takes."""
+"""ggml's tensor types. The `gguf` package has the same table, but importing it takes longer than all of `inspect`."""
 
 from typing import NamedTuple
 
 
 class GgmlType(NamedTuple):
     id: int
-    block_size: int
-    """Weights in a block. 1 for plain numbers, whose names are those of safetensors."""
+    block_size: int  # weights per block; 1 for unquantized types, which are named as in safetensors
     block_bytes: int
 
     def nbytes(self, elements: int) -> int:

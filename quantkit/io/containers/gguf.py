@@ -1,4 +1,4 @@
-"""The GGUF file: typed metadata, a table of tensors, then their bytes."""
+"""Reading and building GGUF headers. A file holds typed metadata, a table of tensors, and then the tensor data."""
 
 import mmap
 import struct
@@ -19,18 +19,16 @@ MAGIC = b"GGUF"
 ALIGNMENT = 32
 _VERSION = 3
 _KINDS = ("u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "string", "array", "u64", "i64", "f64")  # by id
-_CODES = dict(zip(_KINDS, "BbHhIif?  Qqd", strict=True))
+_CODES = dict(zip(_KINDS, "BbHhIif?  Qqd", strict=True))  # for `struct`
 _TYPE_NAMES = {each.id: name for name, each in GGML_TYPES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
 class Value(NamedTuple):
-    """llama.cpp converts nothing, so a value goes with its type."""
+    """A metadata value with its GGUF type, which matters because llama.cpp does not convert between types."""
 
-    kind: str
-    """"u32", "f32", "bool", "string" and so on. For an array it is the type of the elements."""
-    data: Any
-    """A list for an array."""
+    kind: str  # "u32", "f32", "bool", "string" and so on; for an array, the type of its elements
+    data: Any  # a list for an array
 
 
 Metadata = dict[str, Value]
@@ -38,8 +36,7 @@ Metadata = dict[str, Value]
 
 class TensorInfo(NamedTuple):
     type: str
-    shape: Shape
-    """In PyTorch's order."""
+    shape: Shape  # in PyTorch's order, the reverse of ggml's
     path: str = ""
     offset: int = 0
 
@@ -54,23 +51,22 @@ class Header(NamedTuple):
 
 
 class _Reader:
-    """Every count is checked against its limit and the bytes that are left before anything is allocated for it."""
+    """A header parser that checks every count against its limit and the remaining bytes before allocating."""
 
     def __init__(self, data: mmap.mmap | bytes | bytearray, path: Path) -> None:
-        self.data = data
-        """The file, as far as a header may reach."""
+        self.data = data  # the start of the file, up to the limit on header size
         self.path = path
         self.position = 0
         self.items = 0
 
-    def need(self, nbytes: int) -> None:
+    def require(self, nbytes: int) -> None:
         if self.position + nbytes > len(self.data):
             self.extend(self.position + nbytes)
 
     def extend(self, end: int) -> None:
-        raise self.cut_short(end)
+        raise self.truncated_error(end)
 
-    def cut_short(self, end: int) -> CheckpointError:
+    def truncated_error(self, end: int) -> CheckpointError:
         limits.GGUF_HEADER_BYTES.check(end, self.path)
         return refuse("truncated-file", self.path, "ends in the middle of its header")
 
@@ -78,28 +74,28 @@ class _Reader:
         return damaged(self.path, "GGUF file", fault)
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        self.need(nbytes := count * struct.calcsize(f"<{code}"))
+        self.require(nbytes := count * struct.calcsize(f"<{code}"))
         self.position += nbytes
         return struct.unpack_from(f"<{count}{code}", self.data, self.position - nbytes)
 
     def strings(self, count: int, limit: limits.Limit) -> list[str]:
-        """`limit` is on all their bytes together."""
-        self.need(count * _LENGTH.size)
+        """Read `count` strings. `limit` applies to their total length in bytes."""
+        self.require(count * _LENGTH.size)
         data, position, length_at, found = self.data, self.position, _LENGTH.unpack_from, []
-        free = position + count * _LENGTH.size
-        end = min(len(data), free + limit.most)
+        base = position + count * _LENGTH.size  # where the strings would end if all were empty
+        end = min(len(data), base + limit.most)
 
-        def reach(needed: int) -> int:
-            limit.check(needed - free, self.path)
+        def extend_to(needed: int) -> int:
+            limit.check(needed - base, self.path)
             self.extend(needed)
-            return min(len(data), free + limit.most)
+            return min(len(data), base + limit.most)
 
         for _ in range(count):
             start = position + 8
             if start > end:
-                end = reach(start)
+                end = extend_to(start)
             if (position := start + length_at(data, position)[0]) > end:
-                end = reach(position)
+                end = extend_to(position)
             found.append(data[start:position].decode("utf-8", "surrogateescape"))
         self.position = position
         return found
@@ -133,29 +129,29 @@ class _Reader:
             raise self.damaged(f"{name} of {list(shape)} does not divide into blocks of {_TYPE_NAMES[id]}")
         return TensorInfo(_TYPE_NAMES[id], shape, offset=offset)
 
-    def table(self, count: int, read: Callable[[str], Any], code_if_twice: str) -> dict[str, Any]:
-        self.need(count * _LENGTH.size)
+    def table(self, count: int, read: Callable[[str], Any], duplicate_code: str) -> dict[str, Any]:
+        self.require(count * _LENGTH.size)
         entries = {}
         for _ in range(count):
             [name] = self.strings(1, limits.NAME_BYTES)
             if name in entries:
-                raise refuse(code_if_twice, self.path, f"names {name} twice")
+                raise refuse(duplicate_code, self.path, f"names {name} twice")
             entries[name] = read(name)
         return entries
 
 
 class _GrowingReader(_Reader):
-    """For a file that cannot be mapped. Nothing says how long a header is, so it is fetched as it is parsed."""
+    """A parser for a file on the hub. GGUF does not store the header's length, so bytes are fetched as needed."""
 
     def __init__(self, file: remote.RemoteFile, path: Path) -> None:
         self._file, self._fetched = file, bytearray()
         super().__init__(self._fetched, path)
 
     def extend(self, end: int) -> None:
-        if end > (most := min(self._file.size, limits.GGUF_HEADER_BYTES.most)):
-            raise self.cut_short(end)
+        if end > (available := min(self._file.size, limits.GGUF_HEADER_BYTES.most)):
+            raise self.truncated_error(end)
         while (length := len(self._fetched)) < end:
-            self._fetched += self._file.read_some(length, min(max(end, length * 5 // 4), most) - length)
+            self._fetched += self._file.read_some(length, min(max(end, length * 5 // 4), available) - length)
 
 
 def read_header(path: Path) -> Header:
@@ -163,12 +159,13 @@ def read_header(path: Path) -> Header:
         if file.read(4) != MAGIC:
             raise refuse("unknown-format", path, "is not a GGUF file")
         if on_hub := remote.find(path):
-            return _parse(_GrowingReader(on_hub, path), path, size)
+            return _parse(_GrowingReader(on_hub, path), size)
         with mmap.mmap(file.fileno(), min(size, limits.GGUF_HEADER_BYTES.most), access=mmap.ACCESS_READ) as data:
-            return _parse(_Reader(data, path), path, size)
+            return _parse(_Reader(data, path), size)
 
 
-def _parse(reader: _Reader, path: Path, size: float) -> Header:
+def _parse(reader: _Reader, size: float) -> Header:
+    path = reader.path
     _, version = reader.numbers("I", 2)
     if version not in (2, _VERSION):
         fault = "is big-endian" if version and version & 0xFFFF == 0 else f"has the GGUF version {version}"
@@ -192,7 +189,7 @@ def _parse(reader: _Reader, path: Path, size: float) -> Header:
     return Header(metadata, tensors)
 
 
-def _strings(texts: Iterable[str]) -> bytes:
+def _pack_strings(texts: Iterable[str]) -> bytes:
     encoded = (text.encode("utf-8", "surrogateescape") for text in texts)
     return b"".join(_LENGTH.pack(len(each)) + each for each in encoded)
 
@@ -203,7 +200,7 @@ def pack_value(value: Value) -> bytes:
     tag = struct.pack("<I", _KINDS.index(kind))
     if isinstance(data, list):
         tag = struct.pack("<I", _KINDS.index("array")) + tag + _LENGTH.pack(len(items))
-    return tag + (_strings(items) if kind == "string" else struct.pack(f"<{len(items)}{_CODES[kind]}", *items))
+    return tag + (_pack_strings(items) if kind == "string" else struct.pack(f"<{len(items)}{_CODES[kind]}", *items))
 
 
 def padded(nbytes: int) -> int:
@@ -211,23 +208,18 @@ def padded(nbytes: int) -> int:
 
 
 def lay_out_file(name: str, metadata: Metadata, tensors: Mapping[str, TensorInfo]) -> tuple[bytes, int, Header]:
-    """The file's header, its whole size, and where its tensors go."""
+    """Return the header's bytes, the file's total size, and the header with each tensor's offset filled in."""
     pieces = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))]
-    pieces += [_strings([key]) + pack_value(value) for key, value in metadata.items()]
+    pieces += [_pack_strings([key]) + pack_value(value) for key, value in metadata.items()]
     offsets, size = {}, 0
     for key, tensor in tensors.items():
         rank, id = len(tensor.shape), GGML_TYPES[tensor.type].id
-        pieces.append(_strings([key]) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], id, size))
+        pieces.append(_pack_strings([key]) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], id, size))
         offsets[key] = size
         size += padded(tensor.nbytes)
     head = b"".join(pieces)
     head = head.ljust(padded(len(head)), b"\0")
-    _read_back(head, Path(name))
+    limits.GGUF_HEADER_BYTES.check(len(head), name)
+    _parse(_Reader(head, Path(name)), inf)  # refuse to write a header that we would refuse to read
     placed = {key: tensor._replace(path=name, offset=len(head) + offsets[key]) for key, tensor in tensors.items()}
     return head, len(head) + size, Header(metadata, placed)
-
-
-def _read_back(head: bytes, name: Path) -> None:
-    """Refuse now what our own limits would refuse once it is written."""
-    limits.GGUF_HEADER_BYTES.check(len(head), name)
-    _parse(_Reader(head, name), name, inf)

@@ -1,4 +1,4 @@
-"""A model split over GGUF files, each complete in itself. The first holds the metadata."""
+"""Split GGUF models, as gguf-split writes them. Each part is a valid file, and the first holds the metadata."""
 
 import re
 from collections.abc import Mapping
@@ -22,29 +22,29 @@ def first_part(path: Path) -> Path:
     return path.with_name(_part_name(match["stem"], 0, int(match["count"]))) if match else path
 
 
-def _number(header: Header, key: str) -> int:
+def _int_key(header: Header, key: str) -> int:
     value = header.metadata.get(key)
     return value.data if value and isinstance(value.data, int) else 0
 
 
 def read_parts(first: Path) -> Header:
     header = read_header(first)
-    if (count := _number(header, "split.count")) < 2:
+    if (count := _int_key(header, "split.count")) < 2:
         return header
     limits.SHARDS.check(count, first)
-    match, again = _PART.fullmatch(first.name), "Fetch all the parts again."
-    if not match or int(match["count"]) != count or _number(header, "split.no"):
+    match, refetch = _PART.fullmatch(first.name), "Fetch all the parts again."
+    if not match or int(match["count"]) != count or _int_key(header, "split.no"):
         remedy = f"They must be named like {_part_name('x', 0, count)}."
         raise refuse("index-mismatch", first, f"is one of {count} parts", remedy)
     paths = [first.with_name(_part_name(match["stem"], index, count)) for index in range(1, count)]
-    each_of = remote.in_parallel if remote.find(first) else map
-    for index, (path, part) in enumerate(zip(paths, each_of(read_header, paths), strict=True), 1):
-        if _number(part, "split.no") != index or part.tensors.keys() & header.tensors.keys():
-            raise refuse("index-mismatch", path, f"is not part {index + 1} of {first.name}", again)
+    map_files = remote.in_parallel if remote.find(first) else map
+    for index, (path, part) in enumerate(zip(paths, map_files(read_header, paths), strict=True), 1):
+        if _int_key(part, "split.no") != index or part.tensors.keys() & header.tensors.keys():
+            raise refuse("index-mismatch", path, f"is not part {index + 1} of {first.name}", refetch)
         header.tensors.update(part.tensors)
         limits.TENSORS.check(len(header.tensors), first)
-    if len(header.tensors) != (total := _number(header, "split.tensors.count")):
-        raise refuse("index-mismatch", first, f"and its parts hold {len(header.tensors)} tensors, not {total}", again)
+    if len(header.tensors) != (total := _int_key(header, "split.tensors.count")):
+        raise refuse("index-mismatch", first, f"and its parts hold {len(header.tensors)} tensors, not {total}", refetch)
     return header
 
 
@@ -55,10 +55,8 @@ def lay_out_parts(
     tensors: Mapping[str, TensorInfo],
     max_bytes: int | None,
 ) -> tuple[list[OutputFile], dict[str, TensorInfo]]:
-    """The files, the first of them last, and each tensor's place. The F32 `vectors` go in with the header."""
-    parts: list[dict[str, TensorInfo]] = [
-        {name: TensorInfo("F32", (len(data) // 4,)) for name, data in vectors.items()}
-    ]
+    """Return the files, first part last, and each tensor's location. The F32 `vectors` are written with the header."""
+    parts = [{name: TensorInfo("F32", (len(data) // 4,)) for name, data in vectors.items()}]
     used_bytes = 0
     for name, tensor in tensors.items():
         if max_bytes and used_bytes and used_bytes + tensor.nbytes > max_bytes:
@@ -82,10 +80,6 @@ def lay_out_parts(
             }
         head, size, header = lay_out_file(name, keys, part)
         head += b"".join(data.ljust(padded(len(data)), b"\0") for data in vectors.values() if not index)
-        files.append(OutputFile(name, size, head, _verify))
+        files.append(OutputFile(name, size, head, read_header))
         placed.update(header.tensors)
     return files[::-1], placed
-
-
-def _verify(path: Path) -> None:
-    read_header(path)

@@ -1,7 +1,7 @@
-"""A pickle as inert data. Nothing that it names is imported, and nothing is called.
+"""A safe pickle reader that returns plain data. It imports nothing that the pickle names, and calls nothing.
 
-`pickle.Unpickler` will not do even with its globals restricted: it allocates what a length or a memo index asks for,
-sets attributes on what it is given, and overflows the C stack on a key of nested tuples.
+`pickle.Unpickler` is unsafe even with restricted globals: it allocates whatever a length or memo index asks for, sets
+attributes on arbitrary objects, and overflows the C stack on a key of nested tuples.
 """
 
 import pickletools
@@ -13,12 +13,8 @@ from quantkit.core import limits
 from quantkit.core.errors import refuse
 
 ORDERED_DICT, BYTES_IO = "collections.OrderedDict", "_io.BytesIO"
-_LITERALS = frozenset(
-    """
-    INT BININT BININT1 BININT2 LONG1 BINFLOAT NONE BINSTRING SHORT_BINSTRING BINUNICODE SHORT_BINUNICODE BINBYTES
-    SHORT_BINBYTES
-    """.split()  # noqa: SIM905
-)
+_STRINGS = {"BINSTRING", "SHORT_BINSTRING", "BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES"}
+_LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "NONE", *_STRINGS}
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
@@ -29,7 +25,7 @@ class Global:
 
 @dataclass(frozen=True)
 class Call:
-    """What would have been called."""
+    """A call that a real unpickler would have made."""
 
     name: str
     arguments: tuple[Any, ...]
@@ -37,7 +33,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Reference:
-    """To something that is stored outside the pickle."""
+    """A persistent id: a reference to data stored outside the pickle, such as a tensor's storage."""
 
     id: Any
 
@@ -49,18 +45,18 @@ class Pickle:
         self.references: list[Reference] = []
         self._allowed, self._subject = allowed, subject
         self._stack: list[Any] = []
-        self._outer: list[list[Any]] = []
+        self._metastack: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
         self._steps = 0
         try:
             for opcode, argument, _ in pickletools.genops(stream):
-                self._count(1)
+                self._count_steps(1)
                 self._step(opcode.name, argument)
             self.value = self._stack.pop()
         except LookupError:
-            raise ValueError("it uses a value that it never made") from None
+            raise ValueError("it uses an undefined value") from None
 
-    def _count(self, steps: int) -> None:
+    def _count_steps(self, steps: int) -> None:
         self._steps += steps
         limits.PICKLE_STEPS.check(self._steps, self._subject)
 
@@ -69,14 +65,14 @@ class Pickle:
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self._memo[len(self._memo) if argument is None else argument] = self._stack[-1]
             case "MARK":
-                self._outer.append(self._stack)
+                self._metastack.append(self._stack)
                 self._stack = []
             case "APPEND" | "APPENDS" | "SETITEM" | "SETITEMS" | "ADDITEMS":
-                items = self._marked() if opcode.endswith("S") else self._pop(1 if opcode == "APPEND" else 2)
+                items = self._pop_to_mark() if opcode.endswith("S") else self._pop(1 if opcode == "APPEND" else 2)
                 if type(self._stack[-1]) is not (dict if opcode.startswith("SET") else list):
                     raise ValueError(f"{opcode} has the wrong target")
                 _add(self._stack[-1], items)
-            case "BUILD":  # a state dict's module versions, or a buffer's bytes. On a tensor it would replace the data.
+            case "BUILD":  # harmless on a state dict or a buffer, but on a tensor it would replace the data
                 match self._pop(2)[0]:
                     case (dict() | Call("_io.BytesIO")) as target:
                         self._stack.append(target)
@@ -85,10 +81,10 @@ class Pickle:
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case _:
-                value = self._make(opcode, argument)
+                value = self._make_value(opcode, argument)  # may replace self._stack
                 self._stack.append(value)
 
-    def _make(self, opcode: str, argument: Any) -> Any:
+    def _make_value(self, opcode: str, argument: Any) -> Any:
         if opcode in _LITERALS:
             return argument
         if opcode in _TUPLES:
@@ -97,7 +93,7 @@ class Pickle:
             case "BINGET" | "LONG_BINGET":
                 return self._memo[argument]
             case "TUPLE":
-                return tuple(self._marked())
+                return tuple(self._pop_to_mark())
             case "NEWTRUE" | "NEWFALSE":
                 return opcode == "NEWTRUE"
             case "EMPTY_DICT":
@@ -120,35 +116,35 @@ class Pickle:
     def _pop(self, count: int) -> list[Any]:
         return [self._stack.pop() for _ in range(count)][::-1]
 
-    def _marked(self) -> list[Any]:
-        items, self._stack = self._stack, self._outer.pop()
+    def _pop_to_mark(self) -> list[Any]:
+        items, self._stack = self._stack, self._metastack.pop()
         return items
 
     def _global(self, module: object, name: object) -> Global:
         if not (isinstance(module, str) and isinstance(name, str)):
             raise ValueError("a global has no name")
         if (full := f"{module}.{name}") not in self._allowed:
-            fault = f"names {full[:200]}, which is no part of a plain state dict, and loading it could run code"
+            fault = f"names {full[:200]}, which is not part of a plain state dict, and loading it could run code"
             remedy = "If you trust the file, load it with torch and save its tensors as safetensors."
             raise refuse("unsafe-pickle", self._subject, fault, remedy)
         return Global(full)
 
     def _call(self, function: object, arguments: object) -> Any:
         if not (isinstance(function, Global) and isinstance(arguments, tuple)):
-            raise ValueError("it calls what is no function")
+            raise ValueError("it calls something that is not a function")
         if function.name != ORDERED_DICT:
             return Call(function.name, arguments)
         pairs = arguments[0] if arguments else []  # Python 2 passes the items, and Python 3 sets them afterwards
         if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             raise ValueError("a dictionary is malformed")
-        self._count(len(pairs))
+        self._count_steps(len(pairs))
         return _add({}, [each for pair in pairs for each in pair])
 
 
 def _add(target: Any, items: list[Any]) -> Any:
     if isinstance(target, list):
         target.extend(items)
-    else:  # only text is ever hashed, since other keys can be made to take any time
+    else:  # hash only strings, since a crafted key of another type can take arbitrarily long
         keys = (key if isinstance(key, str) else None for key in items[::2])
         target.update(zip(keys, items[1::2], strict=True))
     return target

@@ -1,7 +1,6 @@
-"""safetensors headers, with the byte offsets that the library does not expose."""
+"""Reading and building safetensors headers, with the byte offsets that the library does not expose."""
 
 import json
-import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -20,7 +19,7 @@ from quantkit.io.json_files import parse_json
 
 
 class TensorSpec(NamedTuple):
-    """A tensor that is to be written."""
+    """The name, dtype and shape of a tensor to write."""
 
     name: str
     dtype: str
@@ -32,7 +31,7 @@ class TensorSpec(NamedTuple):
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
-    """Every tensor of a file, after checking that their byte ranges tile its data exactly."""
+    """Return a file's tensors, after checking that their byte ranges cover its data with no gap or overlap."""
     text, header, size = _read_json(path)
     key_count = len(header) + 3 * (len(header) - ("__metadata__" in header))
     metadata = header.pop("__metadata__", None)
@@ -41,45 +40,43 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     ranges = []
     for name, entry in header.items():
         try:
-            dtype, shape, nbytes = _layout(entry["dtype"], *entry["shape"])
+            dtype, shape, nbytes = _parse_entry(entry["dtype"], *entry["shape"])
             begin, end = entry["data_offsets"]
             if type(begin) is not int or type(end) is not int or not 0 <= begin <= end < 1 << 64:
                 raise ValueError
         except (KeyError, TypeError, ValueError):
             raise _damaged(path, f"the entry of {name} is malformed") from None
         if end - begin != nbytes:
-            raise _misfit(path, TensorSpec(name, dtype, shape), end - begin)
+            check_shape(shape, f"{name} in {path}")
+            if dtype not in DTYPES:
+                fault = f"in {path} has dtype {dtype}, which quantkit cannot read"
+                raise refuse("unknown-dtype", name, fault, "Convert from the unquantized model.")
+            raise _damaged(path, f"{name} is {dtype} {list(shape)} but is given {end - begin:,} bytes")
         tensors[name] = StoredTensor(file, data_start + begin, dtype, shape)
         ranges.append((begin, end, name))
     _check_names_and_shapes(tensors, file)
-    # Each key has its colon, so only a header with more of them than were parsed can have lost a key.
+    # json.loads hides duplicate keys. Each key has a colon, so look for them only if colons outnumber the parsed keys.
     if text.count(b":") > key_count + (len(metadata) if isinstance(metadata, dict) else 0):
-        _check_distinct(path, text)
-    _check_tiling(path, ranges, size - data_start)
+        counts = Counter(name for name, _ in json.loads(text, object_pairs_hook=list))
+        if twice := [name for name, count in counts.items() if count > 1]:
+            raise refuse("duplicate-tensor", twice[0], f"is in the header of {path} twice")
+    _check_ranges(path, ranges, size - data_start)
     return tensors
 
 
-@lru_cache(typed=True)  # a hundred thousand tensors have a few dozen shapes between them
-def _layout(dtype: str, *shape: int) -> tuple[str, Shape, int | None]:
+@lru_cache(typed=True)  # a hundred thousand tensors share a few dozen shapes
+def _parse_entry(dtype: str, *shape: int) -> tuple[str, Shape, int | None]:
     if not isinstance(dtype, str) or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError
     known = dtype in DTYPES and len(shape) <= limits.AXES.most
     return dtype, shape, TensorSpec("", dtype, shape).nbytes if known else None
 
 
-def _misfit(path: Path, spec: TensorSpec, nbytes: int) -> CheckpointError:
-    name, dtype, shape = spec
-    check_shape(shape, f"{name} in {path}")
-    if dtype not in DTYPES:
-        fault = f"in {path} has dtype {dtype}, which quantkit cannot read"
-        return refuse("unknown-dtype", name, fault, "Convert from the unquantized model.")
-    return _damaged(path, f"{name} is {dtype} {list(shape)} but is given {nbytes:,} bytes")
-
-
 def _check_names_and_shapes(tensors: Mapping[str, StoredTensor], file: str) -> None:
+    """For speed, check only the longest name if all are ASCII, and each distinct shape once."""
     for name in [max(tensors, key=len)] if tensors and all(map(str.isascii, tensors)) else tensors:
         check_name(name, file)
-    for shape, name in dict(zip(map(operator.attrgetter("shape"), tensors.values()), tensors, strict=True)).items():
+    for shape, name in {tensor.shape: name for name, tensor in tensors.items()}.items():
         check_shape(shape, f"{name} in {file}")
 
 
@@ -99,13 +96,7 @@ def _read_json(path: Path) -> tuple[bytes, dict[str, Any], int]:
     return text, header, size
 
 
-def _check_distinct(path: Path, text: bytes) -> None:
-    counts = Counter(name for name, _ in json.loads(text, object_pairs_hook=list))
-    if twice := [name for name, count in counts.items() if count > 1]:
-        raise refuse("duplicate-tensor", twice[0], f"is in the header of {path} twice")
-
-
-def _check_tiling(path: Path, ranges: list[tuple[int, int, str]], data_bytes: int) -> None:
+def _check_ranges(path: Path, ranges: list[tuple[int, int, str]], data_bytes: int) -> None:
     position = 0
     for begin, end, name in sorted(ranges):
         if begin != position:
@@ -123,7 +114,7 @@ def _damaged(path: Path, fault: str) -> CheckpointError:
 
 
 def lay_out_file(name: str, specs: Iterable[TensorSpec]) -> tuple[OutputFile, dict[str, StoredTensor]]:
-    """A file's header and the place of each tensor. Wider dtypes go first, which keeps all aligned."""
+    """Return the file with its header, and each tensor's location. Wider dtypes go first, so that all are aligned."""
     ordered = sorted(specs, key=lambda spec: -DTYPES[spec.dtype].itemsize)
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     position = 0
@@ -135,12 +126,12 @@ def lay_out_file(name: str, specs: Iterable[TensorSpec]) -> tuple[OutputFile, di
     header += b" " * (-len(header) % 8)
     limits.SAFETENSORS_HEADER_BYTES.check(len(header), f"The output's {name}")
     head = len(header).to_bytes(8, "little") + header
-    places = {
+    locations = {
         spec.name: StoredTensor(name, len(head) + entries[spec.name]["data_offsets"][0], spec.dtype, spec.shape)
         for spec in ordered
     }
-    _check_names_and_shapes(places, f"the output's {name}")
-    return OutputFile(name, len(head) + position, head, verify), places
+    _check_names_and_shapes(locations, f"the output's {name}")
+    return OutputFile(name, len(head) + position, head, verify), locations
 
 
 def verify(path: Path) -> None:

@@ -1,10 +1,9 @@
-"""tokenizer.model as a protobuf message."""
+"""A minimal protobuf reader for SentencePiece's tokenizer.model."""
 
 from collections.abc import Iterator
 from typing import Any
 
-PIECE = 1
-"""The number of the field that each token has."""
+PIECE = 1  # the number of the repeated field that holds the tokens
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
@@ -15,11 +14,11 @@ def _varint(data: bytes, position: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return value, position + count + 1
-    raise ValueError("a number does not end")
+    raise ValueError("a varint does not end")
 
 
 def read_fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number with its integer or its bytes."""
+    """Yield each field of a message as (field number, integer or bytes)."""
     position = 0
     while position < len(data):
         tag, position = _varint(data, position)
@@ -37,7 +36,7 @@ def read_fields(data: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def count_pieces(data: bytes) -> int | None:
-    """None for a file of another kind: tiktoken's goes by the same name."""
+    """Count the tokens. Return None for any other kind of file: tiktoken's is also called tokenizer.model."""
     try:
         return sum(number == PIECE for number, _ in read_fields(data)) if data[:1] == b"\n" else None
     except ValueError:

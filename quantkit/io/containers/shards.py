@@ -1,7 +1,7 @@
-"""A model split over safetensors or .bin files, with the index that says which file holds what."""
+"""A model sharded over safetensors or .bin files, and the index that maps its tensors to files."""
 
-import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -21,12 +21,11 @@ INDEX = "model.safetensors.index.json"
 
 class Shards(NamedTuple):
     tensors: dict[str, StoredTensor]
-    stale: list[Omission]
-    """Tensors that a shard holds although the index does not put them there, and entries that are not tensors."""
+    stale: list[Omission]  # tensors that the index does not assign to their shard, and entries that are not tensors
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """Tensor name to file name."""
+    """Read an index's map from tensor names to file names, and refuse files outside the folder."""
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or {type(file) for file in weight_map.values()} != {str}:
         raise refuse("index-mismatch", path, "has no weight_map from tensor names to files")
@@ -34,26 +33,26 @@ def read_index(path: Path) -> dict[str, str]:
     limits.SHARDS.check(len(files := set(weight_map.values())), path)
     for file in sorted(files):
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
-            raise refuse("index-outside", path, f"names {file}, which is outside its folder", "Mend the index.")
+            raise refuse("index-outside", path, f"names {file}, which is outside its folder", "Fix the index.")
         if not file.isprintable():
-            raise refuse("index-mismatch", path, f"names {file!a}, which is no name of a file", "Mend the index.")
+            raise refuse("index-mismatch", path, f"names {file!a}, which is not a valid file name", "Fix the index.")
     return weight_map
 
 
 def read_shards(
     folder: Path, files: Sequence[str], weight_map: Mapping[str, str] | None, index: str | None = None
 ) -> Shards:
-    """The tensors of all files. Where there is an index, it decides. A refusal lists every file at fault."""
+    """Read every shard's header. The index, if any, decides which tensors count. An error lists every bad file."""
     limits.SHARDS.check(len(files), folder)
-    shards, faults, absent, not_tensors = Shards({}, []), list[Finding](), [], set[str]()
+    shards, findings, absent, not_tensors = Shards({}, []), list[Finding](), [], set[str]()
     paths = [folder / file for file in files]
-    each_of = remote.in_parallel if any(map(remote.find, paths)) else map
-    for file, found in zip(files, each_of(_try_file, paths), strict=True):
+    map_files = remote.in_parallel if any(map(remote.find, paths)) else map
+    for file, found in zip(files, map_files(_read_shard, paths), strict=True):
         if found is None:
             absent.append(folder / file)
             continue
         if isinstance(found, CheckpointError):
-            faults += found.findings
+            findings += found.findings
             continue
         header, others = found
         shards.stale.extend(others)
@@ -68,9 +67,9 @@ def read_shards(
         shards.tensors.update(header)
         limits.TENSORS.check(len(shards.tensors) + len(shards.stale), folder)
     if absent:
-        faults += _missing(absent, _bytes_lacking(folder / index, shards) if index and not faults else 0)
-    if faults:
-        raise refusal(*faults)
+        findings += _missing_files(absent, folder / index if index and not findings else None, shards)
+    if findings:
+        raise refusal(*findings)
     if weight_map is not None and (missing := weight_map.keys() - shards.tensors.keys() - not_tensors):
         name = min(missing)
         message = f"The index puts {name} in {folder / weight_map[name]}, which does not hold it."
@@ -78,39 +77,35 @@ def read_shards(
     return shards
 
 
-def _try_file(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]] | CheckpointError | None:
+def _read_shard(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]] | CheckpointError | None:
+    """Return the shard's tensors and other entries, the error if it is corrupt, or None if it is missing."""
+    if not os.path.exists(path):
+        return None
     try:
-        return _read_file(path) if os.path.exists(path) else None
+        if path.suffix != ".bin":
+            return read_header(path), []
+        from quantkit.io.containers import torch_files  # imports zipfile and pickletools
+
+        return torch_files.read_header(path)
     except CheckpointError as error:
         if not error.findings:
             raise
         return error
 
 
-def _read_file(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]]:
-    if path.suffix != ".bin":
-        return read_header(path), []
-    from quantkit.io.containers import torch_files  # brings in zipfile and pickletools
-
-    return torch_files.read_header(path)
-
-
-def _bytes_lacking(index: Path, shards: Shards) -> int:
-    metadata = read_json(index).get("metadata")
+def _missing_files(files: Sequence[Path], index: Path | None, shards: Shards) -> list[Finding]:
+    metadata = read_json(index).get("metadata") if index else None
     total = metadata.get("total_size") if isinstance(metadata, dict) else None
-    return max(0, total - sum(each.nbytes for each in shards.tensors.values())) if type(total) is int else 0
-
-
-def _missing(files: Sequence[Path], nbytes: int) -> list[Finding]:
-    whose = "it holds" if len(files) == 1 else f"the {len(files):,} missing files hold"
-    amount = f": by the index, {whose} {nbytes:,} bytes of tensors" if nbytes else ""
+    nbytes = total - sum(each.nbytes for each in shards.tensors.values()) if type(total) is int else 0
+    holder = "it holds" if len(files) == 1 else f"the {len(files):,} missing files hold"
+    amount = f": by the index, {holder} {nbytes:,} bytes of tensors" if nbytes > 0 else ""
     return [Finding("missing-file", str(file), f"{file} is missing{amount}.", "Fetch it.") for file in files]
 
 
 def lay_out_shards(
     bundles: Iterable[Sequence[TensorSpec]], max_shard_bytes: int
 ) -> tuple[list[OutputFile], dict[str, StoredTensor]]:
-    """Shards, their index, and each tensor's place. A bundle, such as a weight with its scale, stays whole."""
+    """Return the shards and index, and each tensor's location. A bundle, such as a weight and scale, is not split."""
     shards: list[list[TensorSpec]] = [[]]
     used_bytes = 0
     for bundle in bundles:
@@ -124,20 +119,19 @@ def lay_out_shards(
     limits.SHARDS.check(len(shards), "This --max-shard-size")
     limits.TENSORS.check(sum(map(len, shards)), "The output")
     files = []
-    places: dict[str, StoredTensor] = {}
+    locations: dict[str, StoredTensor] = {}
     for number, specs in enumerate(shards, 1):
         name = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         file, placed = lay_out_file(name, specs)
         files.append(file)
-        places.update(placed)
-    if len(places) != sum(map(len, shards)):
-        names = [spec.name for specs in shards for spec in specs]
-        names.sort()
-        twice = next(name for name, after in itertools.pairwise(names) if name == after)
+        locations.update(placed)
+    if len(locations) != sum(map(len, shards)):
+        counts = Counter(spec.name for specs in shards for spec in specs)
+        twice = min(name for name, count in counts.items() if count > 1)
         raise refuse("duplicate-tensor", twice, "is what two source tensors would be written as", "Remove one of them.")
     if len(shards) > 1:
-        metadata = {"total_size": sum(place.nbytes for place in places.values())}
-        weight_map = {name: places[name].path for name in sorted(places)}
+        metadata = {"total_size": sum(place.nbytes for place in locations.values())}
+        weight_map = {name: locations[name].path for name in sorted(locations)}
         index = dump_json({"metadata": metadata, "weight_map": weight_map})
         files.append(OutputFile(INDEX, len(index), index))
-    return files, places
+    return files, locations

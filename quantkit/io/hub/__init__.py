@@ -1,1 +1,1 @@
-"""Checkpoints on the Hugging Face hub. huggingface_hub is imported only once one is named."""
+"""Checkpoints on the Hugging Face hub. huggingface_hub is imported only when a hub id is used."""

@@ -1,12 +1,14 @@
-"""How a model on the hub is named: OWNER/MODEL, then :FILE for one GGUF file, then @REVISION."""
+"""Parsing a hub id, OWNER/MODEL[:GGUF_FILE][@REVISION], and choosing the files that it refers to."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.core.errors import CheckpointError, UsageError
-from quantkit.io.unreadable import other_kind
+from quantkit.io.files import CONFIG
+from quantkit.io.inventory import Inventory, is_hidden, take_inventory
+from quantkit.io.unreadable import no_weights, unsupported_kind
 
 _NAME = r"\w[\w.-]*"
 _ADDRESS = re.compile(
@@ -14,18 +16,17 @@ _ADDRESS = re.compile(
 )
 _LINK = re.compile(rf"((https?://)?(huggingface|hf)\.co|hf:/)/(?P<repo>{_NAME}/{_NAME})|\w+://")
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
-_MOST_NAMES = 12
+_MAX_LISTED = 12
 
 
 class Address(NamedTuple):
     repo_id: str
-    file: str | None
-    """A GGUF file's path in the repository, or a word of its name such as Q4_K_M."""
+    file: str | None  # a GGUF file's path in the repository, or a word in its name such as Q4_K_M
     revision: str
 
 
 def parse_address(text: str, revision: str | None) -> Address | None:
-    """None if `text` is shaped like a mistyped path rather than like a hub id."""
+    """Parse a hub id. Return None if `text` looks more like a mistyped path."""
     if link := _LINK.match(text):
         raise UsageError(f"{text} is a link. Name a local path, or a hub id such as {link['repo'] or 'OWNER/MODEL'}.")
     if not (match := _ADDRESS.fullmatch(text)):
@@ -37,18 +38,18 @@ def parse_address(text: str, revision: str | None) -> Address | None:
         raise UsageError(f"{text} names a revision, and --revision names another, {revision}. Give one.")
     revision = revision or match["revision"] or "main"
     if ".." in revision or revision.startswith("/"):
-        raise UsageError(f"{revision!r} is no branch, tag or commit.")
+        raise UsageError(f"{revision!r} is not a valid branch, tag or commit.")
     return Address(match["repo"], match["path"] or match["file"], revision)
 
 
-def choose_gguf(address: Address, names: Collection[str]) -> list[str]:
-    """The file that is meant, or all its parts. Nothing if the repository has no GGUF model and none was named."""
+def _choose_gguf(address: Address, names: Collection[str]) -> list[str]:
+    """Return the requested GGUF file, or all its parts. Empty if no file was named and there is no GGUF model."""
     models: dict[str, list[str]] = {}
     for name in sorted(name for name in names if name.lower().endswith(".gguf")):
         models.setdefault(_PART.sub(r"-\1", name), []).append(name)
     if named := [parts for parts in models.values() if address.file in parts]:
         return named[0]
-    choices = [parts for parts in models.values() if not other_kind(parts[0])]
+    choices = [parts for parts in models.values() if not unsupported_kind(parts[0])]
     word = re.compile(rf"(^|[-./_]){re.escape(address.file or '')}([-./]|$)", re.IGNORECASE)
     matching = [parts for parts in choices if word.search(parts[0])] if address.file else choices
     if len(matching) == 1:
@@ -56,8 +57,32 @@ def choose_gguf(address: Address, names: Collection[str]) -> list[str]:
     if not choices and not address.file:
         return []
     if not choices:
-        raise CheckpointError(f"{address.repo_id} has no GGUF model, so {address.file} names none. Leave that out.")
+        raise CheckpointError(f"{address.repo_id} has no GGUF model, so nothing matches {address.file}. Omit it.")
     firsts = [parts[0] for parts in matching or choices]
-    listed = ", ".join(firsts[:_MOST_NAMES]) + (f" and {len(firsts) - _MOST_NAMES} more" * (len(firsts) > _MOST_NAMES))
+    listed = ", ".join(firsts[:_MAX_LISTED]) + (f" and {len(firsts) - _MAX_LISTED} more" * (len(firsts) > _MAX_LISTED))
     fault = f"has {len(matching)} GGUF models to choose from" if matching else f"has no GGUF file {address.file}"
     raise CheckpointError(f"{address.repo_id} {fault}. Name one, as in {address.repo_id}:{firsts[0]}, of {listed}.")
+
+
+class Selection(NamedTuple):
+    inventory: Inventory
+    weights: list[str]  # the shards or GGUF parts that exist in the repository
+    others: list[str]  # the config, the index and the side files
+    entry: str = ""  # the GGUF file to open; empty to open the folder
+
+
+def select(address: Address, names: Collection[str], fetch: Callable[[str], Path]) -> Selection:
+    """Choose the files to fetch: one set of weights with its side files, or else one GGUF model."""
+    visible = set(filter(_is_visible, names))
+    inventory = Inventory([], None, [], []) if address.file else take_inventory(visible, fetch)
+    if inventory.shards:
+        others = [name for name in (CONFIG, inventory.index_file, *inventory.side_files) if name and name in visible]
+        return Selection(inventory, [name for name in inventory.shards if name in visible], others)
+    if parts := _choose_gguf(address, visible):
+        return Selection(Inventory([], None, [], []), parts, [], parts[0])
+    raise no_weights(address.repo_id, inventory, is_hub_id=True)
+
+
+def _is_visible(name: str) -> bool:
+    *folders, file = name.split("/")
+    return not (is_hidden(file, False) or any(is_hidden(folder, True) for folder in folders))

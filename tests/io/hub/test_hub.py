@@ -1,4 +1,4 @@
-"""Naming, downloading and looking into a model on the hub, against a loopback server."""
+"""Hub ids, downloading, and inspecting a model on the hub, against a loopback server."""
 
 import json
 import os
@@ -171,7 +171,7 @@ def test_inspect_takes_under_a_hundredth_of_the_weights_from_a_flaky_server(hub,
     assert not os.listdir(tmp_path / "tmp")
 
 
-def test_validate_and_a_dry_run_say_what_they_say_of_a_local_copy(hub, tmp_path):
+def test_validate_and_a_dry_run_report_the_same_as_for_a_local_copy(hub, tmp_path):
     tensors = tiny.block_fp8(tiny.llama()) | {"model.layers.0.self_attn.k_scale": torch.tensor(0.0)}
     tensors["model.layers.0.self_attn.v_scale"] = torch.tensor(1.0)
     folder = tiny.save(tmp_path / "in", tensors, tie_word_embeddings=True, quantization_config=tiny.BLOCK_FP8)
@@ -209,7 +209,7 @@ def test_headers_are_fetched_in_parallel(hub, remote):
     assert not both.broken
 
 
-def test_looking_imports_neither_torch_nor_numpy(hub, remote, tmp_path):
+def test_inspecting_imports_neither_torch_nor_numpy(hub, remote, tmp_path):
     hub.publish(remote)
     script = f"""
 import quantkit, sys
@@ -241,7 +241,7 @@ def test_damage_is_named_as_it_is_on_the_hub(hub, remote):
     assert [each.code for each in quantkit.validate(REPO).findings] == ["missing-file"]
 
 
-def test_a_stand_in_holds_no_zeros_to_mistake_for_weights(hub, remote):
+def test_a_placeholder_holds_no_zeros_to_mistake_for_weights(hub, remote):
     hub.publish(remote)
     with open_source(REPO) as source:
         assert (source.folder / FIRST).read_bytes() == b""
@@ -254,13 +254,13 @@ def test_a_stand_in_holds_no_zeros_to_mistake_for_weights(hub, remote):
         ("shifted", r"sent bytes 1-\d+/\d+ when bytes 0-"),
         ("resized", "sent bytes 0-"),
         ("long", "more bytes than were asked for"),
-        ("gzip", "an answer in gzip"),
+        ("gzip", "a response encoded as gzip"),
         ("hang-up", "did not serve"),
-        ("short", "its answers are empty"),
+        ("short", "its responses are empty"),
         ("forbidden", "403"),
     ],
 )
-def test_a_wrong_answer_is_an_error_and_no_finding(hub, remote, fault, words):
+def test_a_bad_response_is_an_error_and_not_a_finding(hub, remote, fault, words):
     hub.publish(remote)
     hub.fault = lambda name: fault if name == FIRST else None
     with pytest.raises(quantkit.CheckpointError, match=words) as caught:
@@ -371,5 +371,5 @@ def test_another_tools_gguf_has_its_rope_factors_read_from_the_hub(hub, tmp_path
 @pytest.mark.real
 def test_the_real_hub(smollm2):
     remote, local = (quantkit.inspect(src, tensors=True) for src in ("HuggingFaceTB/SmolLM2-135M-Instruct", smollm2))
-    unfetched = {"dropped", "warnings"}  # the repository has ONNX editions too
+    unfetched = {"dropped", "warnings"}  # the repository has ONNX exports too
     assert remote.model_dump(exclude=unfetched) == local.model_dump(exclude=unfetched)
