@@ -9,7 +9,7 @@ import triton.language as tl
 
 from quantkit.kernels.ggml import search_settings
 from quantkit.kernels.ggml.triton_numbers import INFINITY, nearest_integer, nearest_level, reciprocal, to_half
-from quantkit.kernels.ggml.triton_screen import best_try
+from quantkit.kernels.ggml.triton_ranking import best_try
 from quantkit.kernels.triton_numbers import widen
 
 _FACTOR_SPREAD = tl.constexpr(search_settings.FACTOR_SPREAD)
