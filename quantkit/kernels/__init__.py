@@ -1,1 +1,1 @@
-"""Compute kernels. Each subpackage holds a reference implementation and the faster versions of it."""
+"""Compute kernels. Each subpackage has CPU and Triton code for one job, and picks between them by device."""

@@ -1,4 +1,4 @@
-"""Launches Triton kernels safely from several threads. Importing this module imports neither torch nor Triton."""
+"""Launch Triton kernels safely from several threads. Importing this module imports neither torch nor Triton."""
 
 import threading
 from typing import Any
@@ -7,7 +7,7 @@ _launching = threading.Lock()  # so that threads which miss Triton's cache toget
 
 
 def run_kernel(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
-    """Launch any Triton kernel on the current stream of its first argument's device. Threads may call it together."""
+    """Launch any Triton kernel on the current stream of its first argument's device. This is thread-safe."""
     import torch
 
     device = arguments[0].device

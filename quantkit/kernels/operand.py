@@ -1,4 +1,4 @@
-"""What the kernels take, and the constants that the torch and Triton versions share."""
+"""The kernels' operand types, and the constants that the reference and Triton implementations share."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ if TYPE_CHECKING:
 
 
 class Block(NamedTuple):
-    """The rows and columns that share one scale. None stands for all of them."""
+    """The number of rows and columns that share one scale. None means all rows, or all columns."""
 
     rows: int | None
     columns: int | None
 
     def grid(self, shape: tuple[int, int]) -> tuple[int, int]:
-        """The shape of the scales of a matrix."""
+        """Return the shape of the scales for a matrix of this shape."""
         rows, columns = shape
         return -(-rows // self.rows) if self.rows else 1, -(-columns // self.columns) if self.columns else 1
 
@@ -31,7 +31,7 @@ MIN_INPUT_AMAX = 1e-10
 class Operand(NamedTuple):
     """A contiguous matrix: plain floats, or FP8 or INT8 codes with their grid of scales.
 
-    The grid is row-major, except for that of a layer's inputs, which is float32 and column-major.
+    The scales of weights are row-major. The scales of activations are float32 and column-major.
     """
 
     values: Tensor
@@ -49,9 +49,9 @@ class Operand(NamedTuple):
 
     @property
     def min_amax(self) -> float:
-        """The floor under a block's largest magnitude, which keeps scales and their reciprocals finite.
+        """The lower bound on a block's absmax, which keeps scales and their reciprocals finite.
 
-        Engines requantize FP8 blocks at load with a floor of 1e-4, so smaller scales would lose bits there.
+        Engines requantize FP8 blocks at load with a bound of 1e-4, so smaller scales would lose bits there.
         """
         return 1e-4 if self.block.columns and self.values.is_floating_point() else 1e-12
 
@@ -61,7 +61,7 @@ class Operand(NamedTuple):
 
 
 class MatmulResult(NamedTuple):
-    """The result of a matrix product, and a name for the kernel that made it, for reports."""
+    """The output of a matmul, and the name of the kernel that computed it, for reports."""
 
     values: Tensor
     kernel: str

@@ -1,8 +1,8 @@
-"""Triton device functions that turn stored numbers into float32 and back.
+"""Triton device functions that convert stored numbers to float32 and back.
 
-Tensors arrive under types that every GPU and the interpreter can address: FP8 codes and E8M0 scales as
-uint8, bfloat16 as int16. NATIVE selects FP8 instructions and inline PTX, for sm_90 and later. The portable
-branches give the same bits with float16 and integer operations, and are launched with fusion off.
+Tensors are passed as types that every GPU and the interpreter can address: FP8 codes and E8M0 scales as uint8, bfloat16
+as int16. NATIVE selects FP8 instructions and inline PTX, for sm_90 and later. The portable branches give the same bits
+with float16 and integer operations, and are launched with FMA fusion off.
 """
 
 import triton
@@ -12,9 +12,8 @@ _EXPONENT = tl.constexpr(0x7F800000)
 _MANTISSA = tl.constexpr(0x007FFFFF)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to an integer, which lands in the low bits
 
-# Two floats to FP8 and back. Widening the codes themselves would do, but ptxas 12.8 reads a stale register
-# for a conversion that is both packed for a store and widened. Pairing the operands the other way round
-# from Triton keeps this one apart.
+# Round two floats to FP8 and back. Widening the stored codes would do, but ptxas 12.8 reads a stale register if one
+# conversion is both packed for a store and widened. Swapping Triton's operand order keeps this conversion separate.
 _ROUND_TO_FP8 = tl.constexpr("""{
     .reg .b16 codes, first, second;
     .reg .b32 halves;
@@ -25,7 +24,7 @@ _ROUND_TO_FP8 = tl.constexpr("""{
     cvt.f32.f16 $1, second;
 }""")
 
-# Four codes at once: code + 128, as the low byte of the float16 1024, is 1152 + code.
+# Convert four codes at once: code + 128, as the low byte of the float16 1024, is 1152 + code.
 _INT8_TO_HALF = tl.constexpr("""{
     .reg .b32 biased, low, high, offset;
     xor.b32 biased, $2, 0x80808080;
@@ -49,7 +48,7 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _codes_as_half(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """Float16 holds every FP8 and INT8 code exactly."""
+    """Convert FP8 or INT8 codes to float16, which holds all of them exactly."""
     if NATIVE and codes.dtype == tl.int8:
         half = tl.inline_asm_elementwise(_INT8_TO_HALF, "=r,=r,r", [codes], tl.float16, True, 4)
     elif NATIVE:
@@ -57,7 +56,7 @@ def _codes_as_half(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     elif codes.dtype == tl.int8:
         half = codes.to(tl.float16)
     else:
-        # A code's bits, moved into a float16, spell its value / 256.
+        # A code's bits, shifted into a float16, equal its value / 256.
         code = codes.to(tl.int32)
         bits = tl.where((code & 0x7F) == 0x7F, 0x7E00, ((code & 0x80) << 8) | ((code & 0x7F) << 7))  # 0x7F is NaN
         half = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
@@ -66,7 +65,7 @@ def _codes_as_half(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(stored: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """Weights or codes as float32, exactly."""
+    """Convert weights or codes to float32, exactly."""
     if stored.dtype == tl.int16:
         value = as_float(stored.to(tl.int32) << 16)
     elif stored.dtype.primitive_bitwidth == 8:
@@ -78,7 +77,7 @@ def widen(stored: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def subtract(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """a - b, never fused with a product before it, which would skip a rounding that the torch twins make."""
+    """Return a - b, never fused into an FMA, which would skip a rounding that the reference makes."""
     if NATIVE:
         difference = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], tl.float32, True, 1)
     else:
@@ -87,15 +86,15 @@ def subtract(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
 
 @triton.jit
-def largest_of_runs(stored: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """Each row's largest magnitude as float32, found in the narrowest type that has a fast maximum."""
+def absmax_of_runs(stored: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Return each row's absmax as float32, computed in the narrowest type that has a fast maximum."""
     if NATIVE and stored.dtype.primitive_bitwidth == 8:
-        largest = tl.reduce(tl.abs(_codes_as_half(stored, NATIVE)), 1, _larger).to(tl.float32)  # tl.max would widen
+        largest = tl.reduce(tl.abs(_codes_as_half(stored, NATIVE)), 1, _maximum).to(tl.float32)  # tl.max would widen
     else:
         largest = tl.max(tl.abs(widen(stored, NATIVE)), 1)
     return largest
@@ -114,7 +113,7 @@ def widen_scale(stored: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """Float32 rounded to nearest, ties to even, as a dense type."""
+    """Round float32 to a dense dtype, to nearest with ties to even."""
     if dtype != tl.int16:
         stored = value.to(dtype)
     elif NATIVE:
@@ -132,13 +131,9 @@ def is_power_of_two(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def choose_scale(
-    amax: tl.tensor,
-    dtype: tl.constexpr,
-    MAX_CODE: tl.constexpr,
-    MIN_AMAX: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
+    amax: tl.tensor, dtype: tl.constexpr, MAX_CODE: tl.constexpr, MIN_AMAX: tl.constexpr, POWER_OF_TWO: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The scale for `amax` as it is stored, the same as float32, and its reciprocal."""
+    """Return the scale for `amax` in its stored dtype, the same scale as float32, and its reciprocal."""
     one = tl.full(amax.shape, 1.0, tl.float32)
     scale = tl.div_rn(tl.maximum(amax, MIN_AMAX), one * MAX_CODE)
     if POWER_OF_TWO:
@@ -153,9 +148,9 @@ def choose_scale(
 
 @triton.jit
 def round_to_codes(quotient: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The nearest codes, with ties to even, and the size of each rounding, of either sign.
+    """Return the nearest codes, with ties to even, and the rounding errors, whose signs are arbitrary.
 
-    `quotient` may pass the largest code only by less than half a step.
+    `quotient` may exceed the largest code only by less than half a step.
     """
     if dtype == tl.int8:
         shifted = subtract(quotient, tl.full(quotient.shape, -_ROUNDER, tl.float32), NATIVE)

@@ -18,7 +18,7 @@ from quantkit.core.errors import CheckpointError
 from quantkit.encodings.ggml import BLOCKS, ENCODABLE, Ggml
 from quantkit.io.containers.ggml_types import GGML_TYPES
 from quantkit.kernels import ggml
-from tests.support.ggml_cases import PLAIN, SEARCHED, awkward, gaussian, random_blocks, same_values, ties
+from tests.support.ggml_cases import LEGACY, SEARCHED, awkward, gaussian, random_blocks, same_values, ties
 from tests.support.ggml_oracle import bands, encode, error, ggml_encode, gguf_decode, library, uneven_importance
 
 needs_ggml = pytest.mark.skipif(library() is None, reason="needs llama-quantize on PATH, with its libggml-base")
@@ -46,7 +46,7 @@ def decode(name, blocks):
 def test_the_fields_cover_every_bit_of_a_block_once(name):
     kind = ggml.BLOCK_TYPES[name]
     assert (kind.grid.size, kind.nbytes) == GGML_TYPES[name][1:]
-    masks = [piece.mask << 8 * piece.byte + piece.byte_shift for piece in kind.codes.pieces + kind.multipliers.pieces]
+    masks = [piece.mask << 8 * piece.byte + piece.byte_shift for piece in kind.codes.pieces + kind.scales_mins.pieces]
     masks.append((0xFFFFFFFF if kind.grid.affine else 0xFFFF) << 8 * kind.d_at)
     assert sum(masks) == 2 ** (8 * kind.nbytes) - 1
     assert sum(mask.bit_count() for mask in masks) == 8 * kind.nbytes
@@ -65,8 +65,8 @@ def test_types_without_kernels_are_refused_by_name():
         decode("I8", random_blocks("I8", 1, 256))
 
 
-@pytest.mark.parametrize("name", PLAIN)
-def test_the_plain_rule_gives_the_bytes_of_the_gguf_package(name, device):
+@pytest.mark.parametrize("name", LEGACY)
+def test_the_legacy_rule_gives_the_bytes_of_the_gguf_package(name, device):
     values = torch.cat([gaussian(200, 256), ties()])
     expected = gguf.quantize(values.float().numpy(), gguf.GGMLQuantizationType[name])
     assert torch.equal(encode(name, values, device=device)[0], torch.from_numpy(expected))
@@ -74,8 +74,8 @@ def test_the_plain_rule_gives_the_bytes_of_the_gguf_package(name, device):
 
 @needs_ggml
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("name", PLAIN)
-def test_the_plain_rule_gives_the_bytes_of_ggml(name, dtype, device):
+@pytest.mark.parametrize("name", LEGACY)
+def test_the_legacy_rule_gives_the_bytes_of_ggml(name, dtype, device):
     signed_zeros = torch.cat([torch.full((1, 256), -0.0), gaussian(3, 256) * 0, gaussian(3, 256).relu() * -1])
     values = torch.cat([gaussian(2000, 256, dtype), ties(), signed_zeros])
     assert torch.equal(encode(name, values, device=device)[0], ggml_encode(name, values))

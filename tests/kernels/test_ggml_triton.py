@@ -13,7 +13,7 @@ import torch
 from quantkit.encodings.ggml import ENCODABLE
 from quantkit.kernels import ggml
 from tests import ROOT
-from tests.support.ggml_cases import PLAIN, awkward, gaussian, random_blocks, same_values, ties
+from tests.support.ggml_cases import LEGACY, awkward, gaussian, random_blocks, same_values, ties
 from tests.support.ggml_oracle import encode, error, gguf_decode, uneven_importance
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -25,12 +25,12 @@ interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpre
 
 @pytest.fixture
 def use_triton(monkeypatch):
-    """Call it to send CPU tensors to Triton, with the CPU's effort so that the two searches can be compared."""
+    """Return a function that sends CPU tensors to Triton, with the CPU's effort so that the searches compare."""
 
     def switch():
         monkeypatch.setattr(ggml, "backend_for", lambda device: triton_launch)
         monkeypatch.setattr(triton_launch, "search_for", lambda *case, on_gpu: search_settings.search_for(*case, False))
-        monkeypatch.setattr(triton_launch, "_tries", triton_launch._tries.__wrapped__)
+        monkeypatch.setattr(triton_launch, "_candidates", triton_launch._candidates.__wrapped__)
 
     return switch
 
@@ -44,8 +44,8 @@ def test_decoding_equals_the_gguf_package(name, use_triton):
 
 
 @interpreted
-@pytest.mark.parametrize("name", PLAIN)
-def test_the_plain_rule_gives_the_bytes_of_the_cpu(name, use_triton):
+@pytest.mark.parametrize("name", LEGACY)
+def test_the_legacy_rule_gives_the_bytes_of_the_cpu(name, use_triton):
     values = torch.cat([gaussian(2, 256), gaussian(1, 256) * 0, ties(), *awkward().values()])
     expected, expected_sums = encode(name, values)
     use_triton()
@@ -56,7 +56,7 @@ def test_the_plain_rule_gives_the_bytes_of_the_cpu(name, use_triton):
 
 @interpreted
 @pytest.mark.parametrize("name", [name for name in ENCODABLE if name != "Q8_0"])
-def test_the_search_finds_what_that_of_the_cpu_does(name, use_triton):
+def test_the_search_matches_the_cpu_search(name, use_triton):
     importance = None if name in ("Q3_K", "Q4_K") else uneven_importance(512)
     values = torch.cat([gaussian(2, 512), torch.zeros(2, 512, dtype=torch.bfloat16)])
     values[3, 300] = float("nan")

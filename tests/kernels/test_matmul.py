@@ -1,4 +1,4 @@
-"""Quantized inputs and 8-bit products against float32: on the GPU where there is one, else in the interpreter."""
+"""Quantized inputs and 8-bit matmuls against float32: on the GPU where there is one, else in the interpreter."""
 
 import pytest
 import torch
@@ -9,13 +9,13 @@ from quantkit.kernels.scaled import reference
 from tests.support.kernel_cases import BF16, F16, F32, FP8, INT8, KINDS, awkward, on, random, same_bytes
 
 pytest.importorskip("triton", reason="Triton is not installed")
-from quantkit.kernels.matmul import triton_launch as product_launch
+from quantkit.kernels.matmul import triton_launch as matmul_launch
 from quantkit.kernels.scaled import triton_launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
 
-RULES = {  # codes, group size, power of two, given scale
+RULES = {  # codes, group size, power of two, static scale
     "fp8 token": (FP8, None, False, None),
     "fp8 group": (FP8, 128, False, None),
     "fp8 group 96": (FP8, 96, False, None),
@@ -39,7 +39,7 @@ def quantized_by_both(values, rule):
     scale = None if scale is None else torch.tensor(scale)
     expected = matmul.quantize_inputs(values, codes, group_size, power_of_two, scale)
     found = on(DEVICE, expected._replace(values=torch.zeros_like(expected.values), scales=expected.scales * 0))
-    product_launch.quantize_inputs(values.to(DEVICE), found, None if scale is None else scale.to(DEVICE))
+    matmul_launch.quantize_inputs(values.to(DEVICE), found, None if scale is None else scale.to(DEVICE))
     return found, expected
 
 
@@ -76,7 +76,7 @@ def operands(kind, tokens, rows, columns):
 
 
 def assert_close_to_float32(found, inputs, weights):
-    """Each element, against the size of its terms: rows of very different sizes must all be right."""
+    """Compare each element relative to the size of its terms, so that small rows count as much as large ones."""
     a, b = (reference.decode(on("cpu", each)) for each in (inputs, weights))
     size = a.norm(dim=1)[:, None] * b.norm(dim=1) / a.shape[1] ** 0.5
     accumulation = 3e-3 if DEVICE == "cuda" and inputs.values.dtype == FP8 else 1e-5
@@ -87,25 +87,25 @@ def assert_close_to_float32(found, inputs, weights):
 
 @pytest.mark.parametrize(("shape", "dtype"), [((130, 200, 400), F32), ((1, 70, 256), BF16), ((5, 33, 100), F16)])
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_triton_products_on_ragged_shapes(kind, shape, dtype, instructions):
+def test_triton_matmul_on_ragged_shapes(kind, shape, dtype, instructions):
     inputs, weights = operands(kind, *shape)
-    assert_close_to_float32(product_launch.triton_matmul(inputs, weights, dtype), inputs, weights)
+    assert_close_to_float32(matmul_launch.triton_matmul(inputs, weights, dtype), inputs, weights)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1300, 1536, 4096), (4, 128, 512), (257, 576, 1536), (1, 1024, 14336)])
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_each_product_that_the_runner_picks(kind, shape):
+def test_each_matmul_that_the_runner_picks(kind, shape):
     inputs, weights = operands(kind, *shape)
-    product = matmul.scaled_matmul(inputs, weights, BF16)
-    assert_close_to_float32(product.values, inputs, weights)
+    result = matmul.scaled_matmul(inputs, weights, BF16)
+    assert_close_to_float32(result.values, inputs, weights)
     if torch.cuda.get_device_capability() == (9, 0) and shape[0] == 1300:
         by_torch = kind in ("block128", "e8m0", "channel", "tensor")
-        assert product.kernel == ("torch fp8" if by_torch else "triton int8" if "int8" in kind else "triton fp8")
+        assert result.kernel == ("torch fp8" if by_torch else "triton int8" if "int8" in kind else "triton fp8")
 
 
 def test_pairs_with_no_kernel_are_left_to_decoding():
     inputs, _ = operands("channel", 4, 96, 96)
-    assert product_launch.matmul(inputs, on(DEVICE, KINDS["block96"].holding(random((96, 96)))), BF16) is None
-    assert product_launch.matmul(inputs, operands("int8", 4, 96, 96)[1], BF16) is None
+    assert matmul_launch.matmul(inputs, on(DEVICE, KINDS["block96"].holding(random((96, 96)))), BF16) is None
+    assert matmul_launch.matmul(inputs, operands("int8", 4, 96, 96)[1], BF16) is None
     assert matmul.scaled_matmul(on("cpu", inputs), Operand(torch.ones(4, 96)), F32) is None

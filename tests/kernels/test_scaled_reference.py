@@ -1,4 +1,4 @@
-"""The torch twins against the arithmetic written out block by block, with codes found by search."""
+"""The reference implementation against the arithmetic written out block by block, with codes found by search."""
 
 import math
 
@@ -50,7 +50,7 @@ def test_encodes_as_the_formula_says(target):
 
 
 @pytest.mark.parametrize("source", [name for name in KINDS if KINDS[name].scale_dtype])
-def test_decodes_as_one_float32_product(source):
+def test_decodes_as_one_float32_multiplication(source):
     operand = KINDS[source].holding(awkward())
     decoded = reference.decode(operand)
     for index, where in blocks(operand.shape, operand.block):

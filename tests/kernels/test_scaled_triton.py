@@ -1,4 +1,4 @@
-"""The Triton kernels against their torch twins: on the GPU where there is one, else in the interpreter."""
+"""The Triton kernels against the reference implementation: on the GPU where there is one, else in the interpreter."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
 
 
-def assert_same_as_twin(source, kind):
+def assert_same_as_reference(source, kind):
     amax = reference.amax(source).max().item()
     expected, found = kind.empty(source.shape), kind.empty(source.shape, DEVICE)
     expected_sums = reference.transcode(source, expected, amax)
@@ -39,13 +39,13 @@ def few_rows(values):
 def test_same_bytes_on_ragged_zero_tie_and_subnormal_blocks(source, target):
     square = (KINDS[target].block.rows or 1) > 1
     values = awkward() if square or (source, target) == ("block128", "bf16") else few_rows(awkward())
-    assert_same_as_twin(KINDS[source].holding(values), KINDS[target])
+    assert_same_as_reference(KINDS[source].holding(values), KINDS[target])
 
 
 @pytest.mark.parametrize("shape", [(1, 256), (3, 1), (2, 2099)])
 @pytest.mark.parametrize(("source", "target"), [("bf16", "channel"), ("block128", "ue8m0"), ("block128", "int8")])
 def test_same_bytes_at_odd_shapes(shape, source, target):
-    assert_same_as_twin(KINDS[source].holding(random(shape)), KINDS[target])
+    assert_same_as_reference(KINDS[source].holding(random(shape)), KINDS[target])
 
 
 @pytest.mark.gpu
@@ -54,14 +54,14 @@ def test_same_bytes_at_odd_shapes(shape, source, target):
 def test_same_bytes_under_every_launch_setting(source, columns):
     operand = KINDS[source].holding(random((256, columns)))
     for target in ("block128", "ue8m0", "block64", "channel", "tensor", "int8", "bf16"):
-        assert_same_as_twin(operand, KINDS[target])
+        assert_same_as_reference(operand, KINDS[target])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("source", "target"), [pair for pair in PAIRS if "block128" in pair or "int8" in pair])
 def test_same_bytes_on_the_branches_of_older_gpus(source, target, monkeypatch):
     monkeypatch.setattr(triton_launch, "has_fp8_instructions", lambda device: False)
-    assert_same_as_twin(KINDS[source].holding(awkward()), KINDS[target])
+    assert_same_as_reference(KINDS[source].holding(awkward()), KINDS[target])
 
 
 @pytest.mark.parametrize("target", [KINDS["tensor"], KINDS["tensor"]._replace(dtype=torch.int8)])
@@ -81,11 +81,13 @@ def test_every_bf16_value_rounds_alike_with_and_without_fp8_instructions(native,
     monkeypatch.setattr(triton_launch, "has_fp8_instructions", lambda device: native)
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(BF16).view(32, -1)
     values = torch.where(values.abs() <= 448, values, 448)
-    assert_same_as_twin(Operand(values), KINDS["tensor"])
+    assert_same_as_reference(Operand(values), KINDS["tensor"])
     # Just off each tie, where rounding through float16 would go wrong.
     for direction in (-448, 448):
-        assert_same_as_twin(Operand(torch.nextafter(values.float(), torch.tensor(1.0 * direction))), KINDS["tensor"])
-    assert_same_as_twin(KINDS["block128"].holding(awkward()), KINDS["ue8m0"])
+        assert_same_as_reference(
+            Operand(torch.nextafter(values.float(), torch.tensor(1.0 * direction))), KINDS["tensor"]
+        )
+    assert_same_as_reference(KINDS["block128"].holding(awkward()), KINDS["ue8m0"])
     codes = Operand(torch.arange(256).to(torch.uint8).view(FP8)[None], torch.ones(1, 1))
     decoded = triton_launch.decode(on(DEVICE, codes)).cpu()
     torch.testing.assert_close(decoded, codes.values.float(), rtol=0, atol=0, equal_nan=True)

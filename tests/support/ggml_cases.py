@@ -5,8 +5,8 @@ import torch
 from quantkit.encodings.ggml import ENCODABLE
 from quantkit.io.containers.ggml_types import GGML_TYPES
 
-PLAIN = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
-SEARCHED = [(name, False) for name in ENCODABLE if name not in PLAIN]
+LEGACY = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
+SEARCHED = [(name, False) for name in ENCODABLE if name not in LEGACY]
 SEARCHED += [(name, True) for name in ENCODABLE if name != "Q8_0"]
 
 
@@ -20,7 +20,7 @@ def random_blocks(name, rows, columns):
 
 
 def ties():
-    """Blocks of 32 whose steps are 1, with values halfway between codes, extremes of both signs, and zeros."""
+    """Return blocks of 32 with a step of 1: values halfway between codes, extremes of both signs, and zeros."""
     halves = (torch.arange(30) - 15) / 2
     ends = [(127, -127), (-8, 8), (8, -8), (16, -16), (-7.5, 7.5), (15.5, -15.5), (-16, 0)]
     blocks = [torch.cat([torch.tensor(pair), halves]) for pair in ends]
@@ -28,7 +28,7 @@ def ties():
 
 
 def awkward():
-    """One block of 256 for each case."""
+    """Return one block of 256 weights for each edge case."""
     weights, column = gaussian(1, 256), torch.arange(256)
     return {
         "zeros": torch.zeros_like(weights),
@@ -39,12 +39,12 @@ def awkward():
         "lone value": torch.where(column == 3, -2.0, weights * 0),
         "positive": weights.abs() + 0.5,
         "negative": -weights.abs() - 0.5,
-        "subnormal factors": weights * 1e-3,
+        "subnormal d": weights * 1e-3,
         "near the smallest float": weights * 1e-36,
         "large": weights * 1e5,
     }
 
 
 def same_values(found, expected):
-    """Equal in every bit, but for which NaN it is."""
+    """Whether the values are equal bit for bit, counting all NaNs as equal."""
     return bool(((found.view(torch.int32) == expected.view(torch.int32)) | (found.isnan() & expected.isnan())).all())

@@ -1,4 +1,4 @@
-"""ggml's own encoder, through ctypes, and short ways to call ours."""
+"""ggml's own encoder, through ctypes, and helpers that call quantkit's."""
 
 import ctypes
 import shutil
@@ -18,7 +18,7 @@ DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 @cache
 def library():
-    """libggml-base from the llama.cpp on PATH, or None."""
+    """Load libggml-base from the llama.cpp on PATH, or return None."""
     program = shutil.which("llama-quantize")
     paths = sorted((Path(program).resolve().parents[1] / "lib").glob("libggml-base.*")) if program else []
     if not paths:
@@ -46,14 +46,14 @@ def gguf_decode(name, blocks):
 
 
 def bands(name, values):
-    """`values` as a source, and a target full of a pattern that shows any byte left unwritten."""
+    """Return `values` as a source band, and a target band filled with a pattern that shows any unwritten byte."""
     shape = tuple(values.shape)
     blocks = values.new_full(Ggml(name).parts(shape)[BLOCKS].shape, 0xFE, dtype=torch.uint8)
     return Band(Dense(DTYPES[values.dtype]), shape, {VALUES: values}), Band(Ggml(name), shape, {BLOCKS: blocks})
 
 
 def encode(name, values, importance=None, device="cpu"):
-    """Our blocks, and the squared error and squared values that were reported, on the CPU."""
+    """Encode with quantkit. Return the blocks and the reported sums of squared errors and values, on the CPU."""
     source, out = bands(name, values.to(device))
     statistics = Statistics(importance=None if importance is None else importance.to(device))
     sums = out.encoding.transcode(source, out, statistics)
@@ -66,7 +66,7 @@ def error(name, blocks, values, importance=None):
 
 
 def uneven_importance(columns, spread=1.5):
-    """Log-normal, with some columns that were never reached."""
+    """Return log-normal importance, with zeros for some columns that calibration never activated."""
     importance = (spread * torch.randn(columns, generator=torch.Generator().manual_seed(1))).exp()
     importance[5::37] = 0
     return importance

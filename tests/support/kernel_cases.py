@@ -18,7 +18,7 @@ class Kind(NamedTuple):
     power_of_two: bool = False
 
     def empty(self, shape, device="cpu"):
-        """Poisoned, so that an element which a kernel fails to write shows."""
+        """Return an operand filled with a pattern that shows any element that a kernel fails to write."""
 
         def poisoned(shape, dtype):
             return torch.full((shape[0], shape[1] * dtype.itemsize), 0x55, dtype=torch.uint8, device=device).view(dtype)
@@ -60,14 +60,14 @@ PAIRS = sorted(
 
 
 def random(shape, seed=0):
-    """Gaussian rows of very different sizes."""
+    """Return Gaussian rows of very different magnitudes."""
     generator = torch.Generator().manual_seed(seed)
     sizes = 10 ** (torch.rand(shape[0], 1, generator=generator) * 3 - 3)
     return torch.randn(shape, generator=generator) * sizes
 
 
 def awkward():
-    """Ragged, with a block each of zeros, ties, FP8 subnormals, float32 subnormals and negative zeros."""
+    """Return a ragged matrix with blocks of zeros, ties, FP8 subnormals, float32 subnormals and negative zeros."""
     values = random((200, 400))
     values[:128, :128] = 0
     values[130] = 0

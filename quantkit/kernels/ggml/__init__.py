@@ -1,17 +1,18 @@
-"""ggml's block types: encoding, decoding, and the one place that chooses who does the work.
+"""Encode and decode ggml's block types. This module picks the backend for a device.
 
-`encode` chooses scales, rounds each weight to its nearest code, and packs both. For another rounding, call
-`choose_scales` and `pack`: `Scales.steps_and_offsets` gives each group's grid, and `Scales.grid` its range of codes.
+`encode` chooses scales, rounds each weight to its nearest code, and packs both. To round in another way, as GPTQ does,
+call `choose_scales`, round to the grid that `Scales.steps_and_offsets` and `Scales.grid` describe, and call `pack`.
 
 `values` is a float32, bfloat16 or float16 matrix whose rows are whole blocks. Each block is encoded on its own, so any
-slice of rows, or of whole blocks of columns, gives the same result. A block that holds NaN or infinity, or is too large
-for float16 factors, gets a factor that is not finite.
+slice of rows, or of whole blocks of columns, gives the same result. A block that holds NaN or infinity, or whose d or
+dmin overflows float16, gets a d or dmin that is not finite.
 
-`importance` is float32 [columns]: the mean square of each input. Only ratios within a block matter. Q8_0 follows ggml's
-plain rule, as do Q4_0, Q4_1, Q5_0 and Q5_1 without importance. All else is searched.
+`importance` is the imatrix entry, float32 [columns]: the mean square of each input. Only ratios within a block matter.
+Q8_0 takes its scales from a block's extreme values by ggml's legacy rule, as do Q4_0, Q4_1, Q5_0 and Q5_1 without
+importance. All other scales are searched.
 
-numba serves the CPU and Triton the GPU. Both are imported on first use. They decode alike, and agree on the bytes
-of the plain rule; the GPU searches more widely.
+The CPU backend is numba and the GPU backend is Triton. Both are imported on first use. They decode alike, and write the
+same bytes under the legacy rule; the GPU's search tries more candidates.
 """
 
 from __future__ import annotations
@@ -47,37 +48,37 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def is_searched(name: str, weighted: bool) -> bool:
-    return name != "Q8_0" and (weighted or not BLOCK_TYPES[name].plain_rule)
+    return name != "Q8_0" and (weighted or not BLOCK_TYPES[name].legacy)
 
 
 def encode(name: str, values: Tensor, importance: Tensor | None, out: Tensor) -> Tensor:
-    """Fill uint8 [rows, bytes in a row]. Returns float32 [n, 2] partial sums of squared errors and squared values."""
+    """Encode into uint8 [rows, row bytes]. Return float32 [n, 2] partial sums of squared errors and squared values."""
     import torch
 
-    importance, scales = _prepare(name, values, importance)
-    _check_blocks(scales, out)
+    importance, scales = _allocate_scales(name, values, importance)
+    _check_buffer("bytes", out, torch.uint8, len(scales.dm) * BLOCK_TYPES[name].nbytes)
     codes = values.new_empty(values.shape, dtype=torch.int8)
     return backend_for(values.device).encode(values.contiguous(), importance, scales, codes, out)
 
 
 def choose_scales(name: str, values: Tensor, importance: Tensor | None = None) -> Scales:
-    importance, scales = _prepare(name, values, importance)
+    importance, scales = _allocate_scales(name, values, importance)
     backend_for(values.device).choose_scales(values.contiguous(), importance, scales)
     return scales
 
 
 def pack(scales: Scales, codes: Tensor, out: Tensor) -> None:
-    """Fill uint8 [rows, bytes in a row] from int8 codes between `Grid.low` and `Grid.high`."""
+    """Pack scales, and int8 codes between `Grid.low` and `Grid.high`, into uint8 [rows, row bytes]."""
     import torch
 
     codes = codes.contiguous()
-    _check("codes", codes, torch.int8, len(scales.factors) * scales.grid.size)
-    _check_blocks(scales, out)
+    _check_buffer("codes", codes, torch.int8, len(scales.dm) * scales.grid.size)
+    _check_buffer("bytes", out, torch.uint8, len(scales.dm) * BLOCK_TYPES[scales.type].nbytes)
     backend_for(codes.device).pack(scales, codes, out)
 
 
 def decode(name: str, stored: Tensor) -> Tensor:
-    """uint8 [rows, bytes in a row] as float32 [rows, columns]."""
+    """Decode uint8 [rows, row bytes] to float32 [rows, columns]."""
     import torch
 
     kind, (rows, row_bytes) = BLOCK_TYPES[name], stored.shape
@@ -88,8 +89,8 @@ def decode(name: str, stored: Tensor) -> Tensor:
     return out
 
 
-def _prepare(name: str, values: Tensor, importance: Tensor | None) -> tuple[Tensor | None, Scales]:
-    """The importance as the kernels take it, and room for the scales."""
+def _allocate_scales(name: str, values: Tensor, importance: Tensor | None) -> tuple[Tensor | None, Scales]:
+    """Check the shapes. Return the importance as the kernels take it, and uninitialized scales."""
     import torch
 
     grid, columns = BLOCK_TYPES[name].grid, values.shape[1]
@@ -98,19 +99,13 @@ def _prepare(name: str, values: Tensor, importance: Tensor | None) -> tuple[Tens
     if importance is not None and importance.shape != (columns,):
         raise ValueError(f"importance has shape {tuple(importance.shape)}, for rows of length {columns}")
     blocks = values.numel() // grid.size
-    factors = values.new_empty(blocks, 2, dtype=torch.float32)
-    multipliers = values.new_empty(blocks, 2, grid.groups, dtype=torch.int8)
-    scales = Scales(name, factors, multipliers, not is_searched(name, importance is not None))
-    return None if importance is None or scales.plain else importance.float().contiguous(), scales
+    dm = values.new_empty(blocks, 2, dtype=torch.float32)
+    scales_mins = values.new_empty(blocks, 2, grid.sub_blocks, dtype=torch.int8)
+    scales = Scales(name, dm, scales_mins, not is_searched(name, importance is not None))
+    return None if importance is None or scales.legacy_rule else importance.float().contiguous(), scales
 
 
-def _check_blocks(scales: Scales, out: Tensor) -> None:
-    import torch
-
-    _check("bytes", out, torch.uint8, len(scales.factors) * BLOCK_TYPES[scales.type].nbytes)
-
-
-def _check(what: str, tensor: Tensor, dtype: torch.dtype, count: int) -> None:
-    """The kernels do not check bounds."""
+def _check_buffer(what: str, tensor: Tensor, dtype: torch.dtype, count: int) -> None:
+    """Refuse a tensor of the wrong size, dtype or strides, since the kernels do not check bounds."""
     if (tensor.dtype, tensor.numel()) != (dtype, count) or not tensor.is_contiguous():
         raise ValueError(f"expected {count} contiguous {what} as {dtype}, not {tensor.numel()} as {tensor.dtype}")

@@ -1,33 +1,70 @@
-"""Rounding, packing and decoding on a CPU. Here the lanes are neighbouring weights of one group."""
+"""Rounding, packing and decoding on a CPU. In the kernels, the lanes are neighbouring weights of one sub-block."""
+
+from itertools import pairwise
 
 import numpy as np
 
-from quantkit.kernels.ggml.cpu_numbers import LEVEL_TABLE, nearest_integer, nearest_level, reciprocal
 from quantkit.kernels.ggml.cpu_simd import (
     LANES,
     Array,
     Lanes,
+    binade,
     clamp,
     copysign,
+    fabs,
     floor,
     fma,
     inlined,
     kernel,
     load,
-    magnitude,
-    spread,
+    maximum,
+    splat,
     store,
     where,
 )
-from quantkit.kernels.ggml.grids import Grid
+from quantkit.kernels.ggml.grids import LEVELS, Grid
+from quantkit.kernels.ggml.search_settings import ROUNDER, SMALLEST_DIVISOR
+
+LEVEL_TABLE = np.array(LEVELS, np.float32)
+_MIDPOINTS = np.array([(below + above) / 2 for below, above in pairwise(LEVELS)], np.float32)
 
 
 @inlined
-def _plain_code(x: Lanes, d: Lanes, dmin: Lanes, grid: Grid) -> Lanes:
-    """As ggml rounds where it does not search: by the factors before they become float16, and not to even."""
-    quotient = (x + dmin) * where(magnitude(1.0 / d) < np.inf, 1.0 / d, 0.0)
+def reciprocal(a: Lanes) -> Lanes:
+    """Return 1 / a, or 0 for a tiny `a`: such a step is 0 in float16, and such a sum leaves nothing to fit."""
+    return where(fabs(a) > SMALLEST_DIVISOR, 1.0 / a, 0.0)
+
+
+@inlined
+def nearest_integer(a: Lanes, b: Lanes, low: Lanes, high: Lanes) -> Lanes:
+    """Round a·b to the nearest integer between `low` and `high`. NaN gives `low`."""
+    return clamp(fma(a, b, ROUNDER), low + ROUNDER, high + ROUNDER) - ROUNDER
+
+
+@inlined
+def nearest_level(a: Lanes) -> tuple[Lanes, Lanes]:
+    """Return the nearest entry of the nonlinear codebook, and its code."""
+    level, code = splat(LEVEL_TABLE[0]), splat(0.0)
+    for i in range(15):
+        above = a > _MIDPOINTS[i]
+        level, code = where(above, LEVEL_TABLE[i + 1], level), where(above, i + 1, code)
+    return level, code
+
+
+@inlined
+def to_half(a: Lanes) -> Lanes:
+    """Round to float16 by arithmetic, since numba cannot link LLVM's conversion on CPUs that lack the instruction."""
+    rounder = maximum(binade(a), 2.0**-14) * (1.5 * 2**13)
+    rounded = (a + rounder) - rounder
+    return where(fabs(rounded) > 65504.0, copysign(np.inf, a), rounded)
+
+
+@inlined
+def _legacy_code(x: Lanes, d: Lanes, dmin: Lanes, grid: Grid) -> Lanes:
+    """Round as ggml's legacy rule does: with d and dmin still in float32, and with ties not going to even."""
+    quotient = (x + dmin) * where(fabs(1.0 / d) < np.inf, 1.0 / d, 0.0)
     if grid.low == -grid.high:
-        code = copysign(floor(magnitude(quotient) + 0.49999997), quotient)  # 0.5 would carry the float below it up
+        code = copysign(floor(fabs(quotient) + 0.49999997), quotient)  # 0.5 would round up the float below 0.5
     else:
         code = floor(quotient + (0.5 - grid.low)) + grid.low
     return clamp(code, grid.low, grid.high)
@@ -35,21 +72,28 @@ def _plain_code(x: Lanes, d: Lanes, dmin: Lanes, grid: Grid) -> Lanes:
 
 @kernel
 def round_codes(
-    values: Array, grid: Grid, factors: Array, stored: Array, multipliers: Array, plain: bool, codes: Array, sums: Array
+    values: Array,
+    grid: Grid,
+    dm: Array,
+    stored: Array,
+    scales_mins: Array,
+    legacy_rule: bool,
+    codes: Array,
+    sums: Array,
 ) -> None:
-    """`stored` is `factors` after rounding to float16. `sums` is [2, lanes]: squared errors, squared values."""
-    errors = squares = spread(0.0)
-    low, high, runs, groups = spread(grid.low), spread(grid.high), grid.group_size // LANES, multipliers.shape[2]
+    """Round to `codes`. `stored` is `dm` rounded to float16. `sums` gets [2, lanes]: squared errors and values."""
+    errors = squares = splat(0.0)
+    low, high, vectors, sub_blocks = splat(grid.low), splat(grid.high), grid.group_size // LANES, scales_mins.shape[2]
     for block in range(len(values)):
-        block_errors = block_squares = spread(0.0)
-        for group in range(groups):
-            step = spread(stored[block, 0]) * multipliers[block, 0, group]
-            offset = spread(stored[block, 1]) * multipliers[block, 1, group]
-            start = (block * groups + group) * runs
-            for i in range(start, start + runs):
+        block_errors = block_squares = splat(0.0)
+        for sub in range(sub_blocks):
+            step = splat(stored[block, 0]) * scales_mins[block, 0, sub]
+            offset = splat(stored[block, 1]) * scales_mins[block, 1, sub]
+            start = (block * sub_blocks + sub) * vectors
+            for i in range(start, start + vectors):
                 x = load(values, i)
-                if plain:
-                    level = code = _plain_code(x, spread(factors[block, 0]), spread(factors[block, 1]), grid)
+                if legacy_rule:
+                    level = code = _legacy_code(x, splat(dm[block, 0]), splat(dm[block, 1]), grid)
                 elif grid.nonlinear:
                     level, code = nearest_level(x * reciprocal(step))
                 else:
@@ -64,7 +108,7 @@ def round_codes(
 
 @kernel
 def pack_field(items: Array, pieces: Array, bias: int, blocks: Array) -> None:
-    """Add int8 `items` to `blocks`, in which their bits are clear. `pieces` has a uint8 row for each `Piece`."""
+    """Pack int8 `items` into `blocks`, where their bits must be clear. `pieces` has a uint8 row for each `Piece`."""
     for block in range(len(blocks)):
         for i in range(len(pieces)):
             bits = (items[block, pieces[i, 0]] + bias) >> (pieces[i, 1] & 7) & pieces[i, 4]
@@ -73,7 +117,7 @@ def pack_field(items: Array, pieces: Array, bias: int, blocks: Array) -> None:
 
 @kernel
 def unpack_field(blocks: Array, pieces: Array, bias: int, items: Array) -> None:
-    """The reverse of `pack_field`."""
+    """Unpack int8 `items` from `blocks`: the inverse of `pack_field`."""
     for block in range(len(blocks)):
         for i in range(items.shape[1]):
             items[block, i] = -bias
@@ -83,16 +127,16 @@ def unpack_field(blocks: Array, pieces: Array, bias: int, items: Array) -> None:
 
 
 @kernel
-def expand(codes: Array, grid: Grid, factors: Array, multipliers: Array, out: Array) -> None:
-    """The values that codes stand for. Nonlinear `codes` are overwritten with their levels."""
-    runs, groups = grid.group_size // LANES, multipliers.shape[2]
+def dequantize(codes: Array, grid: Grid, dm: Array, scales_mins: Array, out: Array) -> None:
+    """Write the float32 values of `codes` to `out`. Nonlinear `codes` are overwritten with their levels."""
+    vectors, sub_blocks = grid.group_size // LANES, scales_mins.shape[2]
     for block in range(len(codes)):
         if grid.nonlinear:
             for i in range(grid.size):
                 codes[block, i] = LEVEL_TABLE[codes[block, i] & 15]
-        for group in range(groups):
-            step = spread(factors[block, 0]) * multipliers[block, 0, group]
-            offset = spread(factors[block, 1]) * multipliers[block, 1, group] if grid.affine else spread(0.0)
-            start = (block * groups + group) * runs
-            for i in range(start, start + runs):
+        for sub in range(sub_blocks):
+            step = splat(dm[block, 0]) * scales_mins[block, 0, sub]
+            offset = splat(dm[block, 1]) * scales_mins[block, 1, sub] if grid.affine else splat(0.0)
+            start = (block * sub_blocks + sub) * vectors
+            for i in range(start, start + vectors):
                 store(out, i, step * load(codes, i) - offset)

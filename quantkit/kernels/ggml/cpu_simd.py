@@ -1,10 +1,10 @@
-"""A numba type for 16 float32 values in vector registers, so that speed does not hang on LLVM's loop vectorizer.
+"""A numba type for 16 float32 values in vector registers, so that speed does not depend on LLVM's loop vectorizer.
 
-Arithmetic and comparisons work lane by lane, and a number beside `Lanes` stands for 16 copies of itself. Nothing is
-reordered or fused unless `fma` asks for it, so a lane's result never depends on the other lanes. The functions
-here can be called only from compiled code.
+Arithmetic and comparisons work lane by lane, and a scalar operand is broadcast to all 16 lanes. Nothing is reordered or
+fused unless `fma` asks for it, so a lane's result never depends on the other lanes. The intrinsics here can be called
+only from compiled code.
 
-numba's cache watches only the file that defines a kernel: after a change here, delete `__pycache__`.
+numba's cache watches only the file that defines a kernel: after changing code that it calls, delete `__pycache__`.
 """
 
 import operator
@@ -24,12 +24,12 @@ Array: TypeAlias = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FLOATS, _INTEGERS, _FLAGS = (ir.VectorType(each, LANES) for each in (ir.FloatType(), ir.IntType(32), ir.IntType(1)))
-# Without reference counts, which would cost an atomic operation per array and call. Kernels allocate nothing.
+# Reference counting is off: it would cost an atomic operation per array and call, and kernels allocate nothing.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def kernel(function: _Function) -> _Function:
-    """Compile on first call, and keep the machine code on disk if numba finds a folder that it may write to."""
+    """Compile a kernel on its first call, and cache the machine code if numba finds a writable folder."""
     try:
         return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:
@@ -37,7 +37,7 @@ def kernel(function: _Function) -> _Function:
 
 
 def inlined(function: _Function) -> _Function:
-    """A part of a kernel. Inlining lets LLVM drop the results that a caller ignores."""
+    """Compile a helper that kernels inline, which lets LLVM drop the results that a caller ignores."""
     return cast(_Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
@@ -54,7 +54,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, _FLOATS if kind == _lanes else _FLAGS)
 
 
-def _spread(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+def _splat(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     if not isinstance(kind, types.Number):
         return value
     number = context.cast(builder, value, kind, types.float32)
@@ -64,7 +64,7 @@ def _spread(context: Any, builder: Any, value: Any, kind: Any) -> Any:
 
 def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(builder, *(_spread(context, builder, *pair) for pair in zip(values, signature.args, strict=True)))
+        return emit(builder, *(_splat(context, builder, *pair) for pair in zip(values, signature.args, strict=True)))
 
     return lower
 
@@ -108,11 +108,11 @@ def _ternary(emit: Callable[..., Any]) -> Any:
     return intrinsic(lambda typing, a, b, c: (_lanes(a, b, c), _lowering(emit)))
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+def _maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _smaller(builder: Any, a: Any, b: Any) -> Any:
+def _minimum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
 
@@ -120,16 +120,16 @@ def _binade(builder: Any, a: Any) -> Any:
     return builder.bitcast(builder.and_(builder.bitcast(a, _INTEGERS), _INTEGERS([0x7F800000] * LANES)), _FLOATS)
 
 
-spread = _unary(lambda builder, a: a)
-magnitude = _unary(_llvm("fabs"))
+splat = _unary(lambda builder, a: a)
+fabs = _unary(_llvm("fabs"))
 floor = _unary(_llvm("floor"))
 binade = _unary(_binade)
 """The largest power of two that is not above the magnitude."""
 copysign = _binary(_llvm("copysign"))
-larger = _binary(_larger)
-smaller = _binary(_smaller)
-"""Both give their second operand on a tie or a NaN."""
-clamp = _ternary(lambda builder, a, low, high: _smaller(builder, _larger(builder, a, low), high))
+maximum = _binary(_maximum)
+minimum = _binary(_minimum)
+"""`maximum` and `minimum` return their second operand on a tie or a NaN."""
+clamp = _ternary(lambda builder, a, low, high: _minimum(builder, _maximum(builder, a, low), high))
 fma = _ternary(_llvm("fmuladd"))
 where = _ternary(ir.IRBuilder.select)
 
@@ -144,18 +144,18 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """The `index`th run of 16 values in a contiguous float32 or int8 array of any shape."""
+    """Load the `index`th vector of 16 values from a contiguous float32 or int8 array of any shape."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        run = builder.load(_address(context, builder, signature, values), align=1)
-        return run if array.dtype == types.float32 else builder.sitofp(run, _FLOATS)
+        vector = builder.load(_address(context, builder, signature, values), align=1)
+        return vector if array.dtype == types.float32 else builder.sitofp(vector, _FLOATS)
 
     return _lanes(array, index), lower
 
 
 @intrinsic
-def store(typing: Any, array: Any, index: Any, run: Any) -> Any:
-    """The reverse of `load`. Values for an int8 array must be within its range."""
+def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Store a vector where `load` would read it. Values for an int8 array must be within its range."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
         stored = values[2]
@@ -163,4 +163,4 @@ def store(typing: Any, array: Any, index: Any, run: Any) -> Any:
             stored = builder.trunc(builder.fptosi(stored, _INTEGERS), ir.VectorType(ir.IntType(8), LANES))
         builder.store(stored, _address(context, builder, signature, values), align=1)
 
-    return types.none(array, index, run), lower
+    return types.none(array, index, vector), lower

@@ -1,20 +1,24 @@
-"""The inner loop of error feedback: rounding a run of columns one after another, for all rows at once."""
+"""GPTQ's inner loop: quantize one block of columns, a column at a time, for all rows at once."""
 
 from torch import Tensor
 
 from quantkit.kernels.gptq import reference
 
 
-def round_run(aims: Tensor, weights: Tensor, steps: Tensor, carry: Tensor, levels: Tensor, indices: Tensor) -> None:
-    """All but the last two are float32, and all but `carry` and `levels` contiguous [columns of the run, rows].
+def round_run(
+    targets: Tensor, weights: Tensor, scales: Tensor, updates: Tensor, levels: Tensor, indices: Tensor
+) -> None:
+    """Quantize each column k in turn, and propagate its error to the later columns of the block.
 
-    For each column k in turn, `indices[k]` gets the level nearest to aims[k] / steps[k], the lower of two that tie.
-    `weights[k]` becomes its error, weight − step × level, and `carry[j, k]` times that is added to each later aim.
+    `targets` are the weights after the updates from earlier blocks. `indices[k]` gets the index of the level nearest to
+    targets[k] / scales[k], the lower one on a tie. `weights[k]` is overwritten with its error, weight − scale × level,
+    and `updates[j, k]` (from the Hessian's Cholesky factor) times that error is added to each later target j.
+    `targets`, `weights`, `scales` and `indices` are contiguous [columns, rows]. All but `indices` are float32.
     """
     edges = (levels[1:] + levels[:-1]) / 2
-    if aims.is_cuda:
+    if targets.is_cuda:
         from quantkit.kernels.gptq.triton_kernel import launch
 
-        launch(aims, weights, steps, carry, levels, edges, indices)
+        launch(targets, weights, scales, updates, levels, edges, indices)
     else:
-        reference.round_columns(aims, weights, steps, carry, levels, edges, indices)
+        reference.round_columns(targets, weights, scales, updates, levels, edges, indices)

@@ -1,17 +1,18 @@
-"""The inner loop of GPTQ in plain torch. It defines the result, and it is the CPU path."""
+"""The reference implementation of GPTQ's inner loop. It defines the result, and it is the CPU path."""
 
 import torch
 from torch import Tensor
 
 COLUMNS = 64
-"""In a run. Errors pass from one run to the next in a matrix product."""
+"""GPTQ's block size. Errors pass from one block of columns to the next in a matmul (the lazy batch update)."""
 
 
 def round_columns(
-    aims: Tensor, weights: Tensor, steps: Tensor, carry: Tensor, levels: Tensor, edges: Tensor, indices: Tensor
+    targets: Tensor, weights: Tensor, scales: Tensor, updates: Tensor, levels: Tensor, edges: Tensor, indices: Tensor
 ) -> None:
-    inverses = torch.where(steps == 0, 0.0, steps.reciprocal())
-    for k, (aim, weight, step, inverse, index) in enumerate(zip(aims, weights, steps, inverses, indices, strict=True)):
-        nearest = torch.bucketize(aim.addmv_(weights[:k].T, carry[k, :k]).mul_(inverse), edges, out_int32=True)
-        weight.addcmul_(levels.index_select(0, nearest), step, value=-1)
+    inverses = torch.where(scales == 0, 0.0, scales.reciprocal())
+    columns = zip(targets, weights, scales, inverses, indices, strict=True)
+    for k, (target, weight, scale, inverse, index) in enumerate(columns):
+        nearest = torch.bucketize(target.addmv_(weights[:k].T, updates[k, :k]).mul_(inverse), edges, out_int32=True)
+        weight.addcmul_(levels.index_select(0, nearest), scale, value=-1)
         index.copy_(nearest)

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 
 
 def quantize_inputs(
-    values: Tensor, dtype: torch.dtype, group_size: int | None, power_of_two: bool, given: Tensor | None = None
+    values: Tensor, dtype: torch.dtype, group_size: int | None, power_of_two: bool, static: Tensor | None = None
 ) -> Operand:
-    """Contiguous [tokens, columns] as codes of `dtype`, with a scale per token or per group of its columns.
+    """Quantize contiguous [tokens, columns] to `dtype`, with a scale per token or per group of a token's columns.
 
-    Float32 scales that are `given` each serve an equal run of the tokens. A group that holds NaN or infinity gets
-    a scale of NaN.
+    `static` gives float32 scales to use instead, each for an equal share of the tokens. A group that holds NaN or
+    infinity gets a scale of NaN.
     """
     import torch
 
@@ -29,20 +29,20 @@ def quantize_inputs(
     block = Block(1, group_size)
     scales = values.new_empty(block.grid((values.shape[0], values.shape[1]))[::-1], dtype=torch.float32).T
     out = Operand(torch.empty_like(values, dtype=dtype), scales, block, power_of_two)
-    quantize_inputs(values, out, given)
+    quantize_inputs(values, out, static)
     return out
 
 
 def window_scales(values: Tensor, windows: int, dtype: torch.dtype) -> Tensor:
-    """For each of so many equal runs of tokens, the one float32 scale that covers it with codes of `dtype`."""
+    """Split the tokens into `windows` equal parts, and return a float32 per-tensor scale of `dtype` codes for each."""
     import torch
 
-    largest: Tensor = torch.linalg.vector_norm(values, torch.inf, dim=1).view(windows, -1).amax(1).float()
-    return largest.clamp_min(MIN_INPUT_AMAX) / Operand(values.new_empty(0, dtype=dtype)).max_code
+    absmax: Tensor = torch.linalg.vector_norm(values, torch.inf, dim=1).view(windows, -1).amax(1).float()
+    return absmax.clamp_min(MIN_INPUT_AMAX) / Operand(values.new_empty(0, dtype=dtype)).max_code
 
 
 def scaled_matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> MatmulResult | None:
-    """inputs × weightsᵀ from the codes themselves. None on a CPU, and for pairs that no kernel takes."""
+    """Compute inputs × weightsᵀ on the 8-bit codes. Return None on a CPU, or if no kernel takes these operands."""
     if not inputs.values.is_cuda:
         return None
     from quantkit.kernels.matmul import triton_launch

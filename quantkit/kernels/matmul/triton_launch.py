@@ -1,4 +1,4 @@
-"""8-bit matrix products on a GPU: torch's where they fit, else Triton's with fixed launch settings."""
+"""8-bit matmuls on a GPU: `torch._scaled_mm` where it applies, else a Triton kernel with fixed launch settings."""
 
 from functools import cache
 from math import gcd
@@ -12,34 +12,34 @@ from quantkit.kernels.matmul import triton_kernels
 from quantkit.kernels.operand import CHANNEL, MIN_INPUT_AMAX, TENSOR, Block, MatmulResult, Operand
 from quantkit.kernels.scaled import triton_launch
 
-_SHALLOWEST = 32  # the inner dimension of one 8-bit tensor-core instruction
+_MIN_BLOCK_K = 32  # the inner dimension of one 8-bit tensor-core instruction
 
 
 class Tile(NamedTuple):
-    height: int
-    width: int
+    block_m: int
+    block_n: int
     warps: int
     stages: int
 
 
-def quantize_inputs(values: Tensor, out: Operand, given: Tensor | None) -> None:
+def quantize_inputs(values: Tensor, out: Operand, static: Tensor | None) -> None:
     tokens, columns = out.shape
     group = min(out.block.columns or columns, columns)
-    width = triton.next_power_of_2(group)
-    height = max(1, 4096 // width)
+    block_n = triton.next_power_of_2(group)
+    block_m = max(1, 4096 // block_n)
     triton_launch.launch(
         triton_kernels.quantize_inputs,
-        triton.cdiv(tokens, height) * triton.cdiv(columns, group),
-        *map(triton_launch.addressed, (values, out.values, out.scales, given, tokens)),
-        tokens if given is None else tokens // given.numel(),
+        triton.cdiv(tokens, block_m) * triton.cdiv(columns, group),
+        *map(triton_launch.as_pointer_type, (values, out.values, out.scales, static, tokens)),
+        tokens if static is None else tokens // static.numel(),
         COLUMNS=columns,
         GROUP=group,
         MAX_CODE=out.max_code,
         MIN_AMAX=MIN_INPUT_AMAX,
         POWER_OF_TWO=out.power_of_two,
-        HEIGHT=height,
-        WIDTH=width,
-        num_warps=min(height * width // 1024, 32),
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        num_warps=min(block_m * block_n // 1024, 32),
     )
 
 
@@ -65,7 +65,7 @@ def _has_block_scaling() -> bool:
 
 
 def torch_matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Tensor | None:
-    """FP8 on Hopper. torch's INT8 product takes no scales, and scaling its int32 result costs another pass."""
+    """Use torch for FP8 on Hopper, else return None. Its INT8 matmul takes no scales, and would need another pass."""
     assert inputs.scales is not None and weights.scales is not None
     (tokens, columns), rows = inputs.shape, weights.shape[0]
     if not (inputs.values.is_floating_point() and dtype == torch.bfloat16 and _is_hopper(inputs.values.device)):
@@ -84,7 +84,7 @@ def torch_matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Tenso
 
 
 def _tile(inputs: Operand, weights: Operand) -> Tile:
-    """The best of a sweep on an H200. A few tokens take narrow tiles, so that the weights fill the chip."""
+    """Choose the tile, from a sweep on an H200. Small batches take narrow tiles, so that there are enough programs."""
     if inputs.shape[0] <= 64:
         return Tile(64, 32, 4, 4)
     if not inputs.values.is_floating_point():
@@ -94,28 +94,28 @@ def _tile(inputs: Operand, weights: Operand) -> Tile:
 
 def triton_matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Tensor | None:
     (tokens, columns), rows = inputs.shape, weights.shape[0]
-    depth = gcd(128, inputs.block.columns or 0, weights.block.columns or 0)
-    if depth < _SHALLOWEST:
+    block_k = gcd(128, inputs.block.columns or 0, weights.block.columns or 0)
+    if block_k < _MIN_BLOCK_K:
         return None
     tile = _tile(inputs, weights)
     out = inputs.values.new_empty(tokens, rows, dtype=dtype)
     operands = [inputs.values, inputs.scales, weights.values, weights.scales, out]
-    pointers = [triton_launch.addressed(each) for each in operands]
+    pointers = [triton_launch.as_pointer_type(each) for each in operands]
     if triton_launch.has_fp8_instructions(out.device):  # codes must reach the tensor cores in their own type
         pointers[0], pointers[2] = inputs.values, weights.values
     triton_launch.launch(
         triton_kernels.matmul,
-        triton.cdiv(tokens, tile.height) * triton.cdiv(rows, tile.width),
+        triton.cdiv(tokens, tile.block_m) * triton.cdiv(rows, tile.block_n),
         *pointers,
         tokens,
         rows,
         COLUMNS=columns,
         GROUP=inputs.block.columns or columns,
-        BLOCK_ROWS=weights.block.rows or 1 << 30,
-        BLOCK_COLUMNS=weights.block.columns or columns,
-        HEIGHT=tile.height,
-        WIDTH=tile.width,
-        DEPTH=depth,
+        SCALE_ROWS=weights.block.rows or 1 << 30,
+        SCALE_COLUMNS=weights.block.columns or columns,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=block_k,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -42,10 +42,10 @@ def transcode(source: Operand, out: Operand, amax: float | None = None) -> Tenso
 
 
 def amax(source: Operand) -> Tensor:
-    """The largest magnitude of each row."""
+    """Return each row's absmax."""
     return backend_for(source.values.device).amax(source)
 
 
 def decode(source: Operand) -> Tensor:
-    """The values as float32: one float32 product of code and scale."""
+    """Decode to float32: each value is one float32 multiplication of code and scale."""
     return backend_for(source.values.device).decode(source)

@@ -1,10 +1,10 @@
-"""The kernels in plain torch. They define the results, and they are the CPU path.
+"""The reference implementation of the kernels, in plain torch. It defines the results, and it is the CPU path.
 
-    scale = round_scale(max(amax, floor) / max_code)      all in float32
+    scale = round_scales(max(amax, min_amax) / max_code)      all in float32
     code  = round_to_nearest_even(clamp(value × (1 / scale), ±max_code))
 
-Work is done in place on per-thread scratch memory: on bands that fit the cache, page faults on fresh
-temporaries would cost more than the arithmetic.
+Work is done in place on per-thread scratch memory: on bands that fit the cache, page faults on fresh temporaries would
+cost more than the arithmetic.
 """
 
 import threading
@@ -48,8 +48,8 @@ def transcode(source: Operand, out: Operand, amax: float | None) -> Tensor:
     if out.scales is None:
         out.values.copy_(values)
     else:
-        largest = _largest_magnitudes(values, work, source, out, amax)
-        scales = round_scales(largest.clamp_min(out.min_amax) / largest.new_tensor(out.max_code), out)
+        absmax = _block_absmax(values, work, source, out, amax)
+        scales = round_scales(absmax.clamp_min(out.min_amax) / absmax.new_tensor(out.max_code), out)
         out.scales.copy_(scales)
         multiply(values, scales.reciprocal(), out.block, work).clamp_(-out.max_code, out.max_code)
         out.values.copy_(work if out.values.is_floating_point() else work.round_())
@@ -58,15 +58,15 @@ def transcode(source: Operand, out: Operand, amax: float | None) -> Tensor:
     return torch.stack([error.dot(error), flat.dot(flat)])[None]
 
 
-def _largest_magnitudes(values: Tensor, work: Tensor, source: Operand, out: Operand, amax: float | None) -> Tensor:
-    """The magnitude that each scale of `out` must cover."""
+def _block_absmax(values: Tensor, work: Tensor, source: Operand, out: Operand, amax: float | None) -> Tensor:
+    """Return the absmax that each scale of `out` must cover."""
     if out.block == TENSOR:
         return values.new_tensor([[amax]])
-    largest = block_max(block_max(torch.abs(values, out=work), 0, out.block.rows), 1, out.block.columns)
+    absmax = block_max(block_max(torch.abs(values, out=work), 0, out.block.rows), 1, out.block.columns)
     if source.scales is not None and out.keeps_scales_of(source):
         old = source.scales.float()
-        largest = torch.where(old.view(torch.int32) & _MANTISSA == 0, old.abs() * out.max_code, largest)
-    return largest
+        absmax = torch.where(old.view(torch.int32) & _MANTISSA == 0, old.abs() * out.max_code, absmax)
+    return absmax
 
 
 def block_max(magnitudes: Tensor, axis: int, size: int | None) -> Tensor:
@@ -74,13 +74,13 @@ def block_max(magnitudes: Tensor, axis: int, size: int | None) -> Tensor:
         return magnitudes.amax(axis, keepdim=True)
     if size == 1:
         return magnitudes
-    if short := -magnitudes.shape[axis] % size:
-        magnitudes = torch.nn.functional.pad(magnitudes, (0, short) if axis else (0, 0, 0, short))
+    if padding := -magnitudes.shape[axis] % size:
+        magnitudes = torch.nn.functional.pad(magnitudes, (0, padding) if axis else (0, 0, 0, padding))
     return torch.unflatten(magnitudes, axis, (-1, size)).amax(axis + 1)
 
 
 def round_scales(scales: Tensor, out: Operand) -> Tensor:
-    """Float32 scales that the stored type holds exactly, so that codes are chosen for the stored value."""
+    """Round float32 scales to values that the stored dtype holds, so that codes are chosen for the stored scale."""
     assert out.scales is not None
     if out.power_of_two:
         return ((scales.view(torch.int32) + _MANTISSA) & _EXPONENT).view(torch.float32)
@@ -102,7 +102,7 @@ def _decode_into(result: Tensor, source: Operand, may_hold_nan: bool = True) -> 
 
 
 def _widen_fp8(result: Tensor, codes: Tensor, may_hold_nan: bool) -> None:
-    """`result.copy_(codes)`, ten times faster: a code's bits, moved into a float16, spell its value / 256."""
+    """Do `result.copy_(codes)` ten times faster: a code's bits, shifted into a float16, equal its value / 256."""
     bits = _scratch.take("bits", codes, torch.int16).copy_(codes.view(torch.int8))
     bits.mul_(1 << 7).bitwise_and_(~0x4000)  # sign extension has put the sign in two bits; keep the top one
     result.copy_(bits.view(torch.float16)).mul_(256.0)
@@ -111,7 +111,7 @@ def _widen_fp8(result: Tensor, codes: Tensor, may_hold_nan: bool) -> None:
 
 
 def multiply(values: Tensor, scales: Tensor, block: Block, result: Tensor) -> Tensor:
-    """Each value times the scale of its block."""
+    """Multiply each value by the scale of its block, into `result`."""
     rows, columns = values.shape
     if block.rows == 1 and block.columns and columns % block.columns == 0:
         groups = (rows, -1, block.columns)

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels. Settings are fixed functions of the shapes: nothing is tuned at run time."""
+"""The GPU backend. Launch settings are fixed functions of the shapes: nothing is autotuned."""
 
 from functools import cache
 from math import gcd
@@ -14,13 +14,13 @@ from quantkit.kernels.scaled import triton_kernels
 
 NAME = "triton"
 
-_ADDRESSED_AS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8, torch.float8_e8m0fnu: torch.uint8}
+_POINTER_TYPES = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8, torch.float8_e8m0fnu: torch.uint8}
 
 
-class Walk(NamedTuple):
+class Tiling(NamedTuple):
     """How each program covers its region of height × width: in `steps` tiles of runs × lanes.
 
-    Kernels are compiled per walk. Fixing the columns turns most address arithmetic into constants.
+    Kernels are compiled per tiling. Fixing the columns turns most address arithmetic into constants.
     """
 
     columns: int
@@ -31,9 +31,8 @@ class Walk(NamedTuple):
     unroll: int
     runs: int
     lanes: int
-    source_rows: int
-    source_columns: int
-    """The source's block, with 0 for all rows or columns."""
+    source_rows: int  # rows that share a source scale; 0 means all
+    source_columns: int  # columns that share a source scale; 0 means all
     warps: int
 
     def programs(self, rows: int) -> int:
@@ -47,21 +46,21 @@ def start() -> None:
 
 @cache
 def has_fp8_instructions(device: torch.device) -> bool:
-    """sm_89 has them too, but takes the portable branch: the native one has been checked only on sm_90."""
+    """Whether to use the NATIVE branches. sm_89 has FP8 too, but they have been checked only on sm_90."""
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def transcode(source: Operand, out: Operand, amax: float | None) -> Tensor:
-    if source.values.dtype == torch.float8_e8m0fnu:  # scales being widened; as uint8 they would pass for codes
+    if source.values.dtype == torch.float8_e8m0fnu:  # a tensor of scales, which as uint8 would be read as codes
         source = Operand(source.values.float())
-    walk = _plan_walk(source, out.block)
-    sums = source.values.new_empty(walk.programs(source.shape[0]), 2, dtype=torch.float32)
+    tiling = _plan_tiling(source, out.block)
+    sums = source.values.new_empty(tiling.programs(source.shape[0]), 2, dtype=torch.float32)
     if out.scales is None:
-        _launch(triton_kernels.decode, walk, source, out.values, sums)
+        _launch(triton_kernels.decode, tiling, source, out.values, sums)
     else:
         tensor_amax = amax if out.block == TENSOR else None
         rule = out.max_code, out.min_amax, out.power_of_two, out.keeps_scales_of(source)
-        _launch(triton_kernels.encode, walk, source, out.values, out.scales, sums, tensor_amax, *rule)
+        _launch(triton_kernels.encode, tiling, source, out.values, out.scales, sums, tensor_amax, *rule)
     return sums
 
 
@@ -73,15 +72,15 @@ def decode(source: Operand) -> Tensor:
 
 def amax(source: Operand) -> Tensor:
     out = source.values.new_empty(source.shape[0], dtype=torch.float32)
-    _launch(triton_kernels.amax, _plan_walk(source, CHANNEL), source, out)
+    _launch(triton_kernels.amax, _plan_tiling(source, CHANNEL), source, out)
     return out
 
 
-def _tile(source: Operand, block: Block) -> tuple[int, int]:
-    """Elements per tile, and warps: the best of a sweep on an H200.
+def _tile_size(source: Operand, block: Block) -> tuple[int, int]:
+    """Return the elements per tile and the number of warps: the best of a sweep on an H200.
 
-    Too many small programs at once push a region out of L1 before its second reading, which hurts wide
-    sources most. Large programs run short of registers, which hurts 8-bit sources, with more work per byte.
+    Too many small programs at once evict a region from L1 before its second read, which hurts 16- and 32-bit sources
+    most. Large programs run short of registers, which hurts 8-bit sources, since they have more work per byte.
     """
     codes = source.values.itemsize == 1
     if block.rows and block.columns:
@@ -94,10 +93,10 @@ def _tile(source: Operand, block: Block) -> tuple[int, int]:
     return elements, elements // 512
 
 
-def _plan_walk(source: Operand, block: Block) -> Walk:
-    """A region is one of the blocks, or one row where scales span whole rows."""
+def _plan_tiling(source: Operand, block: Block) -> Tiling:
+    """Give each program one scale block, or one row for per-channel and per-tensor scales."""
     rows, columns = source.shape
-    elements, warps = _tile(source, block)
+    elements, warps = _tile_size(source, block)
     if block in (CHANNEL, TENSOR):
         height, width = 1, columns + -columns % elements
     elif block.rows and block.columns and (block.rows * block.columns).bit_count() == 1:
@@ -106,7 +105,7 @@ def _plan_walk(source: Operand, block: Block) -> Walk:
         raise ValueError(f"the GPU encodes blocks whose sides are powers of two, not {block}")
     steps = height * width // elements
     lanes = gcd(16, width, source.block.columns or 0)
-    return Walk(
+    return Tiling(
         columns=columns,
         ragged_rows=rows % height != 0,
         height=height,
@@ -121,18 +120,18 @@ def _plan_walk(source: Operand, block: Block) -> Walk:
     )
 
 
-def _launch(kernel: Any, walk: Walk, source: Operand, *arguments: Any) -> None:
-    operands = map(addressed, (source.values, source.scales, source.shape[0], *arguments))
-    constants = Walk(*map(triton.language.constexpr, walk))  # Triton 3.6 needs each field marked
-    launch(kernel, walk.programs(source.shape[0]), *operands, WALK=constants, num_warps=walk.warps)
+def _launch(kernel: Any, tiling: Tiling, source: Operand, *arguments: Any) -> None:
+    operands = map(as_pointer_type, (source.values, source.scales, source.shape[0], *arguments))
+    constants = Tiling(*map(triton.language.constexpr, tiling))  # Triton 3.6 needs each field marked
+    launch(kernel, tiling.programs(source.shape[0]), *operands, TILING=constants, num_warps=tiling.warps)
 
 
-def addressed(item: Any) -> Any:
-    """A tensor under the type that the kernels take it as. Other arguments pass."""
-    return item.view(_ADDRESSED_AS[item.dtype]) if isinstance(item, Tensor) and item.dtype in _ADDRESSED_AS else item
+def as_pointer_type(item: Any) -> Any:
+    """View a tensor as the dtype in which the kernels address it. Return any other argument unchanged."""
+    return item.view(_POINTER_TYPES[item.dtype]) if isinstance(item, Tensor) and item.dtype in _POINTER_TYPES else item
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **settings: Any) -> None:
-    """Run one of the kernels that have a NATIVE branch."""
+    """Launch a kernel that has NATIVE branches, selecting them if the device supports them."""
     native = has_fp8_instructions(arguments[0].device)
     run_kernel(kernel, programs, *arguments, NATIVE=native, enable_fp_fusion=native, **settings)
