@@ -1,4 +1,4 @@
-"""Compiles the kernels to machine code for one compute capability, with no GPU. Prints each one's name."""
+"""Compile the Triton kernels for one compute capability, without a GPU, and print each kernel's name."""
 
 import sys
 from importlib.util import find_spec
@@ -9,8 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quantkit.kernels import matmul
-from quantkit.kernels.gptq import triton_kernel as feedback_kernel
-from quantkit.kernels.matmul import triton_launch as product_launch
+from quantkit.kernels.gptq import triton_kernel as gptq_kernel
+from quantkit.kernels.matmul import triton_launch as matmul_launch
 from quantkit.kernels.scaled import triton_launch
 from tests.support.kernel_cases import KINDS
 
@@ -45,10 +45,9 @@ def launch_plugins():
     values = torch.ones(8, 1024)
     if find_spec("quantkit_microscaling"):
         from quantkit_microscaling import grids, triton_kernels
-        from quantkit_microscaling import kernels as arithmetic
 
-        for grid, whole in ((grids.MXFP8, None), (grids.NVFP4, torch.ones(1))):
-            groups = arithmetic.Groups(grid, values.byte(), values[:, :: grid.group].byte(), whole)
+        for grid, tensor_scale in ((grids.MXFP8, None), (grids.NVFP4, torch.ones(1))):
+            groups = grids.Groups(grid, values.byte(), values[:, :: grid.group].byte(), tensor_scale)
             triton_kernels.encode(values, groups, values[0])
             triton_kernels.decode(groups)
     if find_spec("quantkit_int4"):
@@ -73,10 +72,10 @@ if __name__ == "__main__":
         triton_launch.transcode(KINDS[source].empty((256, 7168)), KINDS[target].empty((256, 7168)), 1.0)
     triton_launch.amax(KINDS["block128"].empty((256, 7168)))
     launch_plugins()
-    run, levels = torch.ones(64, 4096), torch.ones(253)
-    feedback_kernel.launch(run, run, run, run, levels, levels[1:], run.byte())
+    block, levels = torch.ones(64, 4096), torch.ones(253)
+    gptq_kernel.launch(block, block, block, block, levels, levels[1:], block.byte())
     for name in ("block128", "block32", "channel", "int8")[::step]:
         weights, values = KINDS[name].empty((256, 7168)), torch.ones(128, 7168, dtype=torch.bfloat16)
         inputs = matmul.quantize_inputs(values, weights.values.dtype, weights.block.columns, False)
-        product_launch.quantize_inputs(values, inputs, None)
-        product_launch.triton_matmul(inputs, weights, torch.bfloat16)
+        matmul_launch.quantize_inputs(values, inputs, None)
+        matmul_launch.triton_matmul(inputs, weights, torch.bfloat16)

@@ -1,14 +1,14 @@
-"""AWQ checkpoints in the GEMM layout."""
+"""Read AWQ checkpoints in AutoAWQ's GEMM layout."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from quantkit.api import Band, Part, Source, read_config, refuse
-from quantkit_int4.grouped import Unpacked, unpack_down
+from quantkit_int4.grouped import Unpacked, unpack_rows
 from quantkit_int4.transposed import ModelSettings, Transposed, TransposedFormat
 
-_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds the outputs 0, 2, 4, 6, 1, 3, 5, 7, from its lowest bits up
+_PACK_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # an int32 holds outputs 0, 2, 4, 6, 1, 3, 5, 7, lowest bits first
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,14 @@ class AwqWords(Transposed):
         }
 
     def unpack(self, band: Band) -> Unpacked:
-        codes, zeros = (unpack_down(band.parts[key], order=_PLACES) for key in ("qweight", "qzeros"))
-        return Unpacked(codes, self.checked(zeros, 'Set "zero_point" to true.'), band.parts["scales"])
+        codes, zeros = (unpack_rows(band.parts[key], order=_PACK_ORDER) for key in ("qweight", "qzeros"))
+        return Unpacked(codes, self.check_zeros(zeros, 'Set "zero_point" to true.'), band.parts["scales"])
 
 
 class AwqConfig(ModelSettings):
     zero_point: bool | None = None
     version: str = "gemm"
-    format: str = "gemm"
-    """What later tools call `version`."""
+    format: str = "gemm"  # newer tools' name for `version`
     backend: str = "autoawq"
 
 
@@ -39,14 +38,14 @@ class Awq(TransposedFormat):
     summary = "AWQ in the GEMM layout: 4-bit integers with a scale and a zero point per group."
     sidecar_key = "w_bit"
 
-    def choices(self, source: Source) -> list[Transposed]:
+    def allowed_encodings(self, source: Source) -> list[Transposed]:
         config = read_config(source, AwqConfig)
         layouts = {config.version.lower(), config.format.lower(), *{config.backend.lower()} & {"llm-awq"}} - {"gemm"}
         if config.bits != 4 or layouts:
-            fault = f"is AWQ with {config.bits} bits in the layout {min(layouts, default='gemm')}"
-            raise refuse("unknown-format", source.path, fault, "Only 4 bits in the layout gemm can be read.")
+            problem = f"is AWQ with {config.bits} bits in the layout {min(layouts, default='gemm')}"
+            raise refuse("unknown-format", source.path, problem, "Only 4 bits in the layout gemm can be read.")
         config = config if config.zero_point is None else config.model_copy(update={"sym": not config.zero_point})
         return [AwqWords(each.group, "", each.sym) for each in config.variants() if each.bits == 4]
 
-    def shape_of(self, words: tuple[int, ...], encoding: Transposed) -> tuple[int, int]:
+    def weight_shape(self, words: tuple[int, ...], encoding: Transposed) -> tuple[int, int]:
         return 8 * words[1], words[0]

@@ -1,4 +1,4 @@
-"""What the three layouts share: value = (code − zero) × scale, with a zero and a scale for each group of a row."""
+"""Grouped integer weights: value = (code − zero point) × scale, with a zero point and a scale per group of columns."""
 
 from __future__ import annotations
 
@@ -19,25 +19,25 @@ class Unpacked(NamedTuple):
     """Uint8 [rows, groups]."""
     scales: Tensor
     """[rows, groups]."""
-    group_of: Tensor | None = None
-    """The group of each column, where the checkpoint lists them."""
+    g_idx: Tensor | None = None
+    """The group of each column, if the checkpoint stores it."""
 
 
 @dataclass(frozen=True)
 class Grouped(Encoding):
     group: int | None
-    """Columns in a group. None stands for all of them."""
+    """Columns in a group. None means the whole row."""
     scale_dtype: str
     symmetric: bool
-    """Whether every zero is the middle code."""
-    shuffled: bool = False
-    """Whether a group's columns lie anywhere in the row, as they do after GPTQ with activation order."""
+    """Whether every zero point is the middle code."""
+    act_order: bool = False
+    """Whether a group's columns are scattered over the row, as they are after GPTQ with activation order."""
     bits: int = 4
 
     @property
     def label(self) -> str:
         span = f"g{self.group}" if self.group else "channel"
-        return f"int{self.bits} {span}{' asym' * (not self.symmetric)}{' g_idx' * self.shuffled}"
+        return f"int{self.bits} {span}{' asym' * (not self.symmetric)}{' g_idx' * self.act_order}"
 
     def groups(self, columns: int) -> int:
         return -(-columns // self.group) if self.group else 1
@@ -48,46 +48,44 @@ class Grouped(Encoding):
     def decode(self, band: Band) -> Tensor:
         import torch
 
-        codes, zeros, scales, group_of = self.unpack(band)
+        codes, zeros, scales, g_idx = self.unpack(band)
         rows, columns = band.shape
         size = self.group or columns
         in_order = torch.arange(columns, dtype=torch.int32, device=codes.device) // size
-        if group_of is None or group_of.equal(in_order):
+        if g_idx is None or g_idx.equal(in_order):
             if columns % size == 0:
                 values = codes.view(rows, -1, size).float().sub_(zeros[..., None].float())
                 return values.mul_(scales[..., None].float()).flatten(1)
-            group_of = in_order
-        elif ((group_of < 0) | (group_of >= scales.shape[1])).any():
+            g_idx = in_order
+        elif ((g_idx < 0) | (g_idx >= scales.shape[1])).any():
             raise CheckpointError("A g_idx tensor names groups that have no scale. Fetch or export the model again.")
-        return (
-            codes.float().sub_(zeros.float().index_select(1, group_of)).mul_(scales.float().index_select(1, group_of))
-        )
+        return codes.float().sub_(zeros.float().index_select(1, g_idx)).mul_(scales.float().index_select(1, g_idx))
 
 
-def unpack_across(words: Tensor, bits: int = 4) -> Tensor:
-    """Int32 [rows, n] to uint8 [rows, n × 32 / bits]. A word's lowest bits come first."""
+def unpack_columns(words: Tensor, bits: int = 4) -> Tensor:
+    """Unpack int32 [rows, n] to uint8 [rows, n × 32 / bits], lowest bits first."""
     import torch
 
     data = words.contiguous().view(torch.uint8)
-    if bits == 4:  # twice as fast as the general way
+    if bits == 4:  # twice as fast as the general case
         pairs = data.to(torch.int16)
         return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
     return torch.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1)
 
 
-def unpack_down(words: Tensor, bits: int = 4, order: tuple[int, ...] | None = None) -> Tensor:
-    """Int32 [n, columns] to uint8 [n × 32 / bits, columns]. `order` gives each row's place in its word."""
-    fields = unpack_across(words, bits).view(*words.shape, -1).transpose(1, 2)
+def unpack_rows(words: Tensor, bits: int = 4, order: tuple[int, ...] | None = None) -> Tensor:
+    """Unpack int32 [n, columns] to uint8 [n × 32 / bits, columns]. `order` gives each row's position in its int32."""
+    fields = unpack_columns(words, bits).view(*words.shape, -1).transpose(1, 2)
     return (fields[:, list(order)] if order else fields).reshape(-1, words.shape[1]).contiguous()
 
 
-def pack_across(codes: Tensor) -> Tensor:
-    """The inverse of `unpack_across`, for four bits."""
+def pack_columns(codes: Tensor) -> Tensor:
+    """Pack 4-bit codes: the inverse of `unpack_columns`."""
     import torch
 
     pairs = codes.contiguous().view(torch.int16)
     return (pairs | pairs >> 4).to(torch.uint8).view(torch.int32)
 
 
-def pack_down(codes: Tensor) -> Tensor:
-    return pack_across(codes.view(-1, 8, codes.shape[1]).transpose(1, 2).reshape(len(codes) // 8, -1))
+def pack_rows(codes: Tensor) -> Tensor:
+    return pack_columns(codes.view(-1, 8, codes.shape[1]).transpose(1, 2).reshape(len(codes) // 8, -1))

@@ -1,4 +1,4 @@
-"""The encoding of compressed-tensors' `pack-quantized`. The parts' keys are its tensors' names."""
+"""The encoding of compressed-tensors' `pack-quantized` format. Each part's key is its tensor's name there."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantkit.api import Band, Encoding, Lattice, Part, Statistics
-from quantkit_int4.grouped import Grouped, Unpacked, pack_across, pack_down, unpack_across, unpack_down
+from quantkit_int4.grouped import Grouped, Unpacked, pack_columns, pack_rows, unpack_columns, unpack_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-CODES, SCALES, ZEROS, SHAPE, ORDER = (f"weight_{each}" for each in ("packed", "scale", "zero_point", "shape", "g_idx"))
+CODES, SCALES, ZEROS, SHAPE, G_IDX = (f"weight_{each}" for each in ("packed", "scale", "zero_point", "shape", "g_idx"))
 MIDDLE = 8
 
 
@@ -32,26 +32,26 @@ class Packed(Grouped):
         }
         if not self.symmetric:
             parts[ZEROS] = Part("I32", (rows // 8, groups), 8)
-        if self.shuffled:
-            parts[ORDER] = Part("I32", (columns,), None)
+        if self.act_order:
+            parts[G_IDX] = Part("I32", (columns,), None)
         return parts
 
     def unpack(self, band: Band) -> Unpacked:
-        codes, scales = unpack_across(band.parts[CODES]), band.parts[SCALES]
-        zeros = codes.new_full(scales.shape, MIDDLE) if self.symmetric else unpack_down(band.parts[ZEROS])
-        return Unpacked(codes, zeros, scales, band.parts.get(ORDER))
+        codes, scales = unpack_columns(band.parts[CODES]), band.parts[SCALES]
+        zeros = codes.new_full(scales.shape, MIDDLE) if self.symmetric else unpack_rows(band.parts[ZEROS])
+        return Unpacked(codes, zeros, scales, band.parts.get(G_IDX))
 
     def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
         from quantkit_int4.search import encode
 
         zeros = encode(rows, out.parts[CODES], out.parts[SCALES], self.symmetric, statistics.importance)
-        self._finish(out, zeros, statistics)
+        self._store_shape_and_zeros(out, zeros, statistics)
 
     def holds(self, source: Encoding) -> bool:
-        """A wider group becomes several with one scale, and a symmetric one gets the middle as its zero."""
+        """Whether `source` repacks exactly: wide groups split, and symmetric ones get the middle code as zero point."""
         return (
             isinstance(source, Grouped)
-            and (source.bits, source.shuffled, self.shuffled) == (self.bits, False, False)
+            and (source.bits, source.act_order, self.act_order) == (self.bits, False, False)
             and (source.group is None or (self.group is not None and source.group % self.group == 0))
             and (source.symmetric or not self.symmetric)
             and self.scale_dtype in (source.scale_dtype, "F32")
@@ -63,12 +63,11 @@ class Packed(Grouped):
         assert isinstance(source.encoding, Grouped)
         codes, zeros, scales, _ = source.encoding.unpack(source)
         columns = out.shape[1]
-        groups = torch.arange(0, columns, self.group or columns, device=codes.device) // (
-            source.encoding.group or columns
-        )
-        out.parts[CODES].copy_(pack_across(codes))
+        starts = torch.arange(0, columns, self.group or columns, device=codes.device)
+        groups = starts // (source.encoding.group or columns)
+        out.parts[CODES].copy_(pack_columns(codes))
         out.parts[SCALES].copy_(scales[:, groups])
-        self._finish(out, zeros[:, groups], statistics)
+        self._store_shape_and_zeros(out, zeros[:, groups], statistics)
 
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
         self.encode(rows, out, statistics)
@@ -78,12 +77,12 @@ class Packed(Grouped):
         offsets = None if self.symmetric else (zeros.float() - MIDDLE).repeat_interleave(size, 1).mul_(steps)
 
         def store(indices: Tensor) -> None:
-            out.parts[CODES].copy_(pack_across(indices))
+            out.parts[CODES].copy_(pack_columns(indices))
 
         return Lattice(rows.new_tensor(range(-MIDDLE, MIDDLE)), steps, offsets, store)
 
-    def _finish(self, out: Band, zeros: Tensor, statistics: Statistics) -> None:
+    def _store_shape_and_zeros(self, out: Band, zeros: Tensor, statistics: Statistics) -> None:
         for axis, size in enumerate(statistics.shape):
             out.parts[SHAPE][axis].fill_(size)
         if not self.symmetric:
-            out.parts[ZEROS].copy_(pack_down(zeros.contiguous()))
+            out.parts[ZEROS].copy_(pack_rows(zeros.contiguous()))

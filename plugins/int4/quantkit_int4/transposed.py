@@ -1,4 +1,4 @@
-"""What reading AWQ and GPTQ have in common: three transposed tensors, and settings that may differ by module."""
+"""The code that the AWQ and GPTQ readers share: three transposed tensors, and settings that may differ by module."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _TRANSPOSED = ("qweight", "qzeros", "scales")
-_ROTATIONS = ("rotation_config", "spinquant_config")  # auto-round's
+_ROTATIONS = ("rotation_config", "spinquant_config")  # config keys that auto-round writes
 
 
 @dataclass(frozen=True)
 class Transposed(Grouped):
-    listed: bool = False
+    has_g_idx: bool = False
     """Whether there is a g_idx. AWQ and the earliest GPTQ checkpoints have none."""
 
-    def checked(self, zeros: Tensor, advice: str) -> Tensor:
-        """Some kernels follow a config that says symmetric and others the tensor, so there is no one right reading."""
+    def check_zeros(self, zeros: Tensor, advice: str) -> Tensor:
+        """Refuse zero points that contradict a symmetric config: some kernels follow the config, others the tensor."""
         if self.symmetric and (zeros != 1 << (self.bits - 1)).any():
             raise CheckpointError(f"The config says symmetric, but the zero points are not the middle code. {advice}")
         return zeros
@@ -54,10 +54,10 @@ class Settings(Config):
 
 class ModelSettings(Settings):
     overrides: dict[str, Settings] = Field(default={}, validation_alias=AliasChoices("dynamic", "extra_config"))
-    """By a module's name or a pattern."""
+    """Per-module settings, keyed by module name or pattern."""
 
     def variants(self) -> Iterator[Self]:
-        """The settings that some module may have, the usual ones first."""
+        """Yield the model's default settings, then each distinct override of them."""
         yield self
         changes: dict[Any, None] = dict.fromkeys(
             tuple(each.model_dump(exclude_unset=True).items()) for each in self.overrides.values()
@@ -68,7 +68,7 @@ class ModelSettings(Settings):
 class TransposedFormat(FolderFormat):
     writable = False
     sidecar_key: str
-    """A key that tells the format in the older sidecar files, which name no method."""
+    """A key that identifies this format in older sidecar configs, which have no `quant_method`."""
 
     def detect(self, source: Source) -> bool:
         config = quantization_config(source)
@@ -79,33 +79,35 @@ class TransposedFormat(FolderFormat):
         return method == self.name or (not method and self.sidecar_key in config)
 
     @abstractmethod
-    def choices(self, source: Source) -> list[Transposed]:
-        """The encodings that the config allows, the usual one first. Their `scale_dtype` does not count."""
+    def allowed_encodings(self, source: Source) -> list[Transposed]:
+        """Return the encodings that the config allows, the default first. The caller fills in `scale_dtype`."""
 
     @abstractmethod
-    def shape_of(self, words: tuple[int, ...], encoding: Transposed) -> tuple[int, int]:
-        """Of a weight whose `qweight` has this shape."""
+    def weight_shape(self, words: tuple[int, ...], encoding: Transposed) -> tuple[int, int]:
+        """Return the shape of the weight whose `qweight` tensor has the shape `words`."""
 
     def open(self, source: Source) -> Checkpoint:
         for key in filter(quantization_config(source).get, _ROTATIONS):
-            fault = f"has a {key}, so its weights are right only for inputs that its quantizer's own code rotates"
-            raise refuse("unknown-format", source.path, fault, "Start from the unquantized model.")
-        folder, choices = Folder(source), self.choices(source)
+            problem = f"has a {key}, so it runs correctly only with its quantizer's own code, which rotates the inputs"
+            raise refuse("unknown-format", source.path, problem, "Start from the unquantized model.")
+        folder, allowed = Folder(source), self.allowed_encodings(source)
         for module in folder.modules(".qweight", ".qzeros", ".g_idx"):
             words, scales = folder.peek(f"{module}.qweight", rank=2), folder.peek(f"{module}.scales", FLOATS, 2)
-            fitting = [each for each in choices if each.groups(self.shape_of(words.shape, each)[1]) == scales.shape[0]]
+            fitting = [
+                each for each in allowed if each.groups(self.weight_shape(words.shape, each)[1]) == scales.shape[0]
+            ]
             zeros = folder.peek(f"{module}.qzeros", rank=2).shape
-            fitting = [each for each in fitting if zeros[1] * 32 == scales.shape[1] * each.bits] or choices[:1]
-            # Where the shapes cannot tell two apart, the one that assumes less reads both rightly.
+            fitting = [each for each in fitting if zeros[1] * 32 == scales.shape[1] * each.bits] or allowed[:1]
+            # If the shapes fit several encodings, use the most general one, which decodes all of them correctly.
             encoding = replace(
                 fitting[0],
                 scale_dtype=scales.dtype,
                 symmetric=all(each.symmetric for each in fitting),
-                shuffled=any(each.shuffled for each in fitting),
-                listed=f"{module}.g_idx" in folder,
+                act_order=any(each.act_order for each in fitting),
+                has_g_idx=f"{module}.g_idx" in folder,
             )
-            folder.take_weight(module, self.shape_of(words.shape, encoding), encoding, _TRANSPOSED)
+            folder.take_weight(module, self.weight_shape(words.shape, encoding), encoding, _TRANSPOSED)
         for module in folder.modules(".scales"):
-            fault = "divides an activation, which the model does only under its quantizer's own code"
-            raise refuse("unknown-format", f"{module}.scales", fault, "Start from the unquantized model.")
+            problem = "scales an activation, which only its quantizer's own model code does"
+            raise refuse("unknown-format", f"{module}.scales", problem, "Start from the unquantized model.")
         return folder.checkpoint(self.name)

@@ -1,4 +1,4 @@
-"""`w4a16`: 4-bit integer weights in groups, as compressed-tensors. Activations stay as they are."""
+"""`w4a16`: grouped 4-bit integer weights in the compressed-tensors format. Activations are not quantized."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -24,20 +24,20 @@ from quantkit.api import (
     refuse,
 )
 from quantkit_int4.grouped import Grouped
-from quantkit_int4.packed import CODES, ORDER, SCALES, SHAPE, ZEROS, Packed
+from quantkit_int4.packed import CODES, G_IDX, SCALES, SHAPE, ZEROS, Packed
 
 _CONTAINER = "pack-quantized"
-_SIZES = (128, 64, 32)  # those that the engines' kernels take
+_GROUP_SIZES = (128, 64, 32)  # the sizes that the engines' kernels support
 
 
-def _known_size(size: int) -> int:
-    if size not in _SIZES:
+def _check_group_size(size: int) -> int:
+    if size not in _GROUP_SIZES:
         raise ValueError("should be 128, 64 or 32")
     return size
 
 
 class W4A16Options(CacheOptions):
-    group: Annotated[int, AfterValidator(_known_size)] | None = Field(
+    group: Annotated[int, AfterValidator(_check_group_size)] | None = Field(
         default=None,
         description="Columns that share a scale: 128, 64 or 32. By default the largest that keeps the source's own "
         "groups, or else that divides the hidden size.",
@@ -57,13 +57,13 @@ class W4A16Scheme(CompressedScheme):
             (w.encoding, w.shape[-1]) for w in weights if isinstance(w.encoding, Grouped) and w.encoding.bits == 4
         }
         common = gcd(*(size for each, columns in stored for size in (each.group or 0, columns)))
-        fitting = (size for whole in (common, self.hidden_size) for size in _SIZES if whole and whole % size == 0)
-        self.group = options.group or next(fitting, _SIZES[0])
+        fitting = (size for whole in (common, self.hidden_size) for size in _GROUP_SIZES if whole and whole % size == 0)
+        self.group = options.group or next(fitting, _GROUP_SIZES[0])
         inherited = any(not each.symmetric for each, _ in stored)
         self.zero_points = inherited if options.zero_points is None else options.zero_points
 
     def encoding(self, source: Weight) -> Packed:
-        """Loaders narrow scales to the model's dtype, so new ones are made in it. Old ones stay exact."""
+        """New scales use the model's dtype, since loaders cast them to it. Repacked scales keep their own dtype."""
         fresh = Packed(self.group, self.model_dtype, not self.zero_points)
         if isinstance(stored := source.encoding, Grouped):
             kept = replace(fresh, scale_dtype=stored.scale_dtype)
@@ -82,7 +82,7 @@ class W4A16Scheme(CompressedScheme):
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
-        if any(isinstance(each.encoding, Grouped) and each.encoding.shuffled for each in selection.quantized):
+        if any(isinstance(each.encoding, Grouped) and each.encoding.act_order for each in selection.quantized):
             yield "The source's groups are in activation order, which compressed-tensors cannot hold."
         dtypes = sorted({self.encoding(each).scale_dtype for each in selection.quantized})
         if self.model_dtype != "F32" and (other := next((each for each in dtypes if each != self.model_dtype), None)):
@@ -111,21 +111,19 @@ class W4A16(CompressedFormat):
 
     def take(self, folder: Folder, groups: list[Group]) -> None:
         declared = [group.weights for group in groups if group.weights]
-        grids = [(each.group_size if each.layout == "group" else None, each.symmetric) for each in declared]
+        schemes = [(each.group_size if each.layout == "group" else None, each.symmetric) for each in declared]
         for module in folder.modules(f".{CODES}", f".{SHAPE}"):
             rows, words = folder.peek(f"{module}.{CODES}", rank=2).shape
-            scales, shape = (
-                folder.peek(f"{module}.{SCALES}", FLOATS, 2),
-                folder.peek(f"{module}.{SHAPE}", ["I64", "I32"]),
-            )
-            ordered, has_zeros = (f"{module}.{key}" in folder for key in (ORDER, ZEROS))
-            choices = [Packed(size, scales.dtype, symmetric, ordered, 4, shape.dtype) for size, symmetric in grids]
-            # Where the config has several groups, the tensors show which of them this module is in.
+            scales = folder.peek(f"{module}.{SCALES}", FLOATS, 2)
+            shape = folder.peek(f"{module}.{SHAPE}", ["I64", "I32"])
+            has_g_idx, has_zeros = (f"{module}.{key}" in folder for key in (G_IDX, ZEROS))
+            choices = [Packed(size, scales.dtype, symmetric, has_g_idx, 4, shape.dtype) for size, symmetric in schemes]
+            # If there are several config groups, the tensors' shapes show which one this module belongs to.
             encoding = max(choices, key=lambda e: (e.groups(8 * words) == scales.shape[1], e.symmetric != has_zeros))
-            # Early versions stored zeros beside symmetric weights, but not packed.
+            # Early compressed-tensors versions stored zero points for symmetric weights too, but unpacked.
             if encoding.symmetric and has_zeros and folder.peek(f"{module}.{ZEROS}").dtype == "I32":
-                fault = "has zero points, but the config says that it is symmetric"
-                raise refuse("invalid-config", module, fault, "Set symmetric to false in the quantization config.")
+                problem = "has zero points, but the config says that it is symmetric"
+                raise refuse("invalid-config", module, problem, "Set symmetric to false in the quantization config.")
             folder.take_weight(module, (rows, 8 * words), encoding)
 
     def unloadable(self, case: Loading) -> str | None:
@@ -133,4 +131,4 @@ class W4A16(CompressedFormat):
         assert isinstance(encoding, Packed)
         if case.among_experts and case.engine == "transformers" and not encoding.symmetric:
             return "experts with zero points do not load"
-        return "groups in activation order do not load" if encoding.shuffled and case.engine != "sglang" else None
+        return "groups in activation order do not load" if encoding.act_order and case.engine != "sglang" else None

@@ -1,4 +1,4 @@
-"""The search against plain rounding, and Triton against the twin: on a GPU, or in its interpreter."""
+"""The search against plain rounding, and Triton against the reference: on a GPU, or in its interpreter."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("quantkit_int4")
 
 from quantkit_int4 import search
-from quantkit_int4.grouped import unpack_across
+from quantkit_int4.grouped import unpack_columns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -14,7 +14,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def hard_groups(size):
     values = torch.randn(45, 384, generator=torch.Generator().manual_seed(0)) * torch.logspace(-9, 3, 45)[:, None]
     values[0], values[1], values[2], values[3] = 0, values[40].abs(), -values[41].abs(), 0.25
-    values[4] = (torch.arange(384) % 31 - 15) / 2  # ties under the usual scale
+    values[4] = (torch.arange(384) % 31 - 15) / 2  # ties under the default scale
     return values.view(45, -1, size)
 
 
@@ -23,14 +23,14 @@ def chosen_by(choose, groups, dtype, symmetric, importance):
     words = groups.new_full((len(groups), groups[0].numel() // 8), -1, dtype=torch.int32)
     chosen = choose(groups, steps, zeros, importance, words)
     step, zero = (each.gather(0, chosen[None])[0].cpu()[..., None] for each in (steps, zeros))
-    return unpack_across(words.cpu()).view(groups.shape), step, zero
+    return unpack_columns(words.cpu()).view(groups.shape), step, zero
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_codes_are_the_nearest_under_a_scale_that_the_dtype_holds(symmetric, dtype):
     groups = hard_groups(64)
-    codes, step, zero = chosen_by(search.twin, groups, dtype, symmetric, None)
+    codes, step, zero = chosen_by(search.reference, groups, dtype, symmetric, None)
     assert step.to(dtype).float().equal(step) and (step > 0).all()
     nearest = (groups[..., None] - ((torch.arange(16) - zero) * step)[:, :, None]).abs().amin(3)
     assert (((codes - zero) * step - groups).abs() <= nearest + 1e-5 * step).all()
@@ -38,13 +38,13 @@ def test_codes_are_the_nearest_under_a_scale_that_the_dtype_holds(symmetric, dty
 
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize(("size", "weighted"), [(32, False), (64, True), (128, False)])
-def test_triton_searches_as_the_twin_does(symmetric, size, weighted):
+def test_triton_searches_as_the_reference_does(symmetric, size, weighted):
     pytest.importorskip("triton")
     from quantkit_int4.triton_kernel import choose
 
     groups = hard_groups(size)
     importance = torch.rand(384, generator=torch.Generator().manual_seed(1)) ** 4 if weighted else None
-    expected = chosen_by(search.twin, groups, torch.bfloat16, symmetric, importance)
+    expected = chosen_by(search.reference, groups, torch.bfloat16, symmetric, importance)
     found = chosen_by(choose, groups.to(DEVICE), torch.bfloat16, symmetric, importance.to(DEVICE) if weighted else None)
     same = (found[1] == expected[1])[..., 0]
     assert same.float().mean() > 0.98  # sums in another order break near ties differently

@@ -12,7 +12,7 @@ from tests.support import packed, tiny
 
 pytest.importorskip("quantkit_int4")
 SAME_GRID = {"awq": 128, "gptq": 128, "gptq-asym": 32, "gptq-channel": 128, "gptq-ragged": 64}
-"""With the group that w4a16 takes for each."""
+"""The exports that repack without loss, and the group size that w4a16 chooses for each."""
 OTHER_GRID = ["gptq-act-order", "gptq-8", "gptq-2"]
 ZEROS = f"{tiny.DOWN}.qzeros"
 

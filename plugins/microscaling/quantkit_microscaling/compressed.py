@@ -1,4 +1,4 @@
-"""`mxfp8`, `mxfp4` and `nvfp4`: reading and checking their compressed-tensors folders."""
+"""The formats `mxfp8`, `mxfp4` and `nvfp4`: reading and validating their compressed-tensors folders."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -31,17 +31,17 @@ from quantkit_microscaling.schemes import (
 )
 
 _SUMMARIES = {
-    MXFP8: "compressed-tensors MXFP8: E4M3 in groups of 32, under powers of two.",
-    MXFP4: "compressed-tensors MXFP4: E2M1 in groups of 32, under powers of two.",
-    NVFP4: "compressed-tensors NVFP4: E2M1 in groups of 16, under E4M3 scales. --calibrate adds activation scales.",
+    MXFP8: "compressed-tensors MXFP8: E4M3 in groups of 32, with power-of-two scales.",
+    MXFP4: "compressed-tensors MXFP4: E2M1 in groups of 32, with power-of-two scales.",
+    NVFP4: "compressed-tensors NVFP4: E2M1 in groups of 16, with E4M3 scales. --calibrate adds activation scales.",
 }
 
 
 _SGLANG_MXFP4_EXPERTS = ("deepseek_v", "kimi_k", "qwen3_5", "minimax")
-"""The model types whose loaders find the experts' parameters under the names that its MXFP4 layer gives them."""
+"""Prefixes of the model types for which SGLang's loader finds the expert parameters of its MXFP4 layer."""
 
 
-def _is_on(grid: Grid, arguments: Arguments) -> bool:
+def _matches_grid(grid: Grid, arguments: Arguments) -> bool:
     found = arguments.type, arguments.num_bits, arguments.layout, arguments.group_size, arguments.symmetric
     return found == ("float", grid.element.bits, "tensor_group" if grid.two_level else "group", grid.group, True)
 
@@ -57,7 +57,7 @@ class Microscaling(CompressedFormat):
 
     def reads(self, group: Group) -> bool:
         container = group.format in (CONTAINERS[self.grid], "mixed-precision", None)
-        return bool(container and group.weights and _is_on(self.grid, group.weights) and not group.is_eight_bit)
+        return bool(container and group.weights and _matches_grid(self.grid, group.weights) and not group.is_eight_bit)
 
     def take(self, folder: Folder, groups: list[Group]) -> None:
         encoding = Microscaled(self.grid)
@@ -73,9 +73,9 @@ class Microscaling(CompressedFormat):
 
     def activations(self, inputs: Arguments) -> Activations:
         for grid in (MXFP8, MXFP4, NVFP4):
-            if _is_on(grid, inputs) and (grid != MXFP8 or inputs.scale_dtype == "torch.uint8"):
+            if _matches_grid(grid, inputs) and (grid != MXFP8 or inputs.scale_dtype == "torch.uint8"):
                 usable = inputs.dynamic == ("local" if grid.two_level else True) and self.grid.group % grid.group == 0
-                obstacle = None if usable else f"they are {grid.name}, but not as engines have it"
+                obstacle = None if usable else f"they are {grid.name}, but with settings that engines do not support"
                 return Activations(dynamic=not grid.two_level, obstacle=obstacle, rounding=MicroscaledInputs(grid))
         return super().activations(inputs)
 
@@ -102,7 +102,7 @@ class Microscaling(CompressedFormat):
 
 
 def check_tensor_scales(checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-    """Engines keep one scale for a fused module, and apply it to every shard as it is."""
+    """Report fused modules whose global scales differ: engines keep one, and apply it without requantizing."""
     if not scope.scalar:
         return
     stored = {
@@ -117,5 +117,5 @@ def check_tensor_scales(checkpoint: Checkpoint, scope: Scope) -> Iterable[Findin
         if len(by_value) > 1:
             listed = " and ".join(f"{names[0]} has {value:.6g}" for value, names in by_value.items())
             message = f"vLLM and SGLang apply one global scale to the modules that they fuse, but {listed}."
-            remedy = "Convert it to bf16, and that to nvfp4."
+            remedy = "Convert it to bf16, then convert the result to nvfp4."
             yield Finding("global-scales-differ", modules[0], message, remedy, engines=("vllm", "sglang"))

@@ -1,13 +1,12 @@
-"""A microscaling grid as an encoding of weights, and as the rounding of a layer's inputs."""
+"""The microscaling formats as encodings of weights, and as the fake quantization of activations."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from quantkit.api import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
 from quantkit_microscaling.grids import Grid, Groups, global_scale
-from quantkit_microscaling.kernels import kernels_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,13 +14,28 @@ if TYPE_CHECKING:
 SCALES = "weight_scale"
 
 
+class Kernels(Protocol):
+    def encode(self, values: Tensor, out: Groups, importance: Tensor | None) -> None: ...
+    def decode(self, source: Groups) -> Tensor: ...
+
+
+def kernels_for(tensor: Tensor) -> Kernels:
+    if tensor.is_cuda:
+        from quantkit_microscaling import triton_kernels
+
+        return triton_kernels
+    from quantkit_microscaling import reference
+
+    return reference
+
+
 @dataclass(frozen=True)
 class Microscaled(Encoding):
-    """The parts' keys are the tensors' names in compressed-tensors, or in ModelOpt's export."""
+    """Microscaled weights. Each part's key is its tensor's name in compressed-tensors, or in ModelOpt's export."""
 
     grid: Grid
     modelopt: bool = False
-    """Its scale for the tensor multiplies, where that of compressed-tensors divides."""
+    """ModelOpt's global scale multiplies on decode, whereas that of compressed-tensors divides."""
 
     @property
     def label(self) -> str:
@@ -73,12 +87,12 @@ class Microscaled(Encoding):
         return source == Microscaled(self.grid, modelopt=True) and not self.modelopt
 
     def repack(self, source: Band, out: Band, statistics: Statistics) -> None:
-        theirs, ours = Microscaled(self.grid, modelopt=True)._groups(source), self._groups(out)
-        assert theirs.tensor_scale is not None and ours.tensor_scale is not None
-        ours.codes.copy_(theirs.codes)
+        old, new = Microscaled(self.grid, modelopt=True)._groups(source), self._groups(out)
+        assert old.tensor_scale is not None and new.tensor_scale is not None
+        new.codes.copy_(old.codes)
         # A tensor of zeros can have a scale of zero, which has no reciprocal.
-        ours.scales.copy_(theirs.scales * (theirs.tensor_scale != 0))
-        ours.tensor_scale.copy_(theirs.tensor_scale.where(theirs.tensor_scale != 0, 1).reciprocal())
+        new.scales.copy_(old.scales * (old.tensor_scale != 0))
+        new.tensor_scale.copy_(old.tensor_scale.where(old.tensor_scale != 0, 1).reciprocal())
 
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
         from quantkit_microscaling import reference
@@ -89,7 +103,9 @@ class Microscaled(Encoding):
         codes = (values.isfinite() & ((values != 0) | ~values.signbit())).nonzero()[:, 0]
         codes = codes[values[codes].argsort()]
         steps = reference.steps_of(groups.scales, groups).repeat_interleave(self.grid.group, 1)
-        return Lattice(values[codes], steps, None, lambda at: reference.pack(codes.byte()[at.int()], groups.codes))
+        return Lattice(
+            values[codes], steps, None, lambda index: reference.pack(codes.byte()[index.int()], groups.codes)
+        )
 
     def _groups(self, band: Band) -> Groups:
         import torch
@@ -100,11 +116,11 @@ class Microscaled(Encoding):
 
 @dataclass(frozen=True)
 class MicroscaledInputs(InputRounding):
-    """Engines give each group its usual scale, with no search."""
+    """Round activations as engines do: each group's scale comes from its absmax, with no search."""
 
     grid: Grid
     modelopt: bool = False
-    """Its static scale is the reciprocal of the one that compressed-tensors stores."""
+    """ModelOpt's static input scale is the reciprocal of the one that compressed-tensors stores."""
 
     @property
     def label(self) -> str:

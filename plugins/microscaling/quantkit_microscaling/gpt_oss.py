@@ -1,4 +1,4 @@
-"""`quant_method: mxfp4`, as gpt-oss ships: stacks of experts, each matrix stored [out, in] but used [in, out]."""
+"""Read gpt-oss's `quant_method: mxfp4`: stacked experts, each matrix stored as [out, in] but used as [in, out]."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from quantkit_microscaling.grids import MXFP4
 if TYPE_CHECKING:
     from torch import Tensor
 
-_UPRIGHT = Microscaled(MXFP4)
-_CODES = _UPRIGHT.codes_key
+_ROW_GROUPS = Microscaled(MXFP4)
+_CODES = _ROW_GROUPS.codes_key
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class ColumnGroups(Encoding):
         return {key: Part("U8", (rows // step, columns), step) for key, step in ((_CODES, 2), (SCALES, MXFP4.group))}
 
     def transposed(self) -> Encoding:
-        return _UPRIGHT
+        return _ROW_GROUPS
 
     def decode(self, band: Band) -> Tensor:
         parts = {key: part.T.contiguous() for key, part in band.parts.items()}
-        return Band(_UPRIGHT, (band.shape[1], band.shape[0]), parts).decode().T.contiguous()
+        return Band(_ROW_GROUPS, (band.shape[1], band.shape[0]), parts).decode().T.contiguous()
 
 
 class GptOssMxfp4(FolderFormat):

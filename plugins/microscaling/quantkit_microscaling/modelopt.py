@@ -1,4 +1,4 @@
-"""NVFP4 as NVIDIA's ModelOpt exports it, with its config inline or in hf_quant_config.json."""
+"""Read NVFP4 as NVIDIA's ModelOpt exports it, with its config in config.json or in hf_quant_config.json."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from quantkit_microscaling.grids import NVFP4
 
 class ModelOptNvfp4(ModelOptFormat):
     name = "modelopt-nvfp4"
-    summary = "NVIDIA ModelOpt NVFP4. It goes to nvfp4 with its codes and its activation scales."
+    summary = "NVIDIA ModelOpt NVFP4. Converting to nvfp4 keeps its codes and its activation scales."
     algorithms = ("NVFP4", "W4A16_NVFP4")
 
     def nearest(self, checkpoint: Checkpoint) -> str:

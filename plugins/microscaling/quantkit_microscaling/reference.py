@@ -1,6 +1,6 @@
-"""The kernels in plain torch. They define the results, and they are the CPU path.
+"""The reference implementation of the kernels, in plain torch. It defines the results, and it is the CPU path.
 
-step = the group's scale as float32, divided by the tensor's if there is one
+step = the group's scale as float32, divided by the global scale if there is one
 code = the element nearest to |value| × (1 / step), ties to even, with the value's sign
 """
 
@@ -9,10 +9,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantkit_microscaling.grids import CARRY, E4M3, Groups, Minifloat
+from quantkit_microscaling.grids import E4M3, EXPONENT_CARRY, Groups, Minifloat
 
 _EXPONENT = 0x7F800000
-_PIECE = 1 << 17  # elements: the search's temporaries stay in a core's cache
+_CHUNK_ELEMENTS = 1 << 17  # so that the search's temporaries stay in a core's cache
 
 
 def decode(source: Groups) -> Tensor:
@@ -22,7 +22,7 @@ def decode(source: Groups) -> Tensor:
 
 
 def encode(values: Tensor, out: Groups, importance: Tensor | None) -> None:
-    height = max(1, _PIECE // values.shape[1])
+    height = max(1, _CHUNK_ELEMENTS // values.shape[1])
     for top in range(0, len(values), height):
         rows = slice(top, top + height)
         groups = values[rows].view(*out.scales[rows].shape, -1)
@@ -34,7 +34,7 @@ def encode(values: Tensor, out: Groups, importance: Tensor | None) -> None:
 
 
 def pack(codes: Tensor, out: Tensor) -> None:
-    """Uint8 codes into as many bytes, or half as many."""
+    """Copy uint8 codes into `out`, two to a byte if `out` is half as wide."""
     if codes.shape != out.shape:
         pairs = codes.contiguous().view(torch.int16)
         codes = pairs | pairs >> 4
@@ -42,7 +42,7 @@ def pack(codes: Tensor, out: Tensor) -> None:
 
 
 def steps_of(scales: Tensor, groups: Groups) -> Tensor:
-    """What a code is multiplied by, for these bytes of scales."""
+    """Decode scale bytes to the float32 step that multiplies each element, including the global scale."""
     if groups.tensor_scale is None:
         return _POWERS_OF_TWO.to(scales.device)[scales.int()]
     steps = values_by_code(E4M3).to(scales.device)[scales.int()]
@@ -51,12 +51,11 @@ def steps_of(scales: Tensor, groups: Groups) -> Tensor:
 
 @cache
 def values_by_code(element: Minifloat) -> Tensor:
-    """The value of each code."""
+    """Return the float32 value of every code, indexed by code."""
     codes = torch.arange(1 << (element.bits - 1), dtype=torch.float64)
     binade = (codes // (1 << element.mantissa_bits) - 1).clamp_min(0)
-    values = (codes - binade * (1 << element.mantissa_bits)) * 2 ** (
-        binade + element.min_exponent - element.mantissa_bits
-    )
+    spacing = 2 ** (binade + element.min_exponent - element.mantissa_bits)
+    values = (codes - binade * (1 << element.mantissa_bits)) * spacing
     values = values.float().masked_fill(values > element.largest, torch.nan)
     return torch.cat([values, -values])
 
@@ -66,7 +65,7 @@ _POWERS_OF_TWO = torch.cat([2 ** torch.arange(-127.0, 128, dtype=torch.float64),
 
 @cache
 def _values_by_byte(element: Minifloat) -> Tensor:
-    """Two 4-bit codes' values go as one int64, so that a byte takes one lookup."""
+    """Return a table from byte to value. The two floats of a byte of 4-bit codes are one int64, for a single lookup."""
     values, byte = values_by_code(element), torch.arange(256)
     return (
         values if element.bits == 8 else torch.stack([values[byte & 15], values[byte >> 4]], 1).view(torch.int64)[:, 0]
@@ -76,35 +75,39 @@ def _values_by_byte(element: Minifloat) -> Tensor:
 def _choose_scales(magnitudes: Tensor, out: Groups, importance: Tensor | None) -> Tensor:
     grid, largest = out.grid, magnitudes.amax(2)
     if out.tensor_scale is None:
-        usual = ((largest.view(torch.int32) + CARRY) >> 23) - grid.element.max_exponent
+        default = ((largest.view(torch.int32) + EXPONENT_CARRY) >> 23) - grid.element.max_exponent
     else:
-        usual = _codes(largest * out.tensor_scale / largest.new_tensor(grid.element.largest), E4M3).int()
-    candidates = [(usual + offset).clamp_(1, grid.largest_scale_byte) for offset in grid.offsets]
+        default = _codes(largest * out.tensor_scale / largest.new_tensor(grid.element.largest), E4M3).int()
+    candidates = [(default + offset).clamp_(1, grid.largest_scale_byte) for offset in grid.offsets]
     if len(candidates) == 1:
         return candidates[0]
-    best, least, unit = candidates[0], None, steps_of(candidates[0], out)
+    best, best_cost, unit = candidates[0], None, steps_of(candidates[0], out)
     for scales in candidates:
         steps = steps_of(scales, out)
         quotients = magnitudes * steps.reciprocal()[..., None]
-        shifted, rounders = _shift(quotients.clamp_max(grid.element.largest), grid.element)
+        shifted, rounders = _add_rounders(quotients.clamp_max(grid.element.largest), grid.element)
         errors = shifted.sub_(rounders).sub_(quotients).square_()
         if importance is not None:
             errors.mul_(importance.view(-1, grid.group))
-        cost = errors.sum(2).mul_((steps / unit).square_())  # in usual steps, so that no size of weight overflows
-        best, least = (best, cost) if least is None else (scales.where(cost < least, best), cost.minimum(least))
+        cost = errors.sum(2).mul_((steps / unit).square_())  # in default steps, so that nothing overflows
+        best, best_cost = (
+            (best, cost) if best_cost is None else (scales.where(cost < best_cost, best), cost.minimum(best_cost))
+        )
     return best
 
 
-def _shift(magnitudes: Tensor, element: Minifloat) -> tuple[Tensor, Tensor]:
-    """Add to each, in place, the power of two that leaves only the element's mantissa bits. Returns both."""
+def _add_rounders(magnitudes: Tensor, element: Minifloat) -> tuple[Tensor, Tensor]:
+    """Round in place by adding the power of two that leaves only the element's mantissa bits. Return sum and addend."""
     rounders = magnitudes.clamp_min(2.0**element.min_exponent)
     rounders.view(torch.int32).bitwise_and_(_EXPONENT).add_((23 - element.mantissa_bits) << 23)
     return magnitudes.add_(rounders), rounders
 
 
 def _codes(magnitudes: Tensor, element: Minifloat) -> Tensor:
-    """As uint8. `magnitudes` is overwritten."""
-    shifted, rounders = (each.view(torch.int32) for each in _shift(magnitudes.clamp_max_(element.largest), element))
-    steps = shifted.sub_(rounders)  # of its binade, from zero
+    """Return the nearest codes as uint8, overwriting `magnitudes`."""
+    shifted, rounders = (
+        each.view(torch.int32) for each in _add_rounders(magnitudes.clamp_max_(element.largest), element)
+    )
+    steps = shifted.sub_(rounders)  # counted from zero, at the spacing of its binade
     binades = rounders.bitwise_right_shift_(23).sub_(150 + element.min_exponent - element.mantissa_bits)
     return steps.add_(binades, alpha=1 << element.mantissa_bits).to(torch.uint8)

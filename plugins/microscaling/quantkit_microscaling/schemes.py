@@ -1,4 +1,4 @@
-"""Writing the three formats as compressed-tensors."""
+"""Write MXFP8, MXFP4 and NVFP4 in the compressed-tensors format."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -35,7 +35,7 @@ class MicroscalingOptions(CacheOptions):
     )
 
 
-def arguments_of(grid: Grid) -> Json:
+def quantization_args(grid: Grid) -> Json:
     return {
         "num_bits": grid.element.bits,
         "type": "float",
@@ -50,7 +50,7 @@ def sglang_obstacle(grid: Grid, weight: Weight, fused: bool) -> str | None:
     if grid != MXFP8 and weight.module.endswith(".kv_b_proj"):
         return f"SGLang cannot unpack kv_b_proj from {grid.name}"
     if grid.two_level and fused and weight.module.endswith(".q_a_proj"):
-        return "SGLang fuses the MLA pair, and cannot join its two global scales"
+        return "SGLang fuses the MLA pair, and cannot merge its two global scales"
     return None
 
 
@@ -65,13 +65,15 @@ class MicroscalingScheme(CompressedScheme):
         if grid.two_level and any(weight.module not in checkpoint.input_scales for weight in quantized):
             self.inherited = None
 
-        same = any(weight.encoding == Microscaled(grid) for weight in quantized)
-        usual = bool(self.inherited) or (request.calibrated if grid.two_level else grid == MXFP8 and not same)
-        asked = request.options_as(MicroscalingOptions).activations
+        same_format = any(weight.encoding == Microscaled(grid) for weight in quantized)
+        by_default = bool(self.inherited) or (
+            request.calibrated if grid.two_level else grid == MXFP8 and not same_format
+        )
+        requested = request.options_as(MicroscalingOptions).activations
         self.mode = "static" if grid.two_level else "dynamic"
-        if asked not in (None, "none", self.mode):
+        if requested not in (None, "none", self.mode):
             raise UsageError(f"For {grid.name}, -o activations takes none or {self.mode}.")
-        self.activations = usual if asked is None else asked == self.mode
+        self.activations = by_default if requested is None else requested == self.mode
         if self.activations and grid.two_level and not (request.calibrated or self.inherited):
             raise UsageError("-o activations needs a scale for each input of nvfp4. Add --calibrate FILE.")
 
@@ -82,7 +84,7 @@ class MicroscalingScheme(CompressedScheme):
         return sglang_obstacle(self.grid, source, fused) or super().obstacle(source, fused)
 
     def arguments(self) -> Json:
-        common = arguments_of(self.grid)
+        common = quantization_args(self.grid)
         inputs = {"input_activations": common | {"dynamic": "local" if self.grid.two_level else True}}
         return {"weights": common | {"dynamic": False}} | (inputs if self.activations else {})
 

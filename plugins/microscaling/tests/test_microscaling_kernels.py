@@ -1,4 +1,4 @@
-"""The torch twins against the formats' definitions, and Triton against the twins: on a GPU, or in its interpreter."""
+"""The reference against the formats' definitions, and Triton against the reference: on a GPU or in the interpreter."""
 
 import pytest
 import torch
@@ -36,8 +36,8 @@ def encoded(kernels, values, grid, importance=None):
         values.new_full((rows, width), 0xA5, dtype=torch.uint8)
         for width in (columns * grid.element.bits // 8, columns // grid.group)
     )
-    whole = values.new_tensor([global_scale(float(values.abs().max()))]) if grid.two_level else None
-    kernels.encode(values, out := Groups(grid, codes, scales, whole), importance)
+    tensor_scale = values.new_tensor([global_scale(float(values.abs().max()))]) if grid.two_level else None
+    kernels.encode(values, out := Groups(grid, codes, scales, tensor_scale), importance)
     return out
 
 
@@ -63,18 +63,18 @@ def test_each_code_is_the_nearest_and_ties_go_to_even(grid):
 
 
 @grids
-def test_the_search_never_loses_to_the_usual_scale(grid):
+def test_the_search_never_loses_to_the_default_scale(grid):
     values = hard_values()
-    searched, usual = (
+    searched, default = (
         (reference.decode(encoded(reference, values, each)) - values).double().square().view(-1, grid.group).sum(1)
         for each in (grid, grid._replace(offsets=(0,)))
     )
-    assert (searched <= usual * (1 + 1e-5)).all()
+    assert (searched <= default * (1 + 1e-5)).all()
 
 
 @grids
 @pytest.mark.parametrize("size", [1, 1e30])
-def test_triton_gives_the_twins_bytes_without_a_search(triton_kernels, grid, size):
+def test_triton_gives_the_reference_bytes_without_a_search(triton_kernels, grid, size):
     values, grid = hard_values() * size, grid._replace(offsets=(0,))
     found, expected = moved(encoded(triton_kernels, values.to(DEVICE), grid), "cpu"), encoded(reference, values, grid)
     assert found.scales.equal(expected.scales)
@@ -83,7 +83,7 @@ def test_triton_gives_the_twins_bytes_without_a_search(triton_kernels, grid, siz
 
 @grids
 @pytest.mark.parametrize("weighted", [False, True])
-def test_triton_searches_as_the_twin_does(triton_kernels, grid, weighted):
+def test_triton_searches_as_the_reference_does(triton_kernels, grid, weighted):
     values = torch.cat([hard_values(), torch.randn(64, 192, generator=torch.Generator().manual_seed(1))])
     importance = torch.rand(192, generator=torch.Generator().manual_seed(2)) ** 4 if weighted else None
     on_device = values.to(DEVICE), grid, None if importance is None else importance.to(DEVICE)

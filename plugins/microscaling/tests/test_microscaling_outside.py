@@ -88,10 +88,10 @@ def test_validate_and_the_warnings_tell_what_transformers_does(tmp_path, convert
 def test_inputs_are_rounded_as_the_library_rounds_them(to):
     arguments = preset_name_to_scheme(to.upper(), ["Linear"]).input_activations
     values = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-1, 1, 256)
-    whole = torch.tensor([2688 / 20.0]) if to == "nvfp4" else None  # some inputs lie beyond the calibrated range
-    scale, zero = compute_dynamic_scales_and_zp(values, arguments, None, whole)
-    expected = fake_quantize(values, scale, zero, arguments, global_scale=whole)
-    found = plugin.encodings.MicroscaledInputs(getattr(plugin.grids, to.upper())).round(values, whole)
+    tensor_scale = torch.tensor([2688 / 20.0]) if to == "nvfp4" else None  # some inputs lie beyond the calibrated range
+    scale, zero = compute_dynamic_scales_and_zp(values, arguments, None, tensor_scale)
+    expected = fake_quantize(values, scale, zero, arguments, global_scale=tensor_scale)
+    found = plugin.encodings.MicroscaledInputs(getattr(plugin.grids, to.upper())).round(values, tensor_scale)
     assert found.equal(expected)
 
 

@@ -25,12 +25,12 @@ class TestModelOpt(ReadConformance):
     format, max_error = "modelopt-nvfp4", 0.1
 
     def export(self, source, folder):
-        tensors, whole = tiny.load(source), torch.tensor(0.5 / 2688)
+        tensors, tensor_scale = tiny.load(source), torch.tensor(0.5 / 2688)
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
             groups = tensors[name].float().unflatten(1, (-1, 16))
-            scales = (groups.abs().amax(2) / 6 / whole).to(tiny.FP8)
-            tensors[name] = nibbles(groups / (scales.float() * whole)[..., None]).flatten(1)
-            tensors |= {f"{name}_scale": scales, f"{name}_scale_2": whole.clone()}
+            scales = (groups.abs().amax(2) / 6 / tensor_scale).to(tiny.FP8)
+            tensors[name] = nibbles(groups / (scales.float() * tensor_scale)[..., None]).flatten(1)
+            tensors |= {f"{name}_scale": scales, f"{name}_scale_2": tensor_scale.clone()}
             tensors[name.replace("weight", "input_scale")] = torch.tensor(8 / 2688)
         model.save(shutil.copytree(source, folder), tensors)
         settings = {
