@@ -12,8 +12,8 @@ import quantkit
 from quantkit.formats import registry
 from quantkit.io.source import resolve
 from quantkit.testing import model
+from quantkit.testing.conformance import ReadConformance, Sample
 from quantkit.testing.encodings import check_encoding
-from quantkit.testing.reading import ReadConformance, Sample
 
 _WEIGHT = f"{model.DOWN}.weight"
 _SPIKED, _ZEROED = "model.layers.0.mlp.up_proj.weight", "model.layers.0.self_attn.o_proj.weight"

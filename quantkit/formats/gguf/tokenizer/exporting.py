@@ -9,9 +9,9 @@ from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import export_byte_level
-from quantkit.formats.gguf.tokenizer.pieces import export_pieces
 from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings, gather_added, read_settings
 from quantkit.formats.gguf.tokenizer.sources import read_tokenizer
+from quantkit.formats.gguf.tokenizer.spm import export_pieces
 from quantkit.formats.gguf.tokenizer.templates import export_templates
 from quantkit.formats.gguf.tokenizer.vocabulary import (
     CONTROL,

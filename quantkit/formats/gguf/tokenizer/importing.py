@@ -8,8 +8,8 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.errors import refuse
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.byte_level import import_byte_level
-from quantkit.formats.gguf.tokenizer.pieces import import_pieces
 from quantkit.formats.gguf.tokenizer.splits import RULES, rule_name
+from quantkit.formats.gguf.tokenizer.spm import import_pieces
 from quantkit.formats.gguf.tokenizer.templates import template_file
 from quantkit.formats.gguf.tokenizer.vocabulary import (
     CONTROL,

@@ -6,7 +6,7 @@ from typing import Any
 from quantkit.architectures.side_files import MODEL_FILE
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.pieces import normalizer_steps
+from quantkit.formats.gguf.tokenizer.spm import normalizer_steps
 from quantkit.formats.gguf.tokenizer.vocabulary import CONTROL, MATCHED_WHOLE, NORMAL, UNKNOWN, Added, Tokenizer
 from quantkit.io.containers.sentencepiece import PIECE, read_fields
 
