@@ -6,10 +6,9 @@ class TestMine(quantkit.testing.Conformance):
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in ("conformance", "encodings", "writing")))
+pytest.register_assert_rewrite(f"{__name__}.conformance", f"{__name__}.encodings")
 
-from quantkit.testing.conformance import ReadConformance  # noqa: E402
+from quantkit.testing.conformance import Conformance, ReadConformance  # noqa: E402
 from quantkit.testing.encodings import check_encoding  # noqa: E402
-from quantkit.testing.writing import Conformance  # noqa: E402
 
 __all__ = ["Conformance", "ReadConformance", "check_encoding"]

@@ -1,4 +1,4 @@
-"""The small Llama that the suite converts, and reading and writing its folders without quantkit."""
+"""The small Llama that the conformance suite converts, and helpers that read and write it without quantkit."""
 
 import json
 from importlib.resources import files
@@ -44,7 +44,7 @@ _NORMS = "model.norm", "model.layers.0.input_layernorm", "model.layers.0.post_at
 
 
 def random_matrix(shape: tuple[int, int], seed: int = 0) -> Tensor:
-    """Bfloat16, sized differently in each tile of 32×32, so that a misplaced scale shows."""
+    """Return Gaussian bfloat16 values whose magnitude differs in each 32×32 tile, so that a misplaced scale shows."""
     generator = torch.Generator().manual_seed(seed)
     sizes = 0.02 + 0.06 * torch.rand(-(-shape[0] // 32), -(-shape[1] // 32), generator=generator)
     spread = sizes.repeat_interleave(32, 0).repeat_interleave(32, 1)[: shape[0], : shape[1]]
@@ -52,7 +52,7 @@ def random_matrix(shape: tuple[int, int], seed: int = 0) -> Tensor:
 
 
 def write_llama(folder: Path, unusual: bool = False) -> None:
-    """An `unusual` one is fp16, and has biases, a tied head, and an MLP of a size that 64 does not divide."""
+    """Write a one-layer Llama. If `unusual`, it has fp16, biases, a tied head and an MLP size not divisible by 64."""
     inner = 480 if unusual else 512
     shapes = {name: (inner if rows == 512 else rows, inner if n == 512 else n) for name, (rows, n) in _MATRICES.items()}
     tensors = {f"{name}.weight": random_matrix(shape, seed) for seed, (name, shape) in enumerate(shapes.items())}
@@ -62,12 +62,7 @@ def write_llama(folder: Path, unusual: bool = False) -> None:
         del tensors["lm_head.weight"]
         tensors |= {f"{name}.bias": random_matrix((1, shapes[name][0]))[0] for name in shapes if "attn" in name}
         tensors = {name: tensor.half() for name, tensor in tensors.items()}
-        config = config | {
-            "dtype": "float16",
-            "intermediate_size": inner,
-            "attention_bias": True,
-            "tie_word_embeddings": True,
-        }
+        config = dict(config, dtype="float16", intermediate_size=inner, attention_bias=True, tie_word_embeddings=True)
     save(folder, tensors, config)
     pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, _MERGES))
@@ -84,7 +79,7 @@ def write_text(folder: Path) -> Path:
 
 
 def save(folder: Path, tensors: dict[str, Tensor], config: Json | None = None) -> None:
-    """In place of the weights that the folder has."""
+    """Replace the folder's safetensors files with `tensors`, and its config.json with `config` if given."""
     folder.mkdir(exist_ok=True)
     for stale in folder.glob("*.safetensors*"):
         stale.unlink()

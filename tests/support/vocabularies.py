@@ -1,4 +1,4 @@
-"""Small trained tokenizers in the styles of real models, and llama.cpp as the judge of their ids."""
+"""Small trained tokenizers in the styles of real models, and llama.cpp as the reference for their ids."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from tokenizers import pre_tokenizers as pre
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name
-from quantkit.formats.gguf.tokenizer.splits import RULES
+from quantkit.formats.gguf.tokenizer.splits import PRE_TOKENIZERS
 from quantkit.io.containers.gguf import Value, lay_out_file
 from quantkit.runner.tokenizer import load_tokenizer
 
@@ -46,7 +46,7 @@ def byte_level(use_regex=True):
 
 
 def structures():
-    """Pre-tokenizers by the name that llama.cpp has for them."""
+    """Return Hugging Face pre-tokenizer steps for each value of llama.cpp's `pre`."""
     *deepseek_coder, last = splits("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+")
     return {
         "gpt-2": [byte_level()],
@@ -60,13 +60,13 @@ def structures():
         "seed-coder": splits(_SHORT + "|[^\r\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}\r\n]+|" + _TAIL),
         "deepseek-coder": [*deepseek_coder, pre.Digits(individual_digits=True), last],
         "falcon": [pre.Punctuation("contiguous"), byte_level(), pre.Split(Regex("[0-9][0-9][0-9]"), "isolated")],
-        **{name: splits(*RULES[name].patterns) for name in ("deepseek-v3", "deepseek-llm", "default")},
+        **{name: splits(*PRE_TOKENIZERS[name].patterns) for name in ("deepseek-v3", "deepseek-llm", "default")},
     }
 
 
 @cache
 def _byte_level_json():
-    """Trained on unsplit lines, so that it has merges across every boundary and a wrong split shows in the ids."""
+    """Train BPE on unsplit text, so that merges cross every boundary and a wrong pre-tokenizer changes the ids."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = byte_level(use_regex=False)
     whole = f"{TEXT}\n{MARKS}"
@@ -140,7 +140,7 @@ def auto_tokenizer(side_files, model_type="llama"):
 
 
 class LlamaCpp:
-    """llama-tokenize on a file that holds only a vocabulary."""
+    """Runs llama-tokenize on a GGUF file that holds only a vocabulary."""
 
     def __init__(self, folder, metadata, name="model"):
         self.program = shutil.which("llama-tokenize")

@@ -75,7 +75,7 @@ class ScaledByBand(Signs):
         (ScaledByBand, "into bands"),
     ],
 )
-def test_it_catches_a_broken_encoding(kind, fault):
+def test_check_encoding_catches_a_broken_encoding(kind, fault):
     check_encoding(Signs())
     with pytest.raises(AssertionError, match=fault):
         check_encoding(kind())

@@ -1,1 +1,1 @@
-"""GGUF, as llama.cpp loads it."""
+"""Read, write and validate GGUF files for llama.cpp."""

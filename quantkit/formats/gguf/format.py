@@ -1,6 +1,4 @@
-"""The GGUF format's entry point. The tables load only when a GGUF file is read or written."""
-
-from __future__ import annotations
+"""The GGUF format's entry point. Every command imports this module, so the reader and writer are imported late."""
 
 import re
 from collections.abc import Iterable
@@ -12,11 +10,10 @@ from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.core.layout import Layout
 from quantkit.formats.base import Format, Request
-from quantkit.formats.gguf.mixes import ALIASES, MIXES
-from quantkit.formats.gguf.options import GgufOptions
+from quantkit.formats.gguf.mixes import ALIASES, MIXES, GgufOptions
 from quantkit.io.source import Source
 
-_COMPANION = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # files published beside a model
+_NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # files that are not models
 
 
 class Gguf(Format):
@@ -29,13 +26,13 @@ class Gguf(Format):
     engines = (LLAMA_CPP,)
 
     def detect(self, source: Source) -> bool:
-        return not source.inventory.shards and bool(self._candidates(source))
+        return not source.inventory.shards and bool(self._model_files(source))
 
     def open(self, source: Source) -> Checkpoint:
         from quantkit.formats.gguf.reading import read_checkpoint
         from quantkit.io.containers.gguf_parts import first_part
 
-        first, *others = sorted({first_part(path) for path in self._candidates(source)})
+        first, *others = sorted({first_part(path) for path in self._model_files(source)})
         if others:
             raise CheckpointError(f"{source.path} holds {1 + len(others)} GGUF files. Name one, such as {first}.")
         return read_checkpoint(first)
@@ -50,11 +47,11 @@ class Gguf(Format):
 
         return lay_out(checkpoint, request)
 
-    def _candidates(self, source: Source) -> list[Path]:
+    def _model_files(self, source: Source) -> list[Path]:
         if source.path.is_dir():
             files = (path for path in source.path.iterdir() if path.suffix.lower() == self.suffix)
-            return [path for path in files if not _COMPANION.search(path.name)]
-        with source.path.open("rb") as file:  # Ollama keeps its models without a suffix
+            return [path for path in files if not _NOT_A_MODEL.search(path.name)]
+        with source.path.open("rb") as file:  # Ollama stores its models without a suffix
             return [source.path] if source.path.suffix.lower() == self.suffix or file.read(4) == b"GGUF" else []
 
 

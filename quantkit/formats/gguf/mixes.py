@@ -1,8 +1,13 @@
-"""llama.cpp's named mixes: which type each tensor gets, and what it falls back to when its rows do not divide."""
+"""llama.cpp's quantization mixes, such as Q4_K_M: the type of each tensor, and the options that override it."""
 
-from collections.abc import Iterable
+import re
 from typing import NamedTuple
 
+from pydantic import Field, field_validator
+
+from quantkit.core.dtypes import FLOATS
+from quantkit.encodings.ggml import ENCODABLE
+from quantkit.formats.base import Options
 from quantkit.io.containers.ggml_types import GGML_TYPES, is_quantized
 
 
@@ -34,23 +39,46 @@ MIXES = {
     "f32": Mix(0, "F32"),
 }
 ALIASES = {"q5_k": "q5_k_m", "q4_k": "q4_k_m", "q3_k": "q3_k_m"}
-LABELS = {mix.file_type: name for name, mix in MIXES.items()} | {
+FILE_TYPE_NAMES = {mix.file_type: name for name, mix in MIXES.items()} | {
     **{19: "iq2_xxs", 20: "iq2_xs", 22: "iq3_xs", 23: "iq3_xxs", 24: "iq1_s", 26: "iq3_s", 27: "iq3_m", 28: "iq2_s"},
     **{29: "iq2_m", 31: "iq1_m", 36: "tq1_0", 37: "tq2_0", 38: "mxfp4_moe", 39: "nvfp4", 40: "q1_0"},
 }
-"""Every `general.file_type`, with those that are only read."""
+"""The name of every `general.file_type`, including the mixes that quantkit reads but cannot write."""
 
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 _ALWAYS_F32 = ("ffn_gate_inp", "position_embd", "ssm_conv1d")
-_VALUES = (".attn_v.", ".attn_qkv.", ".attn_kv_b.")
+_ATTN_V_LIKE = (".attn_v.", ".attn_qkv.", ".attn_kv_b.")
 _IQ4 = ("iq4_nl", "iq4_xs")
+_OVERRIDE = re.compile(r"\s*(.+?)[=:](\w+)\s*(?:,|$)")
+
+
+class GgufOptions(Options):
+    types: str | None = Field(
+        default=None,
+        description="Types for some tensors, as PATTERN=TYPE,... such as attn_v=q8_0,token_embd=f16. A pattern is as "
+        "for --skip, on GGUF or module names. The last that matches wins.",
+    )
+    pure: bool = Field(default=False, description="Give every matrix the mix's base type.")
+
+    @field_validator("types")
+    @classmethod
+    def _check_types(cls, text: str | None) -> str | None:
+        if text is not None and (not text or _OVERRIDE.sub("", text)):
+            raise ValueError("should be PATTERN=TYPE, with commas between several")
+        if unknown := [type for _, type in _OVERRIDE.findall(text or "") if type.upper() not in (*ENCODABLE, *FLOATS)]:
+            raise ValueError(f"{unknown[0]} is not one of {', '.join((*ENCODABLE, *FLOATS)).lower()}")
+        return text
+
+    @property
+    def overrides(self) -> list[tuple[str, str]]:
+        return [(pattern, type.upper()) for pattern, type in _OVERRIDE.findall(self.types or "")]
 
 
 class Traits(NamedTuple):
-    """What the rules need to know of the model."""
+    """The properties of a model on which llama-quantize's choice of types depends."""
 
     layers: int
-    queries_per_key: int
+    gqa_ratio: int
     experts: int
     is_70b: bool
     tied: bool
@@ -61,24 +89,25 @@ def is_always_f32(name: str, rank: int) -> bool:
     return rank < 2 or not name.endswith(".weight") or any(part in name for part in _ALWAYS_F32)
 
 
-def choose_types(mix: str, row_lengths: dict[str, int], traits: Traits) -> dict[str, str]:
-    """Before any fallback. `row_lengths` holds the tensors that may be quantized, layer by layer."""
+def mix_types(mix: str, row_lengths: dict[str, int], traits: Traits) -> dict[str, str]:
+    """Choose types as llama-quantize does, before fallbacks. `row_lengths` has the quantizable tensors, by layer."""
     base = MIXES[mix].base
     if not is_quantized(base):
         return dict.fromkeys(row_lengths, base)
-    values = _numbered(name for name in row_lengths if any(part in name for part in _VALUES))
+    v_names = (name for name in row_lengths if any(part in name for part in _ATTN_V_LIKE))
+    v_indices = {name: index for index, name in enumerate(v_names)}
     types = {}
     for name, length in row_lengths.items():
         chosen = None
         if name == "output.weight" or (name == "token_embd.weight" and traits.tied):
             chosen = "Q8_0" if base == "Q8_0" or length % 256 else "Q6_K"
-        elif traits.experts == 8 and (name in values or ".attn_k." in name):
+        elif traits.experts == 8 and (name in v_indices or ".attn_k." in name):
             chosen = "Q8_0"
-        elif name in values:
-            chosen = _value_type(mix, values[name], len(values), traits) or base
+        elif name in v_indices:
+            chosen = _attn_v_type(mix, v_indices[name], len(v_indices), traits) or base
             chosen = "Q5_K" if traits.is_70b and chosen in ("Q3_K", "Q4_K") else chosen
         elif "ffn_down" in name:
-            chosen = _down_type(mix, int(name.split(".")[1]), traits)
+            chosen = _ffn_down_type(mix, int(name.split(".")[1]), traits)
         elif ".attn_output." in name and traits.experts == 8:
             chosen = "Q5_K" if mix in ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", *_IQ4) else None
         elif ".attn_output." in name:
@@ -87,41 +116,37 @@ def choose_types(mix: str, row_lengths: dict[str, int], traits: Traits) -> dict[
     return types
 
 
-def _numbered(names: Iterable[str]) -> dict[str, int]:
-    return {name: index for index, name in enumerate(names)}
-
-
-def _gets_more(index: int, count: int) -> bool:
-    """The first and last eighth, and every third layer between."""
+def _gets_more_bits(index: int, count: int) -> bool:
+    """Return whether a layer is in the first or last eighth of the model, or is every third layer in between."""
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
 
 
-def _value_type(mix: str, index: int, count: int, traits: Traits) -> str | None:
-    grouped = traits.queries_per_key >= 4
+def _attn_v_type(mix: str, index: int, count: int, traits: Traits) -> str | None:
+    high_gqa = traits.gqa_ratio >= 4
     return {
-        "q2_k": "Q4_K" if grouped else "Q3_K",
-        "q2_k_s": "Q4_K" if grouped else None,
+        "q2_k": "Q4_K" if high_gqa else "Q3_K",
+        "q2_k_s": "Q4_K" if high_gqa else None,
         "q3_k_m": "Q5_K" if index < 2 else "Q4_K",
         "q3_k_l": "Q5_K",
         "q4_k_s": "Q5_K" if index < 4 else None,
-        **dict.fromkeys(("q4_k_m", "q5_k_m"), "Q6_K" if _gets_more(index, count) else None),
-        **dict.fromkeys(_IQ4, "Q5_K" if grouped else None),
+        **dict.fromkeys(("q4_k_m", "q5_k_m"), "Q6_K" if _gets_more_bits(index, count) else None),
+        **dict.fromkeys(_IQ4, "Q5_K" if high_gqa else None),
     }.get(mix)
 
 
-def _down_type(mix: str, layer: int, traits: Traits) -> str | None:
+def _ffn_down_type(mix: str, layer: int, traits: Traits) -> str | None:
     early = {"q2_k_s": "Q4_K", "q4_k_s": "Q5_K"}
     early |= {"q4_0": "Q4_1", "q5_0": "Q5_1"} if traits.has_imatrix else dict.fromkeys(_IQ4, "Q5_K")
     return {
         "q2_k": "Q3_K",
         "q3_k_m": "Q5_K" if layer < traits.layers // 16 else "Q4_K",
         "q3_k_l": "Q5_K",
-        **dict.fromkeys(("q4_k_m", "q5_k_m"), "Q6_K" if _gets_more(layer, traits.layers) else None),
+        **dict.fromkeys(("q4_k_m", "q5_k_m"), "Q6_K" if _gets_more_bits(layer, traits.layers) else None),
         **(early if layer < traits.layers // 8 else {}),
     }.get(mix)
 
 
-def fitting_type(wanted: str, row_length: int) -> str:
-    """`wanted`, or the nearest type whose blocks divide the rows."""
+def type_with_fallback(wanted: str, row_length: int) -> str:
+    """Return `wanted` if its block size divides the row length, or else llama.cpp's fallback type, or else F16."""
     choices = wanted, _FALLBACKS.get(wanted, "F16"), "F16"
     return next(each for each in choices if row_length % GGML_TYPES[each].block_size == 0)

@@ -1,21 +1,24 @@
-"""The source's config and tokenizer files, kept under our own keys because the standard ones lose detail.
+"""Store the source's config and tokenizer files under `quantkit.*` keys, because the standard keys lose detail.
 
-A digest of the standard keys goes with them. If another tool has edited those since, they win.
+Digests of the standard keys are stored too. If another tool later edits those keys, they override the stored files.
 """
 
 import hashlib
 import re
 from typing import NamedTuple
 
+from quantkit.architectures.precision import compute_dtype, model_dtype_of, with_compute_dtype
 from quantkit.architectures.side_files import TOKENIZER, side_json, side_text
 from quantkit.architectures.stop_tokens import stop_token_ids
 from quantkit.core.checkpoint import Checkpoint, Json
-from quantkit.io.containers.gguf import Metadata, Value, pack_value
+from quantkit.core.names import without_indices
+from quantkit.formats.gguf.gathering import Assignment
+from quantkit.io.containers.gguf import Header, Metadata, Value, pack_value
 from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
 from quantkit.io.json_files import dump_json, read_json
 
 _VERSION = 1
-_FILE = "quantkit.file."
+_FILE_PREFIX = "quantkit.file."
 _TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|chat_template)\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
@@ -26,7 +29,7 @@ class Originals(NamedTuple):
     config: Json | None
     side_files: dict[str, bytes]
     float32: list[str] | None
-    """The tensors, less their layer numbers, that were float32 before GGUF required it."""
+    """The names, without layer numbers, of the tensors that were float32 in the source. None if unknown."""
     warnings: list[str]
 
 
@@ -39,27 +42,29 @@ def _digest(metadata: Metadata, prefix: str) -> Value:
     return Value("string", digest.hexdigest())
 
 
-def keep_originals(
-    checkpoint: Checkpoint, config: Json, float32: list[str], metadata: Metadata, with_tokenizer: bool
+def store_originals(
+    checkpoint: Checkpoint, config: Json, assigned: Assignment, metadata: Metadata, provenance: Json
 ) -> Metadata:
-    """The keys to add to `metadata`, which holds the standard ones."""
+    """Return the `quantkit.*` keys to add to `metadata`, which holds the standard keys."""
+    config = config if compute_dtype(config) else with_compute_dtype(config, model_dtype_of(checkpoint))
     files = {CONFIG: dump_json(config).decode()}
-    if with_tokenizer and TOKENIZER in checkpoint.side_files:
+    # A tokenizer that was rebuilt from a GGUF source's standard keys is not an original.
+    is_rebuilt = isinstance(checkpoint.native, Header) and _FILE_PREFIX + TOKENIZER not in checkpoint.native.metadata
+    if not is_rebuilt and TOKENIZER in checkpoint.side_files:
         for name in filter(_TOKENIZER_FILES.fullmatch, sorted(checkpoint.side_files)):
             files[name] = _as_text(checkpoint, name)
         generation = side_json(checkpoint, GENERATION_CONFIG)
         files[GENERATION_CONFIG] = dump_json(generation | {"eos_token_id": stop_token_ids(checkpoint) or None}).decode()
+    float32 = (slot.tensor for slot, weights in assigned.slots.items() if weights[0].encoding.value_dtype == "F32")
     return {
         "quantkit.version": Value("u32", _VERSION),
         "quantkit.model_digest": _digest(metadata, f"{metadata['general.architecture'].data}."),
         "quantkit.tokenizer_digest": _digest(metadata, "tokenizer."),
-        "quantkit.float32": Value("string", " ".join(float32)),
-        **{_FILE + name: Value("string", text) for name, text in sorted(files.items())},
+        "quantkit.float32": Value("string", " ".join(sorted(set(map(without_indices, float32))))),
+        **{_FILE_PREFIX + name: Value("string", text) for name, text in sorted(files.items())},
+        "quantkit.copied_head": Value("bool", assigned.copied_head),
+        "quantkit.provenance": Value("string", dump_json(provenance, indent=None).decode()),
     }
-
-
-def holds_tokenizer(metadata: Metadata) -> bool:
-    return _FILE + TOKENIZER in metadata
 
 
 def _as_text(checkpoint: Checkpoint, name: str) -> str:
@@ -69,6 +74,7 @@ def _as_text(checkpoint: Checkpoint, name: str) -> str:
 
 
 def restore_originals(metadata: Metadata, origin: str) -> Originals:
+    """Return the stored config and tokenizer files, except those that later edits have made stale."""
     if (version := metadata.get("quantkit.version")) != Value("u32", _VERSION):
         warning = (
             f"{origin} was written by a later quantkit, so its config and tokenizer are rebuilt from the standard "
@@ -76,22 +82,19 @@ def restore_originals(metadata: Metadata, origin: str) -> Originals:
         )
         return Originals(None, {}, None, [warning] if version else [])
     files = {
-        key.removeprefix(_FILE): str(value.data).encode("utf-8", "surrogateescape")
+        key.removeprefix(_FILE_PREFIX): str(value.data).encode("utf-8", "surrogateescape")
         for key, value in metadata.items()
-        if key.startswith(_FILE)
+        if key.startswith(_FILE_PREFIX)
     }
     config = read_json(files[CONFIG], f"The config in {origin}") if CONFIG in files else None
     side_files = {name: content for name, content in files.items() if _TOKENIZER_FILES.fullmatch(name)}
-    edited = []
+    warnings = []
+    edited = f"The keys of {origin} were edited after it was written"
     if metadata.get("quantkit.model_digest") != _digest(metadata, f"{metadata['general.architecture'].data}."):
         config = None
-        edited.append("config")
+        warnings.append(f"{edited}, so its config is rebuilt from them.")
     if side_files and metadata.get("quantkit.tokenizer_digest") != _digest(metadata, "tokenizer."):
         side_files = {}
-        edited.append("tokenizer")
-    warnings = [
-        f"The keys of {origin} were edited after it was written, so its {x} is rebuilt from them." for x in edited
-    ]
-    return Originals(
-        config, side_files, str(metadata.get("quantkit.float32", Value("string", "")).data).split(), warnings
-    )
+        warnings.append(f"{edited}, so its tokenizer is rebuilt from them.")
+    float32 = str(metadata.get("quantkit.float32", Value("string", "")).data).split()
+    return Originals(config, side_files, float32, warnings)

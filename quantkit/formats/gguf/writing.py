@@ -1,4 +1,4 @@
-"""Laying out a checkpoint as one GGUF file, or as its parts."""
+"""Plan a GGUF output, as one file or split into several: its metadata, and where each weight goes."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.architecture import Architecture
 from quantkit.architectures.gguf.settings import Description
 from quantkit.architectures.precision import model_dtype_of
+from quantkit.architectures.side_files import side_json
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.errors import CheckpointError, UsageError
 from quantkit.core.layout import Layout, Transfer
@@ -16,93 +17,83 @@ from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
-from quantkit.formats.gguf.gathering import Gathered, gather
-from quantkit.formats.gguf.metadata import own_keys, standard_keys
-from quantkit.formats.gguf.options import GgufOptions
-from quantkit.formats.gguf.placement import tensors_of, weights_of
-from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_keys_of_tensors
-from quantkit.formats.gguf.tensor_types import choose, traits_of
+from quantkit.formats.gguf.gathering import Assignment, gather
+from quantkit.formats.gguf.originals import store_originals
+from quantkit.formats.gguf.placement import slot_weights
+from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_source_tensor_keys
+from quantkit.formats.gguf.tensor_types import choose_tensor_types, model_traits
+from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
+from quantkit.formats.gguf.tokenizer.special import safe_name, with_missing_stop_tokens
+from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
 from quantkit.io.containers.ggml_types import is_quantized
-from quantkit.io.containers.gguf import Metadata, TensorInfo, Value
+from quantkit.io.containers.gguf import Header, Metadata, TensorInfo, Value
 from quantkit.io.containers.gguf_parts import lay_out_parts
-from quantkit.io.inventory import CONFIG
+from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
 from quantkit.kernels.ggml import is_searched
+
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_NOT_CARRIED_OVER = ("split.", "quantize.", "quantkit.", "general.alignment")
 
 
 def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     mix = mixes.ALIASES.get(request.variant, request.variant)
-    repaired = header_to_repair(checkpoint, mix, request)
-    if mix == "q2_k_s" and not (request.imatrix or request.calibrated or repaired):
-        raise UsageError(
-            "gguf:q2_k_s is too coarse to be useful without --imatrix or --calibrate. Give one, or use q2_k."
-        )
+    to_repair = header_to_repair(checkpoint, mix, request)
+    if mix == "q2_k_s" and not (request.imatrix or request.calibrated or to_repair):
+        raise UsageError("gguf:q2_k_s is too coarse to use without --imatrix or --calibrate. Give one, or use q2_k.")
     config = lookup.language_config(checkpoint.config)
     architecture, class_name = lookup.for_config(config, CONFIG)
     description = architecture.describe()
-    gathered = gather(checkpoint, architecture)
-    model_dtype = model_dtype_of(checkpoint)
+    assigned = gather(checkpoint, architecture)
 
-    metadata, key_warnings = standard_keys(checkpoint, architecture, description, gathered, request)
+    metadata, key_warnings = _standard_keys(checkpoint, architecture, description, assigned, request)
     metadata["general.file_type"] = Value("u32", mixes.MIXES[mix].file_type)
     metadata["general.quantization_version"] = Value("u32", 2)
-    if repaired:
-        metadata = with_keys_of_tensors(metadata, repaired, architecture.name)
+    if to_repair:
+        metadata = with_source_tensor_keys(metadata, to_repair, architecture.name)
     if config is not checkpoint.config:
-        config = config | {"architectures": [class_name], "tie_word_embeddings": gathered.tied}
-    metadata |= own_keys(checkpoint, config, gathered, model_dtype, metadata, request)
+        config = config | {"architectures": [class_name], "tie_word_embeddings": assigned.tied}
+    metadata |= store_originals(checkpoint, config, assigned, metadata, request.provenance)
 
-    if repaired:
-        layout = lay_out_copy(repaired, mix, metadata, request)
+    if to_repair:
+        layout = lay_out_copy(to_repair, mix, metadata, request)
     else:
-        layout = _lay_out_mix(checkpoint, architecture, description, gathered, mix, metadata, request)
+        layout = _lay_out_mix(checkpoint, architecture, description, assigned, mix, metadata, request)
     files = layout.files
-    split = [f"It is split into {len(files)} files. Give llama.cpp {files[-1].name}."] if len(files) > 1 else []
+    notes = [f"The output is split into {len(files)} files. Give llama.cpp {files[-1].name}."] if len(files) > 1 else []
     warnings = [*description.warnings, *key_warnings, *layout.warnings]
-    return replace(layout, notes=[*split, *layout.notes], warnings=warnings)
+    return replace(layout, notes=[*notes, *layout.notes], warnings=warnings)
 
 
 def _lay_out_mix(
     checkpoint: Checkpoint,
     architecture: Architecture,
     description: Description,
-    gathered: Gathered,
+    assigned: Assignment,
     mix: str,
     metadata: Metadata,
     request: Request,
 ) -> Layout:
     imatrix = request.importance
-    traits = traits_of(architecture, description, gathered, bool(imatrix) or request.calibrated)
-    choices = choose(mix, gathered, traits, request.options_as(GgufOptions), request.skip, model_dtype_of(checkpoint))
+    traits = model_traits(architecture, description, assigned, bool(imatrix) or request.calibrated)
+    tensors, kept, warnings = choose_tensor_types(mix, assigned, traits, request, model_dtype_of(checkpoint))
     if request.imatrix:
         metadata["quantize.imatrix.file"] = Value("string", request.imatrix.name)
         metadata["quantize.imatrix.entries_count"] = Value("u32", len(imatrix))
 
-    shapes = {name: shape for slot in gathered.slots for name, shape in tensors_of(slot).items()}
-    tensors = {name: TensorInfo(choices.types[name], shape) for name, shape in shapes.items()}
-    files, placed = lay_out_parts(request.stem, metadata, _packed(description), tensors, request.max_shard_bytes)
-    return Layout(
-        files,
-        list(_transfers(gathered, placed, imatrix)),
-        kept=choices.kept,
-        dropped=[
-            *gathered.dropped,
-            *(Omission(name, "GGUF has no place for it") for name in checkpoint.calibrated_scales),
-        ],
-        warnings=[
-            *choices.warnings,
-            *(_imatrix_warnings(request.imatrix, imatrix, tensors) if request.imatrix else ()),
-        ],
-    )
-
-
-def _packed(description: Description) -> dict[str, bytes]:
-    return {name: struct.pack(f"<{len(values)}f", *values) for name, values in description.vectors.items()}
+    vectors = {name: struct.pack(f"<{len(values)}f", *values) for name, values in description.vectors.items()}
+    files, placed = lay_out_parts(request.stem, metadata, vectors, tensors, request.max_shard_bytes)
+    transfers = list(_transfers(assigned, placed, imatrix))
+    if request.imatrix:
+        warnings += _imatrix_warnings(request.imatrix, imatrix, tensors)
+    scales = [Omission(name, "GGUF has no place for it") for name in checkpoint.calibrated_scales]
+    return Layout(files, transfers, kept=kept, dropped=assigned.dropped + scales, warnings=warnings)
 
 
 def _transfers(
-    gathered: Gathered, placed: Mapping[str, TensorInfo], imatrix: Mapping[str, StoredTensor]
+    assigned: Assignment, placed: Mapping[str, TensorInfo], imatrix: Mapping[str, StoredTensor]
 ) -> Iterator[Transfer]:
-    for slot, sources in gathered.slots.items():
+    """Pair each source weight with its place in the output, and with its row of the importance matrix."""
+    for slot, sources in assigned.slots.items():
         sums = imatrix.get(slot.tensor) if slot.tensor in placed else None
         if sums:
             expected = len(sources), placed[slot.tensor].shape[-1]
@@ -112,7 +103,7 @@ def _transfers(
                     f"{expected[0] * expected[1]:,}. It was made for another model."
                 )
             sums = sums.reshaped(expected)
-        for index, (source, target) in enumerate(zip(sources, weights_of(slot, placed), strict=True)):
+        for index, (source, target) in enumerate(zip(sources, slot_weights(slot, placed), strict=True)):
             importance = sums.at(index) if sums and target.encoding.quantized else None
             yield Transfer(source, target._replace(name=source.name), importance=importance)
 
@@ -120,10 +111,40 @@ def _transfers(
 def _imatrix_warnings(path: Path, imatrix: Mapping[str, StoredTensor], tensors: Mapping[str, TensorInfo]) -> list[str]:
     searched = [name for name, each in tensors.items() if is_quantized(each.type) and is_searched(each.type, True)]
     if not searched:
-        return [f"{path.name} changes nothing: no tensor of this output has a type that is searched."]
+        return [f"{path.name} changes nothing: none of this output's tensor types uses an importance matrix."]
     if not imatrix.keys() & tensors.keys():
-        raise CheckpointError(f"{path} has no entry for any tensor of this model. It was made for another.")
-    by_head = (".attn_k_b.", ".attn_v_b.")  # their entries are per head, which a row of importances cannot say
-    unweighted = [name for name in searched if name not in imatrix or any(part in name for part in by_head)]
+        raise CheckpointError(f"{path} has no entry for any tensor of this model. It was made for another model.")
+    per_head = (".attn_k_b.", ".attn_v_b.")  # MLA: their importances are per head, so one row cannot hold them
+    unweighted = [name for name in searched if name not in imatrix or any(part in name for part in per_head)]
     unweighted = [name for name in unweighted if name.startswith("blk.")]
     return [f"{path.name} gives no importances for {some_of(unweighted)}."] if unweighted else []
+
+
+def _standard_keys(
+    checkpoint: Checkpoint, architecture: Architecture, description: Description, assigned: Assignment, request: Request
+) -> tuple[Metadata, list[str]]:
+    """Return llama.cpp's keys, and warnings. A GGUF source's keys carry over, as they can say more than a config."""
+    keys: Metadata = {
+        "general.architecture": Value("string", architecture.name),
+        "general.type": Value("string", "model"),
+    }
+    model = description.keys | {"vocab_size": Value("u32", assigned.vocab_size)}  # for files with no tokenizer
+    model = {f"{architecture.name}.{key}": value for key, value in model.items()}
+    if isinstance(checkpoint.native, Header):
+        stale = (*_NOT_CARRIED_OVER, f"{architecture.name}.nextn_predict_layers")
+        carried = {key: value for key, value in checkpoint.native.metadata.items() if not key.startswith(stale)}
+        if PREFIX + "tokens" not in carried:
+            carried.setdefault(PREFIX + "model", Value("string", "none"))  # llama.cpp always requires this key
+        return with_missing_stop_tokens(checkpoint, keys | carried | model), []
+    tokenizer = export_tokenizer(checkpoint, assigned.vocab_size)
+    keys["general.name"] = Value("string", safe_name(request.model_name, tokenizer.metadata))
+    return keys | _sampling_keys(checkpoint) | model | tokenizer.metadata, tokenizer.warnings
+
+
+def _sampling_keys(checkpoint: Checkpoint) -> Metadata:
+    config = side_json(checkpoint, GENERATION_CONFIG)
+    return {
+        f"general.sampling.{key}": Value("i32", int(value)) if key == "top_k" else Value("f32", float(value))
+        for name, key in _SAMPLING.items()
+        if isinstance(value := config.get(name), int | float) and 0 <= value < 1 << 31
+    }

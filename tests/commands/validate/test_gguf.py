@@ -1,4 +1,4 @@
-"""llama.cpp's rules, each checked against llama.cpp itself."""
+"""Validation of GGUF files. Where possible, each finding is confirmed by running llama.cpp."""
 
 import shutil
 
@@ -27,7 +27,7 @@ def file(folder):
 
 
 def with_keys(file, out, changes):
-    """A file without our own keys, and with values that the `gguf` package would not write."""
+    """Copy the file without `quantkit.*` keys, and with changes that the `gguf` package would refuse to write."""
     metadata, tensors = read_header(file)
     metadata = {key: value for key, value in (metadata | changes).items() if value and not key.startswith("quantkit.")}
     out.write_bytes(
@@ -118,13 +118,13 @@ def test_tensors_out_of_order(file, tmp_path):
     assert_llama_cpp_fails(source)
 
 
-def test_a_missing_split_rule_is_a_warning(file, tmp_path):
+def test_a_missing_pre_tokenizer_is_a_warning(file, tmp_path):
     source = with_keys(file, tmp_path / "in.gguf", {PREFIX + "pre": None})
     assert quantkit.validate(source).ok
     assert PREFIX + "pre" in found(source)["tokenizer-invalid"]
 
 
-def test_a_split_rule_that_is_not_known(file, tmp_path):
+def test_an_unknown_pre_tokenizer(file, tmp_path):
     source = with_keys(file, tmp_path / "in.gguf", {PREFIX + "pre": Value("string", "novel")})
     assert quantkit.validate(source).ok
     assert found(source)["unknown-split-rule"] == [PREFIX + "pre"]
@@ -144,7 +144,7 @@ def test_a_file_that_names_no_kind_of_tokenizer(file, tmp_path):
 
 
 @pytest.mark.parametrize("marker", ["<|end_of_turn|>", "<|eot_id|>"])
-def test_a_stop_set_that_misses_a_marker(file, tmp_path, marker):
+def test_an_end_of_turn_token_that_no_key_names(file, tmp_path, marker):
     tokens = read_header(file).metadata[PREFIX + "tokens"]
     changes = {
         PREFIX + "tokens": tokens._replace(data=[*tokens.data[:-1], marker]),

@@ -1,4 +1,4 @@
-"""GGUF files as files: where they go, their parts, their metadata, and damaged ones."""
+"""GGUF output paths, split files, metadata, and corrupt files."""
 
 import json
 import shutil
@@ -67,14 +67,14 @@ def test_a_config_beside_the_file_is_not_its_own(file, llama8, tmp_path):
     assert quantkit.inspect(folder).format == "fp8-block"
 
 
-def test_parts(source, file, tmp_path):
+def test_split_files(source, file, tmp_path):
     quantkit.convert(source, tmp_path / "a.gguf", "gguf")
     report = quantkit.convert(source, tmp_path / "a.gguf", "gguf", max_shard_size="150kB", overwrite=True)
     names = [f"a-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
     assert sorted(tiny.files_of(tmp_path)) == names
     assert names[0] in report.notes[0]
-    for spelling in (tmp_path, tmp_path / names[0], tmp_path / names[2]):
-        assert quantkit.diff(file, spelling).relative_error == 0
+    for path in (tmp_path, tmp_path / names[0], tmp_path / names[2]):
+        assert quantkit.diff(file, path).relative_error == 0
 
     llama_cpp.run("llama-gguf-split", "--merge", tmp_path / names[0], merged := tmp_path / "merged.gguf")
     llama_cpp.run("llama-gguf-split", "--split-max-tensors", 7, "--no-tensor-first-split", file, tmp_path / "theirs")
@@ -87,7 +87,7 @@ def test_parts(source, file, tmp_path):
         quantkit.inspect(tmp_path / names[0])
 
 
-def test_side_files_come_back_with_the_whole_stop_set(source, file, convert):
+def test_side_files_come_back_with_all_stop_tokens(source, file, convert):
     back, _ = convert(file, "bf16")
     assert json.loads((back / "generation_config.json").read_text()) == {"eos_token_id": [2, 77], "temperature": 0.5}
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -106,7 +106,7 @@ def test_edits_by_other_tools_win_over_our_copies(file, tmp_path, convert):
     assert ["edited after it was written" in each for each in report.warnings] == [True, True]
 
 
-def test_copies_from_a_later_version_are_passed_over_with_a_warning(file, tmp_path):
+def test_copies_from_a_later_version_are_ignored_with_a_warning(file, tmp_path):
     later = rewritten(file, tmp_path / "later.gguf", lambda key: True, **{"quantkit.version": 2})
     assert ["written by a later quantkit" in each for each in quantkit.inspect(later).warnings] == [True]
 
@@ -167,7 +167,7 @@ def test_inspect_and_a_dry_run_stay_light(source, file, tmp_path):
         (lambda data: data.replace(b"token_embd", b"token_xxxx"), "not a language model"),
     ],
 )
-def test_a_damaged_file_is_refused(file, tmp_path, damage, words):
+def test_a_corrupt_file_is_refused(file, tmp_path, damage, words):
     (tmp_path / "bad.gguf").write_bytes(damage(file.read_bytes()))
     with pytest.raises(quantkit.CheckpointError, match=words):
         quantkit.inspect(tmp_path / "bad.gguf")

@@ -1,4 +1,4 @@
-"""The type of each tensor against llama-quantize's choice; options, importance matrices, and llama.cpp's files."""
+"""Tensor types compared with llama-quantize's; type overrides; importance matrices; files made by llama.cpp."""
 
 import struct
 
@@ -9,8 +9,7 @@ import torch
 
 import quantkit
 from quantkit.formats.base import Request
-from quantkit.formats.gguf.mixes import MIXES
-from quantkit.formats.gguf.options import GgufOptions
+from quantkit.formats.gguf.mixes import MIXES, GgufOptions
 from quantkit.formats.gguf.writing import lay_out
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.containers.gguf import read_header
@@ -32,7 +31,7 @@ DOWN = "blk.0.ffn_down.weight"
 
 
 def planned_types(source, mix, tmp_path):
-    """From the header alone."""
+    """Return the planned tensor types, writing only the header."""
     [file] = lay_out(open_checkpoint(resolve(source)), Request(mix, GgufOptions(), (), None)).files
     with (tmp_path / "planned.gguf").open("wb") as handle:
         handle.write(file.head)
@@ -87,8 +86,8 @@ def test_options_set_types_by_pattern(wide, tmp_path):
 def test_fp8_and_int8_convert_in_one_pass(wide, convert, tmp_path, to):
     folder, _ = convert(wide, to)
     direct, _ = converted(folder, tmp_path / "direct.gguf", "gguf:q8_0", max_memory="2MB")
-    folded, _ = converted(convert(folder, "fp32")[0], tmp_path / "folded.gguf", "gguf:q8_0")
-    first, second = tensors_of(direct), tensors_of(folded)
+    via_fp32, _ = converted(convert(folder, "fp32")[0], tmp_path / "via_fp32.gguf", "gguf:q8_0")
+    first, second = tensors_of(direct), tensors_of(via_fp32)
     assert all(first[name].data.tobytes() == second[name].data.tobytes() for name in second)
 
 
@@ -167,7 +166,7 @@ def test_a_wrong_imatrix_is_refused(wide, tmp_path, entries, words):
     assert [file.name for file in tmp_path.iterdir()] == ["i"]
 
 
-def test_the_flag_where_it_is_needed_or_useless(wide, tmp_path):
+def test_imatrix_is_required_by_q2_k_s_and_refused_by_int8(wide, tmp_path):
     with pytest.raises(quantkit.UsageError, match="--imatrix"):
         quantkit.convert(wide, tmp_path / "out", "gguf:q2_k_s")
     with pytest.raises(quantkit.UsageError, match="no use for --imatrix"):

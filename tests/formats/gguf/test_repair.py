@@ -61,7 +61,7 @@ def test_types_that_another_writer_chose(mixed, tmp_path):
 @pytest.mark.parametrize(
     "arguments", [{"options": {"pure": True}}, {"options": {"types": "attn_k=q8_0"}}, {"skip": ["attn_k"]}]
 )
-def test_any_choice_of_the_users_brings_back_the_rules_of_the_mix(mixed, tmp_path, arguments):
+def test_any_type_option_requantizes_by_the_rules_of_the_mix(mixed, tmp_path, arguments):
     quantkit.convert(mixed, tmp_path / "out.gguf", "gguf:q4_k_m", **arguments)
     assert types_of(tmp_path / "out.gguf")[DOWN] == "Q4_K"
 
@@ -94,7 +94,7 @@ def test_fused_experts_and_a_layer_for_multi_token_prediction(tmp_path):
     assert_copied(other, "gguf:f32")
 
 
-def test_latent_attention_in_the_older_form(tmp_path):
+def test_mla_in_the_older_unsplit_form(tmp_path):
     tensors = {f"blk.{layer}.attn_kv_b.weight": np.full((4 * 96, 64), 0.01, np.float32) for layer in range(2)}
     sizes = {"head_count_kv": 4, "key_length": 64, "value_length": 64}
     changes = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}

@@ -1,4 +1,4 @@
-"""Side files and metadata of every shape: what is read, what is warned of and what is refused."""
+"""Exporting and importing tokenizer files: what is accepted, what gets a warning and what is refused."""
 
 import json
 import subprocess
@@ -147,9 +147,9 @@ REFUSED = {
     "a WordPiece model": lambda: Tokenizer(models.WordPiece({"[UNK]": 0})),
     "a Unigram model": lambda: Tokenizer(models.Unigram([("a", 0.0)], 0)),
     "end_of_word_suffix '</w>'": lambda: with_model(byte_level_tokenizer(), end_of_word_suffix="</w>"),
-    r"no rule .*\{1,4\}": lambda: byte_level_tokenizer(splits(LLAMA3.replace("{1,3}", "{1,4}"))),
-    "no rule .*Removed": lambda: byte_level_tokenizer(splits(LLAMA3, behavior="removed")),
-    "no rule .*ByteLevel": lambda: byte_level_tokenizer(splits(LLAMA3)[::-1]),
+    r"no llama.cpp pre-tokenizer .*\{1,4\}": lambda: byte_level_tokenizer(splits(LLAMA3.replace("{1,3}", "{1,4}"))),
+    "no llama.cpp pre-tokenizer .*Removed": lambda: byte_level_tokenizer(splits(LLAMA3, behavior="removed")),
+    "no llama.cpp pre-tokenizer .*ByteLevel": lambda: byte_level_tokenizer(splits(LLAMA3)[::-1]),
     "neither byte-level .*Whitespace": lambda: byte_level_tokenizer([pre.Whitespace()]),
     "byte_fallback off": lambda: with_model(piece_tokenizer("llama2"), byte_fallback=False),
     "lacks the byte tokens": lambda: with_model(piece_tokenizer("llama2"), vocab={"<unk>": 0}, merges=[]),
@@ -175,7 +175,7 @@ def test_what_llama_cpp_cannot_run_is_refused(found):
         ({"post_processor": {"type": "TemplateProcessing"}}, "post_processor"),
     ],
 )
-def test_a_damaged_tokenizer_json_is_refused(part, found):
+def test_a_corrupt_tokenizer_json_is_refused(part, found):
     with pytest.raises(CheckpointError, match=found):
         export_tokenizer(checkpoint_of(json.loads(byte_level_tokenizer().to_str()) | part), 2000)
 

@@ -14,7 +14,7 @@ from quantkit.core.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name
-from quantkit.formats.gguf.tokenizer.splits import RULES
+from quantkit.formats.gguf.tokenizer.splits import PRE_TOKENIZERS
 from quantkit.io.containers.gguf import Value, read_header
 from tests.support.vocabularies import (
     AWKWARD,
@@ -31,7 +31,7 @@ from tests.support.vocabularies import (
 )
 
 ADDED = "<|begin|> a<think>\n two wörds<|endoftext|><|endoftext|>  b"
-INEXACT = {  # the rules that llama.cpp approximates, with the part of the probe at which it shows
+INEXACT = {  # the pre-tokenizers that llama.cpp approximates, and the text on which the ids differ
     "tekken": MARKS,
     "gpt-4o": MARKS,
     "deepseek-v3": "~",
@@ -59,8 +59,8 @@ def structured(pre):
     return byte_level_tokenizer(structures()[pre], ignore_merges=pre in ("llama-bpe", "tekken"))
 
 
-@pytest.mark.parametrize("pre", RULES)
-def test_each_structure_gets_its_rule(pre, tmp_path):
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_each_structure_gets_its_pre_tokenizer(pre, tmp_path):
     tokenizer = structured(pre)
     metadata, warnings = export(tokenizer, spare_rows=5)
     assert key(metadata, "pre") == pre
@@ -72,13 +72,13 @@ def test_each_structure_gets_its_rule(pre, tmp_path):
     assert LlamaCpp(tmp_path, metadata).encode(text) == expected
 
 
-def test_the_probe_text_tells_all_rules_apart():
-    distinct = RULES.keys() - {"dbrx"}  # it splits as llama-bpe does
+def test_the_probe_text_tells_all_pre_tokenizers_apart():
+    distinct = PRE_TOKENIZERS.keys() - {"dbrx"}  # it splits as llama-bpe does
     assert len({tuple(structured(pre).encode(TEXT + MARKS).ids) for pre in distinct}) == len(distinct)
 
 
 @pytest.mark.parametrize("ignore_merges", [False, True])
-def test_ignore_merges_chooses_between_rules_that_split_alike(ignore_merges, tmp_path):
+def test_ignore_merges_chooses_between_pre_tokenizers_that_split_alike(ignore_merges, tmp_path):
     data = json.loads(byte_level_tokenizer(structures()["llama-bpe"], ignore_merges).to_str())
     data["model"]["merges"] = []
     tokenizer = Tokenizer.from_str(json.dumps(data))
@@ -87,11 +87,11 @@ def test_ignore_merges_chooses_between_rules_that_split_alike(ignore_merges, tmp
     assert tokenizer.encode(TEXT).ids == rebuilt(metadata).encode(TEXT).ids == LlamaCpp(tmp_path, metadata).encode(TEXT)
 
 
-@pytest.mark.parametrize("pre", [pre for pre, rule in RULES.items() if rule.aliases])
-def test_aliases_split_as_their_rule(pre, tmp_path):
+@pytest.mark.parametrize("pre", [pre for pre, rule in PRE_TOKENIZERS.items() if rule.aliases])
+def test_aliases_split_as_their_pre_tokenizer(pre, tmp_path):
     metadata = export(structured(pre)).metadata
-    del metadata["tokenizer.ggml.add_bos_token"]  # its default goes with the name
-    for alias in RULES[pre].aliases.split():
+    del metadata["tokenizer.ggml.add_bos_token"]  # its default depends on `pre`
+    for alias in PRE_TOKENIZERS[pre].aliases.split():
         metadata["tokenizer.ggml.pre"] = Value("string", alias)
         assert rebuilt(metadata).encode(probe(pre)).ids == LlamaCpp(tmp_path, metadata).encode(probe(pre)), alias
 
@@ -132,14 +132,14 @@ def test_sentencepiece_styles(style, model_type, texts, tmp_path):
     metadata, warnings = export_tokenizer(checkpoint, tokenizer.get_vocab_size() + 3)
     assert ["puts a space" in warning for warning in warnings] == [True] * (style == "mistral")
     assert key(metadata, "add_space_prefix") == (style != "gemma")
-    judge = LlamaCpp(tmp_path, metadata, "my-phi3-tune" if style == "llama2" else "tune")
+    llama_cpp = LlamaCpp(tmp_path, metadata, "my-phi3-tune" if style == "llama2" else "tune")
     source = auto_tokenizer(checkpoint.side_files, model_type)
-    back = auto_tokenizer(import_tokenizer(judge.metadata).side_files, model_type)
+    back = auto_tokenizer(import_tokenizer(llama_cpp.metadata).side_files, model_type)
     for text in [TEXT + MARKS, *texts]:
-        assert source.encode(text) == judge.encode(text) == back.encode(text)
+        assert source.encode(text) == llama_cpp.encode(text) == back.encode(text)
     assert back.decode(back.encode(TEXT), skip_special_tokens=True) == TEXT
 
-    again = exported_again(judge.metadata)
+    again = exported_again(llama_cpp.metadata)
     assert again | {"tokenizer.ggml.scores": None} == metadata | {"tokenizer.ggml.scores": None}
     assert LlamaCpp(tmp_path, again).encode(TEXT) == source.encode(TEXT)
 
@@ -170,7 +170,7 @@ def message(*fields):
 
 
 def model_file(tokenizer, algorithm=2):
-    """Trained tokens are numbered in the order of their merges."""
+    """Serialize as tokenizer.model. A token's score is its negated id, because ids follow the merge order."""
     types = [2, 3, 3] + [6] * 256 + [1] * (tokenizer.get_vocab_size() - 259)
     pieces = [message((1, tokenizer.id_to_token(id).encode()), (2, -1.0 * id), (3, t)) for id, t in enumerate(types)]
     trainer = message((3, algorithm), (35, 1), (43, -1))
@@ -255,11 +255,11 @@ def test_published_tokenizers(repo, pre, stops, tmp_path):
     metadata, warnings = export_tokenizer(Checkpoint("bf16", config, {}, files), config["vocab_size"])
     assert (key(metadata, "pre"), warnings) == (pre, [])
     assert exported_again(metadata) == metadata
-    source, judge = Tokenizer.from_file(str(folder / "tokenizer.json")), LlamaCpp(tmp_path, metadata)
+    source, llama_cpp = Tokenizer.from_file(str(folder / "tokenizer.json")), LlamaCpp(tmp_path, metadata)
     back = auto_tokenizer(import_tokenizer(metadata).side_files, config["model_type"])
     for text in (TEXT + MARKS, f"  <|im_start|>user\n{AWKWARD[1]}<|im_end|>\n<|endoftext|>  "):
-        assert source.encode(text).ids == judge.encode(text) == back.encode(text)
-    assert judge.stops() == stops
+        assert source.encode(text).ids == llama_cpp.encode(text) == back.encode(text)
+    assert llama_cpp.stops() == stops
     if pre == "gpt-2":
         del files["tokenizer.json"]
         assert export_tokenizer(Checkpoint("bf16", config, {}, files), config["vocab_size"]).metadata == metadata

@@ -1,1 +1,1 @@
-"""Tokenizers, between Hugging Face side files and GGUF metadata: `exporting` and `importing`."""
+"""Conversion between Hugging Face tokenizer files and the `tokenizer.*` keys of a GGUF file."""

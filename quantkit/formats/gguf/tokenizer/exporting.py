@@ -1,4 +1,4 @@
-"""From a checkpoint's side files to the `tokenizer.*` keys."""
+"""Export a checkpoint's tokenizer files as `tokenizer.*` keys, and warn where llama.cpp would give other ids."""
 
 from typing import NamedTuple
 
@@ -8,23 +8,12 @@ from quantkit.architectures.stop_tokens import stop_token_ids
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer import special
-from quantkit.formats.gguf.tokenizer.byte_level import export_byte_level
-from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings, gather_added, read_settings
+from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings, collect_added_tokens, read_settings
 from quantkit.formats.gguf.tokenizer.sources import read_tokenizer
-from quantkit.formats.gguf.tokenizer.spm import export_pieces
+from quantkit.formats.gguf.tokenizer.splits import export_bpe
+from quantkit.formats.gguf.tokenizer.spm import export_spm
 from quantkit.formats.gguf.tokenizer.templates import export_templates
-from quantkit.formats.gguf.tokenizer.vocabulary import (
-    CONTROL,
-    MATCHED_WHOLE,
-    NORMAL,
-    PREFIX,
-    ROLE_SLOTS,
-    UNKNOWN,
-    Tokenizer,
-    Tokens,
-    list_tokens,
-    make_distinct,
-)
+from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, PREFIX, Tokenizer, Tokens, TokenType
 from quantkit.io.containers.gguf import Metadata, Value
 
 
@@ -34,117 +23,114 @@ class Exported(NamedTuple):
 
 
 def export_tokenizer(checkpoint: Checkpoint, rows: int) -> Exported:
-    """Every `tokenizer.*` key, for an embedding of `rows` rows."""
+    """Build every `tokenizer.*` key, for a model whose embedding has `rows` rows."""
     settings = read_settings(checkpoint)
     if (source := read_tokenizer(checkpoint, settings)) is None:
         warning = "The source has no tokenizer, so llama.cpp will take only token ids. Copy in tokenizer.json for text."
         return Exported({PREFIX + "model": Value("string", "none")}, [warning])
     warnings: list[str] = []
-    source = source._replace(added=gather_added(source, settings, warnings))
-    tokens = list_tokens(source, rows)
+    source = source._replace(added=collect_added_tokens(source, settings, warnings))
+    tokens = Tokens.from_source(source, rows)
     if left_out := first_few((token.id, token.content) for token in source.added if token.id >= rows):
         warnings.append(f"These added tokens are left out, as the embedding has only {rows:,} rows: {left_out}.")
     source = source._replace(added=[token for token in source.added if token.id < rows])
 
-    is_byte_level = any(step["type"] == "ByteLevel" for step in source.pre_tokenizers)
-    if is_byte_level:
-        keys = export_byte_level(source, settings, tokens, warnings)
+    if is_byte_level := any(step["type"] == "ByteLevel" for step in source.pre_tokenizers):
+        keys = export_bpe(source, settings, tokens, warnings)
     else:
-        keys = export_pieces(source, settings, model_type(checkpoint.config), tokens, warnings)
-    make_distinct(tokens, source.vocab, warnings)
+        keys = export_spm(source, settings, model_type(checkpoint.config), tokens, warnings)
+    tokens.replace_invalid(source.vocab, warnings)
 
     ids = tokens.ids()
-    slots = _named_slots(checkpoint, source, settings, ids)
-    if not is_byte_level and "unknown" in slots and tokens.types[slots["unknown"]] == CONTROL:
-        tokens.types[slots["unknown"]] = UNKNOWN
-    keys |= _add_around_text(source, settings, slots, rows, warnings)
-    markers = {*special.made_control(ids, slots), *(token.id for token in source.added)}
-    _add_stops(stop_token_ids(checkpoint, {tokens.texts[id]: id for id in markers}), ids, slots, warnings)
+    special_ids = _read_special_ids(checkpoint, source, settings, ids)
+    if not is_byte_level and "unknown" in special_ids and tokens.types[special_ids["unknown"]] == TokenType.CONTROL:
+        tokens.types[special_ids["unknown"]] = TokenType.UNKNOWN
+    keys |= _add_bos_eos_keys(source, settings, special_ids, rows, warnings)
+    candidates = special.forced_control_ids(ids, special_ids) | {token.id for token in source.added}
+    _add_stop_ids(stop_token_ids(checkpoint, {tokens.texts[id]: id for id in candidates}), ids, special_ids, warnings)
     keys |= {"tokens": Value("string", tokens.texts), "token_type": Value("i32", tokens.types)}
-    keys |= {f"{slot}_token_id": Value("u32", slots[slot]) for slot in special.SLOTS if slot in slots}
     metadata = {PREFIX + key: value for key, value in keys.items()}
-    metadata |= _matching(source, tokens, ids, slots, warnings)
+    metadata |= {special.id_key(role): Value("u32", special_ids[role]) for role in special.ROLES if role in special_ids}
+    metadata |= _check_token_matching(source, tokens, ids, special_ids, warnings)
     return Exported(metadata | export_templates(checkpoint, warnings), warnings)
 
 
-def _named_slots(
+def _read_special_ids(
     checkpoint: Checkpoint, source: Tokenizer, settings: TokenizerSettings, ids: dict[str, int]
 ) -> dict[str, int]:
-    """The tokenizer's choice for each role, or else the model config's."""
-    slots = {}
+    """Return the token id for each role, such as "bos": from the tokenizer files, or else from config.json."""
+    special_ids = {}
     config = text_config(checkpoint.config)
-    for role, slot in ROLE_SLOTS.items():
-        texts = (settings.names.get(role), source.model.get(f"{role}_token"), settings.default_names.get(role))
-        stated = config.get(f"{role}_token_id")
+    for hf_role, role in special.HF_TO_GGUF_ROLE.items():
+        key = f"{hf_role}_token"
+        texts = settings.role_texts.get(hf_role), source.model.get(key), settings.default_texts.get(hf_role)
+        stated = config.get(f"{key}_id")
         candidates = [ids.get(text) for text in texts if isinstance(text, str)]
         candidates += stated if isinstance(stated, list) else [stated]
         if usable := [id for id in candidates if type(id) is int and 0 <= id < len(ids)]:
-            slots[slot] = usable[0]
-    return slots
+            special_ids[role] = usable[0]
+    return special_ids
 
 
-def _add_around_text(
-    source: Tokenizer, settings: TokenizerSettings, slots: dict[str, int], rows: int, warnings: list[str]
+def _add_bos_eos_keys(
+    source: Tokenizer, settings: TokenizerSettings, special_ids: dict[str, int], rows: int, warnings: list[str]
 ) -> Metadata:
-    """`add_bos_token` and `add_eos_token`. The token that is really added takes the slot."""
+    """Return `add_bos_token` and `add_eos_token`. A token that the post-processor adds becomes the BOS or EOS."""
     options = settings.options
     if source.template is None:
         add_bos = source.scores is not None if options.add_bos_token is None else options.add_bos_token
-        flags = {"bos": add_bos and "bos" in slots, "eos": options.add_eos_token and "eos" in slots}
-        return {f"add_{slot}_token": Value("bool", flag) for slot, flag in flags.items()}
+        flags = {"bos": add_bos and "bos" in special_ids, "eos": options.add_eos_token and "eos" in special_ids}
+        return {f"add_{role}_token": Value("bool", flag) for role, flag in flags.items()}
     keys = {}
     declared = (options.add_bos_token, options.add_eos_token)
-    for slot, around, wanted in zip(("bos", "eos"), source.template, declared, strict=True):
-        if adds := bool(around) and 0 <= around[0] < rows:
-            slots[slot] = around[0]
-        if missed := around[adds:]:
+    for role, added_ids, wanted in zip(("bos", "eos"), source.template, declared, strict=True):
+        if adds := bool(added_ids) and 0 <= added_ids[0] < rows:
+            special_ids[role] = added_ids[0]
+        if missed := added_ids[adds:]:
+            warnings.append(f"llama.cpp adds one {role.upper()} at most, so it omits the ids {first_few(missed)}.")
+        if wanted and not added_ids:
             warnings.append(
-                f"llama.cpp adds one {slot.upper()} at most, and not the tokenizer's ids {first_few(missed)}."
+                f"{TOKENIZER_CONFIG} sets add_{role}_token, but {source.file} adds no such token, so neither "
+                f"transformers nor this file does. If the model needs {role.upper()}, add it to the post_processor."
             )
-        if wanted and not around:
-            warnings.append(
-                f"{TOKENIZER_CONFIG} sets add_{slot}_token, but {source.file} adds no such token and transformers "
-                f"follows that. So does this file; if the model needs {slot.upper()}, add it to the post_processor."
-            )
-        keys[f"add_{slot}_token"] = Value("bool", adds)
+        keys[f"add_{role}_token"] = Value("bool", adds)
     return keys
 
 
-def _add_stops(stops: list[int], ids: dict[str, int], slots: dict[str, int], warnings: list[str]) -> None:
+def _add_stop_ids(stops: list[int], ids: dict[str, int], special_ids: dict[str, int], warnings: list[str]) -> None:
     usable = [id for id in stops if id < len(ids)]
-    if "eos" in slots or usable:
-        slots |= special.stop_slots(ids, slots["eos"] if "eos" in slots else usable[0], usable)
-        slots.setdefault("bos", slots["eos"])  # llama.cpp would otherwise take an ordinary token
+    if "eos" in special_ids or usable:
+        eos = special_ids["eos"] if "eos" in special_ids else usable[0]
+        special_ids |= special.assign_stop_roles(ids, eos, usable)
+        special_ids.setdefault("bos", special_ids["eos"])  # llama.cpp would default to an ordinary token
     else:
         warnings.append(
             "The source names no EOS token, so llama.cpp will end generation at an ordinary one (id 11, or 2 for "
             f"SentencePiece). Set eos_token in {TOKENIZER_CONFIG}."
         )
-    if missed := sorted(set(stops) - special.ends_generation(ids, slots)):
+    if missed := sorted(set(stops) - special.eog_ids(ids, special_ids)):
         warnings.append(
             f"The stop tokens with ids {', '.join(map(str, missed))} cannot end generation in llama.cpp, which takes "
             "three ids from the vocabulary and knows the rest by their text. Pass their texts as stop strings."
         )
 
 
-def _matching(
-    source: Tokenizer, tokens: Tokens, ids: dict[str, int], slots: dict[str, int], warnings: list[str]
+def _check_token_matching(
+    source: Tokenizer, tokens: Tokens, ids: dict[str, int], special_ids: dict[str, int], warnings: list[str]
 ) -> Metadata:
-    """Compares how the two sides match added tokens, and asks for Phi-3's behaviour where that comes closer."""
-    forced = [id for id in sorted(special.made_control(ids, slots)) if tokens.types[id] == NORMAL]
+    """Warn where llama.cpp matches added tokens unlike transformers. Ask for Phi-3's rstrip if that is closer."""
+    forced = [id for id in sorted(special.forced_control_ids(ids, special_ids)) if tokens.types[id] == TokenType.NORMAL]
     if found := first_few(tokens.texts[id] for id in forced):
         warnings.append(f"llama.cpp treats the ordinary tokens {found} as special, and matches their text whole.")
     wanted = {tokens.texts[token.id] for token in source.added if token.rstrip}
-    offered = special.stripping_as_phi3({*tokens.of_type(*MATCHED_WHOLE), *(tokens.texts[id] for id in forced)}, ids)
-    strips = len(wanted ^ offered) < len(wanted)
+    as_phi3 = special.phi3_rstrip_tokens({*tokens.of_type(*MATCHED_WHOLE), *(tokens.texts[id] for id in forced)}, ids)
+    strips = len(wanted ^ as_phi3) < len(wanted)
     differing = {
-        "rstrip": sorted(wanted ^ offered if strips else wanted),
+        "rstrip": sorted(wanted ^ as_phi3 if strips else wanted),
         "lstrip": [token.content for token in source.added if token.lstrip],
         "single_word": [token.content for token in source.added if token.single_word],
     }
     for option, texts in differing.items():
         if texts:
-            warnings.append(
-                f"llama.cpp cannot follow the {option} setting of {first_few(texts)}, so ids near them differ."
-            )
-    return {special.STRIPS_KEY: Value("bool", True)} if strips else {}
+            warnings.append(f"llama.cpp cannot follow the {option} setting of {first_few(texts)}: nearby ids differ.")
+    return {special.RSTRIP_KEY: Value("bool", True)} if strips else {}

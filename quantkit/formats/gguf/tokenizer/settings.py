@@ -1,4 +1,4 @@
-"""tokenizer_config.json and the small files beside it, with the precedence that transformers gives them."""
+"""Read tokenizer_config.json, special_tokens_map.json and added_tokens.json, with transformers' precedence."""
 
 from typing import NamedTuple
 
@@ -9,18 +9,18 @@ from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import first_few
-from quantkit.formats.gguf.tokenizer.vocabulary import Added, Tokenizer
+from quantkit.formats.gguf.tokenizer.vocabulary import AddedToken, Tokenizer
 from quantkit.io.json_files import Config, parse_config
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _END_OF_TEXT = "<|endoftext|>"
-_CLASSES = {  # by the start of the model type
+_DEFAULT_CLASSES = {  # the default tokenizer class, by the prefix of `model_type`
     "gpt2": "GPT2Tokenizer",
     "qwen3_5": "Qwen3_5Tokenizer",
     "qwen": "Qwen2Tokenizer",
     "gemma": "GemmaTokenizer",
 }
-_DEFAULT_NAMES = {
+_DEFAULT_TEXTS = {
     "GPT2Tokenizer": dict.fromkeys(("unk", "bos", "eos"), _END_OF_TEXT),
     "Qwen2Tokenizer": dict.fromkeys(("unk", "eos", "pad"), _END_OF_TEXT),
     "Qwen3_5Tokenizer": dict.fromkeys(("unk", "eos", "pad"), _END_OF_TEXT),
@@ -37,9 +37,9 @@ class AddedEntry(Config):
     rstrip: bool = False
     single_word: bool = False
 
-    def at(self, id: int) -> Added:
+    def with_id(self, id: int) -> AddedToken:
         normalized = not self.special if self.normalized is None else self.normalized
-        return Added(id, self.content, self.special, normalized, self.lstrip, self.rstrip, self.single_word)
+        return AddedToken(id, self.content, self.special, normalized, self.lstrip, self.rstrip, self.single_word)
 
 
 class TokenizerConfig(Config):
@@ -54,25 +54,25 @@ class TokenizerConfig(Config):
 class TokenizerSettings(NamedTuple):
     options: TokenizerConfig
     tokenizer_class: str
-    """As declared, or else as the model type implies."""
-    names: dict[str, str]
-    """The text for each role, such as "bos"."""
-    default_names: dict[str, str]
-    """The class's texts for the roles that no file mentions."""
+    """The declared class, or else the model type's default."""
+    role_texts: dict[str, str]
+    """The text of the special token for each role, such as "bos"."""
+    default_texts: dict[str, str]
+    """The tokenizer class's default texts, for the roles that no file mentions."""
     special: list[str]
-    """Every text that the files call a special token."""
-    added: list[Added]
+    """The text of every token that the files declare as special."""
+    added: list[AddedToken]
 
 
-def token_ids(data: object, where: str) -> dict[str, int]:
+def checked_vocab(data: object, where: str) -> dict[str, int]:
     if not isinstance(data, dict):
-        raise CheckpointError(f"{where} has no mapping from tokens to ids. Mend or replace it.")
+        raise CheckpointError(f"{where} has no mapping from tokens to ids. Fix or replace it.")
     if wrong := first_few(item for item in data.items() if type(item[1]) is not int or item[1] < 0):
-        raise CheckpointError(f"{where} has ids that are not whole numbers from 0 up: {wrong}. Mend or replace it.")
+        raise CheckpointError(f"{where} has ids that are not whole numbers from 0 up: {wrong}. Fix or replace it.")
     return data
 
 
-def _text(token: object) -> str:
+def _token_text(token: object) -> str:
     content = token.get("content") if isinstance(token, dict) else token
     return content if isinstance(content, str) else ""
 
@@ -82,25 +82,26 @@ def read_settings(checkpoint: Checkpoint) -> TokenizerSettings:
     options = parse_config(TokenizerConfig, config, TOKENIZER_CONFIG)
     if options.added_tokens_decoder is None:
         config = {**config, **side_json(checkpoint, "special_tokens_map.json")}
-    names = {role: text for role in _ROLES if (text := _text(config.get(f"{role}_token")))}
-    special = list(names.values())
+    role_texts = {role: text for role in _ROLES if (text := _token_text(config.get(f"{role}_token")))}
+    special = list(role_texts.values())
     for key in ("additional_special_tokens", "extra_special_tokens"):
         if isinstance(extra := config.get(key), list | dict):
-            special += filter(None, map(_text, extra.values() if isinstance(extra, dict) else extra))
+            special += filter(None, map(_token_text, extra.values() if isinstance(extra, dict) else extra))
     if options.added_tokens_decoder is None:
-        listed = token_ids(side_json(checkpoint, "added_tokens.json"), "added_tokens.json")
-        added = [Added(id, text, text in special, text not in special) for text, id in listed.items()]
+        listed = checked_vocab(side_json(checkpoint, "added_tokens.json"), "added_tokens.json")
+        added = [AddedToken(id, text, text in special, text not in special) for text, id in listed.items()]
     else:
-        added = [entry.at(id) for id, entry in options.added_tokens_decoder.items()]
-    implied = next((name for start, name in _CLASSES.items() if model_type(checkpoint.config).startswith(start)), "")
+        added = [entry.with_id(id) for id, entry in options.added_tokens_decoder.items()]
+    family = model_type(checkpoint.config)
+    implied = next((name for prefix, name in _DEFAULT_CLASSES.items() if family.startswith(prefix)), "")
     tokenizer_class = options.tokenizer_class.removesuffix("Fast") or implied
-    defaults = _DEFAULT_NAMES.get(tokenizer_class, {})
+    defaults = _DEFAULT_TEXTS.get(tokenizer_class, {})
     defaults = {role: text for role, text in defaults.items() if f"{role}_token" not in config}
-    return TokenizerSettings(options, tokenizer_class, names, defaults, special, added)
+    return TokenizerSettings(options, tokenizer_class, role_texts, defaults, special, added)
 
 
-def gather_added(source: Tokenizer, settings: TokenizerSettings, warnings: list[str]) -> list[Added]:
-    """The added tokens of every file by id, then the special tokens that no file has numbered."""
+def collect_added_tokens(source: Tokenizer, settings: TokenizerSettings, warnings: list[str]) -> list[AddedToken]:
+    """Return the added tokens of all files, sorted by id, followed by the other special tokens."""
     first, last = source.added, settings.added
     if settings.options.added_tokens_decoder is None and source.scores is None:
         first, last = last, first  # tokenizer.json says more about a token than added_tokens.json
@@ -111,14 +112,14 @@ def gather_added(source: Tokenizer, settings: TokenizerSettings, warnings: list[
             moved.append((token.id, token.content))
     if moved and source.scores is None:
         warnings.append(
-            f"The added tokens {first_few(moved)} keep these ids, as the files state them. transformers gives them "
-            "others, because it numbers added tokens from the end of the vocabulary without gaps."
+            f"The added tokens {first_few(moved)} keep the ids that the files state. transformers gives them "
+            "other ids, because it numbers added tokens from the end of the vocabulary without gaps."
         )
     known = {token.content for token in added}
     end = max([*source.vocab.values(), *(token.id for token in added)], default=-1) + 1
-    for text in dict.fromkeys([*settings.special, *(text for text in settings.default_names.values() if text in ids)]):
+    for text in dict.fromkeys([*settings.special, *(text for text in settings.default_texts.values() if text in ids)]):
         if text not in known:
-            added.append(Added(ids.get(text, end), text, special=True))
+            added.append(AddedToken(ids.get(text, end), text, special=True))
             end += text not in ids
-    named = {*settings.names.values(), *settings.default_names.values()}
+    named = {*settings.role_texts.values(), *settings.default_texts.values()}
     return [token._replace(special=True) if token.content in named else token for token in added]

@@ -1,13 +1,16 @@
-"""What llama.cpp infers from the texts of tokens and from the model's name."""
+"""Special tokens: what llama.cpp infers from token texts and from the model's name, and where it ends generation.
+
+Throughout, `ids` maps each token's text to its id, and `special_ids` maps a role, such as "eos", to its id.
+"""
 
 import re
 from collections.abc import Mapping
 
-from quantkit.architectures.stop_tokens import END_TEXTS, closes_messages_only
+from quantkit.architectures.stop_tokens import END_TEXTS, closes_messages_only, named_eos_ids, turn_ends
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.formats.gguf.tokenizer.templates import TEMPLATE_KEY
+from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
 from quantkit.io.containers.gguf import Metadata, Value
-
-STRIPS_KEY = "tokenizer.quantkit.strips_after_special"
-"""Present if the source needs llama.cpp's Phi-3 behaviour, which only `general.name` can switch on."""
 
 _FIM_END_TEXTS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
@@ -20,30 +23,38 @@ _FIM_TEXTS = {
     "fim_mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>"),
     **_FIM_END_TEXTS,
 }
-_STOP_SLOTS = ("eos", "eot", "eom", *_FIM_END_TEXTS)
-SLOTS = ("bos", "eos", "eot", "eom", "unknown", "padding", "seperator", *_FIM_TEXTS)  # llama.cpp's spelling
-"""Each has a key `<slot>_token_id`."""
+_EOG_ROLES = ("eos", "eot", "eom", *_FIM_END_TEXTS)
+_EXTRA_STOP_ROLES = ("eot", "eom")
+ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", "seperator", *_FIM_TEXTS)  # the misspelling is llama.cpp's
+HF_TO_GGUF_ROLE = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
 
+RSTRIP_KEY = "tokenizer.quantkit.strips_after_special"
+"""Present if special tokens must strip the whitespace after them. llama.cpp does so only under a Phi-3 name."""
 _PHI3 = re.compile("(phi)-?(3)", re.IGNORECASE | re.ASCII)
 _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 PHI3_TOKENS = {*_NEVER_STRIP, "</s>"}
-"""A file with a Phi-3 name loads only if it has these."""
+"""llama.cpp loads a file with a Phi-3 name only if the vocabulary has all of these tokens."""
 
 
-def _guessed(ids: Mapping[str, int], slots: Mapping[str, int]) -> dict[str, int]:
-    """The empty fill-in-the-middle slots that llama.cpp fills by text."""
-    found = {slot: [ids[text] for text in texts if text in ids] for slot, texts in _FIM_TEXTS.items()}
-    return {slot: candidates[0] for slot, candidates in found.items() if candidates and slot not in slots}
+def id_key(role: str) -> str:
+    return f"{PREFIX}{role}_token_id"
 
 
-def made_control(ids: Mapping[str, int], slots: Mapping[str, int]) -> set[int]:
-    """The tokens that llama.cpp treats as control tokens whatever their type."""
-    return {*(ids[text] for text in END_TEXTS if text in ids), *_guessed(ids, slots).values()}
+def _guess_fim_ids(ids: Mapping[str, int], special_ids: Mapping[str, int]) -> dict[str, int]:
+    """Return the ids that llama.cpp finds by their text, for the fill-in-the-middle roles that have no key."""
+    found = {role: [ids[text] for text in texts if text in ids] for role, texts in _FIM_TEXTS.items()}
+    return {role: candidates[0] for role, candidates in found.items() if candidates and role not in special_ids}
 
 
-def ends_generation(ids: Mapping[str, int], slots: Mapping[str, int]) -> set[int]:
-    filled = {**slots, **_guessed(ids, slots)}
-    stops = {ids[text] for text in END_TEXTS if text in ids} | {filled[slot] for slot in _STOP_SLOTS if slot in filled}
+def forced_control_ids(ids: Mapping[str, int], special_ids: Mapping[str, int]) -> set[int]:
+    """Return the ids that llama.cpp treats as control tokens, whatever their `token_type`."""
+    return {*(ids[text] for text in END_TEXTS if text in ids), *_guess_fim_ids(ids, special_ids).values()}
+
+
+def eog_ids(ids: Mapping[str, int], special_ids: Mapping[str, int]) -> set[int]:
+    """Return llama.cpp's end-of-generation (EOG) ids: those that the keys name, and those that it knows by text."""
+    filled = {**special_ids, **_guess_fim_ids(ids, special_ids)}
+    stops = {ids[text] for text in END_TEXTS if text in ids} | {filled[role] for role in _EOG_ROLES if role in filled}
     if closes_messages_only(ids):
         stops.discard(ids.get("<|end|>", -1))
     if "<|tool_response>" in ids:
@@ -51,26 +62,53 @@ def ends_generation(ids: Mapping[str, int], slots: Mapping[str, int]) -> set[int
     return stops
 
 
-def stop_slots(ids: Mapping[str, int], eos: int, stops: list[int]) -> dict[str, int]:
-    """Slots for the stop tokens. Those that llama.cpp would not know by their text are served first."""
-    # Of several candidates for a slot llama.cpp takes any, so the choice is written down.
-    slots = {"eos": eos} | {slot: id for slot, id in _guessed(ids, {}).items() if slot in _FIM_END_TEXTS}
+def assign_stop_roles(ids: Mapping[str, int], eos: int, stops: list[int]) -> dict[str, int]:
+    """Give the stop tokens roles that end generation. Tokens that llama.cpp does not know by text come first."""
+    # If several texts fit a fill-in-the-middle role, llama.cpp picks any of them, so the key is always written.
+    assigned = {"eos": eos} | {role: id for role, id in _guess_fim_ids(ids, {}).items() if role in _FIM_END_TEXTS}
     known = [ids[text] for text in END_TEXTS if text in ids]
     ordered = [id for id in stops if id not in known] + [id for id in known if id in stops]
-    return slots | dict(zip(("eot", "eom"), (id for id in ordered if id not in slots.values()), strict=False))
+    return assigned | dict(zip(_EXTRA_STOP_ROLES, (id for id in ordered if id not in assigned.values()), strict=False))
+
+
+def missing_stop_tokens(checkpoint: Checkpoint, metadata: Metadata) -> list[tuple[str, int, bool]]:
+    """List the configs' EOS tokens and the end-of-turn tokens that no key names, as (text, id, known by text).
+
+    A token that llama.cpp knows by its text comes last, and is listed only if the `eot` or `eom` key is free.
+    """
+    texts = tokens.data if (tokens := metadata.get(PREFIX + "tokens")) and tokens.kind == "string" else None
+    if not isinstance(texts, list):
+        return []
+    ids = dict(zip(texts, range(len(texts)), strict=True))
+    special_ids = {role: id.data for role in ROLES if (id := metadata.get(id_key(role))) and type(id.data) is int}
+    stops = eog_ids(ids, special_ids)
+    template = metadata.get(TEMPLATE_KEY)
+    ends = turn_ends(ids, (text for text in texts if text.endswith((">", "]"))))
+    wanted = {id for text, id in ends.items() if not template or text in str(template.data)}
+    named = {id for each in named_eos_ids(checkpoint).values() for id in each if id < len(texts)}
+    missing = [(texts[id], id, False) for id in sorted((wanted | named) - stops)]
+    if any(role not in special_ids for role in _EXTRA_STOP_ROLES):
+        missing += [(texts[id], id, True) for id in sorted((wanted & stops) - set(special_ids.values()))]
+    return missing
+
+
+def with_missing_stop_tokens(checkpoint: Checkpoint, metadata: Metadata) -> Metadata:
+    free_keys = [id_key(role) for role in _EXTRA_STOP_ROLES if id_key(role) not in metadata]
+    missing = missing_stop_tokens(checkpoint, metadata)
+    return metadata | {key: Value("u32", id) for key, (_, id, _) in zip(free_keys, missing, strict=False)}
 
 
 def is_phi3(name: str) -> bool:
     return _PHI3.search(name) is not None
 
 
-def stripping_as_phi3(matched_whole: set[str], ids: Mapping[str, int]) -> set[str]:
-    """The tokens that swallow the whitespace after them under a Phi-3 name. Empty if the file would not load."""
+def phi3_rstrip_tokens(matched_whole: set[str], ids: Mapping[str, int]) -> set[str]:
+    """Return the tokens that strip the whitespace after them under a Phi-3 name; none if the file would not load."""
     return matched_whole.difference(_NEVER_STRIP) if ids.keys() >= PHI3_TOKENS else set()
 
 
 def safe_name(name: str, metadata: Metadata) -> str:
-    """The `general.name` under which llama.cpp tokenizes as the source does. `metadata` is the exported tokenizer."""
-    if metadata.get(STRIPS_KEY) == Value("bool", True):
+    """Return a `general.name` that mentions Phi-3 only if the exported tokenizer keys in `metadata` need it."""
+    if metadata.get(RSTRIP_KEY) == Value("bool", True):
         return name if is_phi3(name) else f"{name} (Phi-3 tokenizer)".lstrip()
     return _PHI3.sub(r"\1 \2", name)

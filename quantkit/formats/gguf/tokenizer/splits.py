@@ -1,11 +1,20 @@
-"""How byte-level BPE cuts text before it merges. A GGUF file holds only `pre`, the name of a rule in llama.cpp."""
+"""Byte-level BPE, in both directions. GGUF names this tokenizer model "gpt2".
+
+A GGUF file holds no regex. Its `pre` key names one of the pre-tokenizers that are built into llama.cpp.
+"""
 
 import json
+import re
 import unicodedata
+from itertools import pairwise
 from typing import NamedTuple
 
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
+from quantkit.core.names import first_few
+from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings
+from quantkit.formats.gguf.tokenizer.vocabulary import Merge, Tokenizer, Tokens, TokenType, is_utf8, normalizer_warnings
+from quantkit.io.containers.gguf import Metadata, Value
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -58,44 +67,45 @@ _DEEPSEEK = (
 _MATCH_EVERYTHING = (_GPT2, _LLAMA3, _QWEN2, _QWEN35, _TEKKEN, _GPT4O, _SEED)
 
 
-class Rule(NamedTuple):
+class _Pre(NamedTuple):
+    """One of llama.cpp's pre-tokenizers."""
+
     patterns: tuple[str, ...]
-    """Each cuts the pieces that the one before left."""
+    """The regexes, in order. Each splits the pieces that the previous one left."""
     aliases: str = ""
+    """Other values of `pre` that tokenize the same way, separated by spaces."""
     ignore_merges: bool = False
-    """A piece that is a token is taken whole. Such rules also add BOS unless the file says otherwise."""
+    """Whether a piece that is a token skips the merges. If so, llama.cpp also adds BOS by default."""
     inexact_at: str = ""
-    """Where llama.cpp's stand-ins for Unicode classes cut otherwise than the patterns."""
+    """The text that llama.cpp splits differently from `patterns`, because it approximates Unicode classes."""
 
 
 _CASE_AND_MARKS = "combining marks and capitals outside ASCII"
 _WIDE_SPACES = "whitespace outside ASCII"
-
-
-RULES = {
-    "gpt-2": Rule((_GPT2,), "mpt olmo phi-2 jais gigachat mellum exaone4 trillion granite-docling"),
-    "smollm": Rule((_DIGIT, _GPT2), "starcoder refact command-r codeshell exaone minerva-7b"),
-    "llama-bpe": Rule((_LLAMA3,), "llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2", ignore_merges=True),
-    "dbrx": Rule((_LLAMA3,), "smaug-bpe glm4 chatglm-bpe"),
-    "qwen2": Rule((_QWEN2,), "deepseek-r1-qwen stablelm2 megrez hunyuan grok-2 bailingmoe bailingmoe2 llada-moe"),
-    "qwen35": Rule((_QWEN35,)),
-    "tekken": Rule((_TEKKEN,), ignore_merges=True, inexact_at=_CASE_AND_MARKS),
-    "gpt-4o": Rule((_GPT4O,), "llama4 minimax-m2", inexact_at=_CASE_AND_MARKS),
-    "seed-coder": Rule((_SEED,)),
-    "deepseek-v3": Rule(
+PRE_TOKENIZERS = {
+    "gpt-2": _Pre((_GPT2,), "mpt olmo phi-2 jais gigachat mellum exaone4 trillion granite-docling"),
+    "smollm": _Pre((_DIGIT, _GPT2), "starcoder refact command-r codeshell exaone minerva-7b"),
+    "llama-bpe": _Pre((_LLAMA3,), "llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2", ignore_merges=True),
+    "dbrx": _Pre((_LLAMA3,), "smaug-bpe glm4 chatglm-bpe"),
+    "qwen2": _Pre((_QWEN2,), "deepseek-r1-qwen stablelm2 megrez hunyuan grok-2 bailingmoe bailingmoe2 llada-moe"),
+    "qwen35": _Pre((_QWEN35,)),
+    "tekken": _Pre((_TEKKEN,), ignore_merges=True, inexact_at=_CASE_AND_MARKS),
+    "gpt-4o": _Pre((_GPT4O,), "llama4 minimax-m2", inexact_at=_CASE_AND_MARKS),
+    "seed-coder": _Pre((_SEED,)),
+    "deepseek-v3": _Pre(
         (_UP_TO_THREE, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK3),
         "hunyuan-dense",
         inexact_at="the character ~",
     ),
-    "deepseek-llm": Rule((*_DEEPSEEK, _DIGITS), inexact_at=_WIDE_SPACES),
-    "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT), inexact_at=_WIDE_SPACES),
-    "falcon": Rule((_PUNCTUATION, _GPT2, _THREE)),
-    "default": Rule((_PUNCTUATION.replace("`", ""), _GPT2, _DIGITS, _THREE)),
+    "deepseek-llm": _Pre((*_DEEPSEEK, _DIGITS), inexact_at=_WIDE_SPACES),
+    "deepseek-coder": _Pre((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT), inexact_at=_WIDE_SPACES),
+    "falcon": _Pre((_PUNCTUATION, _GPT2, _THREE)),
+    "default": _Pre((_PUNCTUATION.replace("`", ""), _GPT2, _DIGITS, _THREE)),
 }
-CLASS_SPLITS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+PRE_BY_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
 
-# Structures that cut more finely than a rule, with a pattern for the tokens that would span the extra cuts.
-_FINER = {
+# Pipelines that split more finely than llama.cpp: the closest `pre`, and a regex for tokens that span the extra cuts.
+_FINER_SPLITS = {
     (*_DEEPSEEK, _DIGIT): ("deepseek-llm", "[0-9][0-9]"),
     (_PUNCTUATION, _GPT2, _DIGITS, _THREE): ("falcon", "[^0-9][0-9]"),
 }
@@ -111,19 +121,19 @@ _SYNONYMS = {
 }
 
 
-def rule_name(pre: str) -> str | None:
-    """The key in `RULES` of a name that llama.cpp knows."""
-    return next((name for name, rule in RULES.items() if pre == name or pre in rule.aliases.split()), None)
+def resolve_pre(pre: str) -> str | None:
+    """Resolve a value of `pre`, which may be an alias, to its key in `PRE_TOKENIZERS`. Return None if it is unknown."""
+    return next((name for name, each in PRE_TOKENIZERS.items() if pre == name or pre in each.aliases.split()), None)
 
 
 def _canonical(pattern: str) -> str:
-    for spelling, usual in _SYNONYMS.items():
-        pattern = pattern.replace(spelling, usual)
-    return unicodedata.normalize("NFC", pattern)  # editors compose the letters of the long class
+    for variant, usual in _SYNONYMS.items():
+        pattern = pattern.replace(variant, usual)
+    return unicodedata.normalize("NFC", pattern)  # text editors may compose the characters of _CASED_LETTERS
 
 
-def _pattern(step: Json) -> str | None:
-    """The pattern whose matches the step isolates, if it has one."""
+def _split_pattern(step: Json) -> str | None:
+    """Return the regex whose matches a Hugging Face pre-tokenizer step isolates, if there is one."""
     match step:
         case {"type": "ByteLevel"}:
             return _GPT2
@@ -138,29 +148,89 @@ def _pattern(step: Json) -> str | None:
     return None
 
 
-def choose_rule(steps: list[Json], ignore_merges: bool, where: str) -> tuple[str, str | None]:
-    """The rule with this structure, and a pattern for the tokens that it would still treat differently."""
-    mapped = [step["type"] for step in steps].index("ByteLevel")
-    found = tuple(_pattern(step) for step in steps if step["type"] != "ByteLevel" or step.get("use_regex", True))
-    # Steps after ByteLevel see its spelling of the bytes, in which only digits stay what they were.
-    if all(_pattern(step) in (_DIGITS, _THREE) for step in steps[mapped + 1 :]):
-        if names := [name for name, rule in RULES.items() if found == tuple(map(_canonical, rule.patterns))]:
-            return min(names, key=lambda name: RULES[name].ignore_merges != ignore_merges), None
-        for patterns, choice in _FINER.items():
+def _choose_pre(steps: list[Json], ignore_merges: bool, where: str) -> tuple[str, str | None]:
+    """Return the `pre` that splits text as `steps` do, and a regex for any tokens that it treats differently."""
+    byte_level_at = [step["type"] for step in steps].index("ByteLevel")
+    found = tuple(_split_pattern(step) for step in steps if step["type"] != "ByteLevel" or step.get("use_regex", True))
+    # Steps after ByteLevel see the text in its byte alphabet, where only the digit patterns keep their meaning.
+    if all(_split_pattern(step) in (_DIGITS, _THREE) for step in steps[byte_level_at + 1 :]):
+        if names := [name for name, each in PRE_TOKENIZERS.items() if found == tuple(map(_canonical, each.patterns))]:
+            return min(names, key=lambda name: PRE_TOKENIZERS[name].ignore_merges != ignore_merges), None
+        for patterns, choice in _FINER_SPLITS.items():
             if found == tuple(map(_canonical, patterns)):
                 return choice
     raise CheckpointError(
-        f"quantkit knows no rule of llama.cpp that splits text as {where} does: "
-        f"{json.dumps(steps, ensure_ascii=False):.600}. A GGUF file can only name a built-in rule, and any other "
+        f"quantkit knows no llama.cpp pre-tokenizer that splits text as {where} does: "
+        f"{json.dumps(steps, ensure_ascii=False):.600}. A GGUF file can only name a built-in one, and a mismatch "
         "would change the ids. Choose another format."
     )
 
 
 def pre_tokenizer_steps(name: str) -> list[Json]:
-    patterns = RULES[name].patterns
+    """Build the Hugging Face pre-tokenizer steps that split text as llama.cpp's pre-tokenizer `name` does."""
+    patterns = PRE_TOKENIZERS[name].patterns
     built_in = patterns[-1] == _GPT2
     splits: list[Json] = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in (patterns[:-1] if built_in else patterns)
     ]
     return [*splits, {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": built_in}]
+
+
+def _approximation_warnings(pre: str) -> list[str]:
+    where = PRE_TOKENIZERS[pre].inexact_at
+    warning = f"llama.cpp only approximates the {pre} split: its ids can differ from transformers' at {where}."
+    return [warning] if where else []
+
+
+def export_bpe(source: Tokenizer, settings: TokenizerSettings, tokens: Tokens, warnings: list[str]) -> Metadata:
+    """Return byte-level BPE's keys, without their prefix."""
+    ignore_merges = bool(source.model.get("ignore_merges"))
+    pre, spanning = _choose_pre(source.pre_tokenizers, ignore_merges, source.file)
+    warnings += _approximation_warnings(pre)
+    if spanning and (found := first_few(filter(re.compile(spanning).search, tokens.of_type(TokenType.NORMAL)))):
+        warnings.append(f"{source.file} cuts at digits where llama.cpp does not, so only llama.cpp makes {found}.")
+    if PRE_TOKENIZERS[pre].ignore_merges != ignore_merges:
+        ranks = {merge: rank for rank, merge in enumerate(source.merges)}
+        unbuilt = (text for text in tokens.of_type(TokenType.NORMAL) if not _is_built_by_merges(text, ranks))
+        if found := first_few(unbuilt):
+            warnings.append(
+                f"{source.file} has ignore_merges {'on' if ignore_merges else 'off'}, unlike llama.cpp's {pre} "
+                f"pre-tokenizer. Ids differ for the words that merges alone cannot build: {found}."
+            )
+    warnings += normalizer_warnings(source.normalizers)
+    by_class = settings.tokenizer_class in PRE_BY_CLASS and settings.options.add_prefix_space
+    if by_class or any(step.get("add_prefix_space") for step in source.pre_tokenizers):
+        warnings.append("The tokenizer puts a space before each text and llama.cpp does not. Start prompts with one.")
+    # Spaces have become Ġ before merges apply, so a merge that contains a literal space can never match.
+    merges = [merge for merge in map(" ".join, source.merges) if merge.count(" ") == 1 and is_utf8(merge)]
+    return {"model": Value("string", "gpt2"), "pre": Value("string", pre), "merges": Value("string", merges)}
+
+
+def _is_built_by_merges(text: str, ranks: dict[Merge, int]) -> bool:
+    parts = list(text)
+    while options := [(ranks[pair], at) for at, pair in enumerate(pairwise(parts)) if pair in ranks]:
+        _, at = min(options)
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return len(parts) <= 1
+
+
+def import_bpe(pre: str, merges: list[str], vocab: dict[str, int], warnings: list[str]) -> Json:
+    """Build the normalizer, pre-tokenizer, decoder and model of tokenizer.json."""
+    usable, unusable = [], []
+    for merge in dict.fromkeys(merges):
+        left, _, right = merge.partition(" ")
+        if left in vocab and right in vocab and left + right in vocab and " " not in right:
+            usable.append(merge)
+        else:
+            unusable.append(merge)
+    if unusable:
+        warnings.append(f"transformers rejects merges of unknown tokens, so these are left out: {first_few(unusable)}.")
+    warnings += _approximation_warnings(pre)
+    steps = pre_tokenizer_steps(pre)
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": steps[-1],
+        "model": {"type": "BPE", "ignore_merges": PRE_TOKENIZERS[pre].ignore_merges, "vocab": vocab, "merges": usable},
+    }

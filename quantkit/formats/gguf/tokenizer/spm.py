@@ -1,7 +1,7 @@
-"""SentencePiece BPE, which GGUF calls "llama", in both directions.
+"""SentencePiece BPE, in both directions. llama.cpp calls it SPM, and GGUF names this tokenizer model "llama".
 
-llama.cpp joins the two neighbours whose joint text scores highest, and tokenizers applies the merge of lowest rank.
-So a score is a negated rank, and a token's merges are all the ways to cut it into two others.
+llama.cpp joins the adjacent pair whose joined text scores highest, and `tokenizers` applies the merge of lowest rank.
+So a token's score is its negated merge rank, and its merges are all the ways to cut it into two other tokens.
 """
 
 import json
@@ -12,25 +12,15 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings
-from quantkit.formats.gguf.tokenizer.vocabulary import (
-    BYTE,
-    CONTROL,
-    NORMAL,
-    SPACE,
-    UNKNOWN,
-    USER_DEFINED,
-    Added,
-    Merge,
-    Tokenizer,
-    Tokens,
-    unapplied,
-)
+from quantkit.formats.gguf.tokenizer.vocabulary import Merge, Tokenizer, Tokens, TokenType, normalizer_warnings
 from quantkit.io.containers.gguf import Metadata, Value
 
-_PREPEND: Json = {"type": "Prepend", "prepend": SPACE}
-_ESCAPE: Json = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-_KEEP_THEIR_JSON = ("mistral", "mixtral", "phi3")
-"""Model types for which transformers runs tokenizer.json as it is, although the declared class is LlamaTokenizer."""
+_SPACE = "▁"
+_PREPEND: Json = {"type": "Prepend", "prepend": _SPACE}
+_ESCAPE: Json = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_UNESCAPE: Json = {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}
+_RUNS_JSON_UNCHANGED = ("mistral", "mixtral", "phi3")
+"""Model types whose tokenizer.json transformers runs unchanged, even if the declared class is LlamaTokenizer."""
 
 
 def normalizer_steps(add_space_prefix: bool) -> list[Json]:
@@ -38,12 +28,13 @@ def normalizer_steps(add_space_prefix: bool) -> list[Json]:
 
 
 def _metaspace(source: Tokenizer) -> Json | None:
-    """The Metaspace step if there is one. Refuses a pipeline that is not SentencePiece's."""
-    escaped = _ESCAPE in source.normalizers
+    """Return the Metaspace pre-tokenizer, if there is one. Refuse a pipeline that is not SentencePiece's."""
     match source.pre_tokenizers:
         case [{"type": "Metaspace", "replacement": "▁"} as step]:
             return dict(step)
-        case [] | [{"type": "Split", "pattern": {"String": " "}}] if escaped:  # no space is left to split at
+        case [] | [{"type": "Split", "pattern": {"String": " "}}] if (
+            _ESCAPE in source.normalizers
+        ):  # no space to split at
             return None
     raise CheckpointError(
         f"{source.file} is neither byte-level BPE nor SentencePiece BPE, so llama.cpp would run it differently: its "
@@ -52,12 +43,12 @@ def _metaspace(source: Tokenizer) -> Json | None:
 
 
 def _prepend_scheme(source: Tokenizer, settings: TokenizerSettings, model_type: str) -> str:
-    """One of Metaspace's schemes, or "normalizer" for a space before every stretch of text, as in llama.cpp."""
+    """Return Metaspace's `prepend_scheme`, or "normalizer" if every text fragment gets a space, as in llama.cpp."""
     step, options = _metaspace(source), settings.options
     if source.scores is not None:
         wanted = _PREPEND in source.normalizers if options.add_prefix_space is None else options.add_prefix_space
         return "normalizer" if wanted else "never"
-    if settings.tokenizer_class == "LlamaTokenizer" and model_type not in _KEEP_THEIR_JSON:
+    if settings.tokenizer_class == "LlamaTokenizer" and model_type not in _RUNS_JSON_UNCHANGED:
         return "never" if options.add_prefix_space is False else "always" if options.legacy else "first"
     if _PREPEND in source.normalizers:
         return "normalizer"
@@ -66,12 +57,12 @@ def _prepend_scheme(source: Tokenizer, settings: TokenizerSettings, model_type: 
     return str(step.get("prepend_scheme", "always"))
 
 
-def export_pieces(
+def export_spm(
     source: Tokenizer, settings: TokenizerSettings, model_type: str, tokens: Tokens, warnings: list[str]
 ) -> Metadata:
-    """Also gives `tokens` the types and spellings that are particular to SentencePiece."""
+    """Return SentencePiece's keys, without their prefix. Update the types and texts of `tokens` in place."""
     scheme = _prepend_scheme(source, settings, model_type)
-    _mark_bytes(source, tokens)
+    _mark_byte_tokens(source, tokens)
     ranks: dict[str, int] = {}
     for rank, (left, right) in enumerate(source.merges):
         ranks.setdefault(left + right, rank)
@@ -80,11 +71,16 @@ def export_pieces(
         warnings += _merge_warnings(source, tokens, ranks)
     else:
         scores = (source.scores + [min(source.scores)] * len(tokens.texts))[: len(tokens.texts)]
+    # llama.cpp matches and prints a user-defined token literally, so ▁ cannot stand for a space in such a token.
     for token in source.added:
-        _respell(token, token.content in ranks, tokens)
-    warnings += unapplied(step for step in source.normalizers if step not in (_PREPEND, _ESCAPE))
+        if _SPACE in token.content and tokens.types[token.id] == TokenType.USER_DEFINED:
+            if token.content in ranks and not token.normalized:
+                tokens.types[token.id] = TokenType.NORMAL  # transformers also builds it from spaces only by merging
+            else:
+                tokens.texts[token.id] = token.content.replace(_SPACE, " ")
+    warnings += normalizer_warnings(step for step in source.normalizers if step not in (_PREPEND, _ESCAPE))
     if scheme not in ("normalizer", "never"):
-        where = "that starts with one" + (" or follows an added token" if scheme == "first" else "")
+        where = "that starts with a space" + (" or follows an added token" if scheme == "first" else "")
         warnings.append(f"llama.cpp puts a space before text {where}, and transformers does not. Ids differ there.")
     normalized = first_few(token.content for token in source.added if token.normalized)
     if normalized and scheme == "normalizer" and source.scores is None:
@@ -97,45 +93,35 @@ def export_pieces(
     }
 
 
-def _mark_bytes(source: Tokenizer, tokens: Tokens) -> None:
+def _mark_byte_tokens(source: Tokenizer, tokens: Tokens) -> None:
     ids = tokens.ids()
     missing = []
     for byte in range(256):
         if (text := f"<0x{byte:02X}>") in ids:
-            tokens.types[ids[text]] = BYTE
+            tokens.types[ids[text]] = TokenType.BYTE
         elif byte >= 0x80 or chr(byte) not in ids:
             missing.append(text)
     if missing or not source.model.get("byte_fallback"):
         raise CheckpointError(
             f"{source.file} {f'lacks the byte tokens {first_few(missing)}' if missing else 'has byte_fallback off'}. "
-            "llama.cpp spells every unknown character in byte tokens, and fails without them. Choose another format."
+            "llama.cpp encodes every unknown character as byte tokens, and fails without them. Choose another format."
         )
 
 
-def _respell(token: Added, merged: bool, tokens: Tokens) -> None:
-    """llama.cpp matches and prints a user-defined token as it is spelled, so ▁ cannot stand for a space in it."""
-    if SPACE not in token.content or tokens.types[token.id] != USER_DEFINED:
-        return
-    if merged and not token.normalized:
-        tokens.types[token.id] = NORMAL  # transformers, too, reaches it from spaces only through the merges
-    else:
-        tokens.texts[token.id] = token.content.replace(SPACE, " ")
-
-
 def _merge_warnings(source: Tokenizer, tokens: Tokens, ranks: dict[str, int]) -> Iterator[str]:
-    unmerged = (text for text in tokens.of_type(NORMAL) if text not in ranks)
-    if found := first_few(filter(_cutter(source.vocab), unmerged)):
-        yield f"No merge of {source.file} makes {found}, but llama.cpp joins any two tokens that spell a third."
+    unmerged = (text for text in tokens.of_type(TokenType.NORMAL) if text not in ranks)
+    if found := first_few(filter(_merge_finder(source.vocab), unmerged)):
+        yield f"No merge of {source.file} makes {found}, but llama.cpp joins any two tokens that form a third."
     step = _metaspace(source)
-    if step and step.get("split", True) and (found := first_few(text for text in ranks if SPACE in text[1:])):
+    if step and step.get("split", True) and (found := first_few(text for text in ranks if _SPACE in text[1:])):
         yield f"{source.file} splits at spaces and llama.cpp does not, so only llama.cpp makes {found}."
     if step and step.get("split", True) and source.model.get("ignore_merges"):
         yield f"{source.file} has ignore_merges on, which llama.cpp lacks for SentencePiece. Ids can differ."
 
 
-def _cutter(vocab: dict[str, int]) -> Callable[[str], list[Merge]]:
-    """Lists the ways to cut a text into two tokens. Trying only lengths that exist keeps a huge token cheap."""
-    lengths = sorted(set(map(len, vocab)) - {0})
+def _merge_finder(vocab: dict[str, int]) -> Callable[[str], list[Merge]]:
+    """Return a function that lists the ways to cut a text into two tokens of `vocab`."""
+    lengths = sorted(set(map(len, vocab)) - {0})  # trying only these lengths keeps a huge token cheap
 
     def cuts(text: str) -> list[Merge]:
         places = lengths[: bisect_left(lengths, len(text))]
@@ -144,14 +130,15 @@ def _cutter(vocab: dict[str, int]) -> Callable[[str], list[Merge]]:
     return cuts
 
 
-def import_pieces(
+def import_spm(
     tokens: Tokens, scores: list[float], add_space_prefix: bool, vocab: dict[str, int], warnings: list[str]
 ) -> Json:
-    """The parts of tokenizer.json that differ from byte-level BPE's."""
+    """Build the normalizer, pre-tokenizer, decoder and model of tokenizer.json."""
     by_score: dict[float, list[Merge]] = {}
-    cuts_of, joined = _cutter(vocab), 0
+    cuts_of, joined = _merge_finder(vocab), 0
+    never_merged = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.BYTE)
     for text, id in vocab.items():
-        if tokens.types[id] not in (UNKNOWN, CONTROL, BYTE) and (cuts := cuts_of(text)):
+        if tokens.types[id] not in never_merged and (cuts := cuts_of(text)):
             by_score.setdefault(scores[id], []).extend(cuts)
             joined += 1
     if len(by_score) * 2 < joined:
@@ -163,11 +150,7 @@ def import_pieces(
     for score in sorted(by_score, reverse=True):
         # llama.cpp breaks ties leftmost first, so that a run of spaces grows from its left end.
         merges += sorted(by_score[score], key=lambda merge: (-len(merge[0]), -len(merge[1])))
-    decoders: list[Json] = [
-        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
+    decoders: list[Json] = [_UNESCAPE, {"type": "ByteFallback"}, {"type": "Fuse"}]
     if add_space_prefix:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {

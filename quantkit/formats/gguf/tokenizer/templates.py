@@ -1,4 +1,4 @@
-"""Chat templates, in both directions."""
+"""Chat templates: from Hugging Face files to the `tokenizer.chat_template*` keys, and back."""
 
 import re
 
@@ -15,7 +15,7 @@ _FOLDER = "additional_chat_templates/"
 _DEFAULT = "default"
 
 
-def _plain(name: str) -> str:
+def _sanitize(name: str) -> str:
     return re.sub("[^A-Za-z0-9]", "_", name)
 
 
@@ -37,13 +37,13 @@ def _from_json(checkpoint: Checkpoint, file: str) -> dict[str, str]:
         name and isinstance(text, str) and is_utf8(text) for name, text in found.items()
     ):
         raise CheckpointError(
-            f"chat_template in {file} should be text or a list of names and templates, not {found!r:.80}. Mend it."
+            f"chat_template in {file} should be text or a list of names and templates, not {found!r:.80}. Fix it."
         )
     return found
 
 
 def export_templates(checkpoint: Checkpoint, warnings: list[str]) -> Metadata:
-    """The first place that has any template supplies them all, as in transformers."""
+    """Return the chat template keys. As in transformers, the first source that has any template supplies them all."""
     templates = (
         _from_files(checkpoint)
         or _from_json(checkpoint, TOKENIZER_CONFIG)
@@ -56,16 +56,16 @@ def export_templates(checkpoint: Checkpoint, warnings: list[str]) -> Metadata:
         )
     names: list[str] = []
     for name, text in templates.items():
-        if (plain := _plain(name)) in names:
-            warnings.append(f"The chat template {name!r} is left out: in GGUF it and another are both named {plain}.")
+        if (key_name := _sanitize(name)) in names:
+            warnings.append(f"The chat template {name!r} is left out: another has the same GGUF name, {key_name}.")
         elif name != _DEFAULT:
-            names.append(plain)
-            metadata[f"{TEMPLATE_KEY}.{plain}"] = Value("string", text)
+            names.append(key_name)
+            metadata[f"{TEMPLATE_KEY}.{key_name}"] = Value("string", text)
     return metadata | ({f"{TEMPLATE_KEY}s": Value("string", names)} if names else {})
 
 
 def template_file(key: str) -> str | None:
-    """The side file for a metadata key, if that holds a template. No key leads out of the folder."""
+    """Return the file name for a chat template key, or None for other keys. The name cannot escape the folder."""
     if key.startswith(f"{TEMPLATE_KEY}."):
-        return f"{_FOLDER}{_plain(key.removeprefix(f'{TEMPLATE_KEY}.'))}.jinja"
+        return f"{_FOLDER}{_sanitize(key.removeprefix(f'{TEMPLATE_KEY}.'))}.jinja"
     return _FILE if key == TEMPLATE_KEY else None

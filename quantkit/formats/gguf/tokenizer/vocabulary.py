@@ -1,23 +1,30 @@
-"""A tokenizer as the side files describe it, and the token list that a GGUF file holds."""
+"""The two forms of a tokenizer: as Hugging Face files describe it, and as the token list of a GGUF file."""
 
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import first_few
 
-PREFIX = "tokenizer.ggml."
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-MATCHED_WHOLE = (UNKNOWN, CONTROL, USER_DEFINED)
-"""The types whose text llama.cpp cuts out before it splits and merges the rest."""
-ROLE_SLOTS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}  # sic
-SPACE = "▁"
 
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+MATCHED_WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+"""llama.cpp cuts tokens of these types out of the text before it splits and merges the rest."""
+PREFIX = "tokenizer.ggml."
 Merge = tuple[str, str]
 
 
-class Added(NamedTuple):
+class AddedToken(NamedTuple):
     id: int
     content: str
     special: bool = False
@@ -28,27 +35,49 @@ class Added(NamedTuple):
 
 
 class Tokenizer(NamedTuple):
-    """What tokenizer.json says. The other kinds of vocabulary file are read into the same terms."""
+    """The contents of tokenizer.json. The other kinds of vocabulary file are read into the same fields."""
 
     file: str
     vocab: dict[str, int]
     merges: list[Merge]
-    added: list[Added]
+    added: list[AddedToken]
     normalizers: list[Json]
     pre_tokenizers: list[Json]
     model: Json
-    """The model's switches, such as `ignore_merges`."""
+    """The BPE model's settings, such as `ignore_merges`."""
     template: tuple[list[int], list[int]] | None = None
-    """The ids put before and after a text, or None if tokenizer_config.json decides."""
+    """The ids that the post-processor puts before and after a text, or None if tokenizer_config.json decides."""
     scores: list[float] | None = None
-    """By id. Only tokenizer.model has them."""
+    """SentencePiece's score for each token id. Only tokenizer.model has scores."""
 
 
 class Tokens(NamedTuple):
-    """Both lists are by id."""
+    """GGUF's `tokens` and `token_type` arrays, both indexed by token id."""
 
     texts: list[str]
     types: list[int]
+
+    @classmethod
+    def from_source(cls, source: Tokenizer, rows: int) -> "Tokens":
+        """List one token for each embedding row. Unused ids are padded, and added tokens with no row are left out."""
+        added_ids = {token.id for token in source.added}
+        if beyond := sorted(id for id in source.vocab.values() if id >= rows and id not in added_ids):
+            raise CheckpointError(
+                f"{source.file} has {len(beyond):,} tokens beyond the {rows:,} rows of the embedding: "
+                f"ids {first_few(beyond)}. Use the tokenizer that the model was trained with, or resize the embedding."
+            )
+        tokens = cls([_pad_text(id) for id in range(rows)], [TokenType.UNUSED] * rows)
+        texts, types = tokens
+        for text, id in source.vocab.items():
+            if id < rows and text != _pad_text(id):
+                if types[id] != TokenType.UNUSED:
+                    raise CheckpointError(f"{source.file} gives id {id} to both {texts[id]!r} and {text!r}. Fix it.")
+                texts[id], types[id] = text, TokenType.NORMAL
+        for token in source.added:
+            if token.id < rows:
+                texts[token.id] = token.content
+                types[token.id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+        return tokens
 
     def ids(self) -> dict[str, int]:
         return dict(zip(self.texts, range(len(self.texts)), strict=True))
@@ -56,8 +85,34 @@ class Tokens(NamedTuple):
     def of_type(self, *types: int) -> Iterator[str]:
         return (text for text, type in zip(self.texts, self.types, strict=True) if type in types)
 
+    def replace_invalid(self, vocab: dict[str, int], warnings: list[str]) -> None:
+        """Replace repeated or invalid texts with padding: llama.cpp aborts on a repeat, and cuts a text at a NUL."""
+        texts, types = self
+        joined = "".join(texts)
+        if len(set(texts)) == len(texts) and "\0" not in joined and is_utf8(joined):
+            return
+        # A repeated text keeps its id in the source's `vocab`, because that is the id that transformers gives it.
+        by_priority = sorted(range(len(texts)), key=lambda i: (types[i] == TokenType.UNUSED, vocab.get(texts[i]) != i))
+        taken, owners, lost = set(texts), dict[str, int](), {}
+        for id in by_priority:
+            text = texts[id]
+            if "\0" not in text and is_utf8(text) and owners.setdefault(text, id) == id:
+                continue
+            if types[id] in MATCHED_WHOLE and types[owner := owners.get(text, id)] == TokenType.NORMAL:
+                types[owner] = types[id]
+            if types[id] != TokenType.UNUSED:
+                lost[id] = text
+            while texts[id] in taken:
+                texts[id] = texts[id] + "_" if texts[id].startswith(_pad_text(id)) else _pad_text(id)
+            types[id] = TokenType.UNUSED
+        if lost:
+            warnings.append(
+                "llama.cpp needs token texts that are distinct, valid UTF-8 and free of NUL, so these became unused "
+                f"padding: {first_few(sorted(lost.items()))}."
+            )
 
-def padding(id: int) -> str:
+
+def _pad_text(id: int) -> str:
     return f"[PAD{id}]"
 
 
@@ -69,57 +124,9 @@ def is_utf8(text: str) -> bool:
     return True
 
 
-def list_tokens(source: Tokenizer, rows: int) -> Tokens:
-    """One token for each embedding row. Added tokens that have no row are left out."""
-    added_ids = {token.id for token in source.added}
-    if beyond := sorted(id for id in source.vocab.values() if id >= rows and id not in added_ids):
-        raise CheckpointError(
-            f"{source.file} has {len(beyond):,} tokens beyond the {rows:,} rows of the embedding: "
-            f"ids {first_few(beyond)}. Use the tokenizer that the model was trained with, or resize the embedding."
-        )
-    texts, types = [padding(id) for id in range(rows)], [UNUSED] * rows
-    for text, id in source.vocab.items():
-        if id < rows and text != padding(id):
-            if types[id] != UNUSED:
-                raise CheckpointError(f"{source.file} gives id {id} to both {texts[id]!r} and {text!r}. Mend it.")
-            texts[id], types[id] = text, NORMAL
-    for token in source.added:
-        if token.id < rows:
-            texts[token.id], types[token.id] = token.content, CONTROL if token.special else USER_DEFINED
-    return Tokens(texts, types)
-
-
-def make_distinct(tokens: Tokens, vocab: dict[str, int], warnings: list[str]) -> None:
-    """llama.cpp aborts on two equal texts, and reads a text only up to a NUL. Such tokens become padding."""
-    texts, types = tokens
-    whole = "".join(texts)
-    if len(set(texts)) == len(texts) and "\0" not in whole and is_utf8(whole):
-        return
-    # The id in the model's own vocabulary is the one that transformers gives to a text.
-    order = sorted(range(len(texts)), key=lambda id: (types[id] == UNUSED, vocab.get(texts[id]) != id))
-    taken, owners, lost = set(texts), dict[str, int](), {}
-    for id in order:
-        text = texts[id]
-        if "\0" not in text and is_utf8(text) and owners.setdefault(text, id) == id:
-            continue
-        if types[id] in MATCHED_WHOLE and types[owner := owners.get(text, id)] == NORMAL:
-            types[owner] = types[id]
-        if types[id] != UNUSED:
-            lost[id] = text
-        while texts[id] in taken:
-            texts[id] = texts[id] + "_" if texts[id].startswith(padding(id)) else padding(id)
-        types[id] = UNUSED
-    if lost:
-        warnings.append(
-            "llama.cpp needs token texts that are distinct, valid UTF-8 and free of NUL, so these became unused "
-            f"padding: {first_few(sorted(lost.items()))}."
-        )
-
-
-def unapplied(normalizers: Iterable[Json]) -> Iterator[str]:
-    """A warning of these steps, if there are any."""
+def normalizer_warnings(normalizers: Iterable[Json]) -> Iterator[str]:
     if steps := first_few(step["type"] for step in normalizers):
         yield (
-            f"llama.cpp does not apply the tokenizer's normalizer ({steps}), so text that it would change gets other "
-            "ids. Normalize prompts first."
+            f"llama.cpp does not apply the tokenizer's normalizer ({steps}), so text that the normalizer would change "
+            "gets different ids. Normalize prompts first."
         )
