@@ -1,1 +1,1 @@
-"""The streaming engine: a layout becomes tasks, and workers that make no decisions fill its byte ranges."""
+"""The executor: cuts a layout into tasks, which stateless workers run to fill the byte ranges of the output."""

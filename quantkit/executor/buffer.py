@@ -1,9 +1,8 @@
-"""A worker's memory for bands: on the host, and mirrored on the GPU if there is one."""
+"""A worker's buffer for bands: host memory, mirrored on the GPU if there is one."""
 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import torch_dtype
@@ -14,7 +13,7 @@ _ALIGNMENT = 256
 
 
 class Placed(NamedTuple):
-    """A band's parts at byte ranges of the buffer."""
+    """The byte ranges of a band in the buffer: `ranges` for each part, and `span` for all parts together."""
 
     weight: Weight
     ranges: dict[str, slice]
@@ -22,7 +21,7 @@ class Placed(NamedTuple):
 
 
 class BandBuffer:
-    """Create it on the thread that will use it. On a GPU it gives that thread a stream of its own."""
+    """Create the buffer on the thread that will use it. On a GPU, `own_stream` gives that thread a CUDA stream."""
 
     def __init__(self, device: str, own_stream: bool = True) -> None:
         self._device = torch.device(device)
@@ -30,10 +29,10 @@ class BandBuffer:
         if self._on_gpu and own_stream:
             torch.cuda.set_device(self._device)
             torch.cuda.set_stream(torch.cuda.Stream(self._device))  # type: ignore[no-untyped-call]
-        self._host = self._memory = torch.empty(0, dtype=torch.uint8)
+        self._host = self._on_device = torch.empty(0, dtype=torch.uint8)
 
     def place(self, *weights: Weight) -> list[Placed]:
-        """Room for these bands side by side, in place of any before."""
+        """Allocate space for these bands side by side. This invalidates the bands that were placed before."""
         placed, position = [], 0
         for weight in weights:
             ranges, start = {}, position
@@ -42,32 +41,32 @@ class BandBuffer:
                 position += part.nbytes + -part.nbytes % _ALIGNMENT
             placed.append(Placed(weight, ranges, slice(start, position)))
         if len(self._host) < position:
-            nbytes = 1 << (position - 1).bit_length()  # torch would round pinned memory up so anyway
-            self._host = self._memory = torch.empty(nbytes, dtype=torch.uint8, pin_memory=self._on_gpu)
+            nbytes = 1 << (position - 1).bit_length()  # torch rounds pinned memory up to a power of two anyway
+            self._host = self._on_device = torch.empty(nbytes, dtype=torch.uint8, pin_memory=self._on_gpu)
             if self._on_gpu:
-                self._memory = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+                self._on_device = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
         return placed
 
     def load(self, placed: Placed) -> Band:
-        """Read the band, and start it on its way to the device."""
+        """Read the band from its files, and start an asynchronous copy to the device."""
         for key, stored in placed.weight.parts.items():
             tensor_io.read(stored, self.on_host(placed, key))
         if self._on_gpu:
-            self._memory[placed.span].copy_(self._host[placed.span], non_blocking=True)
+            self._on_device[placed.span].copy_(self._host[placed.span], non_blocking=True)
         return self.band(placed)
 
     def fetch(self, placed: Placed) -> None:
-        """Start the band on its way back. It is on the host once the stream has been waited for."""
+        """Start an asynchronous copy of the band to the host. Synchronize the stream before using the bytes."""
         if self._on_gpu:
-            self._host[placed.span].copy_(self._memory[placed.span], non_blocking=True)
+            self._host[placed.span].copy_(self._on_device[placed.span], non_blocking=True)
 
     def on_host(self, placed: Placed, key: str) -> tensor_io.Bytes:
         return self._host.numpy()[placed.ranges[key]]
 
     def band(self, placed: Placed) -> Band:
         weight = placed.weight
-        parts: dict[str, Tensor] = {
-            key: self._memory[placed.ranges[key]].view(torch_dtype(stored.dtype)).view(stored.shape)
+        parts = {
+            key: self._on_device[placed.ranges[key]].view(torch_dtype(stored.dtype)).view(stored.shape)
             for key, stored in weight.parts.items()
         }
         return Band(weight.encoding, weight.matrix_shape, parts)

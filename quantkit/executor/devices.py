@@ -1,4 +1,4 @@
-"""Choosing where the arithmetic runs, and how much of it is in flight."""
+"""Choose and start the compute device, and divide the memory budget among its workers."""
 
 import os
 import re
@@ -10,29 +10,21 @@ from quantkit.core.encoding import CPU_BAND_ELEMENTS
 from quantkit.core.errors import DeviceError, UsageError
 
 BYTES_PER_ELEMENT = 24
-"""The most that an element in flight takes on the host or the device: source, target and float32 scratch."""
+"""Peak bytes that one element of a band takes on the host or the device: source, target and float32 scratch."""
 
 _GPU_WORKERS = 8
-_ALL_GPU_WORKERS = 16  # more would only shorten the bands, and wait for Python's lock
-_GPU_BAND_ELEMENTS = 8 << 20  # long enough for the bus to reach full speed
+_ALL_GPU_WORKERS = 16  # more would only shorten the bands, and contend for the GIL
+_GPU_BAND_ELEMENTS = 8 << 20  # large enough for PCIe transfers to reach full speed
 
 
 class Device(NamedTuple):
     name: str
-    """As torch spells it."""
+    """The torch device name, such as `cuda:0`."""
     description: str
     kernels: str
     workers: int
     band_elements: int
     warning: str | None = None
-
-
-class BudgetSplit(NamedTuple):
-    """A memory budget, divided."""
-
-    workers: int
-    band_elements: int
-    largest_band_elements: int
 
 
 def check_device_name(name: str) -> str:
@@ -44,7 +36,7 @@ def check_device_name(name: str) -> str:
 
 
 def check_device_names(names: str) -> tuple[str, ...]:
-    """One device, or several GPUs with commas between. A GPU that is named twice gets two shares of the workers."""
+    """Parse one device, or comma-separated GPUs. A GPU that is listed twice gets twice as many workers."""
     listed = tuple(name.strip().lower() for name in names.split(","))
     if len(listed) == 1:
         return (check_device_name(names),)
@@ -53,8 +45,8 @@ def check_device_names(names: str) -> tuple[str, ...]:
     return listed
 
 
-def combine(devices: Sequence[Device]) -> Device:
-    """All of them as one, to share a budget and to report."""
+def combine_devices(devices: Sequence[Device]) -> Device:
+    """Describe several devices as one, for dividing the memory budget and for the report."""
     if len(devices) == 1:
         return devices[0]
     return devices[0]._replace(
@@ -64,8 +56,8 @@ def combine(devices: Sequence[Device]) -> Device:
     )
 
 
-def check_alike(models: Iterable[str]) -> None:
-    """For work whose bytes depend on the model of the device."""
+def check_same_device_model(models: Iterable[str]) -> None:
+    """Refuse a mix of device models. Call this for encodings whose output bytes depend on the device."""
     if len(distinct := sorted(set(models))) > 1:
         raise DeviceError(
             f"The {distinct[0]} and the {distinct[1]} may round this format differently, so the output would "
@@ -91,7 +83,7 @@ def _open_cpu() -> Device:
     from quantkit.kernels.scaled import reference
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # One worker more than cores keeps them busy while another waits for the disk.
+    # One worker more than cores keeps every core busy while a worker waits for the disk.
     return Device("cpu", "CPU", reference.NAME, min(cores + 1, 16), CPU_BAND_ELEMENTS)
 
 
@@ -111,18 +103,18 @@ def _open_gpu(name: str) -> Device:
         triton_launch.start()
     except Exception as error:  # not installed, or without the C compiler and headers that it needs
         raise DeviceError(f"Triton does not start ({error})") from error
-    return Device(
-        f"cuda:{index}", torch.cuda.get_device_name(index), triton_launch.NAME, _GPU_WORKERS, _GPU_BAND_ELEMENTS
-    )
+    model = torch.cuda.get_device_name(index)
+    return Device(f"cuda:{index}", model, triton_launch.NAME, _GPU_WORKERS, _GPU_BAND_ELEMENTS)
 
 
-def split_budget(device: Device, budget_bytes: int, smallest_band: int) -> BudgetSplit:
-    """Shorter bands first, then fewer workers. One worker with the smallest band is the floor."""
+def split_budget(device: Device, budget_bytes: int, smallest_band: int) -> tuple[int, int, int]:
+    """Return the number of workers, and the elements in a band of a contiguous and of a strided tensor.
+
+    A small budget first shortens the bands and then removes workers, down to one worker with the smallest band.
+    """
     elements = budget_bytes // BYTES_PER_ELEMENT
     workers = max(1, min(device.workers, elements // max(smallest_band, 1)))
-    return BudgetSplit(
-        workers, min(device.band_elements, elements // workers), min(_GPU_BAND_ELEMENTS, elements // workers)
-    )
+    return workers, min(device.band_elements, elements // workers), min(_GPU_BAND_ELEMENTS, elements // workers)
 
 
 @contextmanager
@@ -137,7 +129,7 @@ def out_of_memory(device: Device) -> Iterator[None]:
 
 @contextmanager
 def one_thread_per_operation() -> Iterator[None]:
-    """Where workers are the parallelism, torch's own pool would only make them fight for the cores."""
+    """Limit torch to one thread per operation, so that its thread pool does not compete with the workers for cores."""
     import torch
 
     before = torch.get_num_threads()

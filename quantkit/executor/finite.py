@@ -1,4 +1,4 @@
-"""Finding NaN and infinity in stored bytes, without torch."""
+"""Find NaN and infinity in stored bytes, without torch."""
 
 import numpy as np
 
@@ -19,12 +19,12 @@ def not_finite(name: str) -> CheckpointError:
 
 
 def may_be_infinite(name: str) -> bool:
-    """Attention masks and clipping bounds can mean infinity. No tensor means NaN."""
+    """Return whether this is an attention mask or a clipping bound, where infinity is valid. NaN is never valid."""
     return not _MASK_OR_BOUND.isdisjoint(name.rpartition(".")[2].split("_"))
 
 
 def blocks_are_sound(data: Bytes, packing: Packing) -> bool:
-    """Whether the scales of all the whole blocks are finite."""
+    """Return whether the scales of all complete blocks in `data` are finite."""
     size = packing.block_bytes
     blocks = data[: len(data) // size * size].reshape(-1, size)
     return not any(
@@ -34,9 +34,9 @@ def blocks_are_sound(data: Bytes, packing: Packing) -> bool:
 
 
 def is_sound(data: Bytes, dtype: str, allow_infinity: bool = False) -> bool:
-    """Whether there is no NaN or infinity.
+    """Return whether `data` is free of NaN and, unless it is allowed, of infinity.
 
-    By bit pattern: the largest signed integer finds positive faults, the largest unsigned negative ones.
+    The test reads the bits as integers: the signed maximum finds positive cases, the unsigned maximum negative ones.
     """
     if dtype in _ONLY_NAN:
         return not (data == _ONLY_NAN[dtype]).any()

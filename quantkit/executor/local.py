@@ -1,23 +1,41 @@
-"""Runs a plan on this machine."""
+"""Run a plan's jobs on this machine, with worker threads on one device or several."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 from typing import Protocol
 
-from quantkit.executor.devices import Device, check_alike, combine, open_device
-from quantkit.executor.outcome import Outcome, Progress
+import numpy as np
+
+from quantkit.core.sizes import format_size
+from quantkit.encodings.dense import VALUES
+from quantkit.executor import devices, tensor_io
+from quantkit.executor.devices import BYTES_PER_ELEMENT, Device, combine_devices
+from quantkit.executor.finite import blocks_are_sound, is_sound, may_be_infinite, not_finite
+from quantkit.executor.outcome import Outcome, Progress, ProgressTracker
 from quantkit.executor.output.completed import CompletedRanges
-from quantkit.executor.progress import ProgressTracker
-from quantkit.executor.tasks import Job
-from quantkit.executor.workers import Workers
+from quantkit.executor.prefetch import Prefetcher, in_source_order, remote_files
+from quantkit.executor.tasks import Finished, Job, Step, Task, cut_tasks
+from quantkit.executor.worker_pool import WorkerPool
+
+_COPIERS = 4
+_COPY_BAND_ELEMENTS = 4 << 20
+_READ_AHEAD_BYTES = 4 << 30  # about what a disk delivers while torch starts
+_MAX_PREFETCH_BYTES = 1 << 30
+
+Record = Callable[[Task, float, float], None]
+"""A callback, from any thread, that takes a written task, its sum of squared errors and its sum of squared values."""
 
 
 class JobTracker(Protocol):
     def is_finished(self, job: Job) -> bool: ...
 
     def finish(self, job: Job, squared_error: float, squared_values: float) -> None:
-        """All of the job has been written, so no worker is to do it."""
+        """Record a job that the caller has written in full, so that the workers skip it."""
 
 
 def execute_locally(
@@ -29,29 +47,179 @@ def execute_locally(
     progress: Progress | None,
     calibrate: Callable[[Device, Callable[[str], Path], JobTracker], None] | None = None,
 ) -> Outcome:
-    """Fill the jobs' byte ranges in the files that `locate` gives, except those that `completed` has.
+    """Write the jobs' byte ranges into the files that `locate` returns, skipping the rows that are `completed`.
 
-    `calibrate` runs on the first device before any worker, and may do whole jobs in its own way.
+    `calibrate` runs on the first device before any worker starts, and may write whole jobs itself.
     """
 
     @cache
-    def start() -> list[Device]:
-        devices = list(map(open_device, device_names))
-        if len(devices) > 1 and (calibrate or any(job.depends_on_device for job in jobs)):
-            check_alike(device.description for device in devices)
-        completed.run_on(combine(devices).description)
-        return devices
+    def open_devices() -> list[Device]:
+        opened = list(map(devices.open_device, device_names))
+        if len(opened) > 1 and (calibrate or any(job.depends_on_device for job in jobs)):
+            devices.check_same_device_model(device.description for device in opened)
+        completed.set_device(combine_devices(opened).description)
+        return opened
 
-    warnings = completed.continue_on(combine(start()).description) if completed.bound_to else []
+    warnings = completed.resume_on(combine_devices(open_devices()).description) if completed.earlier_device else []
     tracker = ProgressTracker(jobs, completed, progress)
-    workers = Workers(locate, tracker.note, start)
+    workers = Workers(locate, tracker.record, open_devices)
     with completed.recording():
         if calibrate:
-            tracker.show_progress()  # its first result can be minutes away
+            tracker.show_progress()  # calibration can take minutes to finish its first job
             completed.all_depends_on_device = True
-            calibrate(start()[0], locate, tracker)
+            calibrate(open_devices()[0], locate, tracker)
         workers.fill(jobs, tracker.finished, budget_bytes)
 
-    device = combine(start())
+    device = combine_devices(open_devices())
     warnings += [device.warning] if device.warning else []
     return Outcome(device, tracker.errors, completed.resumed_bytes, [*warnings, *workers.warnings])
+
+
+class Copier:
+    """The worker that copies bytes unchanged, checking them for NaN and infinity. It needs no torch."""
+
+    def __init__(self, locate: Callable[[str], Path], record: Record) -> None:
+        self._locate, self._record = locate, record
+        self._buffer = np.empty(0, np.uint8)
+
+    def copy(self, task: Task) -> None:
+        name, packing = task.job.source.name, task.job.packing
+        # A band can start inside a quantized block. Each block is checked with the band in which it ends.
+        lead = task.start % packing.block_bytes if packing and not task.job.strided else 0
+        source = task.job.source.rows(task.start - lead, task.stop).parts[VALUES]
+        if len(self._buffer) < source.nbytes:
+            self._buffer = np.empty(source.nbytes, np.uint8)
+        data = self._buffer[: source.nbytes]
+        tensor_io.read(source, data)
+        if not (blocks_are_sound(data, packing) if packing else is_sound(data, source.dtype, may_be_infinite(name))):
+            raise not_finite(name)
+        target = task.target.parts[VALUES]
+        tensor_io.write(self._locate(target.path), target, data[lead:])
+        self._record(task, 0.0, 0.0)
+
+
+class Workers:
+    """The copy and encode threads of one machine. An instance serves a single call of `fill`."""
+
+    def __init__(self, locate: Callable[[str], Path], record: Record, open_devices: Callable[[], list[Device]]) -> None:
+        """`open_devices` is called as late as possible, because it takes seconds."""
+        self.warnings: list[str] = []
+        self._locate, self._record, self._open_devices = locate, record, open_devices
+        self._absmax = _GroupAbsmax()
+        self._smallest_band = 0
+
+    def fill(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
+        """Write all the rows of the jobs that are not `finished`."""
+        self._smallest_band = max((job.smallest_band for job in jobs if job.step != Step.COPY), default=0)
+        if (needed := self._smallest_band * BYTES_PER_ELEMENT) > budget_bytes:
+            self.warnings.append(f"--max-memory is below the {format_size(needed)} that the widest block row needs.")
+        if remote_files(jobs):
+            self._fill_from_hub(jobs, finished, budget_bytes)
+        else:
+            self._fill_from_disk(jobs, finished, budget_bytes)
+
+    def _fill_from_disk(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
+        encodes = [job for job in jobs if job.step != Step.COPY]
+        copies = [job for job in jobs if job.step == Step.COPY]
+        copy_band = min(_COPY_BAND_ELEMENTS, budget_bytes // 8 // _COPIERS // 4)  # an eighth of the budget, as float32
+        with ExitStack() as stack, WorkerPool() as pool:
+            # Copies and read-ahead keep the disk busy during the seconds that torch and CUDA take to start.
+            copy_tasks = cut_tasks(copies, copy_band, copy_band, finished)
+            pool.start(copy_tasks, _COPIERS, lambda: Copier(self._locate, self._record).copy)
+            pool.start(_read_ahead_tasks(encodes, finished), 1, lambda: _read_ahead)
+            assigned, band, strided_band = self._divide_budget(budget_bytes - budget_bytes // 8)
+            stack.enter_context(devices.one_thread_per_operation())
+            tasks = self._absmax.register(cut_tasks(encodes, band, strided_band, finished))
+            pool.start(tasks, len(assigned), lambda: self._make_encoder(assigned.pop()))
+
+    def _fill_from_hub(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
+        """The network is the bottleneck, so copy and encode tasks share one queue, in the source's byte order."""
+        prefetch_bytes = min(budget_bytes // 2, _MAX_PREFETCH_BYTES)
+        assigned, band, strided_band = self._divide_budget(budget_bytes - prefetch_bytes)
+        tasks = (task for group in in_source_order(jobs) for task in cut_tasks(group, band, strided_band, finished))
+
+        def make_worker() -> Callable[[Task], None]:
+            copy, encode = Copier(self._locate, self._record).copy, self._make_encoder(assigned.pop())
+
+            def work(task: Task) -> None:
+                try:
+                    (copy if task.step == Step.COPY else encode)(task)
+                finally:
+                    prefetcher.release(task)
+
+            return work
+
+        prefetcher = Prefetcher(jobs, prefetch_bytes)
+        with prefetcher, devices.one_thread_per_operation(), WorkerPool(prefetcher.cancel) as pool:
+            pool.start(self._absmax.register(prefetcher.supply(tasks)), len(assigned), make_worker)
+
+    def _divide_budget(self, budget_bytes: int) -> tuple[list[Device], int, int]:
+        """Return the device of each worker, and the elements in a band of a contiguous and of a strided tensor."""
+        opened = self._open_devices()
+        count, band, strided_band = devices.split_budget(combine_devices(opened), budget_bytes, self._smallest_band)
+        if count < len(opened):
+            self.warnings.append(f"--max-memory leaves room for only {count} of the {len(opened)} devices. Raise it.")
+        return [device for device, _ in zip(cycle(opened), range(count))], band, strided_band
+
+    def _make_encoder(self, device: Device) -> Callable[[Task], None]:
+        from quantkit.executor.encoder import Encoder
+
+        encoder = Encoder(device.name, self._locate)
+
+        def work(task: Task) -> None:
+            with devices.out_of_memory(device):
+                if task.step == Step.ABSMAX:
+                    self._absmax.update(task, encoder.absmax)
+                else:
+                    self._record(task, *encoder.encode(task, self._absmax.wait(task.job.scale_group)))
+
+        return work
+
+
+def _read_ahead_tasks(jobs: Sequence[Job], finished: Finished) -> Iterator[Task]:
+    budget = _READ_AHEAD_BYTES
+    for task in cut_tasks([job for job in jobs if not job.strided], 8 << 20, 0, finished):
+        if (budget := budget - task.progress_bytes) < 0:
+            return
+        yield task
+
+
+def _read_ahead(task: Task) -> None:
+    tensor_io.read_ahead(task.source.parts.values())
+
+
+class _GroupAbsmax:
+    """The absmax of each scale group. A group's absmax tasks must start before any task that waits for the result."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._pending: Counter[str | None] = Counter()
+        self._largest: dict[str | None, float] = defaultdict(float)
+        self._failure: BaseException | None = None
+
+    def register(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        for task in tasks:
+            if task.step == Step.ABSMAX:
+                with self._changed:
+                    self._pending[task.job.scale_group] += 1
+            yield task
+
+    def update(self, task: Task, measure: Callable[[Task], float]) -> None:
+        group, amax = task.job.scale_group, 0.0
+        try:
+            amax = measure(task)
+        except BaseException as error:
+            self._failure = error
+            raise
+        finally:  # a failed absmax task ends the run, but must not leave other workers waiting
+            with self._changed:
+                self._largest[group] = max(self._largest[group], amax)
+                self._pending[group] -= 1
+                self._changed.notify_all()
+
+    def wait(self, group: str | None) -> float | None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._pending[group])
+            if self._failure:  # a band encoded with too small an absmax would be recorded as finished
+                raise self._failure
+            return self._largest[group] if group else None

@@ -1,40 +1,39 @@
-"""What an execution tells its caller, while it runs and when it ends."""
+"""Track a run's progress and quantization error, and describe its outcome to the caller."""
 
-from collections.abc import Callable, Iterable
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import sqrt
 
-from quantkit.core.errors import CheckpointError
 from quantkit.core.reports import Model
 from quantkit.executor.devices import Device
+from quantkit.executor.output.completed import CompletedRanges
+from quantkit.executor.tasks import Job, Step, Task
 
 
 class ClusterReport(Model):
-    """What did the work under `--ray`."""
+    """The nodes and workers that ran a conversion with `--ray`."""
 
     nodes: int
     workers: int
-    """Each has a GPU, or some cores."""
+    """Each worker has one GPU, or several cores."""
     parcels: int
-    """Output files, or pieces of one, that were handed out."""
+    """The number of task batches. Each is an output file, or a piece of one."""
 
 
 Progress = Callable[[int, int], None]
-"""Called with the work done and its total, perhaps from worker threads, one call at a time."""
-
-
-class SourceReadError(CheckpointError):
-    """The source's disk failed. Unlike a fault in its content, that may pass, so the finished work is kept."""
+"""A callback that takes the work done and the total. Worker threads may call it, but never two at once."""
 
 
 @dataclass
-class WeightError:
+class ErrorSums:
     squared_error: float = 0.0
     squared_values: float = 0.0
 
 
-def relative_error(errors: Iterable[WeightError]) -> float:
-    """‖written − source‖ / ‖source‖ over these weights. Any change to a source of zeros counts as 1."""
+def relative_error(errors: Iterable[ErrorSums]) -> float:
+    """Return ‖written − source‖ / ‖source‖ over these weights. Any change to an all-zero source counts as 1."""
     squared_error = squared_values = 0.0
     for error in errors:
         squared_error += error.squared_error
@@ -45,8 +44,60 @@ def relative_error(errors: Iterable[WeightError]) -> float:
 @dataclass(frozen=True)
 class Outcome:
     device: Device
-    errors: dict[str, WeightError]
-    """Of each weight that was encoded rather than copied."""
+    errors: dict[str, ErrorSums]
+    """The error sums of each weight that was encoded rather than copied."""
     resumed_bytes: int
     warnings: list[str]
     cluster: ClusterReport | None = None
+
+
+class ProgressTracker:
+    """Counts the finished rows of a local or a cluster run, for the journal, the progress bar and the error report."""
+
+    def __init__(self, jobs: Sequence[Job], completed: CompletedRanges, progress: Progress | None) -> None:
+        self.finished: dict[int, list[tuple[int, int]]] = {}
+        """The row ranges that workers must skip, by job number."""
+        self._errors: dict[str, ErrorSums] = defaultdict(ErrorSums)
+        self._completed = completed
+        self._progress = progress
+        self._total_bytes = sum(job.source.nbytes for job in jobs)
+        self._done_bytes = self._shown_bytes = 0
+        self._lock = threading.Lock()
+        for number, start, stop, *sums in completed.earlier:
+            self.finished.setdefault(number, []).append((start, stop))
+            self._count(jobs[number].task(start, stop), *sums)
+        if completed.earlier:
+            self.show_progress()
+
+    @property
+    def errors(self) -> dict[str, ErrorSums]:
+        return dict(sorted(self._errors.items()))
+
+    def show_progress(self, in_flight_bytes: int = 0) -> None:
+        """Update the bar. Work in flight on other nodes may be lost, so it never fills the bar, nor moves it back."""
+        expected_bytes = min(self._done_bytes + in_flight_bytes, self._total_bytes - 1)
+        self._shown_bytes = max(self._shown_bytes, self._done_bytes, expected_bytes)
+        if self._progress:
+            self._progress(self._shown_bytes, self._total_bytes)
+
+    def is_finished(self, job: Job) -> bool:
+        return job.number in self.finished
+
+    def finish(self, job: Job, squared_error: float, squared_values: float) -> None:
+        """Record a job that the caller has written in full, so that the workers skip it."""
+        self.finished[job.number] = [(0, job.source.shape[0])]
+        self.record(job.task(0, job.source.shape[0]), squared_error, squared_values)
+
+    def record(self, task: Task, squared_error: float, squared_values: float) -> None:
+        """Record a task whose bytes have been written to the staged files."""
+        self._completed.add(task, squared_error, squared_values)
+        with self._lock:
+            self._count(task, squared_error, squared_values)
+            self.show_progress()
+
+    def _count(self, task: Task, squared_error: float, squared_values: float) -> None:
+        if task.step == Step.ENCODE:
+            error = self._errors[task.job.source.name]
+            error.squared_error += squared_error
+            error.squared_values += squared_values
+        self._done_bytes += task.progress_bytes

@@ -1,7 +1,7 @@
-"""Fetches a source from the hub just ahead of the tasks that read it, into a fixed amount of memory.
+"""Prefetch a source from the hub, just ahead of the tasks that read it, into a fixed amount of memory.
 
-The bytes that the jobs need are cut into pieces, one request each. A piece is held while a task that is waiting or
-in work lies in it, and afterwards until its room is needed.
+The bytes that the jobs need are cut into pieces of one HTTP request each. A piece is pinned while a queued or running
+task needs it. Afterwards it stays cached until it is evicted, least recently used first.
 """
 
 import threading
@@ -17,8 +17,8 @@ from quantkit.io import remote
 from quantkit.io.remote import RemoteFile, Span
 from quantkit.io.transport import CONNECTIONS, NotServed
 
-_SMALLEST_PIECE = 64 << 10
-_GAP_BYTES = 4 << 10  # cheaper to fetch than to ask twice
+_MIN_PIECE_BYTES = 64 << 10
+_GAP_BYTES = 4 << 10  # fetching a gap this small is cheaper than a second request
 
 
 class _Piece(NamedTuple):
@@ -33,7 +33,7 @@ def remote_files(jobs: Iterable[Job]) -> dict[str, RemoteFile]:
 
 
 def in_source_order(jobs: Iterable[Job]) -> Iterable[list[Job]]:
-    """Single jobs, and whole scale groups, each where its first bytes lie."""
+    """Order the jobs by their position in the source files, keeping the jobs of each scale group together."""
     groups: dict[object, list[Job]] = defaultdict(list)
     for job in sorted(jobs, key=lambda job: main_part(job.source)[:2]):
         groups[job.scale_group or job.number].append(job)
@@ -46,24 +46,24 @@ class Prefetcher:
         spans = defaultdict(list)
         for part in (part for job in jobs for part in job.source.parts.values()):
             spans[part.path].append(part.span)
-        piece_bytes = max(limit_bytes // (2 * CONNECTIONS), _SMALLEST_PIECE)
-        self._pieces = {path: list(_cut(file, spans[path], piece_bytes)) for path, file in remote_files(jobs).items()}
-        self._users: Counter[_Piece] = Counter()
+        piece_bytes = max(limit_bytes // (2 * CONNECTIONS), _MIN_PIECE_BYTES)
+        self._pieces = {path: list(_split(file, spans[path], piece_bytes)) for path, file in remote_files(jobs).items()}
+        self._refcounts: Counter[_Piece] = Counter()
         self._unused: dict[_Piece, None] = {}
-        """Held but not needed for now, the longest so first."""
+        """The cached pieces that no task needs at present, least recently used first."""
         self._held_bytes = self._used_bytes = 0
         self._changed, self._cancelled = threading.Condition(), threading.Event()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "quantkit-hub")
 
     def supply(self, tasks: Iterable[Task]) -> Iterator[Task]:
-        """The same tasks, with their bytes on the way. `release` each. One that passes the limit is served alone."""
+        """Yield the tasks once their downloads have started. `release` each. A task over the limit runs alone."""
         waiting: deque[Task] = deque()
         for task in tasks:
             pieces = self._pieces_of(task)
-            while waiting and not self._has_room(pieces):
+            while waiting and not self._fits(pieces):
                 yield waiting.popleft()
             with self._changed:
-                while not self._has_room(pieces):
+                while not self._fits(pieces):
                     self._changed.wait()
                 self._hold(pieces)
             waiting.append(task)
@@ -72,18 +72,18 @@ class Prefetcher:
     def release(self, task: Task) -> None:
         with self._changed:
             for piece in self._pieces_of(task):
-                self._users[piece] -= 1
-                if not self._users[piece]:
-                    del self._users[piece]
+                self._refcounts[piece] -= 1
+                if not self._refcounts[piece]:
+                    del self._refcounts[piece]
                     self._unused[piece] = None
                     self._used_bytes -= piece.stop - piece.start
             self._changed.notify_all()
 
     def cancel(self) -> None:
-        """Wake those who wait for bytes, with an error. A request that has stalled can take a minute to end."""
+        """Fail the pending reads, to wake the waiting workers. A stalled request can take a minute to time out."""
         with self._changed:
             self._cancelled.set()
-            for file, start, stop in self._users:
+            for file, start, stop in self._refcounts:
                 with suppress(InvalidStateError):
                     file.held[start, stop].set_exception(NotServed(f"The download of {file.name} was cancelled."))
 
@@ -93,7 +93,7 @@ class Prefetcher:
     def __exit__(self, *_: object) -> None:
         self._cancelled.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
-        for file, start, stop in (*self._users, *self._unused):
+        for file, start, stop in (*self._refcounts, *self._unused):
             del file.held[start, stop]
 
     def _pieces_of(self, task: Task) -> list[_Piece]:
@@ -104,16 +104,16 @@ class Prefetcher:
             found += pieces[first : bisect_left(pieces, stop, key=lambda piece: piece.start)]
         return list(dict.fromkeys(found))
 
-    def _has_room(self, pieces: Iterable[_Piece]) -> bool:
+    def _fits(self, pieces: Iterable[_Piece]) -> bool:
         with self._changed:
-            more_bytes = sum(piece.stop - piece.start for piece in pieces if piece not in self._users)
-            return not (self._users and more_bytes) or self._used_bytes + more_bytes <= self._limit_bytes
+            more_bytes = sum(piece.stop - piece.start for piece in pieces if piece not in self._refcounts)
+            return not (self._refcounts and more_bytes) or self._used_bytes + more_bytes <= self._limit_bytes
 
     def _hold(self, pieces: Sequence[_Piece]) -> None:
-        new = [piece for piece in pieces if piece not in self._users and piece not in self._unused]
-        self._used_bytes += sum(piece.stop - piece.start for piece in pieces if piece not in self._users)
+        new = [piece for piece in pieces if piece not in self._refcounts and piece not in self._unused]
+        self._used_bytes += sum(piece.stop - piece.start for piece in pieces if piece not in self._refcounts)
         self._held_bytes += sum(piece.stop - piece.start for piece in new)
-        self._users.update(pieces)
+        self._refcounts.update(pieces)
         for piece in pieces:
             self._unused.pop(piece, None)
         while self._unused and self._held_bytes > self._limit_bytes:
@@ -134,7 +134,7 @@ class Prefetcher:
                 data.set_exception(error)
 
 
-def _cut(file: RemoteFile, spans: Iterable[Span], piece_bytes: int) -> Iterator[_Piece]:
+def _split(file: RemoteFile, spans: Iterable[Span], piece_bytes: int) -> Iterator[_Piece]:
     runs: list[list[int]] = []
     for start, stop in sorted(spans):
         if runs and start <= runs[-1][1] + _GAP_BYTES:

@@ -1,4 +1,4 @@
-"""Passes over stored weights that write nothing, a band at a time."""
+"""Read-only passes over stored weights, one band at a time."""
 
 import threading
 from collections import defaultdict
@@ -14,7 +14,7 @@ from quantkit.core.errors import CheckpointError
 from quantkit.encodings.dense import as_values
 from quantkit.executor.buffer import BandBuffer
 from quantkit.executor.devices import Device, one_thread_per_operation, out_of_memory, split_budget
-from quantkit.executor.outcome import Progress, WeightError
+from quantkit.executor.outcome import ErrorSums, Progress
 from quantkit.executor.tasks import Job, Task, cut_tasks
 from quantkit.executor.worker_pool import WorkerPool
 
@@ -28,8 +28,9 @@ def scan_weights(
     budget_bytes: int,
     progress: Progress | None,
 ) -> dict[str, list[_Result]]:
-    """What `measure` says of each band, by the name of the job's source."""
-    shares = split_budget(device, budget_bytes, max((job.smallest_band for job in jobs), default=0))
+    """Call `measure` on every band, and return its results by the name of the source weight."""
+    smallest_band = max((job.smallest_band for job in jobs), default=0)
+    workers, band, strided_band = split_budget(device, budget_bytes, smallest_band)
     results: dict[str, list[_Result]] = defaultdict(list)
     lock = threading.Lock()
     done_bytes, total_bytes = 0, sum(job.source.nbytes for job in jobs)
@@ -50,7 +51,7 @@ def scan_weights(
         return work
 
     with one_thread_per_operation(), WorkerPool() as pool:
-        pool.start(cut_tasks(jobs, shares.band_elements, shares.largest_band_elements), shares.workers, make_worker)
+        pool.start(cut_tasks(jobs, band, strided_band), workers, make_worker)
     return results
 
 
@@ -60,25 +61,25 @@ def flat_values(band: Band) -> Tensor:
 
 def measure_distances(
     jobs: Sequence[Job], names: tuple[str, str], device: Device, budget_bytes: int, progress: Progress | None
-) -> dict[str, WeightError]:
-    """Each job's target against its source. `names` are what messages call the two sides."""
+) -> dict[str, ErrorSums]:
+    """Return the error of each job's target against its source. `names` label the two sides in error messages."""
 
     def measure(task: Task, buffer: BandBuffer) -> tuple[float, float]:
         first, second = (flat_values(buffer.load(each)) for each in buffer.place(task.source, task.target))
-        return _distance(first, second, task.job.source.name, names)
+        return _error_sums(first, second, task.job.source.name, names)
 
-    errors: dict[str, WeightError] = defaultdict(WeightError)  # an empty tensor has no job
+    errors: dict[str, ErrorSums] = defaultdict(ErrorSums)  # an empty tensor has no job
     for name, bands in scan_weights(jobs, measure, device, budget_bytes, progress).items():
-        errors[name] = WeightError(*map(fsum, zip(*bands, strict=True)))
+        errors[name] = ErrorSums(*map(fsum, zip(*bands, strict=True)))
     return errors
 
 
-def _distance(first: Tensor, second: Tensor, tensor: str, names: tuple[str, str]) -> tuple[float, float]:
+def _error_sums(first: Tensor, second: Tensor, tensor: str, names: tuple[str, str]) -> tuple[float, float]:
     difference = second - first
     squared_error, squared_values = torch.stack([difference.dot(difference), first.dot(first)]).tolist()
     if isfinite(squared_error + squared_values) and squared_values > 1e-30:
         return squared_error, squared_values
-    # Either float32 cannot hold the squares, or some value is not finite. Equal infinities are masks.
+    # The squares are outside float32's range, or a value is not finite. Equal infinities are masks, not errors.
     masks = first.isinf() & (first == second)
     first, second = (side.double().masked_fill(masks, 0.0) for side in (first, second))
     for side, name in zip((first, second), names, strict=True):

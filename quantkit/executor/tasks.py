@@ -1,4 +1,4 @@
-"""From a layout's transfers to tasks, each a band of rows of one matrix."""
+"""Turn a layout's transfers into jobs, one for each matrix, and cut the jobs into tasks, one for each band of rows."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,40 +12,40 @@ from quantkit.core.layout import Transfer
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_plain
 
-_FILES_AT_ONCE = 4  # writes to one file take turns in the kernel
-_WIDEST_ROW = 1 << 16
+_FILES_AT_ONCE = 4  # the kernel serializes writes to one file
+_MAX_COLUMNS = 1 << 16
 
 Finished = Mapping[int, Sequence[tuple[int, int]]]
-"""Ranges of rows, by the number of their job."""
+"""The finished (start, stop) row ranges, by job number."""
 
 
 class Step(Enum):
     COPY = auto()
-    """Move bytes. Needs no device."""
+    """Copy bytes unchanged. This needs no device."""
     WIDEN = auto()
     """Store the same numbers in a wider type."""
     ABSMAX = auto()
-    """Find a band's largest magnitude, for a scale that spans bands."""
+    """Find a band's absmax, for a scale that spans several bands."""
     ENCODE = auto()
     COMPARE = auto()
-    """Read both sides, and write nothing."""
+    """Read the source and the target to compare them, and write nothing."""
 
 
 class Job(NamedTuple):
-    """A transfer between two matrices."""
+    """The work that turns one source matrix into one target matrix."""
 
     step: Step
     source: Weight
     target: Weight
     scale_group: str | None = None
-    """Set when the target's encoding needs the group's largest magnitude."""
+    """Names the matrices that share one absmax. It is set only if the target's encoding needs that absmax."""
     importance: StoredTensor | None = None
     number: int = 0
-    """Its place in the plan, by which a journal knows it."""
+    """The job's index in the plan, which identifies it in the journal."""
     packing: Packing | None = None
-    """Set when the bytes that are copied are blocks."""
+    """The block layout, if the job copies quantized blocks."""
     lossless: bool = False
-    """Whether the target's encoding holds the source's, so that it is only repacked."""
+    """Whether the target's encoding represents every source value exactly, so that the job only repacks."""
 
     @property
     def alignment(self) -> int:
@@ -54,7 +54,7 @@ class Job(NamedTuple):
 
     @property
     def smallest_band(self) -> int:
-        """Elements in the fewest rows that can be worked on alone."""
+        """The number of elements in the shortest band that can be processed on its own."""
         return min(self.alignment, self.source.shape[0]) * self.source.shape[1]
 
     @property
@@ -74,7 +74,7 @@ class Job(NamedTuple):
         return Task(self.step, self, start, stop)
 
     def share(self, total: int, start: int, stop: int) -> int:
-        """These rows' share of `total`. Over any cut of the job the shares add up exactly."""
+        """Return these rows' share of `total`. The shares add up exactly, however the job is cut."""
         rows = self.source.shape[0]
         return total * stop // rows - total * start // rows
 
@@ -94,7 +94,7 @@ class Task(NamedTuple):
         return self.job.target.rows(self.start, self.stop)
 
     def writes(self, part: Part) -> bool:
-        """Every band makes a part that belongs to the whole matrix, but only the first writes it."""
+        """Return whether this band writes `part`. Only the first band writes a part that the whole matrix shares."""
         return bool(part.covers_rows) or self.start == 0
 
     @property
@@ -104,20 +104,20 @@ class Task(NamedTuple):
 
 
 def main_part(weight: Weight) -> StoredTensor:
-    """The one with the most bytes, which stands for where the weight lies."""
+    """Return the weight's largest stored tensor, whose file and offset count as the weight's location."""
     return max(weight.parts.values(), key=lambda part: part.nbytes)
 
 
 def plan_jobs(transfers: Iterable[Transfer]) -> list[Job]:
-    jobs = (job for transfer in transfers if transfer.source.parameters for job in _jobs(transfer))
+    jobs = (job for transfer in transfers if transfer.source.parameters for job in _transfer_jobs(transfer))
     return [job._replace(number=number) for number, job in enumerate(jobs)]
 
 
-def _jobs(transfer: Transfer) -> Iterator[Job]:
+def _transfer_jobs(transfer: Transfer) -> Iterator[Job]:
     if is_plain(transfer.source) and is_plain(transfer.target):
         yield _cast_job(transfer.source.name, transfer.source.parts[VALUES], transfer.target.parts[VALUES], Step.ENCODE)
         return
-    for source, target in _matrices(transfer.source, transfer.target):
+    for source, target in _matrix_pairs(transfer.source, transfer.target):
         if parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape):
             for key, part in parts.items():
                 job = _cast_job(source.name, part, target.parts[key], Step.WIDEN)
@@ -135,11 +135,11 @@ def plan_comparisons(pairs: Iterable[tuple[Weight, Weight]]) -> list[Job]:
         if is_plain(first) and is_plain(second):
             jobs.append(_dense_job(first.name, first.parts[VALUES], second.parts[VALUES], Step.COMPARE))
         else:
-            jobs += (Job(Step.COMPARE, *pair) for pair in _matrices(first, second))
+            jobs += (Job(Step.COMPARE, *pair) for pair in _matrix_pairs(first, second))
     return jobs
 
 
-def _matrices(first: Weight, second: Weight) -> list[tuple[Weight, Weight]]:
+def _matrix_pairs(first: Weight, second: Weight) -> list[tuple[Weight, Weight]]:
     if not (first.encoding.quantized or second.encoding.quantized):
         return [(as_matrix(first), as_matrix(second))]
     if len(first.shape) > 2:
@@ -152,12 +152,12 @@ def _cast_job(name: str, source: StoredTensor, target: StoredTensor, cast: Step)
 
 
 def _dense_job(name: str, source: StoredTensor, target: StoredTensor, step: Step) -> Job:
-    """Plain tensors have no row structure to respect, so they are viewed as whichever matrix suits."""
+    """Build a job on plain tensors. They have no block structure, so they are reshaped to any convenient matrix."""
     if not (source.strides or target.strides):
         count = prod(source.shape)
         columns = 1
         for size in reversed(source.shape if step != Step.COPY else ()):
-            if columns * size > _WIDEST_ROW:
+            if columns * size > _MAX_COLUMNS:
                 break
             columns *= size
         source, target = (tensor.reshaped((count // columns, columns)) for tensor in (source, target))
@@ -167,14 +167,16 @@ def _dense_job(name: str, source: StoredTensor, target: StoredTensor, step: Step
 def cut_tasks(
     jobs: Sequence[Job], band_elements: int, strided_band_elements: int, finished: Finished | None = None
 ) -> Iterator[Task]:
-    """Tasks in the order to start them. All surveys of a scale group come just before its first encoding.
+    """Yield tasks in the order to start them. A scale group's absmax tasks come just before its first encode task.
 
-    Rows that are `finished` are surveyed with the rest of their group, and otherwise left out.
+    Rows that are `finished` are skipped, except in the absmax pass, which needs the whole group.
     """
-    unsurveyed: dict[str | None, list[Job]] = defaultdict(list)
+    needs_absmax: dict[str | None, list[Job]] = defaultdict(list)
+    by_file: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
+        by_file[main_part(job.target).path].append(job)
         if job.scale_group:
-            unsurveyed[job.scale_group].append(job)
+            needs_absmax[job.scale_group].append(job)
 
     def bands(job: Job, step: Step) -> Iterator[Task]:
         rows, columns = job.source.matrix_shape
@@ -186,26 +188,19 @@ def cut_tasks(
             yield from (Task(step, job, start, min(start + height, bottom)) for start in range(top, bottom, height))
             top = next_top
 
-    lanes = ([task for job in lane for task in bands(job, job.step)] for lane in _by_file(jobs))
-    for task in _alternate(filter(None, lanes)):
-        for job in unsurveyed.pop(task.job.scale_group, ()):
+    queues = ([task for job in file_jobs for task in bands(job, job.step)] for file_jobs in by_file.values())
+    for task in _interleave(filter(None, queues)):
+        for job in needs_absmax.pop(task.job.scale_group, ()):
             yield from bands(job, Step.ABSMAX)
         yield task
 
 
-def _by_file(jobs: Iterable[Job]) -> Iterable[list[Job]]:
-    lanes = defaultdict(list)
-    for job in jobs:
-        lanes[main_part(job.target).path].append(job)
-    return lanes.values()
-
-
-def _alternate(lanes: Iterator[list[Task]]) -> Iterator[Task]:
-    """One task from each of a few lanes in turn."""
+def _interleave(queues: Iterator[list[Task]]) -> Iterator[Task]:
+    """Interleave the tasks round-robin, from a few files at a time."""
     active: deque[deque[Task]] = deque()
     while True:
-        while len(active) < _FILES_AT_ONCE and (lane := next(lanes, None)):
-            active.append(deque(lane))
+        while len(active) < _FILES_AT_ONCE and (queue := next(queues, None)):
+            active.append(deque(queue))
         if not active:
             return
         tasks = active.popleft()

@@ -1,4 +1,4 @@
-"""Threads that share queues of tasks and stop together at the first failure."""
+"""A pool of worker threads that share task queues, and all stop at the first failure."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,22 +12,22 @@ class WorkerPool:
     """Leaving the `with` block waits for all threads, and raises the first error of any of them."""
 
     def __init__(self, on_failure: Callable[[], None] = lambda: None) -> None:
-        """`on_failure` is for waking threads that wait on something slow."""
+        """`on_failure` is called at each error, to wake threads that are blocked on something slow."""
         self._on_failure = on_failure
-        # Not `Thread.join`, which after Ctrl-C takes a running thread for finished in some versions of Python.
-        self._endings: list[threading.Event] = []
+        # Events replace `Thread.join`, which after Ctrl-C may return for a running thread in some versions of Python.
+        self._done_events: list[threading.Event] = []
         self._errors: list[BaseException] = []
 
     def start(self, tasks: Iterator[_Task], count: int, make_worker: Callable[[], Callable[[_Task], None]]) -> None:
-        """Start `count` threads, each with a worker of its own. Tasks are begun in order."""
-        taking = threading.Lock()
+        """Start `count` threads, each of which calls `make_worker` once. Tasks are started in order."""
+        lock = threading.Lock()
 
         def take() -> _Task | None:
-            with taking:
+            with lock:
                 return None if self._errors else next(tasks, None)
 
-        def run(ended: threading.Event) -> None:
-            self._endings.append(ended)  # here too, in case Ctrl-C cuts `start` short
+        def run(done: threading.Event) -> None:
+            self._done_events.append(done)  # here too, in case Ctrl-C interrupts `start`
             try:
                 worker = make_worker()
                 for task in iter(take, None):
@@ -35,12 +35,12 @@ class WorkerPool:
             except BaseException as error:
                 self._fail(error)
             finally:
-                ended.set()
+                done.set()
 
         for _ in range(count):
-            ended = threading.Event()
-            threading.Thread(target=run, args=(ended,), name="quantkit-worker").start()
-            self._endings.append(ended)
+            done = threading.Event()
+            threading.Thread(target=run, args=(done,), name="quantkit-worker").start()
+            self._done_events.append(done)
 
     def __enter__(self) -> Self:
         return self
@@ -48,10 +48,10 @@ class WorkerPool:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error:
             self._fail(error)
-        for ended in self._endings:
-            while not ended.is_set():
+        for done in self._done_events:
+            while not done.is_set():
                 try:
-                    ended.wait()
+                    done.wait()
                 except KeyboardInterrupt as interrupt:  # nothing may write once the caller cleans up
                     self._fail(interrupt)
         if self._errors and not error:

@@ -4,7 +4,7 @@ import pytest
 
 import quantkit
 from quantkit.commands.convert import args
-from quantkit.executor import devices, encoder, local
+from quantkit.executor import devices, encoder
 from quantkit.executor.ray.batches import pack
 from quantkit.executor.ray.nodes import find_capacity
 from quantkit.executor.tasks import plan_jobs
@@ -17,14 +17,14 @@ from tests.support import gguf_models, tiny
 
 @pytest.fixture
 def gpus(monkeypatch):
-    """Each GPU is the CPU under a number. cuda:2 is of another model. Gives the device of each encoder made."""
+    """Fake GPUs that run on the CPU, with cuda:2 as another model. Returns the device of each encoder created."""
 
     def open_device(name):
         index = int(name.partition(":")[2] or 0)
         return devices.Device(f"cpu:{index}", "H200" if index == 2 else "H100", "torch", 8, 9000)
 
     used, start = [], encoder.Encoder.__init__
-    monkeypatch.setattr(local, "open_device", open_device)
+    monkeypatch.setattr(devices, "open_device", open_device)
     monkeypatch.setattr(
         encoder.Encoder, "__init__", lambda self, name, *rest: (used.append(name), start(self, name, *rest))[1]
     )
@@ -77,7 +77,7 @@ def test_wrong_usage(llama, convert, monkeypatch, flags, words):
         convert(llama, "int8", **flags)
 
 
-def test_what_stays_on_one_device_is_said(tokenized, convert):
+def test_what_stays_on_one_device_is_reported(tokenized, convert):
     _, report = convert(tokenized, "int8", device="cuda:0,cuda:1", calibrate=__file__, dry_run=True)
     assert "Calibration runs on cuda:0 alone." in report.notes
     with pytest.raises(quantkit.UsageError, match="Only `convert` takes several"):
@@ -100,19 +100,19 @@ def test_workers_take_the_shape_of_the_nodes():
 
 
 @pytest.mark.parametrize("shard_bytes", [100_000, 900_000, None])
-def test_each_row_is_in_one_parcel_and_a_begun_file_is_never_replaced(llama, shard_bytes):
+def test_each_row_is_in_one_batch_and_a_partly_written_file_is_never_replaced(llama, shard_bytes):
     format, variant = find_target("ct-fp8:tensor")
     layout = format.layout(open_checkpoint(resolve(llama)), Request(variant, format.options(), (), shard_bytes))
     jobs = plan_jobs(layout.transfers)
     finished = {0: [(0, jobs[0].source.shape[0])], 5: [(0, 1)]}
-    parcels = pack(jobs, layout.files, finished, 2)
+    batches = pack(jobs, layout.files, finished, 2)
     own = [
-        [job for job in each.jobs if each.finished.get(job.number) != [(0, job.source.shape[0])]] for each in parcels
+        [job for job in each.jobs if each.finished.get(job.number) != [(0, job.source.shape[0])]] for each in batches
     ]
     assert sorted(job.number for each in own for job in each) == list(range(1, len(jobs)))
     begun = {part.path for number in finished for part in jobs[number].target.parts.values()}
-    assert begun.isdisjoint(each.whole.name for each in parcels if each.whole)
-    for batch, its_own in zip(parcels, own, strict=True):
+    assert begun.isdisjoint(each.whole.name for each in batches if each.whole)
+    for batch, its_own in zip(batches, own, strict=True):
         groups = {job.scale_group for job in its_own} - {None}
         assert all(job in batch.jobs for job in jobs if job.scale_group in groups)
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from unittest import mock
 
 _STORE_BYTES = 80 << 20  # the least that Ray takes
-_QUICK_TO_NOTICE = {
+_FAST_HEALTH_CHECKS = {
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
     "health_check_failure_threshold": 4,
@@ -16,7 +16,7 @@ _QUICK_TO_NOTICE = {
 
 @contextmanager
 def quiet_ray():
-    """Enter it before Ray is imported.
+    """Keep Ray off the network. Enter this context before Ray is imported.
 
     Even with its statistics off, Ray asks the clouds' metadata addresses where it runs, unless it finds a cluster's
     config in the home folder.
@@ -37,10 +37,10 @@ def quiet_ray():
 
 @contextmanager
 def local_cluster(nodes, **resources):
-    """A head that does no work, and `nodes` that do."""
+    """Start a head node that does no work, and `nodes` worker nodes."""
     from ray.cluster_utils import Cluster
 
-    head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "_system_config": _QUICK_TO_NOTICE}
+    head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "_system_config": _FAST_HEALTH_CHECKS}
     cluster = Cluster(initialize_head=True, head_node_args=head | {"object_store_memory": _STORE_BYTES})
     try:
         for _ in range(nodes):

@@ -1,7 +1,7 @@
-"""Runs a conversion in a forked child, over a disk that fails at a chosen call.
+"""Run a conversion in a forked child, on a simulated disk that fails at a chosen call.
 
-The disk wraps the functions of `os`. It remembers what each file held at its last sync, and which new names and
-renames no folder's sync has covered, so it can lose exactly what a power cut may lose.
+The disk wraps the functions of `os`. It remembers each file's content at its last fsync, and which new names and
+renames no folder fsync has covered, so it can lose exactly what a power cut may lose.
 """
 
 import errno
@@ -40,15 +40,15 @@ class Fault(NamedTuple):
     """"kill", "power", or the name of an errno."""
     point: str
     index: int
-    """Of the call, among those of its point."""
+    """Which call fails, counted among the calls at `point`."""
     seed: int = 0
     lasting: bool = False
-    """An error then comes from every later call too."""
+    """Whether every later call fails too."""
 
 
 class Disk:
     def __init__(self, root, fault):
-        self.calls, self.struck = Counter(), False
+        self.calls, self.injected = Counter(), False
         self._root, self._fault, self._random = root, fault, random.Random(fault.seed)
         self._lock = threading.RLock()
         self._real = {name: getattr(os, name) for name in _CALLS if hasattr(os, name)}
@@ -68,7 +68,7 @@ class Disk:
         with self._lock:
             ours = path is not None and path.is_relative_to(self._root)
             if ours and (name != "open" or arguments[0] & os.O_CREAT):
-                self._maybe_strike(name, path, subject, arguments)
+                self._maybe_inject(name, path, subject, arguments)
                 result = self._do(name, path, subject, arguments, keywords)
             else:
                 result = self._real[name](subject, *arguments, **keywords)
@@ -100,13 +100,13 @@ class Disk:
         else:
             self._synced[path.stat().st_ino] = path.read_bytes()
 
-    def _maybe_strike(self, name, path, subject, arguments):
+    def _maybe_inject(self, name, path, subject, arguments):
         point = "journal" if name == "pwrite" and path.name in _JOURNALS else _CALLS[name]
         self.calls[point] += 1
-        kind, lasts = self._fault.kind, self.struck and self._fault.lasting
+        kind, lasts = self._fault.kind, self.injected and self._fault.lasting
         if (point, self.calls[point] - 1) != (self._fault.point, self._fault.index) and not lasts:
             return
-        self.struck = True
+        self.injected = True
         if name == "pwrite":  # torn
             self._real[name](subject, arguments[0][: self._random.randint(0, len(arguments[0]))], arguments[1])
         if kind == "power":
@@ -135,9 +135,9 @@ class Disk:
                 self._real["unlink"](path)
 
 
-class Ending(NamedTuple):
+class RunOutcome(NamedTuple):
     killed: bool
-    struck: bool
+    injected: bool
     result: object = None
     """What the function returned or raised."""
     calls: Counter | None = None
@@ -157,17 +157,17 @@ def run_with(fault, root, function):
                     result = function()
                 except Exception as error:
                     result = error
-                pickle.dump(Ending(False, disk.struck, result, disk.calls), answer)
+                pickle.dump(RunOutcome(False, disk.injected, result, disk.calls), answer)
                 answer.flush()
             finally:
                 os._exit(0)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert code in (0, -signal.SIGKILL)
         answer.seek(0)
-        return Ending(True, True) if code else pickle.load(answer)
+        return RunOutcome(True, True) if code else pickle.load(answer)
 
 
 def visible(folder):
-    """The files outside any stage."""
+    """Return the content of each file outside the staging folders."""
     paths = (path for path in folder.rglob("*") if path.is_file() and STAGE not in str(path))
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

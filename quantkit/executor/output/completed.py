@@ -1,7 +1,7 @@
-"""Which rows of a plan are safely on disk.
+"""Track which rows of a plan are durably on disk, so that an interrupted run can resume.
 
-Workers only add to a list. Now and then one thread takes the list, syncs the files behind it, and then writes it to
-the journal. Rows are recorded and not tasks, so another run may cut the rest into bands of any height.
+Workers only append to a list. A background thread periodically takes the list, fsyncs the files that it covers, and
+then writes it to the journal. The journal records rows, not tasks, so the next run may use any band height.
 """
 
 import os
@@ -20,15 +20,15 @@ from quantkit.executor.output.journal import Journal
 from quantkit.executor.tasks import Job, Task
 from quantkit.executor.worker_pool import WorkerPool
 
-# The pause between syncs is a share of the time worked: a short run has records, and a long one few syncs.
-_PAUSE_SHARE = 0.25
+# The interval between fsyncs is a fraction of the elapsed time, so short runs are journaled and long ones sync rarely.
+_PAUSE_FRACTION = 0.25
 _SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 5.0
 _SAMPLE_BYTES = 256
 
 
 class Rows(NamedTuple):
-    """Finished rows of the job with this number."""
+    """A range of finished rows with its error sums. `job` is the job's number."""
 
     job: int
     start: int
@@ -41,58 +41,58 @@ class CompletedRanges:
     def __init__(
         self, journal: Journal, header: Json, records: Sequence[Json], jobs: Sequence[Job], paths: Mapping[str, Path]
     ) -> None:
-        """`records` follow `header` in the journal. Without any, the journal is empty."""
+        """`records` are the journal's records after `header`. If there are none, the journal is empty."""
         self._journal, self._header, self._jobs, self._paths = journal, header, jobs, paths
         self.earlier = [Rows(*rows) for record in records for rows in record["rows"]]
         self.saved_bytes = self.resumed_bytes = self._output_bytes(self.earlier)
-        self.bound_to: str | None = next((record["device"] for record in records if record["device"]), None)
-        """The device of the earlier work, if another would have given other bytes."""
+        self.earlier_device: str | None = next((record["device"] for record in records if record["device"]), None)
+        """The device that did the earlier work, if another device would have written different bytes."""
         self.device: str | None = None
         self.all_depends_on_device = False
         self._has_header = bool(records)
-        self._fresh: list[Rows] = []
-        self._lock, self._appending = threading.Lock(), threading.Lock()
+        self._unsaved: list[Rows] = []
+        self._lock, self._append_lock = threading.Lock(), threading.Lock()
         self._failure: BaseException | None = None
-        self._began = time.monotonic()
+        self._start_time = time.monotonic()
 
-    def run_on(self, device: str) -> None:
-        """Call it before the first band is encoded."""
-        self.device, self._began = device, time.monotonic()
+    def set_device(self, device: str) -> None:
+        """Set the device of this run. Call this before the first band is encoded."""
+        self.device, self._start_time = device, time.monotonic()
 
-    def continue_on(self, device: str) -> list[str]:
-        """Forget the earlier work if this device would not have given its bytes, and warn. Precedes `recording`."""
-        if (before := self.bound_to) in (None, device):
+    def resume_on(self, device: str) -> list[str]:
+        """Drop the earlier work, with a warning, if `device` would write other bytes. Call this before `recording`."""
+        if (before := self.earlier_device) in (None, device):
             return []
         self._journal.remove()
         self._header["files"] = {name: self._paths[name].stat().st_ino for name in self._header["files"]}  # see `adopt`
-        self.earlier, self.bound_to, self._has_header = [], None, False
+        self.earlier, self.earlier_device, self._has_header = [], None, False
         self.saved_bytes = self.resumed_bytes = 0
         return [f"Started over: the unfinished work was done on the {before}, and the {device} gives other bytes."]
 
     def adopt(self, name: str, path: Path) -> None:
-        """Put a synced file in the place of a staged one in which nothing is finished. `note` its rows afterwards."""
+        """Replace a staged file that has no finished rows with the synced file `path`. `add` its rows afterwards."""
         if self._failure:
             raise self._failure
-        # First, so that whichever of the two files a crash leaves is known.
+        # Journal the new inode before the rename, so that the next run recognizes whichever file a crash leaves.
         self._append({"rows": [], "device": None, "samples": [], "inodes": {name: path.stat().st_ino}}, ())
         path.replace(self._paths[name])
         sync_folder(self._paths[name].parent)
 
-    def note(self, task: Task, squared_error: float, squared_values: float) -> None:
-        """The task's writes have returned. Raises if the disk has failed, which stops the workers."""
+    def add(self, task: Task, squared_error: float, squared_values: float) -> None:
+        """Add a task whose writes have returned. Raise any earlier sync failure, which stops the workers."""
         if self._failure:
             raise self._failure
         with self._lock:
-            self._fresh.append(Rows(task.job.number, task.start, task.stop, squared_error, squared_values))
+            self._unsaved.append(Rows(task.job.number, task.start, task.stop, squared_error, squared_values))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Save what is noted, in the background and once more at the end, even the end of a failed run."""
+        """Journal the added rows in the background, and once more on exit, even if the run fails."""
         stop = threading.Event()
 
         def ticks() -> Iterator[bool]:
             while True:
-                pause = (time.monotonic() - self._began) * _PAUSE_SHARE
+                pause = (time.monotonic() - self._start_time) * _PAUSE_FRACTION
                 if stop.wait(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)):
                     return
                 yield True
@@ -111,14 +111,14 @@ class CompletedRanges:
         self._save()
 
     def _save(self) -> None:
-        # A failed sync drops pages and reports it once. A second would succeed, and vouch for bytes that are lost.
+        # A failed fsync drops the dirty pages and reports it only once. A retry would succeed, and journal lost bytes.
         if self._failure:
             return
         with self._lock:
-            fresh, self._fresh = self._fresh, []
+            unsaved, self._unsaved = self._unsaved, []
         try:
-            if fresh:
-                self._record(merged(fresh))
+            if unsaved:
+                self._record(merge_ranges(unsaved))
         except BaseException as error:
             self._failure = error
             raise
@@ -135,7 +135,7 @@ class CompletedRanges:
         self.saved_bytes += self._output_bytes(finished)
 
     def _append(self, record: Json, written: Iterable[str]) -> None:
-        with self._appending:
+        with self._append_lock:
             for name in sorted(written if self._has_header else self._header["files"]):
                 sync(self._paths[name])
             if not self._has_header:
@@ -146,20 +146,19 @@ class CompletedRanges:
             self._has_header = True
 
     def _output_bytes(self, finished: Iterable[Rows]) -> int:
-        return sum(
-            self._jobs[job].share(self._jobs[job].target.nbytes, start, stop) for job, start, stop, *_ in finished
-        )
+        ranges = ((self._jobs[rows.job], rows) for rows in finished)
+        return sum(job.share(job.target.nbytes, rows.start, rows.stop) for job, rows in ranges)
 
 
-def altered_file(records: Iterable[Json], paths: Mapping[str, Path]) -> Path | None:
-    """A staged file that lacks recorded bytes. Each record samples the furthest it wrote in each file."""
+def find_altered_file(records: Iterable[Json], paths: Mapping[str, Path]) -> Path | None:
+    """Return a staged file that fails a recorded checksum. Each record samples the last bytes it wrote to each file."""
     for name, offset, length, checksum in (sample for record in records for sample in record["samples"]):
         if _checksum(paths[name], offset, length) != checksum:
             return paths[name]
     return None
 
 
-def merged(finished: Iterable[Rows]) -> list[Rows]:
+def merge_ranges(finished: Iterable[Rows]) -> list[Rows]:
     joined: list[Rows] = []
     for rows in sorted(finished):
         if joined and (joined[-1].job, joined[-1].stop) == (rows.job, rows.start):
@@ -171,7 +170,7 @@ def merged(finished: Iterable[Rows]) -> list[Rows]:
 
 
 def _last_bytes(job: Job, rows: Rows) -> tuple[str, int, int] | None:
-    """The file, offset and length of some bytes that these rows wrote and no others will."""
+    """Return the file, offset and length of a few bytes that these rows wrote and that no other rows overwrite."""
     spans = job.target.encoding.part_rows(job.target.matrix_shape, rows.start, rows.stop)
     if not (parts := [job.target.parts[key].rows(*span) for key, span in spans.items()]):
         return None

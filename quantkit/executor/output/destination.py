@@ -1,4 +1,4 @@
-"""What may be written where, and what `--overwrite` may remove."""
+"""Check a destination before anything is written, and decide which files `--overwrite` may remove."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from quantkit.core.errors import CheckpointError, OutputError
 from quantkit.core.layout import OutputFile
 from quantkit.core.names import listed, some_of
 from quantkit.core.paths import as_path
-from quantkit.executor.output.publishing import is_unsettled
+from quantkit.executor.output.publishing import has_pending_publish
 from quantkit.io import remote
 from quantkit.io.containers.gguf_parts import first_part, read_parts
 from quantkit.io.inventory import ADAPTER_CONFIG, CONFIG, LOADER_FILE, PROVENANCE, choose_weights, is_weight_file
@@ -22,10 +22,10 @@ from quantkit.io.source import Source
 STAGE = ".quantkit-partial"
 PARTIAL = ".partial"
 
-_NOT_CONTENT = {STAGE, "lost+found", ".DS_Store"}
+_IGNORED_NAMES = {STAGE, "lost+found", ".DS_Store"}
 _MODEL_WEIGHTS = re.compile(r"(pytorch_)?model([-_]\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _TEMPLATES = "additional_chat_templates"
-# Left beside the output, any of these would change what a loader makes of it.
+# Left beside the output, any of these files would change how the model is loaded.
 _READ_BY_LOADERS = re.compile(
     r"(?!adapter_)[^/]*\.safetensors(\.index\.json)?|pytorch_model[^/]*\.bin(\.index\.json)?"
     rf"|{re.escape(ADAPTER_CONFIG)}|params\.json|{LOADER_FILE.pattern}"
@@ -36,19 +36,19 @@ class Destination(NamedTuple):
     folder: Path
     stage: Path
     outdated: list[str]
-    """The files of the old output, the one that makes it loadable first."""
+    """The files of the old output, starting with the one that makes it loadable."""
     warnings: list[str]
 
 
 def resolve_destination(dst: str | os.PathLike[str]) -> Path:
-    """Absolute and without "..", behind which a folder that is yet to be made could hide the source."""
+    """Return an absolute path without "..", so that a path such as `new/../source` cannot hide the source."""
     parts = as_path(dst, "DST").parts
     end = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=1)
     return Path(os.path.realpath(Path(*parts[:end])), *parts[end:])
 
 
 def find_stages(dst: Path) -> list[Path]:
-    """Those that a conversion to `dst`, as a folder or as a file, may have left."""
+    """Return the staging folders that a conversion to `dst`, as a folder or as a file, may have left behind."""
     stages = [dst.parent / f".{dst.stem}{STAGE}"]
     with suppress(OSError):
         stages += (dst / name for name in sorted(os.listdir(dst)) if name.startswith(".") and name.endswith(STAGE))
@@ -65,7 +65,7 @@ def check_file(
     files: Collection[OutputFile],
     overwrite: bool,
 ) -> Destination:
-    """For an output of one file or its parts, which shares its folder with whatever is there."""
+    """Check the destination of a single-file output, or of its split parts. The folder may contain other files."""
     if not (existing := nearest_existing(folder)).is_dir():
         raise OutputError(f"{existing} exists and is not a folder. Name a {suffix} file or a folder.")
     stage = _check_stage(folder / f".{stem}{STAGE}")
@@ -73,10 +73,10 @@ def check_file(
         raise OutputError(
             f"The destination {dst} is the source {source.path}. Name a {suffix} file, or another folder."
         )
-    if stage.exists() and _holds(stage, (source.path, *source_files)):
+    if stage.exists() and _contains(stage, (source.path, *source_files)):
         raise OutputError(f"{stage}, where the output is staged, holds the source {source.path}. Name another file.")
-    if is_unsettled(stage):
-        return _unsettled(stage)
+    if has_pending_publish(stage):
+        return _pending_destination(stage)
     ours = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?{re.escape(suffix)}")
     present = sorted(filter(ours.fullmatch, _contents(folder)))
     for path in (folder / name for name in present):
@@ -92,22 +92,21 @@ def check_file(
         ranked = sorted({*firsts.values()}, key=lambda first: (first.stem != stem, first.name not in named, first))
         replaced = next((first for first in ranked if _is_old_gguf(first, first.name in named, source.name)), None)
         old = [name for name in present if firsts[name] == replaced]
-    _refuse_obstacles(folder, new_names.intersection(present) - {*old})
+    _refuse_conflicts(folder, new_names.intersection(present) - {*old})
     if old and not overwrite:
         raise OutputError(f"{folder / old[0]} already exists. Pass --overwrite to replace it.")
     return Destination(folder, stage, old, [])
 
 
 def _is_old_gguf(first: Path, is_named: bool, source_name: str) -> bool:
-    """Whether this is a whole GGUF model that the output replaces.
+    """Return whether `first` starts a complete GGUF model that the output replaces.
 
-    Parts that are numbered otherwise than the output's are replaced only if they were converted from the same source.
+    A split model whose file names differ from the output's is replaced only if it came from the same source.
     """
     try:
         keys = {key: value.data for key, value in read_parts(first).metadata.items()}
-        origin = read_json(str(keys.get("quantkit.provenance", "{}")).encode(errors="replace"), first.name).get(
-            "source"
-        )
+        provenance = str(keys.get("quantkit.provenance", "{}")).encode(errors="replace")
+        origin = read_json(provenance, first.name).get("source")
     except CheckpointError:
         return False
     is_same = isinstance(origin, dict) and str(origin.get("name")).partition("@")[0] == source_name.partition("@")[0]
@@ -117,7 +116,7 @@ def _is_old_gguf(first: Path, is_named: bool, source_name: str) -> bool:
 def check_folder(
     folder: Path, source: Path, source_files: Collection[Path], files: Collection[OutputFile], overwrite: bool
 ) -> Destination:
-    """Refuse a destination that holds the source, or anything but a checkpoint that may be replaced."""
+    """Refuse a destination folder that contains the source, or anything but a checkpoint that may be replaced."""
     if not folder.is_dir():
         if source.is_file() and folder.exists() and folder.samefile(source):
             raise OutputError(f"The destination {folder} is the source {source}. Name a new or empty folder.")
@@ -126,17 +125,17 @@ def check_folder(
         if not (existing := nearest_existing(folder)).is_dir():
             raise OutputError(f"{existing} exists and is not a folder. Name a new or empty folder.")
         return Destination(folder, folder / STAGE, [], [])
-    # A subfolder of the old output may be a link to one of the source.
+    # A subfolder of the old output may be a symlink into the source.
     subfolders = {(folder / file.name).parent for file in files} - {folder}
     for place in (folder, *sorted(filter(Path.is_dir, subfolders))):
-        if _holds(place, (source, *source_files)):
+        if _contains(place, (source, *source_files)):
             raise OutputError(f"The destination {place} is or holds the source {source}. Name another folder.")
-    if is_unsettled(_check_stage(folder / STAGE)):
-        return _unsettled(folder / STAGE)
-    return _check_replacing(folder, files, overwrite)
+    if has_pending_publish(_check_stage(folder / STAGE)):
+        return _pending_destination(folder / STAGE)
+    return _check_overwrite(folder, files, overwrite)
 
 
-def _check_replacing(folder: Path, files: Collection[OutputFile], overwrite: bool) -> Destination:
+def _check_overwrite(folder: Path, files: Collection[OutputFile], overwrite: bool) -> Destination:
     names, new = _contents(folder), {file.name: file for file in files}
     ours = PROVENANCE in names and any(map(is_weight_file, names))
     if names and not (ours or (CONFIG in names and any(map(_MODEL_WEIGHTS.fullmatch, names)))):
@@ -144,33 +143,32 @@ def _check_replacing(folder: Path, files: Collection[OutputFile], overwrite: boo
             f"{folder} is not empty ({some_of(sorted(names))}), and holds no checkpoint for --overwrite to "
             "replace. Name a new or empty folder."
         )
-    old = _old_checkpoint(folder, names)
+    old = _old_checkpoint_files(folder, names)
     # Nothing is lost where a file already has the content that would be copied over it.
-    old |= {name for name in new.keys() - old if _is_own(folder, name) and _is_same(folder / name, new[name])}
-    obstacles = {*filter(_READ_BY_LOADERS.fullmatch, names), *_templates(folder)}
-    obstacles |= {name for name in new if os.path.lexists(folder / name)}
+    old |= {name for name in new.keys() - old if _is_inside(folder, name) and _is_same(folder / name, new[name])}
+    conflicts = {*filter(_READ_BY_LOADERS.fullmatch, names), *_templates(folder)}
+    conflicts |= {name for name in new if os.path.lexists(folder / name)}
     subfolders = {parent for name in new for parent in Path(name).parents[:-1]}
     not_folders = {str(each) for each in subfolders if (folder / each).is_symlink() or (folder / each).is_file()}
-    _refuse_obstacles(folder, (obstacles - old) | not_folders)
+    _refuse_conflicts(folder, (conflicts - old) | not_folders)
     replaced = sorted(old, key=lambda name: (name != CONFIG, name))
     warnings = []
     if removed := [name for name in replaced if name not in new]:
         warnings.append(f"--overwrite removes these files of the old checkpoint: {', '.join(removed)}.")
     if names and not overwrite:
-        raise OutputError(
-            " ".join([f"{folder} already holds a checkpoint. Pass --overwrite to replace it.", *warnings])
-        )
+        message = f"{folder} already holds a checkpoint. Pass --overwrite to replace it."
+        raise OutputError(" ".join([message, *warnings]))
     if others := sorted(names - {name.partition("/")[0] for name in replaced}):
-        warnings.append(f"--overwrite leaves in place what is no part of a checkpoint: {some_of(others)}.")
+        warnings.append(f"--overwrite keeps the files that are not part of a checkpoint: {some_of(others)}.")
     return Destination(folder, folder / STAGE, replaced, warnings)
 
 
-def _refuse_obstacles(folder: Path, names: Collection[str]) -> None:
+def _refuse_conflicts(folder: Path, names: Collection[str]) -> None:
     if names:
+        found = listed(sorted(names))
         raise OutputError(
-            f"{folder} holds what the output would replace, or loaders would read with it: {listed(sorted(names))}. "
-            "--overwrite replaces only the files of the checkpoint that is there. Move these away, or name another "
-            "destination."
+            f"{folder} has files that the output would replace, or loaders would read with it: {found}. "
+            "--overwrite replaces only the old checkpoint's files. Move these away, or name another destination."
         )
 
 
@@ -184,48 +182,48 @@ def _check_stage(stage: Path) -> Path:
     return stage
 
 
-def _unsettled(stage: Path) -> Destination:
-    """What is in the folder cannot be judged until the publication is settled, under the lock."""
-    warning = f"Another run began to publish in {stage.parent}. A real run first puts back what was there."
+def _pending_destination(stage: Path) -> Destination:
+    """Skip the checks, which must wait until the pending publish is resolved under the lock."""
+    warning = f"Another run began to publish in {stage.parent}. A real run first puts back the old files."
     return Destination(stage.parent, stage, [], [warning])
 
 
-def _holds(folder: Path, paths: Iterable[Path]) -> bool:
-    ends = {end for path in paths for end in _stations(path)}
+def _contains(folder: Path, paths: Iterable[Path]) -> bool:
+    ends = {end for path in paths for end in _link_chain(path)}
     return any(place.exists() and place.samefile(folder) for place in ends.union(*(end.parents for end in ends)))
 
 
-def _stations(path: Path) -> Iterator[Path]:
-    """Where a path leads, and the folder of each link on the way there."""
+def _link_chain(path: Path) -> Iterator[Path]:
+    """Yield the resolved path, and the folder of each symlink that is followed to reach it."""
     yield path.resolve()
     for step in (path, *path.parents):
         if step.is_symlink():
             yield step.parent.resolve()
-            yield from _stations(step.parent.resolve() / step.readlink())
+            yield from _link_chain(step.parent.resolve() / step.readlink())
 
 
 def _contents(folder: Path) -> set[str]:
-    return set(os.listdir(folder)) - _NOT_CONTENT if folder.is_dir() else set()
+    return set(os.listdir(folder)) - _IGNORED_NAMES if folder.is_dir() else set()
 
 
-def _old_checkpoint(folder: Path, names: set[str]) -> set[str]:
-    """One set of weights with its configs and tokenizer. A model card or code may be the user's own, so it is not."""
+def _old_checkpoint_files(folder: Path, names: set[str]) -> set[str]:
+    """Return the old weights, configs and tokenizer files, but no model card or code, which may be the user's."""
     files = [PROVENANCE, *filter(LOADER_FILE.fullmatch, names), *_templates(folder)]
-    with suppress(CheckpointError):  # If the set cannot be told, none of the weights may be removed.
+    with suppress(CheckpointError):  # If the shards cannot be identified, no weights may be removed.
         shards, _, index = choose_weights(names, folder.joinpath)
         files += [*filter(is_weight_file, shards), index] if index else filter(_MODEL_WEIGHTS.fullmatch, shards)
-    return {name for name in files if _is_own(folder, name)}
+    return {name for name in files if _is_inside(folder, name)}
 
 
 def _templates(folder: Path) -> list[str]:
-    """The additional chat templates. A link to a folder of them counts as one file."""
+    """Return the additional chat templates. A symlink to a folder of templates counts as one file."""
     if (folder / _TEMPLATES).is_symlink():
         return [_TEMPLATES]
     return [f"{_TEMPLATES}/{path.name}" for path in (folder / _TEMPLATES).glob("*.jinja")]
 
 
-def _is_own(folder: Path, name: str) -> bool:
-    """Whether this is a file or a link in the folder itself, and not behind a link to another folder."""
+def _is_inside(folder: Path, name: str) -> bool:
+    """Return whether `name` is a file or a symlink inside `folder`, and not behind a symlink to another folder."""
     path = Path(name)
     if path.is_absolute() or ".." in path.parts or any(os.path.islink(folder / each) for each in path.parents[:-1]):
         return False
@@ -238,7 +236,7 @@ def _is_same(old: Path, new: OutputFile) -> bool:
 
 
 def _digest(path: Path) -> str | None:
-    """The SHA-256 of a regular file, here or on the hub, or None if it cannot be read."""
+    """Return the SHA-256 of a regular file, local or on the hub, or None if it cannot be read."""
     with suppress(OSError):
         if path.is_file():
             with on_hub.open() if (on_hub := remote.find(path)) else path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Writes that are whole, and the syncs that make them last."""
+"""File primitives: complete writes, preallocation, fsync, and the lock on a staging folder."""
 
 import errno
 import fcntl
@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from quantkit.core.errors import OutputError
+from quantkit.core.errors import CheckpointError, OutputError
+
+LOCK = "lock"
+_LOCK_TRIES = 20
+
+
+class SourceReadError(CheckpointError):
+    """An I/O error while reading the source. Unlike corrupt content it may be transient, so finished work is kept."""
 
 
 @contextmanager
@@ -31,15 +38,15 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 
 def create(path: Path, head: bytes = b"", size: int = 0) -> None:
-    """A new file that starts with `head`, and has room up to `size`."""
+    """Create a file that starts with `head`, and preallocate it to `size` bytes."""
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         write_at(descriptor, head, 0)
         if size > len(head):
-            _reserve(descriptor, size)
+            _preallocate(descriptor, size)
 
 
-def _reserve(descriptor: int, size: int) -> None:
-    """Claim the blocks now, so that a full disk shows before the work and not after it."""
+def _preallocate(descriptor: int, size: int) -> None:
+    """Allocate the disk blocks now, so that a full disk is found before the work and not after it."""
     os.ftruncate(descriptor, size)
     if hasattr(os, "posix_fallocate"):
         try:
@@ -55,16 +62,12 @@ def sync(path: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """Make its entries last. Some network and FUSE filesystems have no such call, and commit each as it is made."""
+    """Fsync a folder's entries. Some network and FUSE filesystems lack this call, and commit each entry at once."""
     try:
         sync(path)
     except OSError as error:
         if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
             raise
-
-
-LOCK = "lock"
-_TRIES = 20
 
 
 class Busy(OutputError):
@@ -73,13 +76,13 @@ class Busy(OutputError):
 
 @contextmanager
 def exclusive(stage: Path) -> Iterator[None]:
-    """Make the folder and hold it alone. Afterwards it is removed if it is empty."""
+    """Create the staging folder and lock it exclusively. On exit, remove the folder if it is empty."""
     try:
         with _acquire(stage):
             try:
                 yield
             finally:
-                with suppress(OSError):  # one that stays behind is taken over by the next run
+                with suppress(OSError):  # the next run reuses a lock file that is left behind
                     (stage / LOCK).unlink()
     finally:
         with suppress(OSError):
@@ -87,8 +90,8 @@ def exclusive(stage: Path) -> Iterator[None]:
 
 
 def _acquire(stage: Path) -> ExitStack:
-    """A run that ends removes the file and the folder. A lock on a file that has lost its name excludes nobody."""
-    for _ in range(_TRIES):
+    """Lock the lock file. Retry if a finishing run unlinks it, since a lock on an unlinked file excludes nobody."""
+    for _ in range(_LOCK_TRIES):
         with ExitStack() as held, suppress(FileNotFoundError):
             stage.mkdir(parents=True, exist_ok=True)
             file = held.enter_context(opened(stage / LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW))

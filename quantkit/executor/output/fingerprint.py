@@ -1,4 +1,7 @@
-"""What decides an output's bytes, in a form that is the same in every process. It reads no tensor data."""
+"""Fingerprint everything that determines an output's bytes, to decide whether an interrupted run can resume.
+
+The fingerprint is the same in every process, and computing it reads no tensor data.
+"""
 
 import dataclasses
 import hashlib
@@ -21,15 +24,15 @@ from quantkit.io.source import Source
 
 
 class Stamp(NamedTuple):
-    """The device number is left out, because it may change when the disk is mounted again."""
+    """The `stat` fields that reveal a changed file. The device number is left out, since a remount may change it."""
 
     real_path: str
     size: int
     mtime_ns: int
     ctime_ns: int
-    """Shows an edit after which mtime was put back."""
+    """Reveals an edit after which the mtime was restored."""
     inode: int
-    """Counts only between runs. FAT and FUSE may number a file anew, which is no reason to refuse an output."""
+    """Compared only between runs. FAT and FUSE may renumber a file, which is no reason to refuse an output."""
 
 
 Stamps = Mapping[Path, Stamp | None]
@@ -40,19 +43,19 @@ class Fingerprint(NamedTuple):
     record: Json
 
     def difference(self, earlier: Json) -> str | None:
-        """Why work done under the `earlier` record is of no use, if it is not."""
+        """Return why work done under the `earlier` fingerprint cannot be reused, or None if it can."""
         now = self.record
         if earlier["quantkit"] != now["quantkit"]:
             return f"it was made by quantkit {earlier['quantkit']}, and this is {now['quantkit']}"
-        if flags := _differing(earlier["flags"], now["flags"]):
+        if flags := _changed_keys(earlier["flags"], now["flags"]):
             return f"{' and '.join(flags)} changed"
-        if files := _differing(earlier["inputs"], now["inputs"]):
+        if files := _changed_keys(earlier["inputs"], now["inputs"]):
             same_files = earlier["inputs"].keys() == now["inputs"].keys()
             return f"{some_of(files)} changed" if same_files else f"the source's files changed, in {some_of(files)}"
         return "the layout of the output changed" if earlier["layout"] != now["layout"] else None
 
-    def way_back(self, earlier: Json) -> str | None:
-        """How to continue the earlier work, if the same command now reaches the same model on the hub differently."""
+    def resume_hint(self, earlier: Json) -> str | None:
+        """Return how to resume, if the run differs only in the hub model's commit or in the use of `--stream`."""
         before, now = earlier.get("hub"), self.record["hub"]
         if not (before and now) or before == now or earlier["flags"] != self.record["flags"]:
             return None
@@ -61,6 +64,8 @@ class Fingerprint(NamedTuple):
         return f"convert {before['name']} {'with' if before['streamed'] else 'without'} --stream"
 
     def check_inputs(self) -> None:
+        """Refuse to publish if an input file has changed since it was stamped."""
+
         def same(before: Stamp | None, now: Stamp | None) -> bool:
             return before == (now._replace(inode=before.inode) if before and now else now)
 
@@ -72,7 +77,7 @@ class Fingerprint(NamedTuple):
 
 
 def stamp_source(source: Source, imatrix: Path | None) -> Stamps:
-    """Every file that may turn out to be an input. Call it before their headers are read."""
+    """Stamp every file that may turn out to be an input. Call this before any header is read."""
     names = {*source.inventory.shards, *source.inventory.side_files}
     with suppress(PermissionError):  # a file can be readable in a folder that is not
         names.update(os.listdir(source.folder))
@@ -93,7 +98,7 @@ def take_fingerprint(
     paths |= {file.head for file in files if isinstance(file.head, Path)}
     paths |= source.descriptions
     paths |= {request.imatrix} if request.imatrix else set()
-    if mirror := source.mirror:  # its files are new in each run, and the commit vouches for them
+    if mirror := source.mirror:  # its placeholder files are new in each run, and the hub commit identifies them
         paths = {path for path in paths if not path.is_relative_to(mirror)}
     inputs = {path: stamps[path] if path in stamps else _stamp(path) for path in paths}
     record = {
@@ -108,9 +113,9 @@ def take_fingerprint(
             "--calibrate": request.provenance.get("calibration"),
         },
         "inputs": {stamp.real_path: stamp[1:] for stamp in inputs.values() if stamp},
-        "layout": _digest(files, jobs, f"{mirror}/" if mirror else ""),
+        "layout": _layout_digest(files, jobs, f"{mirror}/" if mirror else ""),
     }
-    return Fingerprint(inputs, json.loads(json.dumps(record)))  # as it will come back from a journal
+    return Fingerprint(inputs, json.loads(json.dumps(record)))  # in the form that is read back from a journal
 
 
 def _stamp(path: Path) -> Stamp | None:
@@ -121,17 +126,17 @@ def _stamp(path: Path) -> Stamp | None:
     return Stamp(os.path.realpath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
 
 
-def _differing(earlier: Json, now: Json) -> list[str]:
+def _changed_keys(earlier: Json, now: Json) -> list[str]:
     return sorted(key for key in earlier.keys() | now.keys() if earlier.get(key) != now.get(key))
 
 
-def _digest(files: Iterable[OutputFile], jobs: Iterable[Job], mirror: str) -> str:
-    digest, spell = hashlib.sha256(), cache(_spell)
+def _layout_digest(files: Iterable[OutputFile], jobs: Iterable[Job], mirror: str) -> str:
+    digest, stable_repr = hashlib.sha256(), cache(_stable_repr)
     real = cache(lambda path: os.path.realpath(path).removeprefix(mirror))
 
     def describe(weight: Weight, is_source: bool) -> object:
         parts = [(key, real(part.path) if is_source else part.path, part[1:]) for key, part in weight.parts.items()]
-        return weight.name, weight.shape, spell(weight.encoding), parts
+        return weight.name, weight.shape, stable_repr(weight.encoding), parts
 
     for name, size, head, *_ in files:
         content = real(head) if isinstance(head, Path) else hashlib.sha256(head).hexdigest()
@@ -143,14 +148,15 @@ def _digest(files: Iterable[OutputFile], jobs: Iterable[Job], mirror: str) -> st
     return digest.hexdigest()
 
 
-def _spell(value: object) -> str:
-    """Like `repr`, without addresses or an order that follows the hash seed."""
+def _stable_repr(value: object) -> str:
+    """Like `repr`, but without memory addresses, and with sets in an order that does not depend on the hash seed."""
     if isinstance(value, set | frozenset):
-        return f"{{{','.join(sorted(map(_spell, value)))}}}"
+        return f"{{{','.join(sorted(map(_stable_repr, value)))}}}"
     if isinstance(value, tuple | list):
-        return f"({','.join(map(_spell, value))})"
+        return f"({','.join(map(_stable_repr, value))})"
     if dataclasses.is_dataclass(value):
-        return type(value).__qualname__ + _spell([getattr(value, each.name) for each in dataclasses.fields(value)])
+        fields = [getattr(value, each.name) for each in dataclasses.fields(value)]
+        return type(value).__qualname__ + _stable_repr(fields)
     if type(value).__repr__ is object.__repr__:
-        return type(value).__qualname__ + _spell(sorted(getattr(value, "__dict__", {}).items()))
+        return type(value).__qualname__ + _stable_repr(sorted(getattr(value, "__dict__", {}).items()))
     return repr(value)

@@ -1,7 +1,7 @@
-"""A file of JSON records that survives a crash at any byte. It knows nothing of what the records mean.
+"""An append-only file of JSON records that survives a crash at any byte. It does not interpret the records.
 
-Each line is a CRC-32 in hex, a space and an object. A checksum continues from the one before, so a line counts only
-if all before it do. The first line gives the version.
+Each line is a CRC-32 in hex, a space and a JSON object. Each checksum is chained to the previous one, so a line is
+valid only if all earlier lines are. The first line gives the format version.
 """
 
 import json
@@ -16,18 +16,18 @@ VERSION = 1
 
 
 class UnknownJournal(Exception):
-    """The message completes "the journal …"."""
+    """The journal is corrupt or has another version. The message continues the phrase "the journal …"."""
 
 
 class Journal:
-    """For one writer at a time. `append` continues after what was read or written, and drops the rest."""
+    """Supports one writer at a time. `append` writes after the last record read or written, and truncates the rest."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._length = self._checksum = 0
 
     def read(self) -> list[Json]:
-        """The records before the first that is torn or corrupt."""
+        """Return the records that precede the first torn or corrupt line."""
         self._length = self._checksum = 0
         lines = self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else []
         records = []
@@ -44,7 +44,7 @@ class Journal:
         return records[1:]
 
     def append(self, *records: Json) -> None:
-        """They are on disk when this returns."""
+        """Append the records and fsync them."""
         data, checksum = b"", self._checksum
         for record in records if self._length else ({"journal_version": VERSION}, *records):
             text = json.dumps(record, separators=(",", ":")).encode()
@@ -60,7 +60,7 @@ class Journal:
         self._length, self._checksum = self._length + len(data), checksum
 
     def remove(self) -> None:
-        """No crash brings the records back once this returns."""
+        """Delete the journal durably: once this returns, no crash brings the records back."""
         self._length = self._checksum = 0
         if os.path.lexists(self._path):
             self._path.unlink()

@@ -1,7 +1,7 @@
-"""The renames that put a whole output in the place of an old one, and what to do if they were cut short.
+"""Replace an old output with a staged one by renames, and recover if the renames were interrupted.
 
-Old files step aside, the one that makes them loadable first. New files arrive, the one that makes them loadable last.
-Until that last rename everything can be undone, from a list of the moves that is synced before the first.
+The old files are moved aside, starting with the one that makes them loadable. The new files are moved in, ending with
+the one that makes them loadable. Until then, a list of moves that is synced beforehand allows a full rollback.
 """
 
 import os
@@ -16,66 +16,66 @@ from quantkit.executor.output.disk import LOCK, sync_folder
 from quantkit.executor.output.journal import Journal, UnknownJournal
 
 OLD = "old"
-"""The folder in the stage where an old output waits. Only a finished publication removes it."""
+"""The folder in the stage that keeps the old output. It is deleted only after a successful publish."""
 _MOVES = "moves"
 
 _Move = tuple[Path, Path]
 
 
-def is_unsettled(stage: Path) -> bool:
+def has_pending_publish(stage: Path) -> bool:
     return os.path.lexists(stage / _MOVES) or os.path.lexists(stage / OLD)
 
 
 def publish(stage: Path, new: Mapping[str, Path], outdated: Sequence[str]) -> None:
-    """All of the moves, or none. Call `finish` afterwards."""
+    """Move the `outdated` files aside and the `new` ones in, or roll back on an error. Call `finish` afterwards."""
     folder = stage.parent
     subfolders = {str(parent) for name in new for parent in Path(name).parents if not (folder / parent).exists()}
     moves = {
         "old": list(outdated),
-        "new": [[name, path.name, _identity(path)] for name, path in new.items()],
+        "new": [[name, path.name, _size_and_mtime(path)] for name, path in new.items()],
         "folders": sorted(subfolders, reverse=True),
     }
-    leaving, arriving = _leaving(stage, moves), [(path, folder / name) for name, path in new.items()]
+    moves_out, moves_in = _moves_aside(stage, moves), [(path, folder / name) for name, path in new.items()]
     try:
         Journal(stage / _MOVES).append(moves)
-        _rename(folder, leaving[:1], leaving[1:], arriving[:-1], arriving[-1:])
-        for parent in folder.parents:  # this run or a killed one may have made them
-            with suppress(PermissionError):  # they need not be ours to open
+        _rename(folder, moves_out[:1], moves_out[1:], moves_in[:-1], moves_in[-1:])
+        for parent in folder.parents:  # this run, or a killed one, may have created these folders
+            with suppress(PermissionError):  # a parent need not be readable
                 if parent.stat().st_dev == folder.stat().st_dev:
                     sync_folder(parent)
     except BaseException:
-        _undo(stage, moves)
+        _roll_back(stage, moves)
         raise
 
 
 def finish(stage: Path) -> None:
     """Remove the old output, now that the new one is in its place."""
     if (stage / OLD).exists():
-        (stage / OLD).rename(stage / "replaced")  # at one stroke, so that a part of it is never put back
+        (stage / OLD).rename(stage / "replaced")  # atomic, so a half-deleted old output is never restored
         sync_folder(stage)
     clear(stage)
     Journal(stage / _MOVES).remove()
 
 
 def clear(stage: Path) -> None:
-    """Empty the stage of all but its lock and what `settle` needs."""
+    """Delete everything in the stage but the lock, and the files that `resolve_pending` needs."""
     for path in stage.iterdir():
         if path.name not in (LOCK, OLD, _MOVES):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def settle(stage: Path) -> list[str]:
-    """Finish a publication that got to its last rename, or else undo it. Needs the lock, and returns warnings."""
-    if not is_unsettled(stage):
+def resolve_pending(stage: Path) -> list[str]:
+    """Complete a publish that reached its last rename, or else roll it back. Hold the lock. Returns warnings."""
+    if not has_pending_publish(stage):
         return []
     folder = stage.parent
     try:
         records = Journal(stage / _MOVES).read()
     except UnknownJournal as error:
-        raise _by_hand(stage, f"its list of moves {error}") from None
+        raise _cannot_roll_back(stage, f"its list of moves {error}") from None
     if not records:
         if (stage / OLD).exists():
-            raise _by_hand(stage, "its list of moves is lost")
+            raise _cannot_roll_back(stage, "its list of moves is lost")
         Journal(stage / _MOVES).remove()
         return []
     [moves] = records
@@ -84,19 +84,23 @@ def settle(stage: Path) -> list[str]:
         sync_folder(folder)
         finish(stage)
         return [f"An earlier run was stopped just after it published its output in {folder}. Its stage was removed."]
-    _undo(stage, moves)
+    _roll_back(stage, moves)
     return [f"An earlier run was stopped while it published in {folder}. What was there before has been put back."]
 
 
-def _undo(stage: Path, moves: Json) -> None:
-    """Safe to repeat, and to stop at any point. It never moves or replaces a file that someone else put there."""
+def _roll_back(stage: Path, moves: Json) -> None:
+    """Undo the moves. This is safe to repeat or interrupt, and never touches a file that someone else put there."""
     folder = stage.parent
-    arrived = [(target, staged) for staged, target in _arrived(stage, moves)]
-    left = [(aside, home) for home, aside in _leaving(stage, moves) if os.path.lexists(aside)]
-    ours = {target for target, _ in arrived}
-    if taken := [home for _, home in left if os.path.lexists(home) and home not in ours]:
-        raise _by_hand(stage, f"another {taken[0]} has appeared since")
-    _rename(folder, arrived[-1:], arrived[:-1], left[1:], left[:1])
+    undo_new = [
+        (folder / name, stage / staged)
+        for name, staged, identity in moves["new"]
+        if not os.path.lexists(stage / staged) and _size_and_mtime(folder / name) == identity
+    ]
+    restore_old = [(aside, original) for original, aside in _moves_aside(stage, moves) if os.path.lexists(aside)]
+    ours = {target for target, _ in undo_new}
+    if taken := [original for _, original in restore_old if os.path.lexists(original) and original not in ours]:
+        raise _cannot_roll_back(stage, f"another {taken[0]} has appeared since")
+    _rename(folder, undo_new[-1:], undo_new[:-1], restore_old[1:], restore_old[:1])
     for name in moves["folders"]:
         with suppress(OSError):  # never made, or no longer empty
             (folder / name).rmdir()
@@ -105,19 +109,11 @@ def _undo(stage: Path, moves: Json) -> None:
     Journal(stage / _MOVES).remove()
 
 
-def _leaving(stage: Path, moves: Json) -> list[_Move]:
+def _moves_aside(stage: Path, moves: Json) -> list[_Move]:
     return [(stage.parent / name, stage / OLD / f"{name}.old") for name in moves["old"]]
 
 
-def _arrived(stage: Path, moves: Json) -> list[_Move]:
-    return [
-        (stage / staged, stage.parent / name)
-        for name, staged, identity in moves["new"]
-        if not os.path.lexists(stage / staged) and _identity(stage.parent / name) == identity
-    ]
-
-
-def _identity(path: Path) -> list[int] | None:
+def _size_and_mtime(path: Path) -> list[int] | None:
     try:
         found = path.lstat()
     except (FileNotFoundError, NotADirectoryError):
@@ -126,7 +122,7 @@ def _identity(path: Path) -> list[int] | None:
 
 
 def _rename(folder: Path, *steps: Sequence[_Move]) -> None:
-    """Each step is on disk before the next begins, so a power cut cannot reorder them."""
+    """Run the groups of renames, with an fsync after each group so that a power cut cannot reorder them."""
     for moves in steps:
         for origin, target in moves:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -136,8 +132,8 @@ def _rename(folder: Path, *steps: Sequence[_Move]) -> None:
             sync_folder(parent)
 
 
-def _by_hand(stage: Path, obstacle: str) -> OutputError:
+def _cannot_roll_back(stage: Path, reason: str) -> OutputError:
     return OutputError(
-        f"An earlier run was stopped while it published in {stage.parent}, and that cannot be undone: {obstacle}. "
+        f"An earlier run was stopped while it published in {stage.parent}, and that cannot be undone: {reason}. "
         f"Any files it had replaced are in {stage / OLD}, with .old added. Take what you need, then delete {stage}."
     )

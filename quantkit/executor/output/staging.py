@@ -1,8 +1,8 @@
-"""An output is staged, synced, verified and only then given names that a loader would open.
+"""Stage an output: its files are written, synced and verified before they get names that a loader would open.
 
-A preallocated safetensors file loads as zeros without complaint, so staged files carry another suffix, in
-a hidden folder. That folder is inside the destination, which may therefore be a mount point. It outlives a run that
-is stopped, and the next run continues in it.
+A preallocated safetensors file loads as zeros without an error, so staged files have another suffix and sit in a hidden
+folder, the stage. The stage is inside the destination, which may therefore be a mount point. It survives an interrupted
+run, and the next run resumes from it.
 """
 
 import errno
@@ -19,11 +19,10 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError, DeviceError, OutputError, QuantkitError
 from quantkit.core.layout import OutputFile
 from quantkit.core.sizes import format_size
-from quantkit.executor.outcome import SourceReadError
 from quantkit.executor.output import disk, publishing
-from quantkit.executor.output.completed import CompletedRanges, altered_file
+from quantkit.executor.output.completed import CompletedRanges, find_altered_file
 from quantkit.executor.output.destination import PARTIAL, Destination, find_stages
-from quantkit.executor.output.disk import LOCK, Busy, exclusive
+from quantkit.executor.output.disk import LOCK, Busy, SourceReadError, exclusive
 from quantkit.executor.output.fingerprint import Fingerprint
 from quantkit.executor.output.free_space import has_free_space, space_needed
 from quantkit.executor.output.journal import Journal, UnknownJournal
@@ -38,33 +37,33 @@ class Stage:
     ) -> None:
         self.warnings: list[str] = []
         self.folder, self._check, self._files, self._fingerprint = folder, check, files, fingerprint
-        self._filled = [file for file in files if isinstance(file.head, bytes) and file.size > len(file.head)]
+        self._preallocated = [file for file in files if isinstance(file.head, bytes) and file.size > len(file.head)]
         self._journal = Journal(folder / "journal")
         self._paths: dict[str, Path] = {}
         self._header: Json = {}
-        self._settled = False
+        self._closed = False
 
     def locate(self, name: str) -> Path:
         return self._paths[name]
 
     @property
     def saved_bytes(self) -> int:
-        return self.completed.saved_bytes if hasattr(self, "completed") and not self._settled else 0
+        return self.completed.saved_bytes if hasattr(self, "completed") and not self._closed else 0
 
     def open(self, jobs: Sequence[Job]) -> None:
-        """Take up the earlier work, or else start afresh."""
+        """Resume the earlier run's work if it is usable, or else create the staged files."""
         records = self._earlier_records()
         try:
             if not records:
                 self._journal.remove()
                 publishing.clear(self.folder)
-                # With new names, no link that a killed --check left behind can lead to unfinished files.
+                # The token gives new names, so symlinks left by a killed --check cannot point at unfinished files.
                 self._header = {"fingerprint": self._fingerprint.record, "token": secrets.token_hex(4)}
                 self._name_files()
-                self._header["files"] = {file.name: self._create(file) for file in self._filled}
+                self._header["files"] = {file.name: self._create(file) for file in self._preallocated}
             self.completed = CompletedRanges(self._journal, self._header, records, jobs, self._paths)
             for file in self._files:
-                if file.name not in self._header["files"]:  # small, so written again and not checked
+                if file.name not in self._header["files"]:  # small files are rewritten rather than checked
                     self._create(file)
         except BaseException:
             if not records:
@@ -74,7 +73,7 @@ class Stage:
     def check_intact(self) -> None:
         """Refuse if something else has changed the source or the staged files."""
         self._fingerprint.check_inputs()
-        if damage := self._damage(self._journal.read()[1:]):
+        if damage := self._find_damage(self._journal.read()[1:]):
             self.discard()
             raise OutputError(f"{damage} since the conversion began, so nothing was published. Convert again.")
 
@@ -82,21 +81,21 @@ class Stage:
         self.check_intact()
         try:
             with ThreadPoolExecutor(8) as pool:
-                list(pool.map(self._seal, self._files))
+                list(pool.map(self._sync_and_verify, self._files))
         except QuantkitError:
             self.discard()
             raise
         publishing.publish(self.folder, self._paths, self._check().outdated)
-        self._settled = True
+        self._closed = True
         try:
             publishing.finish(self.folder)
         except OSError as error:
-            self.warnings.append(f"The output is whole, but {self.folder} is left over ({error.strerror}). Delete it.")
+            self.warnings.append(f"The output is complete, but {self.folder} remains ({error.strerror}). Delete it.")
 
     def discard(self) -> None:
-        if not self._settled and not publishing.is_unsettled(self.folder):
-            self._settled = True
-            with suppress(OSError):  # what a failing disk keeps is checked or cleared by the next run
+        if not self._closed and not publishing.has_pending_publish(self.folder):
+            self._closed = True
+            with suppress(OSError):  # the next run checks or clears whatever a failing disk leaves
                 self._journal.remove()
                 publishing.clear(self.folder)
 
@@ -104,29 +103,30 @@ class Stage:
         try:
             records = self._journal.read()
         except UnknownJournal as error:
-            self.warnings.append(_started_over(self.folder, f"its journal {error}"))
-            return []
+            return self._start_over(f"its journal {error}")
         if len(records) < 2:
             return []
         self._header = records.pop(0)
-        if way := self._fingerprint.way_back(self._header["fingerprint"]):  # a branch moves without anyone's asking
+        if hint := self._fingerprint.resume_hint(self._header["fingerprint"]):  # a hub branch can move unnoticed
             raise OutputError(
                 f"{self.folder} holds unfinished work from another commit of the source, or from another way of "
-                f"fetching it. To continue it, {way}. To start over, delete that folder."
+                f"fetching it. To continue it, {hint}. To start over, delete that folder."
             )
         if not (reason := self._fingerprint.difference(self._header["fingerprint"])):
             self._name_files()
-            reason = self._damage(records) or self._replaced(records)
-        if reason:
-            self.warnings.append(_started_over(self.folder, reason))
-        return [] if reason else records
+            reason = self._find_damage(records) or self._find_replaced(records)
+        return self._start_over(reason) if reason else records
+
+    def _start_over(self, reason: str) -> list[Json]:
+        self.warnings.append(f"Started over without the unfinished work in {self.folder}: {reason}.")
+        return []
 
     def _name_files(self) -> None:
         for index, file in enumerate(self._files):
             self._paths[file.name] = self.folder / f"{index}-{self._header['token']}{PARTIAL}"
 
     def _create(self, file: OutputFile) -> int:
-        """Write its head and reserve its full size. Returns its inode."""
+        """Write the file's head, preallocate its full size, and return its inode."""
         path = self.locate(file.name)
         path.unlink(missing_ok=True)
         if isinstance(file.head, Path):
@@ -135,8 +135,8 @@ class Stage:
             disk.create(path, file.head, file.size)
         return path.stat().st_ino
 
-    def _damage(self, records: Sequence[Json]) -> str | None:
-        for file in self._filled:
+    def _find_damage(self, records: Sequence[Json]) -> str | None:
+        for file in self._preallocated:
             assert isinstance(file.head, bytes)
             if not (path := self.locate(file.name)).is_file():
                 return f"{path} has gone missing"
@@ -145,44 +145,40 @@ class Stage:
             with path.open("rb") as handle:
                 if handle.read(len(file.head)) != file.head:
                     return f"{path} was altered"
-        altered = altered_file(records, self._paths)
+        altered = find_altered_file(records, self._paths)
         return f"{altered} was altered" if altered else None
 
-    def _replaced(self, records: Sequence[Json]) -> str | None:
-        """Reason enough to start over, but not to refuse: FAT and FUSE may number a file anew at any time."""
+    def _find_replaced(self, records: Sequence[Json]) -> str | None:
+        """Name a file whose inode changed. This forces a restart but no refusal: FAT and FUSE may renumber files."""
         known = {*self._header["files"].items(), *(pair for each in records for pair in each.get("inodes", {}).items())}
         names = [name for name in self._header["files"] if (name, self.locate(name).lstat().st_ino) not in known]
         return f"{self.locate(names[0])} was replaced" if names else None
 
-    def _seal(self, file: OutputFile) -> None:
+    def _sync_and_verify(self, file: OutputFile) -> None:
         disk.sync(self.locate(file.name))
         if file.verify:
             file.verify(self.locate(file.name))
 
 
-def _started_over(stage: Path, reason: str) -> str:
-    return f"Started over without the unfinished work in {stage}: {reason}."
-
-
 def recover(dst: Path) -> list[str]:
-    """Settle what a run that was killed as it published left at `dst`. Returns warnings."""
+    """Complete or roll back any publish at `dst` that a killed run left unfinished. Returns warnings."""
     warnings = []
     for stage in find_stages(dst):
         try:
-            if publishing.is_unsettled(stage) or _is_bare(stage):
+            if publishing.has_pending_publish(stage) or _is_empty(stage):
                 with exclusive(stage):
-                    warnings += publishing.settle(stage)
-        except Busy:  # a live run settles its own
+                    warnings += publishing.resolve_pending(stage)
+        except Busy:  # a live run is publishing there
             continue
         except OSError as error:
-            raise OutputError(f"{_cannot_write(stage.parent, error)} {_what_remains(stage, 0)}".strip()) from None
+            raise OutputError(f"{_cannot_write(stage.parent, error)} {_resume_advice(stage, 0)}".strip()) from None
     return warnings
 
 
-def _is_bare(stage: Path) -> bool:
+def _is_empty(stage: Path) -> bool:
     try:
         return set(os.listdir(stage)) <= {LOCK}
-    except (FileNotFoundError, PermissionError):  # just removed by its run, or another user's
+    except (FileNotFoundError, PermissionError):  # just removed by its run, or owned by another user
         return False
 
 
@@ -190,7 +186,7 @@ def _is_bare(stage: Path) -> bool:
 def staged(
     check: Callable[[], Destination], files: Sequence[OutputFile], jobs: Sequence[Job], fingerprint: Fingerprint
 ) -> Iterator[Stage]:
-    """A stage with its files created. It is kept only if the run is cut short with work that another can use.
+    """Yield a locked stage with its files created. It is kept only if the run fails with work that can be resumed.
 
     `check` is called again under the lock, since another run may have published in the meantime.
     """
@@ -199,14 +195,14 @@ def staged(
     created = [place for place in destination.stage.parents if not place.exists()]
     try:
         with exclusive(destination.stage):
-            stage.warnings += publishing.settle(destination.stage)
+            stage.warnings += publishing.resolve_pending(destination.stage)
             if not has_free_space(check(), size):
                 raise OutputError(space_needed(destination, size))
             stage.open(jobs)
             try:
                 yield stage
             except BaseException as error:
-                if not _worth_keeping(stage.completed, error):
+                if not _is_resumable(stage.completed, error):
                     stage.discard()
                 raise
             stage.discard()
@@ -214,10 +210,10 @@ def staged(
         message = _cannot_write(destination.folder, error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             message += f" {space_needed(destination, size)}"
-        raise OutputError(f"{message} {_what_remains(destination.stage, stage.saved_bytes)}".strip()) from None
+        raise OutputError(f"{message} {_resume_advice(destination.stage, stage.saved_bytes)}".strip()) from None
     except BaseException as error:
         if stage.saved_bytes:
-            _tell(error, _what_remains(destination.stage, stage.saved_bytes))
+            _attach_advice(error, _resume_advice(destination.stage, stage.saved_bytes))
         raise
     finally:
         for place in created:
@@ -225,7 +221,7 @@ def staged(
                 place.rmdir()
 
 
-def _worth_keeping(completed: CompletedRanges, error: BaseException) -> bool:
+def _is_resumable(completed: CompletedRanges, error: BaseException) -> bool:
     if isinstance(error, DeviceError) and completed.device is None:  # the same command would be refused again
         return completed.resumed_bytes > 0
     return completed.saved_bytes > 0 and (isinstance(error, SourceReadError) or not isinstance(error, CheckpointError))
@@ -235,21 +231,21 @@ def _cannot_write(folder: Path, error: OSError) -> str:
     return f"Cannot write {folder}: {error.strerror} ({error.filename or folder})."
 
 
-def _what_remains(stage: Path, saved_bytes: int) -> str:
-    if publishing.is_unsettled(stage):
+def _resume_advice(stage: Path, saved_bytes: int) -> str:
+    if publishing.has_pending_publish(stage):
         return f"Do not delete {stage}: it may hold files of the old output, which the same command puts back."
     if saved_bytes:
         return (
             f"The same command continues from the {format_size(saved_bytes)} finished so far. "
-            f"To give that work up, delete {stage}."
+            f"To discard that work, delete {stage}."
         )
     return ""
 
 
-def _tell(error: BaseException, advice: str) -> None:
+def _attach_advice(error: BaseException, advice: str) -> None:
     if isinstance(error, QuantkitError):
         error.args = (f"{error} {advice}",)
-    elif isinstance(error, KeyboardInterrupt):  # which has no message that anyone prints
+    elif isinstance(error, KeyboardInterrupt):  # its message is never printed
         logging.getLogger("quantkit").warning("Interrupted. %s", advice)
     else:
         error.add_note(advice)

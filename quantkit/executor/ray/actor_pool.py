@@ -1,63 +1,140 @@
-"""Ray's actors, and the calls that are out to them."""
+"""The Ray actor that runs task batches, and a pool of such actors that tracks their pending calls.
+
+This module imports Ray, so import it only inside `nodes.connected`, which first sets Ray's environment variables.
+"""
 
 import logging
+import secrets
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from quantkit.core.errors import DeviceError, QuantkitError
-from quantkit.executor.devices import Device
-from quantkit.executor.progress import ProgressTracker
+import ray
+
+from quantkit.core.errors import DeviceError, OutputError, QuantkitError
+from quantkit.executor.devices import Device, check_same_device_model, open_device
+from quantkit.executor.local import Workers
+from quantkit.executor.outcome import ProgressTracker
+from quantkit.executor.output import disk
+from quantkit.executor.output.completed import Rows, merge_ranges
+from quantkit.executor.output.destination import PARTIAL
 from quantkit.executor.ray import nodes
 from quantkit.executor.ray.batches import BatchResult, TaskBatch
-from quantkit.executor.ray.compatibility import NodeRequirements
-from quantkit.executor.ray.nodes import Capacity
-from quantkit.executor.ray.worker import Worker
+from quantkit.executor.ray.nodes import Capacity, NodeRequirements
+from quantkit.executor.tasks import Task
+from quantkit.io.remote import standing_in
 
-# Of one actor, so that a parcel that kills its worker ends the run. Calls are retried without limit, since Ray
-# spends retries on a lost node until it declares it dead.
-_RESTARTS = 5
+# Restarts are limited for each actor, so that a batch that kills its worker ends the run. Call retries are unlimited,
+# because Ray uses up retries on a lost node until it declares the node dead.
+_MAX_RESTARTS = 5
 _POLL_SECONDS = 0.25
-_PATIENCE_SECONDS = 60
+_WARN_AFTER_SECONDS = 60
+
+
+class Worker:
+    """The actor. It lives for the whole conversion, so torch and CUDA start only once."""
+
+    def __init__(self, requirements: NodeRequirements, device: str, cores: int, budget_bytes: int) -> None:
+        self._requirements, self._device_name = requirements, device
+        self._cores, self._budget_bytes = cores, budget_bytes
+        self._node = nodes.name_node(ray.get_runtime_context().get_node_id())
+        self._device: Device | None = None
+        self._progress = (-1, 0)
+        self._fill_lock = threading.Lock()
+
+    def start(self) -> Device:
+        """Check the node and open the device. Ray may restart an actor on a node that the driver never checked."""
+        if self._device is None:
+            if mismatch := nodes.find_mismatch(self._requirements):
+                raise DeviceError(f"{self._node} {mismatch}")
+            try:
+                device = open_device(self._device_name)
+            except DeviceError as error:
+                raise DeviceError(f"On {self._node}: {error}") from None
+            self._device = device._replace(workers=self._cores + 1) if device.name == "cpu" else device
+        return self._device
+
+    def progress(self) -> tuple[int, int]:
+        """Return the number of the latest batch, and how many of its source bytes are done."""
+        return self._progress
+
+    def fill(self, batch: TaskBatch, required_device: str | None) -> BatchResult:
+        with self._fill_lock:  # after a network failure, Ray retries a call that may still be running
+            device = self.start()
+            check_same_device_model([device.description, required_device or device.description])
+            return self._fill(batch, device)
+
+    def _fill(self, batch: TaskBatch, device: Device) -> BatchResult:
+        rows, lock = list[Rows](), threading.Lock()
+        self._progress = (batch.number, 0)
+
+        def record(task: Task, squared_error: float, squared_values: float) -> None:
+            with lock:
+                rows.append(Rows(task.job.number, task.start, task.stop, squared_error, squared_values))
+                self._progress = (batch.number, self._progress[1] + task.progress_bytes)
+
+        try:
+            paths = self._create(batch)
+            workers = Workers(paths.__getitem__, record, lambda: [device])
+            with standing_in(self._requirements.on_hub):
+                workers.fill(batch.jobs, batch.finished, self._budget_bytes)
+            for path in paths.values():
+                disk.sync(path)
+        except OSError as error:
+            raise OutputError(
+                f"{self._node} cannot write {self._requirements.folder}: {error.strerror}. "
+                "Beside the output, the storage must hold one more of its files for each worker."
+            ) from None
+        return BatchResult(paths, merge_ranges(rows), self._node, workers.warnings)
+
+    def _create(self, batch: TaskBatch) -> dict[str, Path]:
+        """Create this attempt's files, under names that no other attempt will use."""
+        assert self._requirements.folder
+        names = {part.path for job in batch.jobs for part in job.target.parts.values()}
+        paths = {name: self._requirements.folder / f"{batch.number}-{secrets.token_hex(8)}{PARTIAL}" for name in names}
+        for name, path in paths.items():
+            if batch.whole and name == batch.whole.name:
+                assert isinstance(batch.whole.head, bytes)
+                disk.create(path, batch.whole.head, batch.whole.size)
+            else:
+                disk.create(path)
+        return paths
 
 
 class ActorPool:
-    """Each actor has one parcel at a time. Ray starts a lost actor again, and has it repeat that parcel."""
+    """Each actor runs one task batch at a time. Ray restarts a lost actor, which then repeats its batch."""
 
     def __init__(self, capacity: Capacity, requirements: NodeRequirements, budget_bytes: int) -> None:
-        import ray
-
-        # The second thread answers for progress.
-        kind = ray.remote(**capacity.resources, max_restarts=_RESTARTS, max_task_retries=-1, max_concurrency=2)(Worker)
-        actors = [
-            kind.remote(requirements, capacity.device, capacity.cores, budget_bytes) for _ in range(capacity.workers)
-        ]
+        # The actor's second thread answers the progress polls.
+        options = {"num_cpus": capacity.cores, "num_gpus": int(capacity.device == "cuda"), "max_concurrency": 2}
+        launch = ray.remote(**options, max_restarts=_MAX_RESTARTS, max_task_retries=-1)(Worker).remote
+        actors = [launch(requirements, capacity.device, capacity.cores, budget_bytes) for _ in range(capacity.workers)]
         self.descriptions: set[str] = set()
         self.contributors: set[Any] = set()
         self._calls: dict[Any, tuple[Any, TaskBatch | None]] = {actor.start.remote(): (actor, None) for actor in actors}
         self._polls: dict[Any, Any] = {}
-        self._under_way: dict[int, int] = {}
-        self._looked = time.monotonic()
+        self._in_flight_bytes: dict[int, int] = {}
+        self._last_answer_time = time.monotonic()
 
     def first_device(self) -> Device:
-        while not (call := self._next_answer()):
+        while not (call := self._next_ready_call()):
             pass
         device: Device = _result(call)
         self.descriptions.add(device.description)
         return device
 
     def fill(
-        self, parcels: Sequence[TaskBatch], required_device: str | None, tracker: ProgressTracker | None
+        self, batches: Sequence[TaskBatch], required_device: str | None, tracker: ProgressTracker | None
     ) -> Iterator[tuple[TaskBatch, BatchResult]]:
-        import ray
-
-        queue, left = deque(parcels), len(parcels)
+        queue, left = deque(batches), len(batches)
         while left:
             if tracker:
                 tracker.show_progress(self._poll())
-            if not (call := self._next_answer()):
+            if not (call := self._next_ready_call()):
                 continue
             result = _result(call)
             actor, batch = self._calls.pop(call)
@@ -74,43 +151,35 @@ class ActorPool:
             yield batch, result
 
     def close(self) -> None:
-        import ray
-
         for call, (actor, _) in self._calls.items():
-            ray.cancel(call)  # or Ray would announce that it tries the call again
+            ray.cancel(call)  # or Ray would log that it retries the call
             ray.kill(actor)
 
-    def _next_answer(self) -> Any:
-        import ray
-
+    def _next_ready_call(self) -> Any:
         ready, _ = ray.wait(list(self._calls), timeout=_POLL_SECONDS)
         if ready:
-            self._looked = time.monotonic()
-        elif time.monotonic() - self._looked > _PATIENCE_SECONDS:
-            self._looked = float("inf")
+            self._last_answer_time = time.monotonic()
+        elif time.monotonic() - self._last_answer_time > _WARN_AFTER_SECONDS:
+            self._last_answer_time = float("inf")
             logging.getLogger("quantkit").warning(
                 "No worker has answered for a minute. `ray status` shows whether they are waiting for resources."
             )
         return ready[0] if ready else None
 
     def _poll(self) -> int:
-        """Bytes of source that are done in the parcels not yet returned, as far as is known without waiting."""
-        import ray
-
+        """Return the source bytes done in the running batches, as last reported. This never blocks."""
         busy = {actor: batch.number for actor, batch in self._calls.values() if batch}
         for actor in busy:
             if actor in self._polls and ray.wait([self._polls[actor]], timeout=0)[0]:
-                with suppress(ray.exceptions.RayError):  # the parcel's own call will tell
+                with suppress(ray.exceptions.RayError):  # the batch's own call reports the error
                     number, nbytes = ray.get(self._polls.pop(actor))
-                    self._under_way[number] = nbytes
+                    self._in_flight_bytes[number] = nbytes
             if actor not in self._polls:
                 self._polls[actor] = actor.progress.options(max_task_retries=0).remote()
-        return sum(self._under_way.get(number, 0) for number in busy.values())
+        return sum(self._in_flight_bytes.get(number, 0) for number in busy.values())
 
 
 def _result(call: Any) -> Any:
-    import ray
-
     try:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:

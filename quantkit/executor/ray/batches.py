@@ -1,4 +1,4 @@
-"""What is handed to one worker at a time, and how the driver takes in the result."""
+"""Pack jobs into task batches, the units of work of Ray workers, and commit each result to the stage."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,24 +15,24 @@ from quantkit.executor.output.completed import Rows
 from quantkit.executor.output.staging import Stage
 from quantkit.executor.tasks import Finished, Job, Task
 
-_LARGEST_WHOLE_FILE = 16 * 10**9  # a lost worker costs its parcel
-_LARGEST_PIECE = 1 << 30
+_MAX_WHOLE_FILE_BYTES = 16 * 10**9  # limits the work that is lost with a worker
+_MAX_PIECE_BYTES = 1 << 30
 _PIECES_PER_WORKER = 4
 _COPY_BYTES = 16 << 20
-_STORAGE = "Use storage that shows a closed file alike on every node."
+_STORAGE_FIX = "Use storage with close-to-open consistency."
 
 
 class TaskBatch(NamedTuple):
     number: int
     jobs: list[Job]
-    """With the rest of their scale groups, which are `finished` as far as this parcel goes, and only surveyed."""
+    """The batch's jobs, plus the rest of their scale groups, which are marked `finished` and read only for absmax."""
     finished: Finished
     whole: OutputFile | None
-    """Set if the parcel is all of this file."""
+    """The output file, if this batch writes all of it."""
 
     @property
     def attempt_bytes(self) -> int:
-        """What an attempt at it takes of the disk."""
+        """The disk space that one attempt at this batch needs."""
         if self.whole:
             return self.whole.size
         done = ((job, rows) for job in self.jobs for rows in self.finished.get(job.number, ()))
@@ -41,40 +41,40 @@ class TaskBatch(NamedTuple):
 
 class BatchResult(NamedTuple):
     paths: dict[str, Path]
-    """The attempt's synced file for each output file, with the bytes at their final offsets."""
+    """The attempt's synced file for each output file. The bytes are at their final offsets."""
     rows: list[Rows]
     node: str
     warnings: list[str]
 
 
 def pack(jobs: Sequence[Job], outputs: Iterable[OutputFile], finished: Finished, workers: int) -> list[TaskBatch]:
-    """A parcel for each file. One that is begun, very large or more than a worker's share goes in pieces."""
-    groups, by_file, shared = defaultdict(list), defaultdict(list), set[str]()
+    """Make one batch per file. Split a file that is partly written, very large, or more than one worker's share."""
+    groups, by_file, must_split = defaultdict(list), defaultdict(list), set[str]()
     for job in jobs:
         groups[job.scale_group].append(job)
         names = {part.path for part in job.target.parts.values()}
         if len(names) > 1 or job.number in finished:
-            shared |= names
+            must_split |= names
         if sum(stop - start for start, stop in finished.get(job.number, ())) < job.source.shape[0]:
             by_file[min(names)].append(job)
 
-    def batch(own: list[Job], whole: OutputFile | None) -> TaskBatch:
+    def make_batch(own: list[Job], whole: OutputFile | None) -> TaskBatch:
         numbers, names = {job.number for job in own}, dict.fromkeys(job.scale_group for job in own)
         others = [job for name in names if name for job in groups[name] if job.number not in numbers]
         done = {job.number: finished[job.number] for job in own if job.number in finished}
         done |= {job.number: [(0, job.source.shape[0])] for job in others}
-        return TaskBatch(len(parcels), own + others, done, whole)
+        return TaskBatch(len(batches), own + others, done, whole)
 
-    parcels: list[TaskBatch] = []
+    batches: list[TaskBatch] = []
     share = sum(map(_target_bytes, by_file.values())) / workers
     for file in (file for file in outputs if file.name in by_file):
         own = by_file[file.name]
-        if file.name not in shared and _target_bytes(own) <= min(share, _LARGEST_WHOLE_FILE):
-            parcels.append(batch(own, file._replace(verify=None)))
+        if file.name not in must_split and _target_bytes(own) <= min(share, _MAX_WHOLE_FILE_BYTES):
+            batches.append(make_batch(own, file._replace(verify=None)))
             continue
-        for piece in _pieces(own, min(share / _PIECES_PER_WORKER, _LARGEST_PIECE)):
-            parcels.append(batch(piece, None))
-    return parcels
+        for piece in _pieces(own, min(share / _PIECES_PER_WORKER, _MAX_PIECE_BYTES)):
+            batches.append(make_batch(piece, None))
+    return batches
 
 
 def _target_bytes(jobs: Iterable[Job]) -> int:
@@ -92,33 +92,31 @@ def _pieces(jobs: Iterable[Job], piece_bytes: float) -> Iterator[list[Job]]:
         yield piece
 
 
-def tasks_done(batch: TaskBatch, delivery: BatchResult) -> Iterator[tuple[Task, float, float]]:
-    """Each run of delivered rows, with its squared error and its squared values."""
+def finished_tasks(batch: TaskBatch, result: BatchResult) -> Iterator[tuple[Task, float, float]]:
+    """Yield each finished row range as a task, with its sum of squared errors and its sum of squared values."""
     jobs = {job.number: job for job in batch.jobs}
-    for rows in delivery.rows:
+    for rows in result.rows:
         yield jobs[rows.job].task(rows.start, rows.stop), rows.squared_error, rows.squared_values
 
 
-def commit_result(batch: TaskBatch, delivery: BatchResult, stage: Stage) -> None:
-    """Rename a whole file into the stage. A piece is copied, so that the driver alone writes its file."""
+def commit_result(batch: TaskBatch, result: BatchResult, stage: Stage) -> None:
+    """Rename a whole file into the stage, or copy in a piece, so that only the driver writes a staged file."""
     if batch.whole:
-        path = delivery.paths[batch.whole.name]
+        path = result.paths[batch.whole.name]
         if (size := path.stat().st_size) != batch.whole.size:
-            raise OutputError(
-                f"{delivery.node} wrote {batch.whole.size:,} bytes to {path}, but this machine sees {size:,}. "
-                f"{_STORAGE}"
-            )
+            message = f"{result.node} wrote {batch.whole.size:,} bytes to {path}, but this machine sees {size:,}."
+            raise OutputError(f"{message} {_STORAGE_FIX}")
         stage.completed.adopt(batch.whole.name, path)
         return
-    for task, *_ in tasks_done(batch, delivery):
+    for task, *_ in finished_tasks(batch, result):
         target = task.target
         for key, part in target.encoding.parts(target.matrix_shape).items():
             if task.writes(part):
                 try:
-                    _copy(stored := target.parts[key], delivery.paths, stage.locate(stored.path))
-                except CheckpointError as error:  # which would blame the source, and give up the finished work
+                    _copy(stored := target.parts[key], result.paths, stage.locate(stored.path))
+                except CheckpointError as error:  # this type would blame the source, and discard the finished work
                     raise OutputError(
-                        f"This machine does not see all that {delivery.node} wrote. {_STORAGE}"
+                        f"This machine does not see all that {result.node} wrote. {_STORAGE_FIX}"
                     ) from error
 
 

@@ -1,4 +1,4 @@
-"""The driver: hands out parcels, takes in what comes back, and keeps the journal."""
+"""The Ray driver: hands out task batches, commits their results to the stage, and keeps the journal."""
 
 import os
 import secrets
@@ -12,32 +12,28 @@ from tempfile import NamedTemporaryFile
 from quantkit.core.errors import OutputError
 from quantkit.core.layout import OutputFile
 from quantkit.core.sizes import format_size
-from quantkit.executor.devices import check_alike
-from quantkit.executor.outcome import ClusterReport, Outcome, Progress
+from quantkit.executor.devices import check_same_device_model
+from quantkit.executor.outcome import ClusterReport, Outcome, Progress, ProgressTracker
 from quantkit.executor.output.free_space import free_bytes
 from quantkit.executor.output.staging import Stage
-from quantkit.executor.progress import ProgressTracker
 from quantkit.executor.ray import nodes
-from quantkit.executor.ray.actor_pool import ActorPool
-from quantkit.executor.ray.batches import BatchResult, TaskBatch, commit_result, pack, tasks_done
-from quantkit.executor.ray.compatibility import requirements_for_download, requirements_for_jobs
+from quantkit.executor.ray.batches import TaskBatch, commit_result, finished_tasks, pack
 from quantkit.executor.tasks import Job
 from quantkit.io.hub import cache
 
-_ATTEMPTS = "attempts-"
+_ATTEMPTS_PREFIX = "attempts-"
 
 
 def check_before_download(address: str, device_name: str) -> None:
-    """A wrong address, or a cache that the nodes do not share, must not show only after hours."""
+    """Refuse a wrong address, or a hub cache that the nodes do not share, before a download that may take hours."""
     if address == nodes.LOCAL:
         return
     cache.root().mkdir(parents=True, exist_ok=True)
     if not os.access(cache.root(), os.W_OK):  # then nothing will be downloaded
         return
     with NamedTemporaryFile(dir=cache.root(), prefix=".quantkit-") as probe, nodes.connected(address):
-        nodes.check_nodes(
-            nodes.find_capacity(nodes.live_nodes(), device_name).nodes, requirements_for_download(Path(probe.name))
-        )
+        capacity = nodes.find_capacity(nodes.live_nodes(), device_name)
+        nodes.check_nodes(capacity.nodes, nodes.requirements_for_download(Path(probe.name)))
 
 
 def execute_on_cluster(
@@ -49,60 +45,56 @@ def execute_on_cluster(
     budget_bytes: int,
     progress: Progress | None,
 ) -> Outcome:
-    """As `engine.execute` does on this machine. `budget_bytes` is each worker's."""
+    """The cluster's counterpart of `execute_locally`. `budget_bytes` applies to each worker."""
     completed = stage.completed
-    with _attempts(stage.folder) as folder, nodes.connected(address):
-        capacity, requirements = (
-            nodes.find_capacity(nodes.live_nodes(), device_name),
-            requirements_for_jobs(jobs, folder),
-        )
-        if picky := any(job.depends_on_device for job in jobs):
-            check_alike(capacity.gpu_models)
+    with _attempts_folder(stage.folder) as folder, nodes.connected(address):
+        from quantkit.executor.ray.actor_pool import ActorPool  # imports Ray, which `connected` configures first
+
+        capacity = nodes.find_capacity(nodes.live_nodes(), device_name)
+        requirements = nodes.requirements_for_jobs(jobs, folder)
+        if depends_on_device := any(job.depends_on_device for job in jobs):
+            check_same_device_model(capacity.gpu_models)
         nodes.check_nodes(capacity.nodes, requirements)
         with closing(ActorPool(capacity, requirements, budget_bytes)) as pool:
             device = pool.first_device()
-            warnings = [*completed.continue_on(device.description), *capacity.warnings]
-            completed.run_on(device.description)
+            warnings = [*completed.resume_on(device.description), *capacity.warnings]
+            completed.set_device(device.description)
             tracker = ProgressTracker(jobs, completed, progress)
-            parcels = pack(jobs, outputs, tracker.finished, capacity.workers)
-            _check_room(parcels, capacity.workers, stage.folder)
-            required = device.description if picky else None
+            batches = pack(jobs, outputs, tracker.finished, capacity.workers)
+            _check_free_space(batches, capacity.workers, stage.folder)
+            required = device.description if depends_on_device else None
             hosts = set()
             with completed.recording():
-                for batch, delivery in pool.fill(parcels, required, tracker if progress else None):
-                    _receive(batch, delivery, stage, tracker, folder)
-                    hosts.add(delivery.node)
-                    warnings += delivery.warnings
+                for batch, result in pool.fill(batches, required, tracker if progress else None):
+                    commit_result(batch, result, stage)
+                    for done in finished_tasks(batch, result):
+                        tracker.record(*done)
+                    for path in folder.glob(f"{batch.number}-*"):  # including the attempts of lost workers
+                        with suppress(OSError):
+                            path.unlink()
+                    hosts.add(result.node)
+                    warnings += result.warnings
     device = device._replace(name=capacity.device, description=" and ".join(sorted(pool.descriptions)))
-    report = ClusterReport(nodes=len(hosts), workers=len(pool.contributors), parcels=len(parcels))
+    report = ClusterReport(nodes=len(hosts), workers=len(pool.contributors), parcels=len(batches))
     return Outcome(device, tracker.errors, completed.resumed_bytes, list(dict.fromkeys(warnings)), report)
 
 
-def _check_room(parcels: Sequence[TaskBatch], workers: int, stage: Path) -> None:
-    """Beside the staged files, each worker has an attempt."""
-    needed = sum(nlargest(workers, (batch.attempt_bytes for batch in parcels)))
+def _check_free_space(batches: Sequence[TaskBatch], workers: int, stage: Path) -> None:
+    """Refuse a disk that cannot hold one attempt for each worker in addition to the staged files."""
+    needed = sum(nlargest(workers, (batch.attempt_bytes for batch in batches)))
     if needed > (free := free_bytes(stage)):
         raise OutputError(
             f"Beside the output, the workers' own files need {format_size(needed)} in {stage.parent}, and its disk "
-            f"has {format_size(free)} left. Make room, set a lower --max-shard-size, or convert without --ray."
+            f"has {format_size(free)} left. Free some space, set a lower --max-shard-size, or convert without --ray."
         )
 
 
-def _receive(batch: TaskBatch, delivery: BatchResult, stage: Stage, tracker: ProgressTracker, folder: Path) -> None:
-    commit_result(batch, delivery, stage)
-    for done in tasks_done(batch, delivery):
-        tracker.note(*done)
-    for path in folder.glob(f"{batch.number}-*"):  # those of lost workers too
-        with suppress(OSError):
-            path.unlink()
-
-
 @contextmanager
-def _attempts(stage: Path) -> Iterator[Path]:
-    """A folder for this run alone. Removing an earlier run's also stops any of its workers at their next write."""
-    for earlier in stage.glob(f"{_ATTEMPTS}*"):
+def _attempts_folder(stage: Path) -> Iterator[Path]:
+    """Yield a new folder for attempts. Deleting an earlier run's folder makes its workers fail at their next write."""
+    for earlier in stage.glob(f"{_ATTEMPTS_PREFIX}*"):
         shutil.rmtree(earlier, ignore_errors=True)
-    (folder := stage / f"{_ATTEMPTS}{secrets.token_hex(8)}").mkdir()
+    (folder := stage / f"{_ATTEMPTS_PREFIX}{secrets.token_hex(8)}").mkdir()
     try:
         yield folder
     finally:

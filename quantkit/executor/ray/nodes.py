@@ -1,5 +1,6 @@
-"""Joining a cluster, seeing what it has, and checking its nodes."""
+"""Connect to a Ray cluster, size its workers, and check that each node is compatible with the driver."""
 
+import hashlib
 import logging
 import os
 import re
@@ -9,46 +10,58 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
+from quantkit.core import plugins
 from quantkit.core.errors import DeviceError, UsageError
-from quantkit.executor.ray.compatibility import NodeRequirements, find_mismatches, name_node
+from quantkit.core.names import some_of
+from quantkit.core.version import __version__
+from quantkit.executor.prefetch import remote_files
+from quantkit.executor.tasks import Job
+from quantkit.io.remote import RemoteFile
 
 LOCAL = "local"
-_MODEL = "accelerator_type:"
+_GPU_MODEL_PREFIX = "accelerator_type:"
 _CONNECT_SECONDS = 20
-_MOST_CORES = 8  # for one worker, whose threads share Python's lock
-_CORES_IN_USE = 0.85
+_MAX_CORES = 8  # for one worker, whose threads share the GIL
+_MIN_CORE_UTILIZATION = 0.85
 
 
 class Capacity(NamedTuple):
-    """Workers are all of one shape, so that any can take the place of one that is lost."""
+    """The workers that fit on a cluster. All have the same resources, so that any can replace a lost one."""
 
     device: str
     workers: int
     cores: int
-    """Of each worker."""
+    """The cores of each worker."""
     nodes: list[dict[str, Any]]
-    """Those that can hold one, as Ray describes them."""
+    """The nodes that can host a worker, as `ray.nodes()` describes them."""
     warnings: list[str]
 
     @property
     def gpu_models(self) -> set[str]:
-        """As far as Ray knows them."""
+        """The GPU models of these nodes, as far as Ray detects them."""
         keys = (key for node in self.nodes for key in node["Resources"] if self.device == "cuda")
-        return {key.removeprefix(_MODEL) for key in keys if key.startswith(_MODEL)}
+        return {key.removeprefix(_GPU_MODEL_PREFIX) for key in keys if key.startswith(_GPU_MODEL_PREFIX)}
 
-    @property
-    def resources(self) -> dict[str, int]:
-        return {"num_cpus": self.cores, "num_gpus": int(self.device == "cuda")}
+
+class NodeRequirements(NamedTuple):
+    packages: dict[str, str]
+    inputs: dict[str, tuple[int, int] | None]
+    """The size and mtime, in seconds, of each file that the jobs read."""
+    on_hub: dict[str, RemoteFile]
+    folder: Path | None
+    """The folder for attempts. Its name is new in each run, so a node that sees it shares the driver's storage."""
 
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """A connection that the caller has made already is used, and left open."""
+    """Connect to the cluster. If the caller is already connected, use that connection and leave it open."""
     if address == LOCAL:  # Ray reads these as it is imported
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, its switch for loopback
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any OS, this keeps Ray on loopback
     import ray
 
     if ray.is_initialized():
@@ -56,18 +69,18 @@ def connected(address: str) -> Iterator[None]:
             raise UsageError(f"This process has joined the Ray cluster at {joined}. Give that address, or auto.")
         yield
         return
-    with redirect_stdout(sys.stderr), _joined(address):  # Ray prints its news of nodes where the report belongs
+    with redirect_stdout(sys.stderr), _ray_session(address):  # Ray's node events would mix with the report
         yield
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _ray_session(address: str) -> Iterator[None]:
     import ray
 
-    on_termination = signal.getsignal(signal.SIGTERM)
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
     try:
         try:
-            if match := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address):  # Ray would try a wrong one for minutes
+            if match := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address):  # Ray retries a bad address for minutes
                 socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
             settings = {"include_dashboard": False} if address == LOCAL else {}
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
@@ -77,8 +90,8 @@ def _joined(address: str) -> Iterator[None]:
                 f"{last_line(error)}. `ray status` shows whether a cluster runs, and `--ray local` starts one here."
             ) from None
         finally:
-            if on_termination is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_termination)  # Ray's own handler exits without a word
+            if sigterm_handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, sigterm_handler)  # Ray's own handler exits silently
         yield
     finally:
         ray.shutdown()
@@ -97,36 +110,96 @@ def find_capacity(nodes: Sequence[dict[str, Any]], device: str) -> Capacity:
             raise DeviceError("No node of the Ray cluster has a GPU. Add some, or use --device cpu.")
         idle = sum(1 for count, others in zip(gpus, cores, strict=True) if others and not count)
         warnings = [f"Only the cluster's GPUs were used, so {idle} of its {len(nodes)} nodes did no work."]
-        able = [node for node, count in zip(nodes, gpus, strict=True) if count]
-        return Capacity("cuda", sum(gpus), 0, able, warnings if idle and device == "auto" else [])
+        eligible = [node for node, count in zip(nodes, gpus, strict=True) if count]
+        return Capacity("cuda", sum(gpus), 0, eligible, warnings if idle and device == "auto" else [])
     if not any(cores):
         raise DeviceError("No node of the Ray cluster offers a core. Start its workers first.")
-    sizes = range(_MOST_CORES, 0, -1)
-    size = next(n for n in sizes if sum(count // n * n for count in cores) >= _CORES_IN_USE * sum(cores))
-    able = [node for node, count in zip(nodes, cores, strict=True) if count >= size]
-    return Capacity("cpu", sum(count // size for count in cores), size, able, [])
+    sizes = range(_MAX_CORES, 0, -1)
+    size = next(n for n in sizes if sum(count // n * n for count in cores) >= _MIN_CORE_UTILIZATION * sum(cores))
+    eligible = [node for node, count in zip(nodes, cores, strict=True) if count >= size]
+    return Capacity("cpu", sum(count // size for count in cores), size, eligible, [])
 
 
 def check_nodes(nodes: Sequence[dict[str, Any]], requirements: NodeRequirements) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    ask = ray.remote(num_cpus=0)(find_mismatches)
-    on = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    answers = [ask.options(scheduling_strategy=each).remote(requirements) for each in on]
-    faults = []
+    remote_check = ray.remote(num_cpus=0)(find_mismatch)
+    placements = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    answers = [remote_check.options(scheduling_strategy=each).remote(requirements) for each in placements]
+    failures = []
     for node, answer in zip(nodes, answers, strict=True):
         try:
             found = ray.get(answer)
         except ray.exceptions.RayError as error:
             if all(each["NodeID"] != node["NodeID"] for each in live_nodes()):
                 continue
-            found = [f"cannot run quantkit {requirements.packages['quantkit']}: {last_line(error)}. Install it there."]
-        faults += [f"{name_node(node['NodeID'], node['NodeManagerHostname'])} {found[0]}"] if found else []
-    if faults:
-        raise DeviceError(f"{faults[0]} {len(faults)} of {len(nodes)} nodes failed the check, and no work was begun.")
+            found = f"cannot run quantkit {requirements.packages['quantkit']}: {last_line(error)}. Install it there."
+        if found:
+            failures.append(f"{name_node(node['NodeID'], node['NodeManagerHostname'])} {found}")
+    if failures:
+        raise DeviceError(
+            f"{failures[0]} {len(failures)} of {len(nodes)} nodes failed the check, and no work was begun."
+        )
 
 
 def last_line(error: BaseException) -> str:
-    """Ray's messages hold whole tracebacks."""
+    """Return the last line of an error, since Ray's messages contain whole tracebacks."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip().rstrip(".")
+
+
+def requirements_for_jobs(jobs: Sequence[Job], folder: Path) -> NodeRequirements:
+    on_hub = remote_files(jobs)
+    tensors = (tensor for job in jobs for tensor in (*job.source.parts.values(), job.importance) if tensor)
+    paths = {tensor.path for tensor in tensors} - on_hub.keys()
+    return NodeRequirements(_packages(), {path: _stamp(path) for path in sorted(paths)}, on_hub, folder)
+
+
+def requirements_for_download(probe: Path) -> NodeRequirements:
+    """Return the requirements that can be checked before a download. `probe` is a new file in the hub cache."""
+    return NodeRequirements(_packages(), {str(probe): _stamp(str(probe))}, {}, None)
+
+
+def find_mismatch(requirements: NodeRequirements) -> str | None:
+    """Return the first requirement that this node fails, with the fix, as a phrase to follow the node's name."""
+    here, driver = _packages(), requirements.packages
+    for name in sorted(here.keys() | driver.keys()):
+        if here.get(name) != driver.get(name):
+            found, wanted = (f"{name} {each[name]}" if name in each else f"no {name}" for each in (here, driver))
+            return f"has {found}, and the driver has {wanted}. Install the same quantkit and plugins on every node."
+
+    stamps = {path: _stamp(path) for path in requirements.inputs}
+    fix = "Put the source where every node mounts it at the same path. For a hub id, set HF_HOME or use --stream."
+    if unreadable := [path for path, stamp in stamps.items() if stamp is None]:
+        return f"cannot read {some_of(unreadable)}. {fix}"
+    if different := [path for path, stamp in stamps.items() if stamp != requirements.inputs[path]]:
+        return f"sees {some_of(different)} with another size or time than the driver does. {fix}"
+
+    try:
+        if requirements.folder:
+            TemporaryFile(dir=requirements.folder).close()
+    except OSError as error:
+        fix = "Put the destination on storage that every node mounts at the same path, and may write."
+        return f"cannot write {requirements.folder}: {error.strerror}. {fix}"
+    return None
+
+
+def name_node(node_id: str, host: str | None = None) -> str:
+    return f"{host or socket.gethostname()} (node {node_id[:8]})"
+
+
+def _packages() -> dict[str, str]:
+    """Return the package versions. quantkit's includes a hash of its code, since commits can share a version."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(file.read_bytes())
+    return plugins.packages() | {"quantkit": f"{__version__} ({digest.hexdigest()[:8]})"}
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        with open(path, "rb") as file:  # opening also refreshes NFS's attribute cache
+            found = os.fstat(file.fileno())
+    except OSError:
+        return None
+    return found.st_size, int(found.st_mtime)

@@ -1,4 +1,4 @@
-"""What may be written where: the source, an old output, a full disk, another run."""
+"""Destination checks: protecting the source and an old output, a full disk, and concurrent runs."""
 
 import errno
 import fcntl
@@ -190,7 +190,7 @@ def test_a_lock_on_a_file_that_was_just_removed_does_not_count(tmp_path, monkeyp
 
 
 def half_published(source, old, folder):
-    """Killed with the old config and the old weights set aside."""
+    """Return a destination whose publish was killed after the old config and weights were moved aside."""
     shutil.copytree(old, folder)
     replace = partial(quantkit.convert, source, folder, "int8", overwrite=True, device="cpu")
     assert run_with(Fault("kill", "rename", len(os.listdir(old)) + 1), folder, replace).killed
@@ -244,7 +244,7 @@ def test_an_output_that_is_edited_after_its_last_rename_stays_published(llama, l
     with monkeypatch.context() as patch:
         patch.setattr(publishing, "finish", lambda stage: None)
         quantkit.convert(llama, folder, "int8", overwrite=True)
-    assert publishing.is_unsettled(folder / STAGE)
+    assert publishing.has_pending_publish(folder / STAGE)
     (folder / name).write_text((folder / name).read_text() + " ")
     edited = visible(folder)
     with pytest.raises(quantkit.OutputError, match="Pass --overwrite"):

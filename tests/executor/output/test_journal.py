@@ -58,12 +58,12 @@ def test_a_file_that_was_adopted_is_known_after_a_change_of_device(llama, tmp_pa
     def adopt_and_change_device(completed, device):
         name, path = next((name, completed._paths[name]) for name in completed._header["files"])
         completed.adopt(name, shutil.copy(path, tmp_path / "attempt"))
-        completed.bound_to = "H100"
-        return continue_on(completed, device)
+        completed.earlier_device = "H100"
+        return resume_on(completed, device)
 
-    continue_on = CompletedRanges.continue_on
+    resume_on = CompletedRanges.resume_on
     stop(llama, tmp_path / "dst", "gguf:q4_k_m")
     with monkeypatch.context() as patch:
-        patch.setattr(CompletedRanges, "continue_on", adopt_and_change_device)
+        patch.setattr(CompletedRanges, "resume_on", adopt_and_change_device)
         stop(llama, tmp_path / "dst", "gguf:q4_k_m")
     assert quantkit.convert(llama, tmp_path / "dst", "gguf:q4_k_m", device="cpu").resumed_bytes

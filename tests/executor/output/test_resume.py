@@ -34,7 +34,7 @@ def stop(source, dst, to, share=0.6, **flags):
 
 
 def edit_in_place(path):
-    """The same size and the same mtime."""
+    """Change the file's content, but keep its size and mtime."""
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(-2, os.SEEK_END)
@@ -159,7 +159,7 @@ def blank(path):
 
 
 @pytest.mark.parametrize(
-    ("harm", "reason"),
+    ("corrupt", "reason"),
     [
         (os.unlink, "has gone missing"),
         (lambda path: os.truncate(path, 9000), "to 9,000 bytes"),
@@ -169,9 +169,9 @@ def blank(path):
         (lambda path: path.with_name("journal").write_text("something else\n"), "journal is damaged"),
     ],
 )
-def test_a_harmed_stage_starts_over(llama, tmp_path, convert, harm, reason):
+def test_a_corrupt_stage_starts_over(llama, tmp_path, convert, corrupt, reason):
     stop(llama, tmp_path / "dst", "int8")
-    harm(max((tmp_path / "dst" / STAGE).iterdir(), key=os.path.getsize))
+    corrupt(max((tmp_path / "dst" / STAGE).iterdir(), key=os.path.getsize))
     assert_started_over(quantkit.convert(llama, tmp_path / "dst", "int8"), reason)
     assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(llama, "int8")[0])
 
@@ -189,7 +189,7 @@ def test_a_source_or_stage_that_changes_during_the_run_is_refused(source, tmp_pa
     assert not (tmp_path / "new").exists()
 
 
-def test_a_refusal_that_no_rerun_cures_leaves_nothing(tmp_path):
+def test_a_refusal_that_a_rerun_would_repeat_leaves_nothing(tmp_path):
     tensors = tiny.llama()
     tensors["model.layers.1.self_attn.v_proj.weight"][-1, -1] = float("nan")
     with pytest.raises(quantkit.CheckpointError, match="NaN") as refusal:
@@ -215,7 +215,7 @@ def test_a_device_that_does_not_start_costs_no_earlier_work(llama, tmp_path):
     assert quantkit.convert(llama, tmp_path, "int8").resumed_bytes
 
 
-def test_no_band_is_encoded_from_a_survey_that_failed(llama, tmp_path, convert, monkeypatch):
+def test_no_band_is_encoded_from_an_absmax_pass_that_failed(llama, tmp_path, convert, monkeypatch):
     absmax, taken, others_wait = Encoder.absmax, threading.Semaphore(1), threading.Event()
 
     def unreadable(self, task):
@@ -251,11 +251,11 @@ def test_nothing_is_recorded_after_a_failed_sync(llama, tmp_path, monkeypatch):
     assert (tmp_path / STAGE / "journal").read_bytes() == before
 
 
-def test_sigterm_says_how_to_go_on_and_a_process_with_another_hash_seed_does(llama, tmp_path):
+def test_sigterm_says_how_to_resume_and_a_process_with_another_hash_seed_resumes(llama, tmp_path):
     script = """
 import os, signal
 from quantkit.cli import main
-from quantkit.executor.workers import Copier
+from quantkit.executor.local import Copier
 copy = Copier.copy
 def copy_and_signal(self, task):
     copy(self, task)
@@ -274,7 +274,7 @@ main()
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]
 
 
-def test_a_plugins_encoding_is_spelled_without_addresses_or_hash_order():
+def test_a_plugins_encoding_is_described_without_addresses_or_hash_order():
     class Plain:
         def __init__(self, bits):
             self.bits = bits
@@ -287,7 +287,7 @@ def test_a_plugins_encoding_is_spelled_without_addresses_or_hash_order():
     first, second, third = (
         Outer(Plain(bits), frozenset(names)) for bits, names in ((4, [0, 8]), (4, [8, 0]), (3, [0, 8]))
     )
-    assert fingerprint._spell(first) == fingerprint._spell(second) != fingerprint._spell(third)
+    assert fingerprint._stable_repr(first) == fingerprint._stable_repr(second) != fingerprint._stable_repr(third)
 
 
 def test_workers_have_ended_when_an_interrupt_arrives():

@@ -39,7 +39,7 @@ class Case(NamedTuple):
     entries: set
     """The files that make the old or the new output loadable."""
     calls: dict
-    """With and without an old output, how often a run reaches each point."""
+    """How often a run reaches each fault point, with and without an old output."""
 
 
 @pytest.fixture(scope="module")
@@ -101,81 +101,81 @@ def assert_safe(folder, case, old):
         assert old.items() <= (found | aside).items()
 
 
-def strike(fault, root, folder, convert):
-    """A run that ends before the fault is undone, and repeated with an earlier one."""
+def inject(fault, root, folder, convert):
+    """Run with the fault. If the run ends before reaching it, restore the folder and retry with an earlier fault."""
     before = root.with_name("before")
     while True:
         shutil.rmtree(before, ignore_errors=True)
         fresh = not list(folder.glob(f"*{STAGE}"))
         if fresh:
             shutil.copytree(root, before)
-        if (ending := run_with(fault, root, convert)).struck or not fresh:
-            return ending
+        if (outcome := run_with(fault, root, convert)).injected or not fresh:
+            return outcome
         assert fault.index, "the run never reaches this point"
-        fault = fault._replace(index=min(fault.index - 1, ending.calls[fault.point] * 3 // 4))
+        fault = fault._replace(index=min(fault.index - 1, outcome.calls[fault.point] * 3 // 4))
         shutil.rmtree(root)
         before.rename(root)
 
 
-def trial(case, kind, seed, root):
-    """Up to three faults in a row, then a sound run. Returns what happened, for the tally."""
-    draw, tracker, folder = random.Random(f"{kind}{seed}"), Counter(), root / "models" / "out"
+def run_scenario(case, kind, seed, root):
+    """Inject up to three faults in a row, then run without any. Return counts of what happened."""
+    rng, counts, folder = random.Random(f"{kind}{seed}"), Counter(), root / "models" / "out"
     root.mkdir(parents=True)
-    if overwrite := draw.random() < 0.5:
+    if overwrite := rng.random() < 0.5:
         shutil.copytree(case.old, folder)
     old, source = visible(folder), tiny.files_of(case.source)
     convert = partial(case.convert, folder, overwrite=overwrite)
 
-    for repeat in range(draw.choice((1, 1, 2, 3))):
-        point = draw.choice(POINTS) if repeat else POINTS[seed % len(POINTS)]
-        index = draw.randrange(case.calls[overwrite][point]) // (repeat + 1)
-        error = draw.choice(("ENOSPC", "EIO"))
-        fault = Fault(error if kind == "error" else kind, point, index, seed, lasting=draw.random() < 0.3)
-        ending = strike(fault, root, folder, partial(convert, max_memory=draw.choice(("1MB", "400kB"))))
-        tracker["faults"] += ending.struck
-        assert ending.struck or repeat
+    for repeat in range(rng.choice((1, 1, 2, 3))):
+        point = rng.choice(POINTS) if repeat else POINTS[seed % len(POINTS)]
+        index = rng.randrange(case.calls[overwrite][point]) // (repeat + 1)
+        error = rng.choice(("ENOSPC", "EIO"))
+        fault = Fault(error if kind == "error" else kind, point, index, seed, lasting=rng.random() < 0.3)
+        outcome = inject(fault, root, folder, partial(convert, max_memory=rng.choice(("1MB", "400kB"))))
+        counts["faults"] += outcome.injected
+        assert outcome.injected or repeat
         assert_safe(folder, case, old)
-        if isinstance(ending.result, Exception):
-            assert isinstance(ending.result, quantkit.OutputError), ending.result
-            assert os.strerror(getattr(errno, error)) in str(ending.result)
-        elif not ending.killed:
+        if isinstance(outcome.result, Exception):
+            assert isinstance(outcome.result, quantkit.OutputError), outcome.result
+            assert os.strerror(getattr(errno, error)) in str(outcome.result)
+        elif not outcome.killed:
             assert visible(folder) == case.new
         if visible(folder) == case.new:
             break
 
-    if visible(folder) == case.new or (overwrite and draw.random() < 0.5):
+    if visible(folder) == case.new or (overwrite and rng.random() < 0.5):
         expected = case.new if visible(folder) == case.new else old
         with pytest.raises(quantkit.OutputError, match="Pass --overwrite"):
             convert(overwrite=False)
         assert visible(folder) == expected
     if visible(folder) == case.new:
-        tracker["already whole"] += 1
+        counts["already whole"] += 1
     else:
-        report = convert(max_memory=draw.choice(("300kB", "1MB", "2GB")))
+        report = convert(max_memory=rng.choice(("300kB", "1MB", "2GB")))
         assert not [warning for warning in report.warnings if "Started over" in warning]
         # Bands of another height round their float32 sums differently, resumed or not.
         assert report.relative_error == pytest.approx(case.report.relative_error, rel=1e-4)
         assert report.tensor_errors == pytest.approx(case.report.tensor_errors, rel=1e-4)
         assert report.resumed_bytes < report.bytes_out
-        tracker["resumed" if report.resumed_bytes else "nothing saved"] += 1
+        counts["resumed" if report.resumed_bytes else "nothing saved"] += 1
     assert tiny.files_of(folder) == case.new
     assert not list(folder.glob(f"*{STAGE}"))
     assert tiny.files_of(case.source) == source
-    return tracker
+    return counts
 
 
 @pytest.mark.parametrize("kind", ["kill", "power", "error"])
 def test_no_fault_leaves_a_loadable_part_or_changes_the_bytes(cases, tmp_path, kind):
-    tracker = Counter()
+    counts = Counter()
     for seed in range(COUNT):
         try:
-            tracker += trial(cases(seed % len(CASES)), kind, seed, tmp_path / str(seed) / "disk")
+            counts += run_scenario(cases(seed % len(CASES)), kind, seed, tmp_path / str(seed) / "disk")
         except BaseException as error:
             error.add_note(f"seed {seed}: {CASES[seed % len(CASES)]}")
             raise
         shutil.rmtree(tmp_path / str(seed))
-    print(kind, dict(tracker))
-    assert tracker["resumed"] >= COUNT // 4
+    print(kind, dict(counts))
+    assert counts["resumed"] >= COUNT // 4
 
 
 @pytest.mark.parametrize("kind", ["kill", "power"])
@@ -189,7 +189,7 @@ def test_every_rename_of_a_replacement_can_be_cut_short(cases, tmp_path, kind, i
         convert = partial(case.convert, folder, overwrite=True)
         assert run_with(Fault(kind, "rename", number, number), tmp_path, convert).killed
         assert_safe(folder, case, old)
-        run_with(Fault(kind, "rename", number // 2, number), tmp_path, partial(case.convert, folder))  # in the undoing
+        run_with(Fault(kind, "rename", number // 2, number), tmp_path, partial(case.convert, folder))  # in the rollback
         assert_safe(folder, case, old)
         with pytest.raises(quantkit.OutputError, match="Pass --overwrite"):
             case.convert(folder)

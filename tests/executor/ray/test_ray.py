@@ -80,7 +80,7 @@ def test_pieces_whose_bytes_are_interleaved(cluster, tmp_path, convert):
 
 
 def test_a_node_dies_midway_and_its_worker_wakes_after_publication(cluster, hub, llama, tmp_path, convert):
-    """The source is streamed, so that the server can hold both workers in the middle of a parcel."""
+    """The source is streamed, so that the server can hold both workers in the middle of a task batch."""
     import psutil
 
     hub.publish(llama)
@@ -197,10 +197,10 @@ def test_the_cluster_is_checked_before_a_download(cluster, hub, llama, tmp_path,
 def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llama, tmp_path, monkeypatch):
     taken = []
 
-    def commit_result(batch, delivery, stage):
-        for path in delivery.paths.values() if len(taken) == 2 else ():
+    def commit_result(batch, result, stage):
+        for path in result.paths.values() if len(taken) == 2 else ():
             os.truncate(path, 10)
-        taken.append(batches.commit_result(batch, delivery, stage))
+        taken.append(batches.commit_result(batch, result, stage))
 
     with (
         monkeypatch.context() as patch,
