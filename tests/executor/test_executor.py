@@ -67,7 +67,6 @@ def test_provenance(llama, convert):
         "options": {"block": 128},
         "skip": ["o_proj"],
         "source": {"name": "llama", "format": "bf16"},
-        "files": {"config.json": None, "model.safetensors": None},
     }
 
 
