@@ -1,1 +1,1 @@
-"""Quantizing against the inputs that each weight really gets. Only `corpus` can be imported without torch."""
+"""Calibration on text: GPTQ, SmoothQuant, static scales and imatrix. Only `corpus` and `report` avoid torch."""

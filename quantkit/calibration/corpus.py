@@ -1,4 +1,4 @@
-"""The text to calibrate on, read and checked before any model is loaded."""
+"""Read and check the calibration text (plain text, JSON or JSON Lines) before any model is loaded."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ DEFAULT_WINDOWS = 128
 DEFAULT_CONTEXT = 512
 
 Document = str | Json
-"""Text, or a chat as a template takes it: its `conversation` and its `tools`."""
+"""Plain text, or a chat as the `conversation` and `tools` arguments of `apply_chat_template`."""
 
 
 class Corpus(NamedTuple):
@@ -23,23 +23,18 @@ class Corpus(NamedTuple):
     documents: list[Document]
     windows: int
     context: int | None
-    """None is `DEFAULT_CONTEXT`, or fewer if the model has fewer positions."""
+    """Tokens per window. None means `DEFAULT_CONTEXT`, or the model's positions if those are fewer."""
     flag: str = "--"
-    """What the names of the flags for `windows` and `context` start with."""
+    """The prefix of the flags that set `windows` and `context`, for messages: "--" or "--calibration-"."""
 
     def provenance(self) -> Json:
-        """The digest is of the documents, so it does not depend on how the file was saved."""
+        """Describe the corpus for quantkit.json. The digest covers the documents, not how the file was saved."""
         digest = hashlib.sha256()
         for each in self.documents:
-            digest.update(
-                hashlib.sha256((each if isinstance(each, str) else json.dumps(each, sort_keys=True)).encode()).digest()
-            )
-        return {
-            "text": Path(self.name).name,
-            "sha256": digest.hexdigest(),
-            "windows": self.windows,
-            "context": self.context,
-        }
+            text = each if isinstance(each, str) else json.dumps(each, sort_keys=True)
+            digest.update(hashlib.sha256(text.encode()).digest())
+        file_name = Path(self.name).name
+        return {"text": file_name, "sha256": digest.hexdigest(), "windows": self.windows, "context": self.context}
 
 
 def read_corpus(file: str | os.PathLike[str], windows: int | None, context: int | None, flag: str) -> Corpus:
@@ -48,9 +43,9 @@ def read_corpus(file: str | os.PathLike[str], windows: int | None, context: int 
             raise UsageError(f"{flag}{name} takes {least} or more, not {value}.")
     name, content, _ = read_text(file)
     is_json = Path(name).suffix.lower() in (".jsonl", ".ndjson", ".json") or _starts_with_record(content)
-    documents = (
-        [_document(record, f"{place} of {name}") for place, record in _records(content, name)] if is_json else [content]
-    )
+    documents: list[Document] = [content]
+    if is_json:
+        documents = [_document(record, f"{place} of {name}") for place, record in _records(content, name)]
     if not (documents := [each for each in documents if (each.strip() if isinstance(each, str) else each)]):
         raise TextError(f"{name} holds no text to calibrate on.")
     return Corpus(name, documents, windows or DEFAULT_WINDOWS, context, flag)
@@ -65,7 +60,7 @@ def _starts_with_record(content: str) -> bool:
 
 
 def _records(content: str, name: str) -> Iterator[tuple[str, object]]:
-    """One on each line, or the items of one array."""
+    """Yield each record of a JSON Lines file or of one JSON array, with its position for messages."""
     is_array = content.lstrip().startswith("[")
     for number, text in enumerate([content] if is_array else content.split("\n"), 1):
         try:
@@ -88,9 +83,9 @@ def _document(record: object, where: str) -> Document:
             document = ""
         case _:
             found = f"the keys {', '.join(record):.80}" if isinstance(record, dict) else f"{record!r:.40}"
-            raise TextError(f'{where} has {found}, where "text", or "messages" that each have a "role", is needed.')
+            raise TextError(f'{where} has {found}, but needs "text", or "messages" that each have a "role".')
     try:
         json.dumps(document, ensure_ascii=False).encode()
     except UnicodeEncodeError:
-        raise TextError(f"{where} has half of a surrogate pair, which is no character. Remove it.") from None
+        raise TextError(f"{where} has an unpaired surrogate, which is not valid Unicode. Remove it.") from None
     return document

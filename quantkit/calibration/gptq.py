@@ -1,8 +1,8 @@
-"""Error feedback, as in GPTQ: each column is rounded so as to make up for the errors of those before it.
+"""GPTQ: round each column of a weight so as to compensate for the rounding errors of the columns before it.
 
-With the inputs' covariance H = (I + U) D (I + U)ᵀ and U strictly upper triangular, the squared error of the layer's
-output is Σₖ Dₖ ‖eₖ + Σⱼ eⱼ Uⱼₖ‖² over the columns e of the weights' error. Each term is least if column k is rounded
-from wₖ + Σⱼ eⱼ Uⱼₖ. That takes one Cholesky factorization and no inverse.
+Factor the Hessian XᵀX as H = (I + U) D (I + U)ᵀ, with U strictly upper triangular. The squared error of the layer's
+output is then Σₖ Dₖ ‖eₖ + Σⱼ eⱼ Uⱼₖ‖², where eₖ is column k of the weight's error. Each term is smallest if
+column k is rounded from wₖ + Σⱼ eⱼ Uⱼₖ. This form takes one Cholesky factorization, and no inverse of the Hessian.
 """
 
 from dataclasses import replace
@@ -15,94 +15,96 @@ from quantkit.core.encoding import Band, Lattice, Statistics
 from quantkit.kernels import gptq as kernels
 from quantkit.kernels.gptq.reference import COLUMNS
 
-_LEAST_DAMPING = 0.1
+_MIN_DAMPING = 0.1
 _DAMPING_PER_COLUMN = 2.0
-"""Times columns per token. Correlations that few tokens suggest are mostly chance, and are shrunk towards zero."""
-_QUIET = 0.05
-"""Of the mean square input, added to each column's: one that this text leaves quiet may be loud in another."""
+"""Extra damping, multiplied by columns / tokens: correlations estimated from few tokens are mostly noise."""
+_DIAGONAL_FLOOR = 0.05
+"""Added to the Hessian's diagonal, as a fraction of its mean, since other text may use the quiet channels."""
 _CHUNKS = 16
 
 
 class GptqPlan(NamedTuple):
     order: Tensor
-    """The columns, those with the largest inputs first."""
-    carry: Tensor
-    """Uᵀ, in that order: row k holds what column k takes over of each earlier column's error."""
+    """Act-order: the column indices, sorted by descending Hessian diagonal."""
+    propagation: Tensor
+    """Uᵀ in act-order. Row k holds the share of each earlier column's error that is added to column k."""
     costs: Tensor
-    """D, in that order: what a unit of squared rounding error in each column costs."""
+    """D in act-order: the output error that one unit of squared rounding error in each column causes."""
     importance: Tensor
-    """For the choice of scales, in the columns' own order: between D and the mean square input, with a mean of 1."""
+    """Each column's weight in the scale search: √(D × H's diagonal), in the original order, with a mean of 1."""
 
 
-def plan_gptq(products: Tensor, tokens: int) -> GptqPlan:
-    """From XᵀX, which is overwritten."""
-    diagonal = products.diagonal()
+def plan_gptq(hessian: Tensor, tokens: int) -> GptqPlan:
+    """Damp the Hessian XᵀX, sort it into act-order, and factorize it. `hessian` is overwritten."""
+    diagonal = hessian.diagonal()
     mean = diagonal.mean().clamp_min(torch.finfo(torch.float32).tiny)
     order = diagonal.argsort(descending=True, stable=True)
-    sizes = (diagonal / mean + _QUIET).sqrt()
-    products.div_(mean).div_(sizes).div_(sizes[:, None])
-    diagonal.fill_(1 + _LEAST_DAMPING + _DAMPING_PER_COLUMN * len(products) / tokens)
-    backwards = order.flip(0)
-    torch.index_select(products[backwards], 1, backwards, out=products)
-    upper = torch.linalg.cholesky(products).flip(0, 1).mul_(sizes[order, None])
+    rms = (diagonal / mean + _DIAGONAL_FLOOR).sqrt()
+    hessian.div_(mean).div_(rms).div_(rms[:, None])
+    diagonal.fill_(1 + _MIN_DAMPING + _DAMPING_PER_COLUMN * len(hessian) / tokens)
+    reverse_order = order.flip(0)
+    torch.index_select(hessian[reverse_order], 1, reverse_order, out=hessian)
+    upper = torch.linalg.cholesky(hessian).flip(0, 1).mul_(rms[order, None])
     roots = upper.diagonal().clone()
-    importance = roots[order.argsort()] * sizes
-    carry = upper.div_(roots).T.contiguous().tril_(-1)
-    return GptqPlan(order, carry, roots.square(), importance / importance.mean())
+    importance = roots[order.argsort()] * rms
+    propagation = upper.div_(roots).T.contiguous().tril_(-1)
+    return GptqPlan(order, propagation, roots.square(), importance / importance.mean())
 
 
-def encode_with_gptq(values: Tensor, out: Band, statistics: Statistics, feedback: GptqPlan, flipped: bool) -> None:
-    """Fill `out` from float32 `values`, whose columns meet the inputs, or whose rows do if `flipped`."""
-    importance = feedback.importance[:, None] if flipped else feedback.importance
+def encode_with_gptq(values: Tensor, out: Band, statistics: Statistics, plan: GptqPlan, transposed: bool) -> None:
+    """Encode float32 `values` into `out`. The input channels are the columns, or the rows if `transposed`."""
+    importance = plan.importance[:, None] if transposed else plan.importance
     statistics = replace(statistics, importance=out.encoding.stored_importance(importance.expand_as(values)))
     if lattice := out.encoding.lattice(values, out, statistics):
-        _round_by_column(values, lattice, feedback, flipped)
+        _round_by_column(values, lattice, plan, transposed)
     else:
-        _encode_by_chunk(values, out, statistics, feedback, flipped)
+        _encode_by_chunk(values, out, statistics, plan, transposed)
 
 
-def _in_order(matrix: Tensor, feedback: GptqPlan, flipped: bool) -> Tensor:
-    """A row for each input."""
-    return (matrix if flipped else matrix.T).contiguous()[feedback.order]
+def _to_act_order(matrix: Tensor, plan: GptqPlan, transposed: bool) -> Tensor:
+    """Return the matrix with one row for each input channel, in act-order."""
+    return (matrix if transposed else matrix.T).contiguous()[plan.order]
 
 
-def _as_given(matrix: Tensor, feedback: GptqPlan, flipped: bool) -> Tensor:
-    restored = matrix[feedback.order.argsort()]
-    return restored if flipped else restored.T.contiguous()
+def _from_act_order(matrix: Tensor, plan: GptqPlan, transposed: bool) -> Tensor:
+    restored = matrix[plan.order.argsort()]
+    return restored if transposed else restored.T.contiguous()
 
 
-def _round_by_column(values: Tensor, lattice: Lattice, feedback: GptqPlan, flipped: bool) -> None:
-    errors, steps = (_in_order(each, feedback, flipped) for each in (values, lattice.steps))
-    if lattice.offsets is not None:  # the error is the same if they move to the other side
-        errors += _in_order(lattice.offsets, feedback, flipped)
+def _round_by_column(values: Tensor, lattice: Lattice, plan: GptqPlan, transposed: bool) -> None:
+    errors, steps = (_to_act_order(each, plan, transposed) for each in (values, lattice.steps))
+    if lattice.offsets is not None:  # adding the offsets to the weights leaves the rounding errors unchanged
+        errors += _to_act_order(lattice.offsets, plan, transposed)
     indices = torch.empty_like(errors, dtype=torch.uint8)
     for start in range(0, len(errors), COLUMNS):
-        run = slice(start, start + COLUMNS)
-        aims = torch.addmm(errors[run], feedback.carry[run, :start], errors[:start])
-        kernels.round_run(aims, errors[run], steps[run], feedback.carry[run, run], lattice.levels, indices[run])
-    lattice.store(_as_given(indices, feedback, flipped))
+        block = slice(start, start + COLUMNS)
+        targets = torch.addmm(errors[block], plan.propagation[block, :start], errors[:start])
+        within_block = plan.propagation[block, block]
+        kernels.round_run(targets, errors[block], steps[block], within_block, lattice.levels, indices[block])
+    lattice.store(_from_act_order(indices, plan, transposed))
 
 
-def _encode_by_chunk(values: Tensor, out: Band, statistics: Statistics, feedback: GptqPlan, flipped: bool) -> None:
-    """For an encoding that offers only `encode` and `decode`. Errors pass between chunks of columns, not within them.
+def _encode_by_chunk(values: Tensor, out: Band, statistics: Statistics, plan: GptqPlan, transposed: bool) -> None:
+    """Approximate GPTQ for an encoding without a lattice. Errors propagate between chunks of columns, not within them.
 
-    Moving later columns may move the scales of earlier ones, so the result stands only if it beats plain rounding.
+    Changing later columns may change the scales of earlier ones, so the result is kept only if it beats plain rounding.
     """
-    weights = _in_order(values, feedback, flipped)
+    weights = _to_act_order(values, plan, transposed)
 
-    def errors_from(aims: Tensor) -> Tensor:
-        out.encoding.encode(_as_given(aims, feedback, flipped), out, statistics)
-        return weights - _in_order(out.decode(), feedback, flipped)
+    def encode_errors(targets: Tensor) -> Tensor:
+        out.encoding.encode(_from_act_order(targets, plan, transposed), out, statistics)
+        return weights - _to_act_order(out.decode(), plan, transposed)
 
     def cost(errors: Tensor) -> Tensor:
-        return torch.addmm(errors, feedback.carry, errors).square_().sum(1).dot(feedback.costs)
+        return torch.addmm(errors, plan.propagation, errors).square_().sum(1).dot(plan.costs)
 
-    aims, width = weights.clone(), -(-len(weights) // _CHUNKS)
-    plain_cost = cost(errors := errors_from(aims))
+    targets, width = weights.clone(), -(-len(weights) // _CHUNKS)
+    plain_cost = cost(errors := encode_errors(targets))
     for start in range(width, len(weights), width):
-        run = slice(start, start + width)
-        carried = feedback.carry[run, :start] @ errors[:start]
-        aims[run] += torch.linalg.solve_triangular(feedback.carry[run, run], carried, upper=False, unitriangular=True)
-        errors = errors_from(aims)
+        block = slice(start, start + width)
+        propagated = plan.propagation[block, :start] @ errors[:start]
+        within_block = plan.propagation[block, block]
+        targets[block] += torch.linalg.solve_triangular(within_block, propagated, upper=False, unitriangular=True)
+        errors = encode_errors(targets)
     if not cost(errors) < plain_cost:
-        errors_from(weights)
+        encode_errors(weights)

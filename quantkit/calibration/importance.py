@@ -1,4 +1,4 @@
-"""The sums behind an importance matrix, under GGUF's names and in its order of columns."""
+"""Measure llama.cpp's importance matrix: sums of squared inputs, under GGUF's tensor names and column order."""
 
 import sys
 from itertools import count
@@ -34,9 +34,8 @@ def measure_importances(
     checkpoint: Checkpoint, corpus: Corpus, device_name: str, max_memory: int | None, progress: Progress | None
 ) -> tuple[bytes, ImatrixReport]:
     architecture, _ = lookup.for_config(lookup.language_config(checkpoint.config), CONFIG)
-    slots = {
-        slot: weights for slot, weights in gather(checkpoint, architecture).slots.items() if _takes_importance(slot)
-    }
+    gathered = gather(checkpoint, architecture)
+    slots = {slot: weights for slot, weights in gathered.slots.items() if _takes_importance(slot)}
     matrices = [(slot, weight) for slot, weights in slots.items() for weight in weights]
     with opened_store(device_name) as (device, store):
         runner = Runner("the source", checkpoint, store, weights_only=True)
@@ -50,13 +49,13 @@ def measure_importances(
     for slot, weights in slots.items():
         indices = range(first, first := first + len(weights))
         if any(index in seen for index in indices):
-            nothing = torch.zeros(tensors_of(slot)[slot.tensor][-1]), 0
-            sums, counts = zip(*(seen.get(index, nothing) for index in indices), strict=True)
+            empty = torch.zeros(tensors_of(slot)[slot.tensor][-1]), 0
+            sums, counts = zip(*(seen.get(index, empty) for index in indices), strict=True)
             entries[slot.tensor] = Entry(torch.cat(sums).numpy().tobytes(), counts)
             unseen += [matrices[index][1].module for index in indices if index not in seen]
     warnings = [*checkpoint.warnings, *warnings, *filter(None, [device.warning])]
     if unseen:
-        warnings.append(f"No token reached {some_of(unseen)}, whose columns will count alike. Use more text.")
+        warnings.append(f"No token reached {some_of(unseen)}, whose columns get equal importance. Use more text.")
     report = ImatrixReport(
         file="",
         entries=len(entries),
@@ -73,8 +72,8 @@ def measure_importances(
 def _sum_squares(
     runner: Runner, windows: Tensor, matrices: list[tuple[Slot, Weight]], weight_bytes: int, progress: Progress | None
 ) -> dict[int, tuple[Tensor, int]]:
-    """By index, for each matrix that the text reaches: each column's sum of squared inputs, and the tokens summed."""
-    observer, steps = Observer([weight for _, weight in matrices]), count(1)
+    """Return each column's sum of squared inputs, and the token count, by index of each matrix that was used."""
+    observer, visits = Observer([weight for _, weight in matrices]), count(1)
     seen: dict[int, tuple[Tensor, int]] = {}
 
     def visit(layer: Layer) -> None:
@@ -82,24 +81,24 @@ def _sum_squares(
         layer.check_finite(observer)
         for index in (index for index in layer.matrices if index in observer.inputs):
             inputs = observer.inputs[index]
-            sums = _in_stored_order(matrices[index][0], inputs.squares, observer.flipped[index])
+            sums = _in_stored_order(matrices[index][0], inputs.squares, observer.transposed[index])
             seen[index] = sums.cpu(), inputs.tokens
         if progress:
-            total = len(runner.steps) + 1
-            progress(total if layer.module is runner.head else min(next(steps), total - 1), total)
+            total = len(runner.sequential_targets) + 1
+            progress(total if layer.module is runner.head else min(next(visits), total - 1), total)
 
     run_layer_by_layer(runner, windows, observer, visit, weight_bytes)
     return seen
 
 
 def _takes_importance(slot: Slot) -> bool:
-    """MLA's keys and values are stored by head, which a row of importances cannot describe."""
+    """Whether a tensor gets an entry. MLA's keys and values get none: they are stored by head, not as one matrix."""
     return len(slot.shape) == 2 and not slot.pieces and not mixes.is_always_f32(slot.tensor, 2)
 
 
-def _in_stored_order(slot: Slot, sums: Tensor, flipped: bool) -> Tensor:
+def _in_stored_order(slot: Slot, sums: Tensor, transposed: bool) -> Tensor:
     encoding = Rearranged(slot.transform or UNCHANGED, (Dense("F32"),))
     rows = encoding.row_alignment((slot.shape[0], slot.shape[1]))
-    found = encoding.stored_importance((sums[:, None] if flipped else sums).expand(rows, slot.shape[1]))
-    assert found is not None
-    return found
+    importance = encoding.stored_importance((sums[:, None] if transposed else sums).expand(rows, slot.shape[1]))
+    assert importance is not None
+    return importance

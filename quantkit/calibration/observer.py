@@ -1,4 +1,4 @@
-"""Statistics of the inputs that the model multiplies by each matrix."""
+"""The observer, which accumulates statistics of each matmul's inputs: sums of squares, absmax and the Hessian."""
 
 import weakref
 from bisect import bisect_left
@@ -15,109 +15,110 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.executor.tasks import main_part
 from quantkit.runner.views import Matrix
 
-_PANEL = 1024  # columns. Only the panels on and below the diagonal are multiplied.
+_PANEL = 1024  # columns of the Hessian that are computed at once, and only up to its diagonal
 
 
-class Inputs:
-    """Sums over tokens, for one set of inputs. q, k and v share one, as do gate and up."""
+class InputStats:
+    """Per-channel statistics of one input tensor, over all tokens. q, k and v share an instance, as do gate and up."""
 
     def __init__(self, columns: int, device: torch.device) -> None:
         self._tokens = torch.zeros((), dtype=torch.long, device=device)
         self.squares = torch.zeros(columns, device=device)
-        self.largest = torch.zeros(columns, device=device)
-        self._products: Tensor | None = None
+        self.absmax = torch.zeros(columns, device=device)
+        self._hessian: Tensor | None = None
 
     @property
     def tokens(self) -> int:
-        """Rows of zeros do not count: Llama 4 sends them to each expert that a token is not routed to."""
+        """The token count, without all-zero rows: Llama 4 sends those to the experts that a token skips."""
         return int(self._tokens)
 
     def add(self, values: Tensor) -> None:
         self._tokens += values.any(1).sum()
         self.squares += torch.linalg.vector_norm(values, dim=0, dtype=torch.float32).square_()
-        self.largest = torch.maximum(self.largest, values.abs().amax(0))
+        self.absmax = torch.maximum(self.absmax, values.abs().amax(0))
 
     def add_to_hessian(self, values: Tensor) -> None:
         columns = values.shape[1]
-        if self._products is None:
-            self._products = values.new_zeros(columns, columns, dtype=torch.float32)
+        if self._hessian is None:
+            self._hessian = values.new_zeros(columns, columns, dtype=torch.float32)
         for start in range(0, columns, _PANEL):
             stop = min(start + _PANEL, columns)
-            panel, sides = self._products[start:stop, :stop], (values[:, start:stop].T, values[:, :stop])
+            panel, operands = self._hessian[start:stop, :stop], (values[:, start:stop].T, values[:, :stop])
             if values.dtype == torch.float32:
-                panel.addmm_(*sides)
+                panel.addmm_(*operands)
             else:
-                panel.add_(torch.mm(*sides, out_dtype=torch.float32))
+                panel.add_(torch.mm(*operands, out_dtype=torch.float32))
 
     def take_hessian(self) -> Tensor:
-        """XᵀX, float32 [columns, columns]. It is not kept."""
-        assert self._products is not None
-        products, self._products = self._products.tril_(), None
-        return products.add_(products.tril(-1).T)
+        """Return the Hessian XᵀX as float32 [columns, columns], and release it."""
+        assert self._hessian is not None
+        hessian, self._hessian = self._hessian.tril_(), None
+        return hessian.add_(hessian.tril(-1).T)
 
 
-class Use(NamedTuple):
-    """A watched matrix within one of the model's products."""
+class MatrixUse(NamedTuple):
+    """An observed matrix that takes part in one of the model's matmuls."""
 
     matrix: int
-    """Its index among the observer's."""
+    """The matrix's index in `Observer.matrices`."""
     first_output: int
-    flipped: bool
-    """Whether its rows are the inputs."""
+    """The index of the matrix's first channel in the matmul's output."""
+    transposed: bool
+    """Whether the matrix's rows, not its columns, are the input channels."""
 
 
 class Observer:
-    """Watches `matrices`, which may be views that the model does not take, such as one half of an expert's stack.
+    """Collects `InputStats` for each of `matrices`, by its index.
 
-    They are therefore found by where their bytes lie, not by name.
+    Matrices are matched by file offset, not by name: one may be part of a parameter, such as half a fused expert.
     """
 
     def __init__(self, matrices: Sequence[Weight]) -> None:
         self.matrices = matrices
-        self.inputs: dict[int, Inputs] = {}
-        self.flipped: dict[int, bool] = {}
+        self.inputs: dict[int, InputStats] = {}
+        self.transposed: dict[int, bool] = {}
         self.counting = True
-        """False while inputs that were counted pass a second time."""
+        """False while the same inputs pass again for more Hessians, so that they are not counted twice."""
         self.wants_hessian: Collection[int] = ()
-        self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._offsets: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for index, matrix in enumerate(matrices):
-            self._places[main_part(matrix).path].append((main_part(matrix).offset, index))
-        for places in self._places.values():
-            places.sort()
-        self._last: tuple[Callable[[], Tensor | None], int, Inputs] | None = None
-        self._multiplied = False
+            self._offsets[main_part(matrix).path].append((main_part(matrix).offset, index))
+        for offsets in self._offsets.values():
+            offsets.sort()
+        self._last: tuple[Callable[[], Tensor | None], int, InputStats] | None = None
+        self._in_hessian = False
 
-    def within(self, weights: Iterable[Weight]) -> list[int]:
+    def indices_in(self, weights: Iterable[Weight]) -> list[int]:
         return sorted({use.matrix for each in weights if len(each.shape) == 2 for use in self.uses(Matrix((each,)))})
 
-    def uses(self, product: Matrix) -> list[Use]:
+    def uses(self, operand: Matrix) -> list[MatrixUse]:
         found, top = [], 0
-        for weight in product.weights:
+        for weight in operand.weights:
             stored = main_part(weight)
-            itemsize, places = DTYPES[stored.dtype].itemsize, self._places[stored.path]
-            first, last = (bisect_left(places, (edge,)) for edge in stored.span)
-            for offset, index in places[first:last]:
-                skipped = (offset - stored.offset) // itemsize // stored.steps[product.flipped]
-                turned = _is_transposed(stored) != _is_transposed(main_part(self.matrices[index]))
-                found.append(Use(index, top + skipped, product.flipped != turned))
+            itemsize, offsets = DTYPES[stored.dtype].itemsize, self._offsets[stored.path]
+            first, last = (bisect_left(offsets, (edge,)) for edge in stored.span)
+            for offset, index in offsets[first:last]:
+                skipped = (offset - stored.offset) // itemsize // stored.steps[operand.is_transposed]
+                swapped = _is_transposed(stored) != _is_transposed(main_part(self.matrices[index]))
+                found.append(MatrixUse(index, top + skipped, operand.is_transposed != swapped))
             top += weight.shape[0]
         return found
 
-    def watch(self, values: Tensor, product: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
-        uses = self.uses(product)
+    def observe(self, values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+        uses = self.uses(operand)
         if uses and values.numel():
             flat = values.reshape(-1, values.shape[-1])
             if not (self._last and self._last[0]() is values and self._last[1] == values._version):
-                inputs = self.inputs.get(uses[0].matrix) or Inputs(flat.shape[1], flat.device)
-                self._last, self._multiplied = (weakref.ref(values), values._version, inputs), False
+                inputs = self.inputs.get(uses[0].matrix) or InputStats(flat.shape[1], flat.device)
+                self._last, self._in_hessian = (weakref.ref(values), values._version, inputs), False
                 if self.counting:
                     inputs.add(flat)
             inputs = self._last[2]
             for use in uses:
-                self.inputs[use.matrix], self.flipped[use.matrix] = inputs, use.flipped
-            if not self._multiplied and any(use.matrix in self.wants_hessian for use in uses):
+                self.inputs[use.matrix], self.transposed[use.matrix] = inputs, use.transposed
+            if not self._in_hessian and any(use.matrix in self.wants_hessian for use in uses):
                 inputs.add_to_hessian(flat)
-                self._multiplied = True
+                self._in_hessian = True
         return multiply(values)
 
 

@@ -9,12 +9,12 @@ class CalibrationReport(Model):
     context: int
     tokens: int
     calibrated: int
-    """Weights that were rounded with error feedback."""
+    """The number of weights that were quantized with GPTQ."""
     smoothed: int
-    """Weights that took over some of their inputs' outliers."""
+    """The number of weights whose columns were multiplied by SmoothQuant factors."""
     static_scales: int
     plain: list[Omitted]
-    """Quantized weights that were rounded without feedback."""
+    """The quantized weights that were rounded to nearest, without GPTQ, each with the reason."""
 
 
 class ImatrixReport(Model):

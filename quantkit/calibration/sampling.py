@@ -1,7 +1,6 @@
-"""From a corpus to windows of tokens, spread evenly over all of it."""
+"""Sample windows of tokens from a calibration corpus, spread evenly over all of it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +15,10 @@ from quantkit.runner.tokenizer import leading_bos, load_tokenizer, tokenize
 from quantkit.runner.windows import fit_context
 
 MIN_TOKENS = 128
-"""A weight that has seen fewer is rounded plainly."""
+"""A weight that sees fewer tokens than this is rounded to nearest, without GPTQ or smoothing."""
 _CHARACTERS_PER_TOKEN = 12  # more than any tokenizer averages
 _FIXED_DATE = "{% macro strftime_now(format) %}2025-01-01{% endmacro %}"
-"""Goes before a template, since some print the date and the output must not depend on it."""
-
-_Item = TypeVar("_Item")
+"""Prepended to the chat template, since some templates print the date and the output must not depend on it."""
 
 
 class Sample(NamedTuple):
@@ -41,15 +38,13 @@ def sample_windows(corpus: Corpus, runner: Runner) -> Sample:
     """Cut the corpus into windows of tokens. Each window starts with the BOS that the tokenizer adds, if any."""
     context = fit_context(corpus.context, DEFAULT_CONTEXT, runner.max_positions, f"{corpus.flag}context")
     tokenizer = load_tokenizer(runner.checkpoint, runner.name)
-    first = leading_bos(tokenizer)
-    step, span = context - len(first), context * _CHARACTERS_PER_TOKEN
+    bos = leading_bos(tokenizer)
+    step, span = context - len(bos), context * _CHARACTERS_PER_TOKEN
 
-    # Rendering and tokenizing are slow, so of a large corpus only what may be used is touched.
+    # Rendering and tokenizing are slow, so a large corpus is first thinned to about twice what may be used.
     surplus = sum(len(str(each)) for each in corpus.documents) // (2 * span * corpus.windows)
-    documents = (
-        corpus.documents[:: max(surplus, 1)] if len(corpus.documents) > surplus * corpus.windows else corpus.documents
-    )
-    text, warnings = _render(documents, tokenizer, corpus.name)
+    stride = max(surplus, 1) if len(corpus.documents) > surplus * corpus.windows else 1
+    text, warnings = _render(corpus.documents[::stride], tokenizer, corpus.name)
     if len(text) > span * corpus.windows:
         starts = (len(text) * index // corpus.windows for index in range(corpus.windows))
         chunks = [tokenize(tokenizer, text[start : start + span])[:step] for start in starts]
@@ -57,7 +52,9 @@ def sample_windows(corpus: Corpus, runner: Runner) -> Sample:
         tokens = tokenize(tokenizer, text)
         chunks = [tokens[start : start + step] for start in range(0, len(tokens), step)]
     longest = max(map(len, chunks), default=0)
-    windows = _evenly([first + chunk for chunk in chunks if len(chunk) == longest], corpus.windows)
+    full = [bos + chunk for chunk in chunks if len(chunk) == longest]
+    kept = min(corpus.windows, len(full))
+    windows = [full[len(full) * (2 * index + 1) // (2 * kept)] for index in range(kept)]  # evenly spaced
     if (count := sum(map(len, windows))) < MIN_TOKENS:
         raise TextError(
             f"The windows of {corpus.name} hold {count} tokens, and calibration needs {MIN_TOKENS} or more. "
@@ -68,11 +65,6 @@ def sample_windows(corpus: Corpus, runner: Runner) -> Sample:
     if len(ids) < corpus.windows:
         warnings.append(f"{corpus.name} fills only {len(ids)} of {corpus.windows} windows of {ids.shape[1]} tokens.")
     return Sample(corpus.name, ids, warnings)
-
-
-def _evenly(items: Sequence[_Item], most: int) -> list[_Item]:
-    count = min(most, len(items))
-    return [items[len(items) * (2 * index + 1) // (2 * count)] for index in range(count)]
 
 
 def _render(documents: list[Document], tokenizer: PreTrainedTokenizerBase, name: str) -> tuple[str, list[str]]:
@@ -88,7 +80,7 @@ def _render(documents: list[Document], tokenizer: PreTrainedTokenizerBase, name:
             texts.append(str(tokenizer.apply_chat_template(**document, chat_template=template, tokenize=False)))
         except Exception as error:  # a template can raise anything
             refusals.append(f"{error!s:.120}")
-    refused = f"The chat template refuses {len(refusals):,} chats of {name}, such as for this: {''.join(refusals[:1])}."
+    refused = f"The chat template refuses {len(refusals):,} chats of {name}. The first error: {''.join(refusals[:1])}."
     if not texts:
-        raise TextError(f'{refused} Mend them, or give each record a "text".')
+        raise TextError(f'{refused} Fix them, or give each record a "text".')
     return "\n\n".join(texts), [f"{refused} They were left out."] * bool(refusals)

@@ -1,90 +1,277 @@
-"""How far each of a layer's folds goes, and what that does to its tensors."""
+"""SmoothQuant: move activation outliers into the weights, with one smoothing factor for each channel.
 
-from collections.abc import Iterable, Mapping
+Dividing a channel by s in the norm or matrix that produces it, and multiplying the columns that read it by s, leaves
+the model unchanged, provided that nothing else reads the channel and that everything in between is linear in it. Names
+only suggest such mappings. Each is tested on the layer with powers of two, which must not change the layer's output.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from quantkit.calibration.folds import Fold, Norm
-from quantkit.calibration.observer import Inputs, Observer
+from quantkit.architectures.config import integer
+from quantkit.architectures.roles import Role, role_of
+from quantkit.calibration.layer_pass import Layer, hooking_matmuls
+from quantkit.calibration.observer import InputStats, Observer
 from quantkit.calibration.sampling import MIN_TOKENS
 from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import torch_dtype
+from quantkit.core.names import without_indices
 from quantkit.encodings.dense import as_values
 from quantkit.executor.tasks import Job
+from quantkit.formats.hf.kv_cache import has_own
 from quantkit.runner.model import Runner
+from quantkit.runner.views import Matrix
 
-_WIDEST = 256.0
-"""No channel's size counts for more than this times the median, or for less than its inverse."""
+_PRODUCERS = {"down_proj": ("up_proj", "gate_up_proj"), "w2": ("w3",), "o_proj": ("v_proj", "qkv_proj")}
+_TOLERANCE = 1e-4  # relative to the norm of what the layer adds to its input
+_MAX_RATIO = 256.0  # each channel's RMS is clamped to within this ratio of the median, in both directions
+
+
+class Norm(NamedTuple):
+    name: str
+    module: nn.Module
+    offset: float
+    """Offset added to the norm's weight: 1 for Gemma, else 0."""
+
+
+class SmoothMapping(NamedTuple):
+    """A producer whose output channels can be divided by smoothing factors, and the matrices that read them."""
+
+    producer: Norm | int
+    """A norm, or the index in `Observer.matrices` of the matrix whose last rows produce the channels."""
+    consumers: list[int]
+    channels: Tensor
+    """The channel that each consumer column reads. With grouped-query attention, several columns read one channel."""
+
+    @property
+    def width(self) -> int:
+        return int(self.channels.max()) + 1
+
+
+def find_mappings(runner: Runner, layer: Layer, observer: Observer) -> list[SmoothMapping]:
+    """Return the layer's mappings that a dry forward shows to leave its output unchanged."""
+    if not layer.matrices:
+        return []
+    expected, residual, mappings = _trace_norms(runner, layer, observer)
+    weights = runner.weights_in(layer.name, layer.module)
+    mappings = [mapping for mapping in mappings if not _has_unseen_reader(mapping, weights, observer)]
+    added = expected[0] - residual if residual is not None and residual.shape == expected[0].shape else expected[0]
+    # One batch does not reach every expert, so mappings that differ only in an index are tested together.
+    groups: dict[object, list[SmoothMapping]] = defaultdict(list)
+    for mapping in (*mappings, *_projection_mappings(runner, layer, observer)):
+        consumer = without_indices(observer.matrices[mapping.consumers[0]].name)
+        groups[isinstance(mapping.producer, Norm), consumer].append(mapping)
+
+    def keeps_output(subset: list[SmoothMapping]) -> bool:
+        found = _smoothed_outputs(runner, layer, observer, subset)
+        return all((a - b).norm() <= _TOLERANCE * added.norm() for a, b in zip(found, expected, strict=True))
+
+    candidates = [mapping for group in groups.values() for mapping in group]
+    valid = [candidates] if keeps_output(candidates) else filter(keeps_output, groups.values())
+    return [mapping for group in valid for mapping in group]
+
+
+def _outputs(result: Any) -> list[Tensor]:
+    return [leaf.float() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _trace_norms(
+    runner: Runner, layer: Layer, observer: Observer
+) -> tuple[list[Tensor], Tensor | None, list[SmoothMapping]]:
+    """Return the layer's outputs, its input, and a mapping for each norm whose output goes straight into matmuls."""
+    norms = {module: name for name, module in layer.module.named_modules(prefix=layer.name) if _looks_like_norm(module)}
+    calls: dict[nn.Module, tuple[tuple[Any, ...], Tensor]] = {}
+    consumers: dict[nn.Module, list[int]] = {}
+
+    def hook_matmul(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+        identity = values.data_ptr(), values.numel(), values.shape[-1]
+        for module, (_, output) in calls.items():
+            if (output.data_ptr(), output.numel(), output.shape[-1]) == identity:
+                consumers.setdefault(module, []).extend(u.matrix for u in observer.uses(operand) if not u.transposed)
+        return multiply(values)
+
+    def save_call(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if isinstance(output, Tensor):
+            calls[module] = args, output
+
+    with ExitStack() as hooks, hooking_matmuls(runner, hook_matmul):
+        for module in norms:
+            hooks.enter_context(module.register_forward_hook(save_call))
+        expected = _outputs(layer.dry_forwards[0]())
+    layer_input = next(iter(_outputs([args for args, _ in calls.values()])), None)
+    mappings = []
+    for module, matrices in consumers.items():
+        args, output = calls[module]
+        if matrices and (offset := _weight_offset(module, args, output)) is not None:
+            channels = torch.arange(output.shape[-1], device=output.device)
+            mappings.append(SmoothMapping(Norm(norms[module], module, offset), sorted(set(matrices)), channels))
+    return expected, layer_input, mappings
+
+
+def _looks_like_norm(module: nn.Module) -> bool:
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.ndim == 1 and module._parameters.keys() <= {"weight", "bias"}
+
+
+def _weight_offset(norm: nn.Module, args: tuple[Any, ...], output: Tensor) -> float | None:
+    """Return 0 if the norm multiplies by weight, 1 if by 1 + weight, else None. The probes are exact in any dtype."""
+    stored = {key: value for key, value in norm._parameters.items() if value is not None}
+    if len(args) != 1 or stored["weight"].shape != output.shape[-1:]:
+        return None
+
+    def with_weight(value: float) -> Tensor:
+        probe = {key: torch.full_like(tensor, value * (key == "weight")) for key, tensor in stored.items()}
+        found: Tensor = torch.func.functional_call(norm, probe, args).float()
+        return found
+
+    for offset in (0.0, 1.0):
+        if not with_weight(-offset).any() and with_weight(2 - offset).allclose(2 * with_weight(1 - offset), atol=1e-6):
+            return offset
+    return None
+
+
+def _has_unseen_reader(mapping: SmoothMapping, weights: list[Weight], observer: Observer) -> bool:
+    """Whether a norm before attention may also feed an unsmoothed matrix whose effect one short batch does not show.
+
+    The indexer of sparse attention is such a matrix: it has no effect until the text is longer than its top-k limit.
+    """
+    consumers = [observer.matrices[index].name for index in mapping.consumers]
+    parent = consumers[0].rsplit(".", 2)[0] + "."
+    return ".mlp." not in parent and any(
+        "index" in weight.name or (weight.name.startswith(parent) and role_of(weight) in (Role.UNKNOWN, Role.AUXILIARY))
+        for weight in weights
+        if weight.shape[1:] == (mapping.width,) and weight.name not in consumers
+    )
+
+
+def _projection_mappings(runner: Runner, layer: Layer, observer: Observer) -> Iterator[SmoothMapping]:
+    """Yield the candidate mappings from one projection to the next: up to down, and v to o."""
+    config, device = runner.checkpoint.config, runner.store.device
+    indices = {observer.matrices[index].module: index for index in layer.matrices}
+    heads = integer(config, "num_attention_heads") or 1
+    groups = heads // (integer(config, "num_key_value_heads") or heads) or 1
+    for module, index in indices.items():
+        parent, _, leaf = module.rpartition(".")
+        columns = observer.matrices[index].shape[1]
+        channels = torch.arange(columns, device=device)
+        if leaf == "o_proj" and (runner.checkpoint.kv_scales or not has_own(runner.checkpoint, "v_proj")):
+            continue  # stored KV cache scales, or other layers, depend on the unsmoothed values
+        if leaf == "o_proj" and (size := columns // heads):
+            channels = channels // (size * groups) * size + channels % size
+        for producer in (indices.get(f"{parent}.{each}") for each in _PRODUCERS.get(leaf, ())):
+            if producer is not None and observer.matrices[producer].shape[0] > channels.max():
+                yield SmoothMapping(producer, [index], channels)
+
+
+def _smoothed_outputs(runner: Runner, layer: Layer, observer: Observer, mappings: list[SmoothMapping]) -> list[Tensor]:
+    """Return the outputs of a dry forward in which the mappings are smoothed by test factors."""
+    base = 4.0 if runner.dtype == torch.float16 else 256.0  # large enough to trigger any clamp between the modules
+
+    def factors(mapping: SmoothMapping) -> Tensor:
+        return base ** (torch.arange(mapping.width, device=mapping.channels.device) % 3 - 1)
+
+    multipliers = {index: factors(mapping)[mapping.channels] for mapping in mappings for index in mapping.consumers}
+    divisors: Mapping[object, Tensor] = {mapping.producer: factors(mapping) for mapping in mappings}
+
+    def hook_matmul(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+        uses = observer.uses(operand)
+        multiplier = next((multipliers[use.matrix] for use in uses if use.matrix in multipliers), None)
+        out = multiply(values if multiplier is None else values * multiplier.to(values.dtype))
+        for use in uses:
+            end = use.first_output + observer.matrices[use.matrix].shape[0]
+            if (divisor := divisors.get(use.matrix)) is not None and out is not None and end <= out.shape[-1]:
+                out[..., end - len(divisor) : end] /= divisor.to(out.dtype)
+        return out
+
+    with ExitStack() as hooks, hooking_matmuls(runner, hook_matmul):
+        for norm, divisor in divisors.items():
+            if isinstance(norm, Norm):
+                hook = norm.module.register_forward_hook(lambda _, __, out, by=divisor: out / by.to(out.dtype))
+                hooks.enter_context(hook)
+        return _outputs(layer.dry_forwards[0]())
 
 
 @dataclass
-class Folded:
+class Smoothing:
     columns: dict[int, Tensor] = field(default_factory=dict)
     rows: dict[int, Tensor] = field(default_factory=dict)
-    """What the columns and the rows of the observer's matrices are multiplied by."""
+    """The factors that multiply the columns and the rows of each matrix, by its index in `Observer.matrices`."""
     vectors: dict[str, Tensor] = field(default_factory=dict)
-    """The new values of norms and biases, by name, in their output's dtype."""
+    """The smoothed values of norm weights and biases, by name, in the output's dtypes."""
 
 
-def apply_folds(
-    folds: Iterable[Fold], runner: Runner, observer: Observer, vector_jobs: Mapping[str, Job], strength: float
-) -> Folded:
-    folded = Folded()
+def compute_smoothing(
+    mappings: Iterable[SmoothMapping],
+    runner: Runner,
+    observer: Observer,
+    vector_jobs: Mapping[str, Job],
+    strength: float,
+) -> Smoothing:
+    """Choose each mapping's smoothing factors, and return the changes that fold them into the layer's tensors."""
+    smoothing = Smoothing()
 
     def output_dtype(vector: Weight) -> torch.dtype:
         return torch_dtype(str(vector_jobs[vector.name].target.encoding.value_dtype))
 
-    def divide(weight: Weight, divisors: Tensor, shift: float = 0.0) -> tuple[Tensor, Tensor]:
-        """The vector's new values, and the divisors that those stand for once they are rounded."""
+    def divide(weight: Weight, factors: Tensor, offset: float) -> tuple[Tensor, Tensor]:
+        """Divide a norm's weight by the factors. Return the result, and the effective factors after its rounding."""
         dtype = output_dtype(weight)
-        old = runner.store.values(weight, torch.float32) + shift
-        new = (old / divisors - shift).to(dtype)
-        # A value that its type cannot hold, or that would vanish beside the shift, stays as it is.
-        exact = old / (new.float() + shift)
-        usable = (exact / divisors - 1).abs() < 0.25
-        return torch.where(usable | (old == 0), new, (old - shift).to(dtype)), torch.where(usable, exact, 1.0)
+        old = runner.store.values(weight, torch.float32) + offset
+        new = (old / factors - offset).to(dtype)
+        # Keep the old value where the new one does not fit the dtype, or would be lost beside the offset.
+        exact = old / (new.float() + offset)
+        usable = (exact / factors - 1).abs() < 0.25
+        return torch.where(usable | (old == 0), new, (old - offset).to(dtype)), torch.where(usable, exact, 1.0)
 
-    for fold in folds:
-        inputs = observer.inputs.get(fold.consumers[0])
-        gains, bias = _vectors(fold, runner, observer)
-        if not inputs or inputs.tokens < MIN_TOKENS or any(w and w.name not in vector_jobs for w in (gains, bias)):
+    for mapping in mappings:
+        inputs = observer.inputs.get(mapping.consumers[0])
+        norm_weight, bias = _producer_vectors(mapping, runner, observer)
+        writable = all(vector.name in vector_jobs for vector in (norm_weight, bias) if vector)
+        if not inputs or inputs.tokens < MIN_TOKENS or not writable:
             continue
-        bands = (band for index in fold.consumers for _, band in runner.store.bands(observer.matrices[index]))
+        bands = (band for index in mapping.consumers for _, band in runner.store.bands(observer.matrices[index]))
         norms = [torch.linalg.vector_norm(as_values(band, runner.dtype), dim=0, dtype=torch.float32) for band in bands]
-        divisors = _choose_divisors(fold, inputs, torch.stack(norms).square().sum(0), strength)
-        if isinstance(fold.producer, Norm):
-            assert gains
-            folded.vectors[gains.name], divisors = divide(gains, divisors, fold.producer.shift)
-            everywhere = divisors
+        factors = _choose_factors(mapping, inputs, torch.stack(norms).square().sum(0), strength)
+        if isinstance(mapping.producer, Norm):
+            assert norm_weight
+            smoothing.vectors[norm_weight.name], factors = divide(norm_weight, factors, mapping.producer.offset)
+            padded = factors
         else:
-            rows = observer.matrices[fold.producer].shape[0]
-            everywhere = torch.cat([divisors.new_ones(rows - len(divisors)), divisors])
-            folded.rows[fold.producer] = 1 / everywhere
+            rows = observer.matrices[mapping.producer].shape[0]
+            padded = torch.cat([factors.new_ones(rows - len(factors)), factors])
+            smoothing.rows[mapping.producer] = 1 / padded
         if bias:
-            folded.vectors[bias.name] = (runner.store.values(bias, torch.float32) / everywhere).to(output_dtype(bias))
-        folded.columns |= dict.fromkeys(fold.consumers, divisors[fold.channels])
-    return folded
+            smoothing.vectors[bias.name] = (runner.store.values(bias, torch.float32) / padded).to(output_dtype(bias))
+        smoothing.columns |= dict.fromkeys(mapping.consumers, factors[mapping.channels])
+    return smoothing
 
 
-def _choose_divisors(fold: Fold, inputs: Inputs, column_squares: Tensor, strength: float) -> Tensor:
-    """For each channel, from the sums of squares of its inputs and of the consumers' columns.
+def _choose_factors(mapping: SmoothMapping, inputs: InputStats, column_squares: Tensor, strength: float) -> Tensor:
+    """Return each channel's smoothing factor: its inputs' RMS ** strength / its columns' RMS ** (1 - strength).
 
-    Root mean squares serve better than maxima, which a few tokens decide. Channels below the median count as the
-    median: what this text leaves quiet may be loud in another.
+    RMS works better than the paper's absmax, which a few tokens decide. Inputs below the median count as the median,
+    since a channel that is quiet in this text may be large in another.
     """
 
-    def by_channel(squares: Tensor) -> Tensor:
-        sizes = squares.new_zeros(fold.width).scatter_reduce_(0, fold.channels, squares, "amax").sqrt()
-        return (sizes / sizes.median().clamp_min(1e-30)).clamp(1 / _WIDEST, _WIDEST)
+    def relative_rms(squares: Tensor) -> Tensor:
+        rms = squares.new_zeros(mapping.width).scatter_reduce_(0, mapping.channels, squares, "amax").sqrt()
+        return (rms / rms.median().clamp_min(1e-30)).clamp(1 / _MAX_RATIO, _MAX_RATIO)
 
-    return by_channel(inputs.squares).clamp_min(1) ** strength / by_channel(column_squares) ** (1 - strength)
+    return relative_rms(inputs.squares).clamp_min(1) ** strength / relative_rms(column_squares) ** (1 - strength)
 
 
-def _vectors(fold: Fold, runner: Runner, observer: Observer) -> tuple[Weight | None, Weight | None]:
-    """The producer's gains if it is a norm, and its bias if it has one."""
-    if not isinstance(fold.producer, Norm):
-        return None, runner.checkpoint.weights.get(f"{observer.matrices[fold.producer].module}.bias")
-    gains, bias = (runner.views.get(f"{fold.producer.name}.{leaf}") for leaf in ("weight", "bias"))
-    return gains.weights[0] if gains else None, bias.weights[0] if bias else None
+def _producer_vectors(
+    mapping: SmoothMapping, runner: Runner, observer: Observer
+) -> tuple[Weight | None, Weight | None]:
+    """Return the producer's weight if it is a norm, and its bias if it has one."""
+    if not isinstance(mapping.producer, Norm):
+        return None, runner.checkpoint.weights.get(f"{observer.matrices[mapping.producer].module}.bias")
+    norm_weight, bias = (runner.views.get(f"{mapping.producer.name}.{leaf}") for leaf in ("weight", "bias"))
+    return norm_weight.weights[0] if norm_weight else None, bias.weights[0] if bias else None

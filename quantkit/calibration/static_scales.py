@@ -1,4 +1,4 @@
-"""Static scales for activations and for the KV cache, from the largest magnitude that the text gave."""
+"""Static scales for activations and for the KV cache, from the absmax observed on the calibration text."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,71 +18,71 @@ from quantkit.kernels.operand import FP8_MAX, MIN_INPUT_AMAX
 from quantkit.runner.model import Runner
 
 
-class _Cache:
-    """Stands in for a KV cache, to see what goes into one: keys after their rotation. It keeps only their sizes."""
+class _RecordingCache:
+    """A fake KV cache that stores nothing, and records the per-channel absmax of the keys (after RoPE) and values."""
 
-    def __init__(self, note: Callable[[str, str, Tensor], None], module: str) -> None:
-        self._note, self._module = note, module
+    def __init__(self, record: Callable[[str, str, Tensor], None], module: str) -> None:
+        self._record, self._module = record, module
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         for kind, states in ((KEYS, keys), (CACHED_VALUES, values)):
-            self._note(kind, self._module, states.abs().amax((0, 2)).flatten().float())
+            self._record(kind, self._module, states.abs().amax((0, 2)).flatten().float())
         return keys, values
 
 
 class StaticScales:
-    def __init__(self, measurements: Sequence[ScaleTarget]) -> None:
-        self._measurements = measurements
-        self.largest: dict[tuple[str, str], Tensor] = {}
-        """For each channel, by kind and module."""
-        self.gains: dict[tuple[str, str], Tensor] = {}
-        """What smoothing multiplies the rows by, the last of which make those channels."""
-        self._attentions = {each.module for each in measurements if each.kind == KEYS}
+    def __init__(self, targets: Sequence[ScaleTarget]) -> None:
+        self._targets = targets
+        self._absmax: dict[tuple[str, str], Tensor] = {}
+        """The observed absmax of each channel, or of all together, by kind of scale and module."""
+        self.row_factors: dict[tuple[str, str], Tensor] = {}
+        """The smoothing factors of a value projection's rows. Its last rows produce the cached channels."""
+        self._attentions = {each.module for each in targets if each.kind == KEYS}
 
-    def note(self, kind: str, module: str, sizes: Tensor) -> None:
-        self.largest[kind, module] = sizes.maximum(self.largest.get((kind, module), sizes))
+    def record(self, kind: str, module: str, absmax: Tensor) -> None:
+        self._absmax[kind, module] = absmax.maximum(self._absmax.get((kind, module), absmax))
 
     @contextmanager
-    def watching_caches(self, runner: Runner, layer: Layer) -> Iterator[None]:
-        def give_cache(stored_name: str, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def observing_kv_cache(self, runner: Runner, layer: Layer) -> Iterator[None]:
+        def inject_cache(stored_name: str, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
             key = "cache" if "cache" in kwargs else "past_key_values"  # transformers has renamed it
-            return args, {**kwargs, key: _Cache(self.note, stored_name)}
+            return args, {**kwargs, key: _RecordingCache(self.record, stored_name)}
 
-        watched = set()
+        observed = set()
         with ExitStack() as hooks:
             for name, module in layer.module.named_modules(prefix=layer.name) if self._attentions else ():
                 if isinstance(output := getattr(module, "o_proj", None), nn.Module):
                     parents = {each.module.rpartition(".")[0] for each in runner.weights_in(f"{name}.o_proj", output)}
                     for parent in parents & self._attentions:
-                        hook = module.register_forward_pre_hook(partial(give_cache, parent), with_kwargs=True)
+                        hook = module.register_forward_pre_hook(partial(inject_cache, parent), with_kwargs=True)
                         hooks.enter_context(hook)
-                        watched.add(parent)
+                        observed.add(parent)
             yield
-        if silent := [each for each in self._measurements if each.module in watched and each[:2] not in self.largest]:
-            raise never_measured(silent)
+        if unseen := [each for each in self._targets if each.module in observed and each[:2] not in self._absmax]:
+            raise unmeasurable_error(unseen)
 
     def scales(self) -> Iterator[tuple[ScaleTarget, Tensor]]:
-        """Experts take their layer's largest, as engines would in any case."""
+        """Yield each target with its scale. The experts of a layer share their largest absmax, as in engines."""
 
-        def unit(kind: str, module: str) -> tuple[str, ...]:
+        def scale_group(kind: str, module: str) -> tuple[str, ...]:
             return (kind, layer, module.rpartition(".")[2]) if (layer := expert_layer(module)) else (kind, module)
 
         largest: dict[tuple[str, ...], float] = {}
-        for key, sizes in self.largest.items():
-            if key in self.gains:
-                sizes = sizes * self.gains[key][-len(sizes) :]
-            largest[unit(*key)] = max(largest.get(unit(*key), MIN_INPUT_AMAX), float(sizes.max()))
-        if unseen := [each for each in self._measurements if unit(each.kind, each.module) not in largest]:
-            raise never_measured(unseen)
-        for each in self._measurements:
-            amax = largest[unit(each.kind, each.module)]
+        for key, absmax in self._absmax.items():
+            if key in self.row_factors:
+                absmax = absmax * self.row_factors[key][-len(absmax) :]
+            largest[scale_group(*key)] = max(largest.get(scale_group(*key), MIN_INPUT_AMAX), float(absmax.max()))
+        if unseen := [each for each in self._targets if scale_group(each.kind, each.module) not in largest]:
+            raise unmeasurable_error(unseen)
+        for each in self._targets:
+            amax = largest[scale_group(each.kind, each.module)]
             exact = torch.tensor([each.rule(amax) if each.rule else amax / FP8_MAX])
             scale = exact.to(torch_dtype(each.target.dtype))
             yield each, scale if each.rule or scale >= exact else scale.nextafter(torch.full_like(scale, torch.inf))
 
 
-def never_measured(measurements: Sequence[ScaleTarget]) -> CheckpointError:
-    kind = measurements[0].kind
-    way_out = "Leave that unquantized with --skip" if kind == INPUTS else "Convert without -o kv_cache"
-    modules = list(dict.fromkeys(each.module for each in measurements if each.kind == kind))
-    return CheckpointError(f"The {kind} of {some_of(modules)} cannot be measured by running text. {way_out}.")
+def unmeasurable_error(targets: Sequence[ScaleTarget]) -> CheckpointError:
+    kind = targets[0].kind
+    remedy = "Leave that unquantized with --skip" if kind == INPUTS else "Convert without -o kv_cache"
+    modules = list(dict.fromkeys(each.module for each in targets if each.kind == kind))
+    return CheckpointError(f"The {kind} of {some_of(modules)} cannot be measured by running text. {remedy}.")

@@ -1,4 +1,4 @@
-"""Puts a calibrated layer's tensors into the staged output."""
+"""Encode a calibrated layer's tensors, and write them into the staged output files."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -17,13 +17,13 @@ from quantkit.executor import tensor_io
 from quantkit.executor.encoder import Encoder
 from quantkit.executor.tasks import Job, Step, Task, cut_tasks
 
-# Feedback takes one step for each column whatever the height, so bands are tall. Their size is fixed for the sake of
-# the last bits.
+# GPTQ takes one sequential step per column however many rows there are, so bands are tall. Their size is fixed,
+# because the last bits of the output depend on it.
 _BAND_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}
 
 
 def band_bytes(device: torch.device, largest_matrix: int) -> int:
-    """About what feedback takes on one band."""
+    """Estimate the peak bytes that GPTQ needs for one band of rows."""
     return 40 * min(largest_matrix, _BAND_ELEMENTS[device.type])
 
 
@@ -35,35 +35,35 @@ class Writer:
         self._groups: dict[str | None, list[Job]] = {}
         for job in jobs:
             self._groups.setdefault(job.scale_group, []).append(job)
-        self._maxima: dict[str | None, float | None] = {None: None}
+        self._absmax: dict[str | None, float | None] = {None: None}
 
     def encode(
-        self, job: Job, feedback: GptqPlan | None, flipped: bool, rows: Tensor | None, columns: Tensor | None
+        self, job: Job, plan: GptqPlan | None, transposed: bool, rows: Tensor | None, columns: Tensor | None
     ) -> tuple[float, float]:
-        """The whole matrix, times the gains of its `rows` and `columns`. Returns the sums of its error without them."""
-        if (group := job.scale_group) not in self._maxima:
-            self._maxima[group] = max(map(self._encoder.absmax, self._tasks(self._groups[group])))
+        """Multiply the job's matrix by the smoothing factors `rows` and `columns`, then encode and write it.
+
+        Return the sums of squared errors and of squared values, both measured without the factors.
+        """
+        if (group := job.scale_group) not in self._absmax:
+            self._absmax[group] = max(map(self._encoder.absmax, self._tasks(self._groups[group])))
 
         def transcode(task: Task, source: Band, out: Band, statistics: Statistics) -> Tensor:
             values = original = source.decode().contiguous()
-            gains = [
-                each
-                for each in (columns, None if rows is None else rows[task.start : task.stop, None])
-                if each is not None
-            ]
-            for gain in gains:
-                values = values * gain
-            if feedback:
-                encode_with_gptq(values, out, statistics, feedback, flipped)
+            band_rows = None if rows is None else rows[task.start : task.stop, None]
+            factors = [each for each in (columns, band_rows) if each is not None]
+            for factor in factors:
+                values = values * factor
+            if plan:
+                encode_with_gptq(values, out, statistics, plan, transposed)
             else:
                 out.encoding.encode(values, out, statistics)
             errors = out.decode() - values
-            for gain in gains:
-                errors /= gain
+            for factor in factors:
+                errors /= factor
             return torch.stack([errors.square_().sum(1), original.square().sum(1)], dim=1)
 
-        tasks = [Task(Step.ENCODE, job, 0, job.source.shape[0])] if flipped else self._tasks([job])
-        sums = [self._encoder.encode(task, self._maxima[group], partial(transcode, task)) for task in tasks]
+        tasks = [Task(Step.ENCODE, job, 0, job.source.shape[0])] if transposed else self._tasks([job])
+        sums = [self._encoder.encode(task, self._absmax[group], partial(transcode, task)) for task in tasks]
         return fsum(each[0] for each in sums), fsum(each[1] for each in sums)
 
     def write_vector(self, job: Job, values: Tensor) -> None:

@@ -1,1 +1,1 @@
-"""Runs any `Checkpoint` in transformers' model definitions, with its weights as they are stored."""
+"""Run any `Checkpoint` through transformers' model code, keeping the weights in their stored encodings."""

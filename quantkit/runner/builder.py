@@ -1,4 +1,4 @@
-"""A checkpoint's model class from transformers, built without memory and then bound to the stored weights."""
+"""Build a checkpoint's transformers model on the meta device, and bind its parameters to the stored weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,15 +21,15 @@ from quantkit.runner.linear import StoredLinear
 from quantkit.runner.parameter import StoredParameter
 from quantkit.runner.views import Computed, Decode, View
 
-# Through these a config can name code: a Python file beside it, or a kernel on the hub.
-_NAMES_CODE = ("auto_map", "attn_implementation", "experts_implementation", "configuration_files")
-# transformers lists these as causal, yet each token sees those after it.
+# Config keys that can point to code: a Python file in the checkpoint, or a kernel on the hub.
+_CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "configuration_files")
+# transformers lists these model types as causal, although their attention is bidirectional.
 _ENCODERS = ("bert-generation", "cpmant", "xlnet")
 
 
 @contextmanager
-def blamed_on(subject: str) -> Iterator[None]:
-    """transformers raises errors of every type on files that it does not like."""
+def wrap_errors(prefix: str) -> Iterator[None]:
+    """Silence transformers, and re-raise its errors, of any type, as a `CheckpointError` that starts with `prefix`."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     try:
@@ -37,14 +37,14 @@ def blamed_on(subject: str) -> Iterator[None]:
     except (QuantkitError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise CheckpointError(f"{subject}: {' '.join(str(error).split())} ({type(error).__name__})") from error
+        raise CheckpointError(f"{prefix}: {' '.join(str(error).split())} ({type(error).__name__})") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
 @contextmanager
 def config_folder(checkpoint: Checkpoint) -> Iterator[Path]:
-    """A temporary folder with the checkpoint's config, and none of its code."""
+    """Yield a temporary folder that holds the checkpoint's config, without the keys that point to code."""
     with TemporaryDirectory(prefix="quantkit-") as name:
         (Path(name) / CONFIG).write_bytes(dump_json(_without_code(checkpoint.config)))
         yield Path(name)
@@ -54,12 +54,12 @@ def _without_code(config: Json) -> Json:
     return {
         key: _without_code(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if not key.lstrip("_").startswith(_NAMES_CODE)
+        if not key.lstrip("_").startswith(_CODE_KEYS)
     }
 
 
 def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
-    """The model with its parameters on the meta device."""
+    """Return the model in evaluation mode, with its parameters on the meta device."""
     kind = model_type(checkpoint.config)
     if not kind:
         raise CheckpointError("There is no config.json with a model_type, so the model cannot be run. Restore it.")
@@ -68,9 +68,9 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
             f"transformers {transformers.__version__} does not define the model type {kind!r}, and quantkit never "
             "runs a checkpoint's own code. Try a newer transformers."
         )
-    with blamed_on(f"transformers cannot build a {kind} model from config.json"), config_folder(checkpoint) as folder:
+    with wrap_errors(f"transformers cannot build a {kind} model from config.json"), config_folder(checkpoint) as folder:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        # Of the attention functions that need no other package, only the eager one caps its logits.
+        # Eager attention is the only implementation that soft-caps its logits without another package.
         attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
         with torch.device("meta"):
             model: PreTrainedModel = _auto_class(config).from_config(
@@ -83,8 +83,8 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
 def _auto_class(config: PreTrainedConfig) -> Any:
     kind = config.model_type
     encoder = kind in (*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *_ENCODERS) and not getattr(config, "is_decoder", False)
-    sees_ahead = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
-    if not (config.is_encoder_decoder or encoder or sees_ahead):
+    bidirectional = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+    if not (config.is_encoder_decoder or encoder or bidirectional):
         if kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
             return transformers.AutoModelForImageTextToText
         if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
@@ -100,18 +100,18 @@ def find_head(model: PreTrainedModel) -> tuple[str, torch.nn.Module]:
     raise CheckpointError(f"{type(model).__name__} has no output head that the runner can find.")
 
 
-def bind(model: PreTrainedModel, views: dict[str, View], arithmetic: StoredLinear) -> None:
-    """Vectors and buffers get their values now. Larger parameters are read when the model first uses them."""
+def bind_weights(model: PreTrainedModel, views: dict[str, View], arithmetic: StoredLinear) -> None:
+    """Load vectors and buffers now, and replace larger parameters with `StoredParameter`s, which are read on use."""
     device = arithmetic.store.device
     _compute_buffers(model, device, views)
-    plan = model._get_dtype_plan(model.dtype)
-    float32 = build_glob_alternation(list(plan))[0] if plan else None
+    dtype_plan = model._get_dtype_plan(model.dtype)
+    float32 = build_glob_alternation(list(dtype_plan))[0] if dtype_plan else None
     head = find_head(model)[1]
     for key, empty in model.state_dict().items():
         path, _, leaf = key.rpartition(".")
         module = model.get_submodule(path)
         dtype = torch.float32 if float32 and float32.search(key) else empty.dtype
-        view = views.get(key) or _absent(key, tuple(empty.shape))
+        view = views.get(key) or _missing_view(key, tuple(empty.shape))
         stored = StoredParameter(view, dtype, arithmetic, torch.float32 if module is head else None)
         if leaf in module._buffers:
             if key in views:
@@ -121,7 +121,7 @@ def bind(model: PreTrainedModel, views: dict[str, View], arithmetic: StoredLinea
 
 
 def _compute_buffers(model: PreTrainedModel, device: torch.device, views: dict[str, View]) -> None:
-    """Rotary frequencies and the like come from the model's own initializer, as in `from_pretrained`."""
+    """Compute RoPE frequencies and other unstored buffers with the model's initializer, as `from_pretrained` does."""
     for parameter in model.parameters():
         parameter._is_hf_initialized = True  # type: ignore[attr-defined]
     for key, buffer in model.named_buffers(remove_duplicate=False):
@@ -133,7 +133,7 @@ def _compute_buffers(model: PreTrainedModel, device: torch.device, views: dict[s
     model.initialize_weights()  # type: ignore[no-untyped-call]
 
 
-def _absent(key: str, shape: tuple[int, ...]) -> Computed:
+def _missing_view(key: str, shape: tuple[int, ...]) -> Computed:
     def refuse(decode: Decode) -> NoReturn:
         raise CheckpointError(f"The model uses {key}, which the checkpoint lacks or holds in another shape.")
 

@@ -1,4 +1,4 @@
-"""The two things a model does with a stored matrix: multiply by it, and look up its rows."""
+"""Matmuls and embedding lookups on weights in their stored encodings, with activations quantized as in an engine."""
 
 import weakref
 from collections import defaultdict
@@ -22,14 +22,14 @@ from quantkit.runner.store import WeightStore, cut_rows
 from quantkit.runner.views import Matrix
 
 DECODED = "decoded"
-_CACHED_ELEMENTS = 1 << 18  # as float32, about what a core's own cache holds
+_CACHE_ELEMENTS = 1 << 18  # as float32, about the size of one CPU core's cache
 
-Watcher = Callable[[Tensor, Matrix, Callable[[Tensor], Tensor | None]], Tensor | None]
-"""Gets the inputs of a product, its matrix and a function that multiplies the two. Returns what that does."""
+MatmulHook = Callable[[Tensor, Matrix, Callable[[Tensor], Tensor | None]], Tensor | None]
+"""Wraps each matmul. It takes the inputs, the matrix and a function that does the matmul, and returns the result."""
 
 
-class _Recent(NamedTuple):
-    """The last inputs that were quantized. q, k and v take the same ones, as do gate and up."""
+class _CachedInputs(NamedTuple):
+    """The most recently quantized inputs, cached because q, k and v share their inputs, as do gate and up."""
 
     values: Callable[[], Tensor | None]
     key: Hashable
@@ -41,37 +41,37 @@ class StoredLinear:
         self.store = store
         quantized = [weight for weight in checkpoint.weights.values() if weight.encoding.quantized]
         self.activations = None if weights_only or not quantized else checkpoint.activations
-        self.products: dict[str, set[str]] = defaultdict(set)
-        """The quantized weights that each kind of kernel has multiplied."""
-        self.unserved: set[str] = set()
-        """Quantized weights that the model took as plain numbers, so that their inputs were not quantized."""
+        self._weights_by_kernel: dict[str, set[str]] = defaultdict(set)
+        """For each matmul kernel, the names of the quantized weights that it has multiplied."""
+        self.unquantized_inputs: set[str] = set()
+        """Quantized weights that the model used outside a matmul, so that their inputs were not quantized."""
         self.window_tokens: int | None = None
-        """A dynamic scale per tensor covers one window, so that the result does not depend on the batch."""
-        self.watcher: Watcher | None = None
-        self._recent: _Recent | None = None
-        self._static: dict[str, Tensor] = {}
+        """Tokens per window. A dynamic per-tensor scale covers one window, so results do not depend on batch size."""
+        self.matmul_hook: MatmulHook | None = None
+        self._cached: _CachedInputs | None = None
+        self._static_scales: dict[str, Tensor] = {}
         if self.activations:
-            _check_servable(self.activations)
+            _check_activations(self.activations)
         if self.activations and not self.activations.dynamic:
-            self._static = _read_static_scales(checkpoint, quantized, store)
+            self._static_scales = _read_static_scales(checkpoint, quantized, store)
 
     def describe_activations(self) -> str | None:
-        if not (rule := self.activations):
+        if not (scheme := self.activations):
             return None
-        if rule.rounding:
-            return rule.rounding.label + ", static" * (not rule.dynamic)
-        span = f"group of {rule.group_size}" if rule.strategy == "group" else rule.strategy
-        extras = ", ue8m0" * rule.power_of_two + ", static" * (not rule.dynamic)
-        return f"{CODE_LABELS[rule.dtype]} per {span}{extras}"
+        if scheme.rounding:
+            return scheme.rounding.label + ", static" * (not scheme.dynamic)
+        span = f"group of {scheme.group_size}" if scheme.strategy == "group" else scheme.strategy
+        extras = ", ue8m0" * scheme.power_of_two + ", static" * (not scheme.dynamic)
+        return f"{CODE_LABELS[scheme.dtype]} per {span}{extras}"
 
     def count_matmul_kernels(self) -> dict[str, int]:
-        return {kernel: len(names) for kernel, names in sorted(self.products.items())}
+        return {kernel: len(names) for kernel, names in sorted(self._weights_by_kernel.items())}
 
     def linear(self, values: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-        """values[..., columns] × weightᵀ as `dtype`, with the inputs quantized as an engine would."""
+        """Return values[..., columns] × weightᵀ as `dtype`, with the inputs quantized as an engine would."""
         rows, columns = weight.matrix_shape
         out = None
-        for start, piece in self._products(values, weight, dtype) if values.numel() else ():
+        for start, piece in self._matmul_pieces(values, weight, dtype) if values.numel() else ():
             if piece.shape[1] == rows:
                 return piece.view(*values.shape[:-1], rows)
             out = piece.new_empty(len(piece), rows) if out is None else out
@@ -80,78 +80,78 @@ class StoredLinear:
         return out.view(*values.shape[:-1], rows)
 
     def lookup(self, ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-        """weight[ids]."""
+        """Return weight[ids] as `dtype`."""
         flat = ids.reshape(-1)
         out = flat.new_empty(len(flat), weight.shape[1], dtype=dtype)
         for start, band in self.store.bands(weight):
             if band.shape == weight.shape:
-                out = _select(band, flat, dtype)
+                out = _decode_rows(band, flat, dtype)
             elif (inside := (flat >= start) & (flat < start + band.shape[0])).any():
-                out[inside] = _select(band, flat[inside] - start, dtype)
+                out[inside] = _decode_rows(band, flat[inside] - start, dtype)
         return out.view(*ids.shape, -1)
 
     def values(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        """The whole weight as plain numbers, for any other use."""
+        """Decode the whole weight, for an operation that is neither a matmul nor a lookup."""
         if weight.encoding.quantized:
-            self.products[DECODED].add(weight.name)
+            self._weights_by_kernel[DECODED].add(weight.name)
             if self.activations:
-                self.unserved.add(weight.name)
+                self.unquantized_inputs.add(weight.name)
         return self.store.values(weight, dtype)
 
-    def _products(self, values: Tensor, weight: Weight, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
-        """The product's columns in pieces, each with the index of its first."""
+    def _matmul_pieces(self, values: Tensor, weight: Weight, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
+        """Yield the matmul's output in groups of columns, each with the index of its first column."""
         quantized = weight.encoding.quantized
-        inputs = self._quantize(values, weight) if quantized and self.activations else None
-        if inputs and inputs.scales is None:  # a plugin has rounded them
+        inputs = self._quantize_inputs(values, weight) if quantized and self.activations else None
+        if inputs and inputs.scales is None:  # a plugin's rounding returns floats, not codes
             values, inputs = inputs.values, None
-        plain = None if inputs else values.reshape(-1, values.shape[-1])
+        floats = None if inputs else values.reshape(-1, values.shape[-1])
         for start, band in self.store.bands(weight):
-            if inputs and (product := band.encoding.matmul(inputs, band, dtype)):
-                self.products[product.kernel].add(weight.name)
-                yield start, product.values
+            if inputs and (result := band.encoding.matmul(inputs, band, dtype)):
+                self._weights_by_kernel[result.kernel].add(weight.name)
+                yield start, result.values
                 continue
             if quantized:
-                self.products[DECODED].add(weight.name)
-            if plain is None:
+                self._weights_by_kernel[DECODED].add(weight.name)
+            if floats is None:
                 assert inputs
-                plain = reference.decode(inputs).to(values.dtype)
-            for top, bottom in self._pieces(band, plain):
-                yield start + top, _multiply(plain, as_values(band.rows(top, bottom), plain.dtype), dtype)
+                floats = reference.decode(inputs).to(values.dtype)
+            for top, bottom in self._decode_ranges(band, floats):
+                yield start + top, _dense_matmul(floats, as_values(band.rows(top, bottom), floats.dtype), dtype)
 
-    def _pieces(self, band: Band, plain: Tensor) -> Iterator[tuple[int, int]]:
-        """How much to decode at once. With few tokens, a CPU is faster if the piece stays in its cache."""
-        if is_plain(band) and band.parts[VALUES].dtype == plain.dtype:
+    def _decode_ranges(self, band: Band, floats: Tensor) -> Iterator[tuple[int, int]]:
+        """Return the row ranges to decode at once. With few tokens, a CPU is faster on ranges that fit in its cache."""
+        if is_plain(band) and band.parts[VALUES].dtype == floats.dtype:
             return iter([(0, band.shape[0])])
         elements = self.store.band_elements
-        return cut_rows(band, elements if plain.is_cuda else min(elements, max(_CACHED_ELEMENTS, 4 * plain.numel())))
+        return cut_rows(band, elements if floats.is_cuda else min(elements, max(_CACHE_ELEMENTS, 4 * floats.numel())))
 
-    def _quantize(self, values: Tensor, weight: Weight) -> Operand:
-        rule = self.activations
-        assert rule
-        scale = self._static.get(weight.module)
+    def _quantize_inputs(self, values: Tensor, weight: Weight) -> Operand:
+        scheme = self.activations
+        assert scheme
+        scale = self._static_scales.get(weight.module)
         key = values._version, id(scale)
-        if self._recent and self._recent.values() is values and self._recent.key == key:
-            return self._recent.quantized
+        if self._cached and self._cached.values() is values and self._cached.key == key:
+            return self._cached.quantized
         flat = values.reshape(-1, values.shape[-1]).contiguous()
-        if rule.rounding:
-            quantized = Operand(rule.rounding.round(flat.float(), scale).to(flat.dtype).where(flat.isfinite(), flat))
+        if scheme.rounding:
+            quantized = Operand(scheme.rounding.round(flat.float(), scale).to(flat.dtype).where(flat.isfinite(), flat))
         else:
-            codes = torch_dtype(rule.dtype)
-            if rule.strategy == "tensor" and scale is None:
+            codes = torch_dtype(scheme.dtype)
+            if scheme.strategy == "tensor" and scale is None:
                 scale = matmul.window_scales(flat, max(len(flat) // (self.window_tokens or len(flat)), 1), codes)
-            group_size = rule.group_size if rule.strategy == "group" else None
-            quantized = matmul.quantize_inputs(flat, codes, group_size, rule.power_of_two, scale)
-        self._recent = _Recent(weakref.ref(values), key, quantized)
+            group_size = scheme.group_size if scheme.strategy == "group" else None
+            quantized = matmul.quantize_inputs(flat, codes, group_size, scheme.power_of_two, scale)
+        self._cached = _CachedInputs(weakref.ref(values), key, quantized)
         return quantized
 
 
-def _multiply(inputs: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+def _dense_matmul(inputs: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != inputs.dtype and inputs.is_cuda:
         return torch.mm(inputs, matrix.T, out_dtype=dtype)
     return torch.mm(inputs, matrix.T).to(dtype)
 
 
-def _select(band: Band, ids: Tensor, dtype: torch.dtype) -> Tensor:
+def _decode_rows(band: Band, ids: Tensor, dtype: torch.dtype) -> Tensor:
     if band.encoding.row_alignment(band.shape) > 1:
         return as_values(band, dtype)[ids]
     parts = dict(band.parts)
@@ -162,7 +162,7 @@ def _select(band: Band, ids: Tensor, dtype: torch.dtype) -> Tensor:
     return as_values(Band(band.encoding, (len(ids), band.shape[1]), parts), dtype)
 
 
-def _check_servable(activations: Activations) -> None:
+def _check_activations(activations: Activations) -> None:
     obstacle = activations.obstacle
     if not activations.rounding and activations.strategy != "tensor":
         if activations.strategy not in ("token", "group"):
@@ -170,7 +170,7 @@ def _check_servable(activations: Activations) -> None:
         elif not activations.dynamic:
             obstacle = f"they have static scales per {activations.strategy}"
     if obstacle:
-        raise CheckpointError(f"The runner cannot quantize activations as served: {obstacle}. Use --weights-only.")
+        raise CheckpointError(f"Cannot quantize activations as an engine would: {obstacle}. Use --weights-only.")
 
 
 def _read_static_scales(checkpoint: Checkpoint, quantized: list[Weight], store: WeightStore) -> dict[str, Tensor]:
@@ -179,5 +179,5 @@ def _read_static_scales(checkpoint: Checkpoint, quantized: list[Weight], store: 
             f"The config calls for static activation scales, but there is none for {some_of(missing)}. "
             "Export the model again, or use --weights-only."
         )
-    # Engines take the largest where a stack of experts has one each.
+    # Where stacked experts have one scale each, engines use the largest.
     return {module: store.read(scale.tensor).float().max() for module, scale in checkpoint.input_scales.items()}

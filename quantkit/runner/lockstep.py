@@ -1,8 +1,8 @@
-"""Takes many forward passes through a model together, one module at a time.
+"""Run many forward passes through a model in lockstep, one module at a time, so that each layer is loaded once.
 
-Each pass runs the model's own `forward` on a thread that serves only as a stack. Whenever it calls one of the
-chosen modules it waits, and the calling thread makes the call. Whatever a model hands from layer to layer
-therefore arrives as it always does, and only one thread is ever at work.
+Each pass runs the model's own `forward` on a thread that acts as a coroutine. When the pass calls one of the chosen
+modules, its thread pauses, and the main thread makes the call. No tracing is needed: whatever the model passes from
+layer to layer arrives unchanged. Only one thread runs at any time.
 """
 
 from __future__ import annotations
@@ -15,53 +15,54 @@ from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
+from torch import nn
 
 _Result = TypeVar("_Result")
 
 
-class Turn(NamedTuple):
-    """All the passes, waiting to call one module."""
+class PendingCalls(NamedTuple):
+    """The calls to one module that the paused forward passes are waiting on, one call for each pass."""
 
-    module: torch.nn.Module
+    module: nn.Module
     calls: list[partial[Any]]
     advance: Callable[[], None]
-    """Makes the calls, and lets each pass run on to its next."""
+    """Makes the calls, and resumes each pass until it reaches the next module."""
 
 
-class _Abandoned(BaseException):
-    """Unwinds a pass whose result is no longer wanted."""
+class _Cancelled(BaseException):
+    """Raised inside a forward pass to unwind it, when its result is no longer wanted."""
 
 
-class _Pass(threading.Thread, Generic[_Result]):
+class _ForwardPass(threading.Thread, Generic[_Result]):
     result: _Result
-    module: torch.nn.Module
+    module: nn.Module
 
-    def __init__(self, work: Callable[[], _Result]) -> None:
+    def __init__(self, forward: Callable[[], _Result]) -> None:
         super().__init__(name="quantkit-pass", daemon=True)
-        self._work = work
+        self._forward = forward
         self._requests: SimpleQueue[partial[Any] | BaseException | None] = SimpleQueue()
-        self._answers: SimpleQueue[Any] = SimpleQueue()
+        self._outputs: SimpleQueue[Any] = SimpleQueue()
         self.request: partial[Any] | None = None
 
     def run(self) -> None:
         try:
             with torch.no_grad():
-                self.result = self._work()
+                self.result = self._forward()
             self._requests.put(None)
         except BaseException as error:
             self._requests.put(error)
 
-    def ask(self, module: torch.nn.Module, call: partial[Any]) -> Any:
+    def wait_for_call(self, module: nn.Module, call: partial[Any]) -> Any:
         self.module = module
         self._requests.put(call)
-        if (answer := self._answers.get()) is _Abandoned:
-            raise _Abandoned
-        return answer
+        if (output := self._outputs.get()) is _Cancelled:
+            raise _Cancelled
+        return output
 
     def advance(self) -> None:
-        """Make the call that it waits for, and let it run on to its next one or to its end."""
+        """Make the pending call, or start the thread, and wait until the pass makes its next call or ends."""
         if self.request:
-            self._answers.put(self.request())
+            self._outputs.put(self.request())
             self.request = None
         else:
             self.start()
@@ -70,14 +71,14 @@ class _Pass(threading.Thread, Generic[_Result]):
             raise request
         self.request = request
 
-    def abandon(self) -> None:
+    def cancel(self) -> None:
         if self.is_alive():
-            self._answers.put(_Abandoned)
+            self._outputs.put(_Cancelled)
             self.join()
 
 
 @contextmanager
-def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     before = vars(module).get("forward")
     module.forward = forward
     try:
@@ -88,30 +89,30 @@ def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> It
             module.forward = before
 
 
-def _forward_in_turn(module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _paused_forward(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     thread = threading.current_thread()
     call = partial(forward, *args, **kwargs)
-    return thread.ask(module, call) if isinstance(thread, _Pass) else call()
+    return thread.wait_for_call(module, call) if isinstance(thread, _ForwardPass) else call()
 
 
-def _advance(passes: Sequence[_Pass[Any]], calls: list[partial[Any]]) -> None:
-    calls.clear()  # so that each pass's input is freed as its output is made
+def _advance(passes: Sequence[_ForwardPass[Any]], calls: list[partial[Any]]) -> None:
+    calls.clear()  # so that each pass's input is freed as soon as its output exists
     for each in passes:
         each.advance()
 
 
-def in_lockstep(
-    works: Sequence[Callable[[], _Result]], modules: Sequence[torch.nn.Module], take_turn: Callable[[Turn], None]
+def run_in_lockstep(
+    forwards: Sequence[Callable[[], _Result]], modules: Sequence[nn.Module], on_module: Callable[[PendingCalls], None]
 ) -> list[_Result]:
-    """Do all `works`, so that each calls one of `modules` before any calls the next. `take_turn` must advance them."""
-    passes = [_Pass(work) for work in works]
+    """Run `forwards` and return their results, pausing all at each of `modules`. `on_module` must call `advance`."""
+    passes = [_ForwardPass(forward) for forward in forwards]
     with ExitStack() as stack:
         for module in modules:
-            stack.enter_context(replaced_forward(module, partial(_forward_in_turn, module, module.forward)))
+            stack.enter_context(replaced_forward(module, partial(_paused_forward, module, module.forward)))
         for each in passes:
-            stack.callback(each.abandon)
+            stack.callback(each.cancel)
             each.advance()
         while waiting := [each for each in passes if each.request]:
             calls = [each.request for each in waiting if each.request]
-            take_turn(Turn(waiting[0].module, calls, partial(_advance, waiting, calls)))
+            on_module(PendingCalls(waiting[0].module, calls, partial(_advance, waiting, calls)))
     return [each.result for each in passes]

@@ -1,4 +1,4 @@
-"""A tensor that stands in for a weight, so that transformers' model code runs unchanged on stored encodings."""
+"""A tensor subclass that replaces a weight, so that transformers' model code runs unchanged on stored encodings."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from quantkit.runner.views import Matrix, Stack, View
 
 
 class StoredParameter(Tensor):
-    """Has a shape, dtype and device, but no memory.
+    """A parameter that has a shape, dtype and device, but no storage.
 
-    Products, row lookups and taking one expert go to `StoredLinear`. Any other operation gets decoded values.
+    Matmuls and embedding lookups go to `StoredLinear`, and indexing an expert or transposing gives another
+    `StoredParameter`. Every other operation runs on the decoded values.
     """
 
-    made_of: View
+    source_view: View
     arithmetic: StoredLinear
     matmul_dtype: torch.dtype | None
     _is_param = True  # makes it an instance of nn.Parameter
@@ -36,17 +37,17 @@ class StoredParameter(Tensor):
         matmul_dtype: torch.dtype | None = None,
     ) -> StoredParameter:
         self = Tensor._make_wrapper_subclass(cls, view.shape, dtype=dtype, device=arithmetic.store.device)
-        self.made_of, self.arithmetic, self.matmul_dtype = view, arithmetic, matmul_dtype
+        self.source_view, self.arithmetic, self.matmul_dtype = view, arithmetic, matmul_dtype
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StoredParameter({tuple(self.shape)})"
 
-    def like(self, view: View) -> StoredParameter:
+    def with_view(self, view: View) -> StoredParameter:
         return StoredParameter(view, self.dtype, self.arithmetic, self.matmul_dtype)
 
     def decoded(self) -> Tensor:
-        return self.made_of.values(lambda weight: self.arithmetic.values(weight, self.dtype))
+        return self.source_view.values(lambda weight: self.arithmetic.values(weight, self.dtype))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,24 +62,24 @@ class StoredParameter(Tensor):
         return function(*args, **kwargs)
 
 
-# A handler that returns None leaves the operation to decoded values.
+# Handlers for torch functions. When a handler returns None, the function runs on the decoded values instead.
 
 
 def _view(tensor: object) -> View | None:
-    return tensor.made_of if isinstance(tensor, StoredParameter) else None
+    return tensor.source_view if isinstance(tensor, StoredParameter) else None
 
 
 def _linear(input: Tensor, weight: StoredParameter, bias: Tensor | None = None) -> Tensor | None:
     if not isinstance(matrix := _view(weight), Matrix) or _view(input):
         return None
     multiply = partial(_multiply, weight, matrix, bias)
-    return watcher(input, matrix, multiply) if (watcher := weight.arithmetic.watcher) else multiply(input)
+    return hook(input, matrix, multiply) if (hook := weight.arithmetic.matmul_hook) else multiply(input)
 
 
 def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, input: Tensor) -> Tensor | None:
     stored = matrix.weights
-    if matrix.flipped:
-        # Plain numbers gain nothing from being read across the grain.
+    if matrix.is_transposed:
+        # Only a single quantized weight gains from being read transposed.
         if len(stored) > 1 or not (stored[0].encoding.quantized and stored[0].encoding.transposed()):
             return None
         stored = (transpose(stored[0]),)
@@ -90,23 +91,23 @@ def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, inpu
 def _matmul(input: Tensor, other: StoredParameter, **options: Any) -> Tensor | None:
     view = None if options or _view(input) else _view(other)
     if isinstance(view, Matrix):
-        return _linear(input, other.like(view.transposed()))
+        return _linear(input, other.with_view(view.transposed()))
     if isinstance(view, Stack) and input.ndim == 3 and len(input) == len(view.matrices):
-        products = [_matmul(rows, other.like(matrix)) for rows, matrix in zip(input, view.matrices, strict=True)]
-        return None if products[0] is None else torch.stack(products)  # type: ignore[arg-type]
+        outputs = [_matmul(rows, other.with_view(matrix)) for rows, matrix in zip(input, view.matrices, strict=True)]
+        return None if outputs[0] is None else torch.stack(outputs)  # type: ignore[arg-type]
     return None
 
 
 def _addmm(bias: Tensor, input: Tensor, other: StoredParameter, **options: Any) -> Tensor | None:
-    product = _matmul(input, other, **options)
-    return None if product is None else product.add_(bias)
+    out = _matmul(input, other, **options)
+    return None if out is None else out.add_(bias)
 
 
 def _embedding(
     input: Tensor, weight: StoredParameter, padding_idx: object = None, max_norm: object = None, *_: Any, **__: Any
 ) -> Tensor | None:
     matrix = _view(weight)
-    if not isinstance(matrix, Matrix) or matrix.flipped or len(matrix.weights) > 1 or max_norm:
+    if not isinstance(matrix, Matrix) or matrix.is_transposed or len(matrix.weights) > 1 or max_norm:
         return None
     return weight.arithmetic.lookup(input, matrix.weights[0], weight.dtype)
 
@@ -114,12 +115,12 @@ def _embedding(
 def _index(tensor: StoredParameter, index: Any) -> Tensor | None:
     stack = _view(tensor)
     if isinstance(stack, Stack) and (isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)):
-        return tensor.like(stack.matrices[int(index)])
+        return tensor.with_view(stack.matrices[int(index)])
     return None
 
 
 def _transposed(tensor: StoredParameter) -> Tensor | None:
-    return tensor.like(matrix.transposed()) if isinstance(matrix := _view(tensor), Matrix) else None
+    return tensor.with_view(matrix.transposed()) if isinstance(matrix := _view(tensor), Matrix) else None
 
 
 _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {

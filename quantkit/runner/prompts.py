@@ -1,4 +1,4 @@
-"""From what a user typed to the tokens that a model continues."""
+"""Turn a user's prompt into tokens, through the chat template if there is one."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from quantkit.core.errors import CheckpointError, UsageError
-from quantkit.runner.builder import blamed_on
+from quantkit.runner.builder import wrap_errors
 from quantkit.runner.tokenizer import leading_bos, tokenize
 
 
@@ -24,8 +24,10 @@ def build_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, system: str | 
     warnings = []
     chat = bool(tokenizer.chat_template) and not raw
     if chat:
-        with blamed_on("The chat template fails, so only --raw will work"):
-            rendered = _with_system(tokenizer, prompt, system) if system else None
+        with wrap_errors("The chat template fails, so only --raw will work"):
+            rendered = None
+            with suppress(TemplateError):
+                rendered = _render(tokenizer, system=system, user=prompt) if system else None
             if system and rendered is None:
                 warnings.append("The chat template takes no system role, so --system went into the first user turn.")
             if (rendered := rendered or _render(tokenizer, user=text)) is None:
@@ -34,22 +36,15 @@ def build_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, system: str | 
     elif not raw:
         warnings.append("There is no chat template, so the text was continued as it is, as with --raw.")
     ids = tokenize(tokenizer, text)
-    if not chat and ids[:1] != (first := leading_bos(tokenizer)):
-        ids = first + ids
+    if not chat and ids[:1] != (bos := leading_bos(tokenizer)):
+        ids = bos + ids
     if not ids:
-        raise UsageError("--prompt is empty, and this tokenizer puts nothing before a text. Give some words.")
+        raise UsageError("--prompt is empty, and this tokenizer adds no BOS token. Give some words.")
     return Prompt(ids, chat, warnings)
 
 
-def _with_system(tokenizer: PreTrainedTokenizerBase, prompt: str, system: str) -> str | None:
-    try:
-        return _render(tokenizer, system=system, user=prompt)
-    except TemplateError:
-        return None
-
-
 def _render(tokenizer: PreTrainedTokenizerBase, **turns: str) -> str | None:
-    """None if the template drops a turn's text without a word. Those of vision models take it only in parts."""
+    """Apply the chat template, or return None if it drops a turn's text. Vision templates need content as parts."""
 
     def apply(texts: dict[str, str], in_parts: bool) -> str:
         messages: list[Any] = [
@@ -60,7 +55,7 @@ def _render(tokenizer: PreTrainedTokenizerBase, **turns: str) -> str | None:
 
     for in_parts in (False, True):
         probes = {role: f"what the {role} wrote" for role in turns}
-        with suppress(TypeError):  # as when it adds parts to a string, or looks inside a string for parts
+        with suppress(TypeError):  # the template expects the other form of content
             if all(probe in apply(probes, in_parts) for probe in probes.values()):
                 return apply(turns, in_parts)
     return None

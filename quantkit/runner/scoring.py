@@ -1,7 +1,8 @@
-"""Per-token losses of a model, and its distance from a baseline. Logits exist only a slice at a time."""
+"""Per-token losses of a model, and its KL divergence from a baseline. Logits are computed one slice at a time."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from quantkit.runner.windows import Windows
 
 
 class Scores(NamedTuple):
-    """One value for each scored token. The last three are there only with a baseline."""
+    """One value for each scored token. The last three fields are None without a baseline."""
 
     loss: Tensor
     baseline_loss: Tensor | None = None
@@ -23,10 +24,18 @@ class Scores(NamedTuple):
 
 
 def score(runners: Sequence[Runner], windows: Windows, plan: MemoryPlan, progress: Progress | None = None) -> Scores:
-    """Score the first runner, against the second if there is one."""
+    """Score the first runner. The second runner, if there is one, is the baseline."""
     batches = windows.batches(plan.batch_windows)
-    results = []
-    with _reporting(runners, batches, progress):
+    layers = [layer for runner in runners for layer in runner.layers]
+    total, calls, results = len(layers) * len(batches), count(1), []
+
+    def report_call(*_: Any) -> None:
+        if progress:  # counted in layer calls, which advance evenly whether or not the weights are streamed
+            progress(min(next(calls), total), total)
+
+    with ExitStack() as hooks:
+        for layer in layers if progress else ():
+            hooks.enter_context(layer.register_forward_hook(report_call))
         for start in range(0, len(batches), plan.pass_batches):
             results += _score_pass(runners, batches[start : start + plan.pass_batches], windows, plan)
     return Scores(*torch.cat(results, dim=1).double())
@@ -40,40 +49,22 @@ def _score_pass(runners: Sequence[Runner], batches: list[Tensor], windows: Windo
         rows = [each[:, windows.first_scored : -1].flatten(0, 1) for each in hidden]
         slices = zip(*(each.split(plan.slice_tokens) for each in (targets, *rows)), strict=True)
         result = torch.cat([_score_slice(runners, windows.kl_floor, *each) for each in slices], dim=1).cpu()
-        for index in reversed(range(len(runners))):  # a broken baseline says nothing about the other
-            sound = result[index].isfinite().view(len(batch), -1).all(1)
-            if not sound.all():
-                raise runners[index].non_finite(batch[~sound][0])
+        for index in reversed(range(len(runners))):  # baseline first: if it is broken, no comparison is possible
+            finite = result[index].isfinite().view(len(batch), -1).all(1)
+            if not finite.all():
+                raise runners[index].non_finite_error(batch[~finite][0])
         results.append(result)
     return results
 
 
 def _score_slice(runners: Sequence[Runner], kl_floor: float | None, targets: Tensor, *hidden: Tensor) -> Tensor:
-    """The fields of `Scores` as rows."""
+    """Return the fields of `Scores` for one slice of tokens, as the rows of a matrix."""
     log_p = [runner.logits(rows).log_softmax(-1) for runner, rows in zip(runners, hidden, strict=True)]
     losses = [-each.gather(1, targets[:, None])[:, 0] for each in log_p]
     if len(runners) == 1:
         return losses[0][None]
-    ours, theirs = log_p
-    same_top = ours.argmax(-1) == theirs.argmax(-1)
-    # Without a floor, this still leaves out tokens that the baseline rules out, where 0 × ∞ would be NaN.
-    ratio = torch.sub(theirs, ours, out=ours).masked_fill_(theirs <= (kl_floor or -1e4), 0.0)
-    return torch.stack([*losses, ratio.mul_(theirs.exp_()).sum(-1), same_top.float()])
-
-
-@contextmanager
-def _reporting(runners: Sequence[Runner], batches: list[Tensor], progress: Progress | None) -> Iterator[None]:
-    """Count each layer's work on each batch, which is even in either order."""
-    layers = [layer for runner in runners for layer in runner.layers]
-    total, done = len(layers) * len(batches), 0
-
-    def count(*_: Any) -> None:
-        nonlocal done
-        done += 1
-        if progress:
-            progress(min(done, total), total)
-
-    with ExitStack() as hooks:
-        for layer in layers if progress else ():
-            hooks.enter_context(layer.register_forward_hook(count))
-        yield
+    model, baseline = log_p
+    same_top = model.argmax(-1) == baseline.argmax(-1)
+    # Even without a floor, skip tokens that the baseline gives no probability, where 0 × ∞ would be NaN.
+    ratio = torch.sub(baseline, model, out=model).masked_fill_(baseline <= (kl_floor or -1e4), 0.0)
+    return torch.stack([*losses, ratio.mul_(baseline.exp_()).sum(-1), same_top.float()])

@@ -1,4 +1,4 @@
-"""Weights in device memory, in their stored encoding. Each is read when it is first used."""
+"""A cache of weights in device memory, in their stored encodings. Each weight is read when it is first used."""
 
 import threading
 from collections.abc import Hashable, Iterator
@@ -21,47 +21,47 @@ _CHUNK_BYTES = 8 << 20
 
 
 def cut_rows(weight: Weight | Band, elements: int) -> Iterator[tuple[int, int]]:
-    """Bounds of bands of about this many elements, on the encoding's alignment."""
+    """Return the (start, stop) rows of bands of about `elements` elements, aligned as the encoding requires."""
     rows, columns = weight.shape
     height = band_height(elements, columns, weight.encoding.row_alignment((rows, columns)))
     return ((start, min(start + height, rows)) for start in range(0, rows, height))
 
 
 class WeightStore:
-    """Keeps what it has read, up to `capacity_bytes`. A matrix past that is read in bands at every use."""
+    """Caches matrices up to `capacity_bytes`. A matrix that does not fit is read again, in bands, at every use."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.capacity_bytes = 0
         self.band_elements = 1 << 22
-        """The most that is read or decoded at once and not kept."""
-        self._held: dict[Hashable, Band] = {}
-        self._held_bytes = 0
+        """The most elements that are read or decoded at once without being cached."""
+        self._cache: dict[Hashable, Band] = {}
+        self._cached_bytes = 0
         self._readers = ThreadPoolExecutor(_READERS, "quantkit-reader")
         self._local = threading.local()
 
     def clear(self) -> None:
-        self._held.clear()
-        self._held_bytes = 0
+        self._cache.clear()
+        self._cached_bytes = 0
 
     def close(self) -> None:
         self.clear()
         self._readers.shutdown()
 
     def bands(self, matrix: Weight) -> Iterator[tuple[int, Band]]:
-        """The matrix from top to bottom, each band with the index of its first row."""
+        """Yield the matrix's bands from top to bottom, each with the index of its first row."""
         key = tuple(matrix.parts.values())
-        if key not in self._held and self._held_bytes + matrix.nbytes <= self.capacity_bytes:
-            self._held[key] = self._read_band(matrix)
-            self._held_bytes += matrix.nbytes
-        if key in self._held:
-            yield 0, self._held[key]
+        if key not in self._cache and self._cached_bytes + matrix.nbytes <= self.capacity_bytes:
+            self._cache[key] = self._read_band(matrix)
+            self._cached_bytes += matrix.nbytes
+        if key in self._cache:
+            yield 0, self._cache[key]
             return
         for start, stop in cut_rows(matrix, self.band_elements):
             yield start, self._read_band(matrix.rows(start, stop))
 
     def values(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        """A weight of any rank as plain numbers."""
+        """Decode a whole weight, of any rank, to `dtype`."""
         if len(weight.shape) != 2 and is_plain(weight):
             return self.read(weight.parts[VALUES]).to(dtype)
         if len(weight.shape) != 2 and not weight.encoding.quantized:
@@ -72,7 +72,7 @@ class WeightStore:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def read(self, stored: StoredTensor) -> Tensor:
-        """A stored tensor on the device. It is not kept."""
+        """Read a stored tensor onto the device, without caching it."""
         whole = stored if stored.shape else stored.reshaped((1,))
         rows = whole.shape[0]
         row_bytes = whole.nbytes // max(rows, 1)
@@ -81,7 +81,7 @@ class WeightStore:
 
         def read_chunk(top: int) -> None:
             bottom = min(top + height, rows)
-            self._fill(memory[top * row_bytes : bottom * row_bytes], whole.rows(top, bottom))
+            self._read_into(memory[top * row_bytes : bottom * row_bytes], whole.rows(top, bottom))
 
         tops = range(0, rows, height)
         list(self._readers.map(read_chunk, tops) if len(tops) > 1 else map(read_chunk, tops))
@@ -90,7 +90,7 @@ class WeightStore:
     def _read_band(self, matrix: Weight) -> Band:
         return Band(matrix.encoding, matrix.matrix_shape, {key: self.read(part) for key, part in matrix.parts.items()})
 
-    def _fill(self, memory: Tensor, stored: StoredTensor) -> None:
+    def _read_into(self, memory: Tensor, stored: StoredTensor) -> None:
         if not memory.is_cuda:
             tensor_io.read(stored, memory.numpy())
             return

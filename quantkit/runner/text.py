@@ -1,4 +1,4 @@
-"""Reading the text that a model is scored on, and the names of the scoring protocols. It does not import torch."""
+"""Read the text that a model is scored on, and name the scoring protocols. This module does not import torch."""
 
 import os
 from importlib.resources import files
@@ -19,7 +19,7 @@ class Text(NamedTuple):
 
 
 def read_text(file: str | os.PathLike[str] | None) -> Text:
-    """A UTF-8 file, or else the bundled text. Line endings are read as \\n."""
+    """Read a UTF-8 file, or the bundled text if `file` is None. Line endings become \\n."""
     if file is None:
         return Text("the bundled text", files("quantkit.runner").joinpath("smoke.txt").read_text("utf-8"), True)
     try:

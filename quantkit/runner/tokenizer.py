@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, loaded by transformers from the side files."""
+"""Load a checkpoint's tokenizer with transformers, from its tokenizer files, and tokenize text with it."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
 from quantkit.io.files import read_whole
 from quantkit.io.json_files import dump_json, read_json
-from quantkit.runner.builder import blamed_on, config_folder
+from quantkit.runner.builder import config_folder, wrap_errors
 
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}
 _SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}
@@ -23,18 +23,18 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 
 
 def load_tokenizer(checkpoint: Checkpoint, name: str, verbatim: bool = False) -> PreTrainedTokenizerBase:
-    """transformers' classes replace some steps of tokenizer.json with their own, unless `verbatim`."""
+    """Load the tokenizer. Unless `verbatim`, transformers' own class may override parts of tokenizer.json."""
     files = checkpoint.side_files
     if not has_tokenizer(checkpoint):
         raise CheckpointError(
             f"{name} has no tokenizer that transformers can load. It needs tokenizer.json and tokenizer_config.json "
-            "in its folder; convert a single file to one first."
+            "in its folder. Convert a single-file model to a folder first."
         )
     with config_folder(checkpoint) as folder:
         for file in files.keys() & {*_VOCABULARIES, *_SETTINGS, _TEMPLATE}:
-            with blamed_on(f"Cannot read {file} of {name}"):
-                (folder / file).write_bytes(_cleaned(files[file], file))
-        with blamed_on(f"transformers cannot load the tokenizer of {name}"):
+            with wrap_errors(f"Cannot read {file} of {name}"):
+                (folder / file).write_bytes(_read_without_bom(files[file], file))
+        with wrap_errors(f"transformers cannot load the tokenizer of {name}"):
             as_stored = verbatim and "tokenizer.json" in files
             loader = transformers.PreTrainedTokenizerFast if as_stored else transformers.AutoTokenizer
             tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(folder, trust_remote_code=False)
@@ -43,8 +43,8 @@ def load_tokenizer(checkpoint: Checkpoint, name: str, verbatim: bool = False) ->
     return tokenizer
 
 
-def _cleaned(file: Path | bytes, name: str) -> bytes:
-    """The file without the byte-order mark of an editor, which transformers fails on or takes for text."""
+def _read_without_bom(file: Path | bytes, name: str) -> bytes:
+    """Read a tokenizer file without any byte-order mark, which transformers would reject or treat as text."""
     if name.endswith(".json"):
         return dump_json(read_json(file, name), indent=None)
     content = read_whole(file)
@@ -54,11 +54,11 @@ def _cleaned(file: Path | bytes, name: str) -> bytes:
 def tokenize(
     tokenizer: PreTrainedTokenizerBase, text: str, add_special: bool = False, parse_special: bool = True
 ) -> list[int]:
-    with blamed_on("The tokenizer fails; check tokenizer_config.json"):
+    with wrap_errors("The tokenizer fails; check tokenizer_config.json"):
         return list(tokenizer.encode(text, add_special_tokens=add_special, split_special_tokens=not parse_special))
 
 
 def leading_bos(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The one token, or none, that the tokenizer really puts before a text, whatever its config says."""
+    """Return [BOS] if the tokenizer really prepends a token, whatever its config says. Otherwise return []."""
     with_special, plain = (tokenize(tokenizer, "a", add) for add in (True, False))
     return with_special[:1] if with_special[: len(plain)] != plain else []

@@ -1,41 +1,61 @@
-"""How a parameter of the model is made from the checkpoint's weights. These are descriptions: no data moves."""
+"""Views, which describe how each model parameter is built from the checkpoint's weights, and hold no data.
+
+`match_weights` finds each parameter's view with transformers' own conversion mappings.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from quantkit.core.checkpoint import Weight
+from quantkit.architectures.experts import DOWN, GATE_UP
+from quantkit.architectures.family import family_of
+from quantkit.architectures.roles import Role, role_of, tower_of
+from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.errors import CheckpointError
+from quantkit.core.names import natural_key, some_of
 from quantkit.core.stored_tensor import Shape
 
+_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
+_LEGACY_BUFFERS = (r"rotary_emb\.inv_freq", r"\.(attn|attention)\.(masked_)?bias$")
+
+Sources = dict[str, list[Weight]]
+"""The weights that matched each of a transformers converter's source patterns."""
 Decode = Callable[[Weight], Tensor]
 
 
 class Matrix(NamedTuple):
-    """Stored matrices one above the other, as gate and up are. The whole is transposed if `flipped`."""
+    """Stored matrices concatenated along their rows, as gate and up are, then transposed if `is_transposed`."""
 
     weights: tuple[Weight, ...]
-    flipped: bool = False
+    is_transposed: bool = False
 
     @property
     def shape(self) -> Shape:
         shape = sum(weight.shape[0] for weight in self.weights), self.weights[0].shape[1]
-        return shape[::-1] if self.flipped else shape
+        return shape[::-1] if self.is_transposed else shape
 
     def values(self, decode: Decode) -> Tensor:
         pieces = [decode(weight) for weight in self.weights]
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        return whole.T if self.flipped else whole
+        return whole.T if self.is_transposed else whole
 
     def transposed(self) -> Matrix:
-        return self._replace(flipped=not self.flipped)
+        return self._replace(is_transposed=not self.is_transposed)
 
 
 class Stack(NamedTuple):
-    """One matrix for each expert."""
+    """Stacked experts: a 3D parameter that holds one matrix for each expert."""
 
     matrices: tuple[Matrix, ...]
 
@@ -55,7 +75,7 @@ class Stack(NamedTuple):
 
 
 class Computed(NamedTuple):
-    """Anything else: a function of whole decoded weights."""
+    """Any other parameter. Its values are computed from fully decoded weights."""
 
     weights: tuple[Weight, ...]
     shape: Shape
@@ -65,10 +85,130 @@ class Computed(NamedTuple):
 View = Matrix | Stack | Computed
 
 
-def view_of(weight: Weight, stacked: bool) -> View:
-    """A weight as it is stored. `stacked` says that three axes mean experts, not a convolution."""
+def match_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[str, View], list[str]]:
+    """Return a view for each parameter name, and the unused weights' names. Vision or audio towers may lack views."""
+    state = model.state_dict()
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+
+    views: dict[str, View] = {}
+    converted: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
+    experts: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
+    unused = []
+    prefix = model.base_model_prefix
+    for name in sorted(checkpoint.weights, key=natural_key):
+        weight = checkpoint.weights[name]
+        key, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+        if key not in state and name in state:
+            key, pattern = name, None
+        if key in state and pattern:
+            converted[key][pattern].append(weight)
+        elif key in state:
+            views[key] = _as_stored(weight)
+        elif (expert := _EXPERT.fullmatch(key)) and (stack := _stack_name(expert, prefix, state)):
+            experts[stack][expert[2]].append(weight)
+        else:
+            unused.append(name)
+
+    for key, sources in converted.items():
+        views.update(_convert(model, by_pattern[next(iter(sources))], key, sources, state))
+    for key, sources in experts.items():  # experts that are stored separately, but that transformers stacks
+        owner = model.get_submodule(key.rpartition(".")[0])
+        transposed = getattr(owner, "is_transposed", family_of(checkpoint.config).stacks == "transposed")
+        views[key] = _stack_experts(key, [sources[leaf] for leaf in sorted(sources)], transposed)
+    for first, second in model.all_tied_weights_keys.items():
+        if view := views.get(first) or views.get(second):
+            views.setdefault(first, view)
+            views.setdefault(second, view)
+    _check_parameters(model, views, state)
+    ignored = [*_LEGACY_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    return views, [name for name in _without(unused, ignored) if not tower_of(name)]
+
+
+def _as_stored(weight: Weight) -> View:
     if len(weight.shape) == 2:
         return Matrix((weight,))
-    if len(weight.shape) == 3 and stacked:
+    if len(weight.shape) == 3 and (weight.encoding.quantized or role_of(weight) == Role.EXPERT):  # not a convolution
         return Stack(tuple(Matrix((weight.at(index),)) for index in range(weight.shape[0])))
     return Computed((weight,), weight.shape, lambda decode: decode(weight))
+
+
+def _without(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]
+
+
+def _stack_name(expert: re.Match[str], prefix: str, state: Mapping[str, Tensor]) -> str | None:
+    name = f"{expert[1]}.{DOWN if expert[2] == DOWN else GATE_UP}"
+    return next((each for each in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")) if each in state), None)
+
+
+def _stack_experts(key: str, projections: list[list[Weight]], transposed: bool) -> Stack:
+    """Stack the experts. `projections` holds one list for each projection, with its weights in expert order."""
+    if len({len(each) for each in projections}) > 1 or any(len({w.shape for w in each}) > 1 for each in projections):
+        raise CheckpointError(f"{key} lacks some experts, or they differ in shape. Fetch the model again.")
+    return Stack(tuple(Matrix(weights, transposed) for weights in zip(*projections, strict=True)))
+
+
+def _convert(
+    model: PreTrainedModel, converter: loading.WeightConverter, key: str, sources: Sources, state: Mapping[str, Tensor]
+) -> dict[str, View]:
+    """Return a view for each parameter that the converter produces. If necessary, it runs on decoded values."""
+    ordered = [sources[pattern] for pattern in converter.source_patterns if pattern in sources]
+    weights = tuple(weight for each in ordered for weight in each)
+    names = [key.replace(converter.target_patterns[0], pattern) for pattern in converter.target_patterns]
+    shapes = {name: tuple(state[name].shape) for name in names if name in state}
+    if views := _views_without_decoding(converter.operations, ordered, shapes):
+        return dict(zip(shapes, views, strict=True))
+
+    def run(target: str, decode: Decode) -> Tensor:
+        for pattern, matched in sources.items():
+            for weight in matched:
+                converter.add_tensor(key, weight.name, pattern, partial(decode, weight))  # type: ignore[arg-type]
+        result = converter.convert(key, model=model, config=model.config)[target]
+        return result[0] if isinstance(result, list) else result  # type: ignore[no-any-return]
+
+    return {name: Computed(weights, shape, partial(run, name)) for name, shape in shapes.items()}
+
+
+def _views_without_decoding(
+    operations: Sequence[loading.ConversionOps], sources: list[list[Weight]], shapes: dict[str, Shape]
+) -> Sequence[View] | None:
+    """Return views that need no decoding if `operations` only stack, concatenate, split or transpose; else None."""
+    weights = tuple(weight for each in sources for weight in each)
+    steps = [(type(step), getattr(step, "dim", None)) for step in operations]
+    key, shape = next(iter(shapes.items()))
+    if all(len(weight.shape) == 2 for weight in weights):
+        if steps in ([(loading.MergeModulelist, 0)], [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]):
+            return [_stack_experts(key, sources, transposed=False)]
+        if steps == [(loading.Concatenate, 0)]:
+            return [Matrix(weights)]
+        if [(kind.__name__, dim) for kind, dim in steps] in ([("Chunk", 0)], [("Split", 0)]):  # 5.17 has no Split
+            edges = [0, *accumulate(shape[0] for shape in shapes.values())]
+            alignment = weights[0].encoding.row_alignment(weights[0].matrix_shape)
+            if edges[-1] == weights[0].shape[0] and not any(edge % alignment for edge in edges[:-1]):
+                return [Matrix((weights[0].rows(*bounds),)) for bounds in pairwise(edges)]
+    view, [step, *others] = _as_stored(weights[0]), operations
+    if isinstance(step, loading.Transpose) and not others and not isinstance(view, Computed):
+        rank = len(view.shape)
+        if {step.dim0 % rank, step.dim1 % rank} == {rank - 2, rank - 1}:
+            return [view if step.check_dims and view.shape == shape else view.transposed()]
+    return None
+
+
+def _check_parameters(model: PreTrainedModel, views: dict[str, View], state: Mapping[str, Tensor]) -> None:
+    """Refuse parameters that are missing or have the wrong shape. transformers would initialize them randomly."""
+    architecture = type(model).__name__
+    for key in [key for key, view in views.items() if view.shape != state[key].shape]:
+        view = views.pop(key)
+        if not tower_of(key):
+            raise CheckpointError(
+                f"{view.weights[0].name} gives a parameter of shape {list(view.shape)}, but by config.json "
+                f"{architecture} needs {list(state[key].shape)}. Check that both come from one model."
+            )
+    absent = [key for key in state if key not in views and not tower_of(key)]
+    if missing := _without(absent, model._keys_to_ignore_on_load_missing or ()):
+        raise CheckpointError(
+            f"{architecture} needs {some_of(missing)}, which the checkpoint lacks. Give a complete language model."
+        )

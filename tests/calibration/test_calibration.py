@@ -27,8 +27,8 @@ def calibrate(convert, text):
 
 
 @pytest.mark.parametrize("to", ["gguf:q4_0", "gguf:q2_k", "fp8-block:ue8m0", "ct-fp8:tensor", "int8"])
-def test_a_trained_model_comes_closer_in_a_file_of_the_same_kind(trained, convert, calibrate, text, to):
-    skip = ["embed_tokens"]  # which has no inputs, and would hide the gain
+def test_calibration_lowers_the_kl_divergence_at_the_same_size(trained, convert, calibrate, text, to):
+    skip = ["embed_tokens"]  # the embedding is not calibrated, and its error would hide the gain
     (plain, _), (folder, report) = convert(trained, to, skip=skip), calibrate(trained, to, skip=skip)
     assert kl(folder, trained, text, weights_only=True) < 0.6 * kl(plain, trained, text, weights_only=True)
     assert quantkit.inspect(folder).bytes == quantkit.inspect(plain).bytes
@@ -49,7 +49,7 @@ def test_requantizing_wins_back_some_of_the_second_rounding(trained, convert, ca
 def test_an_importance_matrix_within_a_memory_limit(trained, tmp_path, text, monkeypatch):
     held, bands = [], WeightStore.bands
     monkeypatch.setattr(
-        WeightStore, "bands", lambda store, matrix: held.append(store._held_bytes) or bands(store, matrix)
+        WeightStore, "bands", lambda store, matrix: held.append(store._cached_bytes) or bands(store, matrix)
     )
     settings = {"text": text, "context": 64, "windows": 2, "device": "cpu"}
     assert quantkit.imatrix(trained, tmp_path / "free.gguf", **settings).warnings == []
@@ -90,20 +90,20 @@ def test_reordered_and_stacked_tensors_gain_too(name, tmp_path, convert, calibra
 
 
 @pytest.mark.parametrize(("name", "stacked"), [("qwen3-moe", False), ("qwen3-moe", True), ("llama4", True)])
-def test_each_expert_has_its_own_inputs_and_one_that_starves_is_reported(name, stacked, tmp_path, convert, calibrate):
+def test_experts_have_their_own_inputs_and_unused_ones_are_reported(name, stacked, tmp_path, convert, calibrate):
     source = oracles.generate(name, tmp_path / "made", lively=True, save_original_format=not stacked)
     tensors = tiny.load(source)
     for key in [key for key in tensors if key.endswith(("0.mlp.gate.weight", "0.feed_forward.router.weight"))]:
-        tensors[key][:] = 0  # every token goes the same way, past two experts
+        tensors[key][:] = 0  # every token is routed to the same experts, so two get none
     source = language.with_tokenizer(changed(source, tmp_path / "in", tensors))
     (plain, _), (folder, report) = convert(source, "ct-fp8"), calibrate(source, "ct-fp8")
-    starved = {each.name for each in report.calibration.plain}
+    uncalibrated = {each.name for each in report.calibration.plain}
     before, after = tiny.dequantized(plain), tiny.dequantized(folder)
     experts = [key for key in after if ".experts." in key]
-    assert starved == {key for key in experts if before[key].equal(after[key])}
-    assert len([key for key in starved if "layers.0" in key]) == 6
+    assert uncalibrated == {key for key in experts if before[key].equal(after[key])}
+    assert len([key for key in uncalibrated if "layers.0" in key]) == 6
     assert any("fewer than 128 tokens" in warning for warning in report.warnings)
-    assert report.calibration.calibrated + len(starved) == len(tiny.quantized_modules(folder))
+    assert report.calibration.calibrated + len(uncalibrated) == len(tiny.quantized_modules(folder))
     assert tiny.error_between(after, before, experts) < 0.08
 
 

@@ -1,4 +1,4 @@
-"""Calibration text, as users save it."""
+"""Reading and sampling calibration text, in the forms that users save it in."""
 
 import json
 

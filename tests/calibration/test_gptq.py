@@ -1,4 +1,4 @@
-"""Error feedback on single matrices."""
+"""GPTQ on single matrices."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from quantkit.core.encoding import Band, Statistics
 from quantkit.encodings.ggml import ENCODABLE, Ggml
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.encodings.scaled import FP8, INT8, Scaled
-from quantkit.kernels import gptq as kernels
+from quantkit.kernels.gptq import reference
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 from tests.support.sign_plugin import Signs
 
@@ -30,7 +30,7 @@ ENCODINGS = [
 
 
 def case(rows=64, columns=256, tokens=8192):
-    """Weights, and inputs that are correlated and of unequal sizes."""
+    """Return weights, and inputs whose channels are correlated and differ in magnitude."""
     torch.manual_seed(0)
     mixing = torch.randn(24, columns) * torch.rand(columns).add(0.3)
     inputs = torch.randn(tokens, 24) @ mixing + torch.randn(tokens, columns)
@@ -44,9 +44,9 @@ def empty(encoding, shape):
     )
 
 
-def calibrated(encoding, weights, inputs, flipped=False):
+def calibrated(encoding, weights, inputs, transposed=False):
     out, plan = empty(encoding, weights.shape), gptq.plan_gptq(inputs.T @ inputs, len(inputs))
-    gptq.encode_with_gptq(weights, out, Statistics(float(weights.abs().max())), plan, flipped)
+    gptq.encode_with_gptq(weights, out, Statistics(float(weights.abs().max())), plan, transposed)
     return out.decode()
 
 
@@ -69,25 +69,25 @@ def test_every_encoding_gains_on_inputs_that_it_has_not_seen(encoding):
 def test_a_matrix_whose_rows_are_the_inputs():
     weights, inputs = case()
     expected = calibrated(Ggml("Q4_0"), weights, inputs).T
-    found = calibrated(Rearranged(Transposed(), (Ggml("Q4_0"),)), weights.T.contiguous(), inputs, flipped=True)
+    found = calibrated(Rearranged(Transposed(), (Ggml("Q4_0"),)), weights.T.contiguous(), inputs, transposed=True)
     assert (found != expected).float().mean() < 0.02
 
 
-def test_it_rounds_as_the_published_form_with_the_inverse_does():
+def test_it_rounds_as_gptq_with_the_inverse_hessian_does():
     weights, inputs = case(8, 200)
-    encoding, products = Scaled(INT8, CHANNEL), (inputs.T @ inputs).double()
+    encoding, hessian = Scaled(INT8, CHANNEL), (inputs.T @ inputs).double()
     found = calibrated(encoding, weights, inputs)
 
-    sizes = products.diagonal() + gptq._QUIET * products.diagonal().mean()
-    order = products.diagonal().argsort(descending=True)
-    products.diagonal().copy_(sizes * (1 + gptq._LEAST_DAMPING + gptq._DAMPING_PER_COLUMN * 200 / len(inputs)))
-    inverse, left = products[order][:, order].inverse(), weights.double()[:, order]
+    diagonal = hessian.diagonal() + gptq._DIAGONAL_FLOOR * hessian.diagonal().mean()
+    order = hessian.diagonal().argsort(descending=True)
+    hessian.diagonal().copy_(diagonal * (1 + gptq._MIN_DAMPING + gptq._DAMPING_PER_COLUMN * 200 / len(inputs)))
+    inverse, left = hessian[order][:, order].inverse(), weights.double()[:, order]
     steps = weights.abs().amax(1).double() / 127
     for k in range(200):
         rounded = (left[:, k] / steps).round().clamp(-127, 127) * steps
         left -= torch.outer((left[:, k] - rounded) / inverse[k, k], inverse[k])
         inverse -= torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
-    assert ((found[:, order] - left).abs() < 1e-3 * steps[:, None]).all(1).sum() >= 7  # a near tie may part one row
+    assert ((found[:, order] - left).abs() < 1e-3 * steps[:, None]).all(1).sum() >= 7  # a near tie may change one row
 
 
 @pytest.mark.parametrize("encoding", [Ggml("Q4_K"), Ggml("IQ4_XS"), Scaled(FP8, Block(32, 32))], ids=str)
@@ -102,18 +102,18 @@ def test_rows_of_zeros_and_inputs_that_never_fire(encoding):
 
 @pytest.mark.parametrize("levels", [range(-8, 8), range(-127, 128), (-6, -4, -1, 0, 0.5, 2), (-1, 1)])
 @pytest.mark.parametrize(("columns", "rows"), [(64, 32), (13, 70)])
-def test_the_triton_kernel_equals_its_twin(levels, columns, rows):
-    """On numbers so short that every sum is exact in either order, with ties, clipping and steps of zero."""
+def test_the_triton_kernel_equals_its_reference(levels, columns, rows):
+    """The numbers have so few bits that sums are exact in any order. They include ties, clipping and zero steps."""
     from quantkit.kernels.gptq.triton_kernel import launch
 
     torch.manual_seed(0)
     levels = torch.tensor(levels, dtype=torch.float32)
     weights = torch.randint(-40, 40, (columns, rows)) / 4
     steps = torch.tensor([0, 0.5, 1, -2])[torch.randint(4, (columns, rows))]
-    carry = (torch.randint(-2, 3, (99, 99)) / 8).tril(-1)
+    propagation = (torch.randint(-2, 3, (99, 99)) / 8).tril(-1)
     results = []
-    for run, device in ((kernels.twin, "cpu"), (launch, DEVICE)):
-        given = [each.to(device, copy=True) for each in (weights + 1, weights, steps, carry, levels)]
+    for run, device in ((reference.round_columns, "cpu"), (launch, DEVICE)):
+        given = [each.to(device, copy=True) for each in (weights + 1, weights, steps, propagation, levels)]
         given[3], indices = given[3][:columns, :columns], torch.empty(columns, rows, dtype=torch.uint8, device=device)
         run(*given, (given[4][1:] + given[4][:-1]) / 2, indices)
         results.append((given[1].tolist(), indices.tolist()))

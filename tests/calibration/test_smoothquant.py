@@ -1,10 +1,10 @@
-"""Folds must leave every architecture's function as it was. transformers is the judge."""
+"""SmoothQuant must leave every architecture's outputs unchanged, as computed by transformers."""
 
 import pytest
 import torch
 import transformers as hf
 
-from quantkit.calibration import folds as smoothing
+from quantkit.calibration import smoothquant
 from tests.support import gguf_models, language, oracles, tiny
 from tests.support.calibrating import SAMPLE, kl, windows_of, write_text
 from tests.support.validating import changed
@@ -13,24 +13,24 @@ SIZES = {key: value for key, value in gguf_models.BASE.items() if key != "rope_t
 MOE = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 MLA = gguf_models.MLA | {"first_k_dense_replace": 1}
 CASES = {
-    # The settings, and how many weights can take a fold.
+    # The config settings, and how many weights can be smoothed.
     "llama": ({"attention_bias": True, "mlp_bias": True, "head_dim": 64}, 7),
     "qwen3": ({"head_dim": 32}, 7),
     "gemma2": ({"head_dim": 32}, 7),  # 1 + weight
     "phi3": ({}, 4),  # fused on disk
     "olmo2": ({}, 2),  # its norms follow the projections
-    "olmo": ({"clip_qkv": 30.0}, 1),  # norms without gains, and a clamp on v that this text never reaches
+    "olmo": ({"clip_qkv": 30.0}, 1),  # norms without weights, and a clamp on v that this text never reaches
     "cohere": ({}, 7),  # one norm for attention and MLP
     "starcoder2": ({}, 5),  # norms with biases, and no gate, so nothing goes through the activation
-    "bitnet": ({}, 7),  # more norms before o_proj and down_proj, through which v and up cannot fold
+    "bitnet": ({}, 7),  # more norms before o_proj and down_proj, which block the mappings from v and up
     "qwen3_moe": (MOE, 6),  # the router reads the norm too
     "deepseek_v3": (MLA, 7),  # the values are among the rows of kv_b_proj
 }
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_folds_keep_the_function(kind, tmp_path, convert):
-    settings, folds = CASES[kind]
+def test_smoothing_keeps_the_models_outputs(kind, tmp_path, convert):
+    settings, smoothed = CASES[kind]
     source = gguf_models.generate("", tmp_path / "in", hf.AutoConfig.for_model(kind, **SIZES | settings))
     tensors = tiny.load(source)
     for name in [name for name in tensors if "norm.weight" in name or "up_proj.weight" in name or "v_proj.w" in name]:
@@ -40,7 +40,7 @@ def test_folds_keep_the_function(kind, tmp_path, convert):
         convert(source, "int8"),
         convert(source, "int8", calibrate=write_text(tmp_path), **SAMPLE),
     )
-    assert report.calibration.smoothed == folds
+    assert report.calibration.smoothed == smoothed
 
     def logits(checkpoint):
         config = {key: value for key, value in tiny.config_of(checkpoint).items() if key != "quantization_config"}
@@ -53,7 +53,7 @@ def test_folds_keep_the_function(kind, tmp_path, convert):
 
 @pytest.fixture
 def with_outliers(trained, tmp_path):
-    """The same function, with a few channels of every projection's inputs 32 times as large."""
+    """An equivalent model in which a few channels of every projection's inputs are 32 times as large."""
     tensors = tiny.load(trained)
     for layer in ("model.layers.0", "model.layers.1"):
         for producer, consumers in {
@@ -68,7 +68,7 @@ def with_outliers(trained, tmp_path):
     return language.with_tokenizer(changed(trained, tmp_path / "in", tensors))
 
 
-def test_outliers_stop_hurting_as_served(with_outliers, tmp_path, convert):
+def test_smoothing_reduces_the_error_of_quantized_activations(with_outliers, tmp_path, convert):
     arguments = {"calibrate": (text := write_text(tmp_path)), **SAMPLE}
     smoothed, _ = convert(with_outliers, "int8", **arguments)
     unsmoothed, report = convert(with_outliers, "int8", options={"smoothing": 0}, **arguments)
@@ -78,7 +78,7 @@ def test_outliers_stop_hurting_as_served(with_outliers, tmp_path, convert):
     assert language.distance(served, oracles.logits(oracles.load(with_outliers))) < 0.03
 
 
-def test_cache_scales_follow_the_folded_values_and_old_ones_stay_true(with_outliers, tmp_path, convert):
+def test_kv_scales_follow_the_smoothed_values_and_stored_ones_stay_valid(with_outliers, tmp_path, convert):
     arguments = {"calibrate": (text := write_text(tmp_path)), **SAMPLE}
     folder, _ = convert(with_outliers, "int8", options={"kv_cache": "fp8"}, **arguments)
     scales = {name: tensor for name, tensor in tiny.load(folder).items() if name.endswith((".k_scale", ".v_scale"))}
@@ -100,11 +100,11 @@ def test_a_norm_that_an_idle_indexer_reads_is_left_alone(tmp_path, convert):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_the_form_of_a_norm_is_told_whatever_its_gains(dtype):
+def test_a_norms_weight_offset_is_detected_whatever_its_weights(dtype):
     from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-    for norm, shift in (
+    for norm, offset in (
         (LlamaRMSNorm(64), 0),
         (torch.nn.LayerNorm(64), 0),
         (Gemma3RMSNorm(64), 1),
@@ -112,10 +112,10 @@ def test_the_form_of_a_norm_is_told_whatever_its_gains(dtype):
     ):
         torch.nn.init.constant_(norm.to(dtype).weight, 80)
         values = tiny.randn(9, 64).to(dtype)
-        assert smoothing._shift_of(norm, (values,), norm(values)) == shift
+        assert smoothquant._weight_offset(norm, (values,), norm(values)) == offset
 
 
-def test_a_block_that_layers_share_is_encoded_once_and_not_folded(tmp_path, convert):
+def test_a_block_that_layers_share_is_encoded_once_and_not_smoothed(tmp_path, convert):
     sizes = {key: SIZES[key] for key in ("vocab_size", "hidden_size", "num_attention_heads")}
     layers = {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"], "num_mem_blocks": 1, "chunk_size": 16}
     config = hf.AutoConfig.for_model("zamba2", **sizes, **layers, mamba_d_state=8, use_mamba_kernels=False)

@@ -11,7 +11,7 @@ from tests.support import language, oracles, tiny
 
 pytestmark = pytest.mark.gpu
 
-# 512 columns suit torch's block product. The 1408 of down_proj do not, so both kinds of kernel run.
+# 512 columns suit torch's block-scaled matmul. The 1408 of down_proj do not, so both kinds of kernel run.
 SMALL = oracles.TEXT | {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}
 CONFIGS = {
     "dense": lambda: hf.LlamaConfig(**SMALL),
@@ -35,7 +35,7 @@ def test_every_format_scores_as_on_the_cpu(small, convert, to):
     folder, _ = convert(small, to)
     cpu, gpu, streamed = scored(folder, "cpu"), scored(folder, "cuda"), scored(folder, "cuda", max_memory="60MB")
     print(f"{to}: CPU {cpu.perplexity:.4f}, GPU {gpu.perplexity:.4f}, streamed {streamed.perplexity:.4f}", gpu.products)
-    assert cpu.perplexity < 6  # of 320 by chance
+    assert cpu.perplexity < 6  # a random guess would score 320
     assert gpu.perplexity == pytest.approx(cpu.perplexity, rel=0.005)
     assert streamed.perplexity == pytest.approx(gpu.perplexity, rel=0.002)
     assert "decoded" not in gpu.products
@@ -44,7 +44,7 @@ def test_every_format_scores_as_on_the_cpu(small, convert, to):
 
 @pytest.mark.parametrize("to", ["gguf:bf16", "gguf:q8_0", "gguf:q4_k_m", "gguf:iq4_xs"])
 def test_gguf_scores_as_on_the_cpu(small, convert, to):
-    """Written on the GPU, whose wider search leaves no more error."""
+    """The file is written on the GPU, whose wider scale search must leave no more error than the CPU's."""
     (folder, on_gpu), (_, on_cpu) = (convert(small, to, device=device) for device in ("cuda", "cpu"))
     assert on_gpu.relative_error <= on_cpu.relative_error * 1.001
     shutil.copy(small / "held-out.txt", folder)

@@ -15,7 +15,7 @@ from tests.support import language, oracles, tiny
 from tests.support.language import distance, logits, running
 
 F32 = torch.float32
-# In a chain of quantized layers, one rounding that flips makes many more flip, and no two programs agree.
+# In a chain of quantized layers, one flipped rounding flips many more, so that no two implementations agree.
 ALL_BUT_QKV = ["layers.1", "o_proj", "mlp"]
 
 
@@ -66,14 +66,14 @@ def test_quantized_weights_give_the_logits_of_their_values(name, to, sources, co
     with running(folder, weights_only=True) as runner:
         assert distance(logits(runner), expected) < 1e-4
     with running(folder, weights_only=True, capacity_bytes=0) as runner:
-        runner.store.band_elements = 20_000  # nothing is kept, and every matrix comes in pieces
+        runner.store.band_elements = 20_000  # nothing is cached, and every matrix is read in bands
         assert distance(logits(runner, streamed=True), expected) < 1e-4
     with running(folder) as runner:
         assert 1e-3 < distance(logits(runner), expected) < 0.5
-        assert runner.warnings == []  # no weight went around the quantization of its inputs
+        assert runner.warnings == []  # every quantized weight had its inputs quantized
 
 
-def test_experts_that_transformers_wants_stacked_run_apart(sources, convert):
+def test_unstacked_experts_run_where_transformers_expects_a_stack(sources, convert):
     folder, _ = convert(sources("llama4"), "ct-fp8")
     assert "model.layers.0.feed_forward.experts.2.up_proj" in tiny.quantized_modules(folder)
     expected = oracles.logits(oracles.load(convert(folder, "fp32")[0], dtype=F32))
@@ -105,8 +105,8 @@ def test_quantized_stacks_of_experts(sources, convert, tmp_path):
         tensors[name], tensors[f"{name}_scale"] = (tensors[name] / scale).to(tiny.FP8), scale
     scheme = tiny.quantization_of(convert(sources("llama"), "ct-fp8")[0])
     folder = tiny.save(tmp_path / "stacked", tensors, tiny.config_of(sources("llama4")), quantization_config=scheme)
-    with running(folder) as stacked, running(convert(folder, "ct-fp8")[0]) as apart:
-        assert distance(logits(stacked), logits(apart)) < 1e-4
+    with running(folder) as stacked, running(convert(folder, "ct-fp8")[0]) as unstacked:
+        assert distance(logits(stacked), logits(unstacked)) < 1e-4
         assert stacked.warnings == []
 
 
@@ -119,8 +119,8 @@ def fake_quantized(x, largest=448, group=None, power_of_two=False, scale=None):
     return ((codes.round() if largest == 127 else codes.to(tiny.FP8).float()) * scale).view_as(x)
 
 
-def assert_served(folder, scratch, rules):
-    """`rules` gives the quantization of each module's inputs."""
+def assert_inputs_quantized(folder, scratch, rules):
+    """Check the runner against transformers with fake-quantized inputs, which `rules(name, inputs)` returns."""
     model = dequantized_model(folder, scratch)
     weights_only = oracles.logits(model)
     for name in tiny.quantized_modules(folder):
@@ -144,15 +144,15 @@ def assert_served(folder, scratch, rules):
 )
 def test_activations_are_quantized_as_the_config_says(to, rule, sources, convert, tmp_path):
     folder, _ = convert(sources("llama"), to, skip=ALL_BUT_QKV)
-    assert_served(folder, tmp_path / "plain", lambda name, x: rule(x))
+    assert_inputs_quantized(folder, tmp_path / "plain", lambda name, x: rule(x))
 
 
 @pytest.mark.parametrize("to", ["ct-fp8:channel", "ct-fp8:block", "ct-fp8:tensor"])
 def test_activations_match_the_compressed_tensors_library(to, sources, convert):
     folder, _ = convert(convert(sources("llama"), "fp32")[0], to, skip=ALL_BUT_QKV)
     expected = oracles.logits(oracles.load(folder, dequantize=False, dtype=F32))
-    with running(folder) as served, running(folder, weights_only=True) as unserved:
-        assert distance(logits(served), expected) < 0.1 * distance(logits(unserved), expected)
+    with running(folder) as served, running(folder, weights_only=True) as plain:
+        assert distance(logits(served), expected) < 0.1 * distance(logits(plain), expected)
 
 
 def test_static_activation_scales(sources, tmp_path):
@@ -166,7 +166,7 @@ def test_static_activation_scales(sources, tmp_path):
     bare = tiny.save(tmp_path / "bare", tensors, quantization_config=config)
     tensors |= {f"{module}.input_scale": scale for module, scale in scales.items()}
     folder = tiny.save(tmp_path / "static", tensors, quantization_config=config)
-    assert_served(folder, tmp_path / "plain", lambda name, x: fake_quantized(x, scale=scales[name]))
+    assert_inputs_quantized(folder, tmp_path / "plain", lambda name, x: fake_quantized(x, scale=scales[name]))
     with pytest.raises(quantkit.CheckpointError, match=r"static activation scales.*--weights-only"), running(bare):
         pass
 
@@ -187,7 +187,7 @@ def test_streaming_reads_each_layer_once_and_holds_one_at_a_time(sources, monkey
         read = runner.store.read
         monkeypatch.setattr(runner.store, "read", lambda stored: reads.append(stored) or read(stored))
         for layer in runner.layers:
-            layer.register_forward_hook(lambda *_: held.append(runner.store._held_bytes))
+            layer.register_forward_hook(lambda *_: held.append(runner.store._cached_bytes))
         runner.hidden_states([torch.full((1, 8), token) for token in range(5)], streamed=True)
     assert len(reads) == len(set(reads)) == 1 + 2 * len(tiny.PROJECTIONS)
     assert max(held) == 2 * sum(rows * columns for rows, columns in tiny.PROJECTIONS.values())
@@ -217,7 +217,7 @@ def test_an_interrupted_stream_leaves_no_threads(sources):
         ({}, {"num_attention_heads": "many"}, "cannot build a llama model.*num_attention_heads"),
     ],
 )
-def test_a_model_that_would_be_partly_made_up_is_refused(change, settings, words, tmp_path):
+def test_an_incomplete_or_unsupported_model_is_refused(change, settings, words, tmp_path):
     tensors = {name: tensor for name, tensor in (tiny.llama() | change).items() if tensor is not None}
     with pytest.raises(quantkit.CheckpointError, match=words), running(tiny.save(tmp_path / "in", tensors, **settings)):
         pass
@@ -260,7 +260,7 @@ def test_a_tied_head(tmp_path):
         assert distance(logits(runner), oracles.logits(oracles.load(tmp_path, dtype=F32))) < 1e-4
 
 
-def test_a_rounding_of_inputs_stands_in_for_the_fields_of_the_built_in_schemes():
+def test_a_plugins_input_rounding_overrides_the_built_in_strategies():
     class Unchanged(InputRounding):
         label = "unchanged"
 
@@ -268,5 +268,5 @@ def test_a_rounding_of_inputs_stands_in_for_the_fields_of_the_built_in_schemes()
             return values
 
     with pytest.raises(quantkit.CheckpointError, match="their strategy is tensor_group"):
-        linear._check_servable(activations := Activations(strategy="tensor_group"))
-    linear._check_servable(activations._replace(rounding=Unchanged()))
+        linear._check_activations(activations := Activations(strategy="tensor_group"))
+    linear._check_activations(activations._replace(rounding=Unchanged()))

@@ -1,4 +1,4 @@
-"""Short calibrations of tiny models."""
+"""Helpers for short calibration runs on tiny models."""
 
 import torch
 
@@ -14,7 +14,7 @@ def write_text(folder):
 
 
 def windows_of(text):
-    """The token ids that `SAMPLE` takes of `write_text`'s file."""
+    """Return the token ids that calibration with `SAMPLE` takes from `write_text`'s file."""
     return torch.tensor(language.tokenizer().encode(text.read_text("utf-8"))[:2048]).view(16, 128)
 
 

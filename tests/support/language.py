@@ -1,4 +1,4 @@
-"""Tiny models that can be run: a tokenizer of bytes, a text, and training until perplexity means something."""
+"""Tiny models that can be run: a byte-level tokenizer, a text, and enough training for a meaningful perplexity."""
 
 from contextlib import contextmanager
 from pydoc_data.topics import topics
@@ -19,7 +19,7 @@ TRAINING_TEXT, HELD_OUT_TEXT = _MANUAL[20_000:], _MANUAL[:20_000]
 
 
 def tokenizer(bos=False, words=(), merges=(), **settings):
-    """Ids 0 to 2 are `SPECIAL`, the next 256 are bytes, and then come `words`, as ordinary tokens, and the `merges`."""
+    """Build a tokenizer. Its ids are `SPECIAL` (0 to 2), 256 bytes, `words` as ordinary tokens, then `merges`."""
     pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *words, *map("".join, merges)]
     backend = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, list(merges)))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -55,7 +55,7 @@ def train(folder, config, steps, batch, context, device="cpu"):
 
 @torch.no_grad()
 def log_probabilities(model, windows, first=0):
-    """By transformers: [tokens, vocabulary] from position `first` of each window, and each true token's loss."""
+    """Return transformers' log-probabilities [tokens, vocabulary] and losses, from position `first` of each window."""
     log_p = torch.cat([model(input_ids=torch.tensor([each])).logits[0, first:-1].log_softmax(-1) for each in windows])
     targets = torch.tensor([token for each in windows for token in each[first + 1 :]])
     return log_p.double(), -log_p[range(len(targets)), targets].double()
@@ -73,7 +73,7 @@ def running(folder, weights_only=False, device="cpu", capacity_bytes=1 << 30):
 
 
 def logits(runner, streamed=False):
-    """By quantkit, for the tokens of `oracles.logits`. Other windows go with them, to be kept apart."""
+    """Return quantkit's logits for the tokens of `oracles.logits`. Other windows run too, and must not affect them."""
     ids = torch.arange(3, 67)[None]
     hidden = runner.hidden_states([ids.flip(1), ids, ids[:, :9]], streamed)[1][0]
     return torch.cat([runner.logits(rows) for rows in hidden.split(40)])[None].cpu()
