@@ -57,7 +57,7 @@ def test_records_that_cannot_be_used(tmp_path, content, words):
 
 def sampled(trained, tmp_path, corpus, **tokenizer):
     with language.running(language.with_tokenizer(changed(trained, tmp_path / "in"), **tokenizer)) as runner:
-        return [language.tokenizer().decode(window) for window in sample_windows(corpus, runner)[0]]
+        return [language.tokenizer().decode(window) for window in sample_windows(corpus, runner).windows]
 
 
 @pytest.mark.parametrize("length", [400, 20_000])
