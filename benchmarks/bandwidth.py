@@ -1,4 +1,4 @@
-"""The Triton kernels on one large matrix, beside a device copy and their torch twins.
+"""The Triton kernels on one large matrix, beside a device copy and their torch references.
 
 Bandwidth counts each byte of the source and of the result once. The times include measuring the error.
 """
@@ -60,16 +60,16 @@ def main() -> None:
     copy_rate = 2 * nbytes(weight) / milliseconds(partial(torch.empty_like(weight.values).copy_, weight.values))
     print(f"{torch.cuda.get_device_name()}, {describe_machine()}; {shape}; device copy {copy_rate / 1e6:,.0f} GB/s")
 
-    print("| From | To | ms | GB/s | Share of copy | Torch twin, ms |\n" + "|---" * 6 + "|")
+    print("| From | To | ms | GB/s | Share of copy | Torch reference, ms |\n" + "|---" * 6 + "|")
     for source_encoding, target_encoding in CASES:
         source, out = empty(source_encoding, shape), empty(target_encoding, shape)
         triton_launch.transcode(weight, source, amax)
         ours = milliseconds(partial(triton_launch.transcode, source, out, amax))
-        twin = triton.testing.do_bench(partial(reference.transcode, source, out, amax), return_mode="median")
+        reference_ms = triton.testing.do_bench(partial(reference.transcode, source, out, amax), return_mode="median")
         rate = nbytes(source, out) / ours
         print(
             f"| {source_encoding.label} | {target_encoding.label} | {ours:.3f} | {rate / 1e6:,.0f} "
-            f"| {rate / copy_rate:.0%} | {twin:.2f} |"
+            f"| {rate / copy_rate:.0%} | {reference_ms:.2f} |"
         )
     absmax = milliseconds(partial(triton_launch.amax, weight))
     rate = nbytes(weight) / absmax

@@ -3,7 +3,7 @@
 Error is squared error as a share of ggml's, on the first rows of each matrix of a model and on Gaussian weights.
 With importance, which is log-normal here, both encoders are given it and the error is weighted by it.
 
-Speed is that of `transcode` from bf16, error measurement included, on bands of the size that the engine takes.
+Speed is that of `transcode` from bf16, error measurement included, on bands of the size that the executor uses.
 On a GPU it is wall time with Python's launches, against ggml on every core. On a CPU both sides get one thread and
 are timed by CPU time. ggml is given float32 and measures nothing.
 """
