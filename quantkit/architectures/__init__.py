@@ -1,1 +1,1 @@
-"""What each tensor is to the model: roles, fused groups, expert stacks, and facts from the config."""
+"""What quantkit knows about models: one record for each family, and what follows from a config or a tensor's name."""

@@ -3,26 +3,22 @@
 from collections.abc import Iterable, Mapping
 
 from quantkit.architectures.config import model_type, text_config
+from quantkit.architectures.registry import built_in_families
 from quantkit.architectures.roles import HEADS, tower_of
 from quantkit.core.checkpoint import Json, Weight
 
 _EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "word_embeddings", "embed_in", "embed")
-# A multimodal model is untied only if its text model is too. Others, such as Mistral 3 and InternVL, tie over any.
-_UNTIED_BY_DEFAULT = (
-    "llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe phi3 deepseek_v3 "
-    "llava llava_next llava_next_video llava_onevision vipllava video_llava idefics2 idefics3 smolvlm "
-    "qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen3_vl qwen3_vl_text"
-)
 
 
 def ties_embeddings(config: Json, names: Iterable[str]) -> bool:
-    """What the config says. Where it is silent the model class decides, and a missing head shows how."""
-    return not has_head(names) if (said := says_tied(config)) is None else said
+    """Whether the head shares the embedding. If the config does not say, a missing head implies that it does."""
+    return not has_head(names) if (stated := says_tied(config)) is None else stated
 
 
 def says_tied(config: Json) -> bool | None:
-    said = [each.get("tie_word_embeddings") for each in (config, text_config(config))]
-    return None if said == [None, None] else any(said)
+    """Return the config's `tie_word_embeddings`, or None if it has none."""
+    stated = [each.get("tie_word_embeddings") for each in (config, text_config(config))]
+    return None if stated == [None, None] else any(stated)
 
 
 def has_head(names: Iterable[str]) -> bool:
@@ -30,15 +26,16 @@ def has_head(names: Iterable[str]) -> bool:
 
 
 def generates(config: Json) -> bool:
-    """Whether the config names a class that has a head for tokens."""
+    """Whether the config names a model class with a language-modelling head."""
     classes = str(config.get("architectures"))
     return any(word in classes for word in ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel"))
 
 
 def lacks_head(config: Json, names: Iterable[str]) -> bool:
-    """Whether a model that generates text has neither a head nor an embedding that is tied in its place."""
-    by_default = all(model_type(each) in _UNTIED_BY_DEFAULT.split() for each in (config, text_config(config)))
-    untied = by_default if (said := says_tied(config)) is None else not said
+    """Whether a model that generates text has neither a head nor a tied embedding to serve as one."""
+    untied_types = [kind for family in built_in_families() for kind in family.untied.split()]
+    by_default = all(model_type(each) in untied_types for each in (config, text_config(config)))
+    untied = by_default if (stated := says_tied(config)) is None else not stated
     return generates(config) and untied and not has_head(names)
 
 
@@ -51,7 +48,7 @@ def find_head(weights: Mapping[str, Weight]) -> Weight | None:
 
 
 def _is_outermost(name: str) -> bool:
-    """Layers, towers and multi-token prediction have embeddings and heads of their own."""
+    """Whether a tensor is outside the layers, towers and MTP modules, which have embeddings and heads of their own."""
     return "layers." not in name and "mtp" not in name and not tower_of(name)
 
 

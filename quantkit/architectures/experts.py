@@ -1,4 +1,4 @@
-"""Experts stacked in 3-D tensors, seen as one matrix per expert and projection. No data moves."""
+"""Views that split 3-D stacks of experts into one matrix for each expert and projection, without moving data."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -13,18 +13,18 @@ PROJECTIONS = ("gate_proj", "up_proj", DOWN)
 
 class ExpertStacks(NamedTuple):
     layer: str
-    """The name up to and including `experts`."""
+    """The stacks' common name, up to and including `experts`."""
     gate_up: Weight
     down: Weight
     transposed: bool
-    """[E, H, 2I] and [E, I, H], rather than [E, 2I, H] and [E, H, I]."""
+    """The shapes are [experts, hidden, 2 × inner] and [experts, inner, hidden], with each matrix stored [in, out]."""
 
     def split(self) -> Iterator[Weight]:
         yield from split_stack(self.gate_up, self.transposed)
         yield from split_stack(self.down, self.transposed)
 
     def split_in(self, weights: dict[str, Weight]) -> list[str]:
-        """Put the experts in place of the two stacks. Returns their names."""
+        """Replace the two stacks in `weights` with the separate experts, and return the experts' names."""
         del weights[self.gate_up.name], weights[self.down.name]
         experts = {expert.name: expert for expert in self.split()}
         weights.update(experts)
@@ -32,7 +32,7 @@ class ExpertStacks(NamedTuple):
 
 
 def split_stack(stack: Weight, transposed: bool) -> Iterator[Weight]:
-    """Views named `experts.{e}.gate_proj.weight` and so on, each [out, in]."""
+    """Yield views named `experts.{e}.gate_proj.weight` and so on, each [out, in]."""
     layer, _, kind = stack.module.rpartition(".")
     for expert in range(stack.shape[0]):
         matrix = transpose(stack.at(expert)) if transposed else stack.at(expert)
@@ -56,7 +56,7 @@ def transpose(matrix: Weight) -> Weight:
 
 
 def find_stacks(weights: Mapping[str, Weight]) -> list[ExpertStacks]:
-    """The pairs of stacks whose gate and up projections are two halves, with no biases."""
+    """Find the pairs of stacks that can be split: gate and up are the two halves of one stack, with no biases."""
     found = []
     for gate_up in weights.values():
         if len(gate_up.shape) != 3 or not gate_up.module.endswith(f"experts.{GATE_UP}"):
@@ -65,7 +65,7 @@ def find_stacks(weights: Mapping[str, Weight]) -> list[ExpertStacks]:
         down = weights.get(f"{layer}.{DOWN}") or weights.get(f"{layer}.{DOWN}.weight")
         if down is None or len(down.shape) != 3 or f"{layer}.{GATE_UP}_bias" in weights:
             continue
-        # One stack alone is ambiguous when H = 2I, but no pair of shapes fits both orientations.
+        # One stack alone is ambiguous when hidden = 2 × inner, but no pair of shapes fits both orientations.
         experts, rows, columns = down.shape
         if gate_up.shape in ((experts, 2 * columns, rows), (experts, columns, 2 * rows)):
             found.append(ExpertStacks(layer, gate_up, down, gate_up.shape[2] != rows))

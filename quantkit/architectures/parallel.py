@@ -1,37 +1,37 @@
-"""How vLLM and SGLang split weights over GPUs, and whether the pieces fall on the boundaries that kernels need."""
+"""Tensor parallelism in vLLM and SGLang: how weights are sharded, and whether the shards suit the kernels."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from quantkit.architectures.config import integer
-from quantkit.architectures.roles import COLUMN_PARALLEL, ROW_PARALLEL
+from quantkit.architectures.roles import leaf_names
 from quantkit.core.checkpoint import Json, Weight
 
 _SIZES = range(1, 17)
 
 
 class Split(NamedTuple):
-    """The axis of a weight that is shared out among the ranks."""
+    """The axis of a weight that tensor parallelism divides among the ranks."""
 
     module: str
     length: int
     multiple: int
-    """What each rank's piece must be a multiple of."""
-    most_pieces: int | None
+    """Each rank's shard must have a multiple of this length."""
+    max_shards: int | None
 
     def fits(self, size: int) -> bool:
-        return size == 1 or self.length % (min(size, self.most_pieces or size) * self.multiple) == 0
+        return size == 1 or self.length % (min(size, self.max_shards or size) * self.multiple) == 0
 
 
 def splits(weights: Iterable[Weight], config: Json, multiples: tuple[int, int]) -> Iterator[Split]:
-    """`multiples` are those of the rows and of the columns."""
+    """Yield each weight's sharded axis. `multiples` gives the alignment needed for rows and for columns."""
     kv_heads = integer(config, "num_key_value_heads", "num_attention_heads")
     for weight in weights:
         module = weight.module
         leaf = module.rpartition(".")[2]
-        if leaf in ROW_PARALLEL:
+        if leaf in leaf_names("row_parallel"):
             yield Split(module, weight.shape[-1], multiples[1], None)
-        elif leaf in COLUMN_PARALLEL and ".indexer." not in module:
+        elif leaf in leaf_names("column_parallel") and ".indexer." not in module:
             rows = weight.shape[-2] // (2 if leaf == "gate_up_proj" else 1)
             # Beyond one head per rank, engines replicate keys and values.
             yield Split(module, rows, multiples[0], kv_heads if leaf in ("k_proj", "v_proj") else None)
@@ -44,5 +44,6 @@ def heads_divide(config: Json, size: int) -> bool:
 
 
 def tensor_parallel_sizes(found: Iterable[Split], config: Json) -> list[int]:
+    """Return the numbers of GPUs, up to 16, that divide the heads and give aligned shards."""
     kinds = {split[1:]: split for split in found}.values()
     return [size for size in _SIZES if heads_divide(config, size) and all(split.fits(size) for split in kinds)]

@@ -1,4 +1,4 @@
-"""The float type of a model: the one that its config names, and the one that its tensors have."""
+"""A model's float dtype: the one that its config names, and the one that its tensors are stored in."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,13 +15,13 @@ _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 def compute_dtype(config: Json) -> str | None:
-    """The dtype that loaders will use, if the config names one."""
+    """Return the dtype that engines will compute in, if the config names one."""
     names = [settings.get(key) for settings in (config, text_config(config)) for key in _DTYPE_KEYS]
     return next((dtype for name in names for dtype, known in _DTYPE_NAMES.items() if name == known), None)
 
 
 def with_compute_dtype(config: Json, dtype: str) -> Json:
-    """The config with every dtype key it has updated, its sub-models' too. One is added if it has none."""
+    """Return the config with all its dtype keys set, sub-configs' too. Add `dtype` if the top level has none."""
 
     def update(settings: Json) -> Json:
         return {key: new_value(key, value) for key, value in settings.items()}
@@ -36,7 +36,7 @@ def with_compute_dtype(config: Json, dtype: str) -> Json:
 
 
 def main_dtype(tensors: Iterable[tuple[str | None, Shape]]) -> str | None:
-    """The float type that holds the most numbers, among tensors given by dtype and shape."""
+    """Return the float dtype that has the most elements among these tensors."""
     counts: Counter[str] = Counter()
     for dtype, shape in tensors:
         if dtype in FLOATS:
@@ -45,10 +45,10 @@ def main_dtype(tensors: Iterable[tuple[str | None, Shape]]) -> str | None:
 
 
 def stored_dtype(checkpoint: Checkpoint) -> str:
-    """The dtype of most unquantized numbers."""
+    """Return the dtype of most unquantized elements, or BF16 if there are none."""
     return main_dtype((weight.encoding.value_dtype, weight.shape) for weight in checkpoint.weights.values()) or "BF16"
 
 
 def model_dtype_of(checkpoint: Checkpoint) -> str:
-    """What loaders compute in: the config's dtype, or else the stored one."""
+    """Return the dtype that engines compute in: the config's, or else the stored one."""
     return compute_dtype(checkpoint.config) or stored_dtype(checkpoint)

@@ -1,13 +1,14 @@
-"""What a tensor is to the model, from the dotted components of its name.
+"""Each tensor's role in the model, inferred from the dotted components of its name.
 
-A header cannot tell an embedding from a linear layer, so projections are an allow-list: a matrix with an
-unknown name is reported and left as it is.
+A header cannot tell an embedding from a linear layer, so only the projections that some family's record names are
+quantized. A matrix with an unknown name is reported and left as it is.
 """
 
 import re
 from enum import StrEnum
 from functools import cache
 
+from quantkit.architectures.registry import known_modules
 from quantkit.core.checkpoint import Weight
 from quantkit.core.names import without_indices
 
@@ -26,28 +27,13 @@ class Role(StrEnum):
     STATE = "state"
     """A parameter that models keep in float32 on purpose."""
     UNKNOWN = "unknown"
-    """A matrix that no table here names."""
+    """A matrix whose name is not known."""
     OTHER = "other"
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-COLUMN_PARALLEL = _names("""
-    q_proj k_proj v_proj qkv_proj q_b_proj kv_b_proj wq wk wv wq_b wkv_b wo_a wqkv Wqkv W_pack query_key_value c_attn
-    gate_proj up_proj gate_up_proj w1 w3 fc1 fc_in c_fc dense_h_to_4h in_proj_qkv in_proj_z in_proj_qkvz
-""")
-ROW_PARALLEL = _names("o_proj out_proj wo wo_b dense down_proj w2 fc2 fc_out c_proj dense_4h_to_h")
-_REPLICATED = _names("q_a_proj kv_a_proj_with_mqa wq_a wkv wkv_a")
-_PROJECTIONS = COLUMN_PARALLEL | ROW_PARALLEL | _REPLICATED
-
-HEADS = _names("lm_head lm_heads head output embed_out output_layer score classifier")
-_EMBEDDINGS = _names("wte wpe embed embedding embeddings shared")
-_ROUTERS = _names("gate router shared_expert_gate")
-_AUXILIARY = _names("in_proj_a in_proj_b in_proj_ba eh_proj weights_proj")
-_STATE = _names("e_score_correction_bias expert_bias A_log dt_bias sinks inv_freq")
-_STACKS = _names("input_linear output_linear")
+HEADS = frozenset(("lm_head", "lm_heads", "head", "output", "embed_out", "output_layer", "score", "classifier"))
+_EMBEDDINGS = ("wte", "wpe", "embed", "embedding", "embeddings", "shared")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
 _TOWER = re.compile(
     r"visual|vision|audio|vit|sam_model|vpm|apm|resampler|connector|mlp1|aligner|speech_encoder|embed_(vision|audio)"
@@ -55,13 +41,19 @@ _TOWER = re.compile(
 )
 
 
+@cache
+def leaf_names(*fields: str) -> frozenset[str]:
+    """Return the names that any family lists in these fields of its `Modules`."""
+    return frozenset(name for each in known_modules() for field in fields for name in getattr(each, field).split())
+
+
 def tower_of(name: str) -> str | None:
-    """The component that puts a tensor in a vision or audio tower, or in its projector."""
+    """Return the component of a tensor's name that denotes a vision or audio tower or its projector, if any does."""
     return next((part for part in name.split(".") if _TOWER.fullmatch(part)), None)
 
 
 def is_mtp_tensor(name: str, layers: int | None) -> bool:
-    """Whether it belongs to multi-token prediction, in a model of so many layers. No plain forward pass runs that."""
+    """Whether a tensor belongs to multi-token prediction (MTP), which an ordinary forward pass does not run."""
     match = _LAYER.search(name)
     return "mtp" in name.split(".") or bool(match and layers and int(match[1]) >= layers)
 
@@ -72,7 +64,7 @@ def role_of(weight: Weight) -> Role:
 
 
 def is_matrix(weight: Weight) -> bool:
-    """Whether an engine could take it for a linear layer, or for a stack of them."""
+    """Whether an engine could take the weight for a linear layer, or for a stack of experts."""
     if len(weight.shape) == 2:
         return weight.name.endswith("_proj.weight") or (
             weight.name.endswith(".weight") and role_of(weight) != Role.NORM
@@ -85,9 +77,9 @@ def _role(name: str, rank: int) -> Role:
     *parents, leaf = name.removesuffix(".weight").replace(".*", "").split(".")
     if tower_of(name):
         return Role.TOWER
-    if leaf in _STATE:
+    if leaf in leaf_names("state"):
         return Role.STATE
-    if rank == 3 and (leaf in _STACKS or ("experts" in parents and not leaf.endswith("bias"))):
+    if rank == 3 and (leaf in leaf_names("expert_stacks") or ("experts" in parents and not leaf.endswith("bias"))):
         return Role.EXPERT
     if leaf.endswith("bias"):
         return Role.BIAS
@@ -101,8 +93,8 @@ def _role(name: str, rank: int) -> Role:
         return Role.HEAD
     if leaf in _EMBEDDINGS or leaf.startswith("embed_") or leaf.endswith(("_embeddings", "_embedding", "_embed")):
         return Role.EMBEDDING
-    if leaf in _AUXILIARY or (leaf == "fc" and "mtp" in parents):
+    if leaf in leaf_names("auxiliary") or (leaf == "fc" and "mtp" in parents):
         return Role.AUXILIARY
-    if leaf in _PROJECTIONS:
+    if leaf in leaf_names("column_parallel", "row_parallel", "replicated"):
         return Role.EXPERT if "experts" in parents else Role.PROJECTION
     return Role.UNKNOWN

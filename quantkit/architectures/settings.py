@@ -1,6 +1,7 @@
-"""A model's settings, from config.json or from a file's keys, with errors that name what is wrong."""
+"""A model's settings, from config.json or GGUF metadata, with getters that refuse an invalid value by name."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
@@ -14,7 +15,12 @@ class Settings:
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values = values
         self.origin = origin
-        """What messages call the place that they came from."""
+        """Where the values came from, for messages."""
+
+    def with_values(self, changes: Mapping[str, Any]) -> "Settings":
+        changed = copy(self)
+        changed.values = {**self.values, **changes}
+        return changed
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
@@ -29,7 +35,7 @@ class Settings:
         raise self.wrong(key, "a number of 0 or more")
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        """Hand-edited files have 576.0 and "576"."""
+        """Return a whole number. Hand-edited files have 576.0 and "576", so both are accepted."""
         text = str(self.get(key, default)).removesuffix(".0")
         if not (text.isdecimal() and len(text) < 11 and least <= int(text) < 1 << 31):
             raise self.wrong(key, f"a whole number of {least} or more")
@@ -42,23 +48,23 @@ class Settings:
 
     def wrong(self, key: str, expected: str) -> CheckpointError:
         found = "has no" if self.values.get(key) is None else f"has {str(self.values[key])[:60]} for"
-        return refuse(
-            "invalid-config", self.origin, f"{found} {key}, where {expected} is needed", "Mend or replace it."
-        )
+        return refuse("invalid-config", self.origin, f"{found} {key}, where {expected} is needed", "Fix or replace it.")
 
-    def require(self, holds: bool, key: str, what_runs: str) -> None:
-        """Refuse a setting that llama.cpp has no key for and would silently run otherwise."""
+    def require(self, holds: bool, key: str, behaviour: str) -> None:
+        """Refuse a setting that llama.cpp has no key for and would silently treat as `behaviour` says."""
         if not holds:
             found = str(self.values.get(key))[:60]
-            message = f"{self.origin} sets {key} to {found}, but for this architecture llama.cpp {what_runs}."
+            message = f"{self.origin} sets {key} to {found}, but for this architecture llama.cpp {behaviour}."
             remedy = "The result would be a different model, so GGUF cannot hold this one."
             raise refusal(Finding("invalid-config", self.origin, message, remedy, engines=(LLAMA_CPP,)))
 
 
 @dataclass
 class Description:
+    """The GGUF form of a config."""
+
     keys: Metadata = field(default_factory=dict)
-    """Without the architecture's prefix."""
+    """The metadata, without the architecture's prefix."""
     vectors: dict[str, list[float]] = field(default_factory=dict)
-    """Small F32 tensors that come from the config."""
+    """Small F32 tensors that are computed from the config."""
     warnings: list[str] = field(default_factory=list)

@@ -1,24 +1,24 @@
-"""The tensors that config.json calls for, in the model types that are built like Llama.
+"""The tensors that config.json calls for, according to the slots of the model family's record.
 
-A key that the config leaves out takes a default of its model class, so the sizes that need it stay unknown.
+The shape checks are more tolerant than GGUF output. A size that config.json leaves out stays unknown, where GGUF
+takes the default. And a layer may have another family's layout, such as a fused qkv_proj in a Llama.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 
 from quantkit.architectures.config import integer, language_settings, model_type
+from quantkit.architectures.record import Family
+from quantkit.architectures.registry import all_families
 from quantkit.architectures.roles import tower_of
+from quantkit.architectures.settings import Settings
+from quantkit.architectures.slots import Slot, fused_mlp, gated_mlp, mixtral_name, routed_experts
 from quantkit.core.checkpoint import Json
+from quantkit.core.stored_tensor import Shape
+from quantkit.io.inventory import CONFIG
 
-Sizes = tuple[int | None, ...]
-"""A shape, with None for each size that is not known."""
-
-# Where head_dim is left out, the first kind divides the hidden size and the second has a number of its own.
-_EVEN_HEADS = "llama mistral mixtral qwen2 qwen2_moe qwen3_moe phi3 granite smollm3 olmo2 olmoe "
-_EVEN_HEADS += "qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text"
-_OWN_HEADS = "qwen3 qwen3_vl_text gemma gemma2 gemma3_text glm4 glm4_moe deepseek_v2 deepseek_v3 kimi_k2"
-KNOWN_TYPES = frozenset(f"{_EVEN_HEADS} {_OWN_HEADS}".split())
-
+# The sets of modules that can make up a layer's attention, its MLP, and an expert.
 _LATENT = ("kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
 ATTENTIONS = (
     ("q_proj", "k_proj", "v_proj", "o_proj"),
@@ -28,79 +28,154 @@ ATTENTIONS = (
 )
 MLPS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("gate", "experts"))
 EXPERTS = (*MLPS[:2], ("w1", "w3", "w2"))
-"""The ways to make up a layer's attention, its MLP, and an expert."""
+
 _LEAVES = "|".join(sorted({leaf for leaves in (*ATTENTIONS, *MLPS) for leaf in leaves}))
 _ATTENTION = re.compile(r"layers\.\d+\.\w*(attn|attention)\.(?!.*norm).+\.weight")
 _PROJECTION = re.compile(rf"layers\.\d+\.(self_attn|mlp|block_sparse_moe)\.({_LEAVES})\.")
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+_KV_A = "self_attn.kv_a_proj_with_mqa.weight"
+_LATENT_NORMS = {
+    "self_attn.q_a_layernorm.weight": "self_attn.q_a_proj.weight",
+    "self_attn.kv_a_layernorm.weight": _KV_A,
+}
+
+
+class _Unknown(int):
+    """A size that config.json does not state. Like NaN, it is the result of any arithmetic that involves it."""
+
+    def _absorb(self, _: int, /) -> int:
+        return self
+
+    __add__ = __sub__ = __mul__ = __floordiv__ = __truediv__ = __mod__ = _absorb
+    __radd__ = __rsub__ = __rmul__ = __rfloordiv__ = __rtruediv__ = __rmod__ = _absorb
+
+
+UNKNOWN: int = _Unknown()
+
+
+class _StatedSettings(Settings):
+    """Settings whose counts are UNKNOWN unless config.json states them, and which refuse nothing for llama.cpp."""
+
+    def __init__(self, stated: Json, defaults: Json) -> None:
+        super().__init__(defaults | stated, CONFIG)
+        self.stated = stated | dict.fromkeys(_EXPERT_COUNTS, integer(stated, *_EXPERT_COUNTS))
+        self.derives_head_size = "head_dim" not in defaults  # if so, it is the hidden size over the heads
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        derived = default if key == "head_dim" and self.derives_head_size else None
+        return integer(self.stated, key) or (UNKNOWN if derived is None else derived)
+
+    def require(self, holds: bool, key: str, behaviour: str) -> None:
+        pass
+
+
+def _find_family(settings: Json) -> Family | None:
+    kind = model_type(settings)
+    family = next((each for each in all_families() if kind in each.models), None) if kind else None
+    if family is None or not family.shape_checks or family.layer_prefix != Family.layer_prefix:
+        return None
+    return family(_StatedSettings(settings, family.models[kind].defaults))
 
 
 def is_known(config: Json, names: Collection[str]) -> bool:
-    """Whether the tables apply. Some publishers store these models under names of their own."""
-    return model_type(language_settings(config)) in KNOWN_TYPES and not _is_renamed(names)
+    """Whether the shape checks apply: a record describes the model type, and the tensors have the usual names."""
+    return expected_tensors(config, names) is not None
+
+
+def expected_tensors(config: Json, names: Collection[str]) -> "ExpectedTensors | None":
+    family = _find_family(language_settings(config))
+    return ExpectedTensors(family) if family and not _is_renamed(names) else None
 
 
 def _is_renamed(names: Collection[str]) -> bool:
-    """Whether no projection has a usual name. Some rename only the attention's, so those decide if there are any."""
+    """Whether no projection has a usual name. Some publishers rename only the attention's, so those are asked first."""
     attention = [name for name in names if "att" in name and _ATTENTION.search(name) and not tower_of(name)]
     usual = (name for name in attention or names if _PROJECTION.search(name) and not tower_of(name))
     return any(".0." in name for name in names) and not any(usual)
 
 
-def expert_count(config: Json) -> int | None:
-    return integer(language_settings(config), "n_routed_experts", "num_local_experts", "num_experts")
+def may_have_bias(settings: Json, module: str) -> bool:
+    """Whether transformers can give this projection a bias. `settings` are the language model's."""
+    if ".self_attn." not in module:
+        return bool(settings.get("mlp_bias"))
+    if (family := _find_family(settings)) is None:
+        return True
+    if module.endswith(".o_proj") and (family.output_bias or family.bias_key != "attention_bias"):
+        return bool(family.output_bias)
+    return _has_attention_bias(family)
 
 
-def _times(*factors: int | None) -> int | None:
-    product = 1
-    for factor in factors:
-        if factor is None:
-            return None
-        product *= factor
-    return product
+def _has_attention_bias(family: Family) -> bool:
+    by_default = family.attention_bias is True
+    return bool(family.config.values.get(family.bias_key, by_default)) if family.bias_key else by_default
 
 
-def _plus(first: int | None, second: int | None) -> int | None:
-    return first and second and first + second
+class ExpectedTensors:
+    """What one config calls for. Names are relative to a layer, and expert 0 stands for every routed expert."""
 
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.experts = family.config.count("num_experts")
+        self._layers: dict[int, dict[str, Slot]] = {}
 
-def layer_shapes(config: Json) -> dict[str, Sizes]:
-    """By a weight's name within its layer, less `.weight`, with `*` for an expert's number."""
-    settings = language_settings(config)
-    hidden, inner = integer(settings, "hidden_size"), integer(settings, "intermediate_size")
-    shapes: dict[str, Sizes] = {f"self_attn.{leaf}": shape for leaf, shape in _attention(settings, hidden).items()}
-    shapes |= {f"{place}_layernorm": (hidden,) for place in ("input", "post_attention")}
-    shapes |= {"mlp.gate_up_proj": (_times(2, inner), hidden), "mlp.gate": (expert_count(config), hidden)}
-    for parent, leaves, size in (
-        ("mlp", MLPS[0], inner),
-        ("mlp.experts.*", MLPS[0], integer(settings, "moe_intermediate_size")),
-        ("block_sparse_moe.experts.*", EXPERTS[2], inner),
-    ):
-        gate, up, down = (f"{parent}.{leaf}" for leaf in leaves)
-        shapes |= {gate: (size, hidden), up: (size, hidden), down: (hidden, size)}
-    return shapes
+    def slots(self, layer: int) -> dict[str, Slot]:
+        """Return the tensors that the family requires in a layer, by their saved names."""
+        if layer not in self._layers:
+            start = f"{self.family.layer_prefix}{layer}."
+            required = (slot for slot in self.family.layer_slots(layer) if not slot.optional)
+            saved = {self.family.saved_name(start + slot.name.format(0)): slot for slot in required}
+            self._layers[layer] = {name.partition(start)[2]: slot for name, slot in saved.items()}
+        return self._layers[layer]
 
+    def shapes(self, layer: int) -> dict[str, Shape]:
+        """Return the shapes that are checked: the projections', the router's and Llama's two norms', with biases."""
+        usual, slots = self._usual_shapes, self.slots(layer)
+        # kv_lora_rank in the config decides between MLA and ordinary attention, whatever the family has.
+        same_attention = (_KV_A in usual) == (_KV_A in slots)
+        own = (name for name in slots if name in usual and (same_attention or not name.startswith("self_attn.")))
+        weights = usual | {name: slots[name].shape for name in own}
+        return weights | {name.replace(".weight", ".bias"): shape[:1] for name, shape in weights.items()}
 
-def _attention(settings: Json, hidden: int | None) -> dict[str, Sizes]:
-    heads = integer(settings, "num_attention_heads")
-    if rank := integer(settings, "kv_lora_rank"):
-        plain, rotary, value = (integer(settings, f"{key}_head_dim") for key in ("qk_nope", "qk_rope", "v"))
-        queries, query_rank = _times(heads, _plus(plain, rotary)), integer(settings, "q_lora_rank")
-        return {
-            "q_proj": (queries, hidden),
-            "q_a_proj": (query_rank, hidden),
-            "q_b_proj": (queries, query_rank),
-            "kv_a_proj_with_mqa": (_plus(rank, rotary), hidden),
-            "kv_b_proj": (_times(heads, _plus(plain, value)), rank),
-            "o_proj": (hidden, _times(heads, value)),
-        }
-    size = integer(settings, "head_dim")
-    if not size and hidden and heads and model_type(settings) in _EVEN_HEADS.split():
-        size = hidden // heads
-    queries, keys = _times(heads, size), _times(integer(settings, "num_key_value_heads"), size)
-    return {
-        "q_proj": (queries, hidden),
-        "k_proj": (keys, hidden),
-        "v_proj": (keys, hidden),
-        "qkv_proj": (_plus(queries, _times(2, keys)), hidden),
-        "o_proj": (hidden, queries),
-    }
+    @cached_property
+    def _usual_shapes(self) -> dict[str, Shape]:
+        """The shapes in every layout that the checks accept."""
+        base, count = Family(self.family.config), self.family.config.count
+        hidden, inner = base.hidden, count("intermediate_size")
+        attention = [*base.attention_slots(0), *base.fused_attention_slots()]
+        if count("kv_lora_rank"):
+            attention = [*base.latent_attention_slots(False), *base.latent_attention_slots(True)]
+        slots = [*base.norm_slots(), *attention, *base.mlp_slots(0), *fused_mlp(hidden, inner)]
+        slots += routed_experts(self.experts, hidden, count("moe_intermediate_size"))
+        slots += [each._replace(name=mixtral_name(each.name)) for each in gated_mlp("mlp.experts.0", "", hidden, inner)]
+        return {slot.name.format(0): slot.shape for slot in slots if slot.name not in _LATENT_NORMS}
+
+    def required_parts(self, layers: Collection[int], stored: Collection[str]) -> Iterator[str]:
+        """Yield the norms, biases and expert modules that at least one of the layers must have."""
+        names = {name: slot for layer in layers for name, slot in self.slots(layer).items()}
+        yield from (name for name in names if name.endswith("norm.weight") and name not in _LATENT_NORMS)
+        yield from (norm for norm, projection in _LATENT_NORMS.items() if projection in stored)
+        if _has_attention_bias(self.family):
+            leaves = ("kv_a_proj_with_mqa",) if _KV_A in stored else ("q_proj", "k_proj", "v_proj", "qkv_proj")
+            yield from (f"self_attn.{leaf}.bias" for leaf in leaves if f"self_attn.{leaf}.weight" in stored)
+        if not any(".experts." in name for name in names):
+            return
+        if not any(".experts." in name for name in stored):
+            yield from ["mlp.experts"] if self.experts and self._has_sparse_layer(layers) else ()
+            return
+        if self.family.config.count("n_shared_experts"):
+            yield "mlp.shared_experts"
+        if "mlp.shared_expert_gate.weight" in names:
+            yield from ("mlp.shared_expert", "mlp.shared_expert_gate.weight")
+        if self.family.config.get("topk_method") == "noaux_tc":
+            yield "mlp.gate.e_score_correction_bias"
+
+    def _has_sparse_layer(self, layers: Iterable[int]) -> bool:
+        settings = dict(self.family.config.values)
+        dense = settings.get("mlp_only_layers")
+        return any(
+            layer >= (integer(settings, "first_k_dense_replace") or 0)
+            and layer % (integer(settings, "moe_layer_freq") or 1) == 0
+            and (layer + 1) % (integer(settings, "decoder_sparse_step") or 1) == 0
+            and not (isinstance(dense, list) and layer in dense)
+            for layer in layers
+        )

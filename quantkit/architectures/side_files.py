@@ -1,4 +1,4 @@
-"""A checkpoint's side files: what the tokenizer's are called, and reading them."""
+"""Reading a checkpoint's side files: the tokenizer, the generation config and other files beside the weights."""
 
 import weakref
 from functools import lru_cache
@@ -11,11 +11,11 @@ from quantkit.io.json_files import read_json
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MODEL_FILE = "tokenizer.model"
-_VOCABULARIES = (TOKENIZER, "tekken.json", "vocab.json", "vocab.txt", ".model", ".tiktoken")  # how the names end
+_VOCABULARIES = (TOKENIZER, "tekken.json", "vocab.json", "vocab.txt", ".model", ".tiktoken")  # name endings
 
 
 def vocabulary_files(checkpoint: Checkpoint) -> list[str]:
-    """Those that can hold a vocabulary, of any kind."""
+    """Return the names of the side files that can hold a vocabulary, of any kind."""
     return sorted(name for name in checkpoint.side_files if "/" not in name and name.endswith(_VOCABULARIES))
 
 
@@ -31,16 +31,16 @@ def side_text(checkpoint: Checkpoint, name: str) -> str:
 
 
 def side_json(checkpoint: Checkpoint, name: str) -> Json:
-    """The JSON object in a side file, or an empty one if there is no such file. Callers must not change it."""
+    """Return a side file's JSON object, or {} if there is no such file. The object may be cached: do not modify it."""
     if name not in checkpoint.side_files:
         return {}
     content = side_bytes(checkpoint, name)
     if name != TOKENIZER:
         return read_json(content, name)
-    weakref.finalize(checkpoint, _parse_tokenizer.cache_clear)  # parsed, Gemma's takes 200 MB
+    weakref.finalize(checkpoint, _parse_tokenizer.cache_clear)  # Gemma's tokenizer takes 200 MB once parsed
     return _parse_tokenizer(content)
 
 
-@lru_cache(maxsize=1)  # it can have tens of megabytes, and a conversion asks for it up to six times
+@lru_cache(maxsize=1)  # the file can have tens of megabytes, and a conversion reads it up to six times
 def _parse_tokenizer(content: bytes) -> Json:
     return read_json(content, TOKENIZER)

@@ -10,13 +10,13 @@ from quantkit.core.checkpoint import Checkpoint
 from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
 from quantkit.io.json_files import Config, parse_config
 
-# A chat model often names only its end of turn as EOS, and still ends raw text with another of these.
-END_TEXTS = (  # ends of turns come first, as they suit GGUF's `eot` slot best
+# A chat model often names only its end-of-turn token as EOS, but still ends raw text with another of these tokens.
+END_TEXTS = (  # end-of-turn tokens come first, as the best candidates for GGUF's `eot_token_id`
     *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>", "<|return|>"),
     *("<EOT>", "_<EOT>", "[EOT]", "<|eom_id|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
     *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]", "</s>"),
 )
-"""Exactly the texts at which llama.cpp stops by itself. GGUF output relies on that."""
+"""The tokens that llama.cpp recognizes as stop tokens by their text. GGUF output relies on this list being exact."""
 _ENDS_TURN = re.compile(r"(?i)[<\[]\|?(end_?of_?(turn|utterance)(_token)?|eot(_id)?|im_end)\|?[>\]]|<\|end\|>|<turn\|>")
 
 
@@ -25,7 +25,7 @@ class _Eos(Config):
 
 
 def turn_ends(ids: Mapping[str, int], texts: Iterable[str]) -> dict[str, int]:
-    """Those of the tokens that are spelled like the end of a turn in a chat."""
+    """Return the tokens among `texts` that look like a chat's end-of-turn token, with their ids."""
     ends = {text: ids[text] for text in texts if _ENDS_TURN.fullmatch(text)}
     return {text: id for text, id in ends.items() if text != "<|end|>" or not closes_messages_only(ids)}
 
@@ -36,7 +36,7 @@ def closes_messages_only(ids: Mapping[str, int]) -> bool:
 
 
 def named_eos_ids(checkpoint: Checkpoint) -> dict[str, set[int]]:
-    """The EOS ids that the config and the generation config give, by file."""
+    """Return the EOS ids in config.json and in generation_config.json, by file name."""
     named: dict[str, set[int]] = {CONFIG: set(), GENERATION_CONFIG: set()}
     for name, config in (
         (CONFIG, checkpoint.config),
@@ -49,9 +49,9 @@ def named_eos_ids(checkpoint: Checkpoint) -> dict[str, set[int]]:
 
 
 def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None = None) -> list[int]:
-    """The EOS ids of the config, the generation config and the tokenizer, and every end marker in the vocabulary.
+    """Return the EOS ids of the configs and the tokenizer, and the ids of the `END_TEXTS` in the vocabulary.
 
-    That is read from the tokenizer's JSON files, unless a loaded tokenizer gives its `vocabulary`.
+    The vocabulary is read from the tokenizer's JSON files, unless the caller passes a loaded tokenizer's.
     """
     ids, added, eos_texts, _ = read_vocabulary(checkpoint)
     tokens = ids if vocabulary is None else vocabulary
@@ -59,7 +59,7 @@ def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None 
     if closes_messages_only(tokens):
         texts.remove("<|end|>")
     if "<|tool_response>" in tokens or "</s>" not in added or added["</s>"].get("special") is False:
-        texts.remove("</s>")  # there it is an HTML tag
+        texts.remove("</s>")  # in these vocabularies it is an HTML tag
     return sorted(
         {tokens[text] for text in texts | eos_texts if text in tokens}.union(*named_eos_ids(checkpoint).values())
     )

@@ -1,4 +1,4 @@
-"""The tokens of a checkpoint, as its tokenizer's JSON files give them."""
+"""Reading a checkpoint's vocabulary from its tokenizer's JSON files."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from quantkit.core.checkpoint import Checkpoint, Json
 
 class Vocabulary(NamedTuple):
     ids: dict[str, int]
-    """By text. Empty where the vocabulary is in a file of another kind."""
+    """Each token's id, by its text. The base tokens are missing if they are not in a JSON file."""
     added: dict[str, Json]
     eos_texts: set[str]
     truncation: object
@@ -28,7 +28,7 @@ def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
 
 
 def _base_tokens(tokenizer: Json) -> Json:
-    """Text to id. BPE stores that mapping, and Unigram a list of pieces with their scores."""
+    """Map each token's text to its id. BPE stores that mapping, and Unigram a list of pieces with their scores."""
     model = tokenizer.get("model")
     vocabulary = model.get("vocab") if isinstance(model, dict) else None
     if isinstance(vocabulary, list):
@@ -37,7 +37,7 @@ def _base_tokens(tokenizer: Json) -> Json:
 
 
 def _added_tokens(config: Json) -> dict[str, Json]:
-    """By their text, from tokenizer_config.json or from tokenizer.json."""
+    """Return the added tokens of tokenizer_config.json or tokenizer.json, by their text."""
     by_id, listed = config.get("added_tokens_decoder"), config.get("added_tokens")
     if isinstance(by_id, dict):
         listed = [{**token, "id": id} for id, token in by_id.items() if isinstance(token, dict)]

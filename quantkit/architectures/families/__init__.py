@@ -1,24 +1,18 @@
-"""The built-in architectures."""
+"""The built-in model families. To add one, put a module with its record in this folder."""
 
-from quantkit.architectures.families.deepseek import DeepSeek2
-from quantkit.architectures.families.gemma import Gemma2, Gemma3
-from quantkit.architectures.families.gpt2 import Gpt2
-from quantkit.architectures.families.llama import Llama
-from quantkit.architectures.families.phi import Phi3
-from quantkit.architectures.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe
-from quantkit.architectures.families.qwen35 import Qwen35, Qwen35Moe
-from quantkit.architectures.gguf.architecture import Architecture
+from importlib import import_module
+from inspect import getmembers, isclass
+from pkgutil import iter_modules
+
+from quantkit.architectures.record import Family
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 
 QUANTKIT_API = API_VERSION
 
 
 @hookimpl
-def quantkit_gguf_architectures() -> list[type[Architecture]]:
-    return BUILT_IN
-
-
-BUILT_IN: list[type[Architecture]] = [
-    *(Llama, Qwen2, Qwen3, Qwen2Moe, Qwen3Moe, Qwen35, Qwen35Moe),
-    *(Gemma2, Gemma3, Phi3, Gpt2, DeepSeek2),
-]
+def quantkit_gguf_architectures() -> list[type[Family]]:
+    """Return the records that this folder's modules define. A class without a `name` is only a base for others."""
+    modules = [import_module(each.name) for each in iter_modules(__path__, f"{__name__}.")]
+    classes = [each for module in modules for _, each in getmembers(module, isclass)]
+    return [each for each in dict.fromkeys(classes) if issubclass(each, Family) and hasattr(each, "name")]

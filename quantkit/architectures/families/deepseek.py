@@ -1,28 +1,20 @@
-"""DeepSeek-V2 and V3: latent attention, and experts after a few dense layers."""
+"""DeepSeek-V2 and V3: multi-head latent attention (MLA), and experts after a few dense layers."""
 
-from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from quantkit.architectures.fusion import MLA_PAIR
 from quantkit.architectures.gguf import rope
-from quantkit.architectures.gguf.architecture import (
-    MTP_LAYER,
-    Architecture,
-    Found,
-    Key,
-    Model,
-    Slot,
-    gated_mlp,
-    linear,
-    norm,
-    routed_experts,
-)
-from quantkit.architectures.gguf.settings import Description, Settings
+from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found, Key
 from quantkit.architectures.gguf.transforms import SplitKeysAndValues
+from quantkit.architectures.record import Fusion, Model, Modules, Quirks
 from quantkit.architectures.roles import is_mtp_tensor
+from quantkit.architectures.settings import Description, Settings
+from quantkit.architectures.slots import Slot, deepseek_experts
 from quantkit.core.checkpoint import Json
+from quantkit.core.engines import FOLDER_ENGINES
 from quantkit.io.containers.gguf import Value
 
-_SHARED = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "q_lora_rank": 1536}
+_SHARED = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "q_lora_rank": 1536, "head_dim": 64}
 _V2 = _SHARED | {"first_k_dense_replace": 0, "n_shared_experts": 2, "routed_scaling_factor": 1.0}
 _V3 = _SHARED | {"first_k_dense_replace": 3, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
 _V3 |= {"n_group": 8, "topk_group": 4, "norm_topk_prob": True}
@@ -31,18 +23,34 @@ _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 
 
 def _is_lite(layers: int, vocabulary: int) -> bool:
-    """llama.cpp knows the models without a query rank by their sizes, and then does not read the key."""
+    """Whether llama.cpp takes a model of these sizes for a Lite one, and so ignores its q_lora_rank."""
     return layers in (26, 27) or (layers, vocabulary) == (48, 128256)
 
 
 class DeepSeek2(Architecture):
     name = "deepseek2"
-    models: ClassVar[Mapping[str, Model]] = {
+    models: ClassVar = {
         "deepseek_v3": Model("DeepseekV3ForCausalLM", _V3),
         "deepseek_v2": Model("DeepseekV2ForCausalLM", _V2),
         "kimi_k2": Model("DeepseekV3ForCausalLM", _V3),
     }
-    keys: ClassVar[Sequence[Key]] = (
+    untied = "deepseek_v3"
+    quirks: ClassVar = {
+        "deepseek_v kimi_k2": Quirks(loads_split_experts=True, plain_routers=FOLDER_ENGINES),
+        "deepseek_v4": Quirks(unlisted_renames=True),
+    }
+    modules = Modules(
+        column_parallel="q_b_proj kv_b_proj wq_b wkv_b wo_a",
+        row_parallel="wo_b",
+        replicated="q_a_proj kv_a_proj_with_mqa wq_a wkv wkv_a",
+        auxiliary="eh_proj weights_proj",
+        state="e_score_correction_bias",
+        fusions=(
+            Fusion(("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"), MLA_PAIR),
+            Fusion(("fused_wqa_wkv",), ("wq_a", "wkv")),
+        ),
+    )
+    keys = (
         *Architecture.keys,
         Key("vocab_size", "vocab_size"),
         Key("attention.kv_lora_rank", "kv_lora_rank"),
@@ -60,58 +68,37 @@ class DeepSeek2(Architecture):
         super().__init__(config)
         self.is_v2 = config.get("model_type") == "deepseek_v2"
         self.query_rank = config.count("q_lora_rank", 0, least=0)
-        self.rank, self.plain_size, self.rope_size, self.value_size = map(
+        self.rank, self.nope_size, self.rope_size, self.value_size = map(
             config.count, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
         )
 
     def attention_slots(self, layer: int) -> list[Slot]:
-        hidden, heads, rank = self.hidden, self.heads, self.rank
-        queries = heads * (self.plain_size + self.rope_size)
-        query_slots = linear("q_proj", "attn_q", (queries, hidden))
-        if self.query_rank:
-            query_slots = [
-                *linear("q_a_proj", "attn_q_a", (self.query_rank, hidden)),
-                norm("q_a_layernorm", "attn_q_a_norm", self.query_rank),
-                *linear("q_b_proj", "attn_q_b", (queries, self.query_rank)),
-            ]
+        *others, kv_b, output = self.latent_attention_slots(low_rank_queries=bool(self.query_rank))
         pieces = (
-            ("attn_k_b.weight", (heads, rank, self.plain_size)),
-            ("attn_v_b.weight", (heads, self.value_size, rank)),
+            ("attn_k_b.weight", (self.heads, self.rank, self.nope_size)),
+            ("attn_v_b.weight", (self.heads, self.value_size, self.rank)),
         )
-        shape = heads * (self.plain_size + self.value_size), rank
-        split = SplitKeysAndValues(self.plain_size, self.value_size)
-        slots = [
-            *query_slots,
-            *linear("kv_a_proj_with_mqa", "attn_kv_a_mqa", (rank + self.rope_size, hidden)),
-            norm("kv_a_layernorm", "attn_kv_a_norm", rank),
-            Slot("kv_b_proj.weight", "attn_kv_b.weight", shape, split, pieces=pieces),
-            *linear("o_proj", "attn_output", (hidden, heads * self.value_size)),
-        ]
-        return [slot._replace(name=f"self_attn.{slot.name}") for slot in slots]
+        split = SplitKeysAndValues(self.nope_size, self.value_size)
+        return [*others, kv_b._replace(transform=split, pieces=pieces), output]
 
     def mlp_slots(self, layer: int) -> list[Slot]:
         if layer < self.config.count("first_k_dense_replace", least=0):
             return super().mlp_slots(layer)
-        experts, inner = self.setting("expert_count"), self.setting("expert_feed_forward_length")
-        return [
-            *routed_experts(experts, self.hidden, inner),
-            *gated_mlp("mlp.shared_experts", "_shexp", self.hidden, inner * self.setting("expert_shared_count")),
-            *([] if self.is_v2 else [Slot("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", (experts,))]),
-        ]
+        return deepseek_experts(self.config, self.hidden, correction_bias=not self.is_v2)
 
     def reason_to_drop(self, name: str) -> str | None:
         return MTP_LAYER if is_mtp_tensor(name, self.layers) else super().reason_to_drop(name)
 
     def describe_attention(self, out: Description) -> None:
         config = self.config
-        config.require(config.get("rope_interleave", True), "rope_interleave", "turns neighbouring elements")
+        config.require(config.get("rope_interleave", True), "rope_interleave", "rotates pairs of adjacent elements")
         lite = _is_lite(self.layers, config.count("vocab_size"))
         config.require(not (lite and self.query_rank), "q_lora_rank", f"assumes none at {self.layers} layers")
         sizes = {
             "head_count_kv": 1,
             "key_length": self.rank + self.rope_size,
             "value_length": self.rank,
-            "key_length_mla": self.plain_size + self.rope_size,
+            "key_length_mla": self.nope_size + self.rope_size,
             "value_length_mla": self.value_size,
             "q_lora_rank": self.query_rank,
         }
@@ -121,14 +108,14 @@ class DeepSeek2(Architecture):
         if parameters.get("rope_type") == "yarn":
             weight = parameters.real("mscale_all_dim", 0)
             usual = weight > 0 and parameters.real("mscale", 0) == weight and not parameters.get("attention_factor")
-            parameters.require(usual, "mscale", "takes it to equal mscale_all_dim")
+            parameters.require(usual, "mscale", "assumes that it equals mscale_all_dim")
             out.keys.pop("rope.scaling.attn_factor", None)
             out.keys[_LOG_MULTIPLIER] = Value("f32", 0.1 * weight)
 
     def describe(self) -> Description:
         config, out = self.config, super().describe()
         scoring = "softmax" if self.is_v2 else "sigmoid"
-        config.require(config.get("scoring_func", scoring) == scoring, "scoring_func", f"is told {scoring}")
+        config.require(config.get("scoring_func", scoring) == scoring, "scoring_func", f"would use {scoring}")
         out.keys["expert_gating_func"] = Value("u32", _SOFTMAX if self.is_v2 else _SIGMOID)
         grouped = not self.is_v2 or config.get("topk_method") == "group_limited_greedy"
         groups, used = (config.count(key, 1) if grouped else 1 for key in ("n_group", "topk_group"))
@@ -143,7 +130,7 @@ class DeepSeek2(Architecture):
     def rebuild_attention(cls, found: Found) -> Json:
         keys = found.keys
         size = keys.count("rope.dimension_count")
-        key_size, value_size = (  # older files hold kv_b_proj whole, and have no keys of MLA's own
+        key_size, value_size = (  # older files hold kv_b_proj whole, and have no *_mla keys
             keys.count(f"attention.{x}_length_mla", keys.get(f"attention.{x}_length")) for x in ("key", "value")
         )
         parameters = rope.rebuild_rope(keys, size, found.vectors)

@@ -1,13 +1,13 @@
-"""Gemma 2 and 3."""
+"""Gemma 1, 2 and 3."""
 
-from collections.abc import Mapping
 from math import isclose
 from typing import ClassVar
 
-from quantkit.architectures.gguf.architecture import Architecture, Found, Model, Slot, norm
+from quantkit.architectures.gguf.architecture import Architecture, Found
 from quantkit.architectures.gguf.rope import rope_parameters
-from quantkit.architectures.gguf.settings import Description, Settings
 from quantkit.architectures.gguf.transforms import Plus
+from quantkit.architectures.record import Family, Model
+from quantkit.architectures.settings import Description, Settings
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value
 
@@ -24,26 +24,27 @@ _SHARED = {
 }
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_NORMS = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
+
+
+class Gemma(Family):
+    models: ClassVar = {"gemma": Model("GemmaForCausalLM", {"head_dim": 256})}
 
 
 class _Gemma(Architecture):
     activation = "hidden_activation", ("gelu_pytorch_tanh", "gelu_new")
+    norms: ClassVar = {
+        "input_layernorm": "attn_norm",
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    }
     norm_transform = Plus(1.0)
     layers_of_27b: ClassVar[int]
 
     @classmethod
     def query_scalar(cls, layers: int, hidden: int, heads: int, head_size: int) -> int:
-        """There is no key for it: llama.cpp knows the one model that differs by its number of layers."""
+        """Return llama.cpp's query_pre_attn_scalar. GGUF has no key for it, so the 27B model is known by its depth."""
         return hidden // heads if layers == cls.layers_of_27b else head_size
-
-    def norm_slots(self) -> list[Slot]:
-        return [norm(*pair, self.hidden, self.norm_transform) for pair in _NORMS.items()]
 
     def require_period(self, period: int) -> None:
         types = [_SLIDING if (layer + 1) % period else _FULL for layer in range(self.layers)]
@@ -53,9 +54,8 @@ class _Gemma(Architecture):
     def describe(self) -> Description:
         config, out = self.config, super().describe()
         scalar = self.query_scalar(self.layers, self.hidden, self.heads, self.head_size)
-        config.require(
-            isclose(config.real("query_pre_attn_scalar"), scalar), "query_pre_attn_scalar", f"takes {scalar}"
-        )
+        matches = isclose(config.real("query_pre_attn_scalar"), scalar)
+        config.require(matches, "query_pre_attn_scalar", f"takes {scalar}")
         config.require(not config.get("use_bidirectional_attention"), "use_bidirectional_attention", "is causal")
         out.keys["attention.sliding_window"] = Value("u32", config.count("sliding_window"))
         return out
@@ -69,7 +69,7 @@ class _Gemma(Architecture):
 
 class Gemma2(_Gemma):
     name = "gemma2"
-    models: ClassVar[Mapping[str, Model]] = {
+    models: ClassVar = {
         "gemma2": Model("Gemma2ForCausalLM", _SHARED | _CAPS | {"max_position_embeddings": 8192, "rope_theta": 1e4})
     }
     layers_of_27b = 46
@@ -86,25 +86,22 @@ class Gemma2(_Gemma):
     @classmethod
     def rebuild_config(cls, found: Found) -> Json:
         caps = {key: found.keys.real(key, default) for key, default in _CAPS.items()}
-        return (
-            super().rebuild_config(found)
-            | caps
-            | {"sliding_window": found.keys.count("attention.sliding_window", 4096)}
-        )
+        window = found.keys.count("attention.sliding_window", 4096)
+        return super().rebuild_config(found) | caps | {"sliding_window": window}
 
 
 class Gemma3(_Gemma):
     name = "gemma3"
-    models: ClassVar[Mapping[str, Model]] = {
+    models: ClassVar = {
         "gemma3_text": Model("Gemma3ForCausalLM", _SHARED | {"max_position_embeddings": 131072, "rope_theta": 1e6})
     }
     layers_of_27b = 62
     head_norms = True
 
     def rope(self) -> Settings:
-        """That of the layers with full attention."""
+        """Return the RoPE parameters of the layers with full attention."""
         full = self.config.section("rope_parameters").section(_FULL).values
-        return rope_parameters(Settings({**self.config.values, "rope_parameters": full}, self.config.origin))
+        return rope_parameters(self.config.with_values({"rope_parameters": full}))
 
     def describe(self) -> Description:
         config, out = self.config, super().describe()
@@ -117,9 +114,8 @@ class Gemma3(_Gemma):
         local = config.section("rope_parameters").section(_SLIDING)
         local.require(local.get("rope_type", "default") == "default", "rope_type", "does not scale sliding layers")
         out.keys["attention.sliding_window_pattern"] = Value("u32", period)
-        out.keys["rope.freq_base_swa"] = Value(
-            "f32", local.real("rope_theta", config.real("rope_local_base_freq", 1e4))
-        )
+        local_theta = local.real("rope_theta", config.real("rope_local_base_freq", 1e4))
+        out.keys["rope.freq_base_swa"] = Value("f32", local_theta)
         if config.get("final_logit_softcapping"):
             out.keys["final_logit_softcapping"] = Value("f32", config.real("final_logit_softcapping"))
         return out

@@ -1,11 +1,12 @@
 """GPT-2, whose projections transformers stores transposed."""
 
-from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from quantkit.architectures.gguf.architecture import BUFFER, EMBEDDING, OUTPUT, Architecture, Found, Key, Model, Slot
-from quantkit.architectures.gguf.settings import Description, Settings
+from quantkit.architectures.gguf.architecture import BUFFER, Architecture, Found, Key
 from quantkit.architectures.gguf.transforms import Transposed
+from quantkit.architectures.record import Model, Modules, Quirks
+from quantkit.architectures.settings import Description, Settings
+from quantkit.architectures.slots import EMBEDDING, OUTPUT, Slot
 from quantkit.core.checkpoint import Json
 
 _DEFAULTS = {"n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "layer_norm_epsilon": 1e-5}
@@ -13,8 +14,10 @@ _DEFAULTS = {"n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "l
 
 class Gpt2(Architecture):
     name = "gpt2"
-    models: ClassVar[Mapping[str, Model]] = {"gpt2": Model("GPT2LMHeadModel", _DEFAULTS)}
-    keys: ClassVar[Sequence[Key]] = (
+    models: ClassVar = {"gpt2": Model("GPT2LMHeadModel", _DEFAULTS)}
+    quirks: ClassVar = {"gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer": Quirks(conv1d=True)}
+    modules = Modules(column_parallel="c_attn c_fc", row_parallel="c_proj")
+    keys = (
         Key("context_length", "n_positions"),
         Key("embedding_length", "n_embd"),
         Key("block_count", "n_layer"),
@@ -28,7 +31,7 @@ class Gpt2(Architecture):
 
     def __init__(self, config: Settings) -> None:
         inner = config.count("n_inner", 4 * config.count("n_embd"))
-        super().__init__(Settings({**config.values, "n_inner": inner}, config.origin))
+        super().__init__(config.with_values({"n_inner": inner}))
 
     def _norm(self, name: str, tensor: str) -> list[Slot]:
         return [Slot(f"{name}.{leaf}", f"{tensor}.{leaf}", (self.hidden,)) for leaf in ("weight", "bias")]

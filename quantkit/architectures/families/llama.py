@@ -1,22 +1,16 @@
 """Llama, Mistral and Mixtral."""
 
-from collections.abc import Mapping
+from functools import cached_property
 from typing import ClassVar
 
-from quantkit.architectures.gguf.architecture import (
-    Architecture,
-    Found,
-    Model,
-    Slot,
-    changed,
-    gated_mlp,
-    routed_experts,
-)
-from quantkit.architectures.gguf.settings import Description
+from quantkit.architectures.gguf.architecture import Architecture, Found
 from quantkit.architectures.gguf.transforms import Interleave
+from quantkit.architectures.record import Model, Quirks
+from quantkit.architectures.settings import Description
+from quantkit.architectures.slots import Slot, gated_mlp, mixtral_name, routed_experts
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json
-from quantkit.encodings.rearranged import Transform
+from quantkit.core.engines import FOLDER_ENGINES
 from quantkit.io.containers.gguf import Value
 
 _LLAMA = {
@@ -30,54 +24,64 @@ _LLAMA = {
 }
 _MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _MIXTRAL = _MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2}
-_MIXTRAL_NAMES = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 
 
 class Llama(Architecture):
     name = "llama"
-    models: ClassVar[Mapping[str, Model]] = {
+    models: ClassVar = {
         "llama": Model("LlamaForCausalLM", _LLAMA),
         "mistral": Model("MistralForCausalLM", _MISTRAL | {"sliding_window": 4096}),
         "mixtral": Model("MixtralForCausalLM", _MIXTRAL),
     }
+    untied = "llama mistral mixtral"
+    quirks: ClassVar = {
+        "mixtral": Quirks(loads_split_experts=True, plain_routers=FOLDER_ENGINES),
+        "llama4": Quirks(
+            permuted_qk=True, loads_split_experts=True, stacks="transposed", split_under_compressed_tensors=True
+        ),
+    }
     scalings = ("linear", "yarn", "llama3", "longrope")
     attention_bias = output_bias = None
 
+    @cached_property
+    def bias_key(self) -> str | None:  # type: ignore[override]
+        return None if self.config.get("model_type") in ("mistral", "mixtral") else "attention_bias"
+
     @property
-    def experts(self) -> int:
-        if self.config.get("model_type") != "mixtral":
-            return 0
-        count = self.config.count("num_local_experts")
-        limits.GGUF_EXPERTS.check(count, self.config.origin)
-        return count
+    def is_mixtral(self) -> bool:
+        return bool(self.config.get("model_type") == "mixtral")
 
     def attention_slots(self, layer: int) -> list[Slot]:
-        def pair_up(slot: Slot) -> Transform | None:
-            """transformers turns element j with j + D/2, and llama.cpp 2j with 2j + 1."""
-            turned = slot.tensor.startswith(("attn_q.", "attn_k."))
-            return Interleave(int(len(slot.shape) == 1), 2, self.head_size // 2) if turned else None
-
-        self.config.require(self.head_size % 2 == 0, "head_dim", "turns pairs of elements")
-        return changed(super().attention_slots(layer), pair_up)
+        # RoPE pairs element j of a head with j + D/2 in transformers, and element 2j with 2j + 1 in llama.cpp.
+        self.config.require(self.head_size % 2 == 0, "head_dim", "rotates pairs of elements")
+        return [
+            slot._replace(transform=Interleave(int(len(slot.shape) == 1), 2, self.head_size // 2))
+            if slot.tensor.startswith(("attn_q.", "attn_k."))
+            else slot
+            for slot in super().attention_slots(layer)
+        ]
 
     def mlp_slots(self, layer: int) -> list[Slot]:
         inner = self.config.count("intermediate_size")
-        if self.experts:
-            return routed_experts(self.experts, self.hidden, inner)
+        if self.is_mixtral:
+            return routed_experts(self.config.count("num_local_experts"), self.hidden, inner)
         return gated_mlp("mlp", "", self.hidden, inner, bias=None)
 
     def saved_name(self, name: str) -> str:
-        for old, new in _MIXTRAL_NAMES.items() if self.experts else ():
-            name = name.replace(old, new)
-        return super().saved_name(name)
+        return super().saved_name(mixtral_name(name) if self.is_mixtral else name)
+
+    def check_limits(self) -> None:
+        super().check_limits()
+        if self.is_mixtral:
+            limits.GGUF_EXPERTS.check(self.config.count("num_local_experts"), self.config.origin)
 
     def ignored_window(self) -> int:
         return 0 if self.config.get("model_type") == "llama" else self.config.count("sliding_window", 0, least=0)
 
     def describe(self) -> Description:
         out = super().describe()
-        if self.experts:
-            out.keys["expert_count"] = Value("u32", self.experts)
+        if self.is_mixtral:
+            out.keys["expert_count"] = Value("u32", self.config.count("num_local_experts"))
             out.keys["expert_used_count"] = Value("u32", self.config.count("num_experts_per_tok"))
         return out
 

@@ -1,10 +1,11 @@
 """Phi-3 and Phi-4, whose projections stay fused."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
-from quantkit.architectures.gguf.architecture import Architecture, Found, Model, Slot, linear
-from quantkit.architectures.gguf.settings import Description, Settings
+from quantkit.architectures.gguf.architecture import Architecture, Found
+from quantkit.architectures.record import Model
+from quantkit.architectures.settings import Description, Settings
+from quantkit.architectures.slots import Slot, fused_mlp
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value
 
@@ -14,27 +15,21 @@ _DEFAULTS = {"max_position_embeddings": 4096, _ORIGINAL: 4096, "rms_norm_eps": 1
 
 class Phi3(Architecture):
     name = "phi3"
-    models: ClassVar[Mapping[str, Model]] = {"phi3": Model("Phi3ForCausalLM", _DEFAULTS)}
+    models: ClassVar = {"phi3": Model("Phi3ForCausalLM", _DEFAULTS)}
+    untied = "phi3"
     scalings = ("longrope",)
+    bias_key = None
 
     def attention_slots(self, layer: int) -> list[Slot]:
-        rows = (self.heads + 2 * self.kv_heads) * self.head_size
-        return [
-            *linear("self_attn.qkv_proj", "attn_qkv", (rows, self.hidden)),
-            *linear("self_attn.o_proj", "attn_output", (self.hidden, self.hidden)),
-        ]
+        return self.fused_attention_slots()
 
     def mlp_slots(self, layer: int) -> list[Slot]:
-        inner = self.config.count("intermediate_size")
-        return [
-            *linear("mlp.gate_up_proj", "ffn_up", (2 * inner, self.hidden)),
-            *linear("mlp.down_proj", "ffn_down", (self.hidden, inner)),
-        ]
+        return fused_mlp(self.hidden, self.config.count("intermediate_size"))
 
     def rope(self) -> Settings:
         rope = super().rope()
-        older_name = rope.get("rope_type") in ("su", "yarn")
-        return Settings({**rope.values, "rope_type": "longrope"}, rope.origin) if older_name else rope
+        is_older_name = rope.get("rope_type") in ("su", "yarn")
+        return rope.with_values({"rope_type": "longrope"}) if is_older_name else rope
 
     def rotary_size(self) -> int:
         return int(self.head_size * self.rope().real("partial_rotary_factor", 1))
@@ -55,5 +50,5 @@ class Phi3(Architecture):
         return super().rebuild_config(found) | {
             _ORIGINAL: keys.count("rope.scaling.original_context_length", keys.count("context_length")),
             "sliding_window": keys.count("attention.sliding_window", 0, least=0) or None,
-            "pad_token_id": None,  # the class would assume 32000
+            "pad_token_id": None,  # Phi3Config would assume 32000
         }

@@ -1,29 +1,26 @@
-"""Qwen2 and Qwen3, dense and with experts."""
+"""Qwen2 and Qwen3: dense, with experts, and with vision."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
-from quantkit.architectures.gguf.architecture import (
-    Architecture,
-    Found,
-    Key,
-    Model,
-    Slot,
-    gated_mlp,
-    linear,
-    routed_experts,
-)
-from quantkit.architectures.gguf.settings import Description, Settings
+from quantkit.architectures.gguf.architecture import Architecture, Found, Key
+from quantkit.architectures.record import Family, Model, Quirks
+from quantkit.architectures.settings import Description, Settings
+from quantkit.architectures.slots import Slot, gated_mlp, linear, routed_experts
 from quantkit.core.checkpoint import Json
+from quantkit.core.engines import SGLANG, TRANSFORMERS, VLLM
 
 DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096}
+MOE_QUIRKS = Quirks(loads_split_experts=True, plain_routers=(TRANSFORMERS,))
 SHARED_EXPERT = Key("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
 
 
 class Qwen2(Architecture):
     name = "qwen2"
-    models: ClassVar[Mapping[str, Model]] = {"qwen2": Model("Qwen2ForCausalLM", DEFAULTS)}
+    models: ClassVar = {"qwen2": Model("Qwen2ForCausalLM", DEFAULTS)}
+    untied = "qwen2"
     attention_bias = True
+    bias_key: str | None = None
 
     def describe(self) -> Description:
         self.require_full_heads()
@@ -32,12 +29,13 @@ class Qwen2(Architecture):
 
 class Qwen3(Architecture):
     name = "qwen3"
-    models: ClassVar[Mapping[str, Model]] = {"qwen3": Model("Qwen3ForCausalLM", DEFAULTS | {"head_dim": 128})}
+    models: ClassVar = {"qwen3": Model("Qwen3ForCausalLM", DEFAULTS | {"head_dim": 128})}
+    untied = "qwen3"
     head_norms = True
 
 
-class Routed(Architecture):
-    """What Qwen's models with experts share. Every layer has them."""
+class QwenMoe(Architecture):
+    """The base of Qwen's mixture-of-experts models. In llama.cpp, every one of their layers has experts."""
 
     keys: ClassVar[Sequence[Key]] = (
         *Architecture.keys,
@@ -48,10 +46,10 @@ class Routed(Architecture):
     renormalizes = True
 
     def __init__(self, config: Settings) -> None:
-        # transformers saves the count under either name, and no layer uses the dense width.
+        # transformers saves the expert count under either name, and no layer uses the dense MLP's width.
         fallbacks = {"num_experts": "num_local_experts", "intermediate_size": "moe_intermediate_size"}
         filled = {key: config.get(key, config.get(other)) for key, other in fallbacks.items()}
-        super().__init__(Settings({**config.values, **filled}, config.origin))
+        super().__init__(config.with_values(filled))
 
     def mlp_slots(self, layer: int) -> list[Slot]:
         slots = routed_experts(self.setting("expert_count"), self.hidden, self.setting("expert_feed_forward_length"))
@@ -73,7 +71,7 @@ class Routed(Architecture):
     def rebuild_config(cls, found: Found) -> Json:
         keys = found.keys
         dense = keys.count("feed_forward_length", keys.get("expert_feed_forward_length"))
-        widths = {  # what llama.cpp assumes in older files
+        widths = {  # llama.cpp's defaults, for older files that lack these keys
             "feed_forward_length": dense,
             "expert_feed_forward_length": dense // keys.count("expert_used_count"),
             SHARED_EXPERT.gguf: dense,
@@ -82,14 +80,39 @@ class Routed(Architecture):
         return super().rebuild_config(filled) | {"norm_topk_prob": cls.renormalizes}
 
 
-class Qwen2Moe(Routed, Qwen2):
+class Qwen2Moe(QwenMoe, Qwen2):
     name = "qwen2moe"
-    models: ClassVar[Mapping[str, Model]] = {"qwen2_moe": Model("Qwen2MoeForCausalLM", DEFAULTS)}
-    keys: ClassVar[Sequence[Key]] = (*Routed.keys, SHARED_EXPERT)
+    models: ClassVar = {"qwen2_moe": Model("Qwen2MoeForCausalLM", DEFAULTS)}
+    keys = (*QwenMoe.keys, SHARED_EXPERT)
+    untied = "qwen2_moe"
+    quirks: ClassVar = {"qwen2_moe": MOE_QUIRKS}
+    bias_key = "qkv_bias"
     renormalizes = False
     head = "always"
 
 
-class Qwen3Moe(Routed, Qwen3):
+class Qwen3Moe(QwenMoe, Qwen3):
     name = "qwen3moe"
-    models: ClassVar[Mapping[str, Model]] = {"qwen3_moe": Model("Qwen3MoeForCausalLM", DEFAULTS)}
+    models: ClassVar = {"qwen3_moe": Model("Qwen3MoeForCausalLM", DEFAULTS)}
+    untied = "qwen3_moe"
+    quirks: ClassVar = {"qwen3_moe": MOE_QUIRKS}
+
+
+class Qwen2Vl(Family):
+    models: ClassVar = {
+        **dict.fromkeys(("qwen2_vl", "qwen2_vl_text"), Model("Qwen2VLForConditionalGeneration", {})),
+        **dict.fromkeys(("qwen2_5_vl", "qwen2_5_vl_text"), Model("Qwen2_5_VLForConditionalGeneration", {})),
+    }
+    untied = " ".join(models)
+    attention_bias = True
+    bias_key = None
+
+
+class Qwen3Vl(Family):
+    models: ClassVar = {"qwen3_vl_text": Model("Qwen3VLForConditionalGeneration", {"head_dim": 128})}
+    untied = "qwen3_vl qwen3_vl_text"
+    quirks: ClassVar = {
+        "qwen3_vl": Quirks(plain_towers=(SGLANG,), quantized_towers=(VLLM,)),
+        "qwen3_vl_moe": MOE_QUIRKS._replace(stacks="transposed"),
+    }
+    head_norms = True

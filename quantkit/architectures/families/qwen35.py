@@ -1,13 +1,15 @@
 """Qwen3.5, where most layers have linear attention."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
-from quantkit.architectures.families.qwen import DEFAULTS, SHARED_EXPERT, Routed
-from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found, Key, Model, Slot, norm
-from quantkit.architectures.gguf.settings import Description
+from quantkit.architectures.families.qwen import DEFAULTS, MOE_QUIRKS, SHARED_EXPERT, QwenMoe
+from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found, Key
 from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus
+from quantkit.architectures.record import Fusion, Model, Modules
+from quantkit.architectures.settings import Description
+from quantkit.architectures.slots import Slot, norm
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value
 
@@ -27,13 +29,25 @@ def _layer_types(layers: int, interval: int) -> list[str]:
 
 class Qwen35(Architecture):
     name = "qwen35"
-    models: ClassVar[Mapping[str, Model]] = {"qwen3_5_text": Model("Qwen3_5ForCausalLM", _DEFAULTS)}
+    models: ClassVar = {"qwen3_5_text": Model("Qwen3_5ForCausalLM", _DEFAULTS)}
+    modules = Modules(
+        column_parallel="in_proj_qkv in_proj_z in_proj_qkvz",
+        auxiliary="in_proj_a in_proj_b in_proj_ba",
+        state="A_log dt_bias",
+        fusions=(
+            Fusion(("in_proj_qkvz",), ("in_proj_qkv", "in_proj_z")),
+            Fusion(("in_proj_ba",), ("in_proj_b", "in_proj_a")),
+        ),
+    )
+    shape_checks = False
     keys: ClassVar[Sequence[Key]] = (*Architecture.keys, *_LINEAR_KEYS)
+    norms: ClassVar = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
     head_norms = True
     norm_transform = Plus(1.0)
 
     @property
     def interval(self) -> int:
+        """The last layer in each run of this many has full attention."""
         types = self.config.get("layer_types")
         if not isinstance(types, list):
             return self.config.count("full_attention_interval", 4)
@@ -42,43 +56,32 @@ class Qwen35(Architecture):
         self.config.require(regular, "layer_types", "has full attention at a fixed interval")
         return interval
 
-    def norm_slots(self) -> list[Slot]:
-        names = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
-        return [norm(*pair, self.hidden, self.norm_transform) for pair in names.items()]
-
     def attention_slots(self, layer: int) -> list[Slot]:
         if (layer + 1) % self.interval:
             return self._linear_attention_slots()
         queries, *others = super().attention_slots(layer)
-        return [queries._replace(shape=(2 * queries.shape[0], self.hidden)), *others]  # with their gates
+        return [queries._replace(shape=(2 * queries.shape[0], self.hidden)), *others]  # q_proj holds a gate too
 
     def _linear_attention_slots(self) -> list[Slot]:
         config = self.config
         kernel, size, key_heads, heads = (self.setting(key.gguf) for key in _LINEAR_KEYS)
-        config.require(config.count("linear_value_head_dim") == size, "linear_value_head_dim", "takes the keys' size")
-        config.require(heads % key_heads == 0, "linear_num_value_heads", "takes a multiple of the key heads")
+        config.require(config.count("linear_value_head_dim") == size, "linear_value_head_dim", "uses the key size")
+        config.require(heads % key_heads == 0, "linear_num_value_heads", "needs a multiple of the key heads")
         values, start = heads * size, 2 * key_heads * size
-        # transformers groups the value heads by key head, and llama.cpp deals them out in turn.
-        deal = partial(Interleave, outer=key_heads, inner=heads // key_heads)
-        convolution = (("ssm_conv1d.weight", (start + values, kernel)),)
+        # transformers groups the value heads by key head, and llama.cpp assigns them round-robin.
+        reorder = partial(Interleave, outer=key_heads, inner=heads // key_heads)
+        channels, reorder_qkv = start + values, reorder(0, size=size, start=start)
+        squeezed = (("ssm_conv1d.weight", (channels, kernel)),)
         slots = [
-            Slot(
-                "in_proj_qkv.weight", "attn_qkv.weight", (start + values, self.hidden), deal(0, size=size, start=start)
-            ),
-            Slot("in_proj_z.weight", "attn_gate.weight", (values, self.hidden), deal(0, size=size)),
-            Slot("in_proj_a.weight", "ssm_alpha.weight", (heads, self.hidden), deal(0)),
-            Slot("in_proj_b.weight", "ssm_beta.weight", (heads, self.hidden), deal(0)),
-            Slot(
-                "conv1d.weight",
-                convolution[0][0],
-                (start + values, 1, kernel),
-                deal(0, size=size, start=start),
-                pieces=convolution,
-            ),
-            Slot("dt_bias", "ssm_dt.bias", (heads,), deal(1)),
-            Slot("A_log", "ssm_a", (heads,), NegativeExp(deal(1))),
+            Slot("in_proj_qkv.weight", "attn_qkv.weight", (channels, self.hidden), reorder_qkv),
+            Slot("in_proj_z.weight", "attn_gate.weight", (values, self.hidden), reorder(0, size=size)),
+            Slot("in_proj_a.weight", "ssm_alpha.weight", (heads, self.hidden), reorder(0)),
+            Slot("in_proj_b.weight", "ssm_beta.weight", (heads, self.hidden), reorder(0)),
+            Slot("conv1d.weight", "ssm_conv1d.weight", (channels, 1, kernel), reorder_qkv, pieces=squeezed),
+            Slot("dt_bias", "ssm_dt.bias", (heads,), reorder(1)),
+            Slot("A_log", "ssm_a", (heads,), NegativeExp(reorder(1))),
             norm("norm", "ssm_norm", size),
-            Slot("out_proj.weight", "ssm_out.weight", (self.hidden, values), deal(1, size=size)),
+            Slot("out_proj.weight", "ssm_out.weight", (self.hidden, values), reorder(1, size=size)),
         ]
         return [slot._replace(name=f"linear_attn.{slot.name}") for slot in slots]
 
@@ -113,9 +116,8 @@ class Qwen35(Architecture):
         }
 
 
-class Qwen35Moe(Routed, Qwen35):
+class Qwen35Moe(QwenMoe, Qwen35):
     name = "qwen35moe"
-    models: ClassVar[Mapping[str, Model]] = {
-        "qwen3_5_moe_text": Model("Qwen3_5MoeForCausalLM", _DEFAULTS | {"norm_topk_prob": True})
-    }
-    keys: ClassVar[Sequence[Key]] = (*Routed.keys, SHARED_EXPERT, *_LINEAR_KEYS)
+    models: ClassVar = {"qwen3_5_moe_text": Model("Qwen3_5MoeForCausalLM", _DEFAULTS | {"norm_topk_prob": True})}
+    quirks: ClassVar = {"qwen3_5_moe qwen3_next": MOE_QUIRKS}
+    keys = (*QwenMoe.keys, SHARED_EXPERT, *_LINEAR_KEYS)

@@ -1,93 +1,53 @@
-"""An architecture as tables that serve both directions: its keys, and its tensors with their shapes and changes.
+"""`Architecture`, the record of a model family that maps to GGUF. Its keys and slots serve reading and writing.
 
-The defaults describe Llama without its permutation. A plugin adds an architecture by returning a subclass from
-the hook `quantkit_gguf_architectures`.
+The defaults describe Llama, without its permutation of the query and key rows. A plugin adds a family by returning a
+subclass from the hook `quantkit_gguf_architectures`.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from quantkit.architectures.gguf import rope
-from quantkit.architectures.gguf.settings import Description, Settings
+from quantkit.architectures.record import Family
+from quantkit.architectures.settings import Description, Settings
+from quantkit.architectures.slots import EMBEDDING as EMBEDDING
+from quantkit.architectures.slots import OUTPUT as OUTPUT
+from quantkit.architectures.slots import Slot as Slot
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json
-from quantkit.core.stored_tensor import Shape
-from quantkit.encodings.rearranged import Transform
 from quantkit.io.containers.gguf import Value
 
-EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+# Reasons to drop a tensor.
 BUFFER, MTP_LAYER = "a buffer that llama.cpp computes", "a layer for multi-token prediction"
-"""Reasons to drop a tensor."""
 
 
 class Key(NamedTuple):
-    """A setting that only changes its name."""
+    """A setting that GGUF and config.json both hold, under different names."""
 
     gguf: str
     config: str
     kind: str = "u32"
 
 
-class Slot(NamedTuple):
-    """A weight of the model, and its place in the file."""
-
-    name: str
-    """As transformers has it, less the model's prefix. `{}` stands for an expert's number."""
-    tensor: str
-    shape: Shape
-    """In transformers, and of one expert."""
-    transform: Transform | None = None
-    optional: bool = False
-    experts: int = 0
-    pieces: tuple[tuple[str, Shape], ...] = ()
-    """The tensors that it becomes, with their shapes, where that is not plain from the transform."""
-
-
-class Model(NamedTuple):
-    """A `model_type` of transformers."""
-
-    class_name: str
-    defaults: Json
-    """What its config class assumes for keys that config.json leaves out."""
-
-
 class Found(NamedTuple):
-    """What a file offers to rebuild a config from."""
+    """The parts of a GGUF file from which a config is rebuilt."""
 
     keys: Settings
-    """Without the architecture's prefix."""
+    """The metadata, without the architecture's prefix."""
     tensors: Collection[str]
     vectors: Mapping[str, Sequence[float]]
+    """The values of the RoPE tensors."""
 
 
-def linear(name: str, tensor: str, shape: Shape, bias: bool | None = False) -> list[Slot]:
-    """A matrix, and its bias if `bias`. With None, the bias may be there or not."""
-    biases = [Slot(f"{name}.bias", f"{tensor}.bias", shape[:1], optional=bias is None)] if bias is not False else []
-    return [Slot(f"{name}.weight", f"{tensor}.weight", shape), *biases]
+def read_float(keys: Settings, key: str) -> float:
+    """Read an f32 key, rounded to seven digits so that a value such as 1e-5 comes back as it was written."""
+    return float(f"{keys.real(key):.7g}")
 
 
-def norm(name: str, tensor: str, size: int, transform: Transform | None = None) -> Slot:
-    return Slot(f"{name}.weight", f"{tensor}.weight", (size,), transform)
-
-
-def gated_mlp(name: str, suffix: str, hidden: int, inner: int, bias: bool | None = False) -> list[Slot]:
-    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-    return [slot for x, shape in shapes.items() for slot in linear(f"{name}.{x}_proj", f"ffn_{x}{suffix}", shape, bias)]
-
-
-def routed_experts(count: int, hidden: int, inner: int) -> list[Slot]:
-    experts = [slot._replace(experts=count) for slot in gated_mlp("mlp.experts.{}", "_exps", hidden, inner)]
-    return [*linear("mlp.gate", "ffn_gate_inp", (count, hidden)), *experts]
-
-
-def changed(slots: Sequence[Slot], transform: Callable[[Slot], Transform | None]) -> list[Slot]:
-    return [slot._replace(transform=transform(slot)) for slot in slots]
-
-
-class Architecture:
+class Architecture(Family):
     name: ClassVar[str]
-    """`general.architecture`."""
-    models: ClassVar[Mapping[str, Model]]
+    """The value of `general.architecture`."""
+    in_gguf = True
     keys: ClassVar[Sequence[Key]] = (
         Key("context_length", "max_position_embeddings"),
         Key("embedding_length", "hidden_size"),
@@ -96,35 +56,25 @@ class Architecture:
         Key("attention.head_count", "num_attention_heads"),
         Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", "f32"),
     )
-    prefix = "model."
-    layer_prefix = "layers."
     activation: tuple[str, tuple[str, ...]] = "hidden_act", ("silu", "swish")
+    """The config key of the activation function, and its values that name the function that llama.cpp uses."""
     scalings: tuple[str, ...] = ("linear", "yarn")
+    """The types of RoPE scaling that llama.cpp has for this architecture."""
     head: str = "optional"
     """Whether the file has `output.weight`: "optional" (unless tied), "always" or "never"."""
-    attention_bias: bool | None = False
-    output_bias: bool | None = False
-    head_norms = False
-    norm_transform: Transform | None = None
 
-    def __init__(self, config: Settings) -> None:
-        """`config` is the language model's, with its defaults filled in."""
-        self.config = config
-        self.layers = self.setting("block_count")
-        self.hidden = self.setting("embedding_length")
-        self.heads = self.setting("attention.head_count")
-        self.kv_heads = config.count("num_key_value_heads", self.heads)
-        self.head_size = config.count("head_dim", self.hidden // self.heads)
-        for key, limit in (("block_count", limits.GGUF_LAYERS), ("expert_count", limits.GGUF_EXPERTS)):
-            for row in (row for row in self.keys if row.gguf == key):
-                limit.check(config.count(row.config), config.origin)
+    def _config_key(self, gguf_key: str) -> str:
+        return next(key.config for key in self.keys if key.gguf == gguf_key)
+
+    def _size_keys(self) -> list[str]:
+        return [self._config_key(key) for key in ("block_count", "embedding_length", "attention.head_count")]
 
     def setting(self, gguf_key: str) -> int:
-        return self.config.count(next(key.config for key in self.keys if key.gguf == gguf_key))
-
-    # Tensors
+        """Return the config's count for a GGUF key."""
+        return self.config.count(self._config_key(gguf_key))
 
     def slots(self, vocabulary: int) -> Iterator[Slot]:
+        """Yield all the model's slots in the file's order, with the layers' numbers in their names."""
         limits.GGUF_TOKENS.check(vocabulary, "The embedding")
         yield from self.outer_slots(vocabulary)
         for layer in range(self.layers):
@@ -135,46 +85,20 @@ class Architecture:
                     pieces=tuple((f"blk.{layer}.{name}", shape) for name, shape in slot.pieces),
                 )
 
-    def outer_slots(self, vocabulary: int) -> list[Slot]:
-        return [
-            Slot("embed_tokens.weight", EMBEDDING, (vocabulary, self.hidden)),
-            norm("norm", "output_norm", self.hidden, self.norm_transform),
-            Slot("lm_head.weight", OUTPUT, (vocabulary, self.hidden), optional=True),
-        ]
-
-    def layer_slots(self, layer: int) -> list[Slot]:
-        return [*self.norm_slots(), *self.attention_slots(layer), *self.mlp_slots(layer)]
-
-    def norm_slots(self) -> list[Slot]:
-        names = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
-        return [norm(*pair, self.hidden) for pair in names.items()]
-
-    def attention_slots(self, layer: int) -> list[Slot]:
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        norms = [norm(f"self_attn.{x}_norm", f"attn_{x}_norm", self.head_size, self.norm_transform) for x in "qk"]
-        return [
-            *linear("self_attn.q_proj", "attn_q", (queries, self.hidden), self.attention_bias),
-            *linear("self_attn.k_proj", "attn_k", (keys, self.hidden), self.attention_bias),
-            *linear("self_attn.v_proj", "attn_v", (keys, self.hidden), self.attention_bias),
-            *linear("self_attn.o_proj", "attn_output", (self.hidden, queries), self.output_bias),
-            *(norms if self.head_norms else ()),
-        ]
-
-    def mlp_slots(self, layer: int) -> list[Slot]:
-        return gated_mlp("mlp", "", self.hidden, self.config.count("intermediate_size"))
-
-    def saved_name(self, name: str) -> str:
-        """What transformers calls a slot's weight on disk."""
-        return name if name.startswith("lm_head.") else self.prefix + name
+    def check_limits(self) -> None:
+        """Refuse more layers or experts than llama.cpp loads."""
+        limits.GGUF_LAYERS.check(self.layers, self.config.origin)
+        if any(key.gguf == "expert_count" for key in self.keys):
+            limits.GGUF_EXPERTS.check(self.setting("expert_count"), self.config.origin)
 
     def reason_to_drop(self, name: str) -> str | None:
-        """Why a weight that has no slot may be left out. Any other is an error."""
+        """Say why a tensor that has no slot may be left out. None makes the tensor an error."""
         return BUFFER if name.endswith("rotary_emb.inv_freq") else None
 
     # From the config to the file
 
     def describe(self) -> Description:
-        """Refuses what llama.cpp would run as a different model."""
+        """Turn the config into GGUF metadata. Refuse any setting that llama.cpp would run as a different model."""
         config, out = self.config, Description()
         for gguf, key, kind in self.keys:
             if kind == "bool":
@@ -200,13 +124,13 @@ class Architecture:
         return rope.rope_parameters(self.config)
 
     def rotary_size(self) -> int:
-        parameters = self.rope()
-        parameters.require(
-            parameters.real("partial_rotary_factor", 1) == 1, "partial_rotary_factor", "turns whole heads"
-        )
+        """Return how many elements of each head RoPE rotates."""
+        factor = self.rope().real("partial_rotary_factor", 1)
+        self.rope().require(factor == 1, "partial_rotary_factor", "applies RoPE to whole heads")
         return self.head_size
 
     def ignored_window(self) -> int:
+        """Return the size of a sliding window that transformers applies and llama.cpp does not, or 0."""
         return self.config.count("sliding_window", 0, least=0) if self.config.get("use_sliding_window") else 0
 
     def require_full_heads(self) -> None:
@@ -221,8 +145,8 @@ class Architecture:
         for gguf, key, kind in cls.keys:
             if kind == "bool":
                 config[key] = bool(keys.get(gguf))
-            else:  # seven digits give back the 1e-5 that became a float32
-                config[key] = float(f"{keys.real(gguf):.7g}") if kind == "f32" else keys.count(gguf, least=0)
+            else:
+                config[key] = read_float(keys, gguf) if kind == "f32" else keys.count(gguf, least=0)
         return config | cls.rebuild_attention(found)
 
     @classmethod
@@ -231,9 +155,9 @@ class Architecture:
         heads = keys.count("attention.head_count")
         head_size = keys.count("attention.key_length", keys.count("embedding_length") // heads)
         size = keys.count("rope.dimension_count", head_size)
-        share = {"partial_rotary_factor": size / head_size} if size != head_size else {}
+        partial = {"partial_rotary_factor": size / head_size} if size != head_size else {}
         return {
             "num_key_value_heads": keys.count("attention.head_count_kv", heads),
             "head_dim": head_size,
-            "rope_parameters": rope.rebuild_rope(keys, size, found.vectors) | share,
+            "rope_parameters": rope.rebuild_rope(keys, size, found.vectors) | partial,
         }

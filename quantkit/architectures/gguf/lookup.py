@@ -1,10 +1,11 @@
-"""Finding the architecture of a config or of a file, among those that plugins provide."""
+"""Finding the GGUF architecture for a config or for a file."""
 
 from collections.abc import Iterator
 
 from quantkit.architectures.config import model_type, text_config
 from quantkit.architectures.gguf.architecture import Architecture
-from quantkit.architectures.gguf.settings import Settings
+from quantkit.architectures.registry import all_families, collect_families
+from quantkit.architectures.settings import Settings
 from quantkit.core import plugins
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError, refuse
@@ -12,30 +13,24 @@ from quantkit.core.errors import CheckpointError, refuse
 _FROM_OUTER_CONFIG = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def _installed() -> dict[str, type[Architecture]]:
-    return {each.item.name: each.item for each in plugins.gguf_architectures().by_name.values()}
-
-
-def _candidates() -> Iterator[type[Architecture]]:
-    """The built-in ones first, so that no other package is imported for their sake."""
-    for built_in_only in (True, False):
-        yield from (each.item for each in plugins.gguf_architectures(built_in_only).by_name.values())
+def _architectures() -> Iterator[type[Architecture]]:
+    return (family for family in all_families() if issubclass(family, Architecture))
 
 
 def _unknown(origin: str, fault: str, remedy: str) -> CheckpointError:
-    problems = [*plugins.load_failures(), *plugins.gguf_architectures().problems]
+    problems = [*plugins.load_failures(), *collect_families(False).problems]
     return refuse("unknown-architecture", origin, fault, " ".join([remedy, *problems]))
 
 
 def by_name(name: object, origin: str) -> type[Architecture]:
-    if found := next((each for each in _candidates() if each.name == name), None):
+    if found := next((each for each in _architectures() if each.name == name), None):
         return found
-    remedy = f"quantkit reads {', '.join(_installed())}."
+    remedy = f"quantkit reads {', '.join(each.name for each in _architectures())}."
     raise _unknown(origin, f"has the architecture {name!r:.60}", remedy)
 
 
 def language_config(config: Json) -> Json:
-    """The config of the language model alone, which is all that a GGUF file holds."""
+    """Return the config of the language model alone, which is all that a GGUF file holds."""
     nested = config.get("text_config")
     if not isinstance(nested, dict):
         return config
@@ -44,13 +39,15 @@ def language_config(config: Json) -> Json:
 
 
 def for_config(config: Json, origin: str) -> tuple[Architecture, str]:
-    """The architecture set up for a language model's config, and the name of its class in transformers."""
+    """Return the architecture for a language model's config, and the name of the model's class in transformers."""
     kind = model_type(text_config(config))
-    for architecture in _candidates():
-        if model := architecture.models.get(kind):
-            return architecture(Settings({**model.defaults, **config}, origin)), model.class_name
+    for record in _architectures():
+        if model := record.models.get(kind):
+            architecture = record(Settings({**model.defaults, **config}, origin))
+            architecture.check_limits()
+            return architecture, model.class_name
     if not kind:
         raise _unknown(origin, "is missing or gives no model type", "Put the model's config.json beside the weights.")
-    known = ", ".join(name for architecture in _installed().values() for name in architecture.models)
+    known = ", ".join(name for record in _architectures() for name in record.models)
     remedy = f"quantkit knows these in GGUF: {known}. A plugin can add others."
     raise _unknown(origin, f"gives the model type {kind!r}", remedy)

@@ -1,9 +1,9 @@
-"""Rotary embeddings between transformers' `rope_parameters` and llama.cpp's keys and tensors."""
+"""Converting RoPE settings between transformers' `rope_parameters` and llama.cpp's keys and tensors."""
 
 from collections.abc import Collection, Mapping, Sequence
 from math import isclose, log, pi, sqrt
 
-from quantkit.architectures.gguf.settings import Description, Settings
+from quantkit.architectures.settings import Description, Settings
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import refuse
@@ -16,7 +16,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def rope_parameters(config: Settings) -> Settings:
-    """Old and new spellings merged."""
+    """Merge `rope_parameters` with the older `rope_scaling` and the top-level RoPE keys."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     shared = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     merged = {**shared, **{name: value for name, value in config.section(key).values.items() if value is not None}}
@@ -25,7 +25,7 @@ def rope_parameters(config: Settings) -> Settings:
 
 
 def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str], out: Description) -> None:
-    """`size` is the rotated part of a head, and `kinds` the scalings that llama.cpp has for the architecture."""
+    """Add RoPE's keys and tensors. `size` is the rotary dimension, and `kinds` lists the scalings that are allowed."""
     limits.GGUF_ROTARY.check(size, rope.origin)
     kind, theta = rope.get("rope_type"), rope.real("rope_theta")
     out.keys |= {"rope.dimension_count": Value("u32", size), "rope.freq_base": Value("f32", theta)}
@@ -33,7 +33,7 @@ def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str
         out.warnings.append(f"llama.cpp has no dynamic rope scaling, so results differ beyond {context:,} tokens.")
     elif kind != "default":
         rope.require(isinstance(kind, str) and kind in kinds, "rope_type", f"has only {', '.join(kinds)} scaling")
-    if kind == "llama3":  # with no scaling key at all: a factor there would be applied as well
+    if kind == "llama3":  # write no scaling key: llama.cpp would apply its factor on top of the divisors
         bounds = (rope.real(key) for key in ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL))
         out.vectors[_DIVISORS] = _llama3_divisors(theta, size, *bounds)
     if kind in ("linear", "yarn", "longrope"):
@@ -42,7 +42,7 @@ def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str
         out.keys["rope.scaling.original_context_length"] = Value("u32", rope.count(_ORIGINAL, least=2))
     if kind in ("linear", "yarn"):
         factor = rope.real("factor", context / rope.count(_ORIGINAL) if kind == "yarn" else None)
-        rope.require(factor >= 1, "factor", "only stretches positions")
+        rope.require(factor >= 1, "factor", "only extends the context")
         out.keys["rope.scaling.factor"] = Value("f32", factor)
         if kind == "yarn":
             _describe_yarn(rope, factor, out)
@@ -52,15 +52,15 @@ def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str
 
 def _describe_yarn(rope: Settings, factor: float, out: Description) -> None:
     for key, fixed in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
-        rope.require(rope.get(key, fixed) == fixed, key, f"always takes {fixed}")
-    wanted = plain = _yarn_size(factor)
+        rope.require(rope.get(key, fixed) == fixed, key, f"always uses {fixed}")
+    wanted = plain = _yarn_mscale(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        wanted = _yarn_size(factor, rope.real("mscale")) / _yarn_size(factor, rope.real("mscale_all_dim"))
+        wanted = _yarn_mscale(factor, rope.real("mscale")) / _yarn_mscale(factor, rope.real("mscale_all_dim"))
     if not isclose(wanted := rope.real("attention_factor", wanted), plain):
-        out.keys["rope.scaling.attn_factor"] = Value("f32", wanted / plain)  # llama.cpp multiplies the two
+        out.keys["rope.scaling.attn_factor"] = Value("f32", wanted / plain)  # llama.cpp multiplies this by `plain`
 
 
-def _yarn_size(factor: float, weight: float = 1.0) -> float:
+def _yarn_mscale(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * log(factor)
 
 
@@ -76,8 +76,8 @@ def _describe_longrope(rope: Settings, size: int, context: int, out: Description
     gain = rope.real("attention_factor", sqrt(1 + log(stretch) / log(original)))
     out.keys["rope.scaling.attn_factor"] = Value("f32", gain)
     out.warnings.append(
-        f"llama.cpp takes the long rope factors whenever its context is set above {original:,} tokens. "
-        "transformers takes them only once the text is that long."
+        f"llama.cpp uses the long rope factors whenever its context is set above {original:,} tokens. "
+        "transformers uses them only once the text is that long."
     )
 
 
@@ -87,22 +87,19 @@ def _wavelengths(theta: float, size: int) -> list[float]:
 
 def _llama3_divisors(theta: float, size: int, factor: float, low: float, high: float, original: float) -> list[float]:
     if not (theta and factor):
-        raise refuse(
-            "invalid-config", "config.json", "has llama3 rope scaling with a rope_theta or factor of 0", "Mend it."
-        )
+        fault = "has llama3 rope scaling with a rope_theta or factor of 0"
+        raise refuse("invalid-config", "config.json", fault, "Fix it.")
     turns = (original / length for length in _wavelengths(theta, size))
     shares = (float(each > low) if high == low else min(max((each - low) / (high - low), 0), 1) for each in turns)
     return [1 / ((1 - share) / factor + share) for share in shares]
 
 
 def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float]]) -> Json:
-    """`rope_parameters` for a file's keys, which lack the architecture's prefix."""
+    """Rebuild `rope_parameters` from a GGUF file's RoPE tensors and its keys, without the architecture's prefix."""
     limits.GGUF_ROTARY.check(size, keys.origin)
     rope: Json = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base", 10000.0)}
-    kind, factor = (
-        keys.get("rope.scaling.type", "linear"),
-        keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 0)) or 1.0,
-    )
+    kind = keys.get("rope.scaling.type", "linear")
+    factor = keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 0)) or 1.0
     gain = keys.real("rope.scaling.attn_factor", 1.0)
     original = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
     if _DIVISORS in vectors:
@@ -111,7 +108,7 @@ def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float
         factors = {key: list(vectors[name]) for key, name in _FACTORS.items()}
         return rope | {"rope_type": "longrope", _ORIGINAL: original, "attention_factor": gain, **factors}
     if kind == "yarn":
-        extra = {"attention_factor": gain * _yarn_size(factor)} if gain != 1 else {}
+        extra = {"attention_factor": gain * _yarn_mscale(factor)} if gain != 1 else {}
         return rope | {"rope_type": "yarn", "factor": factor, _ORIGINAL: original, **extra}
     if kind not in ("none", "linear"):
         raise keys.wrong("rope.scaling.type", "none, linear, yarn, or longrope with its two tensors,")
@@ -119,7 +116,7 @@ def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float
 
 
 def older_spelling(parameters: Json) -> Json:
-    """The same settings for transformers 4, which would ignore `rope_parameters` without a word."""
+    """Return the same settings under the keys of transformers 4, which silently ignores `rope_parameters`."""
     older: Json = {}
     if "sliding_attention" in parameters:
         older["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
@@ -132,7 +129,11 @@ def older_spelling(parameters: Json) -> Json:
 
 
 def _fit_llama3(theta: float, size: int, divisors: Sequence[float], origin: str) -> Json:
-    """Only the ratios of the three limits matter. With the low one at 1, two blended pairs give the others."""
+    """Recover the parameters of llama3 scaling from its frequency divisors.
+
+    Only the ratios of low_freq_factor, high_freq_factor and the original context matter. With the first set to 1, two
+    frequencies in the interpolated range determine the other two.
+    """
     factor = max(divisors, default=0)
     guesses = [(4.0, 8192)]
     if theta and factor > 1 and min(divisors) > 0:
@@ -146,9 +147,8 @@ def _fit_llama3(theta: float, size: int, divisors: Sequence[float], origin: str)
                 guesses.append((round(1 + 1 / width, 3), round(slope / width)))
     for high, original in guesses if theta and factor > 0 else ():
         made = _llama3_divisors(theta, size, factor, 1.0, high, original)
-        if len(made) == len(divisors) and all(
-            isclose(*pair, rel_tol=1e-3) for pair in zip(made, divisors, strict=True)
-        ):
+        close = (isclose(*pair, rel_tol=1e-3) for pair in zip(made, divisors, strict=True))
+        if len(made) == len(divisors) and all(close):
             bounds = {"low_freq_factor": 1.0, "high_freq_factor": high, _ORIGINAL: original}
             return {"rope_type": "llama3", "factor": factor, **bounds}
     fault = f"in {origin} follows no rope scaling that transformers has"

@@ -1,4 +1,4 @@
-"""The ways in which llama.cpp wants a weight changed."""
+"""The transforms between a weight in transformers and its tensors in GGUF."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Plus(Transform):
-    """Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight."""
+    """Add a constant. Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight alone."""
 
     amount: float
 
@@ -30,7 +30,7 @@ UNCHANGED = Plus(0.0)
 
 @dataclass(frozen=True)
 class Interleave(Transform):
-    """Along `axis` and from `start` on, each [outer, inner] grid of runs of `size` becomes [inner, outer]."""
+    """Permute `axis` from index `start` on: view it as [-1, outer, inner, size], and swap `outer` with `inner`."""
 
     axis: int
     outer: int
@@ -57,6 +57,8 @@ class Interleave(Transform):
 
 @dataclass(frozen=True)
 class NegativeExp(Transform):
+    """Store -exp(x), as llama.cpp does for `A_log`, and then apply another transform."""
+
     then: Transform
 
     def forward(self, rows: Tensor) -> Sequence[Tensor]:
@@ -83,7 +85,7 @@ class Transposed(Transform):
 
 @dataclass(frozen=True)
 class SplitKeysAndValues(Transform):
-    """MLA's kv_b_proj: each head's key rows, transposed, and its value rows."""
+    """Split MLA's kv_b_proj into two tensors: each head's key rows, transposed, and each head's value rows."""
 
     key_size: int
     value_size: int
@@ -104,6 +106,5 @@ class SplitKeysAndValues(Transform):
 
         keys, values = stored
         rank = values.shape[1]
-        return torch.cat([keys.view(-1, rank, self.key_size).mT, values.view(-1, self.value_size, rank)], 1).flatten(
-            0, 1
-        )
+        heads = torch.cat([keys.view(-1, rank, self.key_size).mT, values.view(-1, self.value_size, rank)], 1)
+        return heads.flatten(0, 1)

@@ -1,18 +1,20 @@
-"""The tensors against config.json: what is missing, misnamed, misshapen or left over."""
+"""Check the tensors against config.json, and report any that are missing, misnamed, misshapen or left over."""
 
 from collections.abc import Collection, Iterator, Mapping
 
-from quantkit.architectures import shapes
-from quantkit.architectures.config import integer, language_settings
+from quantkit.architectures.config import language_settings
 from quantkit.architectures.embeddings import find_embedding, find_head, lacks_head
-from quantkit.commands.validate.checks.layers import check_layers, compare, find_layers, layer_count, missing
-from quantkit.core.checkpoint import Checkpoint, Json, Weight
+from quantkit.architectures.record import Family
+from quantkit.architectures.shapes import expected_tensors, is_known
+from quantkit.architectures.slots import OUTPUT_NORM
+from quantkit.commands.validate.checks.layers import check_layers, check_shape, find_layers, layer_count, missing
+from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import Finding
 from quantkit.io.inventory import CONFIG
 
 NOT_A_MODEL = "not-a-model"
 
-# What torch.compile, FSDP and activation checkpointing put at any depth, and DDP and PEFT around the whole model.
+# torch.compile, FSDP and activation checkpointing wrap modules at any depth. DDP and PEFT wrap the whole model.
 _INNER_WRAPPERS = ("_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
 _OUTER_WRAPPERS = ("module.", "base_model.model.")
 
@@ -23,17 +25,17 @@ def check_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
         message = "There is no config.json, so no engine can load this as a model."
         yield Finding(NOT_A_MODEL, CONFIG, message, "Put the model's config.json beside the weights.")
         return
-    yield from _wrappers(weights)
+    yield from _check_wrapped_names(weights)
     embedding, head = find_embedding(weights), find_head(weights)
-    known, settings = shapes.is_known(config, weights), language_settings(config)
-    if shapes.is_known(config, ()) and (name := next((each for each in weights if ".base_layer." in each), None)):
-        message = f"Names such as {name} are those of an adapter that was not merged, so no loader finds the tensors."
+    expected, settings = expected_tensors(config, weights), language_settings(config)
+    if is_known(config, ()) and (name := next((each for each in weights if ".base_layer." in each), None)):
+        message = f"Names such as {name} come from an adapter that was not merged, so no loader finds the tensors."
         yield Finding("wrapped-names", "base_layer.", message, "Call PEFT's merge_and_unload, and save the result.")
         return
     prefix, layers = find_layers(weights)
     count = layer_count(settings)
-    whole = known and count and sum(number < count for number in layers) == count
-    if not (embedding or head or whole) and (shapes.is_known(config, ()) or lacks_head(config, weights)):
+    whole = expected and count and sum(number < count for number in layers) == count
+    if not (embedding or head or whole) and (is_known(config, ()) or lacks_head(config, weights)):
         message = "There is neither an embedding nor a head, so this is only a part of the model in config.json."
         yield Finding(NOT_A_MODEL, CONFIG, message, "To serve it, start from the whole model's folder.")
         return
@@ -44,13 +46,13 @@ def check_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
             "config.json does not tie the embeddings, yet there is no lm_head.weight: loaders would make one up.",
             "Restore it, or set tie_word_embeddings to true if the model shares them.",
         )
-    yield from check_layers(settings, prefix, layers, known)
-    if known:
-        yield from _final_norm(settings, prefix, weights)
-        yield from _ends(settings, embedding, head)
+    yield from check_layers(settings, prefix, layers, expected)
+    if expected:
+        yield from _check_final_norm(expected.family, prefix, weights)
+        yield from _check_embedding_and_head(expected.family, embedding, head)
 
 
-def _wrappers(names: Collection[str]) -> Iterator[Finding]:
+def _check_wrapped_names(names: Collection[str]) -> Iterator[Finding]:
     found = [each for each in _INNER_WRAPPERS if any(each in name for name in names)]
     found += [each for each in _OUTER_WRAPPERS if all(name.startswith(each) for name in names)]
     for wrapper in found:
@@ -59,22 +61,23 @@ def _wrappers(names: Collection[str]) -> Iterator[Finding]:
             yield Finding("wrapped-names", wrapper, message, "Unwrap the model, and save it again.")
 
 
-def _final_norm(settings: Json, prefix: str, weights: Mapping[str, Weight]) -> Iterator[Finding]:
-    if norm := weights.get(expected := prefix.removesuffix("layers.") + "norm.weight"):
-        yield from compare(norm, (integer(settings, "hidden_size"),))
-    elif not any(f".{name}".endswith(".norm.weight") and not name.startswith(prefix) for name in weights):
-        yield missing(expected, "which this model type always has")
+def _check_final_norm(family: Family, prefix: str, weights: Mapping[str, Weight]) -> Iterator[Finding]:
+    for slot in (slot for slot in family.outer_slots(0) if slot.tensor == OUTPUT_NORM):
+        if norm := weights.get(expected := prefix.removesuffix("layers.") + slot.name):
+            yield from check_shape(norm, slot.shape)
+        elif not any(f".{name}".endswith(f".{slot.name}") and not name.startswith(prefix) for name in weights):
+            yield missing(expected, "which this model type always has")
 
 
-def _ends(settings: Json, embedding: Weight | None, head: Weight | None) -> Iterator[Finding]:
-    if embedding is None and not (head and settings.get("tie_word_embeddings")):
-        yield missing("model.embed_tokens.weight", "and no tied head stands in for it")
+def _check_embedding_and_head(family: Family, embedding: Weight | None, head: Weight | None) -> Iterator[Finding]:
+    if embedding is None and not (head and family.config.get("tie_word_embeddings")):
+        yield missing("model.embed_tokens.weight", "and there is no tied head to replace it")
     for weight in filter(None, (embedding, head)):
-        yield from compare(weight, (integer(settings, "vocab_size"), integer(settings, "hidden_size")))
+        yield from check_shape(weight, (family.config.count("vocab_size"), family.hidden))
 
 
 def check_rope(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Model cards say to add `rope_scaling` for long texts, and transformers then ignores the newer key."""
+    """Warn if `rope_scaling`, which model cards tell users to add, makes transformers ignore `rope_parameters`."""
     settings = language_settings(checkpoint.config)
     scaling, parameters = settings.get("rope_scaling"), settings.get("rope_parameters")
     if not (scaling and isinstance(scaling, dict) and isinstance(parameters, dict)):

@@ -1,0 +1,19 @@
+"""OLMoE."""
+
+from typing import ClassVar
+
+from quantkit.architectures.record import Family, Model, Quirks
+from quantkit.architectures.slots import Slot, routed_experts
+from quantkit.core.engines import TRANSFORMERS
+
+
+class Olmoe(Family):
+    models: ClassVar = {"olmoe": Model("OlmoeForCausalLM", {})}
+    quirks: ClassVar = {"olmoe": Quirks(loads_split_experts=True, plain_routers=(TRANSFORMERS,))}
+    head_norms = norms_span_heads = True
+
+    def mlp_slots(self, layer: int) -> list[Slot]:
+        count = self.config.count
+        # The experts' width is intermediate_size, but the shape checks go only by moe_intermediate_size.
+        inner = count("moe_intermediate_size", count("intermediate_size"))
+        return routed_experts(count("num_experts"), self.hidden, inner)

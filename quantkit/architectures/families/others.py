@@ -1,0 +1,70 @@
+"""Families of which quantkit knows only a few facts."""
+
+from typing import ClassVar
+
+from quantkit.architectures.record import Family, Fusion, Model, Modules, Quirks
+from quantkit.core.engines import FOLDER_ENGINES
+
+
+class SmolLm3(Family):
+    models: ClassVar = {"smollm3": Model("SmolLM3ForCausalLM", {})}
+
+
+class Granite(Family):
+    models: ClassVar = {"granite": Model("GraniteForCausalLM", {})}
+
+
+class Olmo2(Family):
+    models: ClassVar = {"olmo2": Model("Olmo2ForCausalLM", {})}
+    norms: ClassVar = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
+    head_norms = norms_span_heads = True
+
+
+class Llava(Family):
+    """LLaVA and its like, which are untied only if their language model is. Mistral 3 and InternVL tie any."""
+
+    untied = "llava llava_next llava_next_video llava_onevision vipllava video_llava idefics2 idefics3 smolvlm"
+
+
+class Kimi(Family):
+    quirks: ClassVar = {"kimi_": Quirks(loads_split_experts=True), "kimi_linear": Quirks(unlisted_renames=True)}
+    modules = Modules(
+        fusions=(
+            Fusion(("in_proj_qkvgfab",), ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"), optional=("g_proj",)),
+        )
+    )
+
+
+class StackedExperts(Family):
+    """Families whose experts no engine is known to load one by one."""
+
+    quirks: ClassVar = {
+        "gpt_oss": Quirks(loads_split_experts=False, plain_routers=FOLDER_ENGINES),  # gate and up are interleaved
+        "granitemoe": Quirks(loads_split_experts=False),  # its stacks are named input_linear and output_linear
+        "gemma4 diffusion_gemma mistral4 hy_v4 lara_mini minimax_m3_vl_text muse_spark zaya": Quirks(
+            loads_split_experts=False, stacks="plain"
+        ),
+    }
+    modules = Modules(state="sinks expert_bias", expert_stacks="input_linear output_linear")
+
+
+class RenamedAtLoad(Family):
+    """Families whose modules transformers renames as it loads them."""
+
+    quirks: ClassVar = {
+        "phimoe": Quirks(renames=(("block_sparse_moe.gate", "mlp.router"),)),
+        "nemotron_h dory": Quirks(renames=(("backbone.", "model."),)),
+        "axk2 bailing_hybrid cosmos3 dory dots3_note ergo ernie4_5_vl_moe glm5_next hrm_text hy_v4 "
+        "hyperclovax_vision_v2 inkling lara_mini mistral_large4 molmo2 molmo3 minimax_m3_vl nemotron_h_omni ovis2_5 "
+        "paddleocr_vl pi0 qianfan_ocr step3p7 unlimited_ocr": Quirks(unlisted_renames=True),
+    }
+
+
+class OlderDecoders(Family):
+    """GPT-NeoX, GPT-J, Falcon, OPT, MPT and Baichuan."""
+
+    quirks: ClassVar = {"gpt_neox": Quirks(base_model="gpt_neox")}
+    modules = Modules(
+        column_parallel="query_key_value Wqkv W_pack dense_h_to_4h fc1 fc_in",
+        row_parallel="dense out_proj dense_4h_to_h fc2 fc_out",
+    )

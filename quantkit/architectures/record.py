@@ -1,0 +1,188 @@
+"""`Family`, the base of the one record that holds what quantkit knows about a model family.
+
+The defaults describe Llama's tensors, so a record in `families/` states only how its family differs. A record that
+also maps to GGUF extends `gguf.architecture.Architecture`.
+"""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal, NamedTuple
+
+from quantkit.architectures.settings import Settings
+from quantkit.architectures.slots import EMBEDDING, OUTPUT, Slot, gated_mlp, linear, norm
+from quantkit.core.checkpoint import Json
+from quantkit.encodings.rearranged import Transform
+
+
+class Model(NamedTuple):
+    """One `model_type` of transformers."""
+
+    class_name: str
+    defaults: Json
+    """The values that its config class assumes for keys that config.json leaves out."""
+
+
+class Quirks(NamedTuple):
+    """How engines load a model type. Expert stacks and renames follow transformers 5.27's conversion mappings."""
+
+    conv1d: bool = False
+    """Projections are stored as [in, out]."""
+    permuted_qk: bool = False
+    """vLLM reorders the rows of q_proj and k_proj at load."""
+    loads_split_experts: bool | None = None
+    """Whether some engine loads one tensor per expert. None if that is not known."""
+    stacks: Literal["plain", "transposed"] | None = None
+    """Set if transformers needs the experts stacked in 3-D tensors, and does not stack separate ones itself."""
+    split_under_compressed_tensors: bool = False
+    """Under compressed-tensors, transformers needs one tensor per expert despite `stacks`, quantized or not."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """Pairs of a part of a module's name on disk, and the part that transformers uses in memory."""
+    unlisted_renames: bool = False
+    """transformers renames linear modules in more ways than `renames` lists."""
+    plain_routers: tuple[str, ...] = ()
+    """The engines that build the routers unquantized, whatever the quantization config says."""
+    plain_towers: tuple[str, ...] = ()
+    """The engines that build the vision tower unquantized, whatever the quantization config says."""
+    quantized_towers: tuple[str, ...] = ()
+    """The engines that quantize the vision tower unless the ignore list names it."""
+    base_model: str | None = None
+    """transformers' `base_model_prefix`, where the names of the layers do not imply it."""
+
+
+class Fusion(NamedTuple):
+    """Sibling modules, the shards, that engines concatenate into one module at load."""
+
+    names: tuple[str, ...]
+    """What the engines call the fused module."""
+    shards: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+class Modules(NamedTuple):
+    """The last components of module and parameter names, by role. Each string holds names, separated by spaces."""
+
+    column_parallel: str = ""
+    row_parallel: str = ""
+    replicated: str = ""
+    """Projections that tensor parallelism does not split."""
+    auxiliary: str = ""
+    state: str = ""
+    expert_stacks: str = ""
+    fusions: tuple[Fusion, ...] = ()
+
+
+class Family:
+    """A model family's record. An instance describes the tensors of one config."""
+
+    name: ClassVar[str]
+    in_gguf: ClassVar[bool] = False
+    models: ClassVar[Mapping[str, Model]] = {}
+    """The model types whose tensors the record describes."""
+    untied: ClassVar[str] = ""
+    """Model types, separated by spaces, that are known not to tie their embeddings unless config.json says so."""
+    quirks: ClassVar[Mapping[str, Quirks]] = {}
+    """Each key holds prefixes of model types, separated by spaces."""
+    modules: ClassVar[Modules] = Modules(
+        column_parallel="q_proj k_proj v_proj qkv_proj gate_proj up_proj gate_up_proj wq wk wv wqkv w1 w3",
+        row_parallel="o_proj down_proj wo w2",
+        state="inv_freq",
+        fusions=(
+            Fusion(("qkv_proj",), ("q_proj", "k_proj"), optional=("v_proj",)),
+            Fusion(("qkv_proj", "wqkv"), ("wq", "wk", "wv")),
+            Fusion(("gate_up_proj",), ("gate_proj", "up_proj")),
+            Fusion(("gate_up_proj", "w13"), ("w1", "w3")),
+        ),
+    )
+    """A record lists only the names that it adds. They apply to every model, because families share names."""
+    shape_checks: ClassVar[bool] = True
+    """Whether checkpoints are compared with the slots. That also needs Llama's `layer_prefix`."""
+
+    prefix = "model."
+    layer_prefix = "layers."
+    norms: ClassVar[Mapping[str, str]] = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+    """A layer's norms: their names in transformers and in GGUF."""
+    norm_transform: Transform | None = None
+    head_norms = False
+    """Whether the attention has q_norm and k_norm."""
+    norms_span_heads = False
+    """Whether q_norm and k_norm cover all the heads at once, rather than one head."""
+    attention_bias: bool | None = False
+    """Whether q_proj, k_proj and v_proj have bias slots. None makes the biases optional."""
+    output_bias: bool | None = False
+    """Whether o_proj has a bias slot. None makes the bias optional."""
+    bias_key: str | None = "attention_bias"
+    """The config key with which transformers turns the attention's biases on or off, if there is one."""
+
+    def __init_subclass__(cls) -> None:
+        if not cls.in_gguf:  # llama.cpp's name for the family stays free, so that a plugin can add it to GGUF
+            cls.name = f"{cls.__module__}.{cls.__name__}"
+
+    def __init__(self, config: Settings) -> None:
+        """`config` is the language model's, with its defaults filled in."""
+        self.config = config
+        self.layers, self.hidden, self.heads = map(config.count, self._size_keys())
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_size = config.count("head_dim", self.hidden // self.heads)
+
+    def _size_keys(self) -> list[str]:
+        return ["num_hidden_layers", "hidden_size", "num_attention_heads"]
+
+    def outer_slots(self, vocabulary: int) -> list[Slot]:
+        """Describe the tensors outside the layers."""
+        return [
+            Slot("embed_tokens.weight", EMBEDDING, (vocabulary, self.hidden)),
+            norm("norm", "output_norm", self.hidden, self.norm_transform),
+            Slot("lm_head.weight", OUTPUT, (vocabulary, self.hidden), optional=True),
+        ]
+
+    def layer_slots(self, layer: int) -> list[Slot]:
+        """Describe one layer's tensors, by their names within the layer."""
+        return [*self.norm_slots(), *self.attention_slots(layer), *self.mlp_slots(layer)]
+
+    def norm_slots(self) -> list[Slot]:
+        return [norm(name, tensor, self.hidden, self.norm_transform) for name, tensor in self.norms.items()]
+
+    def attention_slots(self, layer: int) -> list[Slot]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        sizes = {"q": queries, "k": keys} if self.norms_span_heads else dict.fromkeys("qk", self.head_size)
+        norms = [norm(f"self_attn.{x}_norm", f"attn_{x}_norm", sizes[x], self.norm_transform) for x in sizes]
+        return [
+            *linear("self_attn.q_proj", "attn_q", (queries, self.hidden), self.attention_bias),
+            *linear("self_attn.k_proj", "attn_k", (keys, self.hidden), self.attention_bias),
+            *linear("self_attn.v_proj", "attn_v", (keys, self.hidden), self.attention_bias),
+            *linear("self_attn.o_proj", "attn_output", (self.hidden, queries), self.output_bias),
+            *(norms if self.head_norms else ()),
+        ]
+
+    def fused_attention_slots(self) -> list[Slot]:
+        """Describe attention whose queries, keys and values come from one matrix."""
+        rows = (self.heads + 2 * self.kv_heads) * self.head_size
+        return [
+            *linear("self_attn.qkv_proj", "attn_qkv", (rows, self.hidden)),
+            *linear("self_attn.o_proj", "attn_output", (self.hidden, self.heads * self.head_size)),
+        ]
+
+    def latent_attention_slots(self, low_rank_queries: bool) -> list[Slot]:
+        """Describe multi-head latent attention (MLA)."""
+        count, hidden, heads = self.config.count, self.hidden, self.heads
+        rank, nope, rope, value = map(count, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+        queries = linear("self_attn.q_proj", "attn_q", (heads * (nope + rope), hidden))
+        if low_rank_queries:
+            queries = [
+                *linear("self_attn.q_a_proj", "attn_q_a", (count("q_lora_rank"), hidden)),
+                norm("self_attn.q_a_layernorm", "attn_q_a_norm", count("q_lora_rank")),
+                *linear("self_attn.q_b_proj", "attn_q_b", (heads * (nope + rope), count("q_lora_rank"))),
+            ]
+        return [
+            *queries,
+            *linear("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa", (rank + rope, hidden)),
+            norm("self_attn.kv_a_layernorm", "attn_kv_a_norm", rank),
+            *linear("self_attn.kv_b_proj", "attn_kv_b", (heads * (nope + value), rank)),
+            *linear("self_attn.o_proj", "attn_output", (hidden, heads * value)),
+        ]
+
+    def mlp_slots(self, layer: int) -> list[Slot]:
+        return gated_mlp("mlp", "", self.hidden, self.config.count("intermediate_size"))
+
+    def saved_name(self, name: str) -> str:
+        """Return the name under which transformers saves a slot's tensor."""
+        return name if name.startswith("lm_head.") else self.prefix + name

@@ -1,0 +1,123 @@
+"""The model families' records: against transformers, and as a plugin provides them."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+from transformers.core_model_loading import revert_weight_conversion
+
+import quantkit
+from quantkit.architectures.registry import built_in_families, collect_families
+from quantkit.architectures.settings import Settings
+from quantkit.core import plugins
+from quantkit.core.names import without_wrappers
+from tests.support import gguf_models, tiny
+from tests.support.validating import changed, found
+
+RECORDS = {kind: family for family in built_in_families() for kind in family.models}
+ALIASES = {"kimi_k2": "deepseek_v3"}  # model types that transformers loads with another type's classes
+SIZES = {
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": gguf_models.EXPERTS | {"n_routed_experts": 4, "use_qk_norm": True, "attention_bias": True},
+    **dict(gguf_models.MODELS.values()),
+    "llama": {},
+}
+
+
+def built_by_transformers(kind):
+    """Return a tiny model's text config, and the shapes of its language model's tensors under their saved names."""
+    settings = json.loads(json.dumps(gguf_models.BASE | SIZES.get(kind, {}) | {"tie_word_embeddings": False}))
+    if "_vl" in kind:
+        config = hf.AutoConfig.for_model(kind.removesuffix("_text"), text_config=settings, tie_word_embeddings=False)
+    else:
+        config = hf.AutoConfig.for_model(kind, **settings)
+    with torch.device("meta"):
+        model = getattr(hf, RECORDS[kind].models[kind].class_name)(config)
+    saved = revert_weight_conversion(model, model.state_dict())
+    shapes = {without_wrappers(name): tuple(each.shape) for name, each in saved.items() if "visual." not in name}
+    return config.get_text_config().to_dict(), shapes
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+def test_a_record_describes_the_tensors_that_transformers_builds(kind):
+    config, expected = built_by_transformers(ALIASES.get(kind, kind))
+    record = RECORDS[kind]
+    family = record(Settings(record.models[kind].defaults | config | {"model_type": kind}, "config.json"))
+    slots = {slot.name: slot for slot in family.outer_slots(config["vocab_size"])}
+    for layer in range(family.layers):
+        slots |= {f"{family.layer_prefix}{layer}.{slot.name}": slot for slot in family.layer_slots(layer)}
+    described = {
+        without_wrappers(family.saved_name(name.format(expert))): slot
+        for name, slot in slots.items()
+        for expert in range(slot.experts or 1)
+    }
+    assert {name: slot.shape for name, slot in described.items() if name in expected or not slot.optional} == expected
+
+
+@pytest.mark.parametrize("kind", sorted({kind for family in built_in_families() for kind in family.untied.split()}))
+def test_transformers_does_not_tie_the_types_that_are_listed_as_untied(kind):
+    assert not getattr(hf.AutoConfig.for_model(kind), "tie_word_embeddings", False)
+
+
+def test_no_two_records_claim_one_name_or_model_type():
+    assert collect_families(True).problems == []
+    assert len(RECORDS) == sum(len(family.models) for family in built_in_families())
+
+
+PLUGIN = """
+from quantkit.api import hookimpl
+from quantkit.api.gguf import Architecture, Llama, Model, Slot
+
+QUANTKIT_API = 1
+
+class Ungated(Llama):
+    name = "ungated"
+    models = {"ungated": Model("UngatedForCausalLM", Llama.models["llama"].defaults)}
+
+    def mlp_slots(self, layer):
+        inner = 2 * self.config.count("half_width")
+        return [
+            Slot("mlp.up_proj.weight", "ffn_up.weight", (inner, self.hidden)),
+            Slot("mlp.down_proj.weight", "ffn_down.weight", (self.hidden, inner)),
+        ]
+
+class SmolLm3(Architecture):
+    name = "smollm3"
+    models = {"smollm3": Model("SmolLM3ForCausalLM", Llama.models["llama"].defaults)}
+
+@hookimpl
+def quantkit_gguf_architectures():
+    return [Ungated, SmolLm3]
+"""
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    (metadata := tmp_path / "site/acme-1.0.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[quantkit]\nacme = acme_families\n")
+    (tmp_path / "site/acme_families.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    plugins.forget()
+    yield
+    plugins.forget()
+
+
+def test_one_module_of_a_plugin_gives_a_family_gguf_and_shape_checks(plugin, tmp_path, convert):
+    tensors = {name: each for name, each in tiny.llama().items() if "gate_proj" not in name}
+    source = tiny.save(tmp_path / "in", tensors, model_type="ungated", half_width=256)
+    report = quantkit.validate(source)
+    assert (report.findings, report.notes) == ([], [])
+    tiny.assert_same(tiny.load(convert(convert(source, "gguf:bf16")[0], "bf16")[0]), tensors)
+
+    assert found(changed(source, tmp_path / "unstated", half_width=None)) == {}
+    assert found(changed(source, tmp_path / "narrow", half_width=128)).keys() == {"wrong-shape"}
+    for part, code in (("up_proj", "missing-tensor"), ("input_layernorm", "missing-everywhere")):
+        lost = {name: None for name in tensors if part in name}
+        assert found(changed(source, tmp_path / part, lost)).keys() == {code}
+
+
+def test_a_plugin_can_add_gguf_to_a_family_that_has_only_shape_checks(plugin, tmp_path, convert):
+    folder, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="smollm3"), "gguf:bf16")
+    assert b"smollm3.block_count" in (folder / "in-BF16.gguf").read_bytes()
