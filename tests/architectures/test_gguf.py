@@ -2,10 +2,12 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from tokenizers import Tokenizer, pre_tokenizers
 
 import quantkit
 from tests.support import gguf_models, language, llama_cpp, oracles, tiny
@@ -86,6 +88,7 @@ def test_quantized_files_load_in_llama_cpp_and_keep_their_blocks(pair, text, tmp
         ("llama", {"rope_theta": 330.0}),
         ("llama-llama3", {"rope_parameters": gguf_models.LLAMA3 | {"high_freq_factor": 4.0}}),
         ("gemma3", {"sliding_window": 17}),
+        *(("granite", {key: 1.2 * value}) for key, value in gguf_models.GRANITE.items()),
     ],
 )
 def test_these_models_show_a_slightly_wrong_setting(name, change, tmp_path):
@@ -133,6 +136,35 @@ def test_other_spellings_that_llama_cpp_takes(text, tmp_path, convert):
     assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (300, 4)
 
 
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("granite", {"granite.expert_count": 4}),
+        ("granite", {"granite.rope.scaling.finetuned": False}),
+    ],
+)
+def test_a_file_of_a_related_family_under_the_same_architecture_is_refused(name, keys, tmp_path):
+    quantkit.convert(generate(name, tmp_path / "in"), file := tmp_path / "ours.gguf", "gguf:f32")
+    with pytest.raises(quantkit.CheckpointError, match="Convert from the original"):
+        quantkit.inspect(rewritten(file, tmp_path / "other.gguf", **keys))
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "use_regex", "pre"),
+    [
+        ("granite", pre_tokenizers.Digits(individual_digits=True), True, "smollm"),  # the same rule as "refact"
+    ],
+)
+def test_the_pre_tokenizer_of_the_published_models_is_accepted(name, split, use_regex, pre, tmp_path):
+    source = generate(name, tmp_path / "in")
+    tokenizer = Tokenizer.from_file(path := str(source / "tokenizer.json"))
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=use_regex)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, byte_level])
+    tokenizer.save(path)
+    quantkit.convert(source, tmp_path / "out.gguf", "gguf:f32")
+    assert gguf.GGUFReader(tmp_path / "out.gguf").fields["tokenizer.ggml.pre"].contents() == pre
+
+
 def edited(name, folder, **changes):
     generate(name, folder)
     (folder / "config.json").write_text(json.dumps(tiny.config_of(folder) | changes))
@@ -155,6 +187,7 @@ GENERAL = ["unexpected-tensor", "missing-tensor", "wrong-shape", "missing-head"]
         ("llama", {"num_key_value_heads": 4}, r"k_proj.weight is \[128, 128\], where config.json calls for \[256"),
         ("llama", {"rms_norm_eps": "small"}, "small for rms_norm_eps"),
         ("llama-llama3", {"tie_word_embeddings": False}, "lacks lm_head"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier.*not set"),
         ("qwen2", {"rope_parameters": gguf_models.LLAMA3}, "only linear, yarn"),
         ("qwen2moe", {"norm_topk_prob": True}, "never renormalizes"),
         ("qwen3moe", {"norm_topk_prob": False}, "always renormalizes"),

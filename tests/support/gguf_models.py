@@ -47,6 +47,7 @@ MLA = {
     "qk_rope_head_dim": 32,
     "v_head_dim": 64,
 }
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.25, "residual_multiplier": 0.6, "logits_scaling": 0.8}
 
 
 def longrope(pairs):
@@ -66,6 +67,7 @@ MODELS = {
     "llama-longrope": ("llama", scaled(longrope(16) | {"factor": 4.0})),
     "mistral": ("mistral", {"sliding_window": None}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True, **scaled(LLAMA3)}),
     "qwen2": ("qwen2", {}),
     "qwen3-yarn": ("qwen3", {"head_dim": 64, **scaled(YARN)}),
     "qwen2moe": ("qwen2_moe", EXPERTS | SHARED | {"tie_word_embeddings": True}),
