@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 import quantkit
 from tests.support import gguf_models, language, llama_cpp, oracles, tiny
 from tests.support.gguf_models import MODELS, generate, rewritten
+from tests.support.vocabularies import LLAMA3
 
 CONTEXT, CHUNKS = 256, 2  # llama.cpp rounds a context up to 256, and picks rope factors by that
 TEXT = language.HELD_OUT_TEXT[:2000].encode("ascii", "ignore").decode()
@@ -141,6 +142,7 @@ def test_other_spellings_that_llama_cpp_takes(text, tmp_path, convert):
     [
         ("granite", {"granite.expert_count": 4}),
         ("granite", {"granite.rope.scaling.finetuned": False}),
+        ("olmo2", {"olmo2.attention.sliding_window": 16}),
     ],
 )
 def test_a_file_of_a_related_family_under_the_same_architecture_is_refused(name, keys, tmp_path):
@@ -153,6 +155,7 @@ def test_a_file_of_a_related_family_under_the_same_architecture_is_refused(name,
     ("name", "split", "use_regex", "pre"),
     [
         ("granite", pre_tokenizers.Digits(individual_digits=True), True, "smollm"),  # the same rule as "refact"
+        ("olmo2", pre_tokenizers.Split(Regex(LLAMA3), "removed", invert=True), False, "dbrx"),
     ],
 )
 def test_the_pre_tokenizer_of_the_published_models_is_accepted(name, split, use_regex, pre, tmp_path):
@@ -188,6 +191,8 @@ GENERAL = ["unexpected-tensor", "missing-tensor", "wrong-shape", "missing-head"]
         ("llama", {"rms_norm_eps": "small"}, "small for rms_norm_eps"),
         ("llama-llama3", {"tie_word_embeddings": False}, "lacks lm_head"),
         ("granite", {"residual_multiplier": 0}, "residual_multiplier.*not set"),
+        ("olmo2", {"attention_bias": True}, "has no biases"),
+        ("olmo2", {"head_dim": 64}, "splits the hidden size evenly"),
         ("qwen2", {"rope_parameters": gguf_models.LLAMA3}, "only linear, yarn"),
         ("qwen2moe", {"norm_topk_prob": True}, "never renormalizes"),
         ("qwen3moe", {"norm_topk_prob": False}, "always renormalizes"),

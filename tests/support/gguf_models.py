@@ -68,6 +68,7 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": None}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True, **scaled(LLAMA3)}),
+    "olmo2": ("olmo2", {"tie_word_embeddings": True, **scaled(YARN)}),
     "qwen2": ("qwen2", {}),
     "qwen3-yarn": ("qwen3", {"head_dim": 64, **scaled(YARN)}),
     "qwen2moe": ("qwen2_moe", EXPERTS | SHARED | {"tie_word_embeddings": True}),

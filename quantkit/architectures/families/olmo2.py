@@ -1,0 +1,30 @@
+"""OLMo 2, whose norms follow the attention and the MLP."""
+
+from typing import ClassVar
+
+from quantkit.architectures.families.llama import Llama
+from quantkit.architectures.gguf.architecture import Architecture, Found
+from quantkit.architectures.record import Model
+from quantkit.architectures.settings import Description
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import refuse
+
+
+class Olmo2(Architecture):
+    name = "olmo2"
+    models: ClassVar = {"olmo2": Model("Olmo2ForCausalLM", Llama.models["llama"].defaults | {"rms_norm_eps": 1e-5})}
+    norms: ClassVar = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
+    head_norms = norms_span_heads = True
+    head = "always"
+
+    def describe(self) -> Description:
+        self.require_full_heads()
+        self.config.require(not self.config.get("attention_bias"), "attention_bias", "has no biases")
+        return super().describe()
+
+    @classmethod
+    def rebuild_config(cls, found: Found) -> Json:
+        if found.keys.get("attention.sliding_window"):
+            fault = "holds OLMo 3, which shares OLMo 2's architecture name but has a sliding window"
+            raise refuse("unknown-architecture", found.keys.origin, fault, "Convert from the original model.")
+        return super().rebuild_config(found)
