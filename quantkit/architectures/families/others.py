@@ -10,16 +10,6 @@ class SmolLm3(Family):
     models: ClassVar = {"smollm3": Model("SmolLM3ForCausalLM", {})}
 
 
-class Granite(Family):
-    models: ClassVar = {"granite": Model("GraniteForCausalLM", {})}
-
-
-class Olmo2(Family):
-    models: ClassVar = {"olmo2": Model("Olmo2ForCausalLM", {})}
-    norms: ClassVar = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
-    head_norms = norms_span_heads = True
-
-
 class Llava(Family):
     """LLaVA and its like, which are untied only if their language model is. Mistral 3 and InternVL tie any."""
 
