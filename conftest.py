@@ -98,9 +98,9 @@ def without_plugins(monkeypatch):
     """As if only quantkit itself were installed."""
     own = [entry for entry in plugins.entry_points(group="quantkit") if entry.dist.name == "quantkit"]
     monkeypatch.setattr(plugins, "entry_points", lambda group: own)
-    plugins.forget()
+    plugins.clear_cache()
     yield
-    plugins.forget()
+    plugins.clear_cache()
 
 
 @pytest.fixture(scope="session")

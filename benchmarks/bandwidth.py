@@ -13,8 +13,7 @@ from measure import describe_machine
 
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.encoding import Band
-from quantkit.encodings.dense import Dense
-from quantkit.encodings.fused import FusedEncoding
+from quantkit.encodings.dense import Dense, FusedEncoding
 from quantkit.encodings.scaled import FP8, INT8, Scaled
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block, Operand
 from quantkit.kernels.scaled import reference, triton_launch

@@ -76,11 +76,11 @@ if __name__ == "__main__":
         baseline = Baseline("the model", open_checkpoint(resolve(arguments.model)), store)
         for row in [*arguments.rows, *[PEER_ROW] * bool(arguments.peer_python)]:
             runner = Runner(row, open_checkpoint(resolve(make(row, arguments))), store)
-            trials = (
+            scorings = (
                 PerplexityArgs(read_text(each), "auto", None, context=CONTEXT, windows=arguments.chunks)
                 for each in arguments.texts
             )
-            reports = [evaluate_runners([runner, baseline], device, trial, None) for trial in trials]
+            reports = [evaluate_runners([runner, baseline], device, scoring, None) for scoring in scorings]
             cells = (f"{each.kl:.4f} ± {each.kl_stderr:.4f}, {each.increase_percent:+.1f}%" for each in reports)
             print(f"| {row} | {' | '.join(cells)} |", flush=True)
             store.clear()

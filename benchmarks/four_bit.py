@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--calibrate", help="a text, of which 32 windows of 512 tokens are taken")
     parser.add_argument("--device", default="auto")
     given = parser.parse_args()
-    trial = PerplexityArgs(read_text(given.text), given.device, None, context=512, windows=given.windows)
+    scoring = PerplexityArgs(read_text(given.text), given.device, None, context=512, windows=given.windows)
     print(describe_machine())
     print("| Format | MB | Weight error, % | Perplexity | Increase, % | KL | Same top token, % |\n" + "|---" * 7 + "|")
     with opened_store(given.device) as (device, store):
@@ -66,7 +66,7 @@ def main() -> None:
             cells = [label, f"{quantkit.inspect(given.scratch).bytes / 1e6:,.0f}", f"{100 * error:.4f}", "", "", "", ""]
             if weights_only is not None:
                 runner = Runner(label, open_checkpoint(resolve(given.scratch)), store, weights_only)
-                report = evaluate_runners([runner, baseline], device, trial, None)
+                report = evaluate_runners([runner, baseline], device, scoring, None)
                 cells[3:] = (
                     f"{report.perplexity:.3f}",
                     f"{report.increase_percent:+.2f} ± {report.increase_stderr_percent:.2f}",

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.formats.gguf.tokenizer.splits import pre_tokenizer_steps
+from quantkit.formats.gguf.tokenizer.bpe import pre_tokenizer_steps
 from quantkit.io.containers.safetensors import TensorSpec, lay_out_file
 from quantkit.io.containers.shards import INDEX, lay_out_shards
 

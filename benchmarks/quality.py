@@ -50,16 +50,16 @@ class Baseline(Runner):
         return [torch.cat([self._known[window.numpy().tobytes()] for window in batch]) for batch in batches]
 
 
-def rows(model: str, scratch: Path, trial: PerplexityArgs) -> Iterator[str]:
-    with opened_store(trial.device) as (device, store):
+def rows(model: str, scratch: Path, scoring: PerplexityArgs) -> Iterator[str]:
+    with opened_store(scoring.device) as (device, store):
         baseline = Baseline(model, open_checkpoint(resolve(model)), store)
         for index, (steps, weights_only) in enumerate(ROWS):
             folder = model
             for to in steps:
                 source, folder = folder, scratch / f"{index}-{to}"
-                quantkit.convert(source, folder, to, device=trial.device)
+                quantkit.convert(source, folder, to, device=scoring.device)
             runner = Runner(str(folder), open_checkpoint(resolve(folder)), store, weights_only)
-            report = evaluate_runners([runner, baseline], device, trial, None)
+            report = evaluate_runners([runner, baseline], device, scoring, None)
             if not index:
                 yield f"{device.description}, {report.dtype}, {report.tokens:,} tokens"
                 yield "| Format | MB | Perplexity | Increase, % | KL | Same top token, % |\n" + "|---" * 6 + "|"
@@ -86,6 +86,6 @@ if __name__ == "__main__":
     given = parser.parse_args()
     given.scratch.mkdir(parents=True)
     print(describe_machine())
-    trial = PerplexityArgs(read_text(given.text), given.device, None, context=given.context, windows=given.windows)
-    for row in rows(given.model, given.scratch, trial):
+    scoring = PerplexityArgs(read_text(given.text), given.device, None, context=given.context, windows=given.windows)
+    for row in rows(given.model, given.scratch, scoring):
         print(row, flush=True)

@@ -36,10 +36,10 @@ class Result(NamedTuple):
     """Of the fastest pass with the weights loaded and the kernels compiled."""
 
 
-def with_transformers(folder: Path, trial: PerplexityArgs) -> Result:
+def with_transformers(folder: Path, scoring: PerplexityArgs) -> Result:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
-    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(trial.text.content, add_special_tokens=False)
-    batches = torch.tensor(tokens[: trial.windows * CONTEXT], device="cuda").view(-1, BATCH, CONTEXT)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(scoring.text.content, add_special_tokens=False)
+    batches = torch.tensor(tokens[: scoring.windows * CONTEXT], device="cuda").view(-1, BATCH, CONTEXT)
 
     @torch.no_grad()
     def one_pass() -> Result:
@@ -50,21 +50,21 @@ def with_transformers(folder: Path, trial: PerplexityArgs) -> Result:
     return min((one_pass() for _ in range(3)), key=lambda result: result.seconds)
 
 
-def with_quantkit(folder: Path, trial: PerplexityArgs) -> Result:
+def with_quantkit(folder: Path, scoring: PerplexityArgs) -> Result:
     with opened_store("cuda") as (device, store):
         runner = Runner(str(folder), open_checkpoint(resolve(folder)), store)
         report = min(
-            (evaluate_runners([runner], device, trial, None) for _ in range(3)), key=lambda report: report.seconds
+            (evaluate_runners([runner], device, scoring, None) for _ in range(3)), key=lambda report: report.seconds
         )
     return Result(report.perplexity, report.seconds)
 
 
-def row(label: str, work: Callable[[PerplexityArgs], Result], trial: PerplexityArgs) -> str:
+def row(label: str, work: Callable[[PerplexityArgs], Result], scoring: PerplexityArgs) -> str:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    result = work(trial)
-    rate, peak = trial.windows * CONTEXT / result.seconds, torch.cuda.max_memory_allocated() / 1e9
+    result = work(scoring)
+    rate, peak = scoring.windows * CONTEXT / result.seconds, torch.cuda.max_memory_allocated() / 1e9
     return f"| {label} | {rate:,.0f} | {peak:.1f} | {result.perplexity:,.0f} |"
 
 
@@ -74,23 +74,23 @@ def whole_process(label: str, *arguments: str | Path) -> str:
     return f"{label}: {seconds:.1f} s, GPU {(max(samples) - samples[0]) / 1e9:.2f} GB, host {host_bytes / 1e9:.2f} GB"
 
 
-def rows(model: Path, scratch: Path, trial: PerplexityArgs) -> Iterator[str]:
+def rows(model: Path, scratch: Path, scoring: PerplexityArgs) -> Iterator[str]:
     # First, since a child's peak host memory starts from its parent's.
     folder = scratch / "model"
     run([*QUANTKIT, "convert", model, folder, "--to", FORMATS[0]])
-    flags = "--text", trial.text.name, "--windows", str(trial.windows), "--max-memory", "4GB"
+    flags = "--text", scoring.text.name, "--windows", str(scoring.windows), "--max-memory", "4GB"
     yield whole_process(f"{FORMATS[0]} against bf16 under 4GB, whole process", folder, "--baseline", model, *flags)
 
     yield "| Tool, format | Tokens/s | GPU GB | Perplexity |\n|---|---|---|---|"
-    yield row("transformers, `bf16`", partial(with_transformers, model), trial)
-    yield row(f"transformers, `{FORMATS[0]}`", partial(with_transformers, folder), trial)
-    yield row("quantkit, `bf16`", partial(with_quantkit, model), trial)
-    yield row(f"quantkit, `{FORMATS[0]}`", partial(with_quantkit, folder), trial)
-    limited = trial._replace(max_memory=4 * 10**9)
+    yield row("transformers, `bf16`", partial(with_transformers, model), scoring)
+    yield row(f"transformers, `{FORMATS[0]}`", partial(with_transformers, folder), scoring)
+    yield row("quantkit, `bf16`", partial(with_quantkit, model), scoring)
+    yield row(f"quantkit, `{FORMATS[0]}`", partial(with_quantkit, folder), scoring)
+    limited = scoring._replace(max_memory=4 * 10**9)
     yield row(f"quantkit, `{FORMATS[0]}`, `--max-memory 4GB`", partial(with_quantkit, folder), limited)
     for to in FORMATS[1:]:
         quantkit.convert(model, folder, to, overwrite=True)
-        yield row(f"quantkit, `{to}`", partial(with_quantkit, folder), trial)
+        yield row(f"quantkit, `{to}`", partial(with_quantkit, folder), scoring)
 
 
 if __name__ == "__main__":
@@ -103,7 +103,7 @@ if __name__ == "__main__":
     given.scratch.mkdir(parents=True)
     transformers.logging.disable_progress_bar()
     print(f"{torch.cuda.get_device_name()}, {describe_machine()}, transformers {transformers.__version__}")
-    trial = PerplexityArgs(read_text(given.text), "cuda", None, context=CONTEXT, windows=given.batches * BATCH)
-    for line in rows(given.model, given.scratch, trial):
+    scoring = PerplexityArgs(read_text(given.text), "cuda", None, context=CONTEXT, windows=given.batches * BATCH)
+    for line in rows(given.model, given.scratch, scoring):
         print(line, flush=True)
     shutil.rmtree(given.scratch)

@@ -17,8 +17,7 @@ from quantkit.formats.hf.configs import quantization_config, quantization_config
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import Folder
 from quantkit.formats.hf.scheme import Scheme, StaticScale
-from quantkit.formats.hf.selection import Selection
-from quantkit.formats.hf.skip_list import exact_names as skip_list
+from quantkit.formats.hf.selection import Selection, skip_list
 from quantkit.formats.modelopt import ModelOptFormat
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.io.files import opened

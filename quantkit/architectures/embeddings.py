@@ -12,10 +12,10 @@ _EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "word_embeddings", "embe
 
 def ties_embeddings(config: Json, names: Iterable[str]) -> bool:
     """Whether the head shares the embedding. If the config does not say, a missing head implies that it does."""
-    return not has_head(names) if (stated := says_tied(config)) is None else stated
+    return not has_head(names) if (stated := declares_tied(config)) is None else stated
 
 
-def says_tied(config: Json) -> bool | None:
+def declares_tied(config: Json) -> bool | None:
     """Return the config's `tie_word_embeddings`, or None if it has none."""
     stated = [each.get("tie_word_embeddings") for each in (config, text_config(config))]
     return None if stated == [None, None] else any(stated)
@@ -25,7 +25,7 @@ def has_head(names: Iterable[str]) -> bool:
     return any(not HEADS.isdisjoint(name.split(".")[-3:-1]) for name in names if _is_outermost(name))
 
 
-def generates(config: Json) -> bool:
+def has_lm_class(config: Json) -> bool:
     """Whether the config names a model class with a language-modelling head."""
     classes = str(config.get("architectures"))
     return any(word in classes for word in ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel"))
@@ -35,8 +35,8 @@ def lacks_head(config: Json, names: Iterable[str]) -> bool:
     """Whether a model that generates text has neither a head nor a tied embedding to serve as one."""
     untied_types = [kind for family in built_in_families() for kind in family.untied.split()]
     by_default = all(model_type(each) in untied_types for each in (config, text_config(config)))
-    untied = by_default if (stated := says_tied(config)) is None else not stated
-    return generates(config) and untied and not has_head(names)
+    untied = by_default if (stated := declares_tied(config)) is None else not stated
+    return has_lm_class(config) and untied and not has_head(names)
 
 
 def find_embedding(weights: Mapping[str, Weight]) -> Weight | None:

@@ -38,9 +38,9 @@ class Quirks(NamedTuple):
     """Pairs of a part of a module's name on disk, and the part that transformers uses in memory."""
     unlisted_renames: bool = False
     """transformers renames linear modules in more ways than `renames` lists."""
-    plain_routers: tuple[str, ...] = ()
+    unquantized_routers: tuple[str, ...] = ()
     """The engines that build the routers unquantized, whatever the quantization config says."""
-    plain_towers: tuple[str, ...] = ()
+    unquantized_towers: tuple[str, ...] = ()
     """The engines that build the vision tower unquantized, whatever the quantization config says."""
     quantized_towers: tuple[str, ...] = ()
     """The engines that quantize the vision tower unless the ignore list names it."""

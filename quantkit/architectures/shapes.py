@@ -16,7 +16,7 @@ from quantkit.architectures.settings import Settings
 from quantkit.architectures.slots import Slot, fused_mlp, gated_mlp, mixtral_name, routed_experts
 from quantkit.core.checkpoint import Json
 from quantkit.core.stored_tensor import Shape
-from quantkit.io.inventory import CONFIG
+from quantkit.io.files import CONFIG
 
 # The sets of modules that can make up a layer's attention, its MLP, and an expert.
 _LATENT = ("kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
@@ -77,7 +77,7 @@ def _find_family(settings: Json) -> Family | None:
     return family(_StatedSettings(settings, family.models[kind].defaults))
 
 
-def is_known(config: Json, names: Collection[str]) -> bool:
+def has_shape_checks(config: Json, names: Collection[str]) -> bool:
     """Whether the shape checks apply: a record describes the model type, and the tensors have the usual names."""
     return expected_tensors(config, names) is not None
 

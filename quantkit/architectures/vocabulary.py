@@ -1,10 +1,14 @@
-"""Reading a checkpoint's vocabulary from its tokenizer's JSON files."""
+"""A checkpoint's vocabulary, read from its tokenizer's JSON files, and the token ids that end generation."""
 
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from quantkit.architectures.config import is_number
+from quantkit.architectures.config import is_number, text_config
 from quantkit.architectures.side_files import TOKENIZER, TOKENIZER_CONFIG, side_json
 from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.io.files import CONFIG, GENERATION_CONFIG
+from quantkit.io.json_files import Config, parse_config
 
 
 class Vocabulary(NamedTuple):
@@ -46,3 +50,58 @@ def _added_tokens(config: Json) -> dict[str, Json]:
         for token in (listed if isinstance(listed, list) else [])
         if isinstance(token, dict) and is_number(str(token.get("id")))
     }
+
+
+# A chat model often names only its end-of-turn token as EOS, but still ends raw text with another of these tokens.
+END_TEXTS = (  # end-of-turn tokens come first, as the best candidates for GGUF's `eot_token_id`
+    *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>", "<|return|>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "<|eom_id|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]", "</s>"),
+)
+"""The tokens that llama.cpp recognizes as stop tokens by their text. GGUF output relies on this list being exact."""
+_ENDS_TURN = re.compile(r"(?i)[<\[]\|?(end_?of_?(turn|utterance)(_token)?|eot(_id)?|im_end)\|?[>\]]|<\|end\|>|<turn\|>")
+
+
+class _Eos(Config):
+    eos_token_id: int | tuple[int | None, ...] = ()
+
+
+def end_of_turn_tokens(ids: Mapping[str, int], texts: Iterable[str]) -> dict[str, int]:
+    """Return the tokens among `texts` that look like a chat's end-of-turn token, with their ids."""
+    ends = {text: ids[text] for text in texts if _ENDS_TURN.fullmatch(text)}
+    return {text: id for text, id in ends.items() if text != "<|end|>" or not closes_messages_only(ids)}
+
+
+def closes_messages_only(ids: Mapping[str, int]) -> bool:
+    """Whether `<|end|>` only closes one message of a turn, as in gpt-oss."""
+    return bool(ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"})
+
+
+def declared_eos_ids(checkpoint: Checkpoint) -> dict[str, set[int]]:
+    """Return the EOS ids in config.json and in generation_config.json, by file name."""
+    named: dict[str, set[int]] = {CONFIG: set(), GENERATION_CONFIG: set()}
+    for name, config in (
+        (CONFIG, checkpoint.config),
+        (CONFIG, text_config(checkpoint.config)),
+        (GENERATION_CONFIG, side_json(checkpoint, GENERATION_CONFIG)),
+    ):
+        eos = parse_config(_Eos, config, name).eos_token_id
+        named[name].update(id for id in ([eos] if isinstance(eos, int) else eos) if id is not None and id >= 0)
+    return named
+
+
+def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None = None) -> list[int]:
+    """Return the EOS ids of the configs and the tokenizer, and the ids of the `END_TEXTS` in the vocabulary.
+
+    The vocabulary is read from the tokenizer's JSON files, unless the caller passes a loaded tokenizer's.
+    """
+    ids, added, eos_texts, _ = read_vocabulary(checkpoint)
+    tokens = ids if vocabulary is None else vocabulary
+    texts = set(END_TEXTS)
+    if closes_messages_only(tokens):
+        texts.remove("<|end|>")
+    if "<|tool_response>" in tokens or "</s>" not in added or added["</s>"].get("special") is False:
+        texts.remove("</s>")  # in these vocabularies it is an HTML tag
+    return sorted(
+        {tokens[text] for text in texts | eos_texts if text in tokens}.union(*declared_eos_ids(checkpoint).values())
+    )

@@ -26,7 +26,7 @@ from quantkit.core.names import by_reason, some_of
 from quantkit.core.reports import Omitted
 from quantkit.core.sizes import format_size
 from quantkit.executor.devices import Device
-from quantkit.executor.local import JobTracker
+from quantkit.executor.outcome import ProgressTracker
 from quantkit.executor.tasks import Job
 from quantkit.runner.memory import available_bytes
 from quantkit.runner.model import Runner
@@ -54,7 +54,7 @@ class Calibrator:
         self._smoothed = 0
         self._visited: set[int] = set()
 
-    def run(self, device: Device, locate: Callable[[str], Path], tracker: JobTracker) -> None:
+    def run(self, device: Device, locate: Callable[[str], Path], tracker: ProgressTracker) -> None:
         with store_on(device) as store:
             self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True)
             windows = self._sample.windows

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quantkit.core.encoding import Band, Lattice, Statistics
 from quantkit.kernels import gptq as kernels
-from quantkit.kernels.gptq.reference import COLUMNS
+from quantkit.kernels.gptq.reference import BLOCK_SIZE
 
 _MIN_DAMPING = 0.1
 _DAMPING_PER_COLUMN = 2.0
@@ -76,11 +76,11 @@ def _round_by_column(values: Tensor, lattice: Lattice, plan: GptqPlan, transpose
     if lattice.offsets is not None:  # adding the offsets to the weights leaves the rounding errors unchanged
         errors += _to_act_order(lattice.offsets, plan, transposed)
     indices = torch.empty_like(errors, dtype=torch.uint8)
-    for start in range(0, len(errors), COLUMNS):
-        block = slice(start, start + COLUMNS)
+    for start in range(0, len(errors), BLOCK_SIZE):
+        block = slice(start, start + BLOCK_SIZE)
         targets = torch.addmm(errors[block], plan.propagation[block, :start], errors[:start])
         within_block = plan.propagation[block, block]
-        kernels.round_run(targets, errors[block], steps[block], within_block, lattice.levels, indices[block])
+        kernels.quantize_block(targets, errors[block], steps[block], within_block, lattice.levels, indices[block])
     lattice.store(_from_act_order(indices, plan, transposed))
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from quantkit.architectures.gguf import lookup
-from quantkit.architectures.gguf.architecture import Slot
 from quantkit.architectures.gguf.transforms import UNCHANGED
+from quantkit.architectures.slots import Slot
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.layer_pass import Layer, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import Observer
@@ -22,10 +22,9 @@ from quantkit.encodings.dense import Dense
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.executor.outcome import Progress
 from quantkit.formats.gguf import mixes
-from quantkit.formats.gguf.gathering import gather
-from quantkit.formats.gguf.imatrix import Entry, dump_imatrix
-from quantkit.formats.gguf.placement import tensors_of
-from quantkit.io.inventory import CONFIG
+from quantkit.formats.gguf.imatrix import ImatrixEntry, dump_imatrix
+from quantkit.formats.gguf.slots import assign_weights, tensor_shapes
+from quantkit.io.files import CONFIG
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
 
@@ -34,7 +33,7 @@ def measure_importances(
     checkpoint: Checkpoint, corpus: Corpus, device_name: str, max_memory: int | None, progress: Progress | None
 ) -> tuple[bytes, ImatrixReport]:
     architecture, _ = lookup.for_config(lookup.language_config(checkpoint.config), CONFIG)
-    gathered = gather(checkpoint, architecture)
+    gathered = assign_weights(checkpoint, architecture)
     slots = {slot: weights for slot, weights in gathered.slots.items() if _takes_importance(slot)}
     matrices = [(slot, weight) for slot, weights in slots.items() for weight in weights]
     with opened_store(device_name) as (device, store):
@@ -49,9 +48,9 @@ def measure_importances(
     for slot, weights in slots.items():
         indices = range(first, first := first + len(weights))
         if any(index in seen for index in indices):
-            empty = torch.zeros(tensors_of(slot)[slot.tensor][-1]), 0
+            empty = torch.zeros(tensor_shapes(slot)[slot.tensor][-1]), 0
             sums, counts = zip(*(seen.get(index, empty) for index in indices), strict=True)
-            entries[slot.tensor] = Entry(torch.cat(sums).numpy().tobytes(), counts)
+            entries[slot.tensor] = ImatrixEntry(torch.cat(sums).numpy().tobytes(), counts)
             unseen += [matrices[index][1].module for index in indices if index not in seen]
     warnings = [*checkpoint.warnings, *warnings, *filter(None, [device.warning])]
     if unseen:

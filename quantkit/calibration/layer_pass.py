@@ -47,11 +47,11 @@ class Layer(NamedTuple):
 
 @contextmanager
 def hooking_matmuls(runner: Runner, matmul_hook: MatmulHook | None) -> Iterator[None]:
-    before, runner.arithmetic.matmul_hook = runner.arithmetic.matmul_hook, matmul_hook
+    before, runner.ops.matmul_hook = runner.ops.matmul_hook, matmul_hook
     try:
         yield
     finally:
-        runner.arithmetic.matmul_hook = before
+        runner.ops.matmul_hook = before
 
 
 def hidden_bytes(runner: Runner, windows: Tensor) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import DTYPES
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.executor.tasks import main_part
+from quantkit.executor.tasks import largest_part
 from quantkit.runner.views import Matrix
 
 _PANEL = 1024  # columns of the Hessian that are computed at once, and only up to its diagonal
@@ -82,7 +82,7 @@ class Observer:
         self.wants_hessian: Collection[int] = ()
         self._offsets: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for index, matrix in enumerate(matrices):
-            self._offsets[main_part(matrix).path].append((main_part(matrix).offset, index))
+            self._offsets[largest_part(matrix).path].append((largest_part(matrix).offset, index))
         for offsets in self._offsets.values():
             offsets.sort()
         self._last: tuple[Callable[[], Tensor | None], int, InputStats] | None = None
@@ -94,12 +94,12 @@ class Observer:
     def uses(self, operand: Matrix) -> list[MatrixUse]:
         found, top = [], 0
         for weight in operand.weights:
-            stored = main_part(weight)
+            stored = largest_part(weight)
             itemsize, offsets = DTYPES[stored.dtype].itemsize, self._offsets[stored.path]
             first, last = (bisect_left(offsets, (edge,)) for edge in stored.span)
             for offset, index in offsets[first:last]:
                 skipped = (offset - stored.offset) // itemsize // stored.steps[operand.is_transposed]
-                swapped = _is_transposed(stored) != _is_transposed(main_part(self.matrices[index]))
+                swapped = _is_transposed(stored) != _is_transposed(largest_part(self.matrices[index]))
                 found.append(MatrixUse(index, top + skipped, operand.is_transposed != swapped))
             top += weight.shape[0]
         return found

@@ -1,9 +1,9 @@
 """The reports of calibration passes: `convert --calibrate` and `imatrix`. This module does not import torch."""
 
-from quantkit.core.reports import Model, Omitted
+from quantkit.core.reports import FrozenModel, Omitted
 
 
-class CalibrationReport(Model):
+class CalibrationReport(FrozenModel):
     text: str
     windows: int
     context: int
@@ -17,7 +17,7 @@ class CalibrationReport(Model):
     """The quantized weights that were rounded to nearest, without GPTQ, each with the reason."""
 
 
-class ImatrixReport(Model):
+class ImatrixReport(FrozenModel):
     file: str
     entries: int
     windows: int

@@ -11,8 +11,8 @@ from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import TextError
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
+from quantkit.runner.text import choose_context
 from quantkit.runner.tokenizer import leading_bos, load_tokenizer, tokenize
-from quantkit.runner.windows import fit_context
 
 MIN_TOKENS = 128
 """A weight that sees fewer tokens than this is rounded to nearest, without GPTQ or smoothing."""
@@ -36,7 +36,7 @@ def sample_for(checkpoint: Checkpoint, corpus: Corpus) -> Sample:
 
 def sample_windows(corpus: Corpus, runner: Runner) -> Sample:
     """Cut the corpus into windows of tokens. Each window starts with the BOS that the tokenizer adds, if any."""
-    context = fit_context(corpus.context, DEFAULT_CONTEXT, runner.max_positions, f"{corpus.flag}context")
+    context = choose_context(corpus.context, DEFAULT_CONTEXT, runner.max_positions, f"{corpus.flag}context")
     tokenizer = load_tokenizer(runner.checkpoint, runner.name)
     bos = leading_bos(tokenizer)
     step, span = context - len(bos), context * _CHARACTERS_PER_TOKEN

@@ -25,7 +25,7 @@ from quantkit.core.dtypes import torch_dtype
 from quantkit.core.names import without_indices
 from quantkit.encodings.dense import as_values
 from quantkit.executor.tasks import Job
-from quantkit.formats.hf.kv_cache import has_own
+from quantkit.formats.hf.kv_cache import has_own_projection
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Matrix
 
@@ -161,7 +161,7 @@ def _projection_mappings(runner: Runner, layer: Layer, observer: Observer) -> It
         parent, _, leaf = module.rpartition(".")
         columns = observer.matrices[index].shape[1]
         channels = torch.arange(columns, device=device)
-        if leaf == "o_proj" and (runner.checkpoint.kv_scales or not has_own(runner.checkpoint, "v_proj")):
+        if leaf == "o_proj" and (runner.checkpoint.kv_scales or not has_own_projection(runner.checkpoint, "v_proj")):
             continue  # stored KV cache scales, or other layers, depend on the unsmoothed values
         if leaf == "o_proj" and (size := columns // heads):
             channels = channels // (size * groups) * size + channels % size

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, DEFAULT_WINDOWS
-from quantkit.core.sizes import BUFFERS
+from quantkit.core.sizes import DEFAULT_MAX_MEMORY
 
 
 def size_option(help: str) -> Any:
@@ -35,7 +35,7 @@ Revision = Annotated[str | None, typer.Option(metavar="NAME", help="SRC's branch
 Token = Annotated[
     str | None, typer.Option("--token", metavar="TOKEN", help="Hub token, in place of HF_TOKEN or a login.")
 ]
-MaxBuffers = Annotated[str | None, size_option(f"Limit on host and GPU buffers.  [default: {BUFFERS}]")]
+MaxBuffers = Annotated[str | None, size_option(f"Limit on host and GPU buffers.  [default: {DEFAULT_MAX_MEMORY}]")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page with a heat map of the error.")]
 CalibrationWindows = Annotated[
     int | None, typer.Option(metavar="N", help=f"Calibration windows to use.  [default: {DEFAULT_WINDOWS}]")

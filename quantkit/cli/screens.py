@@ -21,7 +21,7 @@ from quantkit.commands.html_page import size_cells
 from quantkit.commands.inspect import InspectReport
 from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
 from quantkit.commands.validate import ValidateReport
-from quantkit.core.engines import spell
+from quantkit.core.engines import engine_names
 from quantkit.core.errors import QualityError, QuantkitError, UsageError
 from quantkit.core.names import by_reason, collapse, printable
 from quantkit.core.sizes import format_count, format_size
@@ -164,7 +164,7 @@ def show_validation(report: ValidateReport) -> None:
         _print()
     counts = Counter(finding.severity for finding in report.findings)
     summary = " and ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
-    scope = f", for {spell(report.engines)}" if report.engines else ""
+    scope = f", for {engine_names(report.engines)}" if report.engines else ""
     scope += f" at --tp {report.tp}" if report.tp else ""
     read = f" {'Every value was' if report.deep else 'Only headers were'} read." if report.format else ""
     _print(_wrap(f"{'OK' if report.ok else 'FAILED'}: {summary or 'no findings'}{scope}.{read}", rest=""))

@@ -11,8 +11,8 @@ from quantkit.commands import html_page
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import natural_key, some_of, without_wrappers
-from quantkit.core.reports import Model
-from quantkit.core.sizes import format_size, parse_buffers
+from quantkit.core.reports import FrozenModel
+from quantkit.core.sizes import format_size, parse_max_memory
 from quantkit.encodings.dense import dense_weight
 from quantkit.executor.devices import check_device_name, open_device
 from quantkit.executor.outcome import Progress, relative_error
@@ -21,7 +21,7 @@ from quantkit.formats import registry
 from quantkit.io.source import resolve
 
 
-class TensorDifference(Model):
+class TensorDifference(FrozenModel):
     name: str
     relative_error: float
     parameters: int
@@ -29,7 +29,7 @@ class TensorDifference(Model):
     encoding_b: str
 
 
-class DiffSide(Model):
+class DiffSide(FrozenModel):
     name: str
     format: str
     bytes: int
@@ -38,7 +38,7 @@ class DiffSide(Model):
     only_here: list[str]
 
 
-class DiffReport(Model):
+class DiffReport(FrozenModel):
     relative_error: float
     """‖B − A‖ / ‖A‖ over all the tensors compared."""
     changed_relative_error: float
@@ -68,7 +68,7 @@ def diff(
     To choose the revision of a hub model, put it in the id, as in "owner/model@v2".
     """
     started = time.perf_counter()
-    budget_bytes = parse_buffers(max_memory)
+    budget_bytes = parse_max_memory(max_memory)
     device = check_device_name(device)
     page_path = html_page.check_path(html)
     first, second = (registry.open_checkpoint(resolve(each, token=token)) for each in (a, b))
@@ -78,10 +78,10 @@ def diff(
     if not pairs:
         raise CheckpointError(f"{a} and {b} have no tensor with the same name and shape. Are they the same model?")
 
-    from quantkit.executor.scan import measure_distances  # imports torch
+    from quantkit.executor.scan import measure_error_sums  # imports torch
 
     opened = open_device(device)
-    errors = measure_distances(plan_comparisons(pairs), (str(a), str(b)), opened, budget_bytes, progress)
+    errors = measure_error_sums(plan_comparisons(pairs), (str(a), str(b)), opened, budget_bytes, progress)
     tensors = [
         TensorDifference(
             name=one.name,

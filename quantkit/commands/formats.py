@@ -3,16 +3,16 @@
 import warnings
 
 from quantkit.core.errors import PluginWarning
-from quantkit.core.reports import Model
-from quantkit.formats import installed
+from quantkit.core.reports import FrozenModel
+from quantkit.formats import registry
 
 
-class OptionReport(Model):
+class OptionReport(FrozenModel):
     name: str
     description: str
 
 
-class FormatReport(Model):
+class FormatReport(FrozenModel):
     name: str
     summary: str
     variants: list[str]
@@ -27,7 +27,7 @@ def formats() -> list[FormatReport]:
 
     Issues a `PluginWarning` for each plugin that cannot be used.
     """
-    for problem in installed.problems():
+    for problem in registry.plugin_problems():
         warnings.warn(problem, PluginWarning, stacklevel=2)
     return [
         FormatReport(
@@ -41,5 +41,5 @@ def formats() -> list[FormatReport]:
             writable=format.writable,
             package=package,
         )
-        for format, package, _ in installed.formats().values()
+        for format, package, _ in registry.installed_formats().values()
     ]

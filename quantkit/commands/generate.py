@@ -4,17 +4,17 @@ import os
 import time
 from typing import Literal
 
-from quantkit.architectures.stop_tokens import stop_token_ids
+from quantkit.architectures.vocabulary import stop_token_ids
 from quantkit.core.errors import TextError, UsageError
-from quantkit.core.reports import Model
-from quantkit.core.sizes import parse_limit
+from quantkit.core.reports import FrozenModel
+from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
 from quantkit.io.source import resolve
 
 
-class GenerateReport(Model):
+class GenerateReport(FrozenModel):
     text: str
     token_ids: list[int]
     """The new tokens, without the stop token."""
@@ -51,14 +51,13 @@ def generate(
         raise UsageError("--system needs the chat template, which --raw turns off. Put its text in --prompt.")
     if max_tokens < 1:
         raise UsageError(f"--max-tokens takes 1 or more, not {max_tokens}.")
-    budget_bytes = parse_limit(max_memory, "--max-memory")
+    budget_bytes = parse_optional_size(max_memory, "--max-memory")
     device = check_device_name(device)
     checkpoint = registry.open_checkpoint(resolve(src, revision, token))
 
-    from quantkit.runner.greedy import decode_tokens, generate_tokens  # imports torch and transformers
-    from quantkit.runner.memory import plan_memory
+    from quantkit.runner.generation import build_prompt, decode_tokens, generate_tokens
+    from quantkit.runner.memory import plan_memory  # imports torch and transformers
     from quantkit.runner.model import Runner
-    from quantkit.runner.prompts import build_prompt
     from quantkit.runner.store import opened_store
     from quantkit.runner.tokenizer import load_tokenizer
 
@@ -92,8 +91,8 @@ def generate(
         chat_template=encoded.chat,
         format=runner.checkpoint.format,
         device=opened.name,
-        activations=runner.arithmetic.describe_activations(),
-        products=runner.arithmetic.count_matmul_kernels(),
+        activations=runner.ops.describe_activations(),
+        products=runner.ops.count_matmul_kernels(),
         seconds=time.perf_counter() - started,
         warnings=[warning for warning in warnings if warning],
     )

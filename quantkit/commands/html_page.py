@@ -10,8 +10,8 @@ from pathlib import Path
 
 from quantkit.core.errors import OutputError, UsageError
 from quantkit.core.names import natural_key, printable, without_indices
-from quantkit.core.paths import as_path
 from quantkit.core.sizes import format_count, format_size
+from quantkit.io.files import as_path
 
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
 _MAX_WORST_TENSORS = 10

@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 from quantkit.calibration.corpus import read_corpus
 from quantkit.calibration.report import ImatrixReport
 from quantkit.core.errors import OutputError
-from quantkit.core.paths import as_path
-from quantkit.core.sizes import parse_limit
+from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
+from quantkit.io.files import as_path
 from quantkit.io.source import resolve
 
 DEFAULT_FILE = "imatrix.gguf"
@@ -38,7 +38,7 @@ def imatrix(
     """
     started = time.perf_counter()
     device, corpus = check_device_name(device), read_corpus(text, windows, context, "--")
-    budget_bytes = parse_limit(max_memory, "--max-memory")
+    budget_bytes = parse_optional_size(max_memory, "--max-memory")
     file = as_path(dst, "DST")
     file = file / DEFAULT_FILE if file.is_dir() else file
     _check_destination(file, overwrite)

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 from quantkit.architectures.config import model_type
 from quantkit.architectures.embeddings import lacks_head, ties_embeddings
 from quantkit.architectures.roles import is_matrix, role_of
-from quantkit.architectures.stop_tokens import stop_token_ids
+from quantkit.architectures.vocabulary import stop_token_ids
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.names import natural_key
-from quantkit.core.reports import Model, Omitted, omitted, warn_of_dropped
+from quantkit.core.reports import FrozenModel, Omitted, omitted, warn_of_dropped
 from quantkit.formats import registry
-from quantkit.formats.dense import folded_bytes
+from quantkit.formats.dense import dequantized_bytes
 from quantkit.io.source import open_source
 
 
-class RoleReport(Model):
+class RoleReport(FrozenModel):
     """Totals over the tensors that have one role and one encoding."""
 
     role: str
@@ -26,7 +26,7 @@ class RoleReport(Model):
     bytes: int
 
 
-class TensorReport(Model):
+class TensorReport(FrozenModel):
     name: str
     role: str
     encoding: str
@@ -34,7 +34,7 @@ class TensorReport(Model):
     bytes: int
 
 
-class InspectReport(Model):
+class InspectReport(FrozenModel):
     format: str
     architecture: str | None
     """The first of config.json's `architectures`, or else its `model_type`."""
@@ -79,7 +79,7 @@ def _describe(checkpoint: Checkpoint, tensors: bool) -> InspectReport:
         parameters=parameters,
         bytes=nbytes,
         bits_per_weight=8 * nbytes / parameters if parameters else 0.0,
-        bf16_bytes=folded_bytes(checkpoint),
+        bf16_bytes=dequantized_bytes(checkpoint),
         tied_embeddings=ties_embeddings(checkpoint.config, checkpoint.weights),
         stop_token_ids=stop_token_ids(checkpoint),
         kv_cache_scales=len(checkpoint.kv_scales),

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from quantkit.architectures import shapes
 from quantkit.architectures.config import language_settings
-from quantkit.architectures.layer_parts import may_have_bias
 from quantkit.architectures.roles import tower_of
+from quantkit.architectures.shapes import may_have_bias
 from quantkit.commands.validate.checks.scales import check_static_scales, read_floats
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.dtypes import FLOATS
-from quantkit.encodings.dense import VALUES, is_plain
+from quantkit.encodings.dense import VALUES, is_dense
 from quantkit.io import remote
 
 
@@ -40,13 +40,13 @@ def drop_zero_biases(checkpoint: Checkpoint) -> Checkpoint:
         if name.endswith(".bias")
         and (owner := weights.get(f"{name.removesuffix('.bias')}.weight"))
         and owner.encoding.quantized
-        and is_plain(bias)
+        and is_dense(bias)
         and bias.encoding.value_dtype in FLOATS
         and not (tower_of(name) or may_have_bias(settings, owner.module))
     }
-    if not candidates or not shapes.is_known(checkpoint.config, weights):
+    if not candidates or not shapes.has_shape_checks(checkpoint.config, weights):
         return checkpoint
-    remote.fetch_ahead((each.path, each.offset, each.nbytes) for each in candidates.values())
+    remote.prefetch_ranges((each.path, each.offset, each.nbytes) for each in candidates.values())
     zeros = {name: bias for name, bias in candidates.items() if not any(part.any() for part in read_floats(bias))}
     dropped = [Omission(name, "a bias of zeros, which this model's layer does not have") for name in zeros]
     kept = {name: weight for name, weight in weights.items() if name not in zeros}

@@ -34,7 +34,7 @@ class Scope:
         return tuple(engine for engine in self.engines if engine in engines)
 
 
-def spell(engines: Iterable[str]) -> str:
+def engine_names(engines: Iterable[str]) -> str:
     """Join engine names for a message, as in "vLLM, SGLang and transformers"."""
     *others, last = (ENGINES.get(engine, engine) for engine in engines)
     return f"{', '.join(others)} and {last}" if others else last

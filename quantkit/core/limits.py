@@ -8,16 +8,16 @@ from quantkit.core.stored_tensor import Shape
 
 
 class Limit(NamedTuple):
-    most: int
+    max: int
     unit: str
 
     def check(self, found: int, subject: object) -> None:
-        if found > self.most:
+        if found > self.max:
             raise self.refusal(subject, found)
 
     def refusal(self, subject: object, found: int | None = None) -> CheckpointError:
         count = f"{found:,}" if found is not None and found < 1 << 64 else "too many"
-        message = f"{subject} needs {count} {self.unit}; the limit is {self.most:,}."
+        message = f"{subject} needs {count} {self.unit}; the limit is {self.max:,}."
         remedy = "No real model comes near this limit: fetch or export the source again."
         return refusal(Finding("over-limit", str(subject), message, remedy))
 

@@ -42,16 +42,12 @@ def packages() -> dict[str, str]:
     return dict(sorted((package, version) for package, version, _ in _entry_points()))
 
 
-def gguf_architectures(built_in_only: bool = False) -> Collected[Any]:
-    return collect("quantkit_gguf_architectures", "GGUF architecture", _check_architecture, built_in_only)
-
-
 def load_failures() -> list[str]:
     """Import every installed plugin, and return a message for each one that fails to load."""
     return [each.problem for each in _plugins(False) if each.problem]
 
 
-def forget() -> None:
+def clear_cache() -> None:
     """Clear the cached plugins, so that newly installed or removed packages are noticed."""
     for cached in (_entry_points, _load, collect):
         cached.cache_clear()
@@ -127,8 +123,3 @@ def collect(hook: str, kind: str, check: Callable[[Any], None], built_in_only: b
         elif len(providers) > 1:
             problems.append(f"{others} each provide the {kind} {name}, so it is not available. Uninstall one.")
     return Collected(by_name, problems)
-
-
-def _check_architecture(item: Any) -> None:
-    if not (isinstance(item, type) and isinstance(item.name, str) and item.models):  # type: ignore[attr-defined]
-        raise PluginError(f"it returned {item!r}, which is not a subclass of Architecture with a name and models")

@@ -8,13 +8,13 @@ from quantkit.core.checkpoint import Omission
 from quantkit.core.names import by_reason, some_of
 
 
-class Model(BaseModel):
+class FrozenModel(BaseModel):
     """A frozen pydantic model that builds its validator on first use, which keeps start-up fast."""
 
     model_config = ConfigDict(defer_build=True, frozen=True)
 
 
-class Omitted(Model):
+class Omitted(FrozenModel):
     name: str
     reason: str
 

@@ -4,7 +4,7 @@ import re
 
 from quantkit.core.errors import UsageError
 
-BUFFERS = "2GB"
+DEFAULT_MAX_MEMORY = "2GB"
 """The default `--max-memory`: the budget for the weights that are being processed at any one time."""
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -23,11 +23,11 @@ def parse_size(size: int | str, option: str) -> int:
     raise UsageError(f"{option} takes a positive size such as 500MB, 2GB or 2GiB, not {size!r}.")
 
 
-def parse_buffers(max_memory: int | str | None) -> int:
-    return parse_size(BUFFERS if max_memory is None else max_memory, "--max-memory")
+def parse_max_memory(max_memory: int | str | None) -> int:
+    return parse_size(DEFAULT_MAX_MEMORY if max_memory is None else max_memory, "--max-memory")
 
 
-def parse_limit(size: int | str | None, option: str) -> int | None:
+def parse_optional_size(size: int | str | None, option: str) -> int | None:
     return None if size is None else parse_size(size, option)
 
 

@@ -26,7 +26,10 @@ def _fp16_at(*first_bytes: int) -> tuple[dict[int, int], ...]:
 
 
 _EXPONENTS = {
-    **{name: _fp16_at(*(each.d_at, each.d_at + 2)[: 1 + each.grid.affine]) for name, each in ggml.BLOCK_TYPES.items()},
+    **{
+        name: _fp16_at(*(each.d_offset, each.d_offset + 2)[: 1 + each.grid.affine])
+        for name, each in ggml.BLOCK_TYPES.items()
+    },
     **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q1_0"), _fp16_at(0)),
     "TQ1_0": _fp16_at(52),
     "TQ2_0": _fp16_at(64),
@@ -89,7 +92,7 @@ class Ggml(Encoding):
 
         scales = ggml.choose_scales(self.type, rows, statistics.importance)
         grid = scales.grid
-        steps, offsets = (each.repeat_interleave(grid.group_size, 1) for each in scales.steps_and_offsets(len(rows)))
+        steps, offsets = (each.repeat_interleave(grid.sub_size, 1) for each in scales.steps_and_offsets(len(rows)))
         levels = rows.new_tensor(ggml.LEVELS if grid.nonlinear else range(grid.low, grid.high + 1))
 
         def store(indices: Tensor) -> None:

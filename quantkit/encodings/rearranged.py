@@ -14,7 +14,7 @@ from quantkit.encodings.dense import VALUES, Dense
 if TYPE_CHECKING:
     from torch import Tensor
 
-Shape2 = tuple[int, int]
+MatrixShape = tuple[int, int]
 
 
 class Transform(ABC):
@@ -24,10 +24,10 @@ class Transform(ABC):
     band of each stored matrix.
     """
 
-    def group_rows(self, shape: Shape2) -> int:
+    def group_rows(self, shape: MatrixShape) -> int:
         return 1
 
-    def stored_shapes(self, shape: Shape2) -> Sequence[Shape2]:
+    def stored_shapes(self, shape: MatrixShape) -> Sequence[MatrixShape]:
         return [shape]
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Rearranged(Encoding):
     def depends_on_device(self, weighted: bool) -> bool:
         return any(each.depends_on_device(weighted) for each in self.inner)
 
-    def parts(self, shape: Shape2) -> dict[str, Part]:
+    def parts(self, shape: MatrixShape) -> dict[str, Part]:
         height = self.transform.group_rows(shape)
         parts = {}
         for index, (inner, stored) in enumerate(zip(self.inner, self.transform.stored_shapes(shape), strict=True)):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from quantkit.core.encoding import Band, Encoding, Lattice, Part, Statistics
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.encodings.fused import FusedEncoding
+from quantkit.encodings.dense import FusedEncoding
 from quantkit.kernels.matmul import scaled_matmul
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block, MatmulResult, Operand
 

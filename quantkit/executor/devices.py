@@ -118,7 +118,7 @@ def split_budget(device: Device, budget_bytes: int, smallest_band: int) -> tuple
 
 
 @contextmanager
-def out_of_memory(device: Device) -> Iterator[None]:
+def catch_out_of_memory(device: Device) -> Iterator[None]:
     import torch
 
     try:

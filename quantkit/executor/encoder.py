@@ -7,20 +7,83 @@ the disk, both directions of the PCIe bus and the GPU busy at once.
 from collections.abc import Callable
 from math import isfinite
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from quantkit.core.checkpoint import Weight
+from quantkit.core.dtypes import torch_dtype
 from quantkit.core.encoding import Band, Statistics
 from quantkit.core.errors import CheckpointError, PluginError
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.executor import tensor_io
-from quantkit.executor.buffer import BandBuffer
-from quantkit.executor.finite import may_be_infinite, not_finite
+from quantkit.executor.finite import may_be_infinite, not_finite_error
 from quantkit.executor.tasks import Task
 
+_ALIGNMENT = 256
 _REPACKING_ERROR = 1e-6  # relative: a scale that is stored as its reciprocal moves by one float32 rounding
+
+
+class Placed(NamedTuple):
+    """The byte ranges of a band in the buffer: `ranges` for each part, and `span` for all parts together."""
+
+    weight: Weight
+    ranges: dict[str, slice]
+    span: slice
+
+
+class BandBuffer:
+    """Host memory for bands, mirrored on the GPU. Create it on its own thread, to which it can give a CUDA stream."""
+
+    def __init__(self, device: str, own_stream: bool = True) -> None:
+        self._device = torch.device(device)
+        self._on_gpu = self._device.type == "cuda"
+        if self._on_gpu and own_stream:
+            torch.cuda.set_device(self._device)
+            torch.cuda.set_stream(torch.cuda.Stream(self._device))  # type: ignore[no-untyped-call]
+        self._host = self._on_device = torch.empty(0, dtype=torch.uint8)
+
+    def place(self, *weights: Weight) -> list[Placed]:
+        """Allocate space for these bands side by side. This invalidates the bands that were placed before."""
+        placed, position = [], 0
+        for weight in weights:
+            ranges, start = {}, position
+            for key, part in weight.parts.items():
+                ranges[key] = slice(position, position + part.nbytes)
+                position += part.nbytes + -part.nbytes % _ALIGNMENT
+            placed.append(Placed(weight, ranges, slice(start, position)))
+        if len(self._host) < position:
+            nbytes = 1 << (position - 1).bit_length()  # torch rounds pinned memory up to a power of two anyway
+            self._host = self._on_device = torch.empty(nbytes, dtype=torch.uint8, pin_memory=self._on_gpu)
+            if self._on_gpu:
+                self._on_device = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        return placed
+
+    def load(self, placed: Placed) -> Band:
+        """Read the band from its files, and start an asynchronous copy to the device."""
+        for key, stored in placed.weight.parts.items():
+            tensor_io.read(stored, self.on_host(placed, key))
+        if self._on_gpu:
+            self._on_device[placed.span].copy_(self._host[placed.span], non_blocking=True)
+        return self.band(placed)
+
+    def fetch(self, placed: Placed) -> None:
+        """Start an asynchronous copy of the band to the host. Synchronize the stream before using the bytes."""
+        if self._on_gpu:
+            self._host[placed.span].copy_(self._on_device[placed.span], non_blocking=True)
+
+    def on_host(self, placed: Placed, key: str) -> tensor_io.Bytes:
+        return self._host.numpy()[placed.ranges[key]]
+
+    def band(self, placed: Placed) -> Band:
+        weight = placed.weight
+        parts = {
+            key: self._on_device[placed.ranges[key]].view(torch_dtype(stored.dtype)).view(stored.shape)
+            for key, stored in weight.parts.items()
+        }
+        return Band(weight.encoding, weight.matrix_shape, parts)
 
 
 class Encoder:
@@ -37,7 +100,7 @@ class Encoder:
         band = self._buffer.load(source)
         amax = float(band.encoding.amax(band).cpu().numpy().max())
         if not isfinite(amax):
-            raise not_finite(source.weight.name)
+            raise not_finite_error(source.weight.name)
         return amax
 
     def encode(
@@ -96,7 +159,7 @@ def _measure_in_float64(name: str, source: Band, out: Band) -> tuple[float, floa
         unchanged = values.isinf() & (result == values)
         values, result = values.masked_fill(unchanged, 0), result.masked_fill(unchanged, 0)
     if not values.isfinite().all():
-        raise not_finite(name)
+        raise not_finite_error(name)
     if not result.isfinite().all():
         largest = values.abs().max().item()
         wider = "bf16" if largest <= torch.finfo(torch.bfloat16).max else "fp32"

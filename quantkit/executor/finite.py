@@ -13,7 +13,7 @@ _ONLY_NAN = {"F8_E8M0": 0xFF, "F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80}
 _MASK_OR_BOUND = frozenset({"mask", "masked", "min", "max", "bound", "bounds", "limit", "clip", "clamp"})
 
 
-def not_finite(name: str) -> CheckpointError:
+def not_finite_error(name: str) -> CheckpointError:
     message = f"{name} holds NaN or infinity in its values or scales."
     return refusal(Finding("not-finite", name, message, "Fetch or export the model again."))
 
@@ -23,7 +23,7 @@ def may_be_infinite(name: str) -> bool:
     return not _MASK_OR_BOUND.isdisjoint(name.rpartition(".")[2].split("_"))
 
 
-def blocks_are_sound(data: Bytes, packing: Packing) -> bool:
+def blocks_are_finite(data: Bytes, packing: Packing) -> bool:
     """Return whether the scales of all complete blocks in `data` are finite."""
     size = packing.block_bytes
     blocks = data[: len(data) // size * size].reshape(-1, size)
@@ -33,7 +33,7 @@ def blocks_are_sound(data: Bytes, packing: Packing) -> bool:
     )
 
 
-def is_sound(data: Bytes, dtype: str, allow_infinity: bool = False) -> bool:
+def all_finite(data: Bytes, dtype: str, allow_infinity: bool = False) -> bool:
     """Return whether `data` is free of NaN and, unless it is allowed, of infinity.
 
     The test reads the bits as integers: the signed maximum finds positive cases, the unsigned maximum negative ones.

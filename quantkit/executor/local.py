@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from functools import cache
 from itertools import cycle
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from quantkit.core.sizes import format_size
 from quantkit.encodings.dense import VALUES
 from quantkit.executor import devices, tensor_io
 from quantkit.executor.devices import BYTES_PER_ELEMENT, Device, combine_devices
-from quantkit.executor.finite import blocks_are_sound, is_sound, may_be_infinite, not_finite
+from quantkit.executor.finite import all_finite, blocks_are_finite, may_be_infinite, not_finite_error
 from quantkit.executor.outcome import Outcome, Progress, ProgressTracker
 from quantkit.executor.output.completed import CompletedRanges
 from quantkit.executor.prefetch import Prefetcher, in_source_order, remote_files
@@ -31,13 +30,6 @@ Record = Callable[[Task, float, float], None]
 """A callback, from any thread, that takes a written task, its sum of squared errors and its sum of squared values."""
 
 
-class JobTracker(Protocol):
-    def is_finished(self, job: Job) -> bool: ...
-
-    def finish(self, job: Job, squared_error: float, squared_values: float) -> None:
-        """Record a job that the caller has written in full, so that the workers skip it."""
-
-
 def execute_locally(
     jobs: Sequence[Job],
     locate: Callable[[str], Path],
@@ -45,7 +37,7 @@ def execute_locally(
     device_names: Sequence[str],
     budget_bytes: int,
     progress: Progress | None,
-    calibrate: Callable[[Device, Callable[[str], Path], JobTracker], None] | None = None,
+    calibrate: Callable[[Device, Callable[[str], Path], ProgressTracker], None] | None = None,
 ) -> Outcome:
     """Write the jobs' byte ranges into the files that `locate` returns, skipping the rows that are `completed`.
 
@@ -91,8 +83,9 @@ class Copier:
             self._buffer = np.empty(source.nbytes, np.uint8)
         data = self._buffer[: source.nbytes]
         tensor_io.read(source, data)
-        if not (blocks_are_sound(data, packing) if packing else is_sound(data, source.dtype, may_be_infinite(name))):
-            raise not_finite(name)
+        finite = blocks_are_finite(data, packing) if packing else all_finite(data, source.dtype, may_be_infinite(name))
+        if not finite:
+            raise not_finite_error(name)
         target = task.target.parts[VALUES]
         tensor_io.write(self._locate(target.path), target, data[lead:])
         self._record(task, 0.0, 0.0)
@@ -167,7 +160,7 @@ class Workers:
         encoder = Encoder(device.name, self._locate)
 
         def work(task: Task) -> None:
-            with devices.out_of_memory(device):
+            with devices.catch_out_of_memory(device):
                 if task.step == Step.ABSMAX:
                     self._absmax.update(task, encoder.absmax)
                 else:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import sqrt
 
-from quantkit.core.reports import Model
+from quantkit.core.reports import FrozenModel
 from quantkit.executor.devices import Device
 from quantkit.executor.output.completed import CompletedRanges
 from quantkit.executor.tasks import Job, Step, Task
 
 
-class ClusterReport(Model):
+class ClusterReport(FrozenModel):
     """The nodes and workers that ran a conversion with `--ray`."""
 
     nodes: int

@@ -12,10 +12,9 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from quantkit.executor.tasks import Job, Task, main_part
+from quantkit.executor.tasks import Job, Task, largest_part
 from quantkit.io import remote
-from quantkit.io.remote import RemoteFile, Span
-from quantkit.io.transport import CONNECTIONS, NotServed
+from quantkit.io.remote import CONNECTIONS, HubError, RemoteFile, Span
 
 _MIN_PIECE_BYTES = 64 << 10
 _GAP_BYTES = 4 << 10  # fetching a gap this small is cheaper than a second request
@@ -35,7 +34,7 @@ def remote_files(jobs: Iterable[Job]) -> dict[str, RemoteFile]:
 def in_source_order(jobs: Iterable[Job]) -> Iterable[list[Job]]:
     """Order the jobs by their position in the source files, keeping the jobs of each scale group together."""
     groups: dict[object, list[Job]] = defaultdict(list)
-    for job in sorted(jobs, key=lambda job: main_part(job.source)[:2]):
+    for job in sorted(jobs, key=lambda job: largest_part(job.source)[:2]):
         groups[job.scale_group or job.number].append(job)
     return groups.values()
 
@@ -85,7 +84,7 @@ class Prefetcher:
             self._cancelled.set()
             for file, start, stop in self._refcounts:
                 with suppress(InvalidStateError):
-                    file.held[start, stop].set_exception(NotServed(f"The download of {file.name} was cancelled."))
+                    file.cached[start, stop].set_exception(HubError(f"The download of {file.name} was cancelled."))
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +93,7 @@ class Prefetcher:
         self._cancelled.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
         for file, start, stop in (*self._refcounts, *self._unused):
-            del file.held[start, stop]
+            del file.cached[start, stop]
 
     def _pieces_of(self, task: Task) -> list[_Piece]:
         found: list[_Piece] = []
@@ -118,10 +117,10 @@ class Prefetcher:
             self._unused.pop(piece, None)
         while self._unused and self._held_bytes > self._limit_bytes:
             del self._unused[oldest := next(iter(self._unused))]
-            del oldest.file.held[oldest.start, oldest.stop]
+            del oldest.file.cached[oldest.start, oldest.stop]
             self._held_bytes -= oldest.stop - oldest.start
         for piece in new:
-            piece.file.held[piece.start, piece.stop] = data = Future[bytearray]()
+            piece.file.cached[piece.start, piece.stop] = data = Future[bytearray]()
             self._pool.submit(self._fetch, piece, data)
         if self._cancelled.is_set():
             self.cancel()

@@ -12,8 +12,8 @@ from torch import Tensor
 from quantkit.core.encoding import Band
 from quantkit.core.errors import CheckpointError
 from quantkit.encodings.dense import as_values
-from quantkit.executor.buffer import BandBuffer
-from quantkit.executor.devices import Device, one_thread_per_operation, out_of_memory, split_budget
+from quantkit.executor.devices import Device, catch_out_of_memory, one_thread_per_operation, split_budget
+from quantkit.executor.encoder import BandBuffer
 from quantkit.executor.outcome import ErrorSums, Progress
 from quantkit.executor.tasks import Job, Task, cut_tasks
 from quantkit.executor.worker_pool import WorkerPool
@@ -40,7 +40,7 @@ def scan_weights(
 
         def work(task: Task) -> None:
             nonlocal done_bytes
-            with out_of_memory(device):
+            with catch_out_of_memory(device):
                 result = measure(task, buffer)
             with lock:
                 results[task.job.source.name].append(result)
@@ -59,7 +59,7 @@ def flat_values(band: Band) -> Tensor:
     return as_values(band, torch.float32).reshape(-1)
 
 
-def measure_distances(
+def measure_error_sums(
     jobs: Sequence[Job], names: tuple[str, str], device: Device, budget_bytes: int, progress: Progress | None
 ) -> dict[str, ErrorSums]:
     """Return the error of each job's target against its source. `names` label the two sides in error messages."""

@@ -10,7 +10,7 @@ from quantkit.core.checkpoint import Weight
 from quantkit.core.encoding import Packing, Part, band_height
 from quantkit.core.layout import Transfer
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_plain
+from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_dense
 
 _FILES_AT_ONCE = 4  # the kernel serializes writes to one file
 _MAX_COLUMNS = 1 << 16
@@ -103,7 +103,7 @@ class Task(NamedTuple):
         return 0 if self.step == Step.ABSMAX else self.job.share(self.job.source.nbytes, self.start, self.stop)
 
 
-def main_part(weight: Weight) -> StoredTensor:
+def largest_part(weight: Weight) -> StoredTensor:
     """Return the weight's largest stored tensor, whose file and offset count as the weight's location."""
     return max(weight.parts.values(), key=lambda part: part.nbytes)
 
@@ -114,7 +114,7 @@ def plan_jobs(transfers: Iterable[Transfer]) -> list[Job]:
 
 
 def _transfer_jobs(transfer: Transfer) -> Iterator[Job]:
-    if is_plain(transfer.source) and is_plain(transfer.target):
+    if is_dense(transfer.source) and is_dense(transfer.target):
         yield _cast_job(transfer.source.name, transfer.source.parts[VALUES], transfer.target.parts[VALUES], Step.ENCODE)
         return
     for source, target in _matrix_pairs(transfer.source, transfer.target):
@@ -132,7 +132,7 @@ def _transfer_jobs(transfer: Transfer) -> Iterator[Job]:
 def plan_comparisons(pairs: Iterable[tuple[Weight, Weight]]) -> list[Job]:
     jobs = []
     for first, second in (pair for pair in pairs if pair[0].parameters):
-        if is_plain(first) and is_plain(second):
+        if is_dense(first) and is_dense(second):
             jobs.append(_dense_job(first.name, first.parts[VALUES], second.parts[VALUES], Step.COMPARE))
         else:
             jobs += (Job(Step.COMPARE, *pair) for pair in _matrix_pairs(first, second))
@@ -174,7 +174,7 @@ def cut_tasks(
     needs_absmax: dict[str | None, list[Job]] = defaultdict(list)
     by_file: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
-        by_file[main_part(job.target).path].append(job)
+        by_file[largest_part(job.target).path].append(job)
         if job.scale_group:
             needs_absmax[job.scale_group].append(job)
 

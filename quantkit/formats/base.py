@@ -14,12 +14,12 @@ from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.engines import Scope
 from quantkit.core.errors import Finding, UsageError
 from quantkit.core.layout import Layout
-from quantkit.core.reports import Model
+from quantkit.core.reports import FrozenModel
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io.source import Source
 
 
-class Options(Model):
+class Options(FrozenModel):
     """A format's `-o KEY=VALUE` options. Subclass it and describe each field."""
 
     model_config = ConfigDict(extra="forbid")

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from quantkit.architectures.config import main_dtype, stored_dtype, with_compute_dtype
 from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS, split_stack
-from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import expert_layer
-from quantkit.architectures.precision import main_dtype, stored_dtype, with_compute_dtype
+from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import Role, role_of
 from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.dtypes import DTYPES, FLOATS
@@ -48,7 +48,7 @@ class DenseFormat(Format):
         writer = FolderWriter()
         weights = dict(checkpoint.weights)
         skipped = match_skips(request.skip, weights.values())
-        if stacks := family_of(checkpoint.config).stacks:
+        if stacks := quirks_of(checkpoint.config).stacks:
             self._stack_experts(weights, writer, transposed=stacks == "transposed")
         model_dtype = stored_dtype(checkpoint)
         for weight in weights.values():
@@ -94,7 +94,7 @@ def _output_dtype(weight: Weight, dtype: str, model_dtype: str, skipped: bool = 
     return stored if stored == "F32" and (role == Role.STATE or (small and model_dtype != "F32")) else dtype
 
 
-def folded_bytes(checkpoint: Checkpoint) -> int:
+def dequantized_bytes(checkpoint: Checkpoint) -> int:
     """Return the size that the weights would have after `--to bf16`."""
     model_dtype = stored_dtype(checkpoint)
     return sum(

@@ -15,7 +15,7 @@ from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
 from quantkit.formats.base import Format, Request
-from quantkit.formats.hf import kv_cache, skip_list
+from quantkit.formats.hf import kv_cache
 from quantkit.formats.hf.blocks import BlockOptions, choose_block, has_short_block, stored_layouts
 from quantkit.formats.hf.configs import quant_method, quantization_config, read_config
 from quantkit.formats.hf.format import FolderFormat
@@ -23,7 +23,7 @@ from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder, matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings
 from quantkit.formats.hf.scheme import ScaledScheme, Scheme
-from quantkit.formats.hf.selection import Selection
+from quantkit.formats.hf.selection import Selection, skip_list
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.io.json_files import Config
 from quantkit.io.source import Source
@@ -164,7 +164,7 @@ class _BlockScheme(ScaledScheme):
 
     def quantization_config(self, selection: Selection) -> Json:
         config = Fp8Config.model_validate({"weight_block_size": self.block, "scale_fmt": UE8M0 if self.ue8m0 else None})
-        names = skip_list.exact_names(selection)  # vLLM and SGLang prefer one key, transformers the other
+        names = skip_list(selection)  # vLLM and SGLang prefer one key, transformers the other
         return {**config.model_dump(exclude_none=True), "modules_to_not_convert": names, "ignored_layers": names}
 
     def warnings(self, selection: Selection) -> Iterable[str]:

@@ -1,24 +1,25 @@
-"""Look up an installed format by name, or detect the format of a source and open it."""
+"""The installed formats: look one up by name, detect a source's format, or name the plugin that is missing."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.roles import Role, role_of
 from quantkit.core import limits, plugins
-from quantkit.core.checkpoint import Checkpoint, Omission
-from quantkit.core.errors import CheckpointError, Finding, QuantkitError, UsageError, refusal, refuse
+from quantkit.core.checkpoint import Checkpoint, Json, Omission
+from quantkit.core.errors import CheckpointError, Finding, PluginError, QuantkitError, UsageError, refusal, refuse
 from quantkit.core.hookspecs import PROJECT
-from quantkit.formats import installed
+from quantkit.core.plugins import Collected, Provided, collect, load_failures
 from quantkit.formats.base import Format, Options
 from quantkit.formats.hf.configs import quantization_config
-from quantkit.io.json_files import describe
+from quantkit.io.json_files import describe_errors
 from quantkit.io.source import Source
-from quantkit.io.unreadable import an_adapter, is_adapter, no_weights, not_a_checkpoint
+from quantkit.io.unreadable import adapter_error, is_adapter, no_weights_error, unsupported_file_error
 
 _UNKNOWN_FORMAT = "unknown-format"
 
@@ -26,7 +27,7 @@ _UNKNOWN_FORMAT = "unknown-format"
 def find_target(target_name: str) -> tuple[Format, str]:
     """Return the format and variant that `--to NAME[:VARIANT]` names."""
     name, _, variant = target_name.strip().lower().partition(":")
-    formats = {key: found.item for key, found in installed.formats().items()}
+    formats = {key: found.item for key, found in installed_formats().items()}
     writable = {key: each for key, each in formats.items() if each.writable}
     hint = f"Choose from {', '.join(writable)}; `quantkit formats` describes them."
     if format := formats.get(name):
@@ -35,11 +36,11 @@ def find_target(target_name: str) -> tuple[Format, str]:
         if (variant := variant or format.variants[0]) in format.variants:
             return format, variant
         writable, hint = {name: format}, f"Choose from {', '.join(map(format.spell, format.variants))}."
-    elif install_hint := installed.install_hint_for_name(name):
+    elif install_hint := install_hint_for_name(name):
         raise UsageError(f"The format {name} is not installed. {install_hint}")
     suggested = _suggest_targets(target_name, writable.values())
     guess = f" Did you mean {' or '.join(suggested)}?" if suggested else ""
-    raise UsageError(" ".join([f"There is no format {target_name!r}.{guess} {hint}", *installed.problems()]))
+    raise UsageError(" ".join([f"There is no format {target_name!r}.{guess} {hint}", *plugin_problems()]))
 
 
 def _suggest_targets(target_name: str, formats: Collection[Format]) -> list[str]:
@@ -54,9 +55,9 @@ def _suggest_targets(target_name: str, formats: Collection[Format]) -> list[str]
     )
 
 
-def third_parties(*target_names: str) -> dict[str, str]:
+def plugin_versions(*target_names: str) -> dict[str, str]:
     """Return the versions of the packages, other than quantkit, that provide these formats."""
-    found = (installed.formats().get(name.partition(":")[0].lower()) for name in target_names)
+    found = (installed_formats().get(name.partition(":")[0].lower()) for name in target_names)
     return {each.package: each.version for each in found if each and each.package != PROJECT}
 
 
@@ -68,7 +69,7 @@ def parse_options(format: Format, options: Mapping[str, object]) -> Options:
     try:
         return format.options.model_validate(options)
     except ValidationError as error:
-        raise UsageError(f"Wrong option for {format.name}: {describe(error)}.") from None
+        raise UsageError(f"Wrong option for {format.name}: {describe_errors(error)}.") from None
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
@@ -78,7 +79,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
 def identify(source: Source) -> tuple[Format, Checkpoint]:
     """Detect the source's format and open it. Return the format and the checkpoint."""
     if is_adapter(source.shards.tensors):
-        raise an_adapter(source.path)
+        raise adapter_error(source.path)
     failures: list[str] = []
     unsupported: list[Finding] = []
     for format in _detecting_formats(source, failures):
@@ -100,8 +101,8 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
 
 def _detecting_formats(source: Source, failures: list[str]) -> Iterator[Format]:
     """Yield the formats that detect the source. The built-in ones come before any plugin is imported."""
-    yield from (each.item for each in installed.formats(built_in_only=True).values() if each.item.detect(source))
-    for format, package, version in installed.formats().values():
+    yield from (each.item for each in installed_formats(built_in_only=True).values() if each.item.detect(source))
+    for format, package, version in installed_formats().values():
         try:
             detected = package != PROJECT and format.detect(source)
         except QuantkitError:
@@ -148,7 +149,11 @@ def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
 
 def _unrecognized_source_error(source: Source, failures: list[str]) -> CheckpointError:
     if not source.inventory.shards:
-        return no_weights(source.path, source.inventory) if source.path.is_dir() else not_a_checkpoint(source.path)
+        return (
+            no_weights_error(source.path, source.inventory)
+            if source.path.is_dir()
+            else unsupported_file_error(source.path)
+        )
     if not source.shards.tensors:
         return refuse("no-weights", source.path, "holds no tensors", "Fetch or export the model again.")
     fault = "holds no bf16, fp16 or fp32 tensors, and no quantization config"
@@ -167,6 +172,71 @@ def _describe_method(source: Source) -> str | None:
 
 
 def _unknown_format_remedy(source: Source, failures: list[str]) -> str:
-    install_hint = installed.install_hint_for_config(quantization_config(source))
-    listed = f"The installed formats are {', '.join(installed.formats())}."
-    return " ".join([install_hint or "Start from the unquantized model.", listed, *installed.problems(), *failures])
+    install_hint = install_hint_for_config(quantization_config(source))
+    listed = f"The installed formats are {', '.join(installed_formats())}."
+    return " ".join([install_hint or "Start from the unquantized model.", listed, *plugin_problems(), *failures])
+
+
+_FORMAT_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
+
+
+def installed_formats(built_in_only: bool = False) -> dict[str, Provided[Format]]:
+    return _collect_formats(built_in_only).by_name
+
+
+def plugin_problems() -> list[str]:
+    """Return a message for each installed plugin or format that cannot be used. This imports every plugin."""
+    return [*load_failures(), *_collect_formats(False).problems]
+
+
+def _collect_formats(built_in_only: bool) -> Collected[Format]:
+    return collect("quantkit_formats", "format", _check_format, built_in_only)
+
+
+def _check_format(item: Any) -> None:
+    if not isinstance(item, Format):
+        raise PluginError(f"it returned {item!r}, which is not an instance of Format")
+    if not _FORMAT_NAME.fullmatch(item.name.lower()) or not isinstance(item.summary, str):
+        raise PluginError(f"the format {item.name!r} needs a summary, and a name of letters, digits and hyphens")
+    if isinstance(item.variants, str) or not item.variants or any(each != each.lower() for each in item.variants):
+        raise PluginError(f"the variants of {item.name} must be a tuple of names in lower case")
+
+
+class _KnownPlugin(NamedTuple):
+    folder: str
+    formats: tuple[str, ...]
+    markers: tuple[str, ...]
+    """The values of quant_method, quant_algo or format that identify the plugin's checkpoints."""
+
+
+_KNOWN_PLUGINS = (
+    _KnownPlugin(
+        "microscaling",
+        ("mxfp8", "mxfp4", "nvfp4"),
+        ("mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized", "nvfp4", "w4a16_nvfp4", "mxfp4"),
+    ),
+    _KnownPlugin("int4", ("w4a16",), ("pack-quantized", "awq", "gptq")),
+)
+_METHOD_BY_KEY = {"q_group_size": "awq", "w_bit": "awq", "desc_act": "gptq"}  # older sidecar files lack quant_method
+
+
+def install_hint_for_name(name: str) -> str | None:
+    """Say how to install the plugin that writes this format, if the plugin is known and missing."""
+    return _install_hint([each for each in _KNOWN_PLUGINS if name in each.formats])
+
+
+def install_hint_for_config(config: Json) -> str | None:
+    """Say how to install the plugin that reads this quantization config, if the plugin is known and missing."""
+    groups = config.get("config_groups")
+    places = [config, config.get("quantization"), *(groups.values() if isinstance(groups, dict) else ())]
+    keys = "quant_method", "quant_algo", "format"
+    markers = {str(place.get(key)).lower() for place in places if isinstance(place, dict) for key in keys}
+    if not config.get("quant_method"):
+        markers.update(marker for key, marker in _METHOD_BY_KEY.items() if key in config)
+    return _install_hint([each for each in _KNOWN_PLUGINS if markers.intersection(each.markers)])
+
+
+def _install_hint(found: list[_KnownPlugin]) -> str | None:
+    if folder := next((each.folder for each in found if f"quantkit-{each.folder}" not in plugins.packages()), None):
+        return f"Install the plugin quantkit-{folder}: `pip install ./plugins/{folder}` in quantkit's repository."
+    return None

@@ -9,7 +9,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from quantkit.core import limits
-from quantkit.core.errors import refuse
+from quantkit.core.errors import UsageError, refuse
 from quantkit.io import remote
 
 CONFIG = "config.json"
@@ -56,3 +56,10 @@ def read_whole(file: Path | bytes) -> bytes:
     with opened(file) as (stream, size):
         limits.TEXT_BYTES.check(size, file)
         return stream.read(size)
+
+
+def as_path(typed: str | os.PathLike[str], what: str) -> Path:
+    """Make a path absolute and expand a leading ~. Refuse an empty path, which an unset shell variable gives."""
+    if typed == "":
+        raise UsageError(f"{what} is empty. Give a path; the current folder is `.`.")
+    return Path(os.path.expanduser(typed)).absolute()

@@ -9,10 +9,8 @@ from quantkit.core import limits
 from quantkit.core.checkpoint import Omission
 from quantkit.core.errors import refuse
 from quantkit.io.containers.shards import INDEX, SINGLE, read_index
-from quantkit.io.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PROVENANCE, is_weight_file
-from quantkit.io.side_files import LOADER_FILE, PARAMS, select_side_files
-
-__all__ = ["ADAPTER_CONFIG", "CONFIG", "GENERATION_CONFIG", "LOADER_FILE", "PROVENANCE", "is_weight_file"]
+from quantkit.io.files import ADAPTER_CONFIG, CONFIG, PROVENANCE, is_weight_file
+from quantkit.io.side_files import PARAMS, select_side_files
 
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
 _BIN, _BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"

@@ -10,14 +10,14 @@ from pydantic import BaseModel, ValidationError, model_validator
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import refuse
-from quantkit.core.reports import Model
+from quantkit.core.reports import FrozenModel
 from quantkit.io.files import read_whole
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _FIX = "Fix or replace it."
 
 
-class Config(Model):
+class Config(FrozenModel):
     """A config written by another tool: unknown keys are ignored, and null means absent."""
 
     @model_validator(mode="before")
@@ -32,10 +32,10 @@ def parse_config(model: type[_Model], data: object, where: str) -> _Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise refuse("invalid-config", where, f"is not valid: {describe(error)}", _FIX) from None
+        raise refuse("invalid-config", where, f"is not valid: {describe_errors(error)}", _FIX) from None
 
 
-def describe(error: ValidationError) -> str:
+def describe_errors(error: ValidationError) -> str:
     """Format pydantic's errors on one line."""
     problems = []
     for item in error.errors():
@@ -65,7 +65,7 @@ def parse_json(content: bytes, subject: object) -> Any:
     except RecursionError:
         raise limits.JSON_DEPTH.refusal(subject) from None
     level = [data]
-    for _ in range(limits.JSON_DEPTH.most + 1):
+    for _ in range(limits.JSON_DEPTH.max + 1):
         level = gc.get_referents(*level)  # the members of every list and dict, ten times faster than a loop
     if level:
         raise limits.JSON_DEPTH.refusal(subject)

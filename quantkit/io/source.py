@@ -13,19 +13,18 @@ from typing import Any, TypeVar
 
 from quantkit.core.checkpoint import Json, Omission
 from quantkit.core.errors import CheckpointError, Finding, UsageError
-from quantkit.core.paths import as_path
-from quantkit.core.reports import Model
+from quantkit.core.reports import FrozenModel
 from quantkit.io.containers.shards import Shards, read_shards
-from quantkit.io.files import CONFIG, QUANTIZATION_CONFIG, opened
+from quantkit.io.files import CONFIG, QUANTIZATION_CONFIG, as_path, opened
 from quantkit.io.hub import cache
 from quantkit.io.hub.address import Address, Selection, parse_address, select
 from quantkit.io.hub.mirror import mirrored
 from quantkit.io.inventory import Inventory, is_hidden, take_inventory
 from quantkit.io.json_files import read_json
-from quantkit.io.transport import NotServed
-from quantkit.io.unreadable import an_adapter, unsupported_kind
+from quantkit.io.remote import HubError
+from quantkit.io.unreadable import adapter_error, unsupported_kind
 
-_Report = TypeVar("_Report", bound=Model)
+_Report = TypeVar("_Report", bound=FrozenModel)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Source:
         return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors|bin)$", "", name) or "model"
 
     @property
-    def descriptions(self) -> set[Path]:
+    def metadata_files(self) -> set[Path]:
         """The paths of config.json and the shard index, which `Checkpoint.files` does not include."""
         names = (CONFIG, self.inventory.index_file) if self.inventory.shards else ()
         return {self.folder / name for name in names if name}
@@ -82,7 +81,7 @@ def resolve(src: str | os.PathLike[str], revision: str | None = None, token: str
         return replace(source, offline=True)
     try:
         folder, selection = cache.download(address, token)
-    except NotServed as error:
+    except HubError as error:
         raise CheckpointError(str(error)) from None
     return _from_hub(address, folder.name, folder, selection)
 
@@ -94,24 +93,24 @@ def open_source(
     token: str | None = None,
     *,
     download: bool = False,
-    to_copy: bool = False,
+    all_side_files: bool = False,
 ) -> Iterator[Source]:
     """Like `resolve`, but unless `download` is set, weights stay on the hub and are fetched as they are read.
 
-    `to_copy` fetches all the side files up front, for a conversion to copy.
+    `all_side_files` fetches all the side files up front, for a conversion to copy.
     """
     if download or not (address := hub_address(src, revision)) or cache.is_offline():
         yield resolve(src, revision, token)
         return
     try:
-        with mirrored(address, token, to_copy) as (root, folder, commit, selection):
+        with mirrored(address, token, all_side_files) as (root, folder, commit, selection):
             try:
                 yield replace(_from_hub(address, commit, folder, selection), mirror=root)
             except CheckpointError as error:
                 error.args = _strip_prefix(f"{root}/", error.args)
                 error.findings = [Finding(*_strip_prefix(f"{root}/", tuple(each))) for each in error.findings]
                 raise
-    except NotServed as error:
+    except HubError as error:
         raise CheckpointError(str(error)) from None
 
 
@@ -145,7 +144,7 @@ def _from_path(path: Path) -> Source:
     with opened(path) as (file, _):  # refuses a pipe or a Git LFS pointer before any format reads it
         is_pickled = path.suffix == ".bin" and file.read(4) != b"GGUF" and not unsupported_kind(path.name)
     if path.name.startswith("adapter_model."):
-        raise an_adapter(path)
+        raise adapter_error(path)
     if path.suffix != ".safetensors" and not is_pickled:
         return Source(path, path.name, Inventory([], None, [], []))
     # Without a config beside it, the file's neighbours are not known to belong to the model.

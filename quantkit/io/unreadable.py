@@ -22,7 +22,7 @@ _UNSUPPORTED = {
 }
 
 
-def an_adapter(subject: object) -> CheckpointError:
+def adapter_error(subject: object) -> CheckpointError:
     remedy = "Merge it into its base model (PEFT's merge_and_unload, or llama-export-lora), and name the result."
     return refuse("adapter", subject, "is a LoRA or other adapter, not a model", remedy)
 
@@ -41,17 +41,17 @@ def unsupported_kind(name: str) -> tuple[str, str] | None:
     return next((kind for pattern, kind in _UNSUPPORTED.items() if re.search(pattern, name, re.IGNORECASE)), None)
 
 
-def not_a_checkpoint(file: object) -> CheckpointError:
+def unsupported_file_error(file: object) -> CheckpointError:
     if kind := unsupported_kind(str(file).rpartition("/")[2]):
         return refuse("no-weights", file, f"is {kind[0]}, which quantkit does not convert", kind[1])
     return refuse("unknown-format", file, "is not a .safetensors, .bin or GGUF file", "Name a checkpoint's folder.")
 
 
-def no_weights(subject: object, inventory: Inventory, is_hub_id: bool = False) -> CheckpointError:
+def no_weights_error(subject: object, inventory: Inventory, is_hub_id: bool = False) -> CheckpointError:
     """Build the error for a folder or hub repository in which no format found weights."""
     others = [each.name for each in inventory.ignored]
     if any(name.startswith("adapter_") for name in others):
-        return an_adapter(subject)
+        return adapter_error(subject)
     known = [(name, kind) for name in others if (kind := unsupported_kind(name))]
     if known:
         name, (what, remedy) = known[0]

@@ -15,9 +15,9 @@ from transformers.models.auto import modeling_auto as auto
 from quantkit.architectures.config import model_type
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import CheckpointError, QuantkitError
-from quantkit.io.inventory import CONFIG
+from quantkit.io.files import CONFIG
 from quantkit.io.json_files import dump_json
-from quantkit.runner.linear import StoredLinear
+from quantkit.runner.linear import WeightOps
 from quantkit.runner.parameter import StoredParameter
 from quantkit.runner.views import Computed, Decode, View
 
@@ -100,9 +100,9 @@ def find_head(model: PreTrainedModel) -> tuple[str, torch.nn.Module]:
     raise CheckpointError(f"{type(model).__name__} has no output head that the runner can find.")
 
 
-def bind_weights(model: PreTrainedModel, views: dict[str, View], arithmetic: StoredLinear) -> None:
+def bind_weights(model: PreTrainedModel, views: dict[str, View], ops: WeightOps) -> None:
     """Load vectors and buffers now, and replace larger parameters with `StoredParameter`s, which are read on use."""
-    device = arithmetic.store.device
+    device = ops.store.device
     _compute_buffers(model, device, views)
     dtype_plan = model._get_dtype_plan(model.dtype)
     float32 = build_glob_alternation(list(dtype_plan))[0] if dtype_plan else None
@@ -112,7 +112,7 @@ def bind_weights(model: PreTrainedModel, views: dict[str, View], arithmetic: Sto
         module = model.get_submodule(path)
         dtype = torch.float32 if float32 and float32.search(key) else empty.dtype
         view = views.get(key) or _missing_view(key, tuple(empty.shape))
-        stored = StoredParameter(view, dtype, arithmetic, torch.float32 if module is head else None)
+        stored = StoredParameter(view, dtype, ops, torch.float32 if module is head else None)
         if leaf in module._buffers:
             if key in views:
                 module._buffers[leaf] = stored.decoded()

@@ -13,7 +13,7 @@ from quantkit.core.dtypes import torch_dtype
 from quantkit.core.encoding import Band
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
-from quantkit.encodings.dense import VALUES, as_values, is_plain
+from quantkit.encodings.dense import VALUES, as_values, is_dense
 from quantkit.encodings.scaled import CODE_LABELS
 from quantkit.kernels import matmul
 from quantkit.kernels.operand import Operand
@@ -36,7 +36,7 @@ class _CachedInputs(NamedTuple):
     quantized: Operand
 
 
-class StoredLinear:
+class WeightOps:
     def __init__(self, checkpoint: Checkpoint, store: WeightStore, weights_only: bool) -> None:
         self.store = store
         quantized = [weight for weight in checkpoint.weights.values() if weight.encoding.quantized]
@@ -120,7 +120,7 @@ class StoredLinear:
 
     def _decode_ranges(self, band: Band, floats: Tensor) -> Iterator[tuple[int, int]]:
         """Return the row ranges to decode at once. With few tokens, a CPU is faster on ranges that fit in its cache."""
-        if is_plain(band) and band.parts[VALUES].dtype == floats.dtype:
+        if is_dense(band) and band.parts[VALUES].dtype == floats.dtype:
             return iter([(0, band.shape[0])])
         elements = self.store.band_elements
         return cut_rows(band, elements if floats.is_cuda else min(elements, max(_CACHE_ELEMENTS, 4 * floats.numel())))

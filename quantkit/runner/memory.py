@@ -88,7 +88,7 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
 
 def _scale_spans_windows(runner: Runner) -> bool:
     """Whether one dynamic scale would cover an expert's tokens from several windows, so that batch size matters."""
-    scheme = runner.arithmetic.activations
+    scheme = runner.ops.activations
     one_scale = scheme is not None and scheme.dynamic and scheme.strategy == "tensor"
     return one_scale and any(role_of(weight) == Role.EXPERT for weight in runner.checkpoint.weights.values())
 

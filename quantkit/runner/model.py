@@ -11,15 +11,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from quantkit.architectures.config import integer
-from quantkit.architectures.precision import model_dtype_of
+from quantkit.architectures.config import integer, model_dtype_of
 from quantkit.architectures.roles import tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
 from quantkit.runner.builder import bind_weights, build_model, find_head, wrap_errors
-from quantkit.runner.linear import StoredLinear
+from quantkit.runner.linear import WeightOps
 from quantkit.runner.lockstep import PendingCalls, replaced_forward, run_in_lockstep
 from quantkit.runner.store import WeightStore
 from quantkit.runner.views import View, match_weights
@@ -41,12 +40,12 @@ class Runner:
         self.store = store
         on_gpu = store.device.type == "cuda"
         self.dtype = torch_dtype(model_dtype_of(checkpoint) if on_gpu else "F32")
-        self.arithmetic = StoredLinear(checkpoint, store, weights_only)
+        self.ops = WeightOps(checkpoint, store, weights_only)
         self.model = build_model(checkpoint, self.dtype)
         self._error_prefix = f"transformers cannot run {type(self.model).__name__}"
         with wrap_errors(self._error_prefix):
             self.views, self._unused = match_weights(self.model, checkpoint)
-            bind_weights(self.model, self.views, self.arithmetic)
+            bind_weights(self.model, self.views, self.ops)
             self.head_name, self.head = find_head(self.model)
             self.vocabulary_size: int = self.model.get_input_embeddings().weight.shape[0]  # type: ignore[index,assignment]
         self.sequential_targets = dict(_sequential_targets(self.model, self.head))
@@ -73,7 +72,7 @@ class Runner:
         warnings = []
         if self._unused:
             warnings.append(f"{type(self.model).__name__} does not use {some_of(self._unused)} of {self.name}.")
-        if names := sorted(self.arithmetic.unquantized_inputs):
+        if names := sorted(self.ops.unquantized_inputs):
             warnings.append(f"The inputs of {some_of(names)} were not quantized: the model needs decoded weights.")
         if self.checkpoint.kv_scales:
             warnings.append("The KV cache was not quantized, although the checkpoint has scales for it.")
@@ -118,7 +117,7 @@ class Runner:
             on_module(pending)
             self.store.clear()
 
-        self.arithmetic.window_tokens = max(batch.shape[1] for batch in batches)
+        self.ops.window_tokens = max(batch.shape[1] for batch in batches)
         forwards = [partial(self._run_to_head, batch.to(self.store.device)) for batch in batches]
         with self.running(), self.head.register_forward_pre_hook(stop_at_head):
             if streamed:
@@ -134,7 +133,7 @@ class Runner:
         """
         assert self._backbone
         backbone, output = self._backbone
-        self.arithmetic.window_tokens = 1  # a quantized head gets one scale per token, so the slicing cannot matter
+        self.ops.window_tokens = 1  # a quantized head gets one scale per token, so the slicing cannot matter
         ids = torch.zeros((1, 1), dtype=torch.long, device=hidden.device)
         with (
             self.running(),

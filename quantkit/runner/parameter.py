@@ -12,19 +12,19 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from quantkit.architectures.experts import transpose
-from quantkit.runner.linear import StoredLinear
+from quantkit.runner.linear import WeightOps
 from quantkit.runner.views import Matrix, Stack, View
 
 
 class StoredParameter(Tensor):
     """A parameter that has a shape, dtype and device, but no storage.
 
-    Matmuls and embedding lookups go to `StoredLinear`, and indexing an expert or transposing gives another
+    Matmuls and embedding lookups go to `WeightOps`, and indexing an expert or transposing gives another
     `StoredParameter`. Every other operation runs on the decoded values.
     """
 
     source_view: View
-    arithmetic: StoredLinear
+    ops: WeightOps
     matmul_dtype: torch.dtype | None
     _is_param = True  # makes it an instance of nn.Parameter
 
@@ -33,21 +33,21 @@ class StoredParameter(Tensor):
         cls: type[StoredParameter],
         view: View,
         dtype: torch.dtype,
-        arithmetic: StoredLinear,
+        ops: WeightOps,
         matmul_dtype: torch.dtype | None = None,
     ) -> StoredParameter:
-        self = Tensor._make_wrapper_subclass(cls, view.shape, dtype=dtype, device=arithmetic.store.device)
-        self.source_view, self.arithmetic, self.matmul_dtype = view, arithmetic, matmul_dtype
+        self = Tensor._make_wrapper_subclass(cls, view.shape, dtype=dtype, device=ops.store.device)
+        self.source_view, self.ops, self.matmul_dtype = view, ops, matmul_dtype
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StoredParameter({tuple(self.shape)})"
 
     def with_view(self, view: View) -> StoredParameter:
-        return StoredParameter(view, self.dtype, self.arithmetic, self.matmul_dtype)
+        return StoredParameter(view, self.dtype, self.ops, self.matmul_dtype)
 
     def decoded(self) -> Tensor:
-        return self.source_view.values(lambda weight: self.arithmetic.values(weight, self.dtype))
+        return self.source_view.values(lambda weight: self.ops.values(weight, self.dtype))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,7 +73,7 @@ def _linear(input: Tensor, weight: StoredParameter, bias: Tensor | None = None) 
     if not isinstance(matrix := _view(weight), Matrix) or _view(input):
         return None
     multiply = partial(_multiply, weight, matrix, bias)
-    return hook(input, matrix, multiply) if (hook := weight.arithmetic.matmul_hook) else multiply(input)
+    return hook(input, matrix, multiply) if (hook := weight.ops.matmul_hook) else multiply(input)
 
 
 def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, input: Tensor) -> Tensor | None:
@@ -83,7 +83,7 @@ def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, inpu
         if len(stored) > 1 or not (stored[0].encoding.quantized and stored[0].encoding.transposed()):
             return None
         stored = (transpose(stored[0]),)
-    pieces = [weight.arithmetic.linear(input, each, weight.matmul_dtype or input.dtype) for each in stored]
+    pieces = [weight.ops.linear(input, each, weight.matmul_dtype or input.dtype) for each in stored]
     out = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
     return out if bias is None else out.add_(bias)
 
@@ -109,7 +109,7 @@ def _embedding(
     matrix = _view(weight)
     if not isinstance(matrix, Matrix) or matrix.is_transposed or len(matrix.weights) > 1 or max_norm:
         return None
-    return weight.arithmetic.lookup(input, matrix.weights[0], weight.dtype)
+    return weight.ops.lookup(input, matrix.weights[0], weight.dtype)
 
 
 def _index(tensor: StoredParameter, index: Any) -> Tensor | None:

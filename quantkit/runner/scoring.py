@@ -1,4 +1,4 @@
-"""Per-token losses of a model, and its KL divergence from a baseline. Logits are computed one slice at a time."""
+"""Cut a text into windows, and compute a model's per-token losses and its KL divergence from a baseline."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,11 +7,64 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from quantkit.core.errors import TextError
 from quantkit.executor.outcome import Progress
 from quantkit.runner.memory import MemoryPlan
 from quantkit.runner.model import Runner
-from quantkit.runner.windows import Windows
+from quantkit.runner.text import LLAMA_CPP, Text
+from quantkit.runner.tokenizer import leading_bos, tokenize
+
+_MARGIN = 256  # extra tokens to take from a prefix, since cutting a text changes the tokens just before the cut
+
+
+class Windows(NamedTuple):
+    ids: list[Tensor]
+    """The token ids of each window. All windows have the same length, except that the last may be shorter."""
+    first_scored: int = 0
+    """The first position in each window whose next-token prediction is scored."""
+    kl_floor: float | None = None
+    """The KL divergence skips tokens whose log-probability under the baseline is at most this value."""
+
+    def batches(self, size: int) -> list[Tensor]:
+        whole = [window for window in self.ids if len(window) == len(self.ids[0])]
+        batches = [torch.stack(whole[start : start + size]) for start in range(0, len(whole), size)]
+        return batches + [window[None] for window in self.ids[len(whole) :]]
+
+
+def cut_windows(
+    text: Text, tokenizer: PreTrainedTokenizerBase, protocol: str, context: int, max_windows: int | None
+) -> Windows:
+    bos = leading_bos(tokenizer)
+    if protocol == LLAMA_CPP:
+        content = text.content.removesuffix("\n")
+        needed = max_windows and max(max_windows, 2) * context
+        tokens = bos + _first_tokens(tokenizer, content, needed, parse_special=False)
+        if len(tokens) < 2 * context:
+            raise TextError(
+                f"{text.name} has {len(tokens):,} tokens, and llama.cpp's protocol needs two windows of {context:,}. "
+                "Use a longer --text or a shorter --context."
+            )
+        starts = range(0, len(tokens) - context + 1, context)
+        chunks = [bos + tokens[start + len(bos) : start + context] for start in starts[:max_windows]]
+        return Windows([torch.tensor(chunk) for chunk in chunks], context // 2, -16.0)
+
+    tokens = _first_tokens(tokenizer, text.content, max_windows and max_windows * context, parse_special=True)
+    step = context - len(bos)
+    chunks = [bos + tokens[start : start + step] for start in range(0, len(tokens), step)[:max_windows]]
+    if not chunks or len(chunks[0]) < 2:
+        raise TextError(f"{text.name} is too short to score: it has {len(tokens)} tokens. Use a longer --text.")
+    return Windows([torch.tensor(chunk) for chunk in chunks if len(chunk) > 1])
+
+
+def _first_tokens(tokenizer: PreTrainedTokenizerBase, text: str, needed: int | None, parse_special: bool) -> list[int]:
+    """Tokenize only a prefix if that yields `needed` tokens: tokenizing takes over 100 bytes per byte of text."""
+    if needed and (length := 8 * (needed + _MARGIN)) < len(text):
+        tokens = tokenize(tokenizer, text[:length], parse_special=parse_special)
+        if len(tokens) > needed + _MARGIN:
+            return tokens
+    return tokenize(tokenizer, text, parse_special=parse_special)
 
 
 class Scores(NamedTuple):
@@ -24,7 +77,7 @@ class Scores(NamedTuple):
 
 
 def score(runners: Sequence[Runner], windows: Windows, plan: MemoryPlan, progress: Progress | None = None) -> Scores:
-    """Score the first runner. The second runner, if there is one, is the baseline."""
+    """Score the first runner. The second runner, if there is one, is the baseline. Logits are computed in slices."""
     batches = windows.batches(plan.batch_windows)
     layers = [layer for runner in runners for layer in runner.layers]
     total, calls, results = len(layers) * len(batches), count(1), []

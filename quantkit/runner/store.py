@@ -12,9 +12,9 @@ from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.encoding import Band, band_height
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.encodings.dense import VALUES, as_matrix, as_values, is_plain
+from quantkit.encodings.dense import VALUES, as_matrix, as_values, is_dense
 from quantkit.executor import tensor_io
-from quantkit.executor.devices import Device, open_device, out_of_memory
+from quantkit.executor.devices import Device, catch_out_of_memory, open_device
 
 _READERS = 8
 _CHUNK_BYTES = 8 << 20
@@ -62,7 +62,7 @@ class WeightStore:
 
     def values(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         """Decode a whole weight, of any rank, to `dtype`."""
-        if len(weight.shape) != 2 and is_plain(weight):
+        if len(weight.shape) != 2 and is_dense(weight):
             return self.read(weight.parts[VALUES]).to(dtype)
         if len(weight.shape) != 2 and not weight.encoding.quantized:
             return as_values(self._read_band(as_matrix(weight)), dtype).view(weight.shape)
@@ -103,7 +103,7 @@ class WeightStore:
 
 @contextmanager
 def store_on(device: Device) -> Iterator[WeightStore]:
-    with out_of_memory(device), closing(WeightStore(torch.device(device.name))) as store:
+    with catch_out_of_memory(device), closing(WeightStore(torch.device(device.name))) as store:
         yield store
 
 

@@ -1,11 +1,11 @@
-"""Read the text that a model is scored on, and name the scoring protocols. This module does not import torch."""
+"""Read the text that a model is scored on, and choose its window length. This module does not import torch."""
 
 import os
 from importlib.resources import files
 from typing import NamedTuple
 
 from quantkit.core.errors import TextError
-from quantkit.core.paths import as_path
+from quantkit.io.files import as_path
 
 FULL = "full"
 LLAMA_CPP = "llama.cpp"
@@ -31,3 +31,10 @@ def read_text(file: str | os.PathLike[str] | None) -> Text:
     if "\0" in content:
         raise TextError(f"{file} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text.")
     return Text(str(file), content)
+
+
+def choose_context(requested: int | None, default: int, positions: int | None, flag: str) -> int:
+    """Return the window length. Beyond the model's positions, the default is lowered and `requested` is refused."""
+    if requested and positions and requested > positions:
+        raise TextError(f"{flag} {requested} is beyond the model's {positions} positions. Lower it.")
+    return requested or min(default, positions or default)

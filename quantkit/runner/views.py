@@ -19,7 +19,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from quantkit.architectures.experts import DOWN, GATE_UP
-from quantkit.architectures.family import family_of
+from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
@@ -116,7 +116,7 @@ def match_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[
         views.update(_convert(model, by_pattern[next(iter(sources))], key, sources, state))
     for key, sources in experts.items():  # experts that are stored separately, but that transformers stacks
         owner = model.get_submodule(key.rpartition(".")[0])
-        transposed = getattr(owner, "is_transposed", family_of(checkpoint.config).stacks == "transposed")
+        transposed = getattr(owner, "is_transposed", quirks_of(checkpoint.config).stacks == "transposed")
         views[key] = _stack_experts(key, [sources[leaf] for leaf in sorted(sources)], transposed)
     for first, second in model.all_tied_weights_keys.items():
         if view := views.get(first) or views.get(second):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import quantkit
-from quantkit.formats import installed, registry
+from quantkit.formats import registry
 from quantkit.io.source import resolve
 from quantkit.testing import model
 from quantkit.testing.encodings import check_encoding
@@ -59,9 +59,9 @@ class ReadConformance:
         return sample
 
     def test_the_format_is_installed(self) -> None:
-        found = installed.formats().get(self.format.partition(":")[0].lower())
-        assert found, installed.problems() or "its package has no entry point in the group quantkit"
-        assert not [problem for problem in installed.problems() if f" {found.package} {found.version}" in problem]
+        found = registry.installed_formats().get(self.format.partition(":")[0].lower())
+        assert found, registry.plugin_problems() or "its package has no entry point in the group quantkit"
+        assert not [problem for problem in registry.plugin_problems() if f" {found.package} {found.version}" in problem]
         assert all(field.description for field in found.item.options.model_fields.values()), "describe each option"
 
     def test_inspect_reads_only_headers(self, sample: Sample) -> None:

@@ -52,12 +52,12 @@ def install(tmp_path, monkeypatch):
         (metadata / "entry_points.txt").write_text(f"[quantkit]\n{name} = {module}\n")
         (site / f"{module}.py").write_text(code)
         monkeypatch.syspath_prepend(site)
-        plugins.forget()
+        plugins.clear_cache()
 
     yield run
     for module in modules:
         sys.modules.pop(module, None)
-    plugins.forget()
+    plugins.clear_cache()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import quantkit
 from quantkit import api, testing
 from quantkit.api import gguf
 from quantkit.core import plugins
-from quantkit.formats import installed
+from quantkit.formats import registry
 from tests import ROOT
 
 EXAMPLE = ROOT / "plugins/example"
@@ -98,6 +98,6 @@ def test_the_core_knows_which_plugin_writes_each_format(package, monkeypatch):
     if package not in plugins.packages():
         pytest.skip(f"{package} is not installed")
     names = [each.name for each in quantkit.formats() if each.package == package and each.writable]
-    assert names and not any(map(installed.for_name, names))
+    assert names and not any(map(registry.install_hint_for_name, names))
     monkeypatch.setattr(plugins, "packages", dict)
-    assert all(package in installed.for_name(name) for name in names)
+    assert all(package in registry.install_hint_for_name(name) for name in names)

@@ -17,9 +17,9 @@ def installed(tmp_path, monkeypatch):
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: quantkit-signs\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[quantkit]\nsigns = tests.support.sign_plugin\n")
     monkeypatch.syspath_prepend(metadata.parent)
-    plugins.forget()
+    plugins.clear_cache()
     yield
-    plugins.forget()
+    plugins.clear_cache()
 
 
 def test_it_is_listed_with_its_package():

@@ -99,9 +99,9 @@ def plugin(tmp_path, monkeypatch):
     (metadata / "entry_points.txt").write_text("[quantkit]\nacme = acme_families\n")
     (tmp_path / "site/acme_families.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(tmp_path / "site")
-    plugins.forget()
+    plugins.clear_cache()
     yield
-    plugins.forget()
+    plugins.clear_cache()
 
 
 def test_one_module_of_a_plugin_gives_a_family_gguf_and_shape_checks(plugin, tmp_path, convert):

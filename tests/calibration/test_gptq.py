@@ -112,7 +112,7 @@ def test_the_triton_kernel_equals_its_reference(levels, columns, rows):
     steps = torch.tensor([0, 0.5, 1, -2])[torch.randint(4, (columns, rows))]
     propagation = (torch.randint(-2, 3, (99, 99)) / 8).tril(-1)
     results = []
-    for run, device in ((reference.round_columns, "cpu"), (launch, DEVICE)):
+    for run, device in ((reference.quantize_block, "cpu"), (launch, DEVICE)):
         given = [each.to(device, copy=True) for each in (weights + 1, weights, steps, propagation, levels)]
         given[3], indices = given[3][:columns, :columns], torch.empty(columns, rows, dtype=torch.uint8, device=device)
         run(*given, (given[4][1:] + given[4][:-1]) / 2, indices)

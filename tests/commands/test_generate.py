@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import quantkit
-from quantkit.runner.prompts import build_prompt
+from quantkit.runner.generation import build_prompt
 from tests.cli.test_cli import run
 from tests.support import language, oracles, tiny
 

@@ -35,7 +35,7 @@ def sparse(path, start, size=HUGE):
 def assert_over(limit, action, *arguments, **keywords):
     tracemalloc.start()
     try:
-        with pytest.raises(quantkit.CheckpointError, match=f"{limit.unit}; the limit is {limit.most:,}") as caught:
+        with pytest.raises(quantkit.CheckpointError, match=f"{limit.unit}; the limit is {limit.max:,}") as caught:
             action(*arguments, **keywords)
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
@@ -61,14 +61,14 @@ def test_the_docs_state_every_limit():
 def test_a_json_file(copy, name):
     sparse(copy / name, b"{")
     assert_over(limits.TEXT_BYTES, quantkit.inspect, copy)
-    for depth in (limits.JSON_DEPTH.most, 100_000):
+    for depth in (limits.JSON_DEPTH.max, 100_000):
         (copy / name).write_text('{"a":' + "[" * depth + "0" + "]" * depth + "}")
         assert_over(limits.JSON_DEPTH, quantkit.inspect, copy)
 
 
 def test_a_config_that_nests_up_to_the_limit_converts(tmp_path, convert):
     nested = 0
-    for _ in range(limits.JSON_DEPTH.most - 1):
+    for _ in range(limits.JSON_DEPTH.max - 1):
         nested = {"a_config": nested}
     folder, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), a_config=nested), "bf16")
     assert quantkit.inspect(folder).format == "bf16"
@@ -115,7 +115,7 @@ def test_a_count_in_a_file_name(tmp_path):
 
 
 def test_an_index_of_too_many_files(copy):
-    (copy / INDEX).write_text(json.dumps({"weight_map": {str(n): str(n) for n in range(limits.SHARDS.most + 1)}}))
+    (copy / INDEX).write_text(json.dumps({"weight_map": {str(n): str(n) for n in range(limits.SHARDS.max + 1)}}))
     assert_over(limits.SHARDS, quantkit.inspect, copy)
 
 
@@ -140,7 +140,7 @@ def test_a_gguf_header(tmp_path, limit, start):
 
 def test_a_gguf_header_whose_parts_are_each_within_their_limits(llama, tmp_path, monkeypatch):
     quantkit.convert(llama, tmp_path / "a.gguf", "gguf:bf16")
-    monkeypatch.setattr(limits, "GGUF_HEADER_BYTES", limit := limits.GGUF_HEADER_BYTES._replace(most=1000))
+    monkeypatch.setattr(limits, "GGUF_HEADER_BYTES", limit := limits.GGUF_HEADER_BYTES._replace(max=1000))
     assert_over(limit, read_header, tmp_path / "a.gguf")
 
 
@@ -177,7 +177,7 @@ def test_a_legacy_imatrix(tmp_path):
     ],
 )
 def test_what_could_not_be_read_is_not_written(llama, tmp_path, monkeypatch, name, most, to):
-    monkeypatch.setattr(limits, name, limit := getattr(limits, name)._replace(most=most))
+    monkeypatch.setattr(limits, name, limit := getattr(limits, name)._replace(max=most))
     assert quantkit.inspect(llama).format == "bf16"
     assert_over(limit, quantkit.convert, llama, tmp_path / "out", to, max_shard_size=1, dry_run=True)
 

@@ -9,7 +9,7 @@ import torch
 from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus, SplitKeysAndValues, Transposed
 from quantkit.core.dtypes import FLOATS, torch_dtype
 from quantkit.core.encoding import Band, Statistics
-from quantkit.encodings import fused
+from quantkit.encodings import dense
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.encodings.ggml import BLOCKS, ENCODABLE, Ggml
 from quantkit.encodings.rearranged import Rearranged
@@ -143,7 +143,7 @@ def test_a_band_too_wide_for_the_cache_gives_the_same_result_in_pieces(rng, monk
         statistics = Statistics(first.amax(source).max().item())
         sums = second.transcode(source, whole, statistics).sum(0)
         with monkeypatch.context() as patch:
-            patch.setattr(fused, "CPU_BAND_ELEMENTS", int(10 ** rng.uniform(2, 4.5)))
+            patch.setattr(dense, "CPU_BAND_ELEMENTS", int(10 ** rng.uniform(2, 4.5)))
             assert first.amax(source).max().item() == statistics.amax
             torch.testing.assert_close(second.transcode(source, cut, statistics).sum(0), sums, rtol=1e-3, atol=0)
         assert all(same_bytes(cut.parts[key], part) for key, part in whole.parts.items()), (first, second)

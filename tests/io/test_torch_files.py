@@ -271,10 +271,10 @@ def test_a_dictionary_as_python_2_pickled_it(tmp_path):
 def test_limits(tmp_path, monkeypatch):
     file = save(tmp_path, {"a": torch.ones([1] * 9)}) / BIN
     assert_over(limits.AXES, read_header, file)
-    monkeypatch.setattr(limits, "PICKLE_STEPS", limit := limits.PICKLE_STEPS._replace(most=10))
+    monkeypatch.setattr(limits, "PICKLE_STEPS", limit := limits.PICKLE_STEPS._replace(max=10))
     assert_over(limit, read_header, file)
     with sparse(file, b"PK\3\4", 1 << 32).open("ab") as stream:
         stream.write(b"PK\5\6" + bytes(8) + (1 << 31).to_bytes(4, "little") + bytes(6))
     assert_over(limits.PICKLE_BYTES, read_header, file)
-    monkeypatch.setattr(limits, "PICKLE_BYTES", limit := limits.PICKLE_BYTES._replace(most=1000))
+    monkeypatch.setattr(limits, "PICKLE_BYTES", limit := limits.PICKLE_BYTES._replace(max=1000))
     assert_over(limit, read_header, sparse(file, b"\x80\x02X\xff\xff\xff\x7f"))

@@ -47,7 +47,7 @@ def test_the_fields_cover_every_bit_of_a_block_once(name):
     kind = ggml.BLOCK_TYPES[name]
     assert (kind.grid.size, kind.nbytes) == GGML_TYPES[name][1:]
     masks = [piece.mask << 8 * piece.byte + piece.byte_shift for piece in kind.codes.pieces + kind.scales_mins.pieces]
-    masks.append((0xFFFFFFFF if kind.grid.affine else 0xFFFF) << 8 * kind.d_at)
+    masks.append((0xFFFFFFFF if kind.grid.affine else 0xFFFF) << 8 * kind.d_offset)
     assert sum(masks) == 2 ** (8 * kind.nbytes) - 1
     assert sum(mask.bit_count() for mask in masks) == 8 * kind.nbytes
 
@@ -162,7 +162,7 @@ def test_another_rounding_can_use_the_scales_and_the_packing(name, device):
     codes = torch.randint(grid.low, grid.high + 1, values.shape, generator=generator, dtype=torch.int8)
     out = bands(name, values)[1].parts[BLOCKS]
     ggml.pack(scales, codes.to(device), out)
-    steps, offsets = (each.cpu().repeat_interleave(grid.group_size, 1) for each in scales.steps_and_offsets(5))
+    steps, offsets = (each.cpu().repeat_interleave(grid.sub_size, 1) for each in scales.steps_and_offsets(5))
     levels = torch.tensor(ggml.LEVELS)[codes.long()] if grid.nonlinear else codes
     assert torch.equal(gguf_decode(name, out), steps * levels - offsets)
 

@@ -54,9 +54,9 @@ def desk(tmp_path, monkeypatch, hub):
     (metadata / "entry_points.txt").write_text("[quantkit]\nexample = quantkit_example\n")
     for path in (metadata.parent, ROOT / "plugins/example"):
         monkeypatch.syspath_prepend(path)
-    plugins.forget()
+    plugins.clear_cache()
     yield
-    plugins.forget()
+    plugins.clear_cache()
 
 
 @pytest.mark.parametrize("page", pages_with("sh"))

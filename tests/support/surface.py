@@ -129,7 +129,7 @@ def finding_codes():
     """Those that the source passes straight to a finding, and those of the manual's table that it spells anywhere."""
     files = [*ROOT.glob("quantkit/**/*.py"), *ROOT.glob("plugins/*/quantkit_*/*.py")]
     source = "".join(file.read_text("utf-8") for file in files)
-    passed = re.findall(r'(?:Finding\(|refuse\(|(?:concerning|unfit)\([^"\n]*)\s*"([a-z-]+)"', source)
+    passed = re.findall(r'(?:Finding\(|refuse\(|(?:engine_findings)\([^"\n]*)\s*"([a-z-]+)"', source)
     return sorted({*passed, *(code for code in manual.finding_codes() if f'"{code}"' in source)})
 
 

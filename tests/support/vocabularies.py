@@ -11,9 +11,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, proces
 from tokenizers import pre_tokenizers as pre
 
 from quantkit.core.checkpoint import Checkpoint
+from quantkit.formats.gguf.tokenizer.bpe import PRE_TOKENIZERS
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name
-from quantkit.formats.gguf.tokenizer.splits import PRE_TOKENIZERS
 from quantkit.io.containers.gguf import Value, lay_out_file
 from quantkit.runner.tokenizer import load_tokenizer
 

@@ -117,7 +117,7 @@ def test_the_runner_serves_w4a4_as_transformers_does(w4a4):
     for weights_only in (False, True):
         with language.running(w4a4[0], weights_only) as runner:
             distances.append(language.distance(language.logits(runner), expected))
-            assert runner.arithmetic.describe_activations() == (None if weights_only else "nvfp4, static")
+            assert runner.ops.describe_activations() == (None if weights_only else "nvfp4, static")
     assert distances[0] < 0.8 * distances[1]  # transformers computes in bf16, which moves some codes
 
 

@@ -1,7 +1,5 @@
 """DeepSeek-V2 and V3: multi-head latent attention (MLA), and experts after a few dense layers."""
 
-from typing import ClassVar
-
 from quantkit.architectures.fusion import MLA_PAIR
 from quantkit.architectures.gguf import rope
 from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found, Key
@@ -29,14 +27,14 @@ def _is_lite(layers: int, vocabulary: int) -> bool:
 
 class DeepSeek2(Architecture):
     name = "deepseek2"
-    models: ClassVar = {
+    models = {
         "deepseek_v3": Model("DeepseekV3ForCausalLM", _V3),
         "deepseek_v2": Model("DeepseekV2ForCausalLM", _V2),
         "kimi_k2": Model("DeepseekV3ForCausalLM", _V3),
     }
     untied = "deepseek_v3"
-    quirks: ClassVar = {
-        "deepseek_v kimi_k2": Quirks(loads_split_experts=True, plain_routers=FOLDER_ENGINES),
+    quirks = {
+        "deepseek_v kimi_k2": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES),
         "deepseek_v4": Quirks(unlisted_renames=True),
     }
     modules = Modules(

@@ -27,12 +27,12 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 class Gemma(Family):
-    models: ClassVar = {"gemma": Model("GemmaForCausalLM", {"head_dim": 256})}
+    models = {"gemma": Model("GemmaForCausalLM", {"head_dim": 256})}
 
 
 class _Gemma(Architecture):
     activation = "hidden_activation", ("gelu_pytorch_tanh", "gelu_new")
-    norms: ClassVar = {
+    norms = {
         "input_layernorm": "attn_norm",
         "post_attention_layernorm": "post_attention_norm",
         "pre_feedforward_layernorm": "ffn_norm",
@@ -69,7 +69,7 @@ class _Gemma(Architecture):
 
 class Gemma2(_Gemma):
     name = "gemma2"
-    models: ClassVar = {
+    models = {
         "gemma2": Model("Gemma2ForCausalLM", _SHARED | _CAPS | {"max_position_embeddings": 8192, "rope_theta": 1e4})
     }
     layers_of_27b = 46
@@ -92,7 +92,7 @@ class Gemma2(_Gemma):
 
 class Gemma3(_Gemma):
     name = "gemma3"
-    models: ClassVar = {
+    models = {
         "gemma3_text": Model("Gemma3ForCausalLM", _SHARED | {"max_position_embeddings": 131072, "rope_theta": 1e6})
     }
     layers_of_27b = 62

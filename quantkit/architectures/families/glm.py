@@ -1,7 +1,5 @@
 """GLM-4, dense and with experts."""
 
-from typing import ClassVar
-
 from quantkit.architectures.record import Family, Model, Quirks
 from quantkit.architectures.settings import Settings
 from quantkit.architectures.slots import Slot, deepseek_experts, fused_mlp
@@ -9,8 +7,8 @@ from quantkit.core.engines import FOLDER_ENGINES
 
 
 class Glm4(Family):
-    models: ClassVar = {"glm4": Model("Glm4ForCausalLM", {"head_dim": 128})}
-    norms: ClassVar = {
+    models = {"glm4": Model("Glm4ForCausalLM", {"head_dim": 128})}
+    norms = {
         **Family.norms,
         "post_self_attn_layernorm": "post_attention_norm",
         "post_mlp_layernorm": "post_ffw_norm",
@@ -22,9 +20,9 @@ class Glm4(Family):
 
 
 class Glm4Moe(Family):
-    models: ClassVar = {"glm4_moe": Model("Glm4MoeForCausalLM", {"head_dim": None, "first_k_dense_replace": 1})}
-    quirks: ClassVar = {
-        "glm4_moe glm_moe_dsa": Quirks(loads_split_experts=True, plain_routers=FOLDER_ENGINES),
+    models = {"glm4_moe": Model("Glm4MoeForCausalLM", {"head_dim": None, "first_k_dense_replace": 1})}
+    quirks = {
+        "glm4_moe glm_moe_dsa": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES),
         "glm4v_moe": Quirks(loads_split_experts=True),
     }
 

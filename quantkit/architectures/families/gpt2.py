@@ -1,7 +1,5 @@
 """GPT-2, whose projections transformers stores transposed."""
 
-from typing import ClassVar
-
 from quantkit.architectures.gguf.architecture import BUFFER, Architecture, Found, Key
 from quantkit.architectures.gguf.transforms import Transposed
 from quantkit.architectures.record import Model, Modules, Quirks
@@ -14,8 +12,8 @@ _DEFAULTS = {"n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "l
 
 class Gpt2(Architecture):
     name = "gpt2"
-    models: ClassVar = {"gpt2": Model("GPT2LMHeadModel", _DEFAULTS)}
-    quirks: ClassVar = {"gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer": Quirks(conv1d=True)}
+    models = {"gpt2": Model("GPT2LMHeadModel", _DEFAULTS)}
+    quirks = {"gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer": Quirks(conv1d=True)}
     modules = Modules(column_parallel="c_attn c_fc", row_parallel="c_proj")
     keys = (
         Key("context_length", "n_positions"),

@@ -1,7 +1,5 @@
 """Granite's dense models: Llama with four constant multipliers."""
 
-from typing import ClassVar
-
 from quantkit.architectures.families.llama import Llama
 from quantkit.architectures.gguf.architecture import Found, Key
 from quantkit.architectures.record import Model
@@ -20,7 +18,7 @@ _DEFAULTS = Llama.models["llama"].defaults | {key.config: 1.0 for key in _MULTIP
 
 class Granite(Llama):
     name = "granite"
-    models: ClassVar = {"granite": Model("GraniteForCausalLM", _DEFAULTS)}
+    models = {"granite": Model("GraniteForCausalLM", _DEFAULTS)}
     keys = (*Llama.keys, *_MULTIPLIERS)
 
     def describe(self) -> Description:

@@ -1,7 +1,6 @@
 """Llama, Mistral and Mixtral."""
 
 from functools import cached_property
-from typing import ClassVar
 
 from quantkit.architectures.gguf.architecture import Architecture, Found
 from quantkit.architectures.gguf.transforms import Interleave
@@ -28,14 +27,14 @@ _MIXTRAL = _MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_exper
 
 class Llama(Architecture):
     name = "llama"
-    models: ClassVar = {
+    models = {
         "llama": Model("LlamaForCausalLM", _LLAMA),
         "mistral": Model("MistralForCausalLM", _MISTRAL | {"sliding_window": 4096}),
         "mixtral": Model("MixtralForCausalLM", _MIXTRAL),
     }
     untied = "llama mistral mixtral"
-    quirks: ClassVar = {
-        "mixtral": Quirks(loads_split_experts=True, plain_routers=FOLDER_ENGINES),
+    quirks = {
+        "mixtral": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES),
         "llama4": Quirks(
             permuted_qk=True, loads_split_experts=True, stacks="transposed", split_under_compressed_tensors=True
         ),

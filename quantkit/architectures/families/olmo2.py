@@ -1,7 +1,5 @@
 """OLMo 2, whose norms follow the attention and the MLP."""
 
-from typing import ClassVar
-
 from quantkit.architectures.families.llama import Llama
 from quantkit.architectures.gguf.architecture import Architecture, Found
 from quantkit.architectures.record import Model
@@ -12,8 +10,8 @@ from quantkit.core.errors import refuse
 
 class Olmo2(Architecture):
     name = "olmo2"
-    models: ClassVar = {"olmo2": Model("Olmo2ForCausalLM", Llama.models["llama"].defaults | {"rms_norm_eps": 1e-5})}
-    norms: ClassVar = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
+    models = {"olmo2": Model("Olmo2ForCausalLM", Llama.models["llama"].defaults | {"rms_norm_eps": 1e-5})}
+    norms = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
     head_norms = norms_span_heads = True
     head = "always"
 

@@ -1,15 +1,13 @@
 """OLMoE."""
 
-from typing import ClassVar
-
 from quantkit.architectures.record import Family, Model, Quirks
 from quantkit.architectures.slots import Slot, routed_experts
 from quantkit.core.engines import TRANSFORMERS
 
 
 class Olmoe(Family):
-    models: ClassVar = {"olmoe": Model("OlmoeForCausalLM", {})}
-    quirks: ClassVar = {"olmoe": Quirks(loads_split_experts=True, plain_routers=(TRANSFORMERS,))}
+    models = {"olmoe": Model("OlmoeForCausalLM", {})}
+    quirks = {"olmoe": Quirks(loads_split_experts=True, unquantized_routers=(TRANSFORMERS,))}
     head_norms = norms_span_heads = True
 
     def mlp_slots(self, layer: int) -> list[Slot]:

@@ -1,13 +1,11 @@
 """Families of which quantkit knows only a few facts."""
 
-from typing import ClassVar
-
 from quantkit.architectures.record import Family, Fusion, Model, Modules, Quirks
 from quantkit.core.engines import FOLDER_ENGINES
 
 
 class SmolLm3(Family):
-    models: ClassVar = {"smollm3": Model("SmolLM3ForCausalLM", {})}
+    models = {"smollm3": Model("SmolLM3ForCausalLM", {})}
 
 
 class Llava(Family):
@@ -17,7 +15,7 @@ class Llava(Family):
 
 
 class Kimi(Family):
-    quirks: ClassVar = {"kimi_": Quirks(loads_split_experts=True), "kimi_linear": Quirks(unlisted_renames=True)}
+    quirks = {"kimi_": Quirks(loads_split_experts=True), "kimi_linear": Quirks(unlisted_renames=True)}
     modules = Modules(
         fusions=(
             Fusion(("in_proj_qkvgfab",), ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"), optional=("g_proj",)),
@@ -28,8 +26,8 @@ class Kimi(Family):
 class StackedExperts(Family):
     """Families whose experts no engine is known to load one by one."""
 
-    quirks: ClassVar = {
-        "gpt_oss": Quirks(loads_split_experts=False, plain_routers=FOLDER_ENGINES),  # gate and up are interleaved
+    quirks = {
+        "gpt_oss": Quirks(loads_split_experts=False, unquantized_routers=FOLDER_ENGINES),  # gate and up are interleaved
         "granitemoe": Quirks(loads_split_experts=False),  # its stacks are named input_linear and output_linear
         "gemma4 diffusion_gemma mistral4 hy_v4 lara_mini minimax_m3_vl_text muse_spark zaya": Quirks(
             loads_split_experts=False, stacks="plain"
@@ -41,7 +39,7 @@ class StackedExperts(Family):
 class RenamedAtLoad(Family):
     """Families whose modules transformers renames as it loads them."""
 
-    quirks: ClassVar = {
+    quirks = {
         "phimoe": Quirks(renames=(("block_sparse_moe.gate", "mlp.router"),)),
         "nemotron_h dory": Quirks(renames=(("backbone.", "model."),)),
         "axk2 bailing_hybrid cosmos3 dory dots3_note ergo ernie4_5_vl_moe glm5_next hrm_text hy_v4 "
@@ -53,7 +51,7 @@ class RenamedAtLoad(Family):
 class OlderDecoders(Family):
     """GPT-NeoX, GPT-J, Falcon, OPT, MPT and Baichuan."""
 
-    quirks: ClassVar = {"gpt_neox": Quirks(base_model="gpt_neox")}
+    quirks = {"gpt_neox": Quirks(base_model="gpt_neox")}
     modules = Modules(
         column_parallel="query_key_value Wqkv W_pack dense_h_to_4h fc1 fc_in",
         row_parallel="dense out_proj dense_4h_to_h fc2 fc_out",

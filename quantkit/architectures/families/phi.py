@@ -1,7 +1,5 @@
 """Phi-3 and Phi-4, whose projections stay fused."""
 
-from typing import ClassVar
-
 from quantkit.architectures.gguf.architecture import Architecture, Found
 from quantkit.architectures.record import Model
 from quantkit.architectures.settings import Description, Settings
@@ -15,7 +13,7 @@ _DEFAULTS = {"max_position_embeddings": 4096, _ORIGINAL: 4096, "rms_norm_eps": 1
 
 class Phi3(Architecture):
     name = "phi3"
-    models: ClassVar = {"phi3": Model("Phi3ForCausalLM", _DEFAULTS)}
+    models = {"phi3": Model("Phi3ForCausalLM", _DEFAULTS)}
     untied = "phi3"
     scalings = ("longrope",)
     bias_key = None

@@ -11,13 +11,13 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.engines import SGLANG, TRANSFORMERS, VLLM
 
 DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096}
-MOE_QUIRKS = Quirks(loads_split_experts=True, plain_routers=(TRANSFORMERS,))
+MOE_QUIRKS = Quirks(loads_split_experts=True, unquantized_routers=(TRANSFORMERS,))
 SHARED_EXPERT = Key("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
 
 
 class Qwen2(Architecture):
     name = "qwen2"
-    models: ClassVar = {"qwen2": Model("Qwen2ForCausalLM", DEFAULTS)}
+    models = {"qwen2": Model("Qwen2ForCausalLM", DEFAULTS)}
     untied = "qwen2"
     attention_bias = True
     bias_key: str | None = None
@@ -29,7 +29,7 @@ class Qwen2(Architecture):
 
 class Qwen3(Architecture):
     name = "qwen3"
-    models: ClassVar = {"qwen3": Model("Qwen3ForCausalLM", DEFAULTS | {"head_dim": 128})}
+    models = {"qwen3": Model("Qwen3ForCausalLM", DEFAULTS | {"head_dim": 128})}
     untied = "qwen3"
     head_norms = True
 
@@ -82,10 +82,10 @@ class QwenMoe(Architecture):
 
 class Qwen2Moe(QwenMoe, Qwen2):
     name = "qwen2moe"
-    models: ClassVar = {"qwen2_moe": Model("Qwen2MoeForCausalLM", DEFAULTS)}
+    models = {"qwen2_moe": Model("Qwen2MoeForCausalLM", DEFAULTS)}
     keys = (*QwenMoe.keys, SHARED_EXPERT)
     untied = "qwen2_moe"
-    quirks: ClassVar = {"qwen2_moe": MOE_QUIRKS}
+    quirks = {"qwen2_moe": MOE_QUIRKS}
     bias_key = "qkv_bias"
     renormalizes = False
     head = "always"
@@ -93,13 +93,13 @@ class Qwen2Moe(QwenMoe, Qwen2):
 
 class Qwen3Moe(QwenMoe, Qwen3):
     name = "qwen3moe"
-    models: ClassVar = {"qwen3_moe": Model("Qwen3MoeForCausalLM", DEFAULTS)}
+    models = {"qwen3_moe": Model("Qwen3MoeForCausalLM", DEFAULTS)}
     untied = "qwen3_moe"
-    quirks: ClassVar = {"qwen3_moe": MOE_QUIRKS}
+    quirks = {"qwen3_moe": MOE_QUIRKS}
 
 
 class Qwen2Vl(Family):
-    models: ClassVar = {
+    models = {
         **dict.fromkeys(("qwen2_vl", "qwen2_vl_text"), Model("Qwen2VLForConditionalGeneration", {})),
         **dict.fromkeys(("qwen2_5_vl", "qwen2_5_vl_text"), Model("Qwen2_5_VLForConditionalGeneration", {})),
     }
@@ -109,10 +109,10 @@ class Qwen2Vl(Family):
 
 
 class Qwen3Vl(Family):
-    models: ClassVar = {"qwen3_vl_text": Model("Qwen3VLForConditionalGeneration", {"head_dim": 128})}
+    models = {"qwen3_vl_text": Model("Qwen3VLForConditionalGeneration", {"head_dim": 128})}
     untied = "qwen3_vl qwen3_vl_text"
-    quirks: ClassVar = {
-        "qwen3_vl": Quirks(plain_towers=(SGLANG,), quantized_towers=(VLLM,)),
+    quirks = {
+        "qwen3_vl": Quirks(unquantized_towers=(SGLANG,), quantized_towers=(VLLM,)),
         "qwen3_vl_moe": MOE_QUIRKS._replace(stacks="transposed"),
     }
     head_norms = True

@@ -29,7 +29,7 @@ def _layer_types(layers: int, interval: int) -> list[str]:
 
 class Qwen35(Architecture):
     name = "qwen35"
-    models: ClassVar = {"qwen3_5_text": Model("Qwen3_5ForCausalLM", _DEFAULTS)}
+    models = {"qwen3_5_text": Model("Qwen3_5ForCausalLM", _DEFAULTS)}
     modules = Modules(
         column_parallel="in_proj_qkv in_proj_z in_proj_qkvz",
         auxiliary="in_proj_a in_proj_b in_proj_ba",
@@ -41,7 +41,7 @@ class Qwen35(Architecture):
     )
     shape_checks = False
     keys: ClassVar[Sequence[Key]] = (*Architecture.keys, *_LINEAR_KEYS)
-    norms: ClassVar = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
+    norms = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
     head_norms = True
     norm_transform = Plus(1.0)
 
@@ -118,6 +118,6 @@ class Qwen35(Architecture):
 
 class Qwen35Moe(QwenMoe, Qwen35):
     name = "qwen35moe"
-    models: ClassVar = {"qwen3_5_moe_text": Model("Qwen3_5MoeForCausalLM", _DEFAULTS | {"norm_topk_prob": True})}
-    quirks: ClassVar = {"qwen3_5_moe qwen3_next": MOE_QUIRKS}
+    models = {"qwen3_5_moe_text": Model("Qwen3_5MoeForCausalLM", _DEFAULTS | {"norm_topk_prob": True})}
+    quirks = {"qwen3_5_moe qwen3_next": MOE_QUIRKS}
     keys = (*QwenMoe.keys, SHARED_EXPERT, *_LINEAR_KEYS)

@@ -10,9 +10,7 @@ from typing import ClassVar, NamedTuple
 from quantkit.architectures.gguf import rope
 from quantkit.architectures.record import Family
 from quantkit.architectures.settings import Description, Settings
-from quantkit.architectures.slots import EMBEDDING as EMBEDDING
-from quantkit.architectures.slots import OUTPUT as OUTPUT
-from quantkit.architectures.slots import Slot as Slot
+from quantkit.architectures.slots import Slot
 from quantkit.core import limits
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value

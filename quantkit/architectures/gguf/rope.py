@@ -115,7 +115,7 @@ def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float
     return rope | {"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else rope
 
 
-def older_spelling(parameters: Json) -> Json:
+def legacy_rope_keys(parameters: Json) -> Json:
     """Return the same settings under the keys of transformers 4, which silently ignores `rope_parameters`."""
     older: Json = {}
     if "sliding_attention" in parameters:

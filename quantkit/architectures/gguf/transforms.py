@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from quantkit.encodings.rearranged import Shape2, Transform
+from quantkit.encodings.rearranged import MatrixShape, Transform
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,7 +38,7 @@ class Interleave(Transform):
     size: int = 1
     start: int = 0
 
-    def group_rows(self, shape: Shape2) -> int:
+    def group_rows(self, shape: MatrixShape) -> int:
         return 1 if self.axis else self.start + self.outer * self.inner * self.size
 
     def forward(self, rows: Tensor) -> Sequence[Tensor]:
@@ -70,10 +70,10 @@ class NegativeExp(Transform):
 
 @dataclass(frozen=True)
 class Transposed(Transform):
-    def group_rows(self, shape: Shape2) -> int:
+    def group_rows(self, shape: MatrixShape) -> int:
         return shape[0]
 
-    def stored_shapes(self, shape: Shape2) -> Sequence[Shape2]:
+    def stored_shapes(self, shape: MatrixShape) -> Sequence[MatrixShape]:
         return [(shape[1], shape[0])]
 
     def forward(self, rows: Tensor) -> Sequence[Tensor]:
@@ -90,10 +90,10 @@ class SplitKeysAndValues(Transform):
     key_size: int
     value_size: int
 
-    def group_rows(self, shape: Shape2) -> int:
+    def group_rows(self, shape: MatrixShape) -> int:
         return self.key_size + self.value_size
 
-    def stored_shapes(self, shape: Shape2) -> Sequence[Shape2]:
+    def stored_shapes(self, shape: MatrixShape) -> Sequence[MatrixShape]:
         heads, rank = shape[0] // self.group_rows(shape), shape[1]
         return [(heads * rank, self.key_size), (heads * self.value_size, rank)]
 

@@ -15,7 +15,7 @@ from quantkit.commands.convert.report import ConvertReport, describe_plan, rende
 from quantkit.commands.perplexity.report import describe_failed_gate
 from quantkit.commands.transform import transform
 from quantkit.core.errors import QualityError
-from quantkit.core.sizes import parse_limit
+from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_names
 from quantkit.executor.outcome import Progress
 from quantkit.executor.output.destination import resolve_destination
@@ -92,7 +92,7 @@ def convert(
         destination=resolve_destination(dst),
         format=format,
         request=request,
-        max_memory=parse_limit(max_memory, "--max-memory"),
+        max_memory=parse_optional_size(max_memory, "--max-memory"),
         devices=check_device_names(device),
         corpus=corpus,
         allow=as_tuple(allow),

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from quantkit.calibration.corpus import Corpus, read_corpus
 from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.core.errors import UsageError
-from quantkit.core.paths import as_path
-from quantkit.core.sizes import parse_buffers, parse_limit
+from quantkit.core.sizes import parse_max_memory, parse_optional_size
 from quantkit.formats import registry
 from quantkit.formats.base import Format, Request
+from quantkit.io.files import as_path
 from quantkit.runner.text import FULL, read_text
 
 DEFAULT_MAX_INCREASE = 25.0
@@ -49,7 +49,7 @@ class ConvertArgs(NamedTuple):
 
     @property
     def budget_bytes(self) -> int:
-        return parse_buffers(self.max_memory)
+        return parse_max_memory(self.max_memory)
 
     def with_check(
         self, enabled: bool, text: File | None, context: int | None, windows: int | None, max_increase: float | None
@@ -119,7 +119,7 @@ def parse_request(
         variant,
         registry.parse_options(format, options or {}),
         as_tuple(skip),
-        parse_limit(max_shard_size, "--max-shard-size"),
+        parse_optional_size(max_shard_size, "--max-shard-size"),
         None if imatrix is None else as_path(imatrix, "--imatrix"),
         calibrated=corpus is not None,
         provenance={"calibration": corpus.provenance()} if corpus else {},

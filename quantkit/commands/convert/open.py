@@ -30,7 +30,7 @@ def locate_source(args: ConvertArgs) -> AbstractContextManager[Source]:
         from quantkit.executor.ray.driver import check_before_download
 
         check_before_download(args.ray, args.devices[0])
-    return open_source(src, revision, token, download=download, to_copy=not args.dry_run)
+    return open_source(src, revision, token, download=download, all_side_files=not args.dry_run)
 
 
 def open_checkpoint(source: Source, allow: Collection[str]) -> Checkpoint:

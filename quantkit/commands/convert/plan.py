@@ -14,7 +14,7 @@ from quantkit.core.version import __version__
 from quantkit.executor.output.destination import Destination, check_file, check_folder
 from quantkit.executor.tasks import Job, plan_jobs
 from quantkit.formats import registry
-from quantkit.io.inventory import PROVENANCE, is_weight_file
+from quantkit.io.files import PROVENANCE, is_weight_file
 from quantkit.io.json_files import dump_json
 from quantkit.io.source import Source
 
@@ -52,7 +52,7 @@ def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple
         "source": {"name": source.name, "format": checkpoint.format},
         **request.provenance,
     }
-    if versions := registry.third_parties(checkpoint.format, args.to):
+    if versions := registry.plugin_versions(checkpoint.format, args.to):
         provenance["plugins"] = versions  # so that a run never resumes the output of another plugin version
     request = replace(request, model_name=source.model_name, provenance=provenance)
     if suffix := format.suffix:

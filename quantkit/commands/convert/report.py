@@ -11,24 +11,23 @@ from quantkit.commands.convert.plan import Plan
 from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
 from quantkit.core.layout import Transfer
 from quantkit.core.names import by_reason, listed
-from quantkit.core.reports import Model, Omitted, omitted, warn_of_dropped
+from quantkit.core.reports import FrozenModel, Omitted, omitted, warn_of_dropped
 from quantkit.core.sizes import format_count, format_size
 from quantkit.executor.devices import Device
 from quantkit.executor.outcome import ClusterReport, Outcome, relative_error
-from quantkit.executor.output.destination import Destination
-from quantkit.executor.output.free_space import has_free_space, space_needed
+from quantkit.executor.output.destination import Destination, free_space_message, has_free_space
 from quantkit.executor.tasks import Job, Step
-from quantkit.formats import installed
+from quantkit.formats import registry
 from quantkit.io.files import size_of
 from quantkit.io.source import Source
 
 
-class FileReport(Model):
+class FileReport(FrozenModel):
     name: str
     bytes: int
 
 
-class Change(Model):
+class Change(FrozenModel):
     """Totals over the weights that have the same source encoding and the same target encoding."""
 
     source: str
@@ -41,7 +40,7 @@ class Change(Model):
     """Whether the values are carried over exactly, with no rounding."""
 
 
-class ConvertReport(Model):
+class ConvertReport(FrozenModel):
     format: str
     source_format: str
     options: dict[str, Any]
@@ -87,7 +86,7 @@ def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> Convert
     written = {each.source.name for each in layout.transfers} - checkpoint.weights.keys() if checkpoint.dropped else ()
     dropped = [*(each for each in checkpoint.dropped if each.name not in written), *layout.dropped]
     left_behind = source.inventory.left_behind if source.inventory.shards else ()
-    files_in = checkpoint.files | source.descriptions
+    files_in = checkpoint.files | source.metadata_files
     return ConvertReport(
         format=args.to,
         source_format=checkpoint.format,
@@ -112,7 +111,7 @@ def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> Convert
             *(f"Left behind {listed(names)}: {reason}." for reason, names in by_reason(left_behind).items()),
             *warnings,
             *destination.warnings,
-            *installed.problems(),
+            *registry.plugin_problems(),
             *(_dry_run_warnings(plan, destination) if args.dry_run else ()),
         ],
     )
@@ -129,7 +128,7 @@ def _dry_run_warnings(plan: Plan, destination: Destination) -> Iterator[str]:
     if _requantized_names(plan.jobs):
         yield _requantization_warning("")
     if not has_free_space(destination, plan.layout.size):
-        yield space_needed(destination, plan.layout.size)
+        yield free_space_message(destination, plan.layout.size)
 
 
 def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -> ConvertReport:

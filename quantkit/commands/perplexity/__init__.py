@@ -5,7 +5,7 @@ import os
 from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.commands.perplexity.report import PerplexityReport, describe_failed_gate
 from quantkit.core.errors import QualityError, UsageError
-from quantkit.core.sizes import parse_limit
+from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
@@ -37,7 +37,7 @@ def perplexity(
     """
     if max_increase is not None and baseline is None:
         raise UsageError("--max-increase needs a --baseline to compare with.")
-    budget_bytes = parse_limit(max_memory, "--max-memory")
+    budget_bytes = parse_optional_size(max_memory, "--max-memory")
     settings = protocol.strip().lower(), context, windows, weights_only, max_increase
     args = PerplexityArgs(read_text(text), check_device_name(device), budget_bytes, *settings).checked()
     checkpoints = [(str(src), registry.open_checkpoint(resolve(src, revision, token)))]

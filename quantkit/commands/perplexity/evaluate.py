@@ -16,11 +16,10 @@ from quantkit.executor.devices import Device
 from quantkit.executor.outcome import Progress
 from quantkit.runner.memory import plan_memory
 from quantkit.runner.model import Runner
-from quantkit.runner.scoring import Scores, score
+from quantkit.runner.scoring import Scores, Windows, cut_windows, score
 from quantkit.runner.store import opened_store
-from quantkit.runner.text import DEFAULT_CONTEXT, LLAMA_CPP
+from quantkit.runner.text import DEFAULT_CONTEXT, LLAMA_CPP, choose_context
 from quantkit.runner.tokenizer import has_tokenizer, load_tokenizer
-from quantkit.runner.windows import Windows, cut_windows, fit_context
 
 _MIN_GATE_TOKENS = 200
 NamedCheckpoint = tuple[str, Checkpoint]
@@ -65,11 +64,11 @@ def evaluate_runners(
         context=len(windows.ids[0]),
         windows=len(windows.ids),
         weights_only=args.weights_only,
-        activations=subject.arithmetic.describe_activations(),
+        activations=subject.ops.describe_activations(),
         device=device.name,
         device_name=device.description,
         dtype=str(subject.dtype).removeprefix("torch."),
-        products=subject.arithmetic.count_matmul_kernels(),
+        products=subject.ops.count_matmul_kernels(),
         streamed=plan.streamed,
         seconds=seconds,
         warnings=list(dict.fromkeys(warnings)),
@@ -121,7 +120,7 @@ def _standard_error(values: Tensor) -> float:
 def _tokenize(runners: Sequence[Runner], args: PerplexityArgs) -> tuple[Windows, list[str]]:
     """Return the token windows, and warnings. Refuse checkpoints whose tokens or vocabulary sizes differ."""
     positions = min((runner.max_positions for runner in runners if runner.max_positions), default=None)
-    context = fit_context(args.context, DEFAULT_CONTEXT[args.protocol], positions, "--context")
+    context = choose_context(args.context, DEFAULT_CONTEXT[args.protocol], positions, "--context")
     with_tokenizer = [runner for runner in runners if has_tokenizer(runner.checkpoint)] or runners[:1]
     tokenizers = (load_tokenizer(each.checkpoint, each.name, args.protocol == LLAMA_CPP) for each in with_tokenizer)
     windows, *others = (cut_windows(args.text, each, args.protocol, context, args.windows) for each in tokenizers)

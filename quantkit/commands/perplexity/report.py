@@ -1,10 +1,10 @@
 """The report of `perplexity`, which `convert --check` includes too."""
 
 from quantkit.commands.html_page import Facts, device_label
-from quantkit.core.reports import Model
+from quantkit.core.reports import FrozenModel
 
 
-class PerplexityReport(Model):
+class PerplexityReport(FrozenModel):
     perplexity: float
     stderr: float
     tokens: int

@@ -10,10 +10,10 @@ from quantkit.commands.validate.checks.files import check_files
 from quantkit.commands.validate.checks.head import tied_pair
 from quantkit.commands.validate.checks.scales import check_static_scales, read_floats, read_scalar
 from quantkit.core.checkpoint import Checkpoint
-from quantkit.core.engines import ENGINES, SERVERS, Scope, spell
+from quantkit.core.engines import ENGINES, SERVERS, Scope, engine_names
 from quantkit.core.errors import CheckpointError, Finding, UsageError
-from quantkit.core.reports import Model
-from quantkit.core.sizes import parse_buffers
+from quantkit.core.reports import FrozenModel
+from quantkit.core.sizes import parse_max_memory
 from quantkit.executor.devices import check_device_name, open_device
 from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
@@ -32,7 +32,7 @@ class ValidateArgs(NamedTuple):
     device: str
 
 
-class FindingReport(Model):
+class FindingReport(FrozenModel):
     severity: Literal["error", "warning"]
     code: str
     subject: str
@@ -45,7 +45,7 @@ class FindingReport(Model):
     repairable: bool
 
 
-class ValidateReport(Model):
+class ValidateReport(FrozenModel):
     ok: bool
     """True if no finding is an error."""
     format: str | None
@@ -76,7 +76,7 @@ def validate(
     Without `engine`, every engine that loads the format is checked. If one passes, the others' errors become warnings.
     A corrupt checkpoint is reported in findings. This raises only if `src` does not exist or cannot be fetched.
     """
-    args = ValidateArgs(_parse_engine(engine, tp), tp, deep, parse_buffers(max_memory), check_device_name(device))
+    args = ValidateArgs(_parse_engine(engine, tp), tp, deep, parse_max_memory(max_memory), check_device_name(device))
     try:
         with open_source(src, revision, token, download=deep) as source:
             try:
@@ -102,7 +102,7 @@ def _run_checks(
         *_check_engines(format, checkpoint, asked),
         *_downgrade_if_any_engine_passes(list(check_format(format, source, checkpoint, scope)), engines),
     ]
-    notes = [] if shapes.is_known(checkpoint.config, checkpoint.weights) or format.suffix else [_UNKNOWN_TYPE]
+    notes = [] if shapes.has_shape_checks(checkpoint.config, checkpoint.weights) or format.suffix else [_UNKNOWN_TYPE]
     if source.mirror and tied_pair(checkpoint):
         notes.append("Only 4 kB of the tied head were compared with the embedding. --deep compares all of it.")
     if args.deep:
@@ -123,7 +123,7 @@ def _parse_engine(engine: str | None, tp: int | None) -> str | None:
     if tp is not None and tp < 1:
         raise UsageError(f"--tp takes a number of GPUs, 1 or more, not {tp}.")
     if tp is not None and name not in (None, *SERVERS):
-        raise UsageError(f"--tp applies to {spell(SERVERS)}, not to {spell([str(name)])}.")
+        raise UsageError(f"--tp applies to {engine_names(SERVERS)}, not to {engine_names([str(name)])}.")
     return name
 
 
@@ -131,11 +131,13 @@ def _check_engines(format: Format, checkpoint: Checkpoint, asked: tuple[str, ...
     if not (unsupported := tuple(engine for engine in asked if engine not in format.engines)):
         return
     if format.engines:
-        message = f"{checkpoint.format} is a format for {spell(format.engines)}, not for {spell(unsupported)}."
+        message = (
+            f"{checkpoint.format} is a format for {engine_names(format.engines)}, not for {engine_names(unsupported)}."
+        )
         remedy = "Convert it: `quantkit formats` lists the choices."
         yield Finding("wrong-engine", checkpoint.format, message, remedy, engines=unsupported)
     else:
-        message = f"The plugin for {format.name} has no checks for {spell(unsupported)}."
+        message = f"The plugin for {format.name} has no checks for {engine_names(unsupported)}."
         yield Finding("unchecked", checkpoint.format, message, "Try it in the engine.", "warning", unsupported)
 
 

@@ -1,8 +1,9 @@
-"""Check a destination before anything is written, and decide which files `--overwrite` may remove."""
+"""Check a destination and its free space before writing, and decide which files `--overwrite` may remove."""
 
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,12 +12,14 @@ from typing import NamedTuple
 from quantkit.core.errors import CheckpointError, OutputError
 from quantkit.core.layout import OutputFile
 from quantkit.core.names import listed, some_of
-from quantkit.core.paths import as_path
+from quantkit.core.sizes import format_size
 from quantkit.executor.output.publishing import has_pending_publish
 from quantkit.io import remote
 from quantkit.io.containers.gguf_parts import first_part, read_parts
-from quantkit.io.inventory import ADAPTER_CONFIG, CONFIG, LOADER_FILE, PROVENANCE, choose_weights, is_weight_file
+from quantkit.io.files import ADAPTER_CONFIG, CONFIG, PROVENANCE, as_path, is_weight_file
+from quantkit.io.inventory import choose_weights
 from quantkit.io.json_files import read_json
+from quantkit.io.side_files import LOADER_FILE
 from quantkit.io.source import Source
 
 STAGE = ".quantkit-partial"
@@ -242,3 +245,30 @@ def _digest(path: Path) -> str | None:
             with on_hub.open() if (on_hub := remote.find(path)) else path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
     return None
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(nearest_existing(folder)).free
+
+
+def has_free_space(destination: Destination, size: int) -> bool:
+    return free_bytes(destination.folder) + _staged_bytes(destination.stage) >= size
+
+
+def free_space_message(destination: Destination, size: int) -> str:
+    free, staged_bytes = free_bytes(destination.folder), _staged_bytes(destination.stage)
+    staged = f", of which {destination.stage} already holds {staged_bytes:,}" if staged_bytes else ""
+    return (
+        f"{destination.folder} needs {format_size(size)} ({size:,} bytes{staged}), and its disk has "
+        f"{format_size(free)} free ({free:,} bytes). Free some space, or name a folder on another disk."
+    )
+
+
+def _staged_bytes(stage: Path) -> int:
+    """Return the disk space of an unfinished run's files, including Ray attempts. The next run reuses or frees it."""
+    staged_bytes = 0
+    for folder, _, names in os.walk(stage):
+        for name in (name for name in names if name.endswith(PARTIAL)):
+            with suppress(FileNotFoundError):  # a dry run holds no lock
+                staged_bytes += min((found := Path(folder, name).lstat()).st_size, found.st_blocks * 512)
+    return staged_bytes

@@ -96,7 +96,7 @@ def take_fingerprint(
 ) -> Fingerprint:
     paths = checkpoint.files | set(map(Path, {part.path for job in jobs for part in job.source.parts.values()}))
     paths |= {file.head for file in files if isinstance(file.head, Path)}
-    paths |= source.descriptions
+    paths |= source.metadata_files
     paths |= {request.imatrix} if request.imatrix else set()
     if mirror := source.mirror:  # its placeholder files are new in each run, and the hub commit identifies them
         paths = {path for path in paths if not path.is_relative_to(mirror)}

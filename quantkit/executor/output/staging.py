@@ -21,10 +21,9 @@ from quantkit.core.layout import OutputFile
 from quantkit.core.sizes import format_size
 from quantkit.executor.output import disk, publishing
 from quantkit.executor.output.completed import CompletedRanges, find_altered_file
-from quantkit.executor.output.destination import PARTIAL, Destination, find_stages
+from quantkit.executor.output.destination import PARTIAL, Destination, find_stages, free_space_message, has_free_space
 from quantkit.executor.output.disk import LOCK, Busy, SourceReadError, exclusive
 from quantkit.executor.output.fingerprint import Fingerprint
-from quantkit.executor.output.free_space import has_free_space, space_needed
 from quantkit.executor.output.journal import Journal, UnknownJournal
 from quantkit.executor.tasks import Job
 
@@ -197,7 +196,7 @@ def staged(
         with exclusive(destination.stage):
             stage.warnings += publishing.resolve_pending(destination.stage)
             if not has_free_space(check(), size):
-                raise OutputError(space_needed(destination, size))
+                raise OutputError(free_space_message(destination, size))
             stage.open(jobs)
             try:
                 yield stage
@@ -209,7 +208,7 @@ def staged(
     except OSError as error:
         message = _cannot_write(destination.folder, error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            message += f" {space_needed(destination, size)}"
+            message += f" {free_space_message(destination, size)}"
         raise OutputError(f"{message} {_resume_advice(destination.stage, stage.saved_bytes)}".strip()) from None
     except BaseException as error:
         if stage.saved_bytes:

@@ -26,7 +26,7 @@ from quantkit.executor.ray import nodes
 from quantkit.executor.ray.batches import BatchResult, TaskBatch
 from quantkit.executor.ray.nodes import Capacity, NodeRequirements
 from quantkit.executor.tasks import Task
-from quantkit.io.remote import standing_in
+from quantkit.io.remote import register_files
 
 # Restarts are limited for each actor, so that a batch that kills its worker ends the run. Call retries are unlimited,
 # because Ray uses up retries on a lost node until it declares the node dead.
@@ -80,7 +80,7 @@ class Worker:
         try:
             paths = self._create(batch)
             workers = Workers(paths.__getitem__, record, lambda: [device])
-            with standing_in(self._requirements.on_hub):
+            with register_files(self._requirements.on_hub):
                 workers.fill(batch.jobs, batch.finished, self._budget_bytes)
             for path in paths.values():
                 disk.sync(path)

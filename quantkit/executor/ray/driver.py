@@ -14,7 +14,7 @@ from quantkit.core.layout import OutputFile
 from quantkit.core.sizes import format_size
 from quantkit.executor.devices import check_same_device_model
 from quantkit.executor.outcome import ClusterReport, Outcome, Progress, ProgressTracker
-from quantkit.executor.output.free_space import free_bytes
+from quantkit.executor.output.destination import free_bytes
 from quantkit.executor.output.staging import Stage
 from quantkit.executor.ray import nodes
 from quantkit.executor.ray.batches import TaskBatch, commit_result, finished_tasks, pack

@@ -5,8 +5,8 @@ from functools import cache
 
 from pydantic import ValidationError
 
-from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import expert_layer
+from quantkit.architectures.registry import quirks_of
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
 from quantkit.core.errors import Finding, Severity
@@ -16,7 +16,7 @@ from quantkit.formats.compressed.config import CompressedConfig, Group
 from quantkit.formats.hf import kv_cache
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings
-from quantkit.io.json_files import describe
+from quantkit.io.json_files import describe_errors
 from quantkit.kernels.operand import TENSOR
 
 _LINEAR = "Linear"
@@ -36,8 +36,8 @@ class CompressedDialect(Dialect):
         assert isinstance(checkpoint.native, CompressedConfig)
         groups = checkpoint.native.groups.values()
         self.declares_weights = bool(groups)
-        self.family = family_of(checkpoint.config)
-        self.splits_experts = self.family.split_under_compressed_tensors
+        self.quirks = quirks_of(checkpoint.config)
+        self.splits_experts = self.quirks.split_under_compressed_tensors
         self._group_by_target = {target: group for group in reversed(groups) for target in group.targets}
         self._targeted = cache(lambda engine: _matcher(list(self._group_by_target), engine))
 
@@ -106,7 +106,7 @@ class CompressedDialect(Dialect):
             message = f"the KV-cache scales that are not stored stay uninitialized: {some_of(missing or ['all'])}."
             remedy = "Remove kv_cache_scheme, or calibrate again."
             yield from engine_findings(scope.among(TRANSFORMERS), "missing-scale", "kv_cache_scheme", message, remedy)
-        if self.family.unlisted_renames:
+        if self.quirks.unlisted_renames:
             message = "this model's modules are renamed in ways that were not checked against ignore."
             remedy = "Load it with CompressedTensorsConfig(dequantize=True)."
             yield from engine_findings(scope.among(TRANSFORMERS), "unchecked", "ignore", message, remedy, "warning")
@@ -124,7 +124,7 @@ class CompressedDialect(Dialect):
         try:
             QuantizationConfig.model_validate(known)
         except (ValueError, KeyError, TypeError) as error:
-            cause = describe(error) if isinstance(error, ValidationError) else str(error)
+            cause = describe_errors(error) if isinstance(error, ValidationError) else str(error)
             message = f"The compressed-tensors library rejects the config: {cause}."
             yield Finding("schema", "quantization_config", message, self.repair, repairable=True)
 

@@ -7,13 +7,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from quantkit.architectures.config import integer, model_type, text_config
-from quantkit.architectures.family import family_of
+from quantkit.architectures.config import integer, model_dtype_of, model_type, text_config
 from quantkit.architectures.fusion import expert_layer, is_later_expert
-from quantkit.architectures.precision import model_dtype_of
+from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import is_mtp_tensor
 from quantkit.core.checkpoint import Activations, Checkpoint, Json, Weight
-from quantkit.core.engines import FOLDER_ENGINES, TRANSFORMERS, Scope, spell
+from quantkit.core.engines import FOLDER_ENGINES, TRANSFORMERS, Scope, engine_names
 from quantkit.core.errors import CheckpointError, Finding, UsageError, refusal, refuse
 from quantkit.core.layout import CACHED_VALUES, KEYS, Layout
 from quantkit.core.names import some_of, without_indices
@@ -22,14 +21,14 @@ from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Options, Request
 from quantkit.formats.compressed.config import METHOD, Arguments, Group, compressed_config
 from quantkit.formats.compressed.dialect import CompressedDialect, LoadCheck
-from quantkit.formats.hf import kv_cache, skip_list
+from quantkit.formats.hf import kv_cache
 from quantkit.formats.hf.blocks import has_plugin_encoding, unsupported_reason
 from quantkit.formats.hf.configs import quantization_config
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import DeclaredScheme, Folder
 from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.scheme import Scheme, StaticScale
-from quantkit.formats.hf.selection import Selection
+from quantkit.formats.hf.selection import Selection, skip_list, with_in_memory_names
 from quantkit.io.source import Source
 from quantkit.kernels.operand import Block
 
@@ -107,14 +106,17 @@ class CompressedFormat(FolderFormat):
 
     def _load_check(self, checkpoint: Checkpoint) -> LoadCheck:
         """Return a function that calls `unloadable` for this model, and turns its answer into a finding."""
-        splits = family_of(checkpoint.config).split_under_compressed_tensors
+        splits = quirks_of(checkpoint.config).split_under_compressed_tensors
         model = model_type(text_config(checkpoint.config)), model_dtype_of(checkpoint)
 
         def check(engine: str, weight: Weight) -> Finding | None:
             layer = None if splits and engine == TRANSFORMERS else expert_layer(weight.name)
             if not (reason := self.unloadable(Loading(engine, weight, bool(layer), *model))):
                 return None
-            code, message = "experts-unsupported" if layer else "module-unsupported", f"In {spell([engine])}, {reason}."
+            code, message = (
+                "experts-unsupported" if layer else "module-unsupported",
+                f"In {engine_names([engine])}, {reason}.",
+            )
             remedy = "Use another engine or format."
             return Finding(code, layer or weight.module, message, remedy, engines=(engine,), repairable=True)
 
@@ -160,7 +162,7 @@ class CompressedScheme(Scheme):
         require_calibration(request, "kv_cache")
         self._calibrates_cache = isinstance(request.options, CacheOptions) and bool(request.options.kv_cache)
         self._layers = integer(checkpoint.config, "num_hidden_layers")
-        if self._calibrates_cache and not kv_cache.has_own(checkpoint, "k_proj"):
+        if self._calibrates_cache and not kv_cache.has_own_projection(checkpoint, "k_proj"):
             raise CheckpointError(
                 "-o kv_cache needs an o_proj and a k_proj or qkv_proj in every attention layer, and this model has "
                 "latent attention, shares keys between layers or names them otherwise. Convert without it."
@@ -176,7 +178,7 @@ class CompressedScheme(Scheme):
 
     def obstacle(self, source: Weight, fused: bool) -> str | None:
         is_plugin = not isinstance(self.encoding(source), Scaled)
-        if is_plugin and (reason := unsupported_reason(self.family, None, source, fused)):
+        if is_plugin and (reason := unsupported_reason(self.quirks, None, source, fused)):
             return reason
         if self.input_scale(source.module) and is_mtp_tensor(source.name, self._layers):
             return "calibration does not run it, so it would have no activation scale"
@@ -193,7 +195,7 @@ class CompressedScheme(Scheme):
 
     @property
     def wants_split_experts(self) -> bool:
-        return self.family.split_under_compressed_tensors
+        return self.quirks.split_under_compressed_tensors
 
     def quantization_config(self, selection: Selection) -> Json:
         config: Json = {
@@ -201,7 +203,7 @@ class CompressedScheme(Scheme):
             "format": self.container,
             "quantization_status": "compressed",
             "config_groups": {"group_0": {"targets": ["Linear"], **self.arguments()}},
-            "ignore": skip_list.with_in_memory_names(skip_list.exact_names(selection), self.family),
+            "ignore": with_in_memory_names(skip_list(selection), self.quirks),
         }
         if (scales := self.kv_scales()) or self._calibrates_cache:
             strategy = "attn_head" if kv_cache.is_per_head(scales) else "tensor"
@@ -210,7 +212,7 @@ class CompressedScheme(Scheme):
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
-        if self.family.unlisted_renames:
+        if self.quirks.unlisted_renames:
             yield (
                 "transformers renames this model's modules and will not match the ignore list with them. "
                 "Load it there with CompressedTensorsConfig(dequantize=True)."

@@ -16,14 +16,14 @@ _SUMS_SUFFIX = ".in_sum2"
 _REMEDY = "Make one with llama-imatrix."
 
 
-class Entry(NamedTuple):
+class ImatrixEntry(NamedTuple):
     sums: bytes
     """The sum of squared inputs for each column, as float32 [matrices, columns]. Each expert is one matrix."""
     tokens: Sequence[int]
     """The number of tokens that were summed for each matrix."""
 
 
-def dump_imatrix(entries: Mapping[str, Entry], dataset: str, chunk_count: int, chunk_size: int) -> bytes:
+def dump_imatrix(entries: Mapping[str, ImatrixEntry], dataset: str, chunk_count: int, chunk_size: int) -> bytes:
     metadata = {
         "general.type": Value("string", "imatrix"),
         "imatrix.datasets": Value("string", [dataset]),
@@ -80,7 +80,7 @@ def _from_legacy(file: BinaryIO, path: Path, size: int) -> dict[str, StoredTenso
     entries: dict[str, StoredTensor] = {}
     for _ in range(total := read_u32()):
         length = read_u32()
-        if not entries and not 0 < length <= limits.NAME_BYTES.most:
+        if not entries and not 0 < length <= limits.NAME_BYTES.max:
             return None
         limits.TENSORS.check(total, path)
         limits.NAME_BYTES.check(length, path)

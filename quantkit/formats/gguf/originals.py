@@ -7,14 +7,14 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from quantkit.architectures.precision import compute_dtype, model_dtype_of, with_compute_dtype
+from quantkit.architectures.config import compute_dtype, model_dtype_of, with_compute_dtype
 from quantkit.architectures.side_files import TOKENIZER, side_json, side_text
-from quantkit.architectures.stop_tokens import stop_token_ids
+from quantkit.architectures.vocabulary import stop_token_ids
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.names import without_indices
-from quantkit.formats.gguf.gathering import Assignment
+from quantkit.formats.gguf.slots import Assignment
 from quantkit.io.containers.gguf import Header, Metadata, Value, pack_value
-from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
+from quantkit.io.files import CONFIG, GENERATION_CONFIG
 from quantkit.io.json_files import dump_json, read_json
 
 _VERSION = 1

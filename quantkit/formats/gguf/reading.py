@@ -8,11 +8,12 @@ from math import isfinite, prod
 from operator import ne
 from pathlib import Path
 
+from quantkit.architectures.config import compute_dtype, with_compute_dtype
 from quantkit.architectures.gguf import lookup, rope
-from quantkit.architectures.gguf.architecture import EMBEDDING, MTP_LAYER, OUTPUT, Architecture, Found, Slot
-from quantkit.architectures.gguf.settings import Settings
-from quantkit.architectures.precision import compute_dtype, with_compute_dtype
+from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found
 from quantkit.architectures.roles import Role, role_of
+from quantkit.architectures.settings import Settings
+from quantkit.architectures.slots import EMBEDDING, OUTPUT, Slot
 from quantkit.core import limits
 from quantkit.core.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.core.dtypes import FLOATS
@@ -20,12 +21,12 @@ from quantkit.core.errors import FETCH_AGAIN, Finding, refusal, refuse
 from quantkit.core.names import natural_key, some_of, without_indices
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.originals import restore_originals
-from quantkit.formats.gguf.placement import slot_weights, tensors_of
+from quantkit.formats.gguf.slots import slot_weights, tensor_shapes
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, TensorInfo
 from quantkit.io.containers.gguf_parts import read_parts
 from quantkit.io.files import opened
-from quantkit.io.unreadable import an_adapter
+from quantkit.io.unreadable import adapter_error
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -47,7 +48,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
     tensors = {name: tensor for name, tensor in header.tensors.items() if name not in rope.TENSORS}
     slots = [_adapt_slot(slot, tensors) for slot in architecture.slots(header.tensors[EMBEDDING].shape[0])]
-    unused = tensors.keys() - {name for slot, _ in slots for name in tensors_of(slot)}
+    unused = tensors.keys() - {name for slot, _ in slots for name in tensor_shapes(slot)}
     has_mtp = values.get(f"{family.name}.nextn_predict_layers")
     mtp = {name for name in unused if has_mtp and _layer_index(name) >= architecture.layers}
     if unknown := sorted(unused - mtp, key=natural_key):
@@ -74,7 +75,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def _check_is_language_model(values: Json, tensors: Mapping[str, TensorInfo], origin: str) -> None:
     file_kind = values.get("general.type")
     if file_kind == "adapter" or "adapter.type" in values:
-        raise an_adapter(origin)
+        raise adapter_error(origin)
     if file_kind == "mmproj" or values.get("general.architecture") == "clip":
         remedy = "Name the language model's file that was published with it."
         raise refuse("no-weights", origin, "is a multimodal projector (mmproj), not a language model", remedy)
@@ -115,7 +116,7 @@ def _rebuild_config(family: type[Architecture], header: Header, origin: str) -> 
     config = {
         "architectures": [family.models[config["model_type"]].class_name],
         **config,
-        **rope.older_spelling(config.get("rope_parameters", {})),
+        **rope.legacy_rope_keys(config.get("rope_parameters", {})),
         "vocab_size": vocab_size,
         "tie_word_embeddings": OUTPUT not in header.tensors,
     }
@@ -123,7 +124,7 @@ def _rebuild_config(family: type[Architecture], header: Header, origin: str) -> 
 
 
 def _read_vector(name: str, tensor: TensorInfo) -> tuple[float, ...]:
-    if tensor.type != "F32" or prod(tensor.shape) > limits.GGUF_ROTARY.most // 2:
+    if tensor.type != "F32" or prod(tensor.shape) > limits.GGUF_ROTARY.max // 2:
         fault = f"in {tensor.path} is {tensor.type} {list(tensor.shape)}, not a short F32 vector"
         raise refuse("wrong-shape", name, fault)
     with opened(Path(tensor.path)) as (file, _):
@@ -151,7 +152,7 @@ def _read_weights(
     """Check the slot's tensors and return its weights. `float32` is as in `Originals`."""
     if slot.optional and slot.tensor not in tensors:
         return ()
-    shapes = tensors_of(slot)
+    shapes = tensor_shapes(slot)
     for name, shape in shapes.items():
         if (found := tensors.get(name)) is None:
             message = f"{origin} lacks {name}, which its keys call for."

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 
-from quantkit.architectures.gguf.architecture import OUTPUT, Architecture
-from quantkit.architectures.gguf.settings import Description
+from quantkit.architectures.gguf.architecture import Architecture
+from quantkit.architectures.settings import Description
+from quantkit.architectures.slots import OUTPUT
 from quantkit.core.checkpoint import Omission
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
-from quantkit.formats.gguf.gathering import Assignment
-from quantkit.formats.gguf.placement import tensors_of
+from quantkit.formats.gguf.slots import Assignment, tensor_shapes
 from quantkit.formats.patterns import compile_pattern
 from quantkit.io.containers.ggml_types import GGML_TYPES, is_quantized
 from quantkit.io.containers.gguf import TensorInfo
@@ -34,7 +34,7 @@ def choose_tensor_types(
     options = request.options_as(mixes.GgufOptions)
     shapes, modules = {}, {}
     for slot, weights in assigned.slots.items():
-        for name, shape in tensors_of(slot).items():
+        for name, shape in tensor_shapes(slot).items():
             shapes[name], modules[name] = shape, weights[0].module
     lengths = {name: shape[-1] for name, shape in shapes.items() if not mixes.is_always_f32(name, len(shape))}
     base = mixes.MIXES[mix].base

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from quantkit.architectures.gguf import lookup
-from quantkit.architectures.gguf.architecture import EMBEDDING
+from quantkit.architectures.slots import EMBEDDING
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError, Finding
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.repair import is_half_vector
 from quantkit.formats.gguf.tokenizer import special
-from quantkit.formats.gguf.tokenizer.splits import resolve_pre
+from quantkit.formats.gguf.tokenizer.bpe import resolve_pre
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
 from quantkit.io.containers.gguf import ALIGNMENT, Header, Metadata, TensorInfo
 

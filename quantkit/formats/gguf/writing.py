@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from quantkit.architectures.config import model_dtype_of
 from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.architecture import Architecture
-from quantkit.architectures.gguf.settings import Description
-from quantkit.architectures.precision import model_dtype_of
+from quantkit.architectures.settings import Description
 from quantkit.architectures.side_files import side_json
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.errors import CheckpointError, UsageError
@@ -17,10 +17,9 @@ from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
-from quantkit.formats.gguf.gathering import Assignment, gather
 from quantkit.formats.gguf.originals import store_originals
-from quantkit.formats.gguf.placement import slot_weights
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_source_tensor_keys
+from quantkit.formats.gguf.slots import Assignment, assign_weights, slot_weights
 from quantkit.formats.gguf.tensor_types import choose_tensor_types, model_traits
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name, with_missing_stop_tokens
@@ -28,7 +27,7 @@ from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, Metadata, TensorInfo, Value
 from quantkit.io.containers.gguf_parts import lay_out_parts
-from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
+from quantkit.io.files import CONFIG, GENERATION_CONFIG
 from quantkit.kernels.ggml import is_searched
 
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -43,7 +42,7 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     config = lookup.language_config(checkpoint.config)
     architecture, class_name = lookup.for_config(config, CONFIG)
     description = architecture.describe()
-    assigned = gather(checkpoint, architecture)
+    assigned = assign_weights(checkpoint, architecture)
 
     metadata, key_warnings = _standard_keys(checkpoint, architecture, description, assigned, request)
     metadata["general.file_type"] = Value("u32", mixes.MIXES[mix].file_type)

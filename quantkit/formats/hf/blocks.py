@@ -6,10 +6,10 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator, Field
 
 from quantkit.architectures.config import hidden_size
-from quantkit.architectures.family import Family
 from quantkit.architectures.fusion import MLA_PAIR
+from quantkit.architectures.record import Quirks
 from quantkit.core.checkpoint import Checkpoint, Weight
-from quantkit.core.engines import SGLANG, VLLM, spell
+from quantkit.core.engines import SGLANG, VLLM, engine_names
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Options
 from quantkit.kernels.operand import TENSOR, Block
@@ -60,13 +60,13 @@ class Unsupported(NamedTuple):
     """What the engine does wrong, as a predicate: "permutes its rows"."""
 
 
-def find_unsupported(family: Family, block: Block | None, weight: Weight, fused: bool) -> Unsupported | None:
+def find_unsupported(quirks: Quirks, block: Block | None, weight: Weight, fused: bool) -> Unsupported | None:
     """Find an engine that misreads this module, for `convert` to skip it and `validate` to report it.
 
     `block` is None for a plugin's encoding. `fused` says whether engines fuse the module with others.
     """
     leaf = weight.module.rpartition(".")[2]
-    if family.permuted_qk and leaf in ("q_proj", "k_proj") and (block is None or block.columns):
+    if quirks.permuted_qk and leaf in ("q_proj", "k_proj") and (block is None or block.columns):
         return Unsupported(VLLM, "permutes its rows, which these scales cannot follow")
     if weight.module.endswith("indexer.wk") and not (block and block.columns):
         return Unsupported(SGLANG, "loads it only in blocks of FP8, or unquantized")
@@ -75,9 +75,9 @@ def find_unsupported(family: Family, block: Block | None, weight: Weight, fused:
     return None
 
 
-def unsupported_reason(family: Family, block: Block | None, weight: Weight, fused: bool) -> str | None:
-    found = find_unsupported(family, block, weight, fused)
-    return f"{spell([found.engine])} {found.clause}" if found else None
+def unsupported_reason(quirks: Quirks, block: Block | None, weight: Weight, fused: bool) -> str | None:
+    found = find_unsupported(quirks, block, weight, fused)
+    return f"{engine_names([found.engine])} {found.clause}" if found else None
 
 
 def has_short_block(weight: Weight, block: Block) -> bool:

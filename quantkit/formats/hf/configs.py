@@ -6,7 +6,7 @@ from typing import TypeVar
 from quantkit.architectures.config import language_settings
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import Finding, refusal
-from quantkit.io.inventory import CONFIG
+from quantkit.io.files import CONFIG
 from quantkit.io.json_files import Config, parse_config, read_json
 from quantkit.io.source import Source
 

@@ -98,12 +98,12 @@ def _unquantized_warnings(selection: Selection, model_dtype: str) -> Iterable[st
 
 
 def _split_expert_warnings(experts: list[Weight], scheme: Scheme) -> Iterable[str]:
-    if experts and scheme.family.stacks and not scheme.wants_split_experts:
+    if experts and scheme.quirks.stacks and not scheme.wants_split_experts:
         yield (
             "Experts are written one by one, for vLLM and SGLang. transformers takes this model's experts only "
             "stacked, and will leave them uninitialized: to load it there, pass --skip experts."
         )
-    elif scheme.family.loads_split_experts is None and any(w.name not in scheme.checkpoint.weights for w in experts):
+    elif scheme.quirks.loads_split_experts is None and any(w.name not in scheme.checkpoint.weights for w in experts):
         yield (
             "Stacked experts are written one by one, and it is not known whether this model's loaders accept "
             "that. If yours reports missing experts, pass --skip experts."

@@ -72,7 +72,7 @@ def attention_modules(checkpoint: Checkpoint) -> list[str]:
     return [name for name in names if not tower_of(name) and not is_mtp_tensor(name, layers)]
 
 
-def has_own(checkpoint: Checkpoint, projection: str) -> bool:
+def has_own_projection(checkpoint: Checkpoint, projection: str) -> bool:
     """Return whether every attention module has this projection, alone or fused, rather than sharing another's."""
     leaves = projection, "qkv_proj"
     modules = attention_modules(checkpoint)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 
-from quantkit.architectures.family import family_of
+from quantkit.architectures.registry import quirks_of
 from quantkit.core.checkpoint import Activations, Checkpoint, InputScale, Omission, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.encoding import Encoding
@@ -191,7 +191,7 @@ class Folder:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._remaining = dict(source.shards.tensors)
-        self._conv1d = family_of(source.config).conv1d
+        self._conv1d = quirks_of(source.config).conv1d
         self._weights: dict[str, Weight] = {}
         self._input_scales: dict[str, InputScale] = {}
 

@@ -4,11 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from quantkit.architectures.config import hidden_size
-from quantkit.architectures.family import family_of
+from quantkit.architectures.config import hidden_size, model_dtype_of
 from quantkit.architectures.fusion import MLA_PAIR
 from quantkit.architectures.parallel import splits, tensor_parallel_sizes
-from quantkit.architectures.precision import model_dtype_of
+from quantkit.architectures.registry import quirks_of
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.encoding import Encoding
 from quantkit.core.layout import INPUTS
@@ -41,7 +40,7 @@ class Scheme(ABC):
     def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
         self.checkpoint = checkpoint
         self.request = request
-        self.family = family_of(checkpoint.config)
+        self.quirks = quirks_of(checkpoint.config)
         self.model_dtype = model_dtype_of(checkpoint)
 
     @property
@@ -100,7 +99,7 @@ class ScaledScheme(Scheme):
     def obstacle(self, source: Weight, fused: bool) -> str | None:
         leaf = source.module.rpartition(".")[2]
         size, stored = self.block.columns, source.encoding
-        if reason := unsupported_reason(self.family, self.block, source, fused):
+        if reason := unsupported_reason(self.quirks, self.block, source, fused):
             return reason
         if isinstance(stored, Scaled) and (stored.codes, stored.block) == (self.codes, self.block):
             return None  # the source already has this shape in these blocks

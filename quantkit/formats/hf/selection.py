@@ -1,19 +1,22 @@
-"""Select the weights to quantize, and record why each other matrix stays unquantized."""
+"""Select the weights to quantize, and list the other modules in names that vLLM, SGLang and transformers all match."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from quantkit.architectures.config import model_type
-from quantkit.architectures.experts import find_stacks
-from quantkit.architectures.family import family_of, missing_prefix
+from quantkit.architectures.experts import PROJECTIONS, find_stacks
 from quantkit.architectures.fusion import FusedGroup, expert_layer, fused_groups
-from quantkit.architectures.roles import Role, is_matrix, role_of
+from quantkit.architectures.record import Quirks
+from quantkit.architectures.registry import missing_prefix, quirks_of
+from quantkit.architectures.roles import HEADS, Role, is_matrix, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import CheckpointError
 from quantkit.formats.patterns import match_skips
 
+_TEXT_MODEL = re.compile(r"^(language_model\.model|model)\.(?=layers\.)")
 _SKIPPED = "matched by --skip"
 _UNQUANTIZED_IN_SOURCE = "the source leaves it unquantized"
 _STACKED = "no loader is known to take this model's experts one by one"
@@ -48,15 +51,15 @@ class Selection(NamedTuple):
 
 
 def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep_stacks_whole: bool) -> Selection:
-    family = family_of(checkpoint.config)
-    if family.conv1d:
+    quirks = quirks_of(checkpoint.config)
+    if quirks.conv1d:
         raise CheckpointError(
             f"{model_type(checkpoint.config)} stores its projections transposed (Conv1D), and engines would "
             "misread their scales. Convert it to bf16, fp16 or fp32."
         )
     weights = dict(checkpoint.weights)
     skipped = match_skips(skip, weights.values())
-    stacks = [] if family.loads_split_experts is False else find_stacks(weights)
+    stacks = [] if quirks.loads_split_experts is False else find_stacks(weights)
     for stack in stacks:
         experts = stack.split_in(weights)
         if skipped & {stack.gate_up.name, stack.down.name}:
@@ -139,3 +142,38 @@ def _nothing_to_quantize(reasons: dict[str, str]) -> str:
     causes = "; ".join(f"{reason} ({n}, such as {example[reason]})" for reason, n in counts.most_common(3))
     remedy = "Convert to bf16 instead" if _STACKED in counts else "Try another block size or format, or skip less"
     return f"Nothing would be quantized: {causes}. {remedy}."
+
+
+def skip_list(selection: Selection) -> list[str]:
+    """Return the unquantized modules' full names, as vLLM's `fp8` takes no patterns. Unused names are harmless."""
+    # A list replaces transformers' default, so the head is named even when it is tied and has no tensor.
+    names = {"lm_head", *selection.reasons}
+    for group in selection.groups:
+        if group.modules[0] in selection.reasons and not expert_layer(group.modules[0]):
+            names.update(group.names)  # some of the engines' model classes do not declare their fused modules
+    for layer in filter(None, map(expert_layer, selection.reasons)):
+        # transformers looks up the layer. vLLM and SGLang look up expert 0 by these names, whatever the files use.
+        names.update([layer, *(f"{layer}.0.{projection}" for projection in PROJECTIONS)])
+    return sorted(names | {with_prefix(name, selection.prefix) for name in names})
+
+
+def with_prefix(name: str, prefix: str) -> str:
+    """Return a base model's module name as the class with a head has it. The head itself takes no prefix."""
+    return name if name in HEADS else prefix + name
+
+
+def in_memory_names(name: str, quirks: Quirks, multimodal: bool) -> list[str]:
+    """Return the other names that transformers may give a module after loading it."""
+    names = [name.replace(stored, loaded) for stored, loaded in quirks.renames]
+    if multimodal:
+        names += [_TEXT_MODEL.sub("model.language_model.", name), *([f"model.{name}"] * (tower_of(name) == name))]
+    return [each for each in names if each != name]
+
+
+def with_in_memory_names(names: list[str], quirks: Quirks) -> list[str]:
+    """Add transformers' in-memory names to an ignore list. transformers renames the entries only under `fp8`."""
+    towers = {tower for name in names if (tower := tower_of(name))}
+    known = {each for name in names for each in (name, *in_memory_names(name, quirks, bool(towers)))}
+    if towers:
+        towers.update(("vision_tower", "multi_modal_projector"))  # transformers' names for most towers
+    return [*sorted(known), *(rf"re:.*{tower}\..*" for tower in sorted(towers))]

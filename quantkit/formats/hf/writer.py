@@ -13,7 +13,7 @@ from quantkit.core.stored_tensor import Shape, StoredTensor
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.io.containers.shards import lay_out_shards
-from quantkit.io.inventory import CONFIG
+from quantkit.io.files import CONFIG
 from quantkit.io.json_files import dump_json
 
 _SHARD_BYTES = 5 * 10**9

@@ -83,12 +83,12 @@ class _Reader:
         self.require(count * _LENGTH.size)
         data, position, length_at, found = self.data, self.position, _LENGTH.unpack_from, []
         base = position + count * _LENGTH.size  # where the strings would end if all were empty
-        end = min(len(data), base + limit.most)
+        end = min(len(data), base + limit.max)
 
         def extend_to(needed: int) -> int:
             limit.check(needed - base, self.path)
             self.extend(needed)
-            return min(len(data), base + limit.most)
+            return min(len(data), base + limit.max)
 
         for _ in range(count):
             start = position + 8
@@ -148,7 +148,7 @@ class _GrowingReader(_Reader):
         super().__init__(self._fetched, path)
 
     def extend(self, end: int) -> None:
-        if end > (available := min(self._file.size, limits.GGUF_HEADER_BYTES.most)):
+        if end > (available := min(self._file.size, limits.GGUF_HEADER_BYTES.max)):
             raise self.truncated_error(end)
         while (length := len(self._fetched)) < end:
             self._fetched += self._file.read_some(length, min(max(end, length * 5 // 4), available) - length)
@@ -160,7 +160,7 @@ def read_header(path: Path) -> Header:
             raise refuse("unknown-format", path, "is not a GGUF file")
         if on_hub := remote.find(path):
             return _parse(_GrowingReader(on_hub, path), size)
-        with mmap.mmap(file.fileno(), min(size, limits.GGUF_HEADER_BYTES.most), access=mmap.ACCESS_READ) as data:
+        with mmap.mmap(file.fileno(), min(size, limits.GGUF_HEADER_BYTES.max), access=mmap.ACCESS_READ) as data:
             return _parse(_Reader(data, path), size)
 
 

@@ -68,7 +68,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 def _parse_entry(dtype: str, *shape: int) -> tuple[str, Shape, int | None]:
     if not isinstance(dtype, str) or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError
-    known = dtype in DTYPES and len(shape) <= limits.AXES.most
+    known = dtype in DTYPES and len(shape) <= limits.AXES.max
     return dtype, shape, TensorSpec("", dtype, shape).nbytes if known else None
 
 

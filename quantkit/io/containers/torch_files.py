@@ -140,9 +140,9 @@ def read_header(path: Path) -> StateDict:
         if start == _ZIP:
             return _Archive(file, path, size).read()
         if start[:1] == _PICKLE and remote.find(path):
-            return _read_legacy(_FilePrefix(file, min(size, limits.PICKLE_BYTES.most)), file, path, size)
+            return _read_legacy(_FilePrefix(file, min(size, limits.PICKLE_BYTES.max)), file, path, size)
         if start[:1] == _PICKLE:
-            with mmap.mmap(file.fileno(), min(size, limits.PICKLE_BYTES.most), access=mmap.ACCESS_READ) as data:
+            with mmap.mmap(file.fileno(), min(size, limits.PICKLE_BYTES.max), access=mmap.ACCESS_READ) as data:
                 return _read_legacy(data, file, path, size)
     raise _not_torch_file(path) if len(start) == 4 else truncated(path, 4 - len(start), exact=False)
 

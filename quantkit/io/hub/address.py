@@ -8,7 +8,7 @@ from typing import NamedTuple
 from quantkit.core.errors import CheckpointError, UsageError
 from quantkit.io.files import CONFIG
 from quantkit.io.inventory import Inventory, is_hidden, take_inventory
-from quantkit.io.unreadable import no_weights, unsupported_kind
+from quantkit.io.unreadable import no_weights_error, unsupported_kind
 
 _NAME = r"\w[\w.-]*"
 _ADDRESS = re.compile(
@@ -80,7 +80,7 @@ def select(address: Address, names: Collection[str], fetch: Callable[[str], Path
         return Selection(inventory, [name for name in inventory.shards if name in visible], others)
     if parts := _choose_gguf(address, visible):
         return Selection(Inventory([], None, [], []), parts, [], parts[0])
-    raise no_weights(address.repo_id, inventory, is_hub_id=True)
+    raise no_weights_error(address.repo_id, inventory, is_hub_id=True)
 
 
 def _is_visible(name: str) -> bool:

@@ -8,8 +8,7 @@ from pathlib import Path
 from quantkit.core.errors import CheckpointError
 from quantkit.core.sizes import format_size
 from quantkit.io.hub.address import Address, Selection, select
-from quantkit.io.remote import in_parallel
-from quantkit.io.transport import open_repository
+from quantkit.io.remote import in_parallel, open_repository
 
 _FILES_AT_ONCE = 8  # huggingface_hub uses several connections for each
 

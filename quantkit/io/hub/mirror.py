@@ -11,8 +11,7 @@ from tempfile import TemporaryDirectory
 
 from quantkit.core import limits
 from quantkit.io.hub.address import Address, Selection, select
-from quantkit.io.remote import RemoteFile, in_parallel, standing_in
-from quantkit.io.transport import open_repository
+from quantkit.io.remote import RemoteFile, in_parallel, open_repository, register_files
 
 _POINTER_BYTES = 1024  # a Git LFS pointer is smaller
 _CONFIG_BYTES = 64 << 10
@@ -20,10 +19,10 @@ _CHUNK_BYTES = 32 << 20
 
 
 @contextmanager
-def mirrored(address: Address, token: str | None, to_copy: bool) -> Iterator[tuple[Path, Path, str, Selection]]:
+def mirrored(address: Address, token: str | None, all_side_files: bool) -> Iterator[tuple[Path, Path, str, Selection]]:
     """Yield the temporary root, the folder OWNER/MODEL@COMMIT inside it, the full commit and the selected files.
 
-    `to_copy` fetches every side file at once. Otherwise large side files are fetched only if they are read.
+    `all_side_files` fetches every side file at once. Otherwise large side files are fetched only if they are read.
     """
     repository, sizes = open_repository(address.repo_id, address.revision, token)
     with TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as temporary:
@@ -44,7 +43,7 @@ def mirrored(address: Address, token: str | None, to_copy: bool) -> Iterator[tup
 
         def create(name: str) -> RemoteFile | None:
             file = remote_file(name)
-            if name not in weights and (to_copy or _should_prefetch(file)):
+            if name not in weights and (all_side_files or _should_prefetch(file)):
                 _download(file, folder)
                 return None
             (folder / name).touch()
@@ -52,14 +51,14 @@ def mirrored(address: Address, token: str | None, to_copy: bool) -> Iterator[tup
             return file
 
         names = [name for name in (*selection.others, *selection.weights) if not (folder / name).exists()]
-        with standing_in({str(folder / file.name): file for file in in_parallel(create, names) if file}):
+        with register_files({str(folder / file.name): file for file in in_parallel(create, names) if file}):
             yield root, folder, repository.commit, selection
 
 
 def _should_prefetch(file: RemoteFile) -> bool:
     is_config = file.name.endswith(".json") and "/" not in file.name
     is_config = is_config and (file.size <= _CONFIG_BYTES or file.name.startswith(("config.", "tokenizer")))
-    return (is_config and file.size <= limits.TEXT_BYTES.most) or file.size < _POINTER_BYTES
+    return (is_config and file.size <= limits.TEXT_BYTES.max) or file.size < _POINTER_BYTES
 
 
 def _download(file: RemoteFile, folder: Path) -> Path:

@@ -83,7 +83,7 @@ def round_codes(
 ) -> None:
     """Round to `codes`. `stored` is `dm` rounded to float16. `sums` gets [2, lanes]: squared errors and values."""
     errors = squares = splat(0.0)
-    low, high, vectors, sub_blocks = splat(grid.low), splat(grid.high), grid.group_size // LANES, scales_mins.shape[2]
+    low, high, vectors, sub_blocks = splat(grid.low), splat(grid.high), grid.sub_size // LANES, scales_mins.shape[2]
     for block in range(len(values)):
         block_errors = block_squares = splat(0.0)
         for sub in range(sub_blocks):
@@ -129,7 +129,7 @@ def unpack_field(blocks: Array, pieces: Array, bias: int, items: Array) -> None:
 @kernel
 def dequantize(codes: Array, grid: Grid, dm: Array, scales_mins: Array, out: Array) -> None:
     """Write the float32 values of `codes` to `out`. Nonlinear `codes` are overwritten with their levels."""
-    vectors, sub_blocks = grid.group_size // LANES, scales_mins.shape[2]
+    vectors, sub_blocks = grid.sub_size // LANES, scales_mins.shape[2]
     for block in range(len(codes)):
         if grid.nonlinear:
             for i in range(grid.size):

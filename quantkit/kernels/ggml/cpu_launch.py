@@ -44,9 +44,9 @@ def pack(scales: Scales, codes: Tensor, out: Tensor) -> None:
     scales_mins = scales.scales_mins.flatten(1).numpy()
     cpu_blocks.pack_field(scales_mins, scale_pieces, kind.scales_mins.bias, blocks.numpy())
     halves = blocks.view(torch.float16)
-    halves[:, kind.d_at // 2] = scales.dm[:, 0]
+    halves[:, kind.d_offset // 2] = scales.dm[:, 0]
     if kind.grid.affine:
-        halves[:, kind.d_at // 2 + 1] = scales.dm[:, 1] if kind.grid.sub_blocks > 1 else -scales.dm[:, 1]
+        halves[:, kind.d_offset // 2 + 1] = scales.dm[:, 1] if kind.grid.sub_blocks > 1 else -scales.dm[:, 1]
 
 
 def decode(name: str, stored: Tensor, out: Tensor) -> None:
@@ -60,9 +60,9 @@ def decode(name: str, stored: Tensor, out: Tensor) -> None:
     if grid.sub_blocks > 1:
         items = scales_mins.reshape(-1, 2 * grid.sub_blocks)
         cpu_blocks.unpack_field(blocks, scale_pieces, kind.scales_mins.bias, items)
-    dm[:, 0] = halves[:, kind.d_at // 2]
+    dm[:, 0] = halves[:, kind.d_offset // 2]
     if grid.affine:
-        dm[:, 1] = halves[:, kind.d_at // 2 + 1] if grid.sub_blocks > 1 else -halves[:, kind.d_at // 2 + 1]
+        dm[:, 1] = halves[:, kind.d_offset // 2 + 1] if grid.sub_blocks > 1 else -halves[:, kind.d_offset // 2 + 1]
     cpu_blocks.dequantize(codes, grid, dm, scales_mins, out.numpy())
 
 

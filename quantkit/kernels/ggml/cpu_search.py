@@ -70,7 +70,7 @@ def _error_sums(x: Array, w: Array, start: int, grid: Grid, step: Lanes, offset:
     """Round a sub-block to levels q, leaving errors e. Return the weighted sums of e², e, q·e, q and q²."""
     ee = es = qe = qs = qq = splat(0.0)
     inverse, neg_step, low, high = reciprocal(step), 0.0 - step, splat(grid.low), splat(grid.high)
-    for i in range(start, start + grid.group_size):
+    for i in range(start, start + grid.sub_size):
         shifted = load(x, i) + offset
         q = nearest_level(shifted * inverse)[0] if grid.nonlinear else nearest_integer(shifted, inverse, low, high)
         e = fma(neg_step, q, shifted)
@@ -82,12 +82,12 @@ def _error_sums(x: Array, w: Array, start: int, grid: Grid, step: Lanes, offset:
 @inlined
 def _fit_sub_block(x: Array, w: Array, sub: int, grid: Grid, candidates: Array, refinements: int, state: Array) -> None:
     """Stage 1. Refits `stretch` the step and `shift` the offset from the errors; sums of x would lose more digits."""
-    start = sub * grid.group_size
+    start = sub * grid.sub_size
     sum_w = best_offset = best_qs = best_qq = shift = splat(0.0)
-    for i in range(start, start + grid.group_size):
+    for i in range(start, start + grid.sub_size):
         sum_w += load(w, i)
-    lowest, highest, peak = _extremes(x, start, grid.group_size)
-    min_offset = splat(0.0 if grid.group_size < grid.size else -np.inf)  # m is unsigned
+    lowest, highest, peak = _extremes(x, start, grid.sub_size)
+    min_offset = splat(0.0 if grid.sub_size < grid.size else -np.inf)  # m is unsigned
     lowest = minimum(lowest, 0.0 - min_offset) if grid.affine else splat(0.0)
     extent = highest - lowest if grid.affine else peak
     best, best_step, inv_w = splat(np.inf), extent * candidates[0, 0], 1.0 / sum_w
@@ -119,7 +119,7 @@ def _fit_sub_block(x: Array, w: Array, sub: int, grid: Grid, candidates: Array, 
 @inlined
 def _super_scale(ideal: Array, curvature: Array, grid: Grid, count: int) -> Lanes:
     """Stage 2: return the float16 whose integer multiples minimize Σ curvature·(ideal − multiple)²."""
-    sub_blocks, low, high = grid.size // grid.group_size, splat(grid.scale_low), splat(grid.scale_high)
+    sub_blocks, low, high = grid.size // grid.sub_size, splat(grid.scale_low), splat(grid.scale_high)
     smallest = _extremes(ideal, sub_blocks * 0, sub_blocks)[2] / (high if grid.affine else low)
     best, best_scale = splat(np.inf), smallest
     for k in range(count):
@@ -146,8 +146,8 @@ def _refine_scales(
     """Stages 3 and 4: store the best s and m in `state`, and return the refitted d and dmin."""
     ss = sm = mm = se = me = splat(0.0)
     low, high, inv_d, inv_dmin = splat(grid.scale_low), splat(grid.scale_high), reciprocal(d), reciprocal(dmin)
-    for sub in range(grid.size // grid.group_size):
-        start = sub * grid.group_size
+    for sub in range(grid.size // grid.sub_size):
+        start = sub * grid.sub_size
         best, best_s, best_m = splat(np.inf), splat(1.0), splat(0.0)
         first_s = load(state, _STEP + sub) * inv_d - (effort.scale_window - 1) / 2
         for i in range(effort.scale_window):
@@ -168,7 +168,7 @@ def _refine_scales(
     variance = ss - sm * ratio
     new_d = to_half(d + where(variance > ss * SINGULAR, (se - me * ratio) / variance, 0.0))
     new_dmin = to_half(dmin + ((new_d - d) * sm - me) * reciprocal(mm))
-    for sub in range(grid.size // grid.group_size):
+    for sub in range(grid.size // grid.sub_size):
         store(state, _STEP + sub, new_d * load(state, _S + sub))
         store(state, _OFFSET + sub, new_dmin * load(state, _M + sub))
     return new_d, new_dmin
@@ -189,7 +189,7 @@ def search(
     scales_mins: Array,
 ) -> None:
     """Fill `dm` and `scales_mins`. `values` and `importance` are [blocks, block size]; `importance` may be empty."""
-    sub_blocks = grid.size // grid.group_size
+    sub_blocks = grid.size // grid.sub_size
     for first in range(0, len(values), LANES):
         _transpose(values, first, x)
         if len(importance):

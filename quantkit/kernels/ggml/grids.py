@@ -20,7 +20,7 @@ class Grid(NamedTuple):
     """The sizes and integer ranges of a block type."""
 
     size: int  # weights in a block or super-block
-    group_size: int  # weights in a sub-block
+    sub_size: int  # weights in a sub-block
     low: int  # the smallest code
     high: int  # the largest code
     scale_low: int = 1  # the smallest s or m
@@ -30,7 +30,7 @@ class Grid(NamedTuple):
 
     @property
     def sub_blocks(self) -> int:
-        return self.size // self.group_size
+        return self.size // self.sub_size
 
 
 class Piece(NamedTuple):
@@ -53,7 +53,7 @@ class Field(NamedTuple):
 class BlockType(NamedTuple):
     grid: Grid
     nbytes: int
-    d_at: int
+    d_offset: int
     """The byte offset of d. In affine types dmin follows it; Q4_1 and Q5_1 store −dmin."""
     codes: Field
     scales_mins: Field = Field()

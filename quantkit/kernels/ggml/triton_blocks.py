@@ -76,10 +76,10 @@ def round_codes(
     TILE: tl.constexpr,
 ) -> None:
     """Round TILE blocks to `codes`, and write their sums of squared errors and squared values to `sums`."""
-    sub_blocks: tl.constexpr = GRID.size // GRID.group_size
+    sub_blocks: tl.constexpr = GRID.size // GRID.sub_size
     unclamped = tl.program_id(0).to(tl.int64) * (TILE * sub_blocks) + tl.arange(0, TILE * sub_blocks)
     sub = tl.minimum(unclamped, blocks.to(tl.int64) * sub_blocks - 1)
-    block, index = sub // sub_blocks, sub[:, None] * GRID.group_size + tl.arange(0, GRID.group_size)[None, :]
+    block, index = sub // sub_blocks, sub[:, None] * GRID.sub_size + tl.arange(0, GRID.sub_size)[None, :]
     x = widen(tl.load(values + index), False)
     d, dmin = tl.load(dm + 2 * block), tl.load(dm + 2 * block + 1)
     step = to_half(d) * tl.load(scales_mins + block * sub_blocks + sub).to(tl.float32)
@@ -155,15 +155,15 @@ def pack(
     SCALES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    sub_blocks: tl.constexpr = GRID.size // GRID.group_size
+    sub_blocks: tl.constexpr = GRID.size // GRID.sub_size
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), blocks - 1)
     start = out + block * LAYOUT.nbytes
     _pack_field(codes, code_table, out, blocks, GRID.size, LAYOUT.nbytes, CODES, TILE)
     if sub_blocks > 1:
         _pack_field(scales_mins, scale_table, out, blocks, 2 * sub_blocks, LAYOUT.nbytes, SCALES, TILE)
-    _store_half(start + LAYOUT.d_at, tl.load(dm + 2 * block))
+    _store_half(start + LAYOUT.d_offset, tl.load(dm + 2 * block))
     if GRID.affine:
-        _store_half(start + LAYOUT.d_at + 2, tl.load(dm + 2 * block + 1) * (1.0 if sub_blocks > 1 else -1.0))
+        _store_half(start + LAYOUT.d_offset + 2, tl.load(dm + 2 * block + 1) * (1.0 if sub_blocks > 1 else -1.0))
 
 
 @triton.jit
@@ -184,17 +184,17 @@ def decode(
     SCALES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    sub_blocks: tl.constexpr = GRID.size // GRID.group_size
+    sub_blocks: tl.constexpr = GRID.size // GRID.sub_size
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), blocks - 1)
     start, column = stored + block * LAYOUT.nbytes, tl.arange(0, GRID.size)
     code = _unpack_field(start, code_table, column, CODES)
-    value = _load_half(start + LAYOUT.d_at)[:, None] * (level_of(code) if GRID.nonlinear else code.to(tl.float32))
+    value = _load_half(start + LAYOUT.d_offset)[:, None] * (level_of(code) if GRID.nonlinear else code.to(tl.float32))
     if sub_blocks > 1:
-        sub = column // GRID.group_size
+        sub = column // GRID.sub_size
         value *= _unpack_field(start, scale_table, sub, SCALES).to(tl.float32)
         if GRID.affine:
             m = _unpack_field(start, scale_table, sub + sub_blocks, SCALES).to(tl.float32)
-            value -= _load_half(start + LAYOUT.d_at + 2)[:, None] * m
+            value -= _load_half(start + LAYOUT.d_offset + 2)[:, None] * m
     elif GRID.affine:
-        value += _load_half(start + LAYOUT.d_at + 2)[:, None]
+        value += _load_half(start + LAYOUT.d_offset + 2)[:, None]
     tl.store(out + block[:, None] * GRID.size + column[None, :], value)

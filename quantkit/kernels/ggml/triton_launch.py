@@ -19,7 +19,7 @@ _TILE = 2048  # weights per program, in the kernels that do not search
 
 class BlockShape(NamedTuple):
     nbytes: int
-    d_at: int
+    d_offset: int
 
 
 class FieldShape(NamedTuple):
@@ -98,7 +98,7 @@ def _layout(name: str, packing: bool, device: torch.device) -> tuple[tuple[Tenso
     """Return the bit tables of the codes and of the scales, and the constexpr arguments that describe the block."""
     kind = BLOCK_TYPES[name]
     tables, shapes = zip(*(_table(field, packing) for field in (kind.codes, kind.scales_mins)), strict=True)
-    constants = tuple(map(_constants, (kind.grid, BlockShape(kind.nbytes, kind.d_at), *shapes)))
+    constants = tuple(map(_constants, (kind.grid, BlockShape(kind.nbytes, kind.d_offset), *shapes)))
     return tuple(table.to(device) for table in tables), constants
 
 

@@ -26,8 +26,8 @@ def _load_sub_blocks(starts: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
     Triton spreads threads along a contiguous axis, so swapping pairs of weights hides that there is one. Triton then
     assigns threads from the last axis, or in version 3.6 from the first.
     """
-    weight = tl.arange(0, GRID.group_size) ^ 1
-    sub = tl.arange(0, GRID.size // GRID.group_size) * GRID.group_size
+    weight = tl.arange(0, GRID.sub_size) ^ 1
+    sub = tl.arange(0, GRID.size // GRID.sub_size) * GRID.sub_size
     if _FILLS_FIRST_AXIS:
         tile = tl.permute(tl.load(starts[None, :, None] + sub[:, None, None] + weight[None, None, :]), 2, 1, 0)
     else:
@@ -64,7 +64,7 @@ def _fit_sub_blocks(
     NATIVE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Stage 1: return each sub-block's step, offset and mean level, and the curvature of its error in the step."""
-    min_offset: tl.constexpr = 0.0 if GRID.group_size < GRID.size else -INFINITY  # m is unsigned
+    min_offset: tl.constexpr = 0.0 if GRID.sub_size < GRID.size else -INFINITY  # m is unsigned
     lowest, highest, zero = tl.min(x, 0), tl.max(x, 0), tl.zeros_like(sum_w)
     if GRID.affine:
         lowest = tl.minimum(lowest, -min_offset)
@@ -187,7 +187,7 @@ def search(
     TILE: tl.constexpr,
 ) -> None:
     """Search the scales of TILE blocks. Indices past the end repeat the last block, and store its result again."""
-    sub_blocks: tl.constexpr = GRID.size // GRID.group_size
+    sub_blocks: tl.constexpr = GRID.size // GRID.sub_size
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), blocks - 1)
     x = widen(_load_sub_blocks(values + block * GRID.size, GRID), False)
     squares = tl.sum(tl.sum(x * x, 0), 1)

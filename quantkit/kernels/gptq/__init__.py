@@ -5,7 +5,7 @@ from torch import Tensor
 from quantkit.kernels.gptq import reference
 
 
-def round_run(
+def quantize_block(
     targets: Tensor, weights: Tensor, scales: Tensor, updates: Tensor, levels: Tensor, indices: Tensor
 ) -> None:
     """Quantize each column k in turn, and propagate its error to the later columns of the block.
@@ -21,4 +21,4 @@ def round_run(
 
         launch(targets, weights, scales, updates, levels, edges, indices)
     else:
-        reference.round_columns(targets, weights, scales, updates, levels, edges, indices)
+        reference.quantize_block(targets, weights, scales, updates, levels, edges, indices)

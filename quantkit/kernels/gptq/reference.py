@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-COLUMNS = 64
+BLOCK_SIZE = 64
 """GPTQ's block size. Errors pass from one block of columns to the next in a matmul (the lazy batch update)."""
 
 
-def round_columns(
+def quantize_block(
     targets: Tensor, weights: Tensor, scales: Tensor, updates: Tensor, levels: Tensor, edges: Tensor, indices: Tensor
 ) -> None:
     inverses = torch.where(scales == 0, 0.0, scales.reciprocal())

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantkit.kernels.gptq.reference import COLUMNS
+from quantkit.kernels.gptq.reference import BLOCK_SIZE
 
 _ROWS = 32  # a warp's width, and few enough that a matrix of 4,096 rows has a program for each multiprocessor
 
 
 @triton.jit(do_not_specialize=["columns", "rows", "updates_stride", "edge_count"])
-def round_run(
+def quantize_block(
     targets: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
@@ -22,17 +22,17 @@ def round_run(
     rows: int,
     updates_stride: int,
     edge_count: int,
-    COLUMNS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     SEARCH_STEPS: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, COLUMNS)
+    column = tl.arange(0, BLOCK_SIZE)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     mask = row < rows
     tile = tl.load(targets + column[:, None] * rows + row, (column[:, None] < columns) & mask, other=0.0)
-    for k in range(COLUMNS):
+    for k in range(BLOCK_SIZE):
         offset = k * rows + row
-        active = tl.where(mask, k, COLUMNS) < columns
+        active = tl.where(mask, k, BLOCK_SIZE) < columns
         scale = tl.load(scales + offset, active, other=0.0)
         target = tl.sum(tl.where(column[:, None] == k, tile, 0.0), 0)
         scaled = target * tl.where(scale == 0, 0.0, tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale)))
@@ -53,5 +53,5 @@ def launch(
     targets: Tensor, weights: Tensor, scales: Tensor, updates: Tensor, levels: Tensor, edges: Tensor, indices: Tensor
 ) -> None:
     columns, rows = targets.shape
-    sizes = columns, rows, updates.stride(0), len(edges), COLUMNS, _ROWS, len(edges).bit_length()
-    round_run[(triton.cdiv(rows, _ROWS),)](targets, weights, scales, updates, levels, edges, indices, *sizes)
+    sizes = columns, rows, updates.stride(0), len(edges), BLOCK_SIZE, _ROWS, len(edges).bit_length()
+    quantize_block[(triton.cdiv(rows, _ROWS),)](targets, weights, scales, updates, levels, edges, indices, *sizes)

@@ -11,7 +11,7 @@ import torch
 import quantkit
 from quantkit.core.dtypes import DTYPES, torch_dtype
 from quantkit.encodings.ggml import BLOCKS, Ggml
-from quantkit.executor.finite import blocks_are_sound, is_sound
+from quantkit.executor.finite import all_finite, blocks_are_finite
 from quantkit.io.containers.ggml_types import GGML_TYPES
 from tests.support import gguf_models, oracles, tiny
 from tests.support.ggml_oracle import library
@@ -40,8 +40,8 @@ def test_bit_patterns_are_judged_as_torch_judges_them(dtype):
     for top, second, rest in itertools.product(range(2 if dtype == "BOOL" else 256), below, (0, 0xFF)):
         data = torch.tensor([0] * size + ([rest] * 6 + [second, top])[-size:], dtype=torch.uint8)
         values = data.view(torch_dtype(dtype)).to(torch.complex128)
-        assert is_sound(data.numpy(), dtype) == values.isfinite().all(), data
-        assert is_sound(data.numpy(), dtype, allow_infinity=True) != values.isnan().any(), data
+        assert all_finite(data.numpy(), dtype) == values.isfinite().all(), data
+        assert all_finite(data.numpy(), dtype, allow_infinity=True) != values.isnan().any(), data
 
 
 @pytest.mark.parametrize("value", FAULTS)
@@ -124,7 +124,7 @@ def test_blocks_are_judged_as_ggml_judges_them(name):
     validate.argtypes, validate.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t], ctypes.c_bool
     blocks = np.random.default_rng(0).integers(0, 256, (2000, kind.block_bytes), np.uint8)
     expected = [validate(kind.id, block.ctypes.data, kind.block_bytes) for block in blocks]
-    assert [blocks_are_sound(block, Ggml(name).packing(BLOCKS)) for block in blocks] == expected
+    assert [blocks_are_finite(block, Ggml(name).packing(BLOCKS)) for block in blocks] == expected
     assert all(expected) == (name == "NVFP4")
 
 

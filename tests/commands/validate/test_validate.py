@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import quantkit
-from quantkit.formats.hf import skip_list
+from quantkit.formats import fp8_block
 from tests.cli.test_cli import run
 from tests.support import language, oracles, tiny
 from tests.support.validating import BLOCK, LAYER, changed, edit_json, found, only
@@ -289,7 +289,7 @@ def test_zero_kv_scales_are_found_and_never_carried_over(llama8, tmp_path, conve
 
 
 def test_an_output_that_fails_is_not_published(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(skip_list, "exact_names", lambda selection: ["lm_head"])
+    monkeypatch.setattr(fp8_block, "skip_list", lambda selection: ["lm_head"])
     with pytest.raises(quantkit.CheckpointError, match=r"nothing was published.*down_proj"):
         quantkit.convert(llama, tmp_path / "out", "fp8-block", skip=["down_proj"])
     assert not (tmp_path / "out").exists()

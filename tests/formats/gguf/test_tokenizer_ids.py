@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, processors
 from conftest import download
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
+from quantkit.formats.gguf.tokenizer.bpe import PRE_TOKENIZERS
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name
-from quantkit.formats.gguf.tokenizer.splits import PRE_TOKENIZERS
 from quantkit.io.containers.gguf import Value, read_header
 from tests.support.vocabularies import (
     AWKWARD,

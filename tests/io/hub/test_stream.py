@@ -59,7 +59,7 @@ def test_scales_in_other_shards_and_groups_across_files_in_bounded_memory(hub, l
 
     def watch(self, pieces):
         hold(self, pieces)
-        held.append(sum(stop - start for file in remote._files.values() for start, stop in file.held.copy()))
+        held.append(sum(stop - start for file in remote._files.values() for start, stop in file.cached.copy()))
 
     monkeypatch.setattr(prefetch.Prefetcher, "_hold", watch)
     folder, report = convert(REPO, to, stream=True, max_memory="1MB", max_shard_size="200kB")

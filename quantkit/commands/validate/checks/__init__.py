@@ -14,7 +14,7 @@ from quantkit.core.engines import Scope
 from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.names import natural_key, without_indices
 from quantkit.formats.base import Format
-from quantkit.io.inventory import CONFIG
+from quantkit.io.files import CONFIG
 from quantkit.io.source import Source
 
 

@@ -46,7 +46,7 @@ def read_scalar(tensor: StoredTensor) -> float:
 
 
 def check_static_scales(scales: Mapping[str, StoredTensor]) -> Iterator[Finding]:
-    remote.fetch_ahead((each.path, each.offset, each.nbytes) for each in scales.values())
+    remote.prefetch_ranges((each.path, each.offset, each.nbytes) for each in scales.values())
     for name, tensor in scales.items():
         if tensor.dtype not in ("BF16", "F16", "F32", "F64", "F8_E8M0"):
             yield Finding("scale-dtype", name, f"{name} is {tensor.dtype}, not a float.", "Export the model again.")

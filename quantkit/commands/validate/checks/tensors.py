@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from quantkit.architectures.config import language_settings
 from quantkit.architectures.embeddings import find_embedding, find_head, lacks_head
 from quantkit.architectures.record import Family
-from quantkit.architectures.shapes import expected_tensors, is_known
+from quantkit.architectures.shapes import expected_tensors, has_shape_checks
 from quantkit.architectures.slots import OUTPUT_NORM
 from quantkit.commands.validate.checks.layers import check_layers, check_shape, find_layers, layer_count, missing
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import Finding
-from quantkit.io.inventory import CONFIG
+from quantkit.io.files import CONFIG
 
 NOT_A_MODEL = "not-a-model"
 
@@ -28,14 +28,14 @@ def check_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
     yield from _check_wrapped_names(weights)
     embedding, head = find_embedding(weights), find_head(weights)
     expected, settings = expected_tensors(config, weights), language_settings(config)
-    if is_known(config, ()) and (name := next((each for each in weights if ".base_layer." in each), None)):
+    if has_shape_checks(config, ()) and (name := next((each for each in weights if ".base_layer." in each), None)):
         message = f"Names such as {name} come from an adapter that was not merged, so no loader finds the tensors."
         yield Finding("wrapped-names", "base_layer.", message, "Call PEFT's merge_and_unload, and save the result.")
         return
     prefix, layers = find_layers(weights)
     count = layer_count(settings)
     whole = expected and count and sum(number < count for number in layers) == count
-    if not (embedding or head or whole) and (is_known(config, ()) or lacks_head(config, weights)):
+    if not (embedding or head or whole) and (has_shape_checks(config, ()) or lacks_head(config, weights)):
         message = "There is neither an embedding nor a head, so this is only a part of the model in config.json."
         yield Finding(NOT_A_MODEL, CONFIG, message, "To serve it, start from the whole model's folder.")
         return

@@ -5,15 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantkit.architectures.config import language_settings, text_config
-from quantkit.architectures.embeddings import find_embedding, find_head, says_tied
+from quantkit.architectures.embeddings import declares_tied, find_embedding, find_head
 from quantkit.architectures.side_files import MODEL_FILE, TOKENIZER, TOKENIZER_CONFIG, side_bytes, side_json
-from quantkit.architectures.stop_tokens import named_eos_ids, turn_ends
-from quantkit.architectures.vocabulary import Vocabulary, read_vocabulary
+from quantkit.architectures.vocabulary import Vocabulary, declared_eos_ids, end_of_turn_tokens, read_vocabulary
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.names import first_few
 from quantkit.io.containers.sentencepiece import count_pieces
-from quantkit.io.inventory import CONFIG, GENERATION_CONFIG
+from quantkit.io.files import CONFIG, GENERATION_CONFIG
 
 # Image, video and audio placeholders are replaced by features before the embedding lookup, so they need no row.
 _PLACEHOLDER_KEYS = [f"{kind}_token_{word}" for kind in ("image", "video", "audio") for word in ("id", "index")]
@@ -37,7 +36,7 @@ def check_tokens(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _check_vocabulary(checkpoint: Checkpoint) -> Iterator[Finding]:
     vocabulary, weights = read_vocabulary(checkpoint), checkpoint.weights
-    if embedding := find_embedding(weights) or (find_head(weights) if says_tied(checkpoint.config) else None):
+    if embedding := find_embedding(weights) or (find_head(weights) if declares_tied(checkpoint.config) else None):
         yield from _check_token_range(checkpoint, vocabulary, embedding)
         yield from _check_stop_tokens(checkpoint, vocabulary)
     if vocabulary.truncation:
@@ -53,7 +52,7 @@ def _check_vocabulary(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _check_token_range(checkpoint: Checkpoint, vocabulary: Vocabulary, embedding: Weight) -> Iterator[Finding]:
     config, rows = text_config(checkpoint.config), embedding.shape[0]
-    found = {file: list(ids) for file, ids in named_eos_ids(checkpoint).items()}
+    found = {file: list(ids) for file, ids in declared_eos_ids(checkpoint).items()}
     for file, settings in ((CONFIG, config), (GENERATION_CONFIG, side_json(checkpoint, GENERATION_CONFIG))):
         found[file] += [id for key in ("bos_token_id", "pad_token_id") if type(id := settings.get(key)) is int]
     if max(vocabulary.ids.values(), default=0) >= rows:
@@ -70,14 +69,16 @@ def _check_token_range(checkpoint: Checkpoint, vocabulary: Vocabulary, embedding
 
 
 def _check_stop_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Iterator[Finding]:
-    named = named_eos_ids(checkpoint)
+    named = declared_eos_ids(checkpoint)
     stop_ids = {vocabulary.ids[text] for text in vocabulary.eos_texts if text in vocabulary.ids}.union(*named.values())
     remedy = f"Add it to eos_token_id in {GENERATION_CONFIG}."
     settings = language_settings(checkpoint.config)
     if not (stop_ids or vocabulary.eos_texts) and settings is checkpoint.config:
         message = "No file names a stop token, so generation may run to its length limit."
         yield Finding("stop-token-missing", GENERATION_CONFIG, message, remedy, "warning")
-    if ends := {text: id for text, id in turn_ends(vocabulary.ids, vocabulary.added).items() if id not in stop_ids}:
+    if ends := {
+        text: id for text, id in end_of_turn_tokens(vocabulary.ids, vocabulary.added).items() if id not in stop_ids
+    }:
         template = _chat_templates(checkpoint)
         for text, id in ends.items():
             if text in template:

@@ -8,11 +8,11 @@ from quantkit.commands.validate.checks.head import head_differs, tied_pair
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import Finding
-from quantkit.executor.buffer import BandBuffer
 from quantkit.executor.devices import Device
-from quantkit.executor.finite import may_be_infinite, not_finite
+from quantkit.executor.encoder import BandBuffer
+from quantkit.executor.finite import may_be_infinite, not_finite_error
 from quantkit.executor.outcome import Progress, relative_error
-from quantkit.executor.scan import flat_values, measure_distances, scan_weights
+from quantkit.executor.scan import flat_values, measure_error_sums, scan_weights
 from quantkit.executor.tasks import Task, plan_comparisons
 
 _MAX_ROUNDING_ERROR = 0.1
@@ -27,7 +27,7 @@ def check_values(
     finite = {name: all(map(isfinite, bands)) for name, bands in absmax.items()}
     for weight in (weight for weight in weights if weight.name in absmax):
         if any(map(isnan, absmax[weight.name])) or not (finite[weight.name] or may_be_infinite(weight.name)):
-            yield from not_finite(weight.name).findings
+            yield from not_finite_error(weight.name).findings
         elif not any(absmax[weight.name]) and is_matrix(weight) and role_of(weight) != Role.EXPERT:
             message = f"{weight.name} is all zeros, as in a file that was never filled."
             yield Finding("all-zero", weight.name, message, "Unless that is intended, export it again.", "warning")
@@ -42,6 +42,6 @@ def _band_absmax(task: Task, buffer: BandBuffer) -> float:
 
 
 def _compare_head(embedding: Weight, head: Weight, device: Device, budget_bytes: int) -> Iterator[Finding]:
-    errors = measure_distances(plan_comparisons([(embedding, head)]), ("the model",) * 2, device, budget_bytes, None)
+    errors = measure_error_sums(plan_comparisons([(embedding, head)]), ("the model",) * 2, device, budget_bytes, None)
     if relative_error(errors.values()) > (0 if embedding.encoding == head.encoding else _MAX_ROUNDING_ERROR):
         yield head_differs(embedding, head)

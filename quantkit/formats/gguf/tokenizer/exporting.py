@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from quantkit.architectures.config import model_type, text_config
 from quantkit.architectures.side_files import TOKENIZER_CONFIG
-from quantkit.architectures.stop_tokens import stop_token_ids
+from quantkit.architectures.vocabulary import stop_token_ids
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer import special
+from quantkit.formats.gguf.tokenizer.bpe import export_bpe
 from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings, collect_added_tokens, read_settings
 from quantkit.formats.gguf.tokenizer.sources import read_tokenizer
-from quantkit.formats.gguf.tokenizer.splits import export_bpe
 from quantkit.formats.gguf.tokenizer.spm import export_spm
 from quantkit.formats.gguf.tokenizer.templates import export_templates
 from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, PREFIX, Tokenizer, Tokens, TokenType

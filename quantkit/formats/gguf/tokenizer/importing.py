@@ -7,12 +7,12 @@ from quantkit.architectures.side_files import TOKENIZER, TOKENIZER_CONFIG
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import refuse
 from quantkit.formats.gguf.tokenizer import special
-from quantkit.formats.gguf.tokenizer.splits import PRE_TOKENIZERS, import_bpe, resolve_pre
+from quantkit.formats.gguf.tokenizer.bpe import PRE_TOKENIZERS, import_bpe, resolve_pre
 from quantkit.formats.gguf.tokenizer.spm import import_spm
 from quantkit.formats.gguf.tokenizer.templates import template_file
 from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, PREFIX, AddedToken, Tokens, TokenType
 from quantkit.io.containers.gguf import Metadata
-from quantkit.io.inventory import GENERATION_CONFIG
+from quantkit.io.files import GENERATION_CONFIG
 from quantkit.io.json_files import dump_json
 
 _INTEGERS = ("u32", "i32", "u64", "i64", "u16", "i16", "u8", "i8")

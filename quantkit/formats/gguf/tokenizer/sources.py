@@ -8,8 +8,8 @@ from pydantic import NonNegativeInt
 from quantkit.architectures.side_files import MODEL_FILE, TOKENIZER, side_bytes, side_json, side_text, vocabulary_files
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import CheckpointError
+from quantkit.formats.gguf.tokenizer.bpe import PRE_BY_CLASS, pre_tokenizer_steps
 from quantkit.formats.gguf.tokenizer.settings import AddedEntry, TokenizerSettings, checked_vocab
-from quantkit.formats.gguf.tokenizer.splits import PRE_BY_CLASS, pre_tokenizer_steps
 from quantkit.formats.gguf.tokenizer.spm import normalizer_steps
 from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, AddedToken, Merge, Tokenizer, TokenType
 from quantkit.io.containers.sentencepiece import PIECE, read_fields

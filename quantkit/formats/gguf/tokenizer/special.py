@@ -6,7 +6,7 @@ Throughout, `ids` maps each token's text to its id, and `special_ids` maps a rol
 import re
 from collections.abc import Mapping
 
-from quantkit.architectures.stop_tokens import END_TEXTS, closes_messages_only, named_eos_ids, turn_ends
+from quantkit.architectures.vocabulary import END_TEXTS, closes_messages_only, declared_eos_ids, end_of_turn_tokens
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.formats.gguf.tokenizer.templates import TEMPLATE_KEY
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
@@ -83,9 +83,9 @@ def missing_stop_tokens(checkpoint: Checkpoint, metadata: Metadata) -> list[tupl
     special_ids = {role: id.data for role in ROLES if (id := metadata.get(id_key(role))) and type(id.data) is int}
     stops = eog_ids(ids, special_ids)
     template = metadata.get(TEMPLATE_KEY)
-    ends = turn_ends(ids, (text for text in texts if text.endswith((">", "]"))))
+    ends = end_of_turn_tokens(ids, (text for text in texts if text.endswith((">", "]"))))
     wanted = {id for text, id in ends.items() if not template or text in str(template.data)}
-    named = {id for each in named_eos_ids(checkpoint).values() for id in each if id < len(texts)}
+    named = {id for each in declared_eos_ids(checkpoint).values() for id in each if id < len(texts)}
     missing = [(texts[id], id, False) for id in sorted((wanted | named) - stops)]
     if any(role not in special_ids for role in _EXTRA_STOP_ROLES):
         missing += [(texts[id], id, True) for id in sorted((wanted & stops) - set(special_ids.values()))]

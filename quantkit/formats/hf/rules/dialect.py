@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 
-from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import is_later_expert
+from quantkit.architectures.registry import quirks_of
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
-from quantkit.core.engines import Scope, spell
+from quantkit.core.engines import Scope, engine_names
 from quantkit.core.errors import CheckpointError, Finding, Severity
 from quantkit.encodings.scaled import FP8
 from quantkit.formats.hf.blocks import BLOCK_SIZES, has_plugin_encoding, stored_layouts, unsupported_reason
@@ -85,7 +85,7 @@ def engine_findings(
     """Return one repairable finding that starts like "In vLLM and SGLang, ", or none if `engines` is empty."""
     if not (named := tuple(engines)):
         return []
-    return [Finding(code, subject, f"In {spell(named)}, {message}", remedy, severity, named, repairable=True)]
+    return [Finding(code, subject, f"In {engine_names(named)}, {message}", remedy, severity, named, repairable=True)]
 
 
 def _conversion_keeps_bytes(checkpoint: Checkpoint) -> bool | None:
@@ -103,7 +103,7 @@ def _conversion_keeps_bytes(checkpoint: Checkpoint) -> bool | None:
     # A layer's experts are all quantized or all skipped, so checking the first is enough.
     weights = checkpoint.weights.items()
     sample = {name: each for name, each in weights if not (each.encoding.quantized and is_later_expert(name))}
-    obstacle = partial(unsupported_reason, family_of(checkpoint.config), block)
+    obstacle = partial(unsupported_reason, quirks_of(checkpoint.config), block)
     try:
         selection = select(replace(checkpoint, weights=sample), (), obstacle, keep_stacks_whole=True)
     except CheckpointError:  # no weight would stay quantized

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from math import gcd
 
 from quantkit.architectures.config import integer
-from quantkit.architectures.family import family_of
 from quantkit.architectures.fusion import MLA_PAIR, expert_layer, fused_groups, is_later_expert
 from quantkit.architectures.parallel import Split, heads_divide, splits, tensor_parallel_sizes
+from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import is_matrix
 from quantkit.core.checkpoint import Checkpoint, Weight
-from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope, spell
+from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope, engine_names
 from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.hf.blocks import find_unsupported
@@ -41,7 +41,7 @@ def check_loading(checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None)
 def _check_experts(
     checkpoint: Checkpoint, matrices: list[Weight], scope: Scope, dialect: Dialect | None
 ) -> Iterator[Finding]:
-    wants_stacks = family_of(checkpoint.config).stacks and not (dialect and dialect.splits_experts)
+    wants_stacks = quirks_of(checkpoint.config).stacks and not (dialect and dialect.splits_experts)
     for layer, weight in {expert_layer(weight.name): weight for weight in matrices}.items():
         if layer and len(weight.shape) == 2 and wants_stacks:
             message = f"{layer} is left uninitialized: this model's experts load only stacked."
@@ -55,7 +55,7 @@ def _check_experts(
 
 def _check_module(checkpoint: Checkpoint, weight: Weight, block: Block, fused: bool, scope: Scope) -> Iterator[Finding]:
     module, (rows, columns) = weight.module, weight.matrix_shape
-    leaf, family = module.rpartition(".")[2], family_of(checkpoint.config)
+    leaf, quirks = module.rpartition(".")[2], quirks_of(checkpoint.config)
 
     def report(engines: tuple[str, ...], code: str, message: str) -> list[Finding]:
         return engine_findings(scope.among(*engines), code, module, message, _SKIP_REMEDY.format(leaf))
@@ -66,10 +66,10 @@ def _check_module(checkpoint: Checkpoint, weight: Weight, block: Block, fused: b
     assert isinstance(weight.encoding, Scaled)
     if weight.encoding.codes == INT8 and (rows % _INT8_MULTIPLES[0] or columns % _INT8_MULTIPLES[1]):
         yield from report((SGLANG,), "unaligned", f"INT8 needs multiples of 8x16, and {module} is {rows}x{columns}.")
-    if family.conv1d:
+    if quirks.conv1d:
         message = f"{module} is transposed at load, but its scales are not."
         yield from report(scope.engines, "module-unsupported", message)
-    if found := find_unsupported(family, block, weight, fused):
+    if found := find_unsupported(quirks, block, weight, fused):
         yield from report((found.engine,), "module-unsupported", f"{module} does not load: the engine {found.clause}.")
 
 
@@ -89,7 +89,7 @@ def _check_tensor_parallel(
     checkpoint: Checkpoint, matrices: list[Weight], scope: Scope, refines: bool
 ) -> Iterator[Finding]:
     size, config = scope.tp or 1, checkpoint.config
-    engines = spell(scope.among(*SERVERS))
+    engines = engine_names(scope.among(*SERVERS))
     found = [split for weight in matrices for split in splits([weight], config, _shard_multiples(weight, scope))]
     sizes = f"The tensor-parallel sizes that divide are {', '.join(map(str, tensor_parallel_sizes(found, config)))}."
     if not heads_divide(config, size):

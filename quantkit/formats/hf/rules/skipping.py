@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from quantkit.architectures.config import integer
-from quantkit.architectures.embeddings import generates
+from quantkit.architectures.embeddings import has_lm_class
 from quantkit.architectures.experts import PROJECTIONS
-from quantkit.architectures.family import family_of, missing_prefix
 from quantkit.architectures.fusion import expert_layer, fused_groups
+from quantkit.architectures.registry import missing_prefix, quirks_of
 from quantkit.architectures.roles import Role, is_matrix, is_mtp_tensor, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope
 from quantkit.core.errors import CheckpointError, Finding, Severity
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings
-from quantkit.formats.hf.skip_list import in_memory_names, with_prefix
+from quantkit.formats.hf.selection import in_memory_names, with_prefix
 
 
 class Module(NamedTuple):
@@ -60,7 +60,9 @@ def _list_modules(checkpoint: Checkpoint) -> list[Module]:
         first = tuple(weight.module for weight in weights if weight.name.startswith(f"{layer}.0."))
         quantized = any(weight.encoding.quantized for weight in weights)
         modules.append(Module(layer, Role.EXPERT, quantized, first_expert=first))
-    may_generate = generates(checkpoint.config) if checkpoint.config.get("architectures") else bool(checkpoint.config)
+    may_generate = (
+        has_lm_class(checkpoint.config) if checkpoint.config.get("architectures") else bool(checkpoint.config)
+    )
     if may_generate and not any(module.role == Role.HEAD for module in modules):
         modules.append(Module("lm_head", Role.HEAD, quantized=False))  # transformers builds a tied head too
     return modules
@@ -72,7 +74,7 @@ class _SkipListChecker:
     def __init__(self, checkpoint: Checkpoint, dialect: Dialect, engine: str, modules: list[Module]) -> None:
         self.dialect = dialect
         self.engine = engine
-        self.family = family_of(checkpoint.config)
+        self.quirks = quirks_of(checkpoint.config)
         self.layers = integer(checkpoint.config, "num_hidden_layers")
         self.multimodal = any(module.role == Role.TOWER for module in modules)
         self.prefix = missing_prefix(checkpoint.config, [module.name for module in modules])
@@ -107,8 +109,8 @@ class _SkipListChecker:
         if module.name.rpartition(".")[2] in ("shared_expert_gate", "weights_proj"):
             return self.engine in SERVERS
         if module.role == Role.TOWER:
-            return self.engine in self.family.plain_towers
-        return module.role == Role.ROUTER and self.engine in self.family.plain_routers
+            return self.engine in self.quirks.unquantized_towers
+        return module.role == Role.ROUTER and self.engine in self.quirks.unquantized_routers
 
     def _severity(self, module: Module) -> Severity | None:
         """Return the severity of omitting this unquantized module from the list, or None if that is harmless."""
@@ -117,7 +119,7 @@ class _SkipListChecker:
             return "warning" if module.role in (Role.PROJECTION, Role.EXPERT) and not in_transformers else None
         if self._always_unquantized(module) or (module.role == Role.TOWER and "embed" in leaf):
             return None
-        if module.role == Role.TOWER and self.engine not in self.family.quantized_towers:
+        if module.role == Role.TOWER and self.engine not in self.quirks.quantized_towers:
             return "warning"  # whether engines quantize a tower, and its names, vary by model
         return "warning" if module.role == Role.UNKNOWN else "error"
 
@@ -126,12 +128,12 @@ class _SkipListChecker:
         name = module.name
         if self.engine == TRANSFORMERS and name.endswith(".lm_head"):
             return ["lm_head", name]
-        if self.prefix and not self.family.unlisted_renames and self.has_head:
+        if self.prefix and not self.quirks.unlisted_renames and self.has_head:
             name = with_prefix(name, self.prefix)
-        elif self.prefix and (self.engine in SERVERS or self.family.unlisted_renames):
+        elif self.prefix and (self.engine in SERVERS or self.quirks.unlisted_renames):
             return [with_prefix(name, self.prefix), name]  # for some models, the entries get the prefix too
-        renamed = in_memory_names(name, self.family, self.multimodal)
-        if self.engine == TRANSFORMERS and not self.dialect.renames_entries and self.family.renames:
+        renamed = in_memory_names(name, self.quirks, self.multimodal)
+        if self.engine == TRANSFORMERS and not self.dialect.renames_entries and self.quirks.renames:
             return [*renamed, name] if self.multimodal or not renamed else renamed
         if not self.multimodal:
             return [name]

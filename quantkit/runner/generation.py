@@ -1,13 +1,17 @@
-"""Turn a user's prompt into tokens, through the chat template if there is one."""
+"""Generation: turn a prompt into tokens through the chat template, and decode greedily with the model's KV cache."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
 
 from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.executor.outcome import Progress
 from quantkit.runner.builder import wrap_errors
+from quantkit.runner.model import Runner
 from quantkit.runner.tokenizer import leading_bos, tokenize
 
 
@@ -59,3 +63,36 @@ def _render(tokenizer: PreTrainedTokenizerBase, **turns: str) -> str | None:
             if all(probe in apply(probes, in_parts) for probe in probes.values()):
                 return apply(turns, in_parts)
     return None
+
+
+def generate_tokens(
+    runner: Runner, prompt: list[int], stop_ids: list[int], limit: int, progress: Progress | None
+) -> list[int]:
+    ids = torch.tensor([prompt], device=runner.store.device)
+    runner.check_tokens(ids)
+
+    def on_step(sequence: Tensor, logits: Tensor) -> Tensor:
+        if not logits.max().isfinite():
+            raise runner.non_finite_error(sequence[0])
+        if progress:
+            progress(sequence.shape[1] + 1 - len(prompt), limit)
+        return logits
+
+    # Replace the checkpoint's generation config, which could ask for sampling, penalties or beam search.
+    config = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=stop_ids or None, use_cache=True)  # type: ignore[no-untyped-call]
+    runner.model.generation_config = config
+    with runner.running():
+        out = runner.model.generate(  # type: ignore[operator]
+            input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=LogitsProcessorList([on_step])
+        )
+    tokens: list[int] = out[0, len(prompt) :].tolist()
+    return tokens
+
+
+def decode_tokens(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, tokens: list[int]) -> str:
+    """Return the text of the new tokens. The prompt is decoded too, or SentencePiece would drop a leading space."""
+    before, both, alone = (
+        str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        for ids in (prompt.ids, prompt.ids + tokens, tokens)
+    )
+    return both.removeprefix(before) if both.startswith(before) and not prompt.chat else alone
