@@ -111,7 +111,7 @@ def _check_against_peers(prefix: str, outlines: dict[int, Outline], known: bool)
 def _names_in_peers(names: Outline, kinds: Collection[Outline], known: bool) -> Outline:
     """Collect the names in similar layers. In a known model type, layers differ only in having experts or not."""
     if not known:
-        return max((other for other in kinds if names < other), key=len, default=names)
+        return max((other for other in sorted(kinds, key=sorted) if names < other), key=len, default=names)
     sparse = _is_sparse(names)
     same = (other if _is_sparse(other) == sparse else _without_mlp(other) for other in kinds)
     return names.union(*same)
