@@ -94,7 +94,7 @@ class Family:
     )
     """A record lists only the names that it adds. They apply to every model, because families share names."""
     shape_checks: ClassVar[bool] = True
-    """Whether checkpoints are compared with the slots. That also needs Llama's `layer_prefix`."""
+    """Whether checkpoints are compared with the slots. A plugin's record must set it itself to get the checks."""
 
     prefix = "model."
     layer_prefix = "layers."

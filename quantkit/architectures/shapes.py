@@ -10,7 +10,7 @@ from functools import cached_property
 
 from quantkit.architectures.config import integer, language_settings, model_type
 from quantkit.architectures.record import Family
-from quantkit.architectures.registry import all_families
+from quantkit.architectures.registry import all_families, built_in_families
 from quantkit.architectures.roles import tower_of
 from quantkit.architectures.settings import Settings
 from quantkit.architectures.slots import Slot, fused_mlp, gated_mlp, mixtral_name, routed_experts
@@ -74,6 +74,8 @@ def _find_family(settings: Json) -> Family | None:
     family = next((each for each in all_families() if kind in each.models), None) if kind else None
     if family is None or not family.shape_checks or family.layer_prefix != Family.layer_prefix:
         return None
+    if family not in built_in_families() and "shape_checks" not in vars(family):
+        return None  # a plugin must opt in, since its slots then have to cope with UNKNOWN sizes
     return family(_StatedSettings(settings, family.models[kind].defaults))
 
 

@@ -73,6 +73,7 @@ QUANTKIT_API = 1
 
 class Ungated(Llama):
     name = "ungated"
+    shape_checks = True
     models = {"ungated": Model("UngatedForCausalLM", Llama.models["llama"].defaults)}
 
     def mlp_slots(self, layer):
@@ -82,13 +83,21 @@ class Ungated(Llama):
             Slot("mlp.down_proj.weight", "ffn_down.weight", (self.hidden, inner)),
         ]
 
+class Floored(Llama):
+    name = "floored"
+    models = {"floored": Model("FlooredForCausalLM", Llama.models["llama"].defaults)}
+
+    def mlp_slots(self, layer):
+        inner = max(self.config.count("min_width", 512), self.hidden)
+        return [Slot("mlp.down_proj.weight", "ffn_down.weight", (self.hidden, inner))]
+
 class SmolLm3(Architecture):
     name = "smollm3"
     models = {"smollm3": Model("SmolLM3ForCausalLM", Llama.models["llama"].defaults)}
 
 @hookimpl
 def quantkit_gguf_architectures():
-    return [Ungated, SmolLm3]
+    return [Ungated, Floored, SmolLm3]
 """
 
 
@@ -116,6 +125,10 @@ def test_one_module_of_a_plugin_gives_a_family_gguf_and_shape_checks(plugin, tmp
     for part, code in (("up_proj", "missing-tensor"), ("input_layernorm", "missing-everywhere")):
         lost = {name: None for name in tensors if part in name}
         assert found(changed(source, tmp_path / part, lost)).keys() == {code}
+
+
+def test_a_plugin_that_does_not_ask_for_shape_checks_gets_none(plugin, tmp_path):
+    assert found(tiny.save(tmp_path / "in", tiny.llama(), model_type="floored")) == {}
 
 
 def test_a_plugin_can_add_gguf_to_a_family_that_has_only_shape_checks(plugin, tmp_path, convert):

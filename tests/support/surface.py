@@ -15,6 +15,7 @@ from tests import ROOT
 from tests.support import manual
 
 DOCUMENTED = {
+    "Architecture": "shape_checks",
     "Band": "encoding shape parts",
     "CacheOptions": "kv_cache",
     "CheckpointError": "findings",

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from quantkit.commands import html_page
 from quantkit.commands.convert.args import ConvertArgs, SourceArgs, as_tuple, parse_corpus, parse_request
@@ -30,8 +31,9 @@ def run(args: ConvertArgs, progress: Progress | None, check_progress: Progress |
         stamps = stamp_source(source, args.request.imatrix)
         checkpoint = open_checkpoint(source, args.allow)  # 1. Open
         checkpoint = transform(checkpoint)  # 2. Transform
-        measurements = measure(args, checkpoint)  # 3. Measure
-        plan = make_plan(args, source, checkpoint, measurements)  # 4. Plan
+        plan_from = partial(make_plan, args, source, checkpoint)
+        measurements = measure(args, checkpoint, lambda early: plan_from(early).check_destination())  # 3. Measure
+        plan = plan_from(measurements)  # 4. Plan
         report = describe_plan(args, plan, recovered)
         if not args.dry_run:
             with stage_output(args, plan, stamps) as stage:

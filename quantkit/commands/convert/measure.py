@@ -1,10 +1,11 @@
 """Step 3, measure: load the importance matrix and the calibration text, before any output is laid out.
 
-Only `--calibrate` and `--check` load the model here, so a plain conversion imports neither torch nor transformers.
+Only `--calibrate` and `--check` load the model here. Without them, this step imports neither torch nor transformers.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from quantkit.commands.convert.args import ConvertArgs
@@ -25,8 +26,11 @@ class Measurements(NamedTuple):
     """The token windows of `--calibrate`, which the execute step passes through the model. None in a dry run."""
 
 
-def measure(args: ConvertArgs, checkpoint: Checkpoint) -> Measurements:
+def measure(args: ConvertArgs, checkpoint: Checkpoint, try_plan: Callable[[Measurements], object]) -> Measurements:
+    """`try_plan` is called before the model is loaded, so that a refused format or destination costs no waiting."""
     importance = read_imatrix(args.request.imatrix) if args.request.imatrix else {}
+    if args.check or (args.corpus and not args.dry_run):
+        try_plan(Measurements(importance, None))
     if args.check:
         _require_scorable(checkpoint, args.check)
     if not args.corpus or args.dry_run:

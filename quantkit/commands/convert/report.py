@@ -124,7 +124,7 @@ def _offline_warnings(source: Source) -> Iterator[str]:
 
 
 def _dry_run_warnings(plan: Plan, destination: Destination) -> Iterator[str]:
-    """Warn of requantization and of too little free space. A real run reports both when it executes."""
+    """Warn of requantization and of too little free space. A real run measures the first and refuses the second."""
     if _requantized_names(plan.jobs):
         yield _requantization_warning("")
     if not has_free_space(destination, plan.layout.size):

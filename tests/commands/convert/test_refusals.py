@@ -287,3 +287,10 @@ def test_a_gguf_file_that_is_not_a_valid_model(llama, tmp_path, changes, code, w
 
 def test_a_path_that_does_not_exist(tmp_path, refused):
     refused(str(tmp_path / "typo"), "typo", "does not exist")
+
+
+@pytest.mark.parametrize("asked", [{"check": True}, {"calibrate": __file__}])
+def test_a_refused_destination_is_reported_before_the_model_is_loaded(llama, llama8, asked):
+    """This source has no tokenizer, so loading it would raise another error."""
+    with pytest.raises(quantkit.OutputError, match="already holds a checkpoint"):
+        quantkit.convert(llama, llama8, "int8", **asked)
