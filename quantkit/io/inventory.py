@@ -38,13 +38,11 @@ def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: s
     """Sort relative file names into shards, side files and the rest. `only` restricts the weights to one file."""
     shards, weight_map, index = choose_weights(names, fetch) if only is None else _single_file(only, names, fetch)
     rest = set(names) - {*shards, CONFIG, PROVENANCE, index}
-    # A subfolder with weights of its own is another model, so nothing in it belongs to this one.
-    other_models = sorted({name.rpartition("/")[0] + "/" for name in rest if "/" in name and is_weight_file(name)})
-    prefixes = tuple(other_models)
-    rest = {name for name in rest if not name.startswith(prefixes)}
-    candidates = {name for name in rest if not name.endswith("/")} | ({CONFIG} & set(names))
-    needed = select_side_files(candidates, fetch) if shards else set()
-    unused = sorted(rest - needed)
+    needed = select_side_files(rest | ({CONFIG} & set(names)), fetch) if shards else set()
+    # A subfolder with weights of its own is another model, unless this one needs a file in it.
+    with_weights = {name.rpartition("/")[0] + "/" for name in rest if "/" in name and is_weight_file(name)}
+    other_models = sorted(folder for folder in with_weights if not any(name.startswith(folder) for name in needed))
+    unused = sorted(name for name in rest - needed if not name.startswith(tuple(other_models)))
 
     # With an adapter's config in the output, transformers would look for the adapter there.
     other_weights = [name for name in unused if is_weight_file(name) or name == ADAPTER_CONFIG] + other_models
@@ -55,8 +53,9 @@ def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: s
     # A top-level folder from which nothing is used is reported once, as "folder/".
     used_roots = {name.partition("/")[0] for name in (*needed, *shards, *other_models)}
     left = {name if name.partition("/")[0] in used_roots else "".join(name.partition("/")[:2]) for name in unused}
-    unneeded, mismatch = "not needed to load the model", f"it does not describe the same model as {CONFIG}"
-    left_behind = [Omission(name, mismatch if name == PARAMS else unneeded) for name in sorted(left - {*other_weights})]
+    unknown = "not among the files that loaders are known to read"
+    mismatch = f"it does not describe the same model as {CONFIG}"
+    left_behind = [Omission(name, mismatch if name == PARAMS else unknown) for name in sorted(left - {*other_weights})]
     return Inventory(shards, weight_map, sorted(rest & needed), ignored, index, CONFIG in names, left_behind)
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from quantkit.core.checkpoint import Json, Omission
-from quantkit.core.errors import CheckpointError, Finding, UsageError
+from quantkit.core.errors import CheckpointError, Finding, UsageError, refuse
+from quantkit.core.names import listed
 from quantkit.core.reports import FrozenModel
 from quantkit.io.containers.shards import Shards, read_shards
 from quantkit.io.files import CONFIG, QUANTIZATION_CONFIG, as_path, opened
@@ -22,9 +23,13 @@ from quantkit.io.hub.mirror import mirrored
 from quantkit.io.inventory import Inventory, is_hidden, take_inventory
 from quantkit.io.json_files import read_json
 from quantkit.io.remote import HubError
+from quantkit.io.side_files import is_optional
 from quantkit.io.unreadable import adapter_error, unsupported_kind
 
 _Report = TypeVar("_Report", bound=FrozenModel)
+_BLOB = re.compile(r"/blobs/[0-9a-f]+$")  # in the Hugging Face cache
+# A path without this suffix is the file's store: its folder, above any that DVC or git-annex names after a hash.
+_PLACE_IN_STORE = re.compile(r"((?:/\w\w)*(?:/[^/]*[0-9a-f]{30}[^/]*)+)$|/[^/]*$")
 
 
 @dataclass(frozen=True)
@@ -153,24 +158,31 @@ def _from_path(path: Path) -> Source:
 
 
 def _local_inventory(folder: Path, names: set[str], only: str | None = None) -> Inventory:
-    """Take the inventory, and leave out side files that are symlinks to anything but the model's own files."""
+    """Take the inventory, and follow only the symlinks that lead to the model's own files."""
     inventory = take_inventory(names, folder.joinpath, only)
-    root = folder.resolve()
-    shard_folders = {Path(os.path.realpath(folder / shard)).parent for shard in inventory.shards}
-    blobs = {(each.parent / "blobs").resolve() for each in root.parents if each.name == "snapshots"}
-    blobs |= {each for each in shard_folders if each.name == "blobs"}
+    linked_folders = {name for name in inventory.side_files if name.endswith("/")}
+    if followed := {name for name in linked_folders if (folder / name).resolve().name == Path(name).name}:
+        inner = {name + file for name in followed for file in _list_files(folder / name)}
+        return _local_inventory(folder, (names - followed) | inner, only)
+    stores = {_PLACE_IN_STORE.sub("", os.path.realpath(folder / shard)) for shard in inventory.shards}
 
     def is_outside(name: str) -> bool:
-        """A link may lead to a blob in the Hugging Face cache, or to the same name beside the real weights."""
+        """A card or licence must come from where the weights do. What loaders need may come from a base model too."""
         path = folder / name
         if not path.is_symlink() or not path.exists() or QUANTIZATION_CONFIG.fullmatch(name):  # only read, not copied
             return False
-        target, first_folder = path.resolve(), (path.parent / path.readlink()).parent.resolve()
-        is_blob = not blobs.isdisjoint((target.parent, first_folder))
-        return not (target.is_relative_to(root) or is_blob or any(target == each / name for each in shard_folders))
+        ends = path.readlink(), (target := path.resolve())
+        if target.is_relative_to(folder.resolve()) or any(_BLOB.search(f"/{end}") for end in ends):
+            return False
+        store, hashed, _ = _PLACE_IN_STORE.split(str(target), maxsplit=1)
+        in_store, same_name = store in stores, any(end.name == path.name for end in ends)
+        return not (in_store and (same_name or hashed)) if is_optional(name) else not (in_store or same_name)
 
     outside = {name for name in names if name.endswith("/")} | set(filter(is_outside, inventory.side_files))
-    reason = "linked from outside the source folder; copy it in if the model needs it"
+    if needed := sorted(name for name in outside.intersection(inventory.side_files) if not is_optional(name)):
+        fault = f"needs {listed(needed)} to load, but links to something of another name outside the folder instead"
+        raise refuse("missing-file", folder, fault, "Replace each link with a copy, or remove it.")
+    reason = "linked from outside the source folder; copy it in if the output should have it"
     left_behind = [each for each in inventory.left_behind if each.name not in outside]
     return inventory._replace(
         side_files=[name for name in inventory.side_files if name not in outside],

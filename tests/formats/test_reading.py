@@ -190,7 +190,7 @@ def test_the_index_decides_and_other_weights_are_dropped(llama8, copy, convert):
 
 
 def test_side_files_behind_links_become_real_copies(copy, tmp_path, convert):
-    files = {"chat_template.jinja": b"{{ x }}\r\n", "spiece.model": b"\0\xff", "licenses/é.txt": b""}
+    files = {"chat_template.jinja": b"{{ x }}\r\n", "spiece.model": b"\0\xff", "additional_chat_templates/é.jinja": b""}
     snapshot = tmp_path / "snapshot"
     for name, content in (files | tiny.files_of(copy)).items():
         for folder in (copy, snapshot):

@@ -15,11 +15,12 @@ from quantkit.core.names import listed, some_of
 from quantkit.core.sizes import format_size
 from quantkit.executor.output.publishing import has_pending_publish
 from quantkit.io import remote
+from quantkit.io.containers.gguf import MAGIC
 from quantkit.io.containers.gguf_parts import first_part, read_parts
-from quantkit.io.files import ADAPTER_CONFIG, CONFIG, PROVENANCE, as_path, is_weight_file
+from quantkit.io.files import ADAPTER_CONFIG, CONFIG, PROVENANCE, as_path, is_weight_file, opened
 from quantkit.io.inventory import choose_weights
 from quantkit.io.json_files import read_json
-from quantkit.io.side_files import LOADER_FILE
+from quantkit.io.side_files import PARAMS, STANDARD_FILE, is_optional, select_side_files, vocabulary_names
 from quantkit.io.source import Source
 
 STAGE = ".quantkit-partial"
@@ -31,8 +32,10 @@ _TEMPLATES = "additional_chat_templates"
 # Left beside the output, any of these files would change how the model is loaded.
 _READ_BY_LOADERS = re.compile(
     r"(?!adapter_)[^/]*\.safetensors(\.index\.json)?|pytorch_model[^/]*\.bin(\.index\.json)?"
-    rf"|{re.escape(ADAPTER_CONFIG)}|params\.json|{LOADER_FILE.pattern}"
+    rf"|{re.escape(ADAPTER_CONFIG)}|params\.json|{STANDARD_FILE.pattern}"
 )
+_VOCABULARIES = {"vocab.txt", "vocab.json", "merges.txt"}  # a tokenizer's files, or a user's own
+_OTHER_GGUF_KIND = re.compile(rb"general\.type\x08\0{3}.\0{7}(?!model)\w{5}", re.DOTALL)  # a key, type tag and string
 
 
 class Destination(NamedTuple):
@@ -98,19 +101,22 @@ def check_file(
     _refuse_conflicts(folder, new_names.intersection(present) - {*old})
     if old and not overwrite:
         raise OutputError(f"{folder / old[0]} already exists. Pass --overwrite to replace it.")
-    return Destination(folder, stage, old, [])
+    lost = listed([name for name in source.inventory.side_files if is_weight_file(name)])
+    return Destination(folder, stage, old, [f"Left out {lost}: a {suffix} file holds only one model."] if lost else [])
 
 
 def _is_old_gguf(first: Path, is_named: bool, source_name: str) -> bool:
-    """Return whether `first` starts a complete GGUF model that the output replaces.
+    """Return whether `first` starts a GGUF model that the output replaces.
 
-    A split model whose file names differ from the output's is replaced only if it came from the same source.
+    A split model whose file names differ from the output's is replaced only if it is whole and from the same source.
     """
     try:
         keys = {key: value.data for key, value in read_parts(first).metadata.items()}
         provenance = str(keys.get("quantkit.provenance", "{}")).encode(errors="replace")
         origin = read_json(provenance, first.name).get("source")
     except CheckpointError:
+        with suppress(CheckpointError), opened(first) as (file, _):
+            return is_named and file.read(4) == MAGIC and not _OTHER_GGUF_KIND.search(file.read(1 << 16))
         return False
     is_same = isinstance(origin, dict) and str(origin.get("name")).partition("@")[0] == source_name.partition("@")[0]
     return keys.get("general.type", "model") == "model" and (is_named or is_same)
@@ -140,20 +146,22 @@ def check_folder(
 
 def _check_overwrite(folder: Path, files: Collection[OutputFile], overwrite: bool) -> Destination:
     names, new = _contents(folder), {file.name: file for file in files}
-    ours = PROVENANCE in names and any(map(is_weight_file, names))
-    if names and not (ours or (CONFIG in names and any(map(_MODEL_WEIGHTS.fullmatch, names)))):
+    if names and not (PROVENANCE in names or (CONFIG in names and any(map(_MODEL_WEIGHTS.fullmatch, names)))):
         raise OutputError(
             f"{folder} is not empty ({some_of(sorted(names))}), and holds no checkpoint for --overwrite to "
             "replace. Name a new or empty folder."
         )
-    old = _old_checkpoint_files(folder, names)
+    old = _old_checkpoint_files(folder, names, new)
     # Nothing is lost where a file already has the content that would be copied over it.
     old |= {name for name in new.keys() - old if _is_inside(folder, name) and _is_same(folder / name, new[name])}
     conflicts = {*filter(_READ_BY_LOADERS.fullmatch, names), *_templates(folder)}
-    conflicts |= {name for name in new if os.path.lexists(folder / name)}
+    if strays := (names & _VOCABULARIES) - old - new.keys():
+        read = vocabulary_names(new, lambda name: new[name].head) if "tokenizer.json" in new else _VOCABULARIES
+        conflicts |= strays & read
+    in_the_way = {name for name in new if os.path.lexists(folder / name)}
     subfolders = {parent for name in new for parent in Path(name).parents[:-1]}
     not_folders = {str(each) for each in subfolders if (folder / each).is_symlink() or (folder / each).is_file()}
-    _refuse_conflicts(folder, (conflicts - old) | not_folders)
+    _refuse_conflicts(folder, (in_the_way - old) | not_folders, conflicts - old)
     replaced = sorted(old, key=lambda name: (name != CONFIG, name))
     warnings = []
     if removed := [name for name in replaced if name not in new]:
@@ -166,11 +174,11 @@ def _check_overwrite(folder: Path, files: Collection[OutputFile], overwrite: boo
     return Destination(folder, folder / STAGE, replaced, warnings)
 
 
-def _refuse_conflicts(folder: Path, names: Collection[str]) -> None:
-    if names:
-        found = listed(sorted(names))
+def _refuse_conflicts(folder: Path, overwritten: Iterable[str], loaded: Iterable[str] = ()) -> None:
+    causes = dict.fromkeys(loaded, "loaded with the new model") | dict.fromkeys(overwritten, "overwritten")
+    if causes:
         raise OutputError(
-            f"{folder} has files that the output would replace, or loaders would read with it: {found}. "
+            f"In {folder}, {listed([f'{name} would be {causes[name]}' for name in sorted(causes)])}. "
             "--overwrite replaces only the old checkpoint's files. Move these away, or name another destination."
         )
 
@@ -209,9 +217,17 @@ def _contents(folder: Path) -> set[str]:
     return set(os.listdir(folder)) - _IGNORED_NAMES if folder.is_dir() else set()
 
 
-def _old_checkpoint_files(folder: Path, names: set[str]) -> set[str]:
-    """Return the old weights, configs and tokenizer files, but no model card or code, which may be the user's."""
-    files = [PROVENANCE, *filter(LOADER_FILE.fullmatch, names), *_templates(folder)]
+def _old_checkpoint_files(folder: Path, names: set[str], new: Collection[str]) -> set[str]:
+    """Return the files that are surely the old checkpoint's. A model card or licence may be the user's own."""
+    files = [PROVENANCE, *filter(STANDARD_FILE.fullmatch, names), *_templates(folder)]
+    if names & _VOCABULARIES and (vocabulary := vocabulary_names(names, folder.joinpath)) <= names:
+        files += vocabulary
+    loaded = select_side_files({path.relative_to(folder).as_posix() for path in folder.rglob("*")}, folder.joinpath)
+    for name in loaded - (_VOCABULARIES if "tokenizer.json" in names else set()):
+        is_module_file = re.match(r"\d+_\w+/", name) and _READ_BY_LOADERS.fullmatch(Path(name).name)
+        # Remote code and rarer tokenizer files give way to a new file of the same name, but are never just removed.
+        if name == PARAMS or is_module_file or (name in new and not is_optional(name)):
+            files.append(name)
     with suppress(CheckpointError):  # If the shards cannot be identified, no weights may be removed.
         shards, _, index = choose_weights(names, folder.joinpath)
         files += [*filter(is_weight_file, shards), index] if index else filter(_MODEL_WEIGHTS.fullmatch, shards)

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 import shutil
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 import quantkit
 from quantkit.executor import tensor_io
 from quantkit.executor.output import disk, journal, publishing
+from quantkit.io.containers.gguf import Value, lay_out_file
 from tests.executor.output.test_resume import stop
 from tests.support import gguf_models, tiny
 from tests.support.faults import STAGE, Fault, run_with, visible
@@ -295,11 +297,11 @@ def write(folder, files):
     return folder
 
 
-def assert_stopped(source, dst, to, name):
+def assert_stopped(source, dst, to, name, cause=""):
     """The run is refused with the file's name, in a dry run too, and nothing changes."""
     before = tiny.files_of(dst.parent)
     for dry_run in (True, False):
-        with pytest.raises(quantkit.OutputError, match=f"read with it: {name}. --overwrite replaces only"):
+        with pytest.raises(quantkit.OutputError, match=f", {name} would be {cause}[^,]*. --overwrite replaces only"):
             quantkit.convert(source, dst, to, overwrite=True, dry_run=dry_run)
     assert tiny.files_of(dst.parent) == before
 
@@ -329,10 +331,10 @@ def test_what_is_in_the_way_of_overwrite_stops_the_run(llama, tmp_path, convert,
 def test_overwrite_never_replaces_a_card_or_licence_that_differs(llama, tmp_path, convert):
     source = write(shutil.copytree(llama, tmp_path / "in"), {"README.md": "theirs"})
     folder, _ = convert(source, "bf16")
-    assert_stopped(source, write(folder, {"README.md": "edited"}), "int8", "README.md")
+    assert_stopped(source, write(folder, {"README.md": "edited"}), "int8", "README.md", "overwritten")
     mine = dict.fromkeys(("LICENSE", "probe.bin", "probe.pt", "q4.gguf", "lora/model.safetensors"), "mine")
-    write(folder, mine | {"README.md": "theirs", "merges.txt": "of the old tokenizer"})
-    with pytest.raises(quantkit.OutputError, match=r"Pass --overwrite .* old checkpoint: merges\.txt\.$"):
+    write(folder, mine | {"README.md": "theirs", "tokenizer.model": "of the old tokenizer"})
+    with pytest.raises(quantkit.OutputError, match=r"Pass --overwrite .* old checkpoint: tokenizer\.model\.$"):
         quantkit.convert(source, folder, "int8")
     quantkit.convert(source, folder, "int8", overwrite=True)
     assert tiny.files_of(folder) == tiny.files_of(convert(source, "int8")[0]) | dict.fromkeys(mine, b"mine")
@@ -343,7 +345,7 @@ def test_overwrite_does_not_write_through_a_linked_folder(llama, tmp_path, conve
     folder, _ = convert(source, "bf16")
     (folder / "licenses").rename(tmp_path / "shared")
     (folder / "licenses").symlink_to(tmp_path / "shared")
-    assert_stopped(source, folder, "int8", "licenses, licenses/MIT.txt")
+    assert_stopped(source, folder, "int8", "licenses would be overwritten, licenses/MIT.txt")
     quantkit.convert(llama, folder, "int8", overwrite=True)
     assert tiny.files_of(tmp_path / "shared") == {"MIT.txt": b"theirs"}
 
@@ -358,7 +360,7 @@ def test_overwrite_replaces_one_gguf_model(tmp_path):
         quantkit.convert(model, folder / "a.gguf", to, overwrite=True)
     assert tiny.files_of(folder).items() > before.items()
     assert quantkit.inspect(folder / "a.gguf").format == "gguf:f16"
-    with pytest.raises(quantkit.OutputError, match="read with it: a-00001-of-00002"):
+    with pytest.raises(quantkit.OutputError, match=r"a-00001-of-00002\.gguf would be overwritten"):
         quantkit.convert(model, folder / "a.gguf", "gguf", max_shard_size="300kB", overwrite=True)
 
 
@@ -369,3 +371,57 @@ def test_a_project_with_a_config_and_some_tensors_is_no_checkpoint(llama, tmp_pa
     with pytest.raises(quantkit.OutputError, match="holds no checkpoint"):
         quantkit.convert(llama, tmp_path, "int8", overwrite=True)
     assert tiny.files_of(tmp_path) == files
+
+
+BPE, WORDPIECE = ({"tokenizer.json": json.dumps({"model": {"type": kind}})} for kind in ("BPE", "WordPiece"))
+
+
+def test_overwrite_keeps_files_that_are_only_named_like_a_tokenizers(llama, tmp_path, convert):
+    source = write(shutil.copytree(llama, tmp_path / "in"), BPE)
+    names = ("vocab.txt", "dict.txt", "my_tokenizer_v2.model", "experiment.spm", "emoji.json", "router_config.json")
+    mine = dict.fromkeys((*names, "my_tokenizer/tokenizer.json"), "mine")
+    before = tiny.files_of(folder := write(convert(source, "bf16")[0], mine))
+    quantkit.convert(source, folder, "bf16", overwrite=True)
+    assert tiny.files_of(folder) == before
+    assert_stopped(llama, folder, "bf16", "vocab.txt", "loaded with the new model")
+    assert_stopped(write(source, WORDPIECE), folder, "bf16", "vocab.txt", "loaded with the new model")
+    assert_stopped(write(source, {"vocab.txt": "theirs"}), folder, "bf16", "vocab.txt", "overwritten")
+
+
+@pytest.mark.parametrize(("tokenizer", "names"), [(BPE, ["vocab.json", "merges.txt"]), (WORDPIECE, ["vocab.txt"])])
+def test_overwrite_removes_the_vocabulary_of_the_old_tokenizer(llama, tmp_path, convert, tokenizer, names):
+    folder = write(convert(llama, "bf16")[0], tokenizer | dict.fromkeys(names, "old"))
+    quantkit.convert(llama, folder, "bf16", overwrite=True)
+    assert tiny.files_of(folder) == tiny.files_of(convert(llama, "bf16")[0])
+
+
+def test_overwrite_replaces_what_the_old_checkpoint_needs_to_load(llama, tmp_path, convert):
+    config = json.dumps(tiny.config_of(llama) | {"auto_map": {"AutoModel": "own.Own"}})
+    files = {"config.json": config, "modules.json": '[{"path": "1_Pooling"}]', "params.json": '{"dim": 256}'}
+    source = write(shutil.copytree(llama, tmp_path / "in"), files | {"own.py": "a = 1", "1_Pooling/config.json": "{}"})
+    folder, _ = convert(source, "bf16")
+    write(source, {"own.py": "a = 2", "1_Pooling/config.json": '{"a": 2}'})
+    quantkit.convert(source, folder, "bf16", overwrite=True)
+    assert tiny.files_of(folder) == tiny.files_of(convert(source, "bf16")[0])
+    quantkit.convert(llama, folder, "bf16", overwrite=True)
+    assert tiny.files_of(folder) == tiny.files_of(convert(llama, "bf16")[0]) | {"own.py": b"a = 2"}
+
+
+def test_overwrite_replaces_an_output_whose_weights_were_deleted(llama, convert):
+    before = tiny.files_of(folder := convert(llama, "bf16")[0])
+    (folder / "model.safetensors").unlink()
+    quantkit.convert(llama, folder, "bf16", overwrite=True)
+    assert tiny.files_of(folder) == before
+
+
+def test_overwrite_replaces_a_truncated_gguf_file_unless_it_is_of_another_kind(tmp_path):
+    model, file = gguf_models.generate("llama-llama3", tmp_path / "in"), tmp_path / "out/a.gguf"
+    quantkit.convert(model, file, "gguf")
+    whole = file.read_bytes()
+    for size in (4, 5000, len(whole) - 1000):
+        os.truncate(file, size)
+        quantkit.convert(model, file, "gguf", overwrite=True)
+        assert file.read_bytes() == whole
+    keys = {"general.type": Value("string", "adapter"), "general.name": Value("string", "x" * 200)}
+    file.write_bytes(lay_out_file(file.name, keys, {})[0][:100])
+    assert_stopped(model, file, "gguf", "a.gguf", "overwritten")
