@@ -78,7 +78,7 @@ class Family:
     models: ClassVar[Mapping[str, Model]] = {}
     """The model types whose tensors the record describes."""
     untied: ClassVar[str] = ""
-    """Model types, separated by spaces, that are known not to tie their embeddings unless config.json says so."""
+    """Model types, separated by spaces, whose `tie_word_embeddings` is known to default to false."""
     quirks: ClassVar[Mapping[str, Quirks]] = {}
     """Each key holds prefixes of model types, separated by spaces."""
     modules: ClassVar[Modules] = Modules(
@@ -94,7 +94,7 @@ class Family:
     )
     """A record lists only the names that it adds. They apply to every model, because families share names."""
     shape_checks: ClassVar[bool] = True
-    """Whether checkpoints are compared with the slots. A plugin's record must set it itself to get the checks."""
+    """Whether `validate` checks tensor names and shapes against this record. A plugin's record must set it itself."""
 
     prefix = "model."
     layer_prefix = "layers."
@@ -103,7 +103,7 @@ class Family:
     norm_transform: Transform | None = None
     head_norms = False
     """Whether the attention has q_norm and k_norm."""
-    norms_span_heads = False
+    qk_norm_across_heads = False
     """Whether q_norm and k_norm cover all the heads at once, rather than one head."""
     attention_bias: bool | None = False
     """Whether q_proj, k_proj and v_proj have bias slots. None makes the biases optional."""
@@ -113,7 +113,7 @@ class Family:
     """The config key with which transformers turns the attention's biases on or off, if there is one."""
 
     def __init_subclass__(cls) -> None:
-        if not cls.in_gguf:  # llama.cpp's name for the family stays free, so that a plugin can add it to GGUF
+        if not cls.in_gguf:  # use a private name, so that a plugin can register the family's GGUF name
             cls.name = f"{cls.__module__}.{cls.__name__}"
 
     def __init__(self, config: Settings) -> None:
@@ -143,7 +143,7 @@ class Family:
 
     def attention_slots(self, layer: int) -> list[Slot]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        sizes = {"q": queries, "k": keys} if self.norms_span_heads else dict.fromkeys("qk", self.head_size)
+        sizes = {"q": queries, "k": keys} if self.qk_norm_across_heads else dict.fromkeys("qk", self.head_size)
         norms = [norm(f"self_attn.{x}_norm", f"attn_{x}_norm", sizes[x], self.norm_transform) for x in sizes]
         return [
             *linear("self_attn.q_proj", "attn_q", (queries, self.hidden), self.attention_bias),

@@ -51,7 +51,7 @@ class Settings:
         return refuse("invalid-config", self.origin, f"{found} {key}, where {expected} is needed", "Fix or replace it.")
 
     def require(self, holds: bool, key: str, behaviour: str) -> None:
-        """Refuse a setting that llama.cpp has no key for and would silently treat as `behaviour` says."""
+        """Refuse the setting `key` unless `holds`. `behaviour` says what llama.cpp would silently do instead."""
         if not holds:
             found = str(self.values.get(key))[:60]
             message = f"{self.origin} sets {key} to {found}, but for this architecture llama.cpp {behaviour}."

@@ -19,7 +19,7 @@ _MIN_DAMPING = 0.1
 _DAMPING_PER_COLUMN = 2.0
 """Extra damping, multiplied by columns / tokens: correlations estimated from few tokens are mostly noise."""
 _DIAGONAL_FLOOR = 0.05
-"""Added to the Hessian's diagonal, as a fraction of its mean, since other text may use the quiet channels."""
+"""Added to the Hessian's diagonal, as a fraction of its mean, since other text may use channels that were near zero."""
 _CHUNKS = 16
 
 

@@ -1,8 +1,8 @@
 """SmoothQuant: move activation outliers into the weights, with one smoothing factor for each channel.
 
 Dividing a channel by s in the norm or matrix that produces it, and multiplying the columns that read it by s, leaves
-the model unchanged, provided that nothing else reads the channel and that everything in between is linear in it. Names
-only suggest such mappings. Each is tested on the layer with powers of two, which must not change the layer's output.
+the model unchanged, provided that nothing else reads the channel and that everything in between is linear. Mappings
+are guessed from module names and then verified: scaling by powers of two must not change the layer's output.
 """
 
 from collections import defaultdict
@@ -138,7 +138,7 @@ def _weight_offset(norm: nn.Module, args: tuple[Any, ...], output: Tensor) -> fl
 
 
 def _has_unseen_reader(mapping: SmoothMapping, weights: list[Weight], observer: Observer) -> bool:
-    """Whether a norm before attention may also feed an unsmoothed matrix whose effect one short batch does not show.
+    """Whether a norm before attention may also feed an unsmoothed matrix that the test batch does not exercise.
 
     The indexer of sparse attention is such a matrix: it has no effect until the text is longer than its top-k limit.
     """
@@ -225,7 +225,7 @@ def compute_smoothing(
         dtype = output_dtype(weight)
         old = runner.store.values(weight, torch.float32) + offset
         new = (old / factors - offset).to(dtype)
-        # Keep the old value where the new one does not fit the dtype, or would be lost beside the offset.
+        # Keep the old value where the new one does not fit the dtype, or rounds away in Gemma's 1 + weight.
         exact = old / (new.float() + offset)
         usable = (exact / factors - 1).abs() < 0.25
         return torch.where(usable | (old == 0), new, (old - offset).to(dtype)), torch.where(usable, exact, 1.0)

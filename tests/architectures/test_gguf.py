@@ -151,6 +151,15 @@ def test_a_file_of_a_related_family_under_the_same_architecture_is_refused(name,
         quantkit.inspect(rewritten(file, tmp_path / "other.gguf", **keys))
 
 
+def test_a_granite_file_may_give_its_kv_heads_for_each_layer(tmp_path, convert):
+    quantkit.convert(generate("granite", tmp_path / "in"), file := tmp_path / "ours.gguf", "gguf:f32")
+    key = "granite.attention.head_count_kv"
+    other = rewritten(
+        file, tmp_path / "other.gguf", lambda each: each != key and "quantkit" not in each, **{key: [2, 2]}
+    )
+    assert tiny.config_of(convert(other, "bf16")[0])["num_key_value_heads"] == 2
+
+
 @pytest.mark.parametrize(
     ("name", "split", "use_regex", "pre"),
     [

@@ -5,13 +5,9 @@ from inspect import getmembers, isclass
 from pkgutil import iter_modules
 
 from quantkit.architectures.record import Family
-from quantkit.core.hookspecs import API_VERSION, hookimpl
-
-QUANTKIT_API = API_VERSION
 
 
-@hookimpl
-def quantkit_gguf_architectures() -> list[type[Family]]:
+def discover_families() -> list[type[Family]]:
     """Return the records that this folder's modules define. A class without a `name` is only a base for others."""
     modules = [import_module(each.name) for each in iter_modules(__path__, f"{__name__}.")]
     classes = [each for module in modules for _, each in getmembers(module, isclass)]

@@ -2,7 +2,7 @@
 
 from quantkit.architectures.fusion import MLA_PAIR
 from quantkit.architectures.gguf import rope
-from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found, Key
+from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, GgufContents, Key
 from quantkit.architectures.gguf.transforms import SplitKeysAndValues
 from quantkit.architectures.record import Fusion, Model, Modules, Quirks
 from quantkit.architectures.roles import is_mtp_tensor
@@ -125,7 +125,7 @@ class DeepSeek2(Architecture):
         return out
 
     @classmethod
-    def rebuild_attention(cls, found: Found) -> Json:
+    def rebuild_attention(cls, found: GgufContents) -> Json:
         keys = found.keys
         size = keys.count("rope.dimension_count")
         key_size, value_size = (  # older files hold kv_b_proj whole, and have no *_mla keys

@@ -3,7 +3,7 @@
 from math import isclose
 from typing import ClassVar
 
-from quantkit.architectures.gguf.architecture import Architecture, Found
+from quantkit.architectures.gguf.architecture import Architecture, GgufContents
 from quantkit.architectures.gguf.rope import rope_parameters
 from quantkit.architectures.gguf.transforms import Plus
 from quantkit.architectures.record import Family, Model
@@ -61,7 +61,7 @@ class _Gemma(Architecture):
         return out
 
     @classmethod
-    def rebuild_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: GgufContents) -> Json:
         config = super().rebuild_config(found)
         sizes = (config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim"))
         return config | {"query_pre_attn_scalar": cls.query_scalar(*sizes)}
@@ -84,7 +84,7 @@ class Gemma2(_Gemma):
         return out
 
     @classmethod
-    def rebuild_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: GgufContents) -> Json:
         caps = {key: found.keys.real(key, default) for key, default in _CAPS.items()}
         window = found.keys.count("attention.sliding_window", 4096)
         return super().rebuild_config(found) | caps | {"sliding_window": window}
@@ -121,7 +121,7 @@ class Gemma3(_Gemma):
         return out
 
     @classmethod
-    def rebuild_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: GgufContents) -> Json:
         keys, config = found.keys, super().rebuild_config(found)
         window = keys.count("attention.sliding_window", 0, least=0)
         period = keys.get("attention.sliding_window_pattern")

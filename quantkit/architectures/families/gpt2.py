@@ -1,6 +1,6 @@
 """GPT-2, whose projections transformers stores transposed."""
 
-from quantkit.architectures.gguf.architecture import BUFFER, Architecture, Found, Key
+from quantkit.architectures.gguf.architecture import BUFFER, Architecture, GgufContents, Key
 from quantkit.architectures.gguf.transforms import Transposed
 from quantkit.architectures.record import Model, Modules, Quirks
 from quantkit.architectures.settings import Description, Settings
@@ -63,5 +63,5 @@ class Gpt2(Architecture):
             self.config.require(self.config.get(key, fixed) == fixed, key, "scales attention by the head size alone")
 
     @classmethod
-    def rebuild_attention(cls, found: Found) -> Json:
+    def rebuild_attention(cls, found: GgufContents) -> Json:
         return {}

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from quantkit.architectures.gguf.architecture import Architecture, Found
+from quantkit.architectures.gguf.architecture import Architecture, GgufContents
 from quantkit.architectures.gguf.transforms import Interleave
 from quantkit.architectures.record import Model, Quirks
 from quantkit.architectures.settings import Description
@@ -85,7 +85,7 @@ class Llama(Architecture):
         return out
 
     @classmethod
-    def rebuild_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: GgufContents) -> Json:
         config = super().rebuild_config(found)
         if experts := found.keys.count("expert_count", 0, least=0):
             used = found.keys.count("expert_used_count")

@@ -8,7 +8,7 @@ from quantkit.core.engines import TRANSFORMERS
 class Olmoe(Family):
     models = {"olmoe": Model("OlmoeForCausalLM", {})}
     quirks = {"olmoe": Quirks(loads_split_experts=True, unquantized_routers=(TRANSFORMERS,))}
-    head_norms = norms_span_heads = True
+    head_norms = qk_norm_across_heads = True
 
     def mlp_slots(self, layer: int) -> list[Slot]:
         count = self.config.count

@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4, whose projections stay fused."""
 
-from quantkit.architectures.gguf.architecture import Architecture, Found
+from quantkit.architectures.gguf.architecture import Architecture, GgufContents
 from quantkit.architectures.record import Model
 from quantkit.architectures.settings import Description, Settings
 from quantkit.architectures.slots import Slot, fused_mlp
@@ -36,14 +36,14 @@ class Phi3(Architecture):
         return self.config.count("sliding_window", 0, least=0)
 
     def describe(self) -> Description:
-        self.require_full_heads()
+        self.require_default_head_dim()
         out = super().describe()
         out.keys["rope.scaling.original_context_length"] = Value("u32", self.config.count(_ORIGINAL))
         out.keys["attention.sliding_window"] = Value("u32", self.ignored_window())
         return out
 
     @classmethod
-    def rebuild_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: GgufContents) -> Json:
         keys = found.keys
         return super().rebuild_config(found) | {
             _ORIGINAL: keys.count("rope.scaling.original_context_length", keys.count("context_length")),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from quantkit.architectures.gguf.architecture import Architecture, Found, Key
+from quantkit.architectures.gguf.architecture import Architecture, GgufContents, Key
 from quantkit.architectures.record import Family, Model, Quirks
 from quantkit.architectures.settings import Description, Settings
 from quantkit.architectures.slots import Slot, gated_mlp, linear, routed_experts
@@ -23,7 +23,7 @@ class Qwen2(Architecture):
     bias_key: str | None = None
 
     def describe(self) -> Description:
-        self.require_full_heads()
+        self.require_default_head_dim()
         return super().describe()
 
 
@@ -68,7 +68,7 @@ class QwenMoe(Architecture):
         return super().describe()
 
     @classmethod
-    def rebuild_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: GgufContents) -> Json:
         keys = found.keys
         dense = keys.count("feed_forward_length", keys.get("expert_feed_forward_length"))
         widths = {  # llama.cpp's defaults, for older files that lack these keys

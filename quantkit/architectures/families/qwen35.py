@@ -5,7 +5,7 @@ from functools import partial
 from typing import ClassVar
 
 from quantkit.architectures.families.qwen import DEFAULTS, MOE_QUIRKS, SHARED_EXPERT, QwenMoe
-from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found, Key
+from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, GgufContents, Key
 from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus
 from quantkit.architectures.record import Fusion, Model, Modules
 from quantkit.architectures.settings import Description
@@ -102,7 +102,7 @@ class Qwen35(Architecture):
         return out
 
     @classmethod
-    def rebuild_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: GgufContents) -> Json:
         keys, config = found.keys, super().rebuild_config(found)
         config["num_hidden_layers"] -= keys.count("nextn_predict_layers", 0, least=0)
         sections = keys.get("rope.dimension_sections")

@@ -27,7 +27,7 @@ class Key(NamedTuple):
     kind: str = "u32"
 
 
-class Found(NamedTuple):
+class GgufContents(NamedTuple):
     """The parts of a GGUF file from which a config is rebuilt."""
 
     keys: Settings
@@ -131,13 +131,13 @@ class Architecture(Family):
         """Return the size of a sliding window that transformers applies and llama.cpp does not, or 0."""
         return self.config.count("sliding_window", 0, least=0) if self.config.get("use_sliding_window") else 0
 
-    def require_full_heads(self) -> None:
+    def require_default_head_dim(self) -> None:
         self.config.require(self.heads * self.head_size == self.hidden, "head_dim", "splits the hidden size evenly")
 
     # From a file to the config
 
     @classmethod
-    def rebuild_config(cls, found: Found) -> Json:
+    def rebuild_config(cls, found: GgufContents) -> Json:
         keys = found.keys
         config: Json = {"model_type": next(iter(cls.models))}
         for gguf, key, kind in cls.keys:
@@ -148,7 +148,7 @@ class Architecture(Family):
         return config | cls.rebuild_attention(found)
 
     @classmethod
-    def rebuild_attention(cls, found: Found) -> Json:
+    def rebuild_attention(cls, found: GgufContents) -> Json:
         keys = found.keys
         heads = keys.count("attention.head_count")
         head_size = keys.count("attention.key_length", keys.count("embedding_length") // heads)

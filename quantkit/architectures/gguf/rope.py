@@ -53,11 +53,13 @@ def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str
 def _describe_yarn(rope: Settings, factor: float, out: Description) -> None:
     for key, fixed in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
         rope.require(rope.get(key, fixed) == fixed, key, f"always uses {fixed}")
-    wanted = plain = _yarn_mscale(factor)
+    wanted = default_mscale = _yarn_mscale(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         wanted = _yarn_mscale(factor, rope.real("mscale")) / _yarn_mscale(factor, rope.real("mscale_all_dim"))
-    if not isclose(wanted := rope.real("attention_factor", wanted), plain):
-        out.keys["rope.scaling.attn_factor"] = Value("f32", wanted / plain)  # llama.cpp multiplies this by `plain`
+    if not isclose(wanted := rope.real("attention_factor", wanted), default_mscale):
+        out.keys["rope.scaling.attn_factor"] = Value(
+            "f32", wanted / default_mscale
+        )  # llama.cpp applies the default too
 
 
 def _yarn_mscale(factor: float, weight: float = 1.0) -> float:
@@ -72,9 +74,9 @@ def _describe_longrope(rope: Settings, size: int, context: int, out: Description
         if not numbers or len(factors) != size // 2:
             raise rope.wrong(key, f"a list of {size // 2} numbers")
         out.vectors[name] = factors
-    stretch = max(rope.real("factor", context / original), 1.0)
-    gain = rope.real("attention_factor", sqrt(1 + log(stretch) / log(original)))
-    out.keys["rope.scaling.attn_factor"] = Value("f32", gain)
+    extension = max(rope.real("factor", context / original), 1.0)
+    attn_factor = rope.real("attention_factor", sqrt(1 + log(extension) / log(original)))
+    out.keys["rope.scaling.attn_factor"] = Value("f32", attn_factor)
     out.warnings.append(
         f"llama.cpp uses the long rope factors whenever its context is set above {original:,} tokens. "
         "transformers uses them only once the text is that long."
@@ -90,8 +92,8 @@ def _llama3_divisors(theta: float, size: int, factor: float, low: float, high: f
         fault = "has llama3 rope scaling with a rope_theta or factor of 0"
         raise refuse("invalid-config", "config.json", fault, "Fix it.")
     turns = (original / length for length in _wavelengths(theta, size))
-    shares = (float(each > low) if high == low else min(max((each - low) / (high - low), 0), 1) for each in turns)
-    return [1 / ((1 - share) / factor + share) for share in shares]
+    blends = (float(each > low) if high == low else min(max((each - low) / (high - low), 0), 1) for each in turns)
+    return [1 / ((1 - blend) / factor + blend) for blend in blends]
 
 
 def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float]]) -> Json:
@@ -100,15 +102,15 @@ def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float
     rope: Json = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base", 10000.0)}
     kind = keys.get("rope.scaling.type", "linear")
     factor = keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 0)) or 1.0
-    gain = keys.real("rope.scaling.attn_factor", 1.0)
+    attn_factor = keys.real("rope.scaling.attn_factor", 1.0)
     original = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
     if _DIVISORS in vectors:
         return rope | _fit_llama3(rope["rope_theta"], size, vectors[_DIVISORS], keys.origin)
     if all(name in vectors for name in _FACTORS.values()):
         factors = {key: list(vectors[name]) for key, name in _FACTORS.items()}
-        return rope | {"rope_type": "longrope", _ORIGINAL: original, "attention_factor": gain, **factors}
+        return rope | {"rope_type": "longrope", _ORIGINAL: original, "attention_factor": attn_factor, **factors}
     if kind == "yarn":
-        extra = {"attention_factor": gain * _yarn_mscale(factor)} if gain != 1 else {}
+        extra = {"attention_factor": attn_factor * _yarn_mscale(factor)} if attn_factor != 1 else {}
         return rope | {"rope_type": "yarn", "factor": factor, _ORIGINAL: original, **extra}
     if kind not in ("none", "linear"):
         raise keys.wrong("rope.scaling.type", "none, linear, yarn, or longrope with its two tensors,")

@@ -112,7 +112,7 @@ def _finish(args: ConvertArgs, report: ConvertReport) -> ConvertReport:
     failed = report.check if report.check and not report.check.passed else None
     if args.html:
         if (report.dry_run or failed) and not args.format.suffix and args.html.is_relative_to(args.destination):
-            report.warnings.append(f"{args.html} was not written, since nothing else was written to the destination.")
+            report.warnings.append(f"{args.html} was not written, since it is inside DST and no output was written.")
         else:
             html_page.write(args.html, render_page(report, str(args.source.src)))
     if failed:

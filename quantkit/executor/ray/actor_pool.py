@@ -87,7 +87,7 @@ class Worker:
         except OSError as error:
             raise OutputError(
                 f"{self._node} cannot write {self._requirements.folder}: {error.strerror}. "
-                "Beside the output, the storage must hold one more of its files for each worker."
+                "Each worker needs free space for one extra output shard."
             ) from None
         return BatchResult(paths, merge_ranges(rows), self._node, workers.warnings)
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from quantkit.architectures.families import discover_families
+from quantkit.architectures.record import Family
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import LLAMA_CPP, Scope
 from quantkit.core.errors import CheckpointError, Finding
@@ -61,3 +63,8 @@ QUANTKIT_API = API_VERSION
 @hookimpl
 def quantkit_formats() -> list[Format]:
     return [Gguf()]
+
+
+@hookimpl
+def quantkit_gguf_architectures() -> list[type[Family]]:
+    return discover_families()

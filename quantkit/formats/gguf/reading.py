@@ -10,7 +10,7 @@ from pathlib import Path
 
 from quantkit.architectures.config import compute_dtype, with_compute_dtype
 from quantkit.architectures.gguf import lookup, rope
-from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, Found
+from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, GgufContents
 from quantkit.architectures.roles import Role, role_of
 from quantkit.architectures.settings import Settings
 from quantkit.architectures.slots import EMBEDDING, OUTPUT, Slot
@@ -112,7 +112,9 @@ def _rebuild_config(family: type[Architecture], header: Header, origin: str) -> 
     prefix, vocab_size = f"{family.name}.", header.tensors[EMBEDDING].shape[0]
     keys = {key.removeprefix(prefix): value.data for key, value in header.metadata.items() if key.startswith(prefix)}
     vectors = {name: _read_vector(name, header.tensors[name]) for name in rope.TENSORS if name in header.tensors}
-    config = family.rebuild_config(Found(Settings(keys | {"vocab_size": vocab_size}, origin), header.tensors, vectors))
+    config = family.rebuild_config(
+        GgufContents(Settings(keys | {"vocab_size": vocab_size}, origin), header.tensors, vectors)
+    )
     config = {
         "architectures": [family.models[config["model_type"]].class_name],
         **config,

@@ -158,7 +158,7 @@ def skip_list(selection: Selection) -> list[str]:
 
 
 def with_prefix(name: str, prefix: str) -> str:
-    """Return a base model's module name as the class with a head has it. The head itself takes no prefix."""
+    """Add the prefix, such as `model.`, that a ForCausalLM class gives a base model's module. The head has none."""
     return name if name in HEADS else prefix + name
 
 

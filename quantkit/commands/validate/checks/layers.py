@@ -29,7 +29,7 @@ _ONLY_IN_SOME_LAYERS = ("num_kv_shared_layers", "attention_k_eq_v", "block_confi
 
 Layer = dict[str, Weight]
 """A layer's weights, by their names within the layer."""
-Outline = frozenset[str]
+LayerNames = frozenset[str]
 """The names of a layer's tensors, with the first routed expert standing for all."""
 
 
@@ -39,18 +39,18 @@ def check_layers(
     """`expected` is None if no record describes the model. The layers are then only compared with each other."""
     count, known = layer_count(settings), expected is not None
     main = {number: layer for number, layer in layers.items() if not count or number < count}
-    outlines = {number: frozenset(name for name in main[number] if not is_later_expert(name)) for number in main}
+    layer_names = {number: frozenset(name for name in main[number] if not is_later_expert(name)) for number in main}
     findings = [
         *(_check_layer_count(settings, prefix, layers, count) if count and (layers or known) else ()),
-        *(() if any(map(settings.get, _ONLY_IN_SOME_LAYERS)) else _check_against_peers(prefix, outlines, known)),
+        *(() if any(map(settings.get, _ONLY_IN_SOME_LAYERS)) else _check_against_peers(prefix, layer_names, known)),
         *(each for number in main for each in _check_expert_count(f"{prefix}{number}.", main[number], expected)),
     ]
     # In an unknown model type, what looks like a fault may be by design.
     yield from (each if known else each._replace(severity="warning") for each in findings)
     if expected and main:
-        for number, names in outlines.items():
+        for number, names in layer_names.items():
             yield from _check_projections(f"{prefix}{number}.", names, expected.slots(number))
-        yield from _check_required_parts(prefix, outlines, expected)
+        yield from _check_required_parts(prefix, layer_names, expected)
         yield from _check_shapes(main, expected)
 
 
@@ -93,13 +93,13 @@ def _check_layer_count(settings: Json, prefix: str, layers: dict[int, Layer], co
             )
 
 
-def _check_against_peers(prefix: str, outlines: dict[int, Outline], known: bool) -> Iterator[Finding]:
+def _check_against_peers(prefix: str, layer_names: dict[int, LayerNames], known: bool) -> Iterator[Finding]:
     """Report the tensors that a layer lacks although similar layers have them."""
-    kinds = set(outlines.values())
+    kinds = set(layer_names.values())
     wanted = {names: _names_in_peers(names, kinds, known) for names in kinds}
-    for number, names in outlines.items():
+    for number, names in layer_names.items():
         for name in sorted(wanted[names] - names):
-            # In an unknown model type, whole blocks come and go from layer to layer.
+            # In an unknown model type, layers may have different submodules, as in hybrid models.
             module, _, leaf = name.rpartition(".")
             parent = module.rpartition(".")[0]
             if leaf != "weight" and f"{module}.weight" not in names:
@@ -108,7 +108,7 @@ def _check_against_peers(prefix: str, outlines: dict[int, Outline], known: bool)
                 yield missing(f"{prefix}{number}.{name}", "which other layers have")
 
 
-def _names_in_peers(names: Outline, kinds: Collection[Outline], known: bool) -> Outline:
+def _names_in_peers(names: LayerNames, kinds: Collection[LayerNames], known: bool) -> LayerNames:
     """Collect the names in similar layers. In a known model type, layers differ only in having experts or not."""
     if not known:
         return max((other for other in sorted(kinds, key=sorted) if names < other), key=len, default=names)
@@ -117,17 +117,19 @@ def _names_in_peers(names: Outline, kinds: Collection[Outline], known: bool) -> 
     return names.union(*same)
 
 
-def _is_sparse(names: Outline) -> bool:
+def _is_sparse(names: LayerNames) -> bool:
     return any("expert" in name or ".gate." in name for name in names)
 
 
-def _without_mlp(names: Outline) -> Outline:
+def _without_mlp(names: LayerNames) -> LayerNames:
     return frozenset(name for name in names if not name.startswith(("mlp.", "block_sparse_moe.")))
 
 
-def _check_required_parts(prefix: str, outlines: dict[int, Outline], expected: ExpectedTensors) -> Iterator[Finding]:
-    stored = frozenset[str]().union(*outlines.values())
-    for part in expected.required_parts(outlines, stored):
+def _check_required_parts(
+    prefix: str, layer_names: dict[int, LayerNames], expected: ExpectedTensors
+) -> Iterator[Finding]:
+    stored = frozenset[str]().union(*layer_names.values())
+    for part in expected.required_parts(layer_names, stored):
         if not any(f"{name}.".startswith(f"{part}.") for name in stored):
             message = f"No layer has {part}, which config.json calls for."
             remedy = "Only the model's own code can load it like this. If it has none, fetch or export it again."
@@ -162,7 +164,7 @@ def _children(names: Iterable[str]) -> defaultdict[str, set[str]]:
     return children
 
 
-def _check_projections(prefix: str, names: Outline, expected: Collection[str]) -> Iterator[Finding]:
+def _check_projections(prefix: str, names: LayerNames, expected: Collection[str]) -> Iterator[Finding]:
     """Report the projections that a layer lacks, judging each block by the layout that it comes closest to."""
     children, own = _children(names), _children(expected)
     own["mlp"] = own["block_sparse_moe"] = own["mlp"] | own["block_sparse_moe"]

@@ -1,6 +1,6 @@
 """Check the skip list against the stored tensors, under each engine's matching rules.
 
-Engines cast by value at load, so a module on the wrong side of the list gives wrong answers and no error.
+Engines cast weights at load without applying scales, so a wrongly listed module gives wrong answers and no error.
 """
 
 from collections import defaultdict
