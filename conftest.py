@@ -21,6 +21,7 @@ from tests.support import tiny  # noqa: E402
 
 MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 MODEL_FILES |= {"merges.txt", "special_tokens_map.json", "vocab.json"}
+SLOW_FIXTURES = {"trained", "exports", "smollm2", "real_weights"}
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as the kernels are imported
@@ -31,8 +32,11 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -65,6 +65,7 @@ def mine(tmp_path):
     return tiny.save(tmp_path / "mine", tiny.llama(), quantization_config={"quant_method": "mine"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", BROKEN)
 def test_a_broken_plugin_is_named_and_the_other_formats_work(install, llama, convert, cause):
     install("bad", BROKEN[cause])

@@ -17,6 +17,8 @@ from quantkit.core import plugins
 from quantkit.formats import registry
 from tests import ROOT
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "plugins/example"
 MANUAL = (ROOT / "docs/plugins.md").read_text()
 

@@ -26,6 +26,7 @@ def test_it_is_listed_with_its_package():
     assert {each.name: each.package for each in quantkit.formats()}["signs"] == "quantkit-signs"
 
 
+@pytest.mark.slow
 def test_from_and_to_built_in_formats(llama8, convert):
     folder, report = convert(llama8, "signs", max_memory="4MB")
     assert quantkit.inspect(folder).format == "signs"
@@ -39,6 +40,7 @@ def test_from_and_to_built_in_formats(llama8, convert):
     tiny.assert_same(tiny.load(convert(folder, "signs")[0]), stored)
 
 
+@pytest.mark.slow
 def test_it_runs_and_diffs_with_no_code_of_its_own(trained, convert):
     folder, converted = convert(trained, "signs")
     folded = language.with_tokenizer(convert(folder, "fp32")[0])
@@ -48,6 +50,7 @@ def test_it_runs_and_diffs_with_no_code_of_its_own(trained, convert):
     assert quantkit.diff(trained, folder).changed_relative_error == pytest.approx(converted.relative_error, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_it_gains_from_calibration_with_no_code_of_its_own(trained, tmp_path, convert):
     text = calibrating.write_text(tmp_path)
     plain, better = (convert(trained, "signs", **each)[0] for each in ({}, {"calibrate": text, **calibrating.SAMPLE}))
@@ -66,6 +69,7 @@ def test_its_own_checks_run_in_validate_and_convert(llama, tmp_path, convert):
         convert(source, "bf16")
 
 
+@pytest.mark.slow
 def test_it_adds_a_gguf_architecture(tmp_path, convert):
     file, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="helium"), "gguf:bf16")
     assert b"helium.block_count" in (file / "in-BF16.gguf").read_bytes()

@@ -27,6 +27,7 @@ def present():
     return set(surface.lines())
 
 
+@pytest.mark.slow
 def test_nothing_public_was_removed_or_changed(promised, present):
     """A signature may gain optional parameters at its end. The line is then updated, and no other ever is."""
     assert sorted(promised - present) == [], "users depend on these"
@@ -77,6 +78,7 @@ GGUF_KEYS = {
 }
 
 
+@pytest.mark.slow
 def test_a_folder_with_provenance_is_a_source_and_can_be_overwritten(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "old")
     (folder / "quantkit.json").write_text(PROVENANCE)

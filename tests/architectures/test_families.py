@@ -39,6 +39,7 @@ def built_by_transformers(kind):
     return config.get_text_config().to_dict(), shapes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RECORDS)
 def test_a_record_describes_the_tensors_that_transformers_builds(kind):
     config, expected = built_by_transformers(ALIASES.get(kind, kind))

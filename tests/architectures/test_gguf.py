@@ -40,17 +40,20 @@ def in_transformers(folder):
     return language.perplexity(folder, windows, CONTEXT // 2)
 
 
+@pytest.mark.slow
 def test_llama_cpp_gives_the_perplexity_of_transformers(pair, text):
     source, file = pair
     assert llama_cpp.perplexity(file, text, CONTEXT, CHUNKS) == pytest.approx(in_transformers(source), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_runner_does_too(pair, text):
     source, file = pair
     report = quantkit.perplexity(file, text=text, context=CONTEXT, windows=CHUNKS, protocol="llama.cpp", device="cpu")
     assert report.perplexity == pytest.approx(in_transformers(source), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["gguf:bf16", "gguf:f32"])
 def test_back_to_bf16_gives_the_same_tensors_and_config(pair, to, convert):
     source, _ = pair
@@ -64,6 +67,7 @@ def test_back_to_bf16_gives_the_same_tensors_and_config(pair, to, convert):
         tiny.assert_same(tiny.load(back), tiny.load(source))
 
 
+@pytest.mark.slow
 def test_a_file_with_only_the_standard_keys_becomes_the_same_model(pair, tmp_path, convert):
     source, file = pair
     back, report = convert(rewritten(file, tmp_path / "foreign.gguf"), "fp32")
@@ -71,6 +75,7 @@ def test_a_file_with_only_the_standard_keys_becomes_the_same_model(pair, tmp_pat
     assert in_transformers(back) == pytest.approx(in_transformers(source), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_quantized_files_load_in_llama_cpp_and_keep_their_blocks(pair, text, tmp_path):
     source, _ = pair
     quantkit.convert(source, tmp_path / "a.gguf", "gguf:q8_0")
@@ -83,6 +88,7 @@ def test_quantized_files_load_in_llama_cpp_and_keep_their_blocks(pair, text, tmp
     assert all(first[name].data.tobytes() == second[name].data.tobytes() for name in first if "ssm_a" not in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -97,6 +103,7 @@ def test_these_models_show_a_slightly_wrong_setting(name, change, tmp_path):
     assert in_transformers(wrong) != pytest.approx(in_transformers(right), rel=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", "qwen35"])
 def test_a_vision_model_gives_its_language_model(name, text, tmp_path, convert):
     towers = {
@@ -121,6 +128,7 @@ def test_a_stored_head_counts_although_the_config_ties_it(text, tmp_path):
     assert llama_cpp.perplexity(tmp_path / "out.gguf", text, CONTEXT, CHUNKS) == expected
 
 
+@pytest.mark.slow
 def test_other_spellings_that_llama_cpp_takes(text, tmp_path, convert):
     quantkit.convert(generate("qwen35moe", tmp_path / "in"), file := tmp_path / "ours.gguf", "gguf:f32")
     stored = gguf_models.tensors_of(file)
@@ -186,6 +194,7 @@ def edited(name, folder, **changes):
 GENERAL = ["unexpected-tensor", "missing-tensor", "wrong-shape", "missing-head"]  # what any format refuses first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [

@@ -15,6 +15,8 @@ from tests.support import gguf_models, language, llama_cpp, oracles, tiny
 from tests.support.calibrating import SAMPLE, kl, windows_of, write_text
 from tests.support.validating import changed, found
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):

@@ -55,6 +55,7 @@ def plain(encoding, weights):
     return out.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda each: each.label)
 def test_every_encoding_gains_on_inputs_that_it_has_not_seen(encoding):
     weights, inputs = case()
@@ -100,6 +101,7 @@ def test_rows_of_zeros_and_inputs_that_never_fire(encoding):
         assert (found - weights).norm() < 0.25 * weights.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [range(-8, 8), range(-127, 128), (-6, -4, -1, 0, 0.5, 2), (-1, 1)])
 @pytest.mark.parametrize(("columns", "rows"), [(64, 32), (13, 70)])
 def test_the_triton_kernel_equals_its_reference(levels, columns, rows):

@@ -9,6 +9,8 @@ from tests.support import gguf_models, language, oracles, tiny
 from tests.support.calibrating import SAMPLE, kl, windows_of, write_text
 from tests.support.validating import changed
 
+pytestmark = pytest.mark.slow
+
 SIZES = {key: value for key, value in gguf_models.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
 MOE = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 MLA = gguf_models.MLA | {"first_k_dense_replace": 1}

@@ -34,11 +34,13 @@ def test_formats():
     assert "modelopt-fp8  (quantkit, read only)" in run("formats").stdout
 
 
+@pytest.mark.slow
 def test_the_formats_function_is_not_replaced_by_the_subpackage():
     code = "import quantkit.formats.gguf.imatrix, quantkit.api; assert quantkit.formats()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
@@ -102,6 +104,7 @@ def test_help_is_not_truncated_within_80_columns(monkeypatch):
         assert ("For example:\n    quantkit " in screen) == (command != ["formats"])
 
 
+@pytest.mark.slow
 def test_a_machine_without_triton_converts_and_scores(trained, tmp_path):
     """As on a Mac. A fresh interpreter, since other tests have imported Triton."""
     code = """
@@ -125,6 +128,7 @@ def test_names_cannot_send_terminal_escapes(tmp_path):
     assert "\\x1b[2J.weight" in run("inspect", source, "--tensors").stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(llama, tmp_path):
     reader, terminal = pty.openpty()
     command = [sys.executable, "-m", "quantkit", "convert", llama, tmp_path, "--to", "int8", "--json"]

@@ -14,6 +14,7 @@ from tests.support import oracles, tiny
 WEIGHT = f"{tiny.DOWN}.weight"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b"), [("bf16", "int8"), ("fp8-block", "ct-fp8:tensor"), ("fp8-block:ue8m0", "fp16"), ("fp32", "ct-fp8")]
 )

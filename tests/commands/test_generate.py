@@ -31,6 +31,7 @@ def scripted_model(folder, then, words=(), settings=None, **config):
     return language.with_tokenizer(folder, words=words, **settings or {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["bf16", "fp8-block", "int8"])
 @pytest.mark.parametrize(
     ("word", "config", "tokenizer", "generation_config"),
@@ -69,6 +70,7 @@ def test_other_tokens_do_not_stop_it(tmp_path):
         quantkit.generate(folder, "aaaaaaa")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "deepseek", "qwen2.5-vl", "gemma2"])
 def test_the_kv_cache_matches_full_forward_passes(name, tmp_path):
     folder = language.with_tokenizer(oracles.generate(name, tmp_path / "in", lively=True))

@@ -65,6 +65,7 @@ def test_tied_embeddings(tmp_path, config, has_head, tied):
     assert quantkit.inspect(tiny.save(tmp_path / "in", tensors, config)).tied_embeddings == tied
 
 
+@pytest.mark.slow
 def test_header_commands_import_nothing_heavy(llama8, tmp_path):
     script = """
 import sys

@@ -79,6 +79,7 @@ def test_the_comparison_with_a_baseline(trained, text, tmp_path):
     assert report.passed is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["bf16", "fp8-block:ue8m0", "ct-fp8:tensor", "int8"])
 def test_streamed_and_resident_runs_agree(trained, text, convert, to):
     folder, _ = convert(trained, to)
@@ -91,6 +92,7 @@ def test_streamed_and_resident_runs_agree(trained, text, convert, to):
         assert streamed.baseline_perplexity == pytest.approx(resident.baseline_perplexity, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "qwen3-moe"])
 def test_a_scale_per_tensor_does_not_depend_on_the_batch(name, text, tmp_path, convert):
     source = language.with_tokenizer(oracles.generate(name, tmp_path / "in", lively=True))
@@ -101,6 +103,7 @@ def test_a_scale_per_tensor_does_not_depend_on_the_batch(name, text, tmp_path, c
     assert together.perplexity == pytest.approx(alone.perplexity, rel=2e-5)
 
 
+@pytest.mark.slow
 def test_weights_that_do_not_fit_are_streamed_unasked(trained, monkeypatch):
     monkeypatch.setattr("quantkit.runner.memory.free_memory", lambda device: 3_000_000)
     assert quantkit.perplexity(trained, context=32, windows=2, device="cpu").streamed
@@ -108,6 +111,7 @@ def test_weights_that_do_not_fit_are_streamed_unasked(trained, monkeypatch):
     assert "--max-memory is too low" in warning
 
 
+@pytest.mark.slow
 def test_the_report_says_whether_activations_were_quantized(trained, convert):
     folder, _ = convert(trained, "int8")
     served, plain = (
@@ -119,6 +123,7 @@ def test_the_report_says_whether_activations_were_quantized(trained, convert):
     assert served.kl > 1.5 * plain.kl > 0
 
 
+@pytest.mark.slow
 def test_a_corrupted_scale_fails_the_gate(trained, text, convert, tmp_path):
     intact, _ = convert(trained, "fp8-block")
     corrupt = edited(intact, tmp_path / "corrupt", SCALE, lambda scales: scales[0, 0].mul_(64))
@@ -131,6 +136,7 @@ def test_a_corrupted_scale_fails_the_gate(trained, text, convert, tmp_path):
     assert quantkit.diff(trained, corrupt).tensors[0].name == "model.layers.1.mlp.down_proj.weight"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_memory", [None, "1GB"])
 @pytest.mark.parametrize(
     ("to", "name", "value", "place"),
@@ -208,6 +214,7 @@ def test_tokenizers_must_exist_fit_and_agree(trained, llama, tmp_path):
         quantkit.perplexity(other)
 
 
+@pytest.mark.slow
 def test_convert_checks_before_it_publishes(trained, text, convert, tmp_path):
     window = {"text": text, "context": 64}
     report = quantkit.convert(trained, tmp_path / "out", "int8", check=True, html=tmp_path / "page.html", **window)
@@ -217,6 +224,7 @@ def test_convert_checks_before_it_publishes(trained, text, convert, tmp_path):
     assert tiny.files_of(tmp_path / "out") == tiny.files_of(convert(trained, "int8")[0])
 
 
+@pytest.mark.slow
 def test_a_failed_check_leaves_the_destination_as_it_was(trained, convert, tmp_path, monkeypatch):
     folder, _ = convert(trained, "int8")
     before = tiny.files_of(folder)
@@ -247,6 +255,7 @@ def test_a_check_that_cannot_run_is_refused_before_the_work(llama, tmp_path):
         quantkit.convert(llama, tmp_path / "out", "int8", max_increase=1)
 
 
+@pytest.mark.slow
 def test_progress_ends_at_its_total(trained):
     calls = []
     quantkit.perplexity(trained, context=64, max_memory="8MB", progress=lambda *call: calls.append(call))

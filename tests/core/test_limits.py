@@ -114,6 +114,7 @@ def test_a_count_in_a_file_name(tmp_path):
     assert_over(limits.SHARDS, quantkit.inspect, tmp_path)
 
 
+@pytest.mark.slow
 def test_an_index_of_too_many_files(copy):
     (copy / INDEX).write_text(json.dumps({"weight_map": {str(n): str(n) for n in range(limits.SHARDS.max + 1)}}))
     assert_over(limits.SHARDS, quantkit.inspect, copy)
@@ -138,12 +139,14 @@ def test_a_gguf_header(tmp_path, limit, start):
     assert_over(limit, quantkit.inspect, sparse(tmp_path / "a.gguf", start))
 
 
+@pytest.mark.slow
 def test_a_gguf_header_whose_parts_are_each_within_their_limits(llama, tmp_path, monkeypatch):
     quantkit.convert(llama, tmp_path / "a.gguf", "gguf:bf16")
     monkeypatch.setattr(limits, "GGUF_HEADER_BYTES", limit := limits.GGUF_HEADER_BYTES._replace(max=1000))
     assert_over(limit, read_header, tmp_path / "a.gguf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "changes"),
     [

@@ -114,6 +114,7 @@ def largest_for(*encodings):
     return 8e6 if any(each.scale_dtype == "F16" for each in encodings) else 1e38
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", SCALED, ids=lambda each: f"{each.label} {each.scale_dtype}")
 def test_scaled(rng, encoding):
     for _ in range(8):
@@ -121,6 +122,7 @@ def test_scaled(rng, encoding):
         check_scaled(encoded(rng, encoding, plain(values)), values)
 
 
+@pytest.mark.slow
 def test_scaled_from_scaled(rng):
     for _ in range(150):
         first, second = rng.choices(SCALED, k=2)
@@ -133,6 +135,7 @@ def test_scaled_from_scaled(rng):
             assert same_bytes(encoded(rng, second, source).decode(), out.decode())
 
 
+@pytest.mark.slow
 def test_a_band_too_wide_for_the_cache_gives_the_same_result_in_pieces(rng, monkeypatch):
     choices = [*SCALED, *[Dense("BF16"), Dense("F32")] * 10]
     for _ in range(150):
@@ -156,6 +159,7 @@ def test_a_transposed_encoding_reads_the_transposed_parts(rng):
         assert same_bytes(Band(encoding.transposed(), band.shape[::-1], parts).decode(), band.decode().T)
 
 
+@pytest.mark.slow
 def test_values_beyond_an_encodings_range_never_look_valid(rng):
     """The executor rechecks a band only if its error sums are not finite, and then checks only the decoded values."""
     for encoding in [*SCALED, *map(Dense, FLOATS), *map(Ggml, ENCODABLE)]:
@@ -169,6 +173,7 @@ def test_values_beyond_an_encodings_range_never_look_valid(rng):
                 assert not sums.sum().isfinite(), encoding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", ENCODABLE)
 def test_ggml(rng, name, weighted):

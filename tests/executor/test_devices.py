@@ -36,6 +36,7 @@ def tokenized(tmp_path_factory):
     return gguf_models.generate("llama", tmp_path_factory.mktemp("spreading") / "tiny", hidden_size=256)
 
 
+@pytest.mark.slow
 def test_workers_are_spread_evenly_and_share_scales(llama, convert, request):
     expected = tiny.files_of(convert(llama, "ct-fp8:tensor", device="cpu")[0])
     used = request.getfixturevalue("gpus")
@@ -50,6 +51,7 @@ def test_a_budget_that_leaves_a_gpu_idle_is_reported(llama, convert, gpus):
     assert report.warnings == ["--max-memory leaves room for only 1 of the 2 devices. Raise it."]
 
 
+@pytest.mark.slow
 def test_searched_types_need_gpus_of_one_model(tokenized, tmp_path, gpus):
     with pytest.raises(quantkit.DeviceError, match="The H100 and the H200 may round this format differently"):
         quantkit.convert(tokenized, tmp_path / "mixed", "gguf:q4_k_m", device="cuda:0,cuda:2")

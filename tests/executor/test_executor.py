@@ -15,6 +15,7 @@ from quantkit.io.source import resolve
 from tests.support import tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", tiny.FORMATS)
 @pytest.mark.parametrize("source", ["llama", "llama8"])
 def test_same_bytes_for_any_budget_and_worker_count(request, convert, monkeypatch, source, to):
@@ -25,6 +26,7 @@ def test_same_bytes_for_any_budget_and_worker_count(request, convert, monkeypatc
     assert tiny.files_of(convert(source, to, device="cpu")[0]) == expected
 
 
+@pytest.mark.slow
 def test_a_budget_below_one_row_of_blocks_is_reported(llama, convert):
     assert any("--max-memory" in warning for warning in convert(llama, "fp8-block", max_memory="300kB")[1].warnings)
     assert convert(llama, "int8", max_memory="300kB")[1].warnings == []

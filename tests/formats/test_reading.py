@@ -23,6 +23,7 @@ def copy(llama8, tmp_path):
     return shutil.copytree(llama8, tmp_path / "copy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["weight_scale_inv", "weight_scale", "scale"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu, torch.uint8])
 def test_scale_names_and_dtypes(tmp_path, convert, name, dtype):
@@ -145,6 +146,7 @@ KV_SCALE_NAMES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["fp8-block:ue8m0", "int8", "bf16"])
 @pytest.mark.parametrize(("k", "v"), KV_SCALE_NAMES)
 def test_kv_cache_scales(llama8, tmp_path, convert, k, v, to):
@@ -202,6 +204,7 @@ def test_side_files_behind_links_become_real_copies(copy, tmp_path, convert):
     assert not any(file.is_symlink() for file in folder.rglob("*"))
 
 
+@pytest.mark.slow
 def test_a_single_file_with_or_without_its_config(llama, tmp_path, convert):
     single, _ = convert(llama, "bf16")
     expected = tiny.files_of(convert(llama, "int8")[0], "[cm]*")

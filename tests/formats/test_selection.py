@@ -84,6 +84,7 @@ def test_selection_needs_no_flags(zoo, convert, to):
     tiny.assert_same(*({name: each[name] for name in before if name[:-7] not in quantized} for each in (before, after)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["fp8-block", "ct-fp8:block"])
 @pytest.mark.parametrize(
     ("pattern", "kept", "also_listed"),

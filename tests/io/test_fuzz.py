@@ -10,6 +10,8 @@ from tests import ROOT
 from tests.support import fuzz_inputs
 from tests.support.fuzz_targets import TARGETS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -109,6 +109,7 @@ def test_every_dtype(tmp_path, form):
     tiny.assert_same(values_of(save(tmp_path, state, form) / BIN), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["bf16", "fp32", "fp8-block", "ct-fp8:tensor", "int8"])
 def test_the_output_is_that_of_safetensors(llama, tmp_path, convert, to):
     state = tiny.llama()
@@ -130,6 +131,7 @@ def test_fp8_with_scales_in_column_order(llama8, tmp_path, convert):
         assert written(convert(source, to)[0]) == written(convert(llama8, to)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama-llama3", "gpt2"])
 @forms
 def test_a_tied_head_is_left_out_as_transformers_does(tmp_path, convert, name, form):
@@ -188,6 +190,7 @@ def test_shards_without_their_index_or_each_other(tmp_path):
     assert refusal_of(source).startswith("missing-file: pytorch_model-00002-of-00002.bin is missing")
 
 
+@pytest.mark.slow
 def test_an_archive_past_4_gb_is_inspected_without_torch(tmp_path):
     last = torch.arange(6.0)
     with torch.serialization.skip_data():

@@ -91,6 +91,7 @@ def assert_less_error_than_ggml(name, values, importance, device):
     assert error(name, ours, values, importance) < error(name, theirs, values, importance)
 
 
+@pytest.mark.slow
 @needs_ggml
 @pytest.mark.parametrize(("name", "weighted"), SEARCHED)
 def test_less_error_than_ggml_on_gaussian_weights(name, weighted, device):
@@ -214,11 +215,13 @@ def test_offsets_beyond_32_bits(name):
     assert torch.equal(out.decode()[-8:].cpu(), gguf_decode(name, expected))
 
 
+@pytest.mark.slow
 def test_the_encoding_imports_nothing_heavy():
     code = "import sys, quantkit.encodings.ggml; print(*{'torch', 'numpy', 'numba', 'triton'} & set(sys.modules))"
     assert not subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
 
 
+@pytest.mark.slow
 def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     package = shutil.copytree(
         Path(quantkit.__file__).parent, tmp_path / "quantkit", ignore=shutil.ignore_patterns("__pycache__")

@@ -19,7 +19,8 @@ from tests.support.ggml_oracle import encode, error, gguf_decode, uneven_importa
 pytest.importorskip("triton", reason="Triton is not installed")
 from quantkit.kernels.ggml import search_settings, triton_launch
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
+# numpy warns under the interpreter, on NaN
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")
 
 

@@ -13,7 +13,8 @@ from quantkit.kernels.matmul import triton_launch as matmul_launch
 from quantkit.kernels.scaled import triton_launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
+# numpy warns under the interpreter, on NaN
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 RULES = {  # codes, group size, power of two, static scale
     "fp8 token": (FP8, None, False, None),

@@ -37,6 +37,7 @@ def expected_scale(amax, kind):
     return rounded.float()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [name for name in TARGETS if KINDS[name].scale_dtype])
 def test_encodes_as_the_formula_says(target):
     kind, values = KINDS[target], awkward()

@@ -17,7 +17,8 @@ pytest.importorskip("triton", reason="Triton is not installed")
 from quantkit.kernels.scaled import triton_launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, under the interpreter, on NaN
+# numpy warns under the interpreter, on NaN
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def assert_same_as_reference(source, kind):

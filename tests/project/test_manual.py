@@ -59,6 +59,7 @@ def desk(tmp_path, monkeypatch, hub):
     plugins.clear_cache()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", pages_with("sh"))
 def test_the_shell_examples_run_in_order(page, desk):
     for line in "".join(blocks(page, "sh")).splitlines():
@@ -71,6 +72,7 @@ def test_the_shell_examples_run_in_order(page, desk):
             manual.PROGRAM.commands[words[0]].make_context(words[0], words[1:], typer.Context(manual.PROGRAM))
 
 
+@pytest.mark.slow
 def test_the_python_example_runs(desk, capsys):
     """The tutorial's blocks are parts of the example plugin, which test_plugin_packages.py compares and runs."""
     assert pages_with("python") == ["docs/plugins.md", "docs/python.md"]

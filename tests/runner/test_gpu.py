@@ -9,7 +9,7 @@ import transformers as hf
 import quantkit
 from tests.support import language, oracles, tiny
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 # 512 columns suit torch's block-scaled matmul. The 1408 of down_proj do not, so both kinds of kernel run.
 SMALL = oracles.TEXT | {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}

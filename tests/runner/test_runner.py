@@ -14,6 +14,8 @@ from quantkit.runner import linear
 from tests.support import language, oracles, tiny
 from tests.support.language import distance, logits, running
 
+pytestmark = pytest.mark.slow
+
 F32 = torch.float32
 # In a chain of quantized layers, one flipped rounding flips many more, so that no two implementations agree.
 ALL_BUT_QKV = ["layers.1", "o_proj", "mlp"]

@@ -13,7 +13,9 @@ from tests.support.sign_plugin import Signs
 WRITTEN = {"bf16": 0, "fp16": 1e-6, "fp32": 0, "int8": 0.012, "gguf:f16": 1e-6, "gguf:q8_0": 0.007, "gguf:q4_k_m": 0.09}
 WRITTEN |= {name: 0.03 for name in tiny.QUANTIZED if "fp8" in name}
 for name, error in WRITTEN.items():
-    globals()[f"Test_{name.replace(':', '_')}"] = type(name, (Conformance,), {"format": name, "max_error": error})
+    suite = type(name, (Conformance,), {"format": name, "max_error": error})
+    globals()[f"Test_{name.replace(':', '_')}"] = suite if name == "int8" else pytest.mark.slow(suite)
+del suite
 
 
 class TestFp8Tensor(ReadConformance):

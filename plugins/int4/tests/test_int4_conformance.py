@@ -4,6 +4,8 @@ import pytest
 
 from quantkit.testing import Conformance
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("quantkit_int4")
 
 

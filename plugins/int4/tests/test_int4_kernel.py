@@ -8,6 +8,8 @@ pytest.importorskip("quantkit_int4")
 from quantkit_int4 import search
 from quantkit_int4.grouped import unpack_columns
 
+pytestmark = pytest.mark.slow
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

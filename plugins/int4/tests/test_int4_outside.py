@@ -6,6 +6,8 @@ import torch
 import quantkit
 from tests.support import oracles, packed, tiny
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("quantkit_int4")
 PRESETS = {"W4A16": {}, "W4A16_ASYM": {"zero_points": True}}
 

@@ -8,6 +8,8 @@ pytest.importorskip("quantkit_microscaling")
 from quantkit_microscaling import reference
 from quantkit_microscaling.grids import E2M1, E4M3, MXFP4, MXFP8, NVFP4, Groups, global_scale
 
+pytestmark = pytest.mark.slow
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 grids = pytest.mark.parametrize("grid", [MXFP8, MXFP4, NVFP4], ids=lambda grid: grid.name)
 

@@ -8,6 +8,8 @@ from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 import quantkit
 from tests.support import calibrating, language, oracles, packed, tiny
 
+pytestmark = pytest.mark.slow
+
 plugin = pytest.importorskip("quantkit_microscaling")
 PRESETS = {
     "MXFP8": ("mxfp8", {}),
@@ -59,9 +61,9 @@ def test_the_error_is_no_higher_than_llm_compressors(exports, convert, preset):
 def test_llm_compressors_activation_scales_are_carried_over(exports, convert):
     folder, report = convert(exports / "NVFP4", "nvfp4")
     tiny.assert_same(tiny.load(folder), tiny.load(exports / "NVFP4"))
-    assert (report.dropped, report.options) == ([], {"activations": "static"})
+    assert ([each.name for each in report.dropped], report.options) == (["recipe.yaml"], {"activations": "static"})
     folder, report = convert(exports / "NVFP4", "nvfp4", options={"activations": "none"})
-    assert len(report.dropped) == 7
+    assert len(report.dropped) == 1 + 7
     assert_is_preset(folder, "NVFP4A16")
 
 

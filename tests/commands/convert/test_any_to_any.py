@@ -18,6 +18,7 @@ def source(request, llama, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", tiny.FORMATS)
 def test_values_and_reported_error(source, convert, to):
     folder, report = convert(source, to)
@@ -38,6 +39,7 @@ def test_values_and_reported_error(source, convert, to):
     assert any("already rounded" in each and f"{error:.2%}" in each for each in report.warnings) == rounded_twice
 
 
+@pytest.mark.slow
 def test_its_own_format_keeps_the_bytes(source, convert):
     folder, report = convert(source, quantkit.inspect(source).format)
     assert tiny.files_of(folder, "*.safetensors") == tiny.files_of(source, "*.safetensors")

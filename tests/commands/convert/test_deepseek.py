@@ -9,6 +9,8 @@ import quantkit
 from tests import ROOT
 from tests.support.hub_server import REPO
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):

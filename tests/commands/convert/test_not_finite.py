@@ -32,6 +32,7 @@ def refused(tmp_path):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_bit_patterns_are_judged_as_torch_judges_them(dtype):
     """Try every top byte, with lower bytes that lie at the edges of each type's exponent."""
@@ -44,6 +45,7 @@ def test_bit_patterns_are_judged_as_torch_judges_them(dtype):
         assert all_finite(data.numpy(), dtype, allow_infinity=True) != values.isnan().any(), data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", FAULTS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("leaf", ["A_log", "sinks", "e_score_correction_bias", "layer_scalar", "w1", "minimal.weight"])
@@ -117,6 +119,7 @@ def test_a_rearranged_gguf_tensor(hybrid, tmp_path, refused, to, name):
     refused(file, name, to)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(library() is None, reason="needs llama-quantize on PATH, with its libggml-base")
 @pytest.mark.parametrize("name", [name for name, kind in GGML_TYPES.items() if kind.block_size > 1])
 def test_blocks_are_judged_as_ggml_judges_them(name):
@@ -135,6 +138,7 @@ def blocks(tmp_path_factory):
     return folder / "in.gguf"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tensor", "name"),
     [

@@ -11,6 +11,8 @@ from quantkit.executor import devices
 from tests.support import gguf_models, oracles, tiny
 from tests.support.random_weights import matrix
 
+pytestmark = pytest.mark.slow
+
 # The most that a format may add to the relative error of any one tensor.
 SAFETENSORS = {"bf16": 0.004, "fp16": 0.004, "fp32": 0, **dict.fromkeys(tiny.QUANTIZED, 0.0625)}
 GGUF = {"gguf:f16": 0.004, "gguf:q8_0": 0.02, "gguf:q6_k": 0.05, "gguf:q5_1": 0.1, "gguf:q4_k_m": 0.15}

@@ -11,7 +11,7 @@ import quantkit
 from conftest import download
 from tests.support import language, llama_cpp, oracles, tiny
 
-pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.slow]
 LARGE = pytest.mark.skipif(not os.environ.get("QUANTKIT_TEST_LARGE"), reason="set QUANTKIT_TEST_LARGE=1")
 ALWAYS = ("fp8-block", "fp8-block:ue8m0", "ct-fp8:channel", "int8")  # generated models go through all the formats
 

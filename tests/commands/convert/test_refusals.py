@@ -140,6 +140,7 @@ def test_a_config_that_cannot_be_read(llama8, tmp_path, refused, config, words):
     refused(tiny.save(tmp_path / "in", tiny.load(llama8), quantization_config=config), *words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", tiny.FORMATS)
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 @pytest.mark.parametrize("name", [WEIGHT, "model.norm.weight"])

@@ -7,7 +7,7 @@ import torch
 
 from tests.support import oracles, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.slow]
 
 DENSE = ["llama", "llava", "qwen2.5-vl"]
 MOE = ["qwen3-moe", "mixtral", "deepseek", "deepseek-no-q-lora"]

@@ -44,6 +44,7 @@ def assert_repairs(source, convert):
     tiny.assert_same(*codes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lists", "engines"),
     [
@@ -65,6 +66,7 @@ def test_fp8_skip_list_matching_in_each_engine(made, tmp_path, convert, lists, e
     assert_repairs(source, convert)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entries", "engines"),
     [
@@ -84,6 +86,7 @@ def test_ignore_list_matching_in_each_engine(made, tmp_path, convert, entries, e
         oracles.load(source, dequantize=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("to", "entry", "engines"),
     [
@@ -103,11 +106,13 @@ def test_an_entry_that_also_matches_a_quantized_module(made, tmp_path, convert, 
     assert_repairs(source, convert)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["re:(", r"re:(.*){25}\1\d\d"])
 def test_a_pattern_that_cannot_be_matched(made, tmp_path, pattern):
     assert failing(reconfigured(made("int8"), tmp_path / "in", ignore=["lm_head", pattern]), "invalid-pattern") == ALL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "engines"), [("qwen3-moe", SERVERS), ("deepseek", "")])
 @pytest.mark.parametrize("to", ["fp8-block", "ct-fp8"])
 def test_a_router_that_is_not_listed(made, tmp_path, model, engines, to):
@@ -117,6 +122,7 @@ def test_a_router_that_is_not_listed(made, tmp_path, model, engines, to):
     oracles.load(source, dequantize=False)
 
 
+@pytest.mark.slow
 def test_experts_are_skipped_by_the_layer(made, tmp_path):
     def check(name, source, key, entries, code="skip-missing"):
         routers = [each for each in tiny.skip_list(source) if "experts" not in each]
@@ -142,6 +148,7 @@ def test_targets(made, tmp_path):
     assert set(found(mixed)) == {"scheme-mismatch"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("to", "without", "changes", "engines"),
     [
@@ -183,6 +190,7 @@ def test_deep_checks_the_compressed_tensors_schema(made, tmp_path, convert):
     assert_repairs(source, convert)
 
 
+@pytest.mark.slow
 def test_static_activations_without_their_scales(made, tmp_path, convert):
     groups = tiny.quantization_of(made("ct-fp8:tensor"))["config_groups"]
     groups["group_0"]["input_activations"]["dynamic"] = False
@@ -191,6 +199,7 @@ def test_static_activations_without_their_scales(made, tmp_path, convert):
     assert_repairs(source, convert)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("to", "name", "change", "code", "engines"),
     [
@@ -253,6 +262,7 @@ def test_an_engine_that_does_not_load_the_format(llama):
     assert only(llama, engine="llama.cpp").code == "wrong-engine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", oracles.CONFIGS)
 def test_every_output_passes_for_each_engine_that_the_manual_says_loads_it(made, model):
     experts = model not in ("llama", "llava", "qwen2.5-vl")

@@ -12,6 +12,8 @@ from tests.support import gguf_models, llama_cpp
 from tests.support.gguf_models import rewritten, tensors_of
 from tests.support.validating import edit_json, findings, found, only
 
+pytestmark = pytest.mark.slow
+
 PREFIX = "tokenizer.ggml."
 
 

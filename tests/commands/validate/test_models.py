@@ -16,6 +16,7 @@ def without(source, *words):
     return {name: None for name in tiny.load(source) if any(word in name for word in words)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "lost", "settings", "parts"),
     [

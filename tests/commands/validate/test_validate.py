@@ -31,6 +31,7 @@ def test_a_valid_checkpoint_has_no_findings(llama, llama8, copy, deep):
         assert (report.ok, report.findings, report.engines) == (True, [], ["vllm", "sglang", "transformers"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tensors", "settings", "code", "words"),
     [
@@ -76,6 +77,7 @@ def test_tensors_against_the_config(llama, tmp_path, tensors, settings, code, wo
     assert any(words in warning for warning in allowed.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "deepseek", "deepseek-no-q-lora", "llava", "qwen2.5-vl"])
 def test_any_projection_that_is_lost_or_cut_is_found(tmp_path, name):
     source = oracles.generate(name, tmp_path / "in")

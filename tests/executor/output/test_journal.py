@@ -54,6 +54,7 @@ def test_another_version_is_not_read(path, monkeypatch):
         Journal(path).read()
 
 
+@pytest.mark.slow
 def test_a_file_that_was_adopted_is_known_after_a_change_of_device(llama, tmp_path, monkeypatch):
     def adopt_and_change_device(completed, device):
         name, path = next((name, completed._paths[name]) for name in completed._header["files"])

@@ -60,6 +60,7 @@ def tokenized(tmp_path_factory):
     return gguf_models.generate("llama-llama3", tmp_path_factory.mktemp("resume") / "tiny")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["bf16", "fp16", "fp8-block", "ct-fp8:tensor", "int8"])
 def test_only_the_rest_is_done_whatever_the_budget_and_workers(llama, tmp_path, convert, monkeypatch, to):
     expected, whole = convert(llama, to, max_shard_size="600kB")
@@ -81,6 +82,7 @@ def test_only_the_rest_is_done_whatever_the_budget_and_workers(llama, tmp_path, 
     assert calls == sorted(calls)
 
 
+@pytest.mark.slow
 def test_the_errors_are_those_of_an_uninterrupted_run(llama, tmp_path, convert):
     stop(llama, tmp_path / "dst", "int8")
     resumed = quantkit.convert(llama, tmp_path / "dst", "int8", max_memory="1MB", device="cpu")
@@ -158,6 +160,7 @@ def blank(path):
     os.truncate(path, size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("corrupt", "reason"),
     [
@@ -215,6 +218,7 @@ def test_a_device_that_does_not_start_costs_no_earlier_work(llama, tmp_path):
     assert quantkit.convert(llama, tmp_path, "int8").resumed_bytes
 
 
+@pytest.mark.slow
 def test_no_band_is_encoded_from_an_absmax_pass_that_failed(llama, tmp_path, convert, monkeypatch):
     absmax, taken, others_wait = Encoder.absmax, threading.Semaphore(1), threading.Event()
 
@@ -251,6 +255,7 @@ def test_nothing_is_recorded_after_a_failed_sync(llama, tmp_path, monkeypatch):
     assert (tmp_path / STAGE / "journal").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_sigterm_says_how_to_resume_and_a_process_with_another_hash_seed_resumes(llama, tmp_path):
     script = """
 import os, signal

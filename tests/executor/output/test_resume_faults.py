@@ -27,7 +27,7 @@ CASES = [
 ]
 NO_FAULT = Fault("kill", "none", 0)
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"), pytest.mark.slow]
 
 
 class Case(NamedTuple):

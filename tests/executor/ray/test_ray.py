@@ -24,7 +24,10 @@ from tests.support.clusters import add_node, local_cluster, quiet_ray
 from tests.support.faults import STAGE
 from tests.support.hub_server import REPO
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray: pip install 'quantkit[ray]'")
+pytestmark = [
+    pytest.mark.skipif(not find_spec("ray"), reason="needs Ray: pip install 'quantkit[ray]'"),
+    pytest.mark.slow,
+]
 SMALL_FILES = {"max_shard_size": "200kB"}
 
 

@@ -132,6 +132,7 @@ def test_a_model_with_no_tokenizer_converts_with_a_warning(llama, tmp_path, conv
     assert llama_cpp.chosen_types(tmp_path / "bare.gguf", "q8_0")["output.weight"] == "Q8_0"
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_file(trained, tmp_path):
     source = language.with_tokenizer(shutil.copytree(trained, tmp_path / "in"), merges=[("Ā", "ā")])
     result = run("convert", source, tmp_path / "a.gguf", "--to", "gguf:q4_k_m", "--check", "--context", 64, "--json")
@@ -143,6 +144,7 @@ def test_every_command_takes_a_file(trained, tmp_path):
     assert "q4_k" in run("inspect", tmp_path / "a.gguf").stdout
 
 
+@pytest.mark.slow
 def test_inspect_and_a_dry_run_stay_light(source, file, tmp_path):
     foreign = rewritten(file, tmp_path / "foreign.gguf")
     code = (

@@ -17,6 +17,8 @@ from quantkit.io.source import resolve
 from tests.support import gguf_models, language, llama_cpp, tiny
 from tests.support.gguf_models import generate, tensors_of, types_of
 
+pytestmark = pytest.mark.slow
+
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 SHAPES = {
     "deep": ("mistral", WIDE | {"num_hidden_layers": 17, "num_key_value_heads": 1}),

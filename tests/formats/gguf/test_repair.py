@@ -8,6 +8,8 @@ import quantkit
 from tests.support import llama_cpp
 from tests.support.gguf_models import generate, rewritten, tensors_of, types_of
 
+pytestmark = pytest.mark.slow
+
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 DOWN = "blk.0.ffn_down.weight"
 

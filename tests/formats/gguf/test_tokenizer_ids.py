@@ -30,6 +30,8 @@ from tests.support.vocabularies import (
     structures,
 )
 
+pytestmark = pytest.mark.slow
+
 ADDED = "<|begin|> a<think>\n two wörds<|endoftext|><|endoftext|>  b"
 INEXACT = {  # the pre-tokenizers that llama.cpp approximates, and the text on which the ids differ
     "tekken": MARKS,

@@ -76,6 +76,7 @@ def test_a_download_that_cannot_fit_points_to_streaming(hub, remote, convert, mo
     assert FIRST not in hub.sent
 
 
+@pytest.mark.slow
 def test_offline_mode_follows_a_branch_to_a_commit_that_was_cached_before(hub, llama, llama8, convert, monkeypatch):
     hub.publish(llama)
     convert(REPO, "int8")
@@ -87,6 +88,7 @@ def test_offline_mode_follows_a_branch_to_a_commit_that_was_cached_before(hub, l
     assert "side files are those that the cache has: none" in report.warnings[0]
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_stalled_hub(hub, llama, tmp_path):
     hub.publish(llama)
     asked, over = threading.Event(), threading.Event()
@@ -106,6 +108,7 @@ def test_ctrl_c_does_not_wait_for_a_stalled_hub(hub, llama, tmp_path):
             over.set()
 
 
+@pytest.mark.slow
 def test_offline_mode_reads_what_was_downloaded(hub, remote, llama, convert, monkeypatch):
     hub.publish(remote)
     convert(REPO, "int8")
@@ -158,6 +161,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch, typo
         quantkit.inspect(typo)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lists_sizes", [True, False])
 def test_inspect_takes_under_a_hundredth_of_the_weights_from_a_flaky_server(hub, remote, tmp_path, lists_sizes):
     (remote / "LICENSE.pdf").write_bytes(bytes(100_000))
@@ -171,6 +175,7 @@ def test_inspect_takes_under_a_hundredth_of_the_weights_from_a_flaky_server(hub,
     assert not os.listdir(tmp_path / "tmp")
 
 
+@pytest.mark.slow
 def test_validate_and_a_dry_run_report_the_same_as_for_a_local_copy(hub, tmp_path):
     tensors = tiny.block_fp8(tiny.llama()) | {"model.layers.0.self_attn.k_scale": torch.tensor(0.0)}
     tensors["model.layers.0.self_attn.v_scale"] = torch.tensor(1.0)
@@ -193,6 +198,7 @@ def test_validate_and_a_dry_run_report_the_same_as_for_a_local_copy(hub, tmp_pat
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.slow
 def test_deep_validation_reads_the_real_values(hub, tmp_path):
     tensors = tiny.llama()
     tensors[f"{tiny.DOWN}.weight"][5, 5] = float("nan")
@@ -209,6 +215,7 @@ def test_headers_are_fetched_in_parallel(hub, remote):
     assert not both.broken
 
 
+@pytest.mark.slow
 def test_inspecting_imports_neither_torch_nor_numpy(hub, remote, tmp_path):
     hub.publish(remote)
     script = f"""
@@ -276,6 +283,7 @@ def test_a_hub_that_does_not_answer(hub, remote):
         quantkit.inspect(REPO)
 
 
+@pytest.mark.slow
 def test_revisions(hub, llama, llama8):
     old = hub.publish(llama)
     hub.publish(llama8, "refs/pr/1")
@@ -290,6 +298,7 @@ def test_revisions(hub, llama, llama8):
             quantkit.inspect(source, revision="v9")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -308,6 +317,7 @@ def test_the_commands_that_run_a_model_take_a_revision_and_a_token(hub, trained,
     assert run(*command, REPO, "--revision", "v2", "--token", hub.token).exit_code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_token_opens_a_private_model_and_is_written_nowhere(hub, llama, tmp_path, monkeypatch, stream):
     hub.publish(llama)
@@ -324,6 +334,7 @@ def test_a_token_opens_a_private_model_and_is_written_nowhere(hub, llama, tmp_pa
     assert quantkit.validate(REPO).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("named", "file"),
     [
@@ -340,6 +351,7 @@ def test_one_gguf_file_can_be_named(hub, ggufs, named, file):
     assert hub.sent.total() < 0.01 * sum((ggufs / name).stat().st_size for name in hub.sent if name.endswith(".gguf"))
 
 
+@pytest.mark.slow
 def test_gguf_files_to_choose_from_are_listed_and_a_lone_one_is_taken(hub, ggufs, tmp_path, convert):
     hub.publish(ggufs)
     for named in ("", ":q4_0"):
@@ -358,6 +370,7 @@ def test_gguf_files_to_choose_from_are_listed_and_a_lone_one_is_taken(hub, ggufs
     assert [each.code for each in quantkit.validate(REPO).findings] == ["truncated-file"]
 
 
+@pytest.mark.slow
 def test_another_tools_gguf_has_its_rope_factors_read_from_the_hub(hub, tmp_path, convert):
     [ours] = convert(gguf_models.generate("llama-llama3", tmp_path / "in"), "gguf:f16")[0].iterdir()
     (remote := tmp_path / "remote").mkdir()
@@ -368,6 +381,7 @@ def test_another_tools_gguf_has_its_rope_factors_read_from_the_hub(hub, tmp_path
     assert tiny.config_of(streamed)["rope_parameters"]["rope_type"] == "llama3"
 
 
+@pytest.mark.slow
 @pytest.mark.real
 def test_the_real_hub(smollm2):
     remote, local = (quantkit.inspect(src, tensors=True) for src in ("HuggingFaceTB/SmolLM2-135M-Instruct", smollm2))

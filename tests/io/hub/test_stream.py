@@ -17,6 +17,8 @@ from tests.support import gguf_models, tiny
 from tests.support.faults import STAGE
 from tests.support.hub_server import BREAKS, REPO
 
+pytestmark = pytest.mark.slow
+
 SECOND = "model-00002-of-00002.safetensors"
 
 
