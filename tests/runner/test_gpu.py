@@ -1,7 +1,5 @@
 """The runner on a GPU against its float32 reference on the CPU."""
 
-import shutil
-
 import pytest
 import torch
 import transformers as hf
@@ -21,17 +19,24 @@ CONFIGS = {
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def small(request, tmp_path_factory):
-    folder = language.train(tmp_path_factory.mktemp("small"), CONFIGS[request.param](), 400, 32, 256, "cuda")
-    (folder / "held-out.txt").write_text(language.HELD_OUT_TEXT, "utf-8")
-    return folder
+    return language.train(tmp_path_factory.mktemp("small"), CONFIGS[request.param](), 400, 32, 256, "cuda")
 
 
-def scored(folder, device, **arguments):
-    return quantkit.perplexity(folder, text=folder / "held-out.txt", context=256, device=device, **arguments)
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "held-out.txt").write_text(language.HELD_OUT_TEXT, "utf-8")
+    return tmp_path / "held-out.txt"
+
+
+@pytest.fixture
+def scored(text):
+    return lambda folder, device, **options: quantkit.perplexity(
+        folder, text=text, context=256, device=device, **options
+    )
 
 
 @pytest.mark.parametrize("to", tiny.FORMATS)
-def test_every_format_scores_as_on_the_cpu(small, convert, to):
+def test_every_format_scores_as_on_the_cpu(small, convert, scored, to):
     folder, _ = convert(small, to)
     cpu, gpu, streamed = scored(folder, "cpu"), scored(folder, "cuda"), scored(folder, "cuda", max_memory="60MB")
     print(f"{to}: CPU {cpu.perplexity:.4f}, GPU {gpu.perplexity:.4f}, streamed {streamed.perplexity:.4f}", gpu.products)
@@ -43,18 +48,17 @@ def test_every_format_scores_as_on_the_cpu(small, convert, to):
 
 
 @pytest.mark.parametrize("to", ["gguf:bf16", "gguf:q8_0", "gguf:q4_k_m", "gguf:iq4_xs"])
-def test_gguf_scores_as_on_the_cpu(small, convert, to):
+def test_gguf_scores_as_on_the_cpu(small, convert, scored, to):
     """The file is written on the GPU, whose wider scale search must leave no more error than the CPU's."""
     (folder, on_gpu), (_, on_cpu) = (convert(small, to, device=device) for device in ("cuda", "cpu"))
     assert on_gpu.relative_error <= on_cpu.relative_error * 1.001
-    shutil.copy(small / "held-out.txt", folder)
     cpu, gpu = scored(folder, "cpu"), scored(folder, "cuda")
     print(f"{to}: CPU {cpu.perplexity:.4f}, GPU {gpu.perplexity:.4f}")
     assert gpu.perplexity == pytest.approx(cpu.perplexity, rel=0.005)
 
 
-def test_weights_only_a_baseline_and_generation(small, convert):
-    folder, converted = convert(small, "fp8-block", check=True, text=small / "held-out.txt", context=256, device="cuda")
+def test_weights_only_a_baseline_and_generation(small, convert, scored, text):
+    folder, converted = convert(small, "fp8-block", check=True, text=text, context=256, device="cuda")
     assert 0 < converted.check.kl < 0.02
     cpu, gpu = (scored(folder, device, baseline=small, weights_only=True) for device in ("cpu", "cuda"))
     assert gpu.perplexity == pytest.approx(cpu.perplexity, rel=0.005)
