@@ -10,7 +10,7 @@ from quantkit.commands.convert.args import ConvertArgs, SourceArgs, as_tuple, pa
 from quantkit.commands.convert.check import check_output
 from quantkit.commands.convert.execute import execute, stage_output
 from quantkit.commands.convert.measure import measure
-from quantkit.commands.convert.open import locate_source, open_checkpoint
+from quantkit.commands.convert.open import locate_source, open_checkpoint, preflight
 from quantkit.commands.convert.plan import make_plan
 from quantkit.commands.convert.report import ConvertReport, describe_plan, render_page
 from quantkit.commands.perplexity.report import describe_failed_gate
@@ -29,8 +29,8 @@ def run(args: ConvertArgs, progress: Progress | None, check_progress: Progress |
     recovered = [] if args.dry_run else recover(args.destination)
     with locate_source(args) as source:
         stamps = stamp_source(source, args.request.imatrix)
-        checkpoint = open_checkpoint(source, args.allow)  # 1. Open
-        checkpoint = transform(checkpoint)  # 2. Transform
+        checkpoint, findings = open_checkpoint(source)  # 1. Open
+        checkpoint = preflight(transform(checkpoint), findings, args.allow)  # 2. Transform
         plan_from = partial(make_plan, args, source, checkpoint)
         measurements = measure(args, checkpoint, lambda early: plan_from(early).check_destination())  # 3. Measure
         plan = plan_from(measurements)  # 4. Plan

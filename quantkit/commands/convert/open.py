@@ -33,11 +33,18 @@ def locate_source(args: ConvertArgs) -> AbstractContextManager[Source]:
     return open_source(src, revision, token, download=download, all_side_files=not args.dry_run)
 
 
-def open_checkpoint(source: Source, allow: Collection[str]) -> Checkpoint:
-    """Refuse any error that the output would inherit, unless `allow` has its code. Other findings become warnings."""
+def open_checkpoint(source: Source) -> tuple[Checkpoint, list[Finding]]:
+    """Return the checkpoint, with the findings about how its format stores it."""
     format, checkpoint = registry.identify(source)
-    kv_findings = list(check_static_scales(checkpoint.kv_scales))
-    findings = [*check_model(checkpoint), *check_format(format, source, checkpoint, Scope()), *kv_findings]
+    return checkpoint, [*check_format(format, source, checkpoint, Scope()), *check_static_scales(checkpoint.kv_scales)]
+
+
+def preflight(checkpoint: Checkpoint, storage_findings: list[Finding], allow: Collection[str]) -> Checkpoint:
+    """Refuse any error that the output would inherit, unless `allow` has its code. Other findings become warnings.
+
+    `checkpoint` has been transformed, so that what was repaired is not refused.
+    """
+    findings = [*check_model(checkpoint), *storage_findings]
     if errors := blocking_errors((finding for finding in findings if not finding.repairable), allow):
         first, more = errors[0].first, sum(1 + len(group.others) for group in errors) - 1
         listed = f" `quantkit validate` lists this and {more:,} more." if more else ""
