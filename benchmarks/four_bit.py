@@ -38,11 +38,9 @@ def outputs(given: argparse.Namespace) -> Iterator[tuple[str, bool | None]]:
     quantkit.convert(model, folder, "w4a16", options={"zero_points": True}, device=given.device)
     yield "`w4a16`, zero points", False
     sample = {"calibration_windows": 32, "calibration_context": 512, "device": given.device, "overwrite": True}
-    for to in ("mxfp4", "nvfp4", "w4a16") if given.calibrate else ():
+    for to in ("mxfp4", "nvfp4", "nvfp4:w4a4", "w4a16") if given.calibrate else ():
         quantkit.convert(model, folder, to, calibrate=given.calibrate, **sample)
-        yield f"`{to}`, calibrated" + ", weights only" * (to == "nvfp4"), True
-        if to == "nvfp4":
-            yield "`nvfp4`, calibrated, 4-bit activations", False
+        yield f"`{to}`, calibrated", False
     shutil.rmtree(folder)
 
 

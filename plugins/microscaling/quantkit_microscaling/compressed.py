@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from quantkit.api import (
     FLOATS,
@@ -25,6 +26,7 @@ from quantkit_microscaling.schemes import (
     CONTAINERS,
     INPUT_SCALE,
     NEEDS_ACTIVATIONS,
+    W4A4,
     MicroscalingOptions,
     MicroscalingScheme,
     sglang_obstacle,
@@ -33,7 +35,7 @@ from quantkit_microscaling.schemes import (
 _SUMMARIES = {
     MXFP8: "compressed-tensors MXFP8: E4M3 in groups of 32, with power-of-two scales.",
     MXFP4: "compressed-tensors MXFP4: E2M1 in groups of 32, with power-of-two scales.",
-    NVFP4: "compressed-tensors NVFP4: E2M1 in groups of 16, with E4M3 scales. --calibrate adds activation scales.",
+    NVFP4: "compressed-tensors NVFP4: E2M1 in groups of 16, with E4M3 scales. w4a4 has 4-bit activations too.",
 }
 
 
@@ -51,6 +53,11 @@ class Microscaling(CompressedFormat):
 
     def __init__(self, grid: Grid) -> None:
         self.grid, self.name, self.summary = grid, grid.name, _SUMMARIES[grid]
+        self.variants = ("", W4A4) if grid.two_level else ("",)
+
+    def variant(self, groups: list[Group]) -> str:
+        inputs = (group.input_activations for group in groups)
+        return W4A4 if self.grid.two_level and any(each and each.num_bits == 4 for each in inputs) else ""
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
         return MicroscalingScheme(checkpoint, request, self.grid)
@@ -93,7 +100,8 @@ class Microscaling(CompressedFormat):
         return sglang_obstacle(grid, case.weight, fused=True) if in_sglang else None
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        yield from super().validate(source, checkpoint, scope)
+        # Remedies name the bare format, which keeps the source's activations if it has all their scales.
+        yield from super().validate(source, replace(checkpoint, format=self.name), scope)
         if self.grid == MXFP8 and not checkpoint.activations:
             remedy = "Convert it to mxfp8 with -o activations=dynamic, which keeps the weights' bytes."
             yield Finding("config-rejected", "input_activations", NEEDS_ACTIVATIONS, remedy, "error", ("sglang",), True)

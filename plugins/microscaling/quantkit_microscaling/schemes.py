@@ -23,6 +23,8 @@ from quantkit_microscaling.grids import MXFP4, MXFP8, NVFP4, Grid, global_scale
 
 CONTAINERS = {MXFP8: "mxfp8-quantized", MXFP4: "mxfp4-pack-quantized", NVFP4: "nvfp4-pack-quantized"}
 INPUT_SCALE = "input_global_scale"
+W4A4 = "w4a4"
+"""The variant of nvfp4 whose activations have 4 bits too."""
 NEEDS_ACTIVATIONS = "In SGLang, mxfp8 loads only with its activations declared."
 
 
@@ -30,8 +32,8 @@ class MicroscalingOptions(CacheOptions):
     activations: Literal["none", "dynamic", "static"] | None = Field(
         default=None,
         description="How engines quantize the inputs: none, or else static for nvfp4 and dynamic for the others. By "
-        "default as a source of the same format does; else dynamic for mxfp8, static for nvfp4 with --calibrate, "
-        "and otherwise none.",
+        "default as a source of the same format does; else dynamic for mxfp8, static for nvfp4:w4a4, and "
+        "otherwise none.",
     )
 
 
@@ -66,16 +68,16 @@ class MicroscalingScheme(CompressedScheme):
             self.inherited = None
 
         same_format = any(weight.encoding == Microscaled(grid) for weight in quantized)
-        by_default = bool(self.inherited) or (
-            request.calibrated if grid.two_level else grid == MXFP8 and not same_format
-        )
+        by_default = bool(self.inherited) or request.variant == W4A4 or (grid == MXFP8 and not same_format)
         requested = request.options_as(MicroscalingOptions).activations
         self.mode = "static" if grid.two_level else "dynamic"
         if requested not in (None, "none", self.mode):
             raise UsageError(f"For {grid.name}, -o activations takes none or {self.mode}.")
+        if requested == "none" and request.variant == W4A4:
+            raise UsageError("nvfp4:w4a4 has 4-bit activations. For -o activations=none, convert to nvfp4.")
         self.activations = by_default if requested is None else requested == self.mode
         if self.activations and grid.two_level and not (request.calibrated or self.inherited):
-            raise UsageError("-o activations needs a scale for each input of nvfp4. Add --calibrate FILE.")
+            raise UsageError("The 4-bit activations of nvfp4 need a scale for each input. Add --calibrate FILE.")
 
     def encoding(self, source: Weight) -> Encoding:
         return Microscaled(self.grid)
@@ -106,7 +108,9 @@ class MicroscalingScheme(CompressedScheme):
 
     def notes(self, selection: Selection) -> Iterable[str]:
         if self.grid.two_level and not self.activations:
-            yield "Only the weights are quantized. --calibrate adds the scales that 4-bit activations need."
+            yield "Only the weights are quantized. nvfp4:w4a4 has 4-bit activations too, and loses more."
+        elif self.grid.two_level and self.inherited and self.request.variant != W4A4:
+            yield "The activations have 4 bits, as the source's do. -o activations=none leaves them unquantized."
         elif not self.activations:
             yield "Only the weights are declared, but vLLM quantizes the inputs too where the GPU has a kernel for it."
 

@@ -24,7 +24,7 @@ FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
 def w4a4(trained, tmp_path_factory):
     root = tmp_path_factory.mktemp("w4a4")
     text = calibrating.write_text(root)
-    quantkit.convert(trained, root / "out", "nvfp4", calibrate=text, device="cpu", **calibrating.SAMPLE)
+    quantkit.convert(trained, root / "out", "nvfp4:w4a4", calibrate=text, device="cpu", **calibrating.SAMPLE)
     return root / "out", text
 
 
@@ -47,7 +47,10 @@ def test_transformers_loads_the_weights_that_we_decode(llama, convert, tmp_path,
 @pytest.mark.parametrize("preset", [*PRESETS, "NVFP4", "MIXED"])
 def test_we_decode_llm_compressors_output_as_the_library_does(exports, preset):
     packed.assert_decoded_alike(exports / preset)
-    assert quantkit.inspect(exports / preset).format == PRESETS.get(preset, ["nvfp4"])[0]
+    assert (
+        quantkit.inspect(exports / preset).format
+        == PRESETS.get(preset, ["nvfp4:w4a4" if preset == "NVFP4" else "nvfp4"])[0]
+    )
     assert quantkit.validate(exports / preset, deep=True).ok
 
 
@@ -129,9 +132,21 @@ def test_options_that_need_calibration(trained, w4a4, convert):
             convert(trained, "nvfp4", options=options)
     with pytest.raises(quantkit.UsageError, match="takes none or static"):
         convert(trained, "nvfp4", options={"activations": "dynamic"})
-    options = {"activations": "none", "kv_cache": "fp8"}
-    folder, report = convert(trained, "nvfp4", options=options, calibrate=w4a4[1], **calibrating.SAMPLE)
-    assert report.options == options
+    with pytest.raises(quantkit.UsageError, match="--calibrate"):
+        convert(trained, "nvfp4:w4a4")
+    with pytest.raises(quantkit.UsageError, match="convert to nvfp4"):
+        convert(w4a4[0], "nvfp4:w4a4", options={"activations": "none"})
+
+
+def test_only_the_variant_or_the_option_turns_on_4_bit_activations(trained, w4a4, convert):
+    calibration = {"calibrate": w4a4[1], "device": "cpu", **calibrating.SAMPLE}
+    by_option, _ = convert(trained, "nvfp4", options={"activations": "static"}, **calibration)
+    for folder in (by_option, convert(w4a4[0], "nvfp4:w4a4")[0]):
+        tiny.assert_same(tiny.load(folder), tiny.load(w4a4[0]))
+        assert quantkit.inspect(folder).format == "nvfp4:w4a4"
+    folder, report = convert(trained, "nvfp4", options={"kv_cache": "fp8"}, **calibration)
+    assert report.options == {"activations": "none", "kv_cache": "fp8"}
+    assert quantkit.inspect(folder).format == "nvfp4"
     assert_is_preset(folder, "NVFP4A16")
     assert quantkit.inspect(folder).kv_cache_scales == 4
     oracles.load(folder, dequantize=False)
