@@ -15,6 +15,7 @@ from quantkit.io.side_files import PARAMS, select_side_files
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
 _BIN, _BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _BIN_SHARD = re.compile(r"pytorch_model[-_]\d+-of-\d+\.bin")
+STALE_INDEX = "it is the index of an earlier save, whose files are gone"
 
 _Weights = tuple[list[str], dict[str, str] | None, str | None]  # shards, the index's weight map, the index's name
 
@@ -48,7 +49,12 @@ def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: s
     other_weights = [name for name in unused if is_weight_file(name) or name == ADAPTER_CONFIG] + other_models
     chosen = shards[0] + (f" and {len(shards) - 1} more" if len(shards) > 1 else "") if shards else "none"
     adapter, other = "an adapter, which is not merged in", f"another set of weights; the set read is {chosen}"
-    ignored = [Omission(name, adapter if name.startswith("adapter_") else other) for name in other_weights]
+    reasons = {name: adapter for name in other_weights if name.startswith("adapter_")}
+    if index:
+        reasons[index.removesuffix(".index.json")] = f"{other}, which {index} names. transformers would load this one"
+    elif shards and only is None:
+        reasons[index_name(shards[0])] = f"{STALE_INDEX}; the set read is {chosen}"
+    ignored = [Omission(name, reasons.get(name, other)) for name in other_weights]
 
     # A top-level folder from which nothing is used is reported once, as "folder/".
     used_roots = {name.partition("/")[0] for name in (*needed, *shards, *other_models)}
@@ -59,10 +65,13 @@ def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: s
     return Inventory(shards, weight_map, sorted(rest & needed), ignored, index, CONFIG in names, left_behind)
 
 
+def index_name(shard: str) -> str:
+    return _BIN_INDEX if shard.endswith(".bin") else INDEX
+
+
 def _single_file(file: str, names: Collection[str], fetch: Callable[[str], Path]) -> _Weights:
     """Take one file as the weights, with the index if that lists it. Refuse one shard of several."""
-    index = _BIN_INDEX if file.endswith(".bin") else INDEX
-    weight_map = read_index(fetch(index)) if index in names else None
+    weight_map = read_index(fetch(index)) if (index := index_name(file)) in names else None
     indexed = set(weight_map.values()) if weight_map else set()
     if (file in indexed and len(indexed) > 1) or _first_missing_shard([file]):
         raise refuse("missing-file", file, "is one shard of a larger checkpoint", "Name its folder instead.")
@@ -70,7 +79,10 @@ def _single_file(file: str, names: Collection[str], fetch: Callable[[str], Path]
 
 
 def choose_weights(names: Collection[str], fetch: Callable[[str], Path]) -> _Weights:
-    """Choose a set of weights, preferring safetensors. A download of one kind often includes both kinds' indexes."""
+    """Choose a set of weights, preferring safetensors. A download of one kind often includes both kinds' indexes.
+
+    An index whose files are all gone is from an earlier save if other files make a complete set by their own names.
+    """
     top_level = sorted(name for name in names if "/" not in name and not name.startswith("adapter_"))
     safetensors = [name for name in top_level if name.endswith(".safetensors")]
     kinds = (
@@ -82,12 +94,26 @@ def choose_weights(names: Collection[str], fetch: Callable[[str], Path]) -> _Wei
         if index in names:
             weight_map = read_index(fetch(index))
             indexed = sorted(set(weight_map.values())), weight_map, index
-            if any(file in names for file in indexed[0]) or (files and single not in names):
+            is_whole = single in names or (any(map(_NUMBERED.fullmatch, files)) and not _first_missing_shard(files))
+            if any(file in names for file in indexed[0]) or (files and not is_whole):
                 return indexed
             without_files = without_files or indexed
         if single in names or files:
-            return _require_complete([single] if single in names else files), None, None
+            return _only_set(single if single in names else None, files), None, None
     return without_files or (_require_complete(safetensors), None, None)
+
+
+def _only_set(single: str | None, files: list[str]) -> list[str]:
+    """Return the single file or else the shards. Refuse two complete sets, as no index says which is the model."""
+    sets: dict[tuple[str, str], list[str]] = {}
+    for match in filter(None, map(_NUMBERED.fullmatch, files)):
+        sets.setdefault((match[1], match[3]), []).append(match[0])
+    firsts = {Path(single).stem: single} if single else {}
+    for (stem, _), shards in sets.items():
+        if not _first_missing_shard(shards) and (other := firsts.setdefault(stem, shards[0])) != shards[0]:
+            fault = f"and {shards[0]} each start a complete set of weights, and no valid index says which is the model"
+            raise refuse("duplicate-tensor", other, fault, "Move the other set out of the folder.")
+    return [single] if single else _require_complete(files)
 
 
 def _require_complete(shards: list[str]) -> list[str]:

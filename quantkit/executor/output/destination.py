@@ -18,7 +18,7 @@ from quantkit.io import remote
 from quantkit.io.containers.gguf import MAGIC
 from quantkit.io.containers.gguf_parts import first_part, read_parts
 from quantkit.io.files import ADAPTER_CONFIG, CONFIG, PROVENANCE, as_path, is_weight_file, opened
-from quantkit.io.inventory import choose_weights
+from quantkit.io.inventory import choose_weights, index_name
 from quantkit.io.json_files import read_json
 from quantkit.io.side_files import PARAMS, STANDARD_FILE, is_optional, select_side_files, vocabulary_names
 from quantkit.io.source import Source
@@ -231,6 +231,7 @@ def _old_checkpoint_files(folder: Path, names: set[str], new: Collection[str]) -
     with suppress(CheckpointError):  # If the shards cannot be identified, no weights may be removed.
         shards, _, index = choose_weights(names, folder.joinpath)
         files += [*filter(is_weight_file, shards), index] if index else filter(_MODEL_WEIGHTS.fullmatch, shards)
+        files += map(index_name, shards[:1])  # even one of an earlier save
     return {name for name in files if _is_inside(folder, name)}
 
 

@@ -21,7 +21,7 @@ INDEX = "model.safetensors.index.json"
 
 class Shards(NamedTuple):
     tensors: dict[str, StoredTensor]
-    stale: list[Omission]  # tensors that the index does not assign to their shard, and entries that are not tensors
+    stale: list[Omission]  # copies that the index puts elsewhere, entries that are not tensors, and an outdated index
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -42,9 +42,10 @@ def read_index(path: Path) -> dict[str, str]:
 def read_shards(
     folder: Path, files: Sequence[str], weight_map: Mapping[str, str] | None, index: str | None = None
 ) -> Shards:
-    """Read every shard's header. The index, if any, decides which tensors count. An error lists every bad file."""
+    """Read every shard's header. The index decides between copies of a tensor. An error lists every bad file."""
     limits.SHARDS.check(len(files), folder)
     shards, findings, absent, not_tensors = Shards({}, []), list[Finding](), [], set[str]()
+    misplaced: list[tuple[str, StoredTensor]] = []
     paths = [folder / file for file in files]
     map_files = remote.in_parallel if any(map(remote.find, paths)) else map
     for file, found in zip(files, map_files(_read_shard, paths), strict=True):
@@ -58,23 +59,37 @@ def read_shards(
         shards.stale.extend(others)
         not_tensors.update(each.name for each in others)
         if weight_map is not None:
-            for name in [name for name in header if weight_map.get(name) != file]:
-                del header[name]
-                shards.stale.append(Omission(name, f"{file} holds it, but the index does not put it there"))
-        elif twice := header.keys() & shards.tensors.keys():
-            fault = f"is in both {shards.tensors[min(twice)].path} and {folder / file}, and no index says which counts"
-            raise refuse("duplicate-tensor", min(twice), fault, "Name one file as the source, or remove the other.")
-        shards.tensors.update(header)
-        limits.TENSORS.check(len(shards.tensors) + len(shards.stale), folder)
+            misplaced += [(name, header.pop(name)) for name in list(header) if weight_map.get(name) != file]
+        _add_tensors(shards, header)
+        limits.TENSORS.check(len(shards.tensors) + len(shards.stale) + len(misplaced), folder)
     if absent:
         findings += _missing_files(absent, folder / index if index and not findings else None, shards)
     if findings:
         raise refusal(*findings)
+    if any(name not in shards.tensors for name, _ in misplaced):
+        # Loaders read every tensor of the files that an index names, so they do not notice that it is outdated.
+        for name, tensor in misplaced:
+            _add_tensors(shards, {name: tensor})
+        reason = f"it is from an earlier save, as it does not put {misplaced[0][0]} in the shard that holds it"
+        shards.stale.append(Omission(index or INDEX, reason))
+        return shards
     if weight_map is not None and (missing := weight_map.keys() - shards.tensors.keys() - not_tensors):
         name = min(missing)
         message = f"The index puts {name} in {folder / weight_map[name]}, which does not hold it."
-        raise refusal(Finding("index-mismatch", name, message, "Fetch both files again."))
+        remedy = "Fetch both files again. If the tensor was removed on purpose, remove the index too."
+        raise refusal(Finding("index-mismatch", name, message, remedy))
+    for name, tensor in misplaced:
+        file = os.path.relpath(tensor.path, folder)
+        shards.stale.append(Omission(name, f"{file} holds it, but the index does not put it there"))
     return shards
+
+
+def _add_tensors(shards: Shards, tensors: Mapping[str, StoredTensor]) -> None:
+    if twice := tensors.keys() & shards.tensors.keys():
+        name = min(twice)
+        fault = f"is in both {shards.tensors[name].path} and {tensors[name].path}, and no valid index says which counts"
+        raise refuse("duplicate-tensor", name, fault, "Name one file as the source, or remove the other.")
+    shards.tensors.update(tensors)
 
 
 def _read_shard(path: Path) -> tuple[dict[str, StoredTensor], list[Omission]] | CheckpointError | None:
@@ -99,7 +114,16 @@ def _missing_files(files: Sequence[Path], index: Path | None, shards: Shards) ->
     nbytes = total - sum(each.nbytes for each in shards.tensors.values()) if type(total) is int else 0
     holder = "it holds" if len(files) == 1 else f"the {len(files):,} missing files hold"
     amount = f": by the index, {holder} {nbytes:,} bytes of tensors" if nbytes > 0 else ""
-    return [Finding("missing-file", str(file), f"{file} is missing{amount}.", "Fetch it.") for file in files]
+    remedy = "Fetch it."
+    if index and (others := _unindexed_weights(index, files)):
+        remedy += f" If {index.name} is from an earlier save than {others[0]}, remove it and the shards that it names."
+    return [Finding("missing-file", str(file), f"{file} is missing{amount}.", remedy) for file in files]
+
+
+def _unindexed_weights(index: Path, missing: Sequence[Path]) -> list[str]:
+    """Return the files beside the index that are named like a model's weights of its kind, but that it omits."""
+    found = index.parent.glob(f"*model*{missing[0].suffix}")
+    return sorted({path.name for path in found} - set(read_index(index).values()))
 
 
 def lay_out_shards(

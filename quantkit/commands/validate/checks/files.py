@@ -9,6 +9,7 @@ from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.names import by_reason, some_of
 from quantkit.io import remote
 from quantkit.io.files import opened
+from quantkit.io.inventory import STALE_INDEX
 from quantkit.io.source import Source
 
 _TOKENIZER_FILES = ("tokenizer", "merges.txt", "added_tokens", "special_tokens", "chat_template")
@@ -20,7 +21,11 @@ def check_files(source: Source, checkpoint: Checkpoint, needs_tokenizer: bool) -
     strays = [*source.inventory.ignored, *source.shards.stale] if source.inventory.shards else []
     for reason, names in by_reason(strays).items():
         message = f"Not read: {some_of(names)}: {reason}."
-        yield Finding("stray-weights", names[0], message, "Remove it, so that no loader reads it.", "warning")
+        if reason.startswith(STALE_INDEX) and len(source.inventory.shards) > 1:
+            remedy = "Loaders follow it and fail. Convert the checkpoint, which writes a new one."
+            yield Finding("index-mismatch", names[0], message, remedy, repairable=True)
+        else:
+            yield Finding("stray-weights", names[0], message, "Remove it, so that no loader reads it.", "warning")
     for name, file in checkpoint.side_files.items():
         if not isinstance(file, bytes) and not file.is_file():
             message = f"{file} is a broken link or not a regular file."
