@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from quantkit.architectures.config import main_dtype
 from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.roles import Role, role_of
 from quantkit.core import limits, plugins
@@ -15,8 +16,9 @@ from quantkit.core.checkpoint import Checkpoint, Json, Omission
 from quantkit.core.errors import CheckpointError, Finding, PluginError, QuantkitError, UsageError, refusal, refuse
 from quantkit.core.hookspecs import PROJECT
 from quantkit.core.plugins import Collected, Provided, collect, load_failures
+from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format, Options
-from quantkit.formats.hf.configs import quantization_config
+from quantkit.formats.hf.configs import has_leftover_config, quantization_config, quantization_configs
 from quantkit.io.json_files import describe_errors
 from quantkit.io.source import Source
 from quantkit.io.unreadable import adapter_error, is_adapter, no_weights_error, unsupported_file_error
@@ -80,7 +82,36 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
     """Detect the source's format and open it. Return the format and the checkpoint."""
     if is_adapter(source.shards.tensors):
         raise adapter_error(source.path)
+    format, checkpoint = _open_despite_config(source) if has_leftover_config(source) else _open_detected(source, [])
+    _check_stack_limit(checkpoint, source)
+    pickled = any(file.endswith(".bin") for file in source.inventory.shards)
+    return format, _without_tied_head(checkpoint) if pickled else checkpoint
+
+
+def _open_despite_config(source: Source) -> tuple[Format, Checkpoint]:
+    """Open unquantized tensors without their quantization config, unless some format has a use for it after all."""
     failures: list[str] = []
+    dtype = main_dtype((each.dtype, each.shape) for each in source.shards.tensors.values())
+    try:
+        format, checkpoint = _open_detected(source, failures)
+    except CheckpointError:
+        if failures or plugin_problems() or not dtype:  # the plugin that is broken may be the config's own
+            raise
+    else:
+        ours = PROJECT, *(f"{PROJECT}-{each.folder}" for each in _KNOWN_PLUGINS)
+        is_foreign = installed_formats()[format.name.lower()].package not in ours
+        if is_foreign or checkpoint.kv_scales or not dtype:
+            return format, checkpoint
+    format = installed_formats(built_in_only=True)[Dense(dtype).label].item
+    checkpoint = format.open(source)
+    reason = f"a left-over quantization config ({_describe_method(source)}), since no weight is quantized"
+    configs = {place: Omission(place, reason) for place in quantization_configs(source)}
+    others = (each for each in checkpoint.dropped if each.name not in configs)
+    return format, replace(checkpoint, dropped=[*configs.values(), *others])
+
+
+def _open_detected(source: Source, failures: list[str]) -> tuple[Format, Checkpoint]:
+    """Open the source in the first format that reads it. `failures` collects the plugins that fail to detect."""
     unsupported: list[Finding] = []
     for format in _detecting_formats(source, failures):
         try:
@@ -91,9 +122,7 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
             unsupported = list(error.findings)  # a plugin may be able to read this scheme
             continue
         if checkpoint.weights:  # a format may detect a config that has no tensors
-            _check_stack_limit(checkpoint, source)
-            pickled = any(file.endswith(".bin") for file in source.inventory.shards)
-            return format, _without_tied_head(checkpoint) if pickled else checkpoint
+            return format, checkpoint
     if unsupported:
         raise _unsupported_scheme_error(unsupported, source, failures)
     raise _unrecognized_source_error(source, failures)

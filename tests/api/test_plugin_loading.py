@@ -162,7 +162,8 @@ def compressed(container, **weights):
     ],
 )
 def test_a_known_format_names_its_missing_plugin(without_plugins, tmp_path, config, plugin):
-    source = tiny.save(tmp_path / "in", tiny.llama(), quantization_config=config)
+    codes = {f"{tiny.DOWN}.weight_packed": tiny.randn(256, 256).byte()}
+    source = tiny.save(tmp_path / "in", tiny.llama() | codes, quantization_config=config)
     with pytest.raises(quantkit.CheckpointError, match=f"Install the plugin quantkit-{plugin}"):
         quantkit.inspect(source)
     assert f"quantkit-{plugin}" in quantkit.validate(source).findings[0].remedy

@@ -1,17 +1,26 @@
 """Find a folder's quantization configs, in config.json and in sidecar files."""
 
+import re
 from collections.abc import Iterator
 from typing import TypeVar
 
 from quantkit.architectures.config import language_settings
 from quantkit.core.checkpoint import Json
+from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import Finding, refusal
 from quantkit.io.files import CONFIG
 from quantkit.io.json_files import Config, parse_config, read_json
 from quantkit.io.source import Source
 
 QUANTIZATION_SIDECARS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "_pre_quantization_dtype")
+_ROTATION_KEYS = ("transform_config", "rotation_config", "spinquant_config", "hadamard_config")
+_INTEGER_BUFFER = re.compile(r"(_ids|index|mask|\.bias|num_batches_tracked)$")
+# Some methods keep their codes in float tensors, such as bitsandbytes under FSDP. What is stored beside them tells.
+_QUANTIZATION_STATE = re.compile(
+    r"\.(absmax|quant_map|quant_state|SCB|W_q|d?qweight|scales|codebooks|(weight|input)_(\w+_)?(scale|quantizer))"
+    r"|_scale_inv$|hadamard"
+)
 _Config = TypeVar("_Config", bound=Config)
 
 
@@ -54,9 +63,23 @@ def _find_configs(source: Source) -> Iterator[tuple[str, Json]]:
             yield name, read_json(source.folder / name)
 
 
+def has_leftover_config(source: Source) -> bool:
+    """Whether there is a quantization config but no trace of quantization in the tensors, as after a QLoRA merge."""
+    if not (configs := quantization_configs(source).values()) or any(map(_changes_the_model, configs)):
+        return False
+    tensors = source.shards.tensors.items()
+    are_plain = (tensor.dtype in (*FLOATS, "F64", "BOOL") or _INTEGER_BUFFER.search(name) for name, tensor in tensors)
+    return all(are_plain) and not any(_QUANTIZATION_STATE.search(name) for name, _ in tensors)
+
+
+def _changes_the_model(config: Json) -> bool:
+    """Whether float weights mean something else under this config: BitNet's master weights, and rotated weights."""
+    return str(config.get("quant_method")).lower() == "bitnet" or any(map(config.get, _ROTATION_KEYS))
+
+
 def without_quantization(config: Json) -> Json:
     return {
         key: without_quantization(value) if key.endswith("_config") and isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in _QUANTIZATION_KEYS
+        if key not in _QUANTIZATION_KEYS and not (key == "quantization" and isinstance(value, dict) and "bits" in value)
     }
