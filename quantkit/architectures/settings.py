@@ -68,3 +68,5 @@ class Description:
     vectors: dict[str, list[float]] = field(default_factory=dict)
     """Small F32 tensors that are computed from the config."""
     warnings: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    """How llama.cpp would compute another model, even on a short text. `convert` refuses these as `model-differs`."""

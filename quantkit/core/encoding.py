@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from math import lcm
 from typing import TYPE_CHECKING, NamedTuple
 
+from quantkit.core.dtypes import FLOATS
 from quantkit.core.stored_tensor import Shape, StoredTensor
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 CPU_BAND_ELEMENTS = 1 << 19
 """Elements that a CPU processes at once, so that scratch memory stays in cache. Larger bands are done in pieces."""
+
+_SCALE_DTYPES = (*FLOATS, "F8_E4M3")  # E8M0 has no zero
 
 
 def band_height(elements: int, columns: int, alignment: int) -> int:
@@ -173,6 +176,13 @@ class Encoding(ABC):
     def packing(self, key: str) -> Packing | None:
         """Locate the scales in the part `key`, if it packs floats into bytes. Return None for any other part."""
         return None
+
+    def scale_keys(self, shape: tuple[int, int]) -> list[str]:
+        """Return the keys of the parts that hold float scales, where a zero over other codes than zero is damage.
+
+        The default is the float parts that have "scale" in their key.
+        """
+        return [key for key, part in self.parts(shape).items() if "scale" in key and part.dtype in _SCALE_DTYPES]
 
     def amax(self, band: Band) -> Tensor:
         """Return partial maxima of the band's absolute values, as float32. The largest of them is the absmax."""

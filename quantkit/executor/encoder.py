@@ -19,8 +19,9 @@ from quantkit.core.encoding import Band, Statistics
 from quantkit.core.errors import CheckpointError, PluginError
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.executor import tensor_io
-from quantkit.executor.finite import may_be_infinite, not_finite_error
-from quantkit.executor.tasks import Task
+from quantkit.executor.finite import all_finite, may_be_infinite, not_finite_error
+from quantkit.executor.tasks import Step, Task
+from quantkit.executor.zero_scales import ZeroScaleGuard
 
 _ALIGNMENT = 256
 _REPACKING_ERROR = 1e-6  # relative: a scale that is stored as its reciprocal moves by one float32 rounding
@@ -77,6 +78,12 @@ class BandBuffer:
     def on_host(self, placed: Placed, key: str) -> tensor_io.Bytes:
         return self._host.numpy()[placed.ranges[key]]
 
+    def scales_on_host(self, placed: Placed) -> list[tuple[tensor_io.Bytes, str]]:
+        """Return the bytes and the dtype of each part of a loaded band that holds scales."""
+        weight = placed.weight
+        keys = weight.encoding.scale_keys(weight.matrix_shape)
+        return [(self.on_host(placed, key), weight.parts[key].dtype) for key in keys]
+
     def band(self, placed: Placed) -> Band:
         weight = placed.weight
         parts = {
@@ -94,6 +101,7 @@ class Encoder:
         self._device = device
         self._locate = locate
         self._shared: dict[str, tuple[StoredTensor, bytes]] = {}
+        self._zero_scales = ZeroScaleGuard()
 
     def absmax(self, task: Task) -> float:
         [source] = self._buffer.place(task.source)
@@ -109,6 +117,7 @@ class Encoder:
         """Encode and write the band. Return its sum of squared errors and its sum of squared source values."""
         source, target = self._buffer.place(task.source, task.target)
         band, out = self._buffer.load(source), self._buffer.band(target)
+        self._check_scales(task, source)
         statistics = Statistics(amax, self._read_importance(task.job.importance), task.job.target.matrix_shape)
         sums = (transcode or out.encoding.transcode)(band, out, statistics)
         self._buffer.fetch(target)
@@ -129,6 +138,17 @@ class Encoder:
             if task.writes(parts[key]):
                 tensor_io.write(self._locate(stored.path), stored, data)
         return float(error), float(squares)
+
+    def _check_scales(self, task: Task, source: Placed) -> None:
+        """Refuse the scales that the error sums cannot reveal: a zero, and an infinity that divides."""
+        scales = self._buffer.scales_on_host(source)
+        if task.step == Step.WIDEN:
+            scales = [(self._buffer.on_host(source, key), part.dtype) for key, part in source.weight.parts.items()]
+        for data, dtype in scales:
+            if not all_finite(data, dtype):
+                raise not_finite_error(source.weight.name)
+            if task.job.scales_of:
+                self._zero_scales.check(task.job.scales_of, data, dtype)
 
     def _check_shared(self, key: str, stored: StoredTensor, data: bytes, out: Band) -> None:
         """Refuse bands that disagree on a shared part, such as a per-tensor scale. Only the first copy is written."""

@@ -20,6 +20,7 @@ from quantkit.executor.output.completed import CompletedRanges
 from quantkit.executor.prefetch import Prefetcher, in_source_order, remote_files
 from quantkit.executor.tasks import Finished, Job, Step, Task, cut_tasks
 from quantkit.executor.worker_pool import WorkerPool
+from quantkit.executor.zero_scales import ZeroScaleGuard
 
 _COPIERS = 4
 _COPY_BAND_ELEMENTS = 4 << 20
@@ -68,11 +69,12 @@ def execute_locally(
 
 
 class Copier:
-    """The worker that copies bytes unchanged, checking them for NaN and infinity. It needs no torch."""
+    """The worker that copies bytes unchanged, checking for NaN, infinity and zero scales. It starts without torch."""
 
     def __init__(self, locate: Callable[[str], Path], record: Record) -> None:
         self._locate, self._record = locate, record
         self._buffer = np.empty(0, np.uint8)
+        self._zero_scales = ZeroScaleGuard()
 
     def copy(self, task: Task) -> None:
         name, packing = task.job.source.name, task.job.packing
@@ -86,6 +88,8 @@ class Copier:
         finite = blocks_are_finite(data, packing) if packing else all_finite(data, source.dtype, may_be_infinite(name))
         if not finite:
             raise not_finite_error(name)
+        if task.job.scales_of:
+            self._zero_scales.check(task.job.scales_of, data, source.dtype)
         target = task.target.parts[VALUES]
         tensor_io.write(self._locate(target.path), target, data[lead:])
         self._record(task, 0.0, 0.0)

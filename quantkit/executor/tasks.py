@@ -1,7 +1,7 @@
 """Turn a layout's transfers into jobs, one for each matrix, and cut the jobs into tasks, one for each band of rows."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from math import lcm, prod
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from quantkit.core.checkpoint import Weight
 from quantkit.core.encoding import Packing, Part, band_height
 from quantkit.core.layout import Transfer
+from quantkit.core.losses import ZERO_SCALE
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_dense
 
@@ -46,6 +47,8 @@ class Job(NamedTuple):
     """The block layout, if the job copies quantized blocks."""
     lossless: bool = False
     """Whether the target's encoding represents every source value exactly, so that the job only repacks."""
+    scales_of: Weight | None = None
+    """The source matrix whose scales the job reads and checks for zeros: `source`, or the one that it is a part of."""
 
     @property
     def alignment(self) -> int:
@@ -108,8 +111,11 @@ def largest_part(weight: Weight) -> StoredTensor:
     return max(weight.parts.values(), key=lambda part: part.nbytes)
 
 
-def plan_jobs(transfers: Iterable[Transfer]) -> list[Job]:
+def plan_jobs(transfers: Iterable[Transfer], allow: Collection[str] = ()) -> list[Job]:
+    """`allow` has the codes of the faults that the workers must let pass."""
     jobs = (job for transfer in transfers if transfer.source.parameters for job in _transfer_jobs(transfer))
+    if ZERO_SCALE in allow:
+        jobs = (job._replace(scales_of=None) for job in jobs)
     return [job._replace(number=number) for number, job in enumerate(jobs)]
 
 
@@ -118,15 +124,18 @@ def _transfer_jobs(transfer: Transfer) -> Iterator[Job]:
         yield _cast_job(transfer.source.name, transfer.source.parts[VALUES], transfer.target.parts[VALUES], Step.ENCODE)
         return
     for source, target in _matrix_pairs(transfer.source, transfer.target):
+        scaled = source if source.encoding.quantized else None
         if parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape):
+            scales = target.encoding.scale_keys(source.matrix_shape)
             for key, part in parts.items():
                 job = _cast_job(source.name, part, target.parts[key], Step.WIDEN)
+                job = job._replace(scales_of=scaled) if key in scales else job
                 yield job._replace(packing=packing) if (packing := target.encoding.packing(key)) else job
         elif target.encoding.holds(source.encoding):
-            yield Job(Step.ENCODE, source, target, lossless=True)
+            yield Job(Step.ENCODE, source, target, lossless=True, scales_of=scaled)
         else:
             group = (transfer.scale_group or target.name) if target.encoding.needs_amax else None
-            yield Job(Step.ENCODE, source, target, group, transfer.importance)
+            yield Job(Step.ENCODE, source, target, group, transfer.importance, scales_of=scaled)
 
 
 def plan_comparisons(pairs: Iterable[tuple[Weight, Weight]]) -> list[Job]:
