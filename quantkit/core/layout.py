@@ -13,6 +13,17 @@ from quantkit.core.stored_tensor import StoredTensor
 INPUTS, KEYS, CACHED_VALUES = "inputs", "keys", "values"
 
 
+class Rescaling(NamedTuple):
+    """Factors for a matrix's rows and columns: each value becomes (value + offset) × column × row − offset.
+
+    The factors are float32 bytes, and empty bytes stand for ones. A vector counts as one row.
+    """
+
+    rows: bytes = b""
+    columns: bytes = b""
+    offset: float = 0.0
+
+
 class Transfer(NamedTuple):
     """An instruction to copy or re-encode the values of `source` into the parts of `target`, of the same shape."""
 
@@ -22,6 +33,8 @@ class Transfer(NamedTuple):
     """Transfers in the same group share one `Statistics.amax`. The default group is the target's name."""
     importance: StoredTensor | None = None
     """The imatrix entry, float32 [columns of the stored target], proportional to `Statistics.importance`."""
+    rescaling: Rescaling | None = None
+    """The smoothing factors that the source is multiplied by. `convert` sets this, and formats do not."""
 
 
 class ScaleTarget(NamedTuple):

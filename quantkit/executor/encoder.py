@@ -20,6 +20,7 @@ from quantkit.core.errors import CheckpointError, PluginError
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.executor import tensor_io
 from quantkit.executor.finite import all_finite, may_be_infinite, not_finite_error
+from quantkit.executor.rescaling import rescaled
 from quantkit.executor.tasks import Step, Task
 from quantkit.executor.zero_scales import ZeroScaleGuard
 
@@ -105,7 +106,7 @@ class Encoder:
 
     def absmax(self, task: Task) -> float:
         [source] = self._buffer.place(task.source)
-        band = self._buffer.load(source)
+        band = rescaled(self._buffer.load(source), task)
         amax = float(band.encoding.amax(band).cpu().numpy().max())
         if not isfinite(amax):
             raise not_finite_error(source.weight.name)
@@ -116,7 +117,7 @@ class Encoder:
     ) -> tuple[float, float]:
         """Encode and write the band. Return its sum of squared errors and its sum of squared source values."""
         source, target = self._buffer.place(task.source, task.target)
-        band, out = self._buffer.load(source), self._buffer.band(target)
+        band, out = rescaled(self._buffer.load(source), task), self._buffer.band(target)
         self._check_scales(task, source)
         statistics = Statistics(amax, self._read_importance(task.job.importance), task.job.target.matrix_shape)
         sums = (transcode or out.encoding.transcode)(band, out, statistics)

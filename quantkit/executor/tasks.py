@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from quantkit.core.checkpoint import Weight
 from quantkit.core.encoding import Packing, Part, band_height
-from quantkit.core.layout import Transfer
+from quantkit.core.layout import Rescaling, Transfer
 from quantkit.core.losses import ZERO_SCALE
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_dense
@@ -49,6 +49,7 @@ class Job(NamedTuple):
     """Whether the target's encoding represents every source value exactly, so that the job only repacks."""
     scales_of: Weight | None = None
     """The source matrix whose scales the job reads and checks for zeros: `source`, or the one that it is a part of."""
+    rescaling: Rescaling | None = None
 
     @property
     def alignment(self) -> int:
@@ -120,22 +121,23 @@ def plan_jobs(transfers: Iterable[Transfer], allow: Collection[str] = ()) -> lis
 
 
 def _transfer_jobs(transfer: Transfer) -> Iterator[Job]:
-    if is_dense(transfer.source) and is_dense(transfer.target):
+    rescaling = transfer.rescaling
+    if is_dense(transfer.source) and is_dense(transfer.target) and not rescaling:
         yield _cast_job(transfer.source.name, transfer.source.parts[VALUES], transfer.target.parts[VALUES], Step.ENCODE)
         return
     for source, target in _matrix_pairs(transfer.source, transfer.target):
         scaled = source if source.encoding.quantized else None
-        if parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape):
+        if not rescaling and (parts := target.encoding.reuse(source.encoding, source.parts, source.matrix_shape)):
             scales = target.encoding.scale_keys(source.matrix_shape)
             for key, part in parts.items():
                 job = _cast_job(source.name, part, target.parts[key], Step.WIDEN)
                 job = job._replace(scales_of=scaled) if key in scales else job
                 yield job._replace(packing=packing) if (packing := target.encoding.packing(key)) else job
-        elif target.encoding.holds(source.encoding):
+        elif not rescaling and target.encoding.holds(source.encoding):
             yield Job(Step.ENCODE, source, target, lossless=True, scales_of=scaled)
         else:
             group = (transfer.scale_group or target.name) if target.encoding.needs_amax else None
-            yield Job(Step.ENCODE, source, target, group, transfer.importance, scales_of=scaled)
+            yield Job(Step.ENCODE, source, target, group, transfer.importance, scales_of=scaled, rescaling=rescaling)
 
 
 def plan_comparisons(pairs: Iterable[tuple[Weight, Weight]]) -> list[Job]:

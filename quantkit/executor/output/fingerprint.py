@@ -145,6 +145,8 @@ def _layout_digest(files: Iterable[OutputFile], jobs: Iterable[Job], mirror: str
         importance = job.importance and job.importance[1:]
         sides = describe(job.source, True), describe(job.target, False)
         digest.update(ascii((job.step.name, sides, job.scale_group, importance)).encode())
+        if rescaling := job.rescaling:  # another device may measure other factors
+            digest.update(rescaling.rows + rescaling.columns)
     return digest.hexdigest()
 
 
