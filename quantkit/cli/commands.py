@@ -9,7 +9,7 @@ import typer
 import quantkit
 from quantkit.cli import flags, screens
 from quantkit.cli.screens import progress_bar, reporting_errors, show
-from quantkit.commands.convert.args import DEFAULT_MAX_INCREASE
+from quantkit.commands.convert.args import DEFAULT_MAX_INCREASE, is_plain_rounding
 from quantkit.commands.imatrix import DEFAULT_FILE
 from quantkit.core.errors import UsageError
 from quantkit.runner.text import DEFAULT_CONTEXT, FULL
@@ -51,7 +51,8 @@ def convert(
     ] = None,
     imatrix: Annotated[str | None, typer.Option(metavar="FILE", help="For GGUF: llama.cpp's imatrix file.")] = None,
     calibrate: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Calibration data for GPTQ: a text or JSON Lines file.")
+        str | None,
+        typer.Option(metavar="FILE", help="Text or JSON Lines to calibrate on with GPTQ, or none for plain rounding."),
     ] = None,
     calibration_windows: flags.CalibrationWindows = None,
     calibration_context: flags.CalibrationContext = None,
@@ -81,7 +82,9 @@ def convert(
     """Write a checkpoint in another format."""
     with (
         reporting_errors(as_json),
-        progress_bar("calibrating" if calibrate else "converting", in_bytes=True) as progress,
+        progress_bar(
+            "calibrating" if calibrate and not is_plain_rounding(calibrate) else "converting", in_bytes=True
+        ) as progress,
         progress_bar("checking", in_bytes=False) as check_progress,
     ):
         report = quantkit.convert(

@@ -48,6 +48,8 @@ class Request:
     """For a format with a `suffix`: the output file's name without the suffix."""
     provenance: Json = field(default_factory=dict)
     """How the output was made. A format with a `suffix` embeds this in its file; a folder gets quantkit.json."""
+    plain_rounding: bool = False
+    """Whether `--calibrate none` was given, so that the model must not be run even where that is the default."""
 
     def options_as(self, kind: type[_Options]) -> _Options:
         """Return `options`, typed as the format's own options class."""

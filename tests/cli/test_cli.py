@@ -71,7 +71,7 @@ def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, mo
         (["--to", "Q8_0"], 2, "Did you mean gguf:q8_0?"),
         (["--to", "gguf:q4km"], 2, "Did you mean gguf:q4_k_m?"),
         (["--to", "int4"], 2, "'int4'. Choose from bf16, ct-fp8, "),
-        (["--to", "int8:channel"], 2, "Choose from int8."),
+        (["--to", "int8:channel"], 2, "Choose from int8, int8:w8a16."),
         (["--to", "int8", "--max-memory", "2"], 2, "as in 2GB"),
         (["--to", "int8", "--check", "--max-increase", "lots"], 2, "such as 5"),
         (["--to", "ct-fp8:row"], 2, "ct-fp8:channel"),

@@ -11,6 +11,7 @@ from tests.support import tiny
 from tests.support.sign_plugin import Signs
 
 WRITTEN = {"bf16": 0, "fp16": 1e-6, "fp32": 0, "int8": 0.012, "gguf:f16": 1e-6, "gguf:q8_0": 0.007, "gguf:q4_k_m": 0.09}
+WRITTEN |= {"int8:w8a16": 0.012}
 WRITTEN |= {name: 0.03 for name in tiny.QUANTIZED if "fp8" in name}
 for name, error in WRITTEN.items():
     suite = type(name, (Conformance,), {"format": name, "max_error": error})

@@ -6,7 +6,14 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from quantkit.commands import html_page
-from quantkit.commands.convert.args import ConvertArgs, SourceArgs, as_tuple, parse_corpus, parse_request
+from quantkit.commands.convert.args import (
+    ConvertArgs,
+    SourceArgs,
+    as_tuple,
+    is_plain_rounding,
+    parse_corpus,
+    parse_request,
+)
 from quantkit.commands.convert.check import check_output
 from quantkit.commands.convert.execute import execute, stage_output
 from quantkit.commands.convert.measure import measure
@@ -81,6 +88,7 @@ def convert(
     With `stream`, a hub id's weights are fetched as they are needed and never stored.
     `max_memory` bounds the buffers on the host and on the GPU (default: 2GB). The output does not depend on it.
     `calibrate` is a file of text or chats to calibrate on, so that the weights are rounded with GPTQ.
+    "none" rounds plainly, also where the format runs the model by default, as `int8` does.
     Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be valid.
     With `check`, it also raises if perplexity on `text` is more than `max_increase` percent above the source's.
     `allow` lists the codes of `validate` errors that should not stop the conversion.
@@ -88,7 +96,7 @@ def convert(
     """
     started = time.perf_counter()
     corpus = parse_corpus(calibrate, calibration_windows, calibration_context)
-    format, request = parse_request(to, options, skip, max_shard_size, imatrix, corpus)
+    format, request = parse_request(to, options, skip, max_shard_size, imatrix, corpus, is_plain_rounding(calibrate))
     args = ConvertArgs(
         source=SourceArgs(src, revision, token, stream),
         destination=resolve_destination(dst),

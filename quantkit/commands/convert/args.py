@@ -18,6 +18,8 @@ from quantkit.runner.text import FULL, read_text
 DEFAULT_MAX_INCREASE = 25.0
 """The rise in perplexity, in percent, that `--check` allows: more than a usable model's, far below a broken one's."""
 
+NO_CALIBRATION = "none"
+
 File = str | os.PathLike[str]
 
 
@@ -94,11 +96,16 @@ def as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
+def is_plain_rounding(calibrate: File | None) -> bool:
+    """Return whether `--calibrate` is the word none. A file of that name is given as ./none, or as a `Path`."""
+    return isinstance(calibrate, str) and calibrate.lower() == NO_CALIBRATION
+
+
 def parse_corpus(file: File | None, windows: int | None, context: int | None) -> Corpus | None:
-    if file is not None:
+    if file is not None and not is_plain_rounding(file):
         return read_corpus(file, windows, context, "--calibration-")
     if windows is not None or context is not None:
-        raise UsageError("--calibration-windows and --calibration-context belong to --calibrate. Add it.")
+        raise UsageError("--calibration-windows and --calibration-context belong to --calibrate FILE. Add it.")
     return None
 
 
@@ -109,12 +116,15 @@ def parse_request(
     max_shard_size: int | str | None,
     imatrix: File | None,
     corpus: Corpus | None,
+    plain_rounding: bool,
 ) -> tuple[Format, Request]:
     format, variant = registry.find_target(to)
     if imatrix is not None and not format.takes_imatrix:
         raise UsageError(f"{format.name} has no use for --imatrix.")
     if imatrix is not None and corpus:
         raise UsageError("--calibrate measures everything that --imatrix holds. Give one of the two.")
+    if imatrix is not None and plain_rounding:
+        raise UsageError("--calibrate none asks for plain rounding, and --imatrix weights it. Give one of the two.")
     return format, Request(
         variant,
         registry.parse_options(format, options or {}),
@@ -123,4 +133,5 @@ def parse_request(
         None if imatrix is None else as_path(imatrix, "--imatrix"),
         calibrated=corpus is not None,
         provenance={"calibration": corpus.provenance()} if corpus else {},
+        plain_rounding=plain_rounding,
     )
