@@ -11,6 +11,7 @@ import typer
 
 import quantkit
 from quantkit.cli import commands
+from quantkit.cli.flags import StrictCommand
 
 _EXIT_INTERRUPTED = 130
 _FIRST_EXAMPLES = [
@@ -49,7 +50,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command, _lines in _EXAMPLES_BY_COMMAND.items():
-    app.command(epilog=_epilog(_lines))(_command)
+    app.command(cls=StrictCommand, epilog=_epilog(_lines))(_command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -50,6 +50,8 @@ class Request:
     """How the output was made. A format with a `suffix` embeds this in its file; a folder gets quantkit.json."""
     plain_rounding: bool = False
     """Whether `--calibrate none` was given, so that the model must not be run even where that is the default."""
+    allow: tuple[str, ...] = ()
+    """The codes given to `--allow`: the losses that the layout may accept."""
 
     def options_as(self, kind: type[_Options]) -> _Options:
         """Return `options`, typed as the format's own options class."""

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from quantkit.cli import app
@@ -74,6 +75,11 @@ def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, mo
         (["--to", "int8:channel"], 2, "Choose from int8, int8:w8a16."),
         (["--to", "int8", "--max-memory", "2"], 2, "as in 2GB"),
         (["--to", "int8", "--check", "--max-increase", "lots"], 2, "such as 5"),
+        (["--to", "bf16", "--to=fp16"], 2, "--to takes one value, but is given 2 times"),
+        (["--to", "fp8-block", "-o", "block=64", "--option", "block =32"], 2, "-o block is given twice"),
+        (["--to", "gguf:q8_0", "--calibrate", "none", "--imatrix", "file"], 2, "one of the two"),
+        (["--to", "int8", "--calibrate", "none", "--calibration-windows", "2"], 2, "--calibrate FILE"),
+        (["--to", "int8:w8a16", "-o", "smoothing=0.5"], 2, "has none"),
         (["--to", "ct-fp8:row"], 2, "ct-fp8:channel"),
         (["--to", "modelopt-fp8"], 2, "read but not written"),
         (["--to", "fp8-block", "-o", "blocks=64"], 2, "options are: block"),
@@ -93,6 +99,23 @@ def test_errors(llama, tmp_path, arguments, code, words):
     assert (result.exit_code, result.stdout) == (code, "")
     assert words in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_every_option_that_takes_one_value_refuses_two():
+    refused = set()
+    for name, command in typer.main.get_command(app).commands.items():
+        for option in (each for each in command.params if each.opts[0].startswith("-")):
+            if not (option.multiple or option.is_flag):
+                result = run(name, "model", option.opts[0], "1", option.opts[0], "1")
+                assert (result.exit_code, f"{option.opts[0]} takes one value" in result.stderr) == (2, True)
+                refused.add(option.opts[0])
+    assert refused >= {"--to", "--engine", "--baseline", "--prompt", "--text", "--html", "--token"}
+
+
+def test_switches_and_repeatable_options_may_be_repeated(llama, tmp_path):
+    flags = "--skip", "down_proj", "--skip", "o_proj", "--dry-run", "--dry-run", "--json"
+    kept = json.loads(run("convert", llama, tmp_path, "--to", "ct-fp8", *flags).stdout)["kept"]
+    assert {each["name"].rpartition(".")[2] for each in kept} >= {"down_proj", "o_proj"}
 
 
 def test_help_is_not_truncated_within_80_columns(monkeypatch):

@@ -31,9 +31,9 @@ class Plan(NamedTuple):
 
 
 def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measurements: Measurements) -> Plan:
-    args = args._replace(request=replace(args.request, importance=measurements.importance))
+    args = args._replace(request=replace(args.request, importance=measurements.importance, allow=args.allow))
     layout, check_destination = _lay_out(args, source, checkpoint)
-    jobs = plan_jobs(layout.transfers)
+    jobs = plan_jobs(layout.transfers, args.allow)
     if args.corpus and not (layout.static_scales or any(job.quantizes for job in jobs)):
         raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
     return Plan(source, checkpoint, measurements, layout, jobs, check_destination)
