@@ -5,6 +5,7 @@ the disk, both directions of the PCIe bus and the GPU busy at once.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import isfinite
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +15,8 @@ import torch
 from torch import Tensor
 
 from quantkit.core.checkpoint import Weight
-from quantkit.core.dtypes import torch_dtype
-from quantkit.core.encoding import Band, Statistics
+from quantkit.core.dtypes import DTYPES, torch_dtype
+from quantkit.core.encoding import Band, Encoding, Statistics
 from quantkit.core.errors import CheckpointError, PluginError
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.executor import tensor_io
@@ -82,7 +83,7 @@ class BandBuffer:
     def scales_on_host(self, placed: Placed) -> list[tuple[tensor_io.Bytes, str]]:
         """Return the bytes and the dtype of each part of a loaded band that holds scales."""
         weight = placed.weight
-        keys = weight.encoding.scale_keys(weight.matrix_shape)
+        keys = _scale_keys(weight.encoding, weight.matrix_shape)
         return [(self.on_host(placed, key), weight.parts[key].dtype) for key in keys]
 
     def band(self, placed: Placed) -> Band:
@@ -92,6 +93,11 @@ class BandBuffer:
             for key, stored in weight.parts.items()
         }
         return Band(weight.encoding, weight.matrix_shape, parts)
+
+
+@lru_cache(maxsize=256)
+def _scale_keys(encoding: Encoding, shape: tuple[int, int]) -> list[str]:
+    return encoding.scale_keys(shape)
 
 
 class Encoder:
@@ -141,12 +147,12 @@ class Encoder:
         return float(error), float(squares)
 
     def _check_scales(self, task: Task, source: Placed) -> None:
-        """Refuse the scales that the error sums cannot reveal: a zero, and an infinity that divides."""
+        """Refuse the scales that the error sums cannot reveal: a zero, and a global scale that divides by infinity."""
         scales = self._buffer.scales_on_host(source)
         if task.step == Step.WIDEN:
             scales = [(self._buffer.on_host(source, key), part.dtype) for key, part in source.weight.parts.items()]
         for data, dtype in scales:
-            if not all_finite(data, dtype):
+            if len(data) == DTYPES[dtype].itemsize and not all_finite(data, dtype):
                 raise not_finite_error(source.weight.name)
             if task.job.scales_of:
                 self._zero_scales.check(task.job.scales_of, data, dtype)

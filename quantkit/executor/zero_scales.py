@@ -41,9 +41,9 @@ class ZeroScaleGuard:
 
 
 def has_zero(data: tensor_io.Bytes, dtype: str) -> bool:
-    """Whether these floats include 0 or -0, whose bits are the least unsigned and the least signed integer."""
-    size = DTYPES[dtype].itemsize
-    return not data.view(f"u{size}").min() or int(data.view(f"i{size}").min()) == -(1 << (8 * size - 1))
+    """Whether these floats include 0 or -0."""
+    bits = data.view(f"u{DTYPES[dtype].itemsize}")
+    return bool(np.count_nonzero(bits + bits) < len(bits))  # doubling drops the sign
 
 
 def find_zero_scale(matrix: Weight) -> Finding | None:
@@ -73,7 +73,7 @@ def _first_damaged_row(matrix: Weight, key: str) -> int | None:
         if damaged is not None or not zeros.any():
             continue
         lost = _values_under(zeros, rows, key)
-        levels = lost[lost != 0].unique().tolist()
+        levels = np.unique(lost[lost != 0].numpy()).tolist()
         if not levels or (len(levels) <= 2 and (near_underflow or levels[0] < 0 < levels[-1])):
             continue
         blanked = lost.any(1)

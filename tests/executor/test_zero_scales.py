@@ -55,6 +55,8 @@ def test_the_message_names_the_row_and_a_block_of_zeros_is_accepted(llama8, tmp_
     source = with_value(llama8, tmp_path / "in", f"{SCALE}_inv", (1, 3), 0.0)
     with pytest.raises(quantkit.CheckpointError, match=r"in row 128,.* --allow zero-scale"):
         convert(source, "fp8-block")
+    folder, _ = convert(source, "fp32", allow=["zero-scale"])
+    tiny.assert_same(tiny.load(folder), tiny.dequantized(source))
     blank = with_value(source, tmp_path / "blank", WEIGHT, (slice(128, None), slice(384, None)), -0.0)
     tiny.assert_same(tiny.load(convert(blank, "fp32")[0]), tiny.dequantized(blank))
     assert found(convert(blank, "fp8-block")[0], deep=True) == {}
