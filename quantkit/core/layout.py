@@ -55,6 +55,8 @@ class OutputFile(NamedTuple):
     """The file's first bytes, or the path of a file to copy. Transfers fill the rest."""
     verify: Callable[[Path], object] | None = None
     """Opens the finished file, ideally with the format's reference reader, and raises if the file is invalid."""
+    replaces: Callable[[list[Path]], list[Path]] | None = None
+    """For a format with a suffix: of the files named like the output, those that are an old output. Default: all."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from quantkit.io import remote
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 PROVENANCE = "quantkit.json"
+MODULES = "modules.json"  # of sentence-transformers
 ADAPTER_CONFIG = "adapter_config.json"
 QUANTIZATION_CONFIG = re.compile(r"(hf_quant|quant|quantize|quantization)_config\.json")
 

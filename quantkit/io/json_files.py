@@ -3,7 +3,7 @@
 import gc
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError, model_validator
 
@@ -48,13 +48,20 @@ def describe_errors(error: ValidationError) -> str:
 
 def read_json(file: Path | bytes, name: str | None = None) -> Json:
     """Parse a JSON object from a path, or from bytes. `name` is what error messages call the file."""
-    subject = name or file
+    return cast(Json, _read(file, name or file, dict))
+
+
+def read_json_list(file: Path | bytes, name: str | None = None) -> list[Any]:
+    return cast(list[Any], _read(file, name or file, list))
+
+
+def _read(file: Path | bytes, subject: object, kind: type) -> object:
     try:
         data = parse_json(read_whole(file), subject)
     except ValueError as error:
         raise refuse("invalid-json", subject, f"is not valid JSON: {error}", _FIX) from None
-    if not isinstance(data, dict):
-        raise refuse("invalid-json", subject, "should hold a JSON object", _FIX)
+    if not isinstance(data, kind):
+        raise refuse("invalid-json", subject, f"should hold a JSON {'object' if kind is dict else 'array'}", _FIX)
     return data
 
 
@@ -72,7 +79,7 @@ def parse_json(content: bytes, subject: object) -> Any:
     return data
 
 
-def dump_json(data: Json, indent: int | None = 2) -> bytes:
+def dump_json(data: Json | list[Any], indent: int | None = 2) -> bytes:
     content = (json.dumps(data, indent=indent) + "\n").encode()
     limits.TEXT_BYTES.check(len(content), "A JSON file of the output")
     return content

@@ -10,13 +10,13 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
-from quantkit.io.files import ADAPTER_CONFIG, CONFIG, QUANTIZATION_CONFIG, is_weight_file, read_whole
-from quantkit.io.json_files import parse_json
+from quantkit.io.files import ADAPTER_CONFIG, CONFIG, MODULES, QUANTIZATION_CONFIG, is_weight_file, read_whole
+from quantkit.io.json_files import read_json, read_json_list
 
 # The files that mean the same in every checkpoint, so that none of them can be a user's own file of the same name.
 STANDARD_FILE = re.compile(
@@ -83,23 +83,25 @@ class _Files(NamedTuple):
         except CheckpointError:
             return ""
 
-    def json(self, name: str, kind: type) -> Any:
-        content = self.text(name).encode()
+    def json(self, name: str) -> Json:
+        path = self.fetch(name) if name in self.names else None
         try:
-            return data if isinstance(data := parse_json(content, name), kind) else kind()
-        except (ValueError, CheckpointError):
-            return kind()
+            return read_json(path) if path else {}
+        except CheckpointError:
+            return {}
 
 
 def select_side_files(names: set[str], fetch: Callable[[str], Path]) -> set[str]:
     """Return the allowed files among `names`. `fetch` is called for the files that may refer to others."""
     files = _Files(names, fetch)
-    modules = [module for module in files.json("modules.json", list) if isinstance(module, dict)]
-    whole_folders = ("speech_tokenizer/", *(f"{module.get('path')}/" for module in modules))  # with their weights
+    listed = read_json_list(fetch(MODULES)) if MODULES in names else []  # a corrupt one would lose the modules
+    modules = [module for module in listed if isinstance(module, dict)]
+    paths = (posixpath.normpath(str(module.get("path"))) for module in modules)
+    whole_folders = ("speech_tokenizer/", *(f"{path}/" for path in paths))  # with their weights
     kept = {name for name in names if any(pattern.fullmatch(name) for pattern in (_LOADER_FILE, _OPTIONAL, _EXTRAS))}
     kept.update(name for name in names if name.startswith(whole_folders) and not _PRIVATE.search(name))
-    configs = {name: files.json(name, dict) for name in sorted(kept) if name.endswith("config.json")}
-    if _params_match_config(files.json(PARAMS, dict), configs.get(CONFIG, {})):
+    configs = {name: files.json(name) for name in sorted(kept) if name.endswith("config.json")}
+    if _params_match_config(files.json(PARAMS), configs.get(CONFIG, {})):
         kept.add(PARAMS)
     if images := [name for name in names if name.lower().endswith(_IMAGES)]:
         card = unquote(re.sub(r"""//[^\s"')>]+""", "", files.text("README.md")))  # without its URLs

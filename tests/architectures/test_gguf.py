@@ -232,10 +232,7 @@ def test_what_llama_cpp_would_run_differently_is_refused(name, changes, words, t
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("mistral", {"sliding_window": 100}, "differ beyond 100 tokens"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 100}, "differ beyond 100 tokens"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "differ beyond 256 tokens"),
-        ("deepseek2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}, "best two"),
         ("deepseek2", {"norm_topk_prob": True}, "transformers ignores"),
         ("deepseek3", {"num_hidden_layers": 1}, "multi-token prediction"),
     ],

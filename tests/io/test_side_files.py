@@ -204,7 +204,7 @@ def test_which_files_are_copied_and_which_are_listed(llama, tmp_path, convert, c
     assert {each.name for each in report.dropped} == {*left.split(",")}
 
 
-def test_a_gguf_output_reports_the_modules_that_it_cannot_hold(tmp_path, convert):
+def test_a_gguf_output_reports_the_other_model_that_it_cannot_hold(tmp_path, convert):
     write_llama(source := tmp_path / "in")
-    write(source, {"modules.json": '[{"path": "2_Dense"}]', "2_Dense/model.safetensors": "dense"})
-    assert "Left out 2_Dense/model.safetensors" in " ".join(convert(source, "gguf:f16")[1].warnings)
+    write(source, {"speech_tokenizer/model.safetensors": "codec"})
+    assert "Left out speech_tokenizer/model.safetensors" in " ".join(convert(source, "gguf:f16")[1].warnings)

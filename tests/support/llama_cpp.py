@@ -32,6 +32,16 @@ def perplexity(file, text, context, chunks):
     return float(np.exp(-np.mean(rows["floor"] + rows["step"] * rows["codes"][range(len(rows)), targets], dtype=float)))
 
 
+def embedding(file, text):
+    """With the file's own pooling. llama-embedding gives the same, but can exit before it has printed it."""
+    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1
+    with tempfile.TemporaryDirectory() as folder:
+        run(
+            "llama-debug", "-m", file, "-p", text, "--embedding", "--save-logits", "--logits-output-dir", folder, *exact
+        )
+        return np.fromfile(f"{folder}/llamacpp-{file.stem}-embeddings.bin", "<f4")
+
+
 def complete(file, prompt, tokens):
     return run("llama-simple", "-m", file, "-n", tokens, prompt).stdout
 

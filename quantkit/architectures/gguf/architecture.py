@@ -113,10 +113,6 @@ class Architecture(Family):
         out.keys |= {f"attention.{key}": Value("u32", size) for key, size in sizes.items()}
         context = self.setting("context_length")
         rope.describe_rope(self.rope(), self.rotary_size(), context, self.scalings, out)
-        if (window := self.ignored_window()) and window < context:
-            out.warnings.append(
-                f"llama.cpp ignores this model's sliding window: results differ beyond {window:,} tokens."
-            )
 
     def rope(self) -> Settings:
         return rope.rope_parameters(self.config)
@@ -129,7 +125,15 @@ class Architecture(Family):
 
     def ignored_window(self) -> int:
         """Return the size of a sliding window that transformers applies and llama.cpp does not, or 0."""
-        return self.config.count("sliding_window", 0, least=0) if self.config.get("use_sliding_window") else 0
+        config = self.config
+        if not config.get("use_sliding_window"):
+            return 0
+        if isinstance(types := config.get("layer_types"), list):
+            slides = "sliding_attention" in types
+        else:  # in Qwen's dense models, the first layers have full attention
+            has_experts = any(key.gguf == "expert_count" for key in self.keys)
+            slides = has_experts or config.count("max_window_layers", 28, least=0) < self.layers
+        return config.count("sliding_window", 0, least=0) if slides else 0
 
     def require_default_head_dim(self) -> None:
         self.config.require(self.heads * self.head_size == self.hidden, "head_dim", "splits the hidden size evenly")

@@ -15,11 +15,8 @@ from quantkit.core.names import listed, some_of
 from quantkit.core.sizes import format_size
 from quantkit.executor.output.publishing import has_pending_publish
 from quantkit.io import remote
-from quantkit.io.containers.gguf import MAGIC
-from quantkit.io.containers.gguf_parts import first_part, read_parts
-from quantkit.io.files import ADAPTER_CONFIG, CONFIG, PROVENANCE, as_path, is_weight_file, opened
+from quantkit.io.files import ADAPTER_CONFIG, CONFIG, MODULES, PROVENANCE, as_path, is_weight_file
 from quantkit.io.inventory import choose_weights, index_name
-from quantkit.io.json_files import read_json
 from quantkit.io.side_files import PARAMS, STANDARD_FILE, is_optional, select_side_files, vocabulary_names
 from quantkit.io.source import Source
 
@@ -28,6 +25,7 @@ PARTIAL = ".partial"
 
 _IGNORED_NAMES = {STAGE, "lost+found", ".DS_Store"}
 _MODEL_WEIGHTS = re.compile(r"(pytorch_)?model([-_]\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_MODULE_FILE = re.compile(rf"\d+_\w+/(.+/)?({_MODEL_WEIGHTS.pattern}|{STANDARD_FILE.pattern})")
 _TEMPLATES = "additional_chat_templates"
 # Left beside the output, any of these files would change how the model is loaded.
 _READ_BY_LOADERS = re.compile(
@@ -35,7 +33,6 @@ _READ_BY_LOADERS = re.compile(
     rf"|{re.escape(ADAPTER_CONFIG)}|params\.json|{STANDARD_FILE.pattern}"
 )
 _VOCABULARIES = {"vocab.txt", "vocab.json", "merges.txt"}  # a tokenizer's files, or a user's own
-_OTHER_GGUF_KIND = re.compile(rb"general\.type\x08\0{3}.\0{7}(?!model)\w{5}", re.DOTALL)  # a key, type tag and string
 
 
 class Destination(NamedTuple):
@@ -90,36 +87,14 @@ def check_file(
             raise OutputError(f"{path} is a folder. Name another file.")
         if path.exists() and (same := [file for file in source_files if path.samefile(file)]):
             raise OutputError(f"The destination {path} is the source {min(same)}. Name another file.")
-    new_names, old = {file.name for file in files}, present
-    if suffix == ".gguf":
-        named = new_names | {stem + suffix}
-        firsts = {name: first_part(folder / name) for name in present}
-        # Only one model is replaced: the single file if there is one, or else the parts with the output's names.
-        ranked = sorted({*firsts.values()}, key=lambda first: (first.stem != stem, first.name not in named, first))
-        replaced = next((first for first in ranked if _is_old_gguf(first, first.name in named, source.name)), None)
-        old = [name for name in present if firsts[name] == replaced]
-    _refuse_conflicts(folder, new_names.intersection(present) - {*old})
+    old = present
+    if replaces := next((file.replaces for file in files if file.replaces), None):
+        old = [path.name for path in replaces([folder / name for name in present])]
+    _refuse_conflicts(folder, {file.name for file in files}.intersection(present) - {*old})
     if old and not overwrite:
         raise OutputError(f"{folder / old[0]} already exists. Pass --overwrite to replace it.")
     lost = listed([name for name in source.inventory.side_files if is_weight_file(name)])
     return Destination(folder, stage, old, [f"Left out {lost}: a {suffix} file holds only one model."] if lost else [])
-
-
-def _is_old_gguf(first: Path, is_named: bool, source_name: str) -> bool:
-    """Return whether `first` starts a GGUF model that the output replaces.
-
-    A split model whose file names differ from the output's is replaced only if it is whole and from the same source.
-    """
-    try:
-        keys = {key: value.data for key, value in read_parts(first).metadata.items()}
-        provenance = str(keys.get("quantkit.provenance", "{}")).encode(errors="replace")
-        origin = read_json(provenance, first.name).get("source")
-    except CheckpointError:
-        with suppress(CheckpointError), opened(first) as (file, _):
-            return is_named and file.read(4) == MAGIC and not _OTHER_GGUF_KIND.search(file.read(1 << 16))
-        return False
-    is_same = isinstance(origin, dict) and str(origin.get("name")).partition("@")[0] == source_name.partition("@")[0]
-    return keys.get("general.type", "model") == "model" and (is_named or is_same)
 
 
 def check_folder(
@@ -222,9 +197,13 @@ def _old_checkpoint_files(folder: Path, names: set[str], new: Collection[str]) -
     files = [PROVENANCE, *filter(STANDARD_FILE.fullmatch, names), *_templates(folder)]
     if names & _VOCABULARIES and (vocabulary := vocabulary_names(names, folder.joinpath)) <= names:
         files += vocabulary
-    loaded = select_side_files({path.relative_to(folder).as_posix() for path in folder.rglob("*")}, folder.joinpath)
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+    try:
+        loaded = select_side_files(present, folder.joinpath)
+    except CheckpointError:  # a corrupt list of modules names none
+        loaded = select_side_files(present - {MODULES}, folder.joinpath)
     for name in loaded - (_VOCABULARIES if "tokenizer.json" in names else set()):
-        is_module_file = re.match(r"\d+_\w+/", name) and _READ_BY_LOADERS.fullmatch(Path(name).name)
+        is_module_file = _MODULE_FILE.fullmatch(name)
         # Remote code and rarer tokenizer files give way to a new file of the same name, but are never just removed.
         if name == PARAMS or is_module_file or (name in new and not is_optional(name)):
             files.append(name)

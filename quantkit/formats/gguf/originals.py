@@ -21,6 +21,7 @@ _VERSION = 1
 _FILE_PREFIX = "quantkit.file."
 _TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|chat_template)\.json"
+    r"|(config_sentence_transformers|sentence_bert_config)\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
 )
 

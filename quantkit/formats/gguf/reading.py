@@ -9,6 +9,7 @@ from operator import ne
 from pathlib import Path
 
 from quantkit.architectures.config import compute_dtype, with_compute_dtype
+from quantkit.architectures.embeddings import has_lm_class
 from quantkit.architectures.gguf import lookup, rope
 from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, GgufContents
 from quantkit.architectures.roles import Role, role_of
@@ -20,7 +21,9 @@ from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import FETCH_AGAIN, Finding, refusal, refuse
 from quantkit.core.names import natural_key, some_of, without_indices
 from quantkit.formats.gguf import mixes
+from quantkit.formats.gguf.attention import CAUSAL
 from quantkit.formats.gguf.originals import restore_originals
+from quantkit.formats.gguf.pooling import import_pooling
 from quantkit.formats.gguf.slots import slot_weights, tensor_shapes
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, TensorInfo
@@ -41,10 +44,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
         side_files, token_ids, tokenizer_warnings = import_tokenizer(header.metadata)
         config, warnings = config | token_ids, warnings + tokenizer_warnings
+    if values.get(f"{family.name}.{CAUSAL}") is False:
+        config = config | {"is_causal": False}
     architecture, _ = lookup.for_config(config, origin)
-
-    if values.get(f"{family.name}.attention.causal") is False:
-        warnings.append(f"{path} turns causal attention off. Only GGUF output keeps that setting.")
+    side_files = side_files | import_pooling(values, family.name, architecture.hidden)
 
     tensors = {name: tensor for name, tensor in header.tensors.items() if name not in rope.TENSORS}
     slots = [_adapt_slot(slot, tensors) for slot in architecture.slots(header.tensors[EMBEDDING].shape[0])]
@@ -59,7 +62,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         for weight in _read_weights(slot, tensors, compute_dtype(config) or "BF16", float32, origin):
             name = architecture.saved_name(weight.name)
             weights[name] = (weight.rows(*rows) if rows else weight)._replace(name=name)
-    if values.get("quantkit.copied_head") and config.get("tie_word_embeddings"):
+    if values.get("quantkit.copied_head") and (config.get("tie_word_embeddings") or not has_lm_class(config)):
         weights.pop("lm_head.weight", None)
     return Checkpoint(
         format=f"gguf:{_mix_name(header)}",

@@ -19,6 +19,7 @@ from quantkit.encodings.ggml import Ggml
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import TensorInfo
+from quantkit.io.files import MODULES
 
 
 def tensor_shapes(slot: Slot) -> dict[str, Shape]:
@@ -65,6 +66,8 @@ class Assignment(NamedTuple):
     copied_head: bool
     """Whether `output.weight` is a copy of the tied embedding, for an architecture that requires both tensors."""
     vocab_size: int
+    unplaced_head: Weight | None
+    """A stored head that the architecture has no place for."""
 
 
 def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assignment:
@@ -80,8 +83,9 @@ def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assign
     if tied and names[EMBEDDING] not in unused and names[OUTPUT] in unused:
         unused[names[EMBEDDING]] = unused.pop(names[OUTPUT])
     # Where llama.cpp allows it, a stored head is kept even if tied: transformers uses it whenever it differs.
-    if tied and architecture.head == "never" and (head := unused.pop(names[OUTPUT], None)):
-        dropped.append(Omission(head.name, "llama.cpp uses the embedding instead, which is right only if they match"))
+    unplaced_head = unused.pop(names[OUTPUT], None) if architecture.head == "never" else None
+    # An embedding model needs no head, so llama.cpp may take the embedding for one.
+    tied = tied or unplaced_head is not None or (MODULES in checkpoint.side_files and names[OUTPUT] not in unused)
     embedding = unused.get(names[EMBEDDING])
     copied_head = tied and architecture.head == "always" and names[OUTPUT] not in unused
     if copied_head and embedding:
@@ -100,7 +104,7 @@ def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assign
             "not be the same without it. Check that config.json belongs to these weights."
         )
     dropped += [Omission(name, str(reason)) for name, reason in reasons.items()]
-    return Assignment(slots, dropped, tied, copied_head, vocab_size)
+    return Assignment(slots, dropped, tied, copied_head, vocab_size, unplaced_head)
 
 
 def _take_weight(name: str, slot: Slot, unused: dict[str, Weight], architecture: Architecture) -> Weight:
@@ -108,8 +112,8 @@ def _take_weight(name: str, slot: Slot, unused: dict[str, Weight], architecture:
     weight = unused.pop(name, None) or unused.pop(without_wrappers(saved), None)
     if weight is None and slot.tensor == OUTPUT:
         raise CheckpointError(
-            f"The source lacks {saved}, as a classifier or an embedding model does. For GGUF, name a model that "
-            "generates text."
+            f"The source lacks {saved}, as a classifier does. For GGUF, name a model that generates text, or an "
+            f"embedding model with sentence-transformers' {MODULES}."
         )
     if weight is None:
         raise CheckpointError(

@@ -3,27 +3,34 @@
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from quantkit.architectures.config import model_dtype_of
 from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.architecture import Architecture
 from quantkit.architectures.settings import Description
-from quantkit.architectures.side_files import side_json
+from quantkit.architectures.side_files import TOKENIZER, side_json
+from quantkit.architectures.slots import EMBEDDING
 from quantkit.core.checkpoint import Checkpoint, Omission
-from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.core.errors import CheckpointError, Finding, UsageError
 from quantkit.core.layout import Layout, Transfer
+from quantkit.core.losses import HEAD_LOST, MODEL_DIFFERS, TOKENIZER_DIFFERS, accept_losses
 from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
+from quantkit.formats.gguf.attention import fit_attention
+from quantkit.formats.gguf.head import is_copy
 from quantkit.formats.gguf.originals import store_originals
+from quantkit.formats.gguf.pooling import export_pooling
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_source_tensor_keys
+from quantkit.formats.gguf.replacing import old_model_files
 from quantkit.formats.gguf.slots import Assignment, assign_weights, slot_weights
 from quantkit.formats.gguf.tensor_types import choose_tensor_types, model_traits
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name, with_missing_stop_tokens
-from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
+from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX, Serious
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, Metadata, TensorInfo, Value
 from quantkit.io.containers.gguf_parts import lay_out_parts
@@ -43,24 +50,63 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     architecture, class_name = lookup.for_config(config, CONFIG)
     description = architecture.describe()
     assigned = assign_weights(checkpoint, architecture)
+    pooling = export_pooling(checkpoint, architecture.name)
+    is_gguf = isinstance(checkpoint.native, Header)
+    if not is_gguf:  # llama.cpp runs a GGUF source's keys as they are, so carrying them over loses nothing
+        fit_attention(architecture, description, request.allow)
 
     metadata, key_warnings = _standard_keys(checkpoint, architecture, description, assigned, request)
+    metadata |= pooling.keys
     metadata["general.file_type"] = Value("u32", mixes.MIXES[mix].file_type)
     metadata["general.quantization_version"] = Value("u32", 2)
     if to_repair:
         metadata = with_source_tensor_keys(metadata, to_repair, architecture.name)
     if config is not checkpoint.config:
         config = config | {"architectures": [class_name], "tie_word_embeddings": assigned.tied}
+    elif assigned.unplaced_head:
+        config = config | {"tie_word_embeddings": True}
     metadata |= store_originals(checkpoint, config, assigned, metadata, request.provenance)
 
     if to_repair:
         layout = lay_out_copy(to_repair, mix, metadata, request)
     else:
         layout = _lay_out_mix(checkpoint, architecture, description, assigned, mix, metadata, request)
-    files = layout.files
-    notes = [f"The output is split into {len(files)} files. Give llama.cpp {files[-1].name}."] if len(files) > 1 else []
-    warnings = [*description.warnings, *key_warnings, *layout.warnings]
-    return replace(layout, notes=[*notes, *layout.notes], warnings=warnings)
+    head_losses, head_notes = _check_unplaced_head(architecture, assigned)
+    losses = [*head_losses, *pooling.losses, *([] if is_gguf else _differences(description, key_warnings))]
+    warnings = [*accept_losses(losses, request.allow), *description.warnings, *key_warnings, *layout.warnings]
+    *parts, first = layout.files
+    notes = [f"The output is split into {1 + len(parts)} files. Give llama.cpp {first.name}."] if parts else []
+    source_name = request.provenance.get("source", {}).get("name", "")
+    replaces = partial(old_model_files, request.stem, [file.name for file in layout.files], source_name)
+    return replace(
+        layout,
+        files=[*parts, first._replace(replaces=replaces)],
+        notes=[*notes, *head_notes, *pooling.notes, *layout.notes],
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _check_unplaced_head(architecture: Architecture, assigned: Assignment) -> tuple[list[Finding], list[str]]:
+    """Return the loss of a trained head that the file has no place for, or the note for a copy of the embedding."""
+    if not (head := assigned.unplaced_head):
+        return [], []
+    [embedding] = next(weights for slot, weights in assigned.slots.items() if slot.tensor == EMBEDDING)
+    if is_copy(head, embedding):
+        return [], [f"{head.name} is a copy of the embedding, so it is stored once."]
+    message = (
+        f"{head.name} differs from {embedding.name}, and llama.cpp's {architecture.name} has no place for a head of "
+        "its own, so the GGUF is another model."
+    )
+    return [Finding(HEAD_LOST, head.name, message, "A safetensors format keeps the head.")], []
+
+
+def _differences(description: Description, tokenizer_warnings: list[str]) -> Iterator[Finding]:
+    remedy = "A safetensors format keeps the model as it is."
+    for message in description.differences:
+        yield Finding(MODEL_DIFFERS, CONFIG, message, remedy)
+    for message in tokenizer_warnings:
+        if isinstance(message, Serious):
+            yield Finding(TOKENIZER_DIFFERS, TOKENIZER, str(message), remedy)
 
 
 def _lay_out_mix(
@@ -134,6 +180,8 @@ def _standard_keys(
         carried = {key: value for key, value in checkpoint.native.metadata.items() if not key.startswith(stale)}
         if PREFIX + "tokens" not in carried:
             carried.setdefault(PREFIX + "model", Value("string", "none"))  # llama.cpp always requires this key
+        if (stated := carried.get(key := f"{architecture.name}.context_length")) and stated.kind == "u32":
+            model[key] = stated  # it may have been cut to a sliding window
         return with_missing_stop_tokens(checkpoint, keys | carried | model), []
     tokenizer = export_tokenizer(checkpoint, assigned.vocab_size)
     keys["general.name"] = Value("string", safe_name(request.model_name, tokenizer.metadata))

@@ -425,3 +425,10 @@ def test_overwrite_replaces_a_truncated_gguf_file_unless_it_is_of_another_kind(t
     keys = {"general.type": Value("string", "adapter"), "general.name": Value("string", "x" * 200)}
     file.write_bytes(lay_out_file(file.name, keys, {})[0][:100])
     assert_stopped(model, file, "gguf", "a.gguf", "overwritten")
+
+
+def test_overwrite_leaves_other_weights_in_a_module_s_folder(llama, convert):
+    module = {"modules.json": '[{"path": "2_Dense"}]', "2_Dense/config.json": "{}", "2_Dense/model.safetensors": "old"}
+    folder = write(convert(llama, "bf16")[0], module | {"2_Dense/probe.safetensors": "mine"})
+    quantkit.convert(llama, folder, "bf16", overwrite=True)
+    assert tiny.files_of(folder) == tiny.files_of(convert(llama, "bf16")[0]) | {"2_Dense/probe.safetensors": b"mine"}

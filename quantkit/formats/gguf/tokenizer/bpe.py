@@ -13,7 +13,15 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import first_few
 from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings
-from quantkit.formats.gguf.tokenizer.vocabulary import Merge, Tokenizer, Tokens, TokenType, is_utf8, normalizer_warnings
+from quantkit.formats.gguf.tokenizer.vocabulary import (
+    Merge,
+    Serious,
+    Tokenizer,
+    Tokens,
+    TokenType,
+    is_utf8,
+    normalizer_warnings,
+)
 from quantkit.io.containers.gguf import Metadata, Value
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -201,7 +209,8 @@ def export_bpe(source: Tokenizer, settings: TokenizerSettings, tokens: Tokens, w
     warnings += normalizer_warnings(source.normalizers)
     by_class = settings.tokenizer_class in PRE_BY_CLASS and settings.options.add_prefix_space
     if by_class or any(step.get("add_prefix_space") for step in source.pre_tokenizers):
-        warnings.append("The tokenizer puts a space before each text and llama.cpp does not. Start prompts with one.")
+        message = "The tokenizer puts a space before each text and llama.cpp does not. Start prompts with one."
+        warnings.append(Serious(message))
     # Spaces have become Ġ before merges apply, so a merge that contains a literal space can never match.
     merges = [merge for merge in map(" ".join, source.merges) if merge.count(" ") == 1 and is_utf8(merge)]
     return {"model": Value("string", "gpt2"), "pre": Value("string", pre), "merges": Value("string", merges)}

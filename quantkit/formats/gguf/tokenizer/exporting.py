@@ -13,7 +13,7 @@ from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings, collect_
 from quantkit.formats.gguf.tokenizer.sources import read_tokenizer
 from quantkit.formats.gguf.tokenizer.spm import export_spm
 from quantkit.formats.gguf.tokenizer.templates import export_templates
-from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, PREFIX, Tokenizer, Tokens, TokenType
+from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, PREFIX, Serious, Tokenizer, Tokens, TokenType
 from quantkit.io.containers.gguf import Metadata, Value
 
 
@@ -87,7 +87,8 @@ def _add_bos_eos_keys(
         if adds := bool(added_ids) and 0 <= added_ids[0] < rows:
             special_ids[role] = added_ids[0]
         if missed := added_ids[adds:]:
-            warnings.append(f"llama.cpp adds one {role.upper()} at most, so it omits the ids {first_few(missed)}.")
+            message = f"llama.cpp adds one {role.upper()} at most, so it omits the ids {first_few(missed)}."
+            warnings.append(Serious(message))
         if wanted and not added_ids:
             warnings.append(
                 f"{TOKENIZER_CONFIG} sets add_{role}_token, but {source.file} adds no such token, so neither "
@@ -104,10 +105,11 @@ def _add_stop_ids(stops: list[int], ids: dict[str, int], special_ids: dict[str, 
         special_ids |= special.assign_stop_roles(ids, eos, usable)
         special_ids.setdefault("bos", special_ids["eos"])  # llama.cpp would default to an ordinary token
     else:
-        warnings.append(
+        message = (
             "The source names no EOS token, so llama.cpp will end generation at an ordinary one (id 11, or 2 for "
             f"SentencePiece). Set eos_token in {TOKENIZER_CONFIG}."
         )
+        warnings.append(Serious(message))
     if missed := sorted(set(stops) - special.eog_ids(ids, special_ids)):
         warnings.append(
             f"The stop tokens with ids {', '.join(map(str, missed))} cannot end generation in llama.cpp, which takes "

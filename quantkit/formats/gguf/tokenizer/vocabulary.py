@@ -112,6 +112,10 @@ class Tokens(NamedTuple):
             )
 
 
+class Serious(str):
+    """A warning of a difference that ordinary text shows. `convert` refuses it as `tokenizer-differs`."""
+
+
 def _pad_text(id: int) -> str:
     return f"[PAD{id}]"
 
@@ -125,8 +129,9 @@ def is_utf8(text: str) -> bool:
 
 
 def normalizer_warnings(normalizers: Iterable[Json]) -> Iterator[str]:
-    if steps := first_few(step["type"] for step in normalizers):
-        yield (
-            f"llama.cpp does not apply the tokenizer's normalizer ({steps}), so text that the normalizer would change "
-            "gets different ids. Normalize prompts first."
+    if steps := [step["type"] for step in normalizers]:
+        message = (
+            f"llama.cpp does not apply the tokenizer's normalizer ({first_few(steps)}), so text that the normalizer "
+            "would change gets different ids. Normalize prompts first."
         )
+        yield message if {*steps} == {"NFC"} else Serious(message)  # nearly all text is in NFC already
