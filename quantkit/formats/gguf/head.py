@@ -39,5 +39,5 @@ def _to_float32(data: bytes, dtype: str) -> bytes:
     import numpy as np
 
     if dtype == "BF16":
-        return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).tobytes()
+        return bytes((np.frombuffer(data, "<u2").astype("<u4") << 16).data)
     return np.frombuffer(data, "<f2").astype("<f4").tobytes() if dtype == "F16" else data
