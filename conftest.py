@@ -61,11 +61,15 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def convert(tmp_path):
-    """Converts into a new folder. Returns the folder and the report."""
+    """Converts into a new folder. Returns the folder and the report.
+
+    Most tiny models cannot be run, so `int8` is rounded plainly here. Give `calibrate=None` for its default smoothing.
+    """
     numbers = itertools.count()
 
     def run(source, to, **arguments):
         folder = tmp_path / f"out{next(numbers)}"
+        arguments = {"calibrate": "none"} | arguments if to == "int8" else arguments
         return folder, quantkit.convert(source, folder, to, **arguments)
 
     return run

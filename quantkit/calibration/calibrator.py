@@ -4,23 +4,25 @@ The layer's Hessians are then freed, since those of a whole model would be sever
 run passes the text through the finished layers again, but neither accumulates their Hessians nor encodes them.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.gptq import plan_gptq
-from quantkit.calibration.layer_pass import Layer, hidden_bytes, run_layer_by_layer
+from quantkit.calibration.layer_pass import Layer, batches_of, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import InputStats, Observer
 from quantkit.calibration.report import CalibrationReport
 from quantkit.calibration.sampling import MIN_TOKENS, Sample
-from quantkit.calibration.smoothquant import Smoothing, compute_smoothing, find_mappings
+from quantkit.calibration.smoothquant import Smoothing, compute_smoothing, find_mappings, shared_weights
 from quantkit.calibration.static_scales import StaticScales, unmeasurable_error
 from quantkit.calibration.writer import Writer, band_bytes
 from quantkit.core.checkpoint import Checkpoint, Weight
+from quantkit.core.dtypes import torch_dtype
 from quantkit.core.layout import CACHED_VALUES, INPUTS, Layout
 from quantkit.core.names import by_reason, some_of
 from quantkit.core.reports import Omitted
@@ -44,6 +46,7 @@ class Calibrator:
         self._checkpoint, self._layout, self._sample, self._max_memory = checkpoint, layout, sample, max_memory
         self._jobs = [job for job in jobs if job.quantizes]
         self._vector_jobs = {job.source.name: job for job in jobs if not job.target.encoding.quantized}
+        self._vector_dtypes = {name: str(job.target.encoding.value_dtype) for name, job in self._vector_jobs.items()}
         # A weight that is copied without requantizing may need a static input scale too.
         measured = {each.module for each in layout.static_scales if each.kind == INPUTS}
         measured -= {job.source.module for job in self._jobs}
@@ -62,9 +65,8 @@ class Calibrator:
             layers = runner.weights_by_target()
             self._check_measurable([weight for layer in layers for weight in layer])
             self._check_memory(windows, layers)
-            holders = Counter(name for layer in layers for name in {weight.name for weight in layer})
-            self._shared = {name for name, count in holders.items() if count > 1}
-            run_layer_by_layer(runner, windows, self._observer, self._calibrate_layer)
+            self._shared = shared_weights(runner)
+            run_layer_by_layer(runner, batches_of(runner, windows), self._observer, self._calibrate_layer)
             for scale_target, scale in self._static.scales():
                 self._writer.write_tensor(scale_target.target, scale)
         self._build_report(windows)
@@ -113,11 +115,13 @@ class Calibrator:
                     call()
             if number == 1:
                 layer.check_finite(observer)
-                smoothing = compute_smoothing(mappings, runner, observer, self._vector_jobs, strength)
+                smoothing = compute_smoothing(mappings, runner, observer, self._vector_dtypes, strength)
                 self._record(layer, encoded, smoothing)
-                for name, values in smoothing.vectors.items():
+                for name, (factors, offset) in smoothing.vectors.items():
                     if not self._tracker.is_finished(job := self._vector_jobs[name]):
-                        self._writer.write_vector(job, values)
+                        values = runner.store.values(self._checkpoint.weights[name], torch.float32)
+                        values = (values + offset) * factors - offset
+                        self._writer.write_vector(job, values.to(torch_dtype(self._vector_dtypes[name])))
                         self._tracker.finish(job, 0.0, 0.0)  # smoothing's change is not quantization error
             self._encode(indices, smoothing)
 

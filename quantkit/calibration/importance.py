@@ -11,7 +11,7 @@ from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.transforms import UNCHANGED
 from quantkit.architectures.slots import Slot
 from quantkit.calibration.corpus import Corpus
-from quantkit.calibration.layer_pass import Layer, hidden_bytes, run_layer_by_layer
+from quantkit.calibration.layer_pass import Layer, batches_of, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import Observer
 from quantkit.calibration.report import ImatrixReport
 from quantkit.calibration.sampling import sample_windows
@@ -86,7 +86,7 @@ def _sum_squares(
             total = len(runner.sequential_targets) + 1
             progress(total if layer.module is runner.head else min(next(visits), total - 1), total)
 
-    run_layer_by_layer(runner, windows, observer, visit, weight_bytes)
+    run_layer_by_layer(runner, batches_of(runner, windows), observer, visit, weight_bytes)
     return seen
 
 

@@ -59,15 +59,22 @@ def hidden_bytes(runner: Runner, windows: Tensor) -> int:
     return 2 * windows.numel() * runner.hidden_size * runner.dtype.itemsize
 
 
+def batches_of(runner: Runner, windows: Tensor) -> Sequence[Tensor]:
+    """The order of float sums decides the last bits, so the batch size does not depend on the memory limit."""
+    tokens = max(BATCH_TOKENS[runner.store.device.type], -(-windows.numel() // MAX_BATCHES))
+    return torch.split(windows, -(-tokens // windows.shape[1]))
+
+
 def run_layer_by_layer(
-    runner: Runner, windows: Tensor, observer: Observer, visit: Callable[[Layer], None], weight_bytes: int = sys.maxsize
+    runner: Runner,
+    batches: Sequence[Tensor],
+    observer: Observer,
+    visit: Callable[[Layer], None],
+    weight_bytes: int = sys.maxsize,
 ) -> None:
     """Call `visit` for each layer. Memory holds the hidden states and one layer's weights, up to `weight_bytes`."""
     names = {module: name for name, module in runner.sequential_targets.items()}
     head = runner.head_view
-    # The order of float sums decides the last bits, so the batch size must not depend on the memory limit.
-    tokens = max(BATCH_TOKENS[runner.store.device.type], -(-windows.numel() // MAX_BATCHES))
-    batches = torch.split(windows, -(-tokens // windows.shape[1]))
     runner.store.capacity_bytes = weight_bytes  # the store is cleared after each layer
 
     def visit_layer(name: str, module: nn.Module, matrices: list[int], *calls: Any) -> None:

@@ -5,7 +5,7 @@ the model unchanged, provided that nothing else reads the channel and that every
 are guessed from module names and then verified: scaling by powers of two must not change the layer's output.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,18 +19,18 @@ from quantkit.architectures.config import integer
 from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.layer_pass import Layer, hooking_matmuls
 from quantkit.calibration.observer import InputStats, Observer
-from quantkit.calibration.sampling import MIN_TOKENS
 from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.names import without_indices
 from quantkit.encodings.dense import as_values
-from quantkit.executor.tasks import Job
+from quantkit.executor.finite import not_finite_error
 from quantkit.formats.hf.kv_cache import has_own_projection
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Matrix
 
 _PRODUCERS = {"down_proj": ("up_proj", "gate_up_proj"), "w2": ("w3",), "o_proj": ("v_proj", "qkv_proj")}
 _TOLERANCE = 1e-4  # relative to the norm of what the layer adds to its input
+_MIN_TOKENS = 16  # an expert that sees fewer is not smoothed
 _MAX_RATIO = 256.0  # each channel's RMS is clamped to within this ratio of the median, in both directions
 
 
@@ -47,12 +47,19 @@ class SmoothMapping(NamedTuple):
     producer: Norm | int
     """A norm, or the index in `Observer.matrices` of the matrix whose last rows produce the channels."""
     consumers: list[int]
+    """The matrices that read the channels. The first sees every token that the others do."""
     channels: Tensor
     """The channel that each consumer column reads. With grouped-query attention, several columns read one channel."""
 
     @property
     def width(self) -> int:
         return int(self.channels.max()) + 1
+
+
+def shared_weights(runner: Runner) -> set[str]:
+    """Return the names of the weights that several layers use. Such layers cannot be smoothed one by one."""
+    holders = Counter(name for layer in runner.weights_by_target() for name in {weight.name for weight in layer})
+    return {name for name, count in holders.items() if count > 1}
 
 
 def find_mappings(runner: Runner, layer: Layer, observer: Observer) -> list[SmoothMapping]:
@@ -89,8 +96,10 @@ def _trace_norms(
     norms = {module: name for name, module in layer.module.named_modules(prefix=layer.name) if _looks_like_norm(module)}
     calls: dict[nn.Module, tuple[tuple[Any, ...], Tensor]] = {}
     consumers: dict[nn.Module, list[int]] = {}
+    multiplied: set[str] = set()
 
     def hook_matmul(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+        multiplied.update(weight.name for weight in operand.weights)
         identity = values.data_ptr(), values.numel(), values.shape[-1]
         for module, (_, output) in calls.items():
             if (output.data_ptr(), output.numel(), output.shape[-1]) == identity:
@@ -111,8 +120,23 @@ def _trace_norms(
         args, output = calls[module]
         if matrices and (offset := _weight_offset(module, args, output)) is not None:
             channels = torch.arange(output.shape[-1], device=output.device)
-            mappings.append(SmoothMapping(Norm(norms[module], module, offset), sorted(set(matrices)), channels))
+            readers = sorted(set(matrices))
+            if any(role_of(observer.matrices[index]) == Role.ROUTER for index in readers):
+                idle = (each for each in runner.weights_in(layer.name, layer.module) if each.name not in multiplied)
+                if any(each.shape[1:] == (len(channels),) and role_of(each) != Role.EXPERT for each in idle):
+                    continue  # such as a second router, for image tokens
+                readers += _routed_readers(layer, observer, len(channels), readers)
+            mappings.append(SmoothMapping(Norm(norms[module], module, offset), readers, channels))
     return expected, layer_input, mappings
+
+
+def _routed_readers(layer: Layer, observer: Observer, width: int, known: list[int]) -> Iterator[int]:
+    """Yield the first projections of all the layer's experts, which read copies of the rows that their router reads."""
+    for index in layer.matrices:
+        matrix = observer.matrices[index]
+        is_first = matrix.module.rpartition(".")[2] not in _PRODUCERS
+        if index not in known and is_first and role_of(matrix) == Role.EXPERT and matrix.shape[1] == width:
+            yield index
 
 
 def _looks_like_norm(module: nn.Module) -> bool:
@@ -203,54 +227,58 @@ class Smoothing:
     columns: dict[int, Tensor] = field(default_factory=dict)
     rows: dict[int, Tensor] = field(default_factory=dict)
     """The factors that multiply the columns and the rows of each matrix, by its index in `Observer.matrices`."""
-    vectors: dict[str, Tensor] = field(default_factory=dict)
-    """The smoothed values of norm weights and biases, by name, in the output's dtypes."""
+    vectors: dict[str, tuple[Tensor, float]] = field(default_factory=dict)
+    """The factors and offset of norm weights and biases, by name, as `Rescaling` applies them."""
 
 
 def compute_smoothing(
     mappings: Iterable[SmoothMapping],
     runner: Runner,
     observer: Observer,
-    vector_jobs: Mapping[str, Job],
+    vector_dtypes: Mapping[str, str],
     strength: float,
 ) -> Smoothing:
     """Choose each mapping's smoothing factors, and return the changes that fold them into the layer's tensors."""
     smoothing = Smoothing()
 
-    def output_dtype(vector: Weight) -> torch.dtype:
-        return torch_dtype(str(vector_jobs[vector.name].target.encoding.value_dtype))
-
-    def divide(weight: Weight, factors: Tensor, offset: float) -> tuple[Tensor, Tensor]:
-        """Divide a norm's weight by the factors. Return the result, and the effective factors after its rounding."""
-        dtype = output_dtype(weight)
+    def effective(weight: Weight, factors: Tensor, offset: float) -> Tensor:
+        """Return the factors that a norm's weight is really divided by, once the result is rounded to its dtype."""
+        dtype = torch_dtype(vector_dtypes[weight.name])
         old = runner.store.values(weight, torch.float32) + offset
         new = (old / factors - offset).to(dtype)
         # Keep the old value where the new one does not fit the dtype, or rounds away in Gemma's 1 + weight.
         exact = old / (new.float() + offset)
         usable = (exact / factors - 1).abs() < 0.25
-        return torch.where(usable | (old == 0), new, (old - offset).to(dtype)), torch.where(usable, exact, 1.0)
+        return torch.where(usable, exact, 1.0)
 
     for mapping in mappings:
         inputs = observer.inputs.get(mapping.consumers[0])
         norm_weight, bias = _producer_vectors(mapping, runner, observer)
-        writable = all(vector.name in vector_jobs for vector in (norm_weight, bias) if vector)
-        if not inputs or inputs.tokens < MIN_TOKENS or not writable:
+        writable = all(vector.name in vector_dtypes for vector in (norm_weight, bias) if vector)
+        if not inputs or inputs.tokens < _MIN_TOKENS or not writable:
             continue
-        bands = (band for index in mapping.consumers for _, band in runner.store.bands(observer.matrices[index]))
-        norms = [torch.linalg.vector_norm(as_values(band, runner.dtype), dim=0, dtype=torch.float32) for band in bands]
-        factors = _choose_factors(mapping, inputs, torch.stack(norms).square().sum(0), strength)
+        squares = torch.stack([_column_squares(runner, observer.matrices[index]) for index in mapping.consumers])
+        factors = _choose_factors(mapping, inputs, squares.sum(0), strength)
         if isinstance(mapping.producer, Norm):
             assert norm_weight
-            smoothing.vectors[norm_weight.name], factors = divide(norm_weight, factors, mapping.producer.offset)
-            padded = factors
+            padded = factors = effective(norm_weight, factors, mapping.producer.offset)
+            smoothing.vectors[norm_weight.name] = 1 / factors, mapping.producer.offset
         else:
             rows = observer.matrices[mapping.producer].shape[0]
             padded = torch.cat([factors.new_ones(rows - len(factors)), factors])
             smoothing.rows[mapping.producer] = 1 / padded
         if bias:
-            smoothing.vectors[bias.name] = (runner.store.values(bias, torch.float32) / padded).to(output_dtype(bias))
+            smoothing.vectors[bias.name] = 1 / padded, 0.0
         smoothing.columns |= dict.fromkeys(mapping.consumers, factors[mapping.channels])
     return smoothing
+
+
+def _column_squares(runner: Runner, matrix: Weight) -> Tensor:
+    bands = (as_values(band, runner.dtype) for _, band in runner.store.bands(matrix))
+    squares = torch.stack([band.float().square().sum(0) for band in bands]).sum(0)
+    if not squares.isfinite().all():
+        raise not_finite_error(matrix.name)
+    return squares
 
 
 def _choose_factors(mapping: SmoothMapping, inputs: InputStats, column_squares: Tensor, strength: float) -> Tensor:

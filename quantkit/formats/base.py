@@ -88,6 +88,10 @@ class Format(ABC):
         """Run the format's own checks on the result of `open`. `convert` runs them on its source and output too."""
         return ()
 
+    def default_smoothing(self, checkpoint: Checkpoint, request: Request) -> float:
+        """Return the strength of the SmoothQuant pass on the built-in text that this output needs, or 0 for none."""
+        return 0.0
+
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         """Plan the output's files and the place of every tensor in them, or refuse the checkpoint."""
         raise UsageError(f"{self.name} can be read but not written.")

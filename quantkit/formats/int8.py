@@ -8,18 +8,20 @@ from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import UsageError
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.core.layout import Layout
-from quantkit.encodings.scaled import INT8
+from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.base import Format, Request
 from quantkit.formats.compressed.config import Group
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
-from quantkit.formats.compressed.format import CacheOptions, require_calibration
+from quantkit.formats.compressed.format import CacheOptions
 from quantkit.formats.compressed.w8a16 import W8A16Scheme, is_packed_int8, take_packed_int8
 from quantkit.formats.hf.reader import Folder
 from quantkit.formats.hf.scheme import Scheme
-from quantkit.kernels.operand import CHANNEL
+from quantkit.kernels.operand import CHANNEL, TENSOR
 
 _W8A16 = "w8a16"
 _ALPHA = 0.5  # SmoothQuant's default migration strength
+_COPIED = "The source is int8 already, so its weights are copied. -o smoothing=0.5 would smooth and requantize them."
+_UNSMOOTHED = "Nothing is smoothed, and engines round the activations, which ruins some models. Use --check."
 
 
 class Int8Options(CacheOptions):
@@ -27,7 +29,7 @@ class Int8Options(CacheOptions):
         None,
         ge=0,
         le=1,
-        description=f"With --calibrate: how far outliers move from inputs to weights, 0 to 1. By default {_ALPHA}.",
+        description=f"How far outliers move from inputs to weights, 0 to 1. By default {_ALPHA}.",
     )
 
 
@@ -52,18 +54,36 @@ class Int8(EightBitFormat):
             return W8A16Scheme(checkpoint, request)
         return EightBitScheme(checkpoint, request, INT8, CHANNEL)
 
+    def default_smoothing(self, checkpoint: Checkpoint, request: Request) -> float:
+        return 0.0 if request.calibrated else _strength(checkpoint, request)
+
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
+        strength, layout = _strength(checkpoint, request), super().layout(checkpoint, request)
+        if strength or (request.calibrated and request.variant != _W8A16):
+            return replace(layout, smoothing=strength, options={"smoothing": strength})
         if request.variant == _W8A16:
-            if request.options_as(Int8Options).smoothing:
-                raise UsageError("-o smoothing is for quantized activations, and int8:w8a16 has none. Leave it out.")
-            return super().layout(checkpoint, request)
-        require_calibration(request, "smoothing")
-        layout = super().layout(checkpoint, request)
-        if not request.calibrated:
             return layout
-        requested = request.options_as(Int8Options).smoothing
-        smoothing = _ALPHA if requested is None else requested
-        return replace(layout, smoothing=smoothing, options={"smoothing": smoothing})
+        note = _COPIED if _is_w8a8(checkpoint) else _UNSMOOTHED
+        return replace(layout, notes=[*layout.notes, note])
+
+
+def _strength(checkpoint: Checkpoint, request: Request) -> float:
+    """Return SmoothQuant's migration strength: the option's value, or else the default for this conversion."""
+    requested = request.options_as(Int8Options).smoothing
+    if requested and request.variant == _W8A16:
+        raise UsageError("-o smoothing is for quantized activations, and int8:w8a16 has none. Leave it out.")
+    if requested and request.plain_rounding:
+        raise UsageError("-o smoothing is measured on text, and --calibrate none runs no text. Give one of the two.")
+    if requested is not None:
+        return requested
+    return 0.0 if request.variant == _W8A16 or request.plain_rounding or _is_w8a8(checkpoint) else _ALPHA
+
+
+def _is_w8a8(checkpoint: Checkpoint) -> bool:
+    """Whether the source rounds its activations to INT8 already, and has codes that the output can copy."""
+    encodings = {weight.encoding for weight in checkpoint.weights.values() if weight.encoding.quantized}
+    copied = all(isinstance(e, Scaled) and e.codes == INT8 and e.block in (CHANNEL, TENSOR) for e in encodings)
+    return bool(encodings and copied and checkpoint.activations and checkpoint.activations.dtype == INT8)
 
 
 QUANTKIT_API = API_VERSION

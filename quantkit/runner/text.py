@@ -4,18 +4,24 @@ import os
 from importlib.resources import files
 from typing import NamedTuple
 
+from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import TextError
 from quantkit.io.files import as_path
 
 FULL = "full"
 LLAMA_CPP = "llama.cpp"
 DEFAULT_CONTEXT = {FULL: 2048, LLAMA_CPP: 512}
+VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}
 
 
 class Text(NamedTuple):
     name: str
     content: str
     bundled: bool = False
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    return not VOCABULARIES.isdisjoint(checkpoint.side_files)
 
 
 def read_text(file: str | os.PathLike[str] | None) -> Text:

@@ -11,15 +11,11 @@ from quantkit.core.errors import CheckpointError
 from quantkit.io.files import read_whole
 from quantkit.io.json_files import dump_json, read_json
 from quantkit.runner.builder import config_folder, wrap_errors
+from quantkit.runner.text import VOCABULARIES, has_tokenizer
 
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}
 _SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}
 _TEMPLATE = "chat_template.jinja"
 _PROCESSOR_TEMPLATE = "chat_template.json"
-
-
-def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return not _VOCABULARIES.isdisjoint(checkpoint.side_files)
 
 
 def load_tokenizer(checkpoint: Checkpoint, name: str, verbatim: bool = False) -> PreTrainedTokenizerBase:
@@ -31,7 +27,7 @@ def load_tokenizer(checkpoint: Checkpoint, name: str, verbatim: bool = False) ->
             "in its folder. Convert a single-file model to a folder first."
         )
     with config_folder(checkpoint) as folder:
-        for file in files.keys() & {*_VOCABULARIES, *_SETTINGS, _TEMPLATE}:
+        for file in files.keys() & {*VOCABULARIES, *_SETTINGS, _TEMPLATE}:
             with wrap_errors(f"Cannot read {file} of {name}"):
                 (folder / file).write_bytes(_read_without_bom(files[file], file))
         with wrap_errors(f"transformers cannot load the tokenizer of {name}"):

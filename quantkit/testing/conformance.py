@@ -132,6 +132,7 @@ class Conformance(ReadConformance):
         self._convert(source, folder)
 
     def _convert(self, source: Path, folder: Path, **arguments: Any) -> quantkit.ConvertReport:
+        arguments.setdefault("calibrate", "none")  # smoothing would change the weights on purpose
         return quantkit.convert(source, folder, self.format, options=self.options, **arguments)
 
     def test_encodings_follow_the_protocol(self, sample: Sample) -> None:

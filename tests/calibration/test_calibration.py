@@ -212,7 +212,7 @@ def test_wrong_usage(trained, calibrate, to, arguments, words):
 
 @pytest.mark.parametrize("options", [{"kv_cache": "fp8"}, {"smoothing": 0.5}])
 def test_options_that_need_text(trained, convert, options):
-    with pytest.raises(quantkit.UsageError, match="Add --calibrate"):
+    with pytest.raises(quantkit.UsageError, match=r"measured on text.* --calibrate"):
         convert(trained, "int8", options=options)
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from quantkit.calibration import smoothquant
-from tests.support import gguf_models, language, oracles, tiny
+from tests.support import calibrating, gguf_models, language, oracles, tiny
 from tests.support.calibrating import SAMPLE, kl, windows_of, write_text
 from tests.support.validating import changed
 
@@ -28,6 +28,7 @@ CASES = {
     "qwen3_moe": (MOE, 6),  # the router reads the norm too
     "deepseek_v3": (MLA, 7),  # the values are among the rows of kv_b_proj
 }
+SMOOTHED_BY_DEFAULT = {"qwen3_moe": 10}  # without GPTQ, the unquantized router follows its norm's factors too
 
 
 @pytest.mark.parametrize("kind", CASES)
@@ -38,11 +39,11 @@ def test_smoothing_keeps_the_models_outputs(kind, tmp_path, convert):
     for name in [name for name in tensors if "norm.weight" in name or "up_proj.weight" in name or "v_proj.w" in name]:
         tensors[name][3::17] *= 3  # channels that smoothing will move far
     source = language.with_tokenizer(changed(source, tmp_path / "loud", tensors))
-    (plain, _), (folder, report) = (
-        convert(source, "int8"),
-        convert(source, "int8", calibrate=write_text(tmp_path), **SAMPLE),
-    )
+    plain, _ = convert(source, "int8", calibrate="none")
+    folder, report = convert(source, "int8", calibrate=write_text(tmp_path), **SAMPLE)
+    by_default, default_report = convert(source, "int8", calibrate=None)
     assert report.calibration.smoothed == smoothed
+    assert default_report.calibration.smoothed == SMOOTHED_BY_DEFAULT.get(kind, smoothed)
 
     def logits(checkpoint):
         config = {key: value for key, value in tiny.config_of(checkpoint).items() if key != "quantization_config"}
@@ -50,24 +51,13 @@ def test_smoothing_keeps_the_models_outputs(kind, tmp_path, convert):
         return oracles.logits(oracles.load(dense, dtype=torch.float32))
 
     expected = logits(source)
-    assert language.distance(logits(folder), expected) < 2 * language.distance(logits(plain), expected)
+    limit = 2 * language.distance(logits(plain), expected)
+    assert max(language.distance(logits(each), expected) for each in (folder, by_default)) < limit
 
 
 @pytest.fixture
 def with_outliers(trained, tmp_path):
-    """An equivalent model in which a few channels of every projection's inputs are 32 times as large."""
-    tensors = tiny.load(trained)
-    for layer in ("model.layers.0", "model.layers.1"):
-        for producer, consumers in {
-            "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
-            "mlp.up_proj": ("mlp.down_proj",),
-            "self_attn.v_proj": ("self_attn.o_proj",),
-        }.items():
-            tensors[f"{layer}.{producer}.weight"][5::64] *= 32
-            for consumer in consumers:
-                tensors[f"{layer}.{consumer}.weight"][:, 5::64] /= 32
-    return language.with_tokenizer(changed(trained, tmp_path / "in", tensors))
+    return calibrating.with_outliers(trained, tmp_path / "in")
 
 
 def test_smoothing_reduces_the_error_of_quantized_activations(with_outliers, tmp_path, convert):

@@ -91,7 +91,7 @@ def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, mo
         (["--to", "int8", "--device", "tpu"], 2, "cuda:N"),
         (["--to", "int8", "--skip", "re:("], 2, "regular expression"),
         (["--to", "int8", "--skip", "down_prj"], 1, "Did you mean down_proj?"),
-        (["--to", "int8", "--device", "cuda:99"], 1, "--device cpu"),
+        (["--to", "ct-fp8", "--device", "cuda:99"], 1, "--device cpu"),
     ],
 )
 def test_errors(llama, tmp_path, arguments, code, words):
@@ -154,7 +154,19 @@ def test_names_cannot_send_terminal_escapes(tmp_path):
 @pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(llama, tmp_path):
     reader, terminal = pty.openpty()
-    command = [sys.executable, "-m", "quantkit", "convert", llama, tmp_path, "--to", "int8", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "quantkit",
+        "convert",
+        llama,
+        tmp_path,
+        "--to",
+        "int8",
+        "--calibrate",
+        "none",
+        "--json",
+    ]
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "80"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
         os.close(terminal)

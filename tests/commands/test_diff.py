@@ -103,7 +103,12 @@ def tags_of(page):
 
 
 def test_the_pages_have_a_cell_for_each_layer_and_module(llama, tmp_path):
-    assert run("convert", llama, tmp_path / "out", "--to", "int8", "--html", tmp_path / "out/a.html").exit_code == 0
+    assert (
+        run(
+            "convert", llama, tmp_path / "out", "--to", "int8", "--calibrate", "none", "--html", tmp_path / "out/a.html"
+        ).exit_code
+        == 0
+    )
     report = quantkit.diff(llama, tmp_path / "out", html=tmp_path / "new/b.html")
     for page in (tmp_path / "out/a.html", tmp_path / "new/b.html"):
         cells = {each["title"].partition(":")[0]: each["class"] for tag, each in tags_of(page) if "title" in each}
@@ -122,5 +127,5 @@ def test_names_stay_text_in_a_page(tmp_path):
 
 def test_a_page_that_cannot_be_written_is_refused_first(llama, tmp_path):
     for page, code in ((llama / "config.json", 2), (llama / "config.json/page.html", 1)):
-        assert run("convert", llama, tmp_path / "out", "--to", "int8", "--html", page).exit_code == code
+        assert run("convert", llama, tmp_path / "out", "--to", "ct-fp8", "--html", page).exit_code == code
         assert not (tmp_path / "out").exists()

@@ -70,7 +70,7 @@ def test_header_commands_import_nothing_heavy(llama8, tmp_path):
     script = """
 import sys
 from quantkit.cli import app
-plan = ["convert", *sys.argv[1:], "--to", "int8", "--dry-run"]
+plan = ["convert", *sys.argv[1:], "--to", "ct-fp8", "--dry-run"]
 for arguments in (["inspect", sys.argv[1]], ["validate", sys.argv[1]], ["formats"], plan):
     app(arguments, standalone_mode=False)
 print({"torch", "triton", "numpy", "transformers", "compressed_tensors", "huggingface_hub"} & sys.modules.keys())

@@ -217,7 +217,9 @@ def test_tokenizers_must_exist_fit_and_agree(trained, llama, tmp_path):
 @pytest.mark.slow
 def test_convert_checks_before_it_publishes(trained, text, convert, tmp_path):
     window = {"text": text, "context": 64}
-    report = quantkit.convert(trained, tmp_path / "out", "int8", check=True, html=tmp_path / "page.html", **window)
+    report = quantkit.convert(
+        trained, tmp_path / "out", "int8", calibrate="none", check=True, html=tmp_path / "page.html", **window
+    )
     afterwards = quantkit.perplexity(tmp_path / "out", baseline=trained, max_memory="2GB", **window)
     assert (report.check.passed, report.check.kl, report.check.format) == (True, afterwards.kl, "int8")
     assert f"{afterwards.kl:.5f}" in (tmp_path / "page.html").read_text("utf-8")
@@ -249,7 +251,7 @@ def test_a_failed_check_leaves_the_destination_as_it_was(trained, convert, tmp_p
 def test_a_check_that_cannot_run_is_refused_before_the_work(llama, tmp_path):
     started = []
     with pytest.raises(quantkit.CheckpointError, match=r"without --check.*no tokenizer"):
-        quantkit.convert(llama, tmp_path / "out", "int8", check=True, progress=lambda *_: started.append(True))
+        quantkit.convert(llama, tmp_path / "out", "ct-fp8", check=True, progress=lambda *_: started.append(True))
     assert not started
     with pytest.raises(quantkit.UsageError, match="--check"):
         quantkit.convert(llama, tmp_path / "out", "int8", max_increase=1)

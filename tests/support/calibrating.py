@@ -3,7 +3,8 @@
 import torch
 
 import quantkit
-from tests.support import language
+from tests.support import language, tiny
+from tests.support.validating import changed
 
 SAMPLE = {"calibration_windows": 16, "calibration_context": 128}
 
@@ -24,3 +25,19 @@ def kl(folder, source, text, **arguments):
     return quantkit.perplexity(
         folder, baseline=source, text=held_out, context=128, windows=8, device="cpu", **arguments
     ).kl
+
+
+def with_outliers(trained, folder):
+    """An equivalent model in which a few channels of every projection's inputs are 32 times as large."""
+    tensors = tiny.load(trained)
+    for layer in ("model.layers.0", "model.layers.1"):
+        for producer, consumers in {
+            "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
+            "mlp.up_proj": ("mlp.down_proj",),
+            "self_attn.v_proj": ("self_attn.o_proj",),
+        }.items():
+            tensors[f"{layer}.{producer}.weight"][5::64] *= 32
+            for consumer in consumers:
+                tensors[f"{layer}.{consumer}.weight"][:, 5::64] /= 32
+    return language.with_tokenizer(changed(trained, folder, tensors))

@@ -27,7 +27,7 @@ from tests.support.fuzz_targets import TARGETS
 
 MEMORY_BYTES = 2 * 10**9  # a header at its limit needs most of this: Python may take 4 bytes for each one of text
 CASE_CPU_SECONDS, CASE_SECONDS = 10, 120
-FORMATS = ["bf16", "fp8-block", "ct-fp8:tensor", "int8", "gguf:q4_k_m"]
+FORMATS = ["bf16", "fp8-block", "ct-fp8:tensor", "int8:w8a16", "gguf:q4_k_m"]
 
 
 def check_extents(case, rng):

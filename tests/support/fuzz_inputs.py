@@ -29,7 +29,7 @@ def write(folder, models=gguf_models.MODELS):
         quantkit.convert(source, folder / "gguf" / f"{name}.gguf", "gguf:q8_0", device="cpu")
     source, file = folder / "safetensors" / "mixtral", folder / "gguf" / "mixtral.gguf"
     for to in ("fp8-block", "ct-fp8", "int8"):
-        quantkit.convert(source, source.with_name(to), to, max_shard_size="500kB", device="cpu")
+        quantkit.convert(source, source.with_name(to), to, calibrate="none", max_shard_size="500kB", device="cpu")
     modelopt = tiny.save(source.with_name("modelopt"), tiny.tensor_fp8(tiny.llama()))
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
     (modelopt / "hf_quant_config.json").write_text(json.dumps(settings))

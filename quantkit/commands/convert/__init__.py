@@ -18,7 +18,7 @@ from quantkit.commands.convert.check import check_output
 from quantkit.commands.convert.execute import execute, stage_output
 from quantkit.commands.convert.measure import measure
 from quantkit.commands.convert.open import locate_source, open_checkpoint, preflight
-from quantkit.commands.convert.plan import make_plan
+from quantkit.commands.convert.plan import make_plan, try_plan
 from quantkit.commands.convert.report import ConvertReport, describe_plan, render_page
 from quantkit.commands.perplexity.report import describe_failed_gate
 from quantkit.commands.transform import transform
@@ -38,9 +38,8 @@ def run(args: ConvertArgs, progress: Progress | None, check_progress: Progress |
         stamps = stamp_source(source, args.request.imatrix)
         checkpoint, findings = open_checkpoint(source)  # 1. Open
         checkpoint = preflight(transform(checkpoint), findings, args.allow)  # 2. Transform
-        plan_from = partial(make_plan, args, source, checkpoint)
-        measurements = measure(args, checkpoint, lambda early: plan_from(early).check_destination())  # 3. Measure
-        plan = plan_from(measurements)  # 4. Plan
+        measurements = measure(args, checkpoint, partial(try_plan, args, source, checkpoint))  # 3. Measure
+        plan = make_plan(args, source, checkpoint, measurements)  # 4. Plan
         report = describe_plan(args, plan, recovered)
         if not args.dry_run:
             with stage_output(args, plan, stamps) as stage:

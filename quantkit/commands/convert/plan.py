@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from quantkit.calibration.smoothing_text import built_in_corpus
 from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.measure import Measurements
 from quantkit.core.checkpoint import Checkpoint, Json
@@ -33,10 +34,20 @@ class Plan(NamedTuple):
 def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measurements: Measurements) -> Plan:
     args = args._replace(request=replace(args.request, importance=measurements.importance, allow=args.allow))
     layout, check_destination = _lay_out(args, source, checkpoint)
+    if smoothed := measurements.smoothed:
+        transfers = [each._replace(rescaling=smoothed.rescalings.get(each.source.name)) for each in layout.transfers]
+        layout = replace(layout, transfers=transfers)
     jobs = plan_jobs(layout.transfers, args.allow)
     if args.corpus and not (layout.static_scales or any(job.quantizes for job in jobs)):
         raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
     return Plan(source, checkpoint, measurements, layout, jobs, check_destination)
+
+
+def try_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measurements: Measurements) -> Layout:
+    """Make a trial plan and check its destination, before anything slow is measured."""
+    plan = make_plan(args, source, checkpoint, measurements)
+    plan.check_destination()
+    return plan.layout
 
 
 def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple[Layout, Callable[[], Destination]]:
@@ -52,6 +63,8 @@ def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple
         "source": {"name": source.name, "format": checkpoint.format},
         **request.provenance,
     }
+    if format.default_smoothing(checkpoint, request):
+        provenance["calibration"] = built_in_corpus().provenance()
     if versions := registry.plugin_versions(checkpoint.format, args.to):
         provenance["plugins"] = versions  # so that a run never resumes the output of another plugin version
     request = replace(request, model_name=source.model_name, provenance=provenance)

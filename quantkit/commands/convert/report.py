@@ -10,7 +10,7 @@ from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.plan import Plan
 from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
 from quantkit.core.layout import Transfer
-from quantkit.core.names import by_reason, listed
+from quantkit.core.names import by_reason, listed, some_of
 from quantkit.core.reports import FrozenModel, Omitted, omitted, warn_of_dropped
 from quantkit.core.sizes import format_count, format_size
 from quantkit.executor.devices import Device
@@ -102,7 +102,8 @@ def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> Convert
         files=[FileReport(name=file.name, bytes=file.size) for file in layout.files],
         kept=omitted(layout.kept),
         dropped=omitted([*dropped, *left_behind]),
-        notes=[*layout.notes, *args.notes],
+        calibration=plan.measurements.smoothed.report if plan.measurements.smoothed else None,
+        notes=[*layout.notes, *_smoothing_notes(args, plan), *args.notes],
         warnings=[
             *checkpoint.warnings,
             *_offline_warnings(source),
@@ -115,6 +116,19 @@ def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> Convert
             *(_dry_run_warnings(plan, destination) if args.dry_run else ()),
         ],
     )
+
+
+def _smoothing_notes(args: ConvertArgs, plan: Plan) -> Iterator[str]:
+    if args.corpus or not plan.layout.smoothing:
+        return
+    if not (smoothed := plan.measurements.smoothed):
+        yield "The conversion runs the model on a short text to smooth it. A dry run does not try that."
+    elif smoothed.unsmoothed:
+        yield f"The inputs of {some_of(smoothed.unsmoothed)} could not be smoothed. --check shows what is lost."
+    if args.ray:
+        yield "The smoothing pass runs on this machine, not on the cluster."
+    if args.source.stream:
+        yield "The smoothing pass fetches the weights too: once if a layer fits in half of --max-memory, or else more."
 
 
 def _offline_warnings(source: Source) -> Iterator[str]:
@@ -208,7 +222,9 @@ def conversion_facts(report: ConvertReport) -> html_page.Facts:
     if done := report.calibration:
         counts = {"weights": done.calibrated, "smoothed": done.smoothed, "static scales": done.static_scales}
         what = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-        facts.append(("calibrated", f"{what}, on {done.windows:,} windows of {done.context:,}"))
+        facts.append(
+            ("calibrated", f"{what}, on {done.windows:,} window{'s' * (done.windows > 1)} of {done.context:,}")
+        )
     if report.relative_error:
         worst = max(report.tensor_errors, key=report.tensor_errors.__getitem__)
         facts.append(("worst", f"{report.tensor_errors[worst]:.3%} in {worst}"))

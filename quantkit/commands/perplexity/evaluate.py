@@ -18,8 +18,8 @@ from quantkit.runner.memory import plan_memory
 from quantkit.runner.model import Runner
 from quantkit.runner.scoring import Scores, Windows, cut_windows, score
 from quantkit.runner.store import opened_store
-from quantkit.runner.text import DEFAULT_CONTEXT, LLAMA_CPP, choose_context
-from quantkit.runner.tokenizer import has_tokenizer, load_tokenizer
+from quantkit.runner.text import DEFAULT_CONTEXT, LLAMA_CPP, choose_context, has_tokenizer
+from quantkit.runner.tokenizer import load_tokenizer
 
 _MIN_GATE_TOKENS = 200
 NamedCheckpoint = tuple[str, Checkpoint]

@@ -64,11 +64,6 @@ class EightBitScheme(CompressedScheme, ScaledScheme):
             SCALES: TensorSpec(f"{source.module}.weight_scale", scales.dtype, shape),
         }
 
-    def notes(self, selection: Selection) -> Iterable[str]:
-        yield from super().notes(selection)
-        if self.codes == INT8 and not self.request.calibrated:
-            yield "Engines round the activations too, which ruins some models. Use --calibrate and --check."
-
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
         if selection.quantized_experts:

@@ -14,7 +14,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 @pytest.fixture(scope="module", params=tiny.FORMATS)
 def source(request, llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
-    quantkit.convert(llama, folder, request.param)
+    quantkit.convert(llama, folder, request.param, calibrate="none")
     return folder
 
 

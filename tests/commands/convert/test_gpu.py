@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import quantkit
-from tests.support import tiny
+from tests.support import language, oracles, tiny
+from tests.support.calibrating import kl, with_outliers, write_text
 from tests.support.kernel_cases import awkward
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +50,27 @@ def test_bad_values_are_refused(tmp_path, convert, to, value):
     tensors[f"{tiny.DOWN}.weight"][200, 300] = value
     with pytest.raises(quantkit.CheckpointError, match=tiny.DOWN):
         convert(tiny.save(tmp_path / "in", tensors), to, device="cuda")
+
+
+def test_int8_is_smoothed_by_default(trained, convert, tmp_path):
+    source, text = with_outliers(trained, tmp_path / "in"), write_text(tmp_path)
+    folder, report = convert(source, "int8", calibrate=None, device="cuda")
+    assert (report.device, report.kernels, report.calibration.smoothed) == ("cuda:0", "triton", 14)
+    assert kl(folder, source, text) < 0.2 * kl(convert(source, "int8", calibrate="none")[0], source, text)
+    again, _ = convert(source, "int8", calibrate=None, device="cuda:0,cuda:0", max_memory="2MB")
+    assert tiny.files_of(again) == tiny.files_of(folder)
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_is_smoothed_by_default(convert, tmp_path):
+    source = language.with_tokenizer(oracles.generate("qwen3-moe", tmp_path / "in"))
+    on_gpu, on_cpu = (convert(source, "int8", calibrate=None, device=each)[1] for each in ("cuda", "cpu"))
+    assert on_gpu.calibration.smoothed >= 8  # attention's, whichever experts the text reaches
+    assert on_gpu.relative_error == pytest.approx(on_cpu.relative_error, rel=0.2)
+
+
+def test_w8a16_is_packed_and_unpacked(llama, convert):
+    assert_same_on_both(convert, assert_same_on_both(convert, llama, "int8:w8a16", max_memory="4MB"), "bf16")
 
 
 def test_auto_takes_the_gpu_and_a_missing_one_is_an_error(llama, convert):

@@ -24,7 +24,7 @@ WEIGHT = f"{tiny.DOWN}.weight"
 def refused(tmp_path):
     def check(source, name, to, **arguments):
         with pytest.raises(quantkit.CheckpointError) as caught:
-            quantkit.convert(source, tmp_path / "out", to, **arguments)
+            quantkit.convert(source, tmp_path / "out", to, calibrate="none", **arguments)
         [finding] = caught.value.findings
         assert (finding.code, finding.subject) == ("not-finite", name)
         assert not (tmp_path / "out").exists()

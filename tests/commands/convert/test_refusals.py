@@ -23,7 +23,7 @@ CT = {"quant_method": "compressed-tensors", "format": "float-quantized", "config
 def refused(tmp_path):
     def check(source, *words, to="bf16", **arguments):
         with pytest.raises(quantkit.CheckpointError) as caught:
-            quantkit.convert(source, tmp_path / "new" / "out", to, **arguments)
+            quantkit.convert(source, tmp_path / "new" / "out", to, **{"calibrate": "none"} | arguments)
         assert [word for word in words if word not in str(caught.value)] == [], caught.value
         assert not (tmp_path / "new").exists()
 

@@ -23,7 +23,7 @@ def made(tmp_path_factory, llama):
         if not source.exists():
             oracles.generate(model, source)
         if not folder.exists():
-            quantkit.convert(source, folder, to, skip=skip)
+            quantkit.convert(source, folder, to, skip=skip, calibrate="none")
         return folder
 
     return make

@@ -70,7 +70,7 @@ def test_tensors_against_the_config(llama, tmp_path, tensors, settings, code, wo
     assert words in report.findings[0].message
     for to in ("int8", "bf16", "gguf:q8_0"):
         with pytest.raises(quantkit.CheckpointError, match=rf"{re.escape(words)}.*--allow {code}") as caught:
-            quantkit.convert(source, tmp_path / "out", to, dry_run=to == "bf16")
+            quantkit.convert(source, tmp_path / "out", to, calibrate="none", dry_run=to == "bf16")
         assert caught.value.findings[0].code == code
         assert not (tmp_path / "out").exists()
     allowed = quantkit.convert(source, tmp_path / "out", "bf16", allow=[code])

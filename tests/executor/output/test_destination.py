@@ -23,7 +23,7 @@ def test_the_destination_may_not_be_or_hold_the_source(llama, tmp_path, spelling
     source = shutil.copytree(llama, tmp_path / "in")
     (tmp_path / "link").symlink_to(source)
     with pytest.raises(quantkit.OutputError, match="holds the source"):
-        quantkit.convert(source, tmp_path / spelling, "int8", overwrite=True)
+        quantkit.convert(source, tmp_path / spelling, "int8:w8a16", overwrite=True)
     assert tiny.files_of(source) == tiny.files_of(llama)
 
 
@@ -31,7 +31,7 @@ def test_the_destination_may_not_hold_what_the_source_links_to(llama, tmp_path):
     real, links = shutil.copytree(llama, tmp_path / "real"), tmp_path / "links"
     shutil.copytree(real, links, copy_function=os.symlink)
     with pytest.raises(quantkit.OutputError, match="holds the source"):
-        quantkit.convert(links, real, "int8", overwrite=True)
+        quantkit.convert(links, real, "int8:w8a16", overwrite=True)
 
 
 def test_overwrite_replaces_a_checkpoint_and_nothing_else(llama, llama8, tmp_path, convert):
@@ -42,9 +42,9 @@ def test_overwrite_replaces_a_checkpoint_and_nothing_else(llama, llama8, tmp_pat
     for name in ("chat_template.jinja", "hf_quant_config.json", *others):
         (folder / name).write_text("old")
     with pytest.raises(quantkit.OutputError, match="--overwrite"):
-        quantkit.convert(llama, folder, "int8")
-    report = quantkit.convert(llama, folder, "int8", overwrite=True)
-    assert tiny.files_of(folder) == tiny.files_of(convert(llama, "int8")[0]) | others
+        quantkit.convert(llama, folder, "int8:w8a16")
+    report = quantkit.convert(llama, folder, "int8:w8a16", overwrite=True)
+    assert tiny.files_of(folder) == tiny.files_of(convert(llama, "int8:w8a16")[0]) | others
     removed, left = report.warnings
     assert "chat_template.jinja, hf_quant_config.json, model-00001" in removed
     assert "adapter_model.safetensors and 4 more" in left
@@ -52,11 +52,11 @@ def test_overwrite_replaces_a_checkpoint_and_nothing_else(llama, llama8, tmp_pat
     for name in ("config.json", "quantkit.json"):
         (folder / name).unlink()
     with pytest.raises(quantkit.OutputError, match="named like a file"):
-        quantkit.convert(llama, folder / "new.safetensors", "int8")
+        quantkit.convert(llama, folder / "new.safetensors", "int8:w8a16")
     with pytest.raises(quantkit.OutputError, match="holds no checkpoint"):
-        quantkit.convert(llama, folder, "int8", overwrite=True)
+        quantkit.convert(llama, folder, "int8:w8a16", overwrite=True)
     with pytest.raises(quantkit.OutputError, match="not a folder"):
-        quantkit.convert(llama, folder / "notes.txt", "int8", overwrite=True)
+        quantkit.convert(llama, folder / "notes.txt", "int8:w8a16", overwrite=True)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_an_old_output_survives_a_failed_replacement(llama, llama8, tmp_path, mo
 def test_too_little_disk_is_found_before_the_work(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 5000))
     with pytest.raises(quantkit.OutputError, match=r"needs 1\.\d\d MB .* 5.00 kB free"):
-        quantkit.convert(llama, tmp_path / "out", "int8")
+        quantkit.convert(llama, tmp_path / "out", "int8:w8a16")
     assert not (tmp_path / "out").exists()
 
 
@@ -97,14 +97,14 @@ def test_two_runs_cannot_share_a_destination(llama, tmp_path):
             with pytest.raises(quantkit.OutputError, match="Another conversion"):
                 quantkit.convert(llama, tmp_path, "bf16")
 
-    quantkit.convert(llama, tmp_path, "int8", progress=second_run)
-    assert quantkit.inspect(tmp_path).format == "int8"
+    quantkit.convert(llama, tmp_path, "int8:w8a16", progress=second_run)
+    assert quantkit.inspect(tmp_path).format == "int8:w8a16"
 
 
 def test_files_follow_the_umask(llama, convert):
     before = os.umask(0o027)
     try:
-        folder, _ = convert(llama, "int8")
+        folder, _ = convert(llama, "int8:w8a16")
     finally:
         os.umask(before)
     assert {file.stat().st_mode & 0o777 for file in folder.iterdir()} == {0o640}
@@ -114,7 +114,7 @@ def test_the_destination_may_not_hold_a_link_on_the_way_to_the_source(llama, tmp
     middle = shutil.copytree(llama, tmp_path / "middle", copy_function=os.symlink)
     source = shutil.copytree(middle, tmp_path / "in", copy_function=os.symlink)
     with pytest.raises(quantkit.OutputError, match=f"{middle} is or holds the source {source}"):
-        quantkit.convert(source, middle, "int8", overwrite=True)
+        quantkit.convert(source, middle, "int8:w8a16", overwrite=True)
 
 
 def test_a_subfolder_of_the_destination_may_not_lead_into_the_source(llama, llama8, tmp_path):
@@ -123,7 +123,7 @@ def test_a_subfolder_of_the_destination_may_not_lead_into_the_source(llama, llam
     (source / "licenses" / "MIT.txt").write_text("mine")
     (folder / "licenses").symlink_to(source / "licenses")
     with pytest.raises(quantkit.OutputError, match=f"{folder}/licenses is or holds the source {source}"):
-        quantkit.convert(source, folder, "int8", overwrite=True)
+        quantkit.convert(source, folder, "int8:w8a16", overwrite=True)
 
 
 def test_no_part_of_a_gguf_source_is_replaced_under_any_name(tmp_path):
@@ -148,30 +148,32 @@ def test_a_stage_that_is_a_link_is_not_followed(llama, llama8, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / STAGE).symlink_to(other)
     with pytest.raises(quantkit.OutputError, match="is a link"):
-        quantkit.convert(llama, tmp_path / "out", "int8")
+        quantkit.convert(llama, tmp_path / "out", "int8:w8a16")
     assert tiny.files_of(other) == tiny.files_of(llama8)
 
 
 def test_what_appears_in_the_destination_during_the_run_is_not_replaced(llama, tmp_path):
     with pytest.raises(quantkit.OutputError, match=r"not empty \(config.json\).*same command continues"):
-        quantkit.convert(llama, tmp_path, "int8", progress=lambda *_: (tmp_path / "config.json").write_text("mine"))
+        quantkit.convert(
+            llama, tmp_path, "int8:w8a16", progress=lambda *_: (tmp_path / "config.json").write_text("mine")
+        )
     assert visible(tmp_path) == {"config.json": b"mine"}
 
 
 def test_the_space_check_counts_what_the_stage_holds(llama, tmp_path, monkeypatch):
-    stop(llama, tmp_path, "int8")
+    stop(llama, tmp_path, "int8:w8a16")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 5000))
     with pytest.raises(quantkit.OutputError, match=r"needs 5\.\d\d MB .* already holds 1,5.* free \(5,000 bytes"):
         quantkit.convert(llama, tmp_path, "fp32")
-    assert quantkit.convert(llama, tmp_path, "int8", dry_run=True).warnings == []
-    assert quantkit.convert(llama, tmp_path, "int8").resumed_bytes
+    assert quantkit.convert(llama, tmp_path, "int8:w8a16", dry_run=True).warnings == []
+    assert quantkit.convert(llama, tmp_path, "int8:w8a16").resumed_bytes
 
 
 def test_the_space_check_counts_the_attempts_of_a_cluster_that_was_killed(llama, tmp_path, monkeypatch):
     (attempts := tmp_path / STAGE / "attempts-0").mkdir(parents=True)
     (attempts / "0-0.partial").write_bytes(os.urandom(2_000_000))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 5000))
-    quantkit.convert(llama, tmp_path, "int8")
+    quantkit.convert(llama, tmp_path, "int8:w8a16")
     assert not (tmp_path / STAGE).exists()
 
 
@@ -194,7 +196,7 @@ def test_a_lock_on_a_file_that_was_just_removed_does_not_count(tmp_path, monkeyp
 def half_published(source, old, folder):
     """Return a destination whose publish was killed after the old config and weights were moved aside."""
     shutil.copytree(old, folder)
-    replace = partial(quantkit.convert, source, folder, "int8", overwrite=True, device="cpu")
+    replace = partial(quantkit.convert, source, folder, "int8:w8a16", overwrite=True, device="cpu")
     assert run_with(Fault("kill", "rename", len(os.listdir(old)) + 1), folder, replace).killed
     return folder
 
@@ -231,7 +233,7 @@ def test_the_moves_of_a_later_quantkit_are_left_alone(llama, llama8, tmp_path, m
 
 
 def test_a_disk_that_fails_as_the_old_output_is_put_back_loses_nothing(llama, llama8, tmp_path):
-    again = partial(quantkit.convert, llama, half_published(llama, llama8, tmp_path / "old"), "int8")
+    again = partial(quantkit.convert, llama, half_published(llama, llama8, tmp_path / "old"), "int8:w8a16")
     error = run_with(Fault("EIO", "rename", 2, lasting=True), tmp_path, again).result
     assert isinstance(error, quantkit.OutputError)
     assert "Do not delete" in str(error)
@@ -245,7 +247,7 @@ def test_an_output_that_is_edited_after_its_last_rename_stays_published(llama, l
     folder = shutil.copytree(llama8, tmp_path / "out")
     with monkeypatch.context() as patch:
         patch.setattr(publishing, "finish", lambda stage: None)
-        quantkit.convert(llama, folder, "int8", overwrite=True)
+        quantkit.convert(llama, folder, "int8:w8a16", overwrite=True)
     assert publishing.has_pending_publish(folder / STAGE)
     (folder / name).write_text((folder / name).read_text() + " ")
     edited = visible(folder)
@@ -256,16 +258,16 @@ def test_an_output_that_is_edited_after_its_last_rename_stays_published(llama, l
 
 def test_a_half_published_destination_inside_the_source_adds_no_side_files(llama, llama8, tmp_path, convert):
     source = shutil.copytree(llama, tmp_path / "llama")
-    report = quantkit.convert(source, half_published(source, llama8, source / "out"), "int8", overwrite=True)
+    report = quantkit.convert(source, half_published(source, llama8, source / "out"), "int8:w8a16", overwrite=True)
     assert "has been put back" in " ".join(report.warnings)
     assert report.resumed_bytes
-    assert tiny.files_of(source / "out") == tiny.files_of(convert(llama, "int8")[0])
+    assert tiny.files_of(source / "out") == tiny.files_of(convert(llama, "int8:w8a16")[0])
 
 
 def test_an_empty_path_is_not_the_current_folder(llama, llama8, tmp_path, monkeypatch):
     monkeypatch.chdir(folder := shutil.copytree(llama8, tmp_path / "here"))
     with pytest.raises(quantkit.UsageError, match="DST is empty"):
-        quantkit.convert(llama, "", "int8", overwrite=True)
+        quantkit.convert(llama, "", "int8:w8a16", overwrite=True)
     with pytest.raises(quantkit.UsageError, match="SRC is empty"):
         quantkit.inspect("")
     assert tiny.files_of(folder) == tiny.files_of(llama8)
@@ -273,8 +275,10 @@ def test_an_empty_path_is_not_the_current_folder(llama, llama8, tmp_path, monkey
 
 def test_a_tilde_that_names_no_user_is_part_of_the_name(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    quantkit.convert(llama, "~no-such-user", "int8")
-    assert quantkit.inspect("~no-such-user").format == quantkit.inspect(tmp_path / "~no-such-user").format == "int8"
+    quantkit.convert(llama, "~no-such-user", "int8:w8a16")
+    assert (
+        quantkit.inspect("~no-such-user").format == quantkit.inspect(tmp_path / "~no-such-user").format == "int8:w8a16"
+    )
 
 
 @pytest.mark.parametrize("linked", [False, True])
@@ -284,7 +288,7 @@ def test_overwrite_leaves_no_chat_template_of_the_old_model(llama, llama8, tmp_p
     (templates / "tool_use.jinja").write_text("old")
     if linked:
         (folder / templates.name).symlink_to(templates)
-    [warning] = quantkit.convert(llama, folder, "int8", overwrite=True).warnings
+    [warning] = quantkit.convert(llama, folder, "int8:w8a16", overwrite=True).warnings
     assert "removes these files of the old checkpoint: additional_chat_templates" in warning
     assert not (folder / templates.name / "tool_use.jinja").exists()
     assert (templates / "tool_use.jinja").exists() == linked
@@ -325,19 +329,19 @@ def test_what_is_in_the_way_of_overwrite_stops_the_run(llama, tmp_path, convert,
     source = shutil.copytree(llama, tmp_path / "in")
     write(source, dict.fromkeys(("README.md", "LICENSE", "licenses/MIT.txt"), "theirs"))
     folder = convert(llama, "bf16")[0] if ours else shutil.copytree(llama, tmp_path / "old")
-    assert_stopped(source, write(folder, {name: "mine"}), "int8", name.partition("/")[0])
+    assert_stopped(source, write(folder, {name: "mine"}), "int8:w8a16", name.partition("/")[0])
 
 
 def test_overwrite_never_replaces_a_card_or_licence_that_differs(llama, tmp_path, convert):
     source = write(shutil.copytree(llama, tmp_path / "in"), {"README.md": "theirs"})
     folder, _ = convert(source, "bf16")
-    assert_stopped(source, write(folder, {"README.md": "edited"}), "int8", "README.md", "overwritten")
+    assert_stopped(source, write(folder, {"README.md": "edited"}), "int8:w8a16", "README.md", "overwritten")
     mine = dict.fromkeys(("LICENSE", "probe.bin", "probe.pt", "q4.gguf", "lora/model.safetensors"), "mine")
     write(folder, mine | {"README.md": "theirs", "tokenizer.model": "of the old tokenizer"})
     with pytest.raises(quantkit.OutputError, match=r"Pass --overwrite .* old checkpoint: tokenizer\.model\.$"):
-        quantkit.convert(source, folder, "int8")
-    quantkit.convert(source, folder, "int8", overwrite=True)
-    assert tiny.files_of(folder) == tiny.files_of(convert(source, "int8")[0]) | dict.fromkeys(mine, b"mine")
+        quantkit.convert(source, folder, "int8:w8a16")
+    quantkit.convert(source, folder, "int8:w8a16", overwrite=True)
+    assert tiny.files_of(folder) == tiny.files_of(convert(source, "int8:w8a16")[0]) | dict.fromkeys(mine, b"mine")
 
 
 def test_overwrite_does_not_write_through_a_linked_folder(llama, tmp_path, convert):
@@ -345,8 +349,8 @@ def test_overwrite_does_not_write_through_a_linked_folder(llama, tmp_path, conve
     folder, _ = convert(source, "bf16")
     (folder / "licenses").rename(tmp_path / "shared")
     (folder / "licenses").symlink_to(tmp_path / "shared")
-    assert_stopped(source, folder, "int8", "licenses would be overwritten, licenses/MIT.txt")
-    quantkit.convert(llama, folder, "int8", overwrite=True)
+    assert_stopped(source, folder, "int8:w8a16", "licenses would be overwritten, licenses/MIT.txt")
+    quantkit.convert(llama, folder, "int8:w8a16", overwrite=True)
     assert tiny.files_of(tmp_path / "shared") == {"MIT.txt": b"theirs"}
 
 
@@ -369,7 +373,7 @@ def test_a_project_with_a_config_and_some_tensors_is_no_checkpoint(llama, tmp_pa
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(quantkit.OutputError, match="holds no checkpoint"):
-        quantkit.convert(llama, tmp_path, "int8", overwrite=True)
+        quantkit.convert(llama, tmp_path, "int8:w8a16", overwrite=True)
     assert tiny.files_of(tmp_path) == files
 
 

@@ -61,7 +61,7 @@ def tokenized(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("to", ["bf16", "fp16", "fp8-block", "ct-fp8:tensor", "int8"])
+@pytest.mark.parametrize("to", ["bf16", "fp16", "fp8-block", "ct-fp8:tensor", "int8:w8a16"])
 def test_only_the_rest_is_done_whatever_the_budget_and_workers(llama, tmp_path, convert, monkeypatch, to):
     expected, whole = convert(llama, to, max_shard_size="600kB")
     stop(llama, tmp_path / "dst", to, 0.3, max_shard_size="600kB")
@@ -84,9 +84,9 @@ def test_only_the_rest_is_done_whatever_the_budget_and_workers(llama, tmp_path, 
 
 @pytest.mark.slow
 def test_the_errors_are_those_of_an_uninterrupted_run(llama, tmp_path, convert):
-    stop(llama, tmp_path / "dst", "int8")
-    resumed = quantkit.convert(llama, tmp_path / "dst", "int8", max_memory="1MB", device="cpu")
-    _, whole = convert(llama, "int8", max_memory="1MB", device="cpu")
+    stop(llama, tmp_path / "dst", "int8:w8a16")
+    resumed = quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", max_memory="1MB", device="cpu")
+    _, whole = convert(llama, "int8:w8a16", max_memory="1MB", device="cpu")
     assert resumed.resumed_bytes
     assert resumed.relative_error == pytest.approx(whole.relative_error, rel=1e-12)
     assert resumed.tensor_errors == pytest.approx(whole.tensor_errors, rel=1e-12)
@@ -94,16 +94,16 @@ def test_the_errors_are_those_of_an_uninterrupted_run(llama, tmp_path, convert):
 
 @pytest.mark.parametrize("name", ["model-00001-of-00002.safetensors", "NOTICE.txt"])
 def test_an_edited_source_starts_over(source, tmp_path, convert, name):
-    stop(source, tmp_path / "dst", "int8")
+    stop(source, tmp_path / "dst", "int8:w8a16")
     edit_in_place(source / name)
-    assert_started_over(quantkit.convert(source, tmp_path / "dst", "int8"), f"{name} changed")
-    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(source, "int8")[0])
+    assert_started_over(quantkit.convert(source, tmp_path / "dst", "int8:w8a16"), f"{name} changed")
+    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(source, "int8:w8a16")[0])
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"to": "int8"}, "--to changed"),
+        ({"to": "int8:w8a16"}, "--to changed"),
         ({"options": {"block": 64}}, "--option changed"),
         ({"skip": ["o_proj"]}, "--skip changed"),
         ({"max_shard_size": "1MB"}, "--max-shard-size changed"),
@@ -125,9 +125,9 @@ def test_other_flags_start_over(llama, tmp_path, convert, change, reason):
     ],
 )
 def test_another_program_starts_over(llama, tmp_path, monkeypatch, owner, name, value, reason):
-    stop(llama, tmp_path, "int8")
+    stop(llama, tmp_path, "int8:w8a16")
     monkeypatch.setattr(owner, name, value)
-    assert_started_over(quantkit.convert(llama, tmp_path, "int8"), reason)
+    assert_started_over(quantkit.convert(llama, tmp_path, "int8:w8a16"), reason)
 
 
 def test_an_edited_imatrix_starts_over(tokenized, tmp_path):
@@ -173,10 +173,10 @@ def blank(path):
     ],
 )
 def test_a_corrupt_stage_starts_over(llama, tmp_path, convert, corrupt, reason):
-    stop(llama, tmp_path / "dst", "int8")
+    stop(llama, tmp_path / "dst", "int8:w8a16")
     corrupt(max((tmp_path / "dst" / STAGE).iterdir(), key=os.path.getsize))
-    assert_started_over(quantkit.convert(llama, tmp_path / "dst", "int8"), reason)
-    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(llama, "int8")[0])
+    assert_started_over(quantkit.convert(llama, tmp_path / "dst", "int8:w8a16"), reason)
+    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(llama, "int8:w8a16")[0])
 
 
 @pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "NOTICE.txt", "config.json", None])
@@ -188,7 +188,7 @@ def test_a_source_or_stage_that_changes_during_the_run_is_refused(source, tmp_pa
             os.truncate(max((tmp_path / "new" / "dst" / STAGE).iterdir(), key=os.path.getsize), 9000)
 
     with pytest.raises(quantkit.QuantkitError, match=f"{name} changed during" if name else "since the conversion"):
-        quantkit.convert(source, tmp_path / "new" / "dst", "int8", progress=edit)
+        quantkit.convert(source, tmp_path / "new" / "dst", "int8:w8a16", progress=edit)
     assert not (tmp_path / "new").exists()
 
 
@@ -196,7 +196,7 @@ def test_a_refusal_that_a_rerun_would_repeat_leaves_nothing(tmp_path):
     tensors = tiny.llama()
     tensors["model.layers.1.self_attn.v_proj.weight"][-1, -1] = float("nan")
     with pytest.raises(quantkit.CheckpointError, match="NaN") as refusal:
-        quantkit.convert(tiny.save(tmp_path / "in", tensors), tmp_path / "new" / "dst", "int8")
+        quantkit.convert(tiny.save(tmp_path / "in", tensors), tmp_path / "new" / "dst", "int8:w8a16")
     assert "continues" not in str(refusal.value)
     assert os.listdir(tmp_path) == ["in"]
 
@@ -207,15 +207,15 @@ def test_a_run_that_finished_nothing_leaves_nothing(llama, tmp_path, monkeypatch
 
     monkeypatch.setattr(tensor_io, "write", full)
     with pytest.raises(quantkit.OutputError, match=r"another disk\.$"):
-        quantkit.convert(llama, tmp_path / "new" / "dst", "int8")
+        quantkit.convert(llama, tmp_path / "new" / "dst", "int8:w8a16")
     assert os.listdir(tmp_path) == []
 
 
 def test_a_device_that_does_not_start_costs_no_earlier_work(llama, tmp_path):
-    stop(llama, tmp_path, "int8")
+    stop(llama, tmp_path, "int8:w8a16")
     with pytest.raises(quantkit.DeviceError, match="same command continues"):
-        quantkit.convert(llama, tmp_path, "int8", device="cuda:99")
-    assert quantkit.convert(llama, tmp_path, "int8").resumed_bytes
+        quantkit.convert(llama, tmp_path, "int8:w8a16", device="cuda:99")
+    assert quantkit.convert(llama, tmp_path, "int8:w8a16").resumed_bytes
 
 
 @pytest.mark.slow
@@ -241,7 +241,7 @@ def test_no_band_is_encoded_from_an_absmax_pass_that_failed(llama, tmp_path, con
 
 
 def test_nothing_is_recorded_after_a_failed_sync(llama, tmp_path, monkeypatch):
-    stop(llama, tmp_path, "int8", 0.3)
+    stop(llama, tmp_path, "int8:w8a16", 0.3)
     before, sync, errors = (tmp_path / STAGE / "journal").read_bytes(), os.fsync, [OSError(errno.EIO, "lost")]
 
     def fail_once(descriptor):
@@ -251,7 +251,7 @@ def test_nothing_is_recorded_after_a_failed_sync(llama, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fail_once)
     with pytest.raises(quantkit.OutputError, match=rf"lost .* same command continues .* delete {tmp_path / STAGE}"):
-        quantkit.convert(llama, tmp_path, "int8", max_memory="100kB")
+        quantkit.convert(llama, tmp_path, "int8:w8a16", max_memory="100kB")
     assert (tmp_path / STAGE / "journal").read_bytes() == before
 
 

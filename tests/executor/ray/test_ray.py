@@ -66,6 +66,13 @@ def test_the_same_bytes_and_report_as_a_local_run(cluster, llama8, convert):
     assert calls == sorted(calls) and calls[0][0] < calls[-1][0] == calls[-1][1]
 
 
+def test_the_workers_apply_the_smoothing_that_the_driver_measures(cluster, trained, convert):
+    flags = {"calibrate": None, "device": "cpu", **SMALL_FILES}
+    folder, report = convert(trained, "int8", ray=cluster.address, **flags)
+    assert report.calibration.smoothed == 14
+    assert tiny.files_of(folder) == tiny.files_of(convert(trained, "int8", **flags)[0])
+
+
 def test_one_gguf_file_is_shared_out_and_a_local_run_is_continued(cluster, tmp_path, convert):
     source = gguf_models.generate("deepseek3", tmp_path / "in", hidden_size=256)
     stop(source, tmp_path / "dst", "gguf:q4_k_m", 0.3)
@@ -125,7 +132,7 @@ def die_midway(done, total):
         time.sleep(0.5)  # for the journal
         os.kill(os.getpid(), signal.SIGKILL)
 
-quantkit.convert(source, dst, "int8", ray=address, max_shard_size="200kB", progress=die_midway)
+quantkit.convert(source, dst, "int8:w8a16", ray=address, max_shard_size="200kB", progress=die_midway)
 """
 
 
@@ -133,8 +140,8 @@ def test_the_driver_is_killed_and_run_again(cluster, llama, tmp_path, convert):
     dst = tmp_path / "dst"
     assert subprocess.run([sys.executable, "-c", DRIVER, llama, dst, cluster.address]).returncode == -signal.SIGKILL
     assert os.listdir(dst) == [STAGE]
-    report = quantkit.convert(llama, dst, "int8", ray=cluster.address, **SMALL_FILES)
-    expected, local = convert(llama, "int8", device="cpu", **SMALL_FILES)
+    report = quantkit.convert(llama, dst, "int8:w8a16", ray=cluster.address, **SMALL_FILES)
+    expected, local = convert(llama, "int8:w8a16", device="cpu", **SMALL_FILES)
     assert tiny.files_of(dst) == tiny.files_of(expected)
     assert 0 < report.resumed_bytes < 0.9 * report.bytes_out
     assert (report.warnings, report.relative_error) == ([], pytest.approx(local.relative_error, rel=1e-4))
@@ -144,7 +151,7 @@ def test_a_fault_in_the_source_comes_back_as_it_does_locally(cluster, tmp_path):
     tensors = tiny.llama()
     tensors[f"{tiny.DOWN}.weight"][5, 5] = float("nan")
     with pytest.raises(quantkit.CheckpointError, match=f"^{tiny.DOWN}.weight holds NaN") as caught:
-        quantkit.convert(tiny.save(tmp_path / "in", tensors), tmp_path / "dst", "int8", ray=cluster.address)
+        quantkit.convert(tiny.save(tmp_path / "in", tensors), tmp_path / "dst", "int8:w8a16", ray=cluster.address)
     assert [each.code for each in caught.value.findings] == ["not-finite"]
     assert not (tmp_path / "dst").exists()
 
@@ -154,9 +161,9 @@ def test_paths_that_the_nodes_do_not_see_are_refused(cluster, llama, tmp_path):
     folders = [os.open(each, os.O_RDONLY) for each in (llama, tmp_path)]
     source, place = (f"/proc/self/fd/{each}" for each in folders)
     with pytest.raises(quantkit.DeviceError, match=r"\(node \w+\) cannot read /proc.*2 of 2 nodes.*no work was begun"):
-        quantkit.convert(source, tmp_path / "dst", "int8", ray=cluster.address)
+        quantkit.convert(source, tmp_path / "dst", "int8:w8a16", ray=cluster.address)
     with pytest.raises(quantkit.DeviceError, match=r"cannot write /proc.*Put the destination on storage"):
-        quantkit.convert(llama, f"{place}/dst", "int8", ray=cluster.address)
+        quantkit.convert(llama, f"{place}/dst", "int8:w8a16", ray=cluster.address)
     assert not os.listdir(tmp_path)
     for each in folders:
         os.close(each)
@@ -171,18 +178,18 @@ def test_a_node_with_other_plugins_is_refused(cluster, llama, tmp_path, monkeypa
         node = add_node(cluster)
     try:
         with pytest.raises(quantkit.DeviceError, match=r"has extra 1.0, and the driver has no extra.*1 of 3 nodes"):
-            quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address)
+            quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", ray=cluster.address)
     finally:
         cluster.remove_node(node)
     with pytest.raises(quantkit.DeviceError, match="No node of the Ray cluster has a GPU"):
-        quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cuda")
+        quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", ray=cluster.address, device="cuda")
 
 
 def test_an_address_where_no_cluster_listens(llama, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(quantkit.DeviceError, match=r"Cannot join the Ray cluster at 127.0.0.1:\d+: .*refused"):
-            quantkit.convert(llama, tmp_path / "dst", "int8", ray=f"127.0.0.1:{closed.getsockname()[1]}")
+            quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", ray=f"127.0.0.1:{closed.getsockname()[1]}")
     assert not (tmp_path / "dst").exists()
 
 
@@ -191,10 +198,10 @@ def test_the_cluster_is_checked_before_a_download(cluster, hub, llama, tmp_path,
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(quantkit.DeviceError, match="Cannot join"):
-            convert(REPO, "int8", ray=f"127.0.0.1:{closed.getsockname()[1]}")
+            convert(REPO, "int8:w8a16", ray=f"127.0.0.1:{closed.getsockname()[1]}")
     assert not hub.requests
-    folder, _ = convert(REPO, "int8", ray=cluster.address, device="cpu")
-    assert without_provenance(folder) == without_provenance(convert(llama, "int8")[0])
+    folder, _ = convert(REPO, "int8:w8a16", ray=cluster.address, device="cpu")
+    assert without_provenance(folder) == without_provenance(convert(llama, "int8:w8a16")[0])
 
 
 def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llama, tmp_path, monkeypatch):
@@ -210,12 +217,12 @@ def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llam
         pytest.raises(quantkit.OutputError, match=r"does not see all.*command continues"),
     ):
         patch.setattr(driver, "commit_result", commit_result)
-        quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cpu")
-    assert quantkit.convert(llama, tmp_path / "dst", "int8", device="cpu").resumed_bytes
+        quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", ray=cluster.address, device="cpu")
+    assert quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", device="cpu").resumed_bytes
 
 
 def test_too_little_disk_for_the_attempts_is_found_before_the_work(cluster, llama, tmp_path, monkeypatch):
-    size = quantkit.convert(llama, tmp_path / "dst", "int8", dry_run=True).bytes_out
+    size = quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", dry_run=True).bytes_out
 
     def usage(path):
         staged = sum(file.stat().st_size for file in tmp_path.rglob("*.partial"))
@@ -223,17 +230,17 @@ def test_too_little_disk_for_the_attempts_is_found_before_the_work(cluster, llam
 
     monkeypatch.setattr(shutil, "disk_usage", usage)
     with pytest.raises(quantkit.OutputError, match=r"workers' own files need .* 5\.00 kB left"):
-        quantkit.convert(llama, tmp_path / "dst", "int8", ray=cluster.address, device="cpu")
+        quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", ray=cluster.address, device="cpu")
     assert not (tmp_path / "dst").exists()
-    assert quantkit.convert(llama, tmp_path / "dst", "int8", device="cpu").bytes_out == size
+    assert quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", device="cpu").bytes_out == size
 
 
 def test_ray_local_from_the_command_line(llama, tmp_path, convert):
-    command = [sys.executable, "-m", "quantkit", "convert", llama, tmp_path / "dst", "--to", "int8", "--json"]
+    command = [sys.executable, "-m", "quantkit", "convert", llama, tmp_path / "dst", "--to", "int8:w8a16", "--json"]
     result = subprocess.run([*command, "--ray", "local", "--device", "cpu"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["cluster"]["nodes"] == 1
-    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(llama, "int8")[0])
+    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(llama, "int8:w8a16")[0])
 
 
 @pytest.mark.gpu

@@ -72,16 +72,16 @@ def test_a_download_that_cannot_fit_points_to_streaming(hub, remote, convert, mo
     usage = shutil.disk_usage(remote)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10**6))
     with pytest.raises(quantkit.CheckpointError, match=r"has 1.00 MB free.*--stream"):
-        convert(REPO, "int8")
+        convert(REPO, "int8:w8a16")
     assert FIRST not in hub.sent
 
 
 @pytest.mark.slow
 def test_offline_mode_follows_a_branch_to_a_commit_that_was_cached_before(hub, llama, llama8, convert, monkeypatch):
     hub.publish(llama)
-    convert(REPO, "int8")
-    convert(f"{REPO}@{hub.publish(llama8)}", "int8")
-    convert(REPO, "int8")
+    convert(REPO, "int8:w8a16")
+    convert(f"{REPO}@{hub.publish(llama8)}", "int8:w8a16")
+    convert(REPO, "int8:w8a16")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     _, report = convert(REPO, "bf16")
     assert report.source_format == "fp8-block"
@@ -111,7 +111,7 @@ def test_ctrl_c_does_not_wait_for_a_stalled_hub(hub, llama, tmp_path):
 @pytest.mark.slow
 def test_offline_mode_reads_what_was_downloaded(hub, remote, llama, convert, monkeypatch):
     hub.publish(remote)
-    convert(REPO, "int8")
+    convert(REPO, "int8:w8a16")
     hub.requests.clear()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert quantkit.inspect(REPO) == quantkit.inspect(llama)
@@ -190,7 +190,7 @@ def test_validate_and_a_dry_run_report_the_same_as_for_a_local_copy(hub, tmp_pat
     assert hub.sent.total() < 0.02 * weight_bytes(folder)
 
     (folder / "tokenizer.model").unlink()
-    there, here = (quantkit.convert(each, tmp_path / "out", "int8", dry_run=True) for each in (REPO, folder))
+    there, here = (quantkit.convert(each, tmp_path / "out", "int8:w8a16", dry_run=True) for each in (REPO, folder))
     assert (there.bytes_in, there.changes, there.dropped) == (here.bytes_in, here.changes, here.dropped)
     assert there.files[1:] == here.files[1:]  # after the provenance
     assert any("not all the KV-cache scales are usable" in each.reason for each in there.dropped)
@@ -220,7 +220,7 @@ def test_inspecting_imports_neither_torch_nor_numpy(hub, remote, tmp_path):
     hub.publish(remote)
     script = f"""
 import quantkit, sys
-quantkit.inspect({REPO!r}), quantkit.validate({REPO!r}), quantkit.convert({REPO!r}, "out", "int8", dry_run=True)
+quantkit.inspect({REPO!r}), quantkit.validate({REPO!r}), quantkit.convert({REPO!r}, "out", "int8:w8a16", dry_run=True)
 print({{"torch", "numpy"}} & sys.modules.keys())
 """
     settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
@@ -325,7 +325,7 @@ def test_a_token_opens_a_private_model_and_is_written_nowhere(hub, llama, tmp_pa
     for wrong in ((), ("--token", "hf_wrong"), ("--token", "hf_wrong\nx")):
         refused = run("inspect", REPO, *wrong)
         assert refused.exit_code and "token" in refused.stderr and "hf_wrong" not in refused.output
-    flags = ("--to", "int8", "--json", "--html", tmp_path / "page.html", *["--stream"] * stream)
+    flags = ("--to", "int8:w8a16", "--json", "--html", tmp_path / "page.html", *["--stream"] * stream)
     result = run("convert", REPO, tmp_path / "out", "--token", hub.token, *flags)
     assert result.exit_code == 0
     assert not any(b"hf_private" in data for data in (result.output.encode(), *tiny.files_of(tmp_path).values()))

@@ -97,13 +97,13 @@ def test_an_outage_keeps_the_work_and_the_rest_is_fetched_later(hub, sharded, tm
     size = sum(map(len, tiny.files_of(sharded).values()))
     hub.fault = lambda name: "busy" if hub.sent.total() > 0.7 * size else None
     with pytest.raises(quantkit.CheckpointError, match=r"did not serve model-.*503.*The same command continues"):
-        quantkit.convert(REPO, tmp_path / "dst", "int8", stream=True, max_memory="1MB")
+        quantkit.convert(REPO, tmp_path / "dst", "int8:w8a16", stream=True, max_memory="1MB")
     assert os.listdir(tmp_path / "dst") == [STAGE]
     hub.fault = lambda name: None
     hub.sent.clear()
-    report = quantkit.convert(REPO, tmp_path / "dst", "int8", stream=True, max_memory="1MB")
+    report = quantkit.convert(REPO, tmp_path / "dst", "int8:w8a16", stream=True, max_memory="1MB")
     assert report.resumed_bytes and hub.sent.total() < 0.7 * size
-    assert without_provenance(tmp_path / "dst") == without_provenance(convert(sharded, "int8")[0])
+    assert without_provenance(tmp_path / "dst") == without_provenance(convert(sharded, "int8:w8a16")[0])
 
 
 def test_an_interrupt_does_not_wait_for_a_stalled_request(hub, llama, tmp_path, monkeypatch):
@@ -111,7 +111,7 @@ def test_an_interrupt_does_not_wait_for_a_stalled_request(hub, llama, tmp_path, 
     hub.publish(llama)
     over, outwaited = threading.Event(), []
     hub.on_request = lambda name: name == SECOND and hub.requests[name] > 1 and outwaited.append(not over.wait(60))
-    stop(REPO, tmp_path / "dst", "int8", 0.3, stream=True, max_memory="100MB")
+    stop(REPO, tmp_path / "dst", "int8:w8a16", 0.3, stream=True, max_memory="100MB")
     over.set()
     assert not any(outwaited)
 
@@ -121,7 +121,7 @@ def test_a_wrong_range_of_weights_publishes_nothing(hub, llama, tmp_path, fault)
     hub.publish(llama)
     hub.fault = lambda name: fault if name == SECOND and hub.requests[name] > 4 else None
     with pytest.raises(quantkit.CheckpointError, match=f"For {SECOND} of {REPO}, the server sent"):
-        quantkit.convert(REPO, tmp_path / "dst", "int8", stream=True, max_memory="1MB")
+        quantkit.convert(REPO, tmp_path / "dst", "int8:w8a16", stream=True, max_memory="1MB")
     assert set(os.listdir(tmp_path / "dst") if (tmp_path / "dst").exists() else ()) <= {STAGE}
 
 
@@ -129,24 +129,26 @@ def test_a_proxys_page_is_not_taken_for_the_start_of_a_file(hub, sharded, conver
     hub.publish(sharded)
     hub.fault = lambda name: "page" if name == "LICENSE.pdf" and hub.requests[name] == 1 else None
     with pytest.raises(quantkit.CheckpointError, match=r"LICENSE\.pdf.* 24 bytes for a file of 100,000"):
-        convert(REPO, "int8", stream=True)
+        convert(REPO, "int8:w8a16", stream=True)
 
 
 def test_a_branch_that_moves_is_never_mixed_in(hub, llama, tmp_path, convert):
     other = tiny.save(tmp_path / "other", {name: -tensor for name, tensor in tiny.llama().items()})
     old = hub.publish(llama)
     hub.on_request = lambda name: name == SECOND and hub.branches["main"] == old and hub.publish(other)
-    assert without_provenance(convert(REPO, "int8", stream=True)[0]) == without_provenance(convert(llama, "int8")[0])
+    assert without_provenance(convert(REPO, "int8:w8a16", stream=True)[0]) == without_provenance(
+        convert(llama, "int8:w8a16")[0]
+    )
 
     for dst in ("moved", "pinned"):
-        stop(f"{REPO}@{old}", tmp_path / dst, "int8", stream=True)
+        stop(f"{REPO}@{old}", tmp_path / dst, "int8:w8a16", stream=True)
     for source, stream in ((REPO, True), (f"{REPO}@{old}", False)):
         with pytest.raises(quantkit.OutputError, match=f"To continue it, convert {REPO}@{old} with --stream"):
-            quantkit.convert(source, tmp_path / "pinned", "int8", stream=stream)
+            quantkit.convert(source, tmp_path / "pinned", "int8:w8a16", stream=stream)
     shutil.rmtree(tmp_path / "moved" / STAGE)
-    quantkit.convert(REPO, tmp_path / "moved", "int8", stream=True)
-    assert without_provenance(tmp_path / "moved") == without_provenance(convert(other, "int8")[0])
-    assert quantkit.convert(REPO, tmp_path / "pinned", "int8", stream=True, revision=old).resumed_bytes
+    quantkit.convert(REPO, tmp_path / "moved", "int8:w8a16", stream=True)
+    assert without_provenance(tmp_path / "moved") == without_provenance(convert(other, "int8:w8a16")[0])
+    assert quantkit.convert(REPO, tmp_path / "pinned", "int8:w8a16", stream=True, revision=old).resumed_bytes
 
 
 def test_nan_is_refused_as_in_a_local_source(hub, tmp_path, convert):
@@ -166,5 +168,5 @@ def test_what_streaming_cannot_do_is_refused_at_once(hub, llama, tmp_path, conve
         (REPO, {"calibrate": tmp_path / "text.txt"}, "--calibrate runs the source model"),
     ]:
         with pytest.raises(quantkit.UsageError, match=words):
-            convert(source, "int8", stream=True, **flags)
+            convert(source, "int8:w8a16", stream=True, **flags)
     assert not hub.requests
