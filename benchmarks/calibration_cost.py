@@ -22,9 +22,9 @@ if __name__ == "__main__":
     sample = "--calibrate", given.text, "--calibration-windows", given.windows, "--calibration-context", given.context
     print(f"{describe_machine()}\n| Format | Calibrated | Seconds | Host GB | GPU GB |\n" + "|---" * 5 + "|")
     for to in given.to:
-        for flags in ((), sample):
+        for flags in (("--calibrate", "none"), sample):
             with gpu_memory_samples() as samples:
                 done = run([*QUANTKIT, "convert", given.model, given.scratch, "--to", to, "--device", "cuda", *flags])
             figures = f"{done.seconds:.1f} | {done.host_bytes / 1e9:.2f} | {(max(samples) - samples[0]) / 1e9:.2f}"
-            print(f"| `{to}` | {'yes' if flags else 'no'} | {figures} |", flush=True)
+            print(f"| `{to}` | {'yes' if flags == sample else 'no'} | {figures} |", flush=True)
             shutil.rmtree(given.scratch)

@@ -22,13 +22,15 @@ from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
 from quantkit.runner.text import read_text
 
+SAMPLE = "sample.txt"
 ROWS = {
-    # The row that it is made from, the format, its options, and whether it is calibrated.
-    "int8": (None, "int8", {}, False),
-    "int8-calibrated": (None, "int8", {}, True),
-    "fp8": (None, "fp8-block", {}, False),
-    "fp8-to-ue8m0": ("fp8", "fp8-block:ue8m0", {}, False),
-    "fp8-to-ue8m0-calibrated": ("fp8", "fp8-block:ue8m0", {}, True),
+    # The row that it is made from, the format, and `calibrate`, where SAMPLE stands for the sample's file.
+    "int8-plain": (None, "int8", "none"),
+    "int8": (None, "int8", None),
+    "int8-calibrated": (None, "int8", SAMPLE),
+    "fp8": (None, "fp8-block", None),
+    "fp8-to-ue8m0": ("fp8", "fp8-block:ue8m0", None),
+    "fp8-to-ue8m0-calibrated": ("fp8", "fp8-block:ue8m0", SAMPLE),
 }
 PEER_ROW = "int8-peer"
 PEER = """
@@ -52,15 +54,17 @@ tokenizer.save_pretrained(out)
 
 
 def make(name: str, given: argparse.Namespace) -> Path:
-    folder, sample = given.scratch / name, given.scratch / "sample.txt"
+    folder, sample = given.scratch / name, given.scratch / SAMPLE
     made(sample, lambda: sample.write_text(first_windows(given.model, given.calibrate, given.windows)))
     if name == PEER_ROW:
         maker = partial(call, given.peer_python, "-c", PEER, given.model, sample, folder, given.windows, CONTEXT)
     else:
-        origin, to, options, calibrated = ROWS[name]
+        origin, to, calibrate = ROWS[name]
         flags = {"calibrate": sample, "calibration_windows": given.windows, "calibration_context": CONTEXT}
         source = make(origin, given) if origin else given.model
-        maker = partial(quantkit.convert, source, folder, to, options=options, **flags if calibrated else {})
+        maker = partial(
+            quantkit.convert, source, folder, to, **flags if calibrate == SAMPLE else {"calibrate": calibrate}
+        )
     return made(folder / "config.json", maker).parent
 
 

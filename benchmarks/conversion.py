@@ -67,7 +67,8 @@ def main() -> None:
     if output.exists():
         parser.error(f"{output} exists")
 
-    ours = {to: [*QUANTKIT, "convert", source, output, "--to", to, "--device", device] for to in arguments.to}
+    flags = "--device", device, "--calibrate", "none"  # the peer rounds plainly too
+    ours = {to: [*QUANTKIT, "convert", source, output, "--to", to, *flags] for to in arguments.to}
     commands: dict[tuple[str, str], list[str | Path]] = {("cp -r", ""): ["cp", "-rL", source, output]}
     for to, command in ours.items():
         commands["quantkit", to] = command

@@ -22,14 +22,13 @@ from quantkit.runner.store import opened_store
 from quantkit.runner.text import read_text
 
 ROWS = (
-    # The formats that the source goes through, and whether activations stay unquantized.
+    # The formats that the source goes through, and whether the weights alone are scored, rounded plainly.
     (["fp8-block"], False),
     (["fp8-block:ue8m0"], False),
     (["fp8-block", "fp8-block:ue8m0"], False),
     (["ct-fp8:block"], False),
     (["ct-fp8:channel"], False),
     (["ct-fp8:tensor"], False),
-    (["int8"], False),
     (["int8"], True),
     (["fp16"], False),
     (["fp32"], False),
@@ -57,7 +56,7 @@ def rows(model: str, scratch: Path, scoring: PerplexityArgs) -> Iterator[str]:
             folder = model
             for to in steps:
                 source, folder = folder, scratch / f"{index}-{to}"
-                quantkit.convert(source, folder, to, device=scoring.device)
+                quantkit.convert(source, folder, to, calibrate="none", device=scoring.device)
             runner = Runner(str(folder), open_checkpoint(resolve(folder)), store, weights_only)
             report = evaluate_runners([runner, baseline], device, scoring, None)
             if not index:

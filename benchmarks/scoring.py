@@ -89,7 +89,7 @@ def rows(model: Path, scratch: Path, scoring: PerplexityArgs) -> Iterator[str]:
     limited = scoring._replace(max_memory=4 * 10**9)
     yield row(f"quantkit, `{FORMATS[0]}`, `--max-memory 4GB`", partial(with_quantkit, folder), limited)
     for to in FORMATS[1:]:
-        quantkit.convert(model, folder, to, overwrite=True)
+        quantkit.convert(model, folder, to, calibrate="none", overwrite=True)
         yield row(f"quantkit, `{to}`", partial(with_quantkit, folder), scoring)
 
 

@@ -74,7 +74,7 @@ def run_layer_by_layer(
 ) -> None:
     """Call `visit` for each layer. Memory holds the hidden states and one layer's weights, up to `weight_bytes`."""
     names = {module: name for name, module in runner.sequential_targets.items()}
-    head = runner.head_view
+    head = runner.views.get(f"{runner.head_name}.weight")  # a reward or embedding model has none
     runner.store.capacity_bytes = weight_bytes  # the store is cleared after each layer
 
     def visit_layer(name: str, module: nn.Module, matrices: list[int], *calls: Any) -> None:

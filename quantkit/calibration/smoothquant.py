@@ -28,7 +28,13 @@ from quantkit.formats.hf.kv_cache import has_own_projection
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Matrix
 
-_PRODUCERS = {"down_proj": ("up_proj", "gate_up_proj"), "w2": ("w3",), "o_proj": ("v_proj", "qkv_proj")}
+_ATTENTION_OUTPUTS = ("o_proj", "out_proj")
+_PRODUCERS = {
+    "down_proj": ("up_proj", "gate_up_proj"),
+    "w2": ("w3",),
+    "o_proj": ("v_proj", "qkv_proj"),
+    "out_proj": ("v_proj",),
+}
 _TOLERANCE = 1e-4  # relative to the norm of what the layer adds to its input
 _MIN_TOKENS = 16  # an expert that sees fewer is not smoothed
 _MAX_RATIO = 256.0  # each channel's RMS is clamped to within this ratio of the median, in both directions
@@ -185,9 +191,10 @@ def _projection_mappings(runner: Runner, layer: Layer, observer: Observer) -> It
         parent, _, leaf = module.rpartition(".")
         columns = observer.matrices[index].shape[1]
         channels = torch.arange(columns, device=device)
-        if leaf == "o_proj" and (runner.checkpoint.kv_scales or not has_own_projection(runner.checkpoint, "v_proj")):
+        shares_values = leaf == "o_proj" and not has_own_projection(runner.checkpoint, "v_proj")
+        if shares_values or (leaf in _ATTENTION_OUTPUTS and runner.checkpoint.kv_scales):
             continue  # stored KV cache scales, or other layers, depend on the unsmoothed values
-        if leaf == "o_proj" and (size := columns // heads):
+        if leaf in _ATTENTION_OUTPUTS and (size := columns // heads):
             channels = channels // (size * groups) * size + channels % size
         for producer in (indices.get(f"{parent}.{each}") for each in _PRODUCERS.get(leaf, ())):
             if producer is not None and observer.matrices[producer].shape[0] > channels.max():

@@ -1,6 +1,6 @@
 """Build a checkpoint's transformers model on the meta device, and bind its parameters to the stored weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -58,7 +58,9 @@ def _without_code(config: Json) -> Json:
     }
 
 
-def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
+def build_model(
+    checkpoint: Checkpoint, dtype: torch.dtype, auto_class: Callable[[PreTrainedConfig], Any]
+) -> PreTrainedModel:
     """Return the model in evaluation mode, with its parameters on the meta device."""
     kind = model_type(checkpoint.config)
     if not kind:
@@ -73,14 +75,14 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
         # Eager attention is the only implementation that soft-caps its logits without another package.
         attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
         with torch.device("meta"):
-            model: PreTrainedModel = _auto_class(config).from_config(
+            model: PreTrainedModel = auto_class(config).from_config(
                 config, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
             )
         model.train(False).requires_grad_(False)
     return model
 
 
-def _auto_class(config: PreTrainedConfig) -> Any:
+def causal_class(config: PreTrainedConfig) -> Any:
     kind = config.model_type
     encoder = kind in (*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *_ENCODERS) and not getattr(config, "is_decoder", False)
     bidirectional = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")

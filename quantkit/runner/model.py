@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedConfig
 
 from quantkit.architectures.config import integer, model_dtype_of
 from quantkit.architectures.roles import tower_of
@@ -17,7 +18,7 @@ from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
-from quantkit.runner.builder import bind_weights, build_model, find_head, wrap_errors
+from quantkit.runner.builder import bind_weights, build_model, causal_class, find_head, wrap_errors
 from quantkit.runner.linear import WeightOps
 from quantkit.runner.lockstep import PendingCalls, replaced_forward, run_in_lockstep
 from quantkit.runner.store import WeightStore
@@ -34,19 +35,23 @@ class _ReachedHead(BaseException):
 class Runner:
     """A model bound to its stored weights. It computes in float32 on a CPU, and in the model's dtype on a GPU."""
 
-    def __init__(self, name: str, checkpoint: Checkpoint, store: WeightStore, weights_only: bool = False) -> None:
+    def __init__(
+        self, name: str, checkpoint: Checkpoint, store: WeightStore, weights_only: bool = False, needs_head: bool = True
+    ) -> None:
+        """Without `needs_head`, a reward or embedding model can be run too, as far as its final hidden states."""
         self.name = name
         self.checkpoint = checkpoint
         self.store = store
         on_gpu = store.device.type == "cuda"
         self.dtype = torch_dtype(model_dtype_of(checkpoint) if on_gpu else "F32")
         self.ops = WeightOps(checkpoint, store, weights_only)
-        self.model = build_model(checkpoint, self.dtype)
+        self.model = build_model(checkpoint, self.dtype, self._auto_class)
         self._error_prefix = f"transformers cannot run {type(self.model).__name__}"
         with wrap_errors(self._error_prefix):
-            self.views, self._unused = match_weights(self.model, checkpoint)
-            bind_weights(self.model, self.views, self.ops)
             self.head_name, self.head = find_head(self.model)
+            optional = () if needs_head else [key for key, _ in self.head.named_parameters(self.head_name)]
+            self.views, self._unused = match_weights(self.model, checkpoint, optional)
+            bind_weights(self.model, self.views, self.ops)
             self.vocabulary_size: int = self.model.get_input_embeddings().weight.shape[0]  # type: ignore[index,assignment]
         self.sequential_targets = dict(_sequential_targets(self.model, self.head))
         """The modules that a layer-by-layer pass loads in turn: the layers, the embedding, the final norm and so on."""
@@ -65,7 +70,9 @@ class Runner:
 
     @property
     def max_positions(self) -> int | None:
-        return integer(self.model.config.to_dict(), "max_position_embeddings", "n_positions", "max_seq_len")
+        return integer(
+            self.model.config.to_dict(), "max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions"
+        )
 
     @property
     def warnings(self) -> list[str]:
@@ -171,9 +178,15 @@ class Runner:
         inner = next(name for name in broken if f"{name}.".startswith(f"{target}."))
         return target if inner == target else f"{target} (at {inner.removeprefix(f'{target}.')})"
 
+    def _auto_class(self, config: PreTrainedConfig) -> Any:
+        return causal_class(config)
+
+    def _inputs(self, ids: Tensor) -> dict[str, Tensor]:
+        return {"input_ids": ids}
+
     def _run_to_head(self, ids: Tensor) -> Tensor:
         try:
-            self.model(input_ids=ids, use_cache=False, return_dict=True)
+            self.model(**self._inputs(ids), use_cache=False, return_dict=True)
         except _ReachedHead as reached:
             if reached.hidden.shape[:-1] == ids.shape and self._backbone:
                 return reached.hidden

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -85,8 +85,13 @@ class Computed(NamedTuple):
 View = Matrix | Stack | Computed
 
 
-def match_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[str, View], list[str]]:
-    """Return a view for each parameter name, and the unused weights' names. Vision or audio towers may lack views."""
+def match_weights(
+    model: PreTrainedModel, checkpoint: Checkpoint, optional: Collection[str] = ()
+) -> tuple[dict[str, View], list[str]]:
+    """Return a view for each parameter name, and the unused weights' names.
+
+    Vision or audio towers may lack views, and so may the `optional` parameters.
+    """
     state = model.state_dict()
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
@@ -122,7 +127,7 @@ def match_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[
         if view := views.get(first) or views.get(second):
             views.setdefault(first, view)
             views.setdefault(second, view)
-    _check_parameters(model, views, state)
+    _check_parameters(model, views, {key: state[key] for key in state if key in views or key not in optional})
     ignored = [*_LEGACY_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
     return views, [name for name in _without(unused, ignored) if not tower_of(name)]
 

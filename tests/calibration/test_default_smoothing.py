@@ -110,6 +110,36 @@ def test_a_vision_models_text_layers_are_smoothed_and_its_tower_is_untouched(tmp
     assert language.distance(*(oracles.logits(oracles.load(each)) for each in (folder, source))) < 0.08
 
 
+@pytest.mark.parametrize("kind", ["whisper", "mbart"])
+def test_an_encoder_decoder_is_smoothed_and_computes_the_same(kind, tmp_path, smooth, convert):
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": 128}
+    settings = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()}
+    settings |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 1)
+    ids, auto = torch.arange(3, 35)[None], hf.AutoModelForSeq2SeqLM
+    inputs = {"input_ids": ids}
+    if kind == "whisper":
+        settings |= {"max_source_positions": 100, "max_target_positions": 64, "begin_suppress_tokens": None}
+        inputs, auto = {"input_features": 30 * tiny.randn(1, 80, 200).float()}, hf.AutoModelForSpeechSeq2Seq
+    torch.manual_seed(0)
+    model = auto.from_config(hf.AutoConfig.for_model(kind, d_model=64, vocab_size=320, init_std=0.1, **settings))
+    for name, parameter in model.named_parameters():
+        parameter.data[3::17] *= 3 if "layer_norm.weight" in name or "v_proj.weight" in name else 1
+    model.save_pretrained(tmp_path / "in")
+    folder, report = smooth(language.with_tokenizer(tmp_path / "in"))
+    assert report.calibration.smoothed == 12  # of 16: all but both fc2, and cross-attention's keys and values
+
+    def error(output):
+        found = auto.from_pretrained(convert(output, "fp32")[0])
+        return language.distance(*(each(**inputs, decoder_input_ids=ids).logits for each in (found, model.eval())))
+
+    assert error(folder) < 2 * error(convert(tmp_path / "in", "int8", calibrate="none")[0])
+
+
+def test_a_reward_model_needs_no_head_to_be_smoothed(tmp_path, smooth):
+    hf.LlamaForSequenceClassification(hf.LlamaConfig(**oracles.TEXT, num_labels=1)).save_pretrained(tmp_path / "in")
+    assert smooth(language.with_tokenizer(tmp_path / "in"))[1].calibration.smoothed == 14
+
+
 def test_a_short_context_gets_several_windows(trained, tmp_path, smooth):
     source = tiny.save(tmp_path / "in", tiny.load(trained), tiny.config_of(trained), max_position_embeddings=64)
     done = smooth(language.with_tokenizer(source, bos=True))[1].calibration
