@@ -10,6 +10,8 @@ from quantkit.core.dtypes import FLOATS
 from quantkit.core.stored_tensor import Shape
 
 _MAX_DIGITS = 100
+PER_LAYER_LISTS = ("layer_types", "mlp_layer_types")
+"""The keys whose lists transformers requires to have one entry for each layer."""
 
 
 def language_settings(config: Json) -> Json:

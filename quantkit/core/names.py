@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, islice
 from typing import Any
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 _NUMBER = re.compile(r"\d+")
+# torch.compile, FSDP and activation checkpointing wrap modules at any depth. DDP, PEFT and TRL wrap the whole model.
+_INNER_WRAPPERS = ("_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
+_OUTER_WRAPPERS = ("module.", "base_model.model.", "pretrained_model.")
 _MAX_QUOTED = 5
 _MAX_LISTED = 30
 
@@ -20,6 +23,18 @@ def without_indices(name: str) -> str:
 def without_wrappers(name: str) -> str:
     """Strip the prefixes that depend on which transformers class saved the model."""
     return name.replace("language_model.", "", 1).removeprefix("model.").removeprefix("transformer.")
+
+
+def find_wrapper(names: Collection[str]) -> str | None:
+    """Return a part of these names that a training wrapper added, such as `_orig_mod.`."""
+    inner = (each for each in _INNER_WRAPPERS if any(each in name for name in names))
+    wrapped = [name for name in names if not name.startswith("v_head.")]  # TRL's value head lies beside the model
+    outer = (each for each in _OUTER_WRAPPERS if wrapped and all(name.startswith(each) for name in wrapped))
+    return next(chain(inner, outer), None)
+
+
+def unwrapped(name: str, wrapper: str) -> str:
+    return name.replace(wrapper, "") if wrapper in _INNER_WRAPPERS else name.removeprefix(wrapper)
 
 
 def natural_key(name: str) -> str:

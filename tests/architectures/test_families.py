@@ -133,5 +133,5 @@ def test_a_plugin_that_does_not_ask_for_shape_checks_gets_none(plugin, tmp_path)
 
 
 def test_a_plugin_can_add_gguf_to_a_family_that_has_only_shape_checks(plugin, tmp_path, convert):
-    folder, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="smollm3"), "gguf:bf16")
+    folder, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="smollm3", pad_token_id=0), "gguf:bf16")
     assert b"smollm3.block_count" in (folder / "in-BF16.gguf").read_bytes()

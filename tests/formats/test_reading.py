@@ -124,7 +124,7 @@ def test_stacked_block_fp8(tmp_path, convert, transposed):
         expected[leaf] = codes.float() * tiny.spread(scales, shape, (128, 128))
         tensors[f"{layer}.{leaf}"] = codes.mT if transposed else codes
         tensors[f"{layer}.{leaf}_scale_inv"] = scales.mT if transposed else scales
-    source = tiny.save(tmp_path / "in", tensors, quantization_config=tiny.BLOCK_FP8)
+    source = tiny.save(tmp_path / "in", tensors, model_type="qwen3_moe", quantization_config=tiny.BLOCK_FP8)
     tiny.assert_same(to_fp32(convert, source), {f"{layer}.{k}": v.mT if transposed else v for k, v in expected.items()})
 
     halves = expected["gate_up_proj"].chunk(2, 1)

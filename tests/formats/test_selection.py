@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import quantkit
-from tests.support import tiny
+from tests.support import every_family, oracles, tiny
+from tests.support.validating import OWN_CODE
 
 SQUARE = (256, 256)
 QUANTIZED = {
@@ -161,13 +162,14 @@ def test_requantizing_covers_every_scaled_module_and_no_other(tmp_path, convert)
 
 
 @pytest.mark.parametrize(
-    ("model_type", "skip"), [("gpt_oss", []), ("gemma4_text", []), ("qwen3_5_moe", ["experts.down_proj"])]
+    ("model_type", "skip"),
+    [("gpt_oss", []), ("gemma4_text", []), ("novel", []), ("qwen3_5_moe", ["experts.down_proj"])],
 )
 def test_stacks_that_stay_unquantized_stay_whole(tmp_path, convert, model_type, skip):
     layer = "model.layers.0.mlp.experts"
     stacks = {f"{layer}.gate_up_proj": tiny.randn(2, 256, 256), f"{layer}.down_proj": tiny.randn(2, 128, 256)}
     folder, report = convert(
-        tiny.save(tmp_path / "in", tiny.llama() | stacks, model_type=model_type), "int8", skip=skip
+        tiny.save(tmp_path / "in", tiny.llama() | stacks, model_type=model_type, **OWN_CODE), "ct-fp8", skip=skip
     )
     tiny.assert_same({name: tensor for name, tensor in tiny.load(folder).items() if "experts" in name}, stacks)
     assert set(stacks) <= {each.name for each in report.kept}
@@ -175,7 +177,7 @@ def test_stacks_that_stay_unquantized_stay_whole(tmp_path, convert, model_type, 
 
 
 def test_llama4_keeps_permuted_projections_out_of_blocks(tmp_path, convert):
-    source = tiny.save(tmp_path / "in", tiny.llama(), model_type="llama4_text")
+    source = tiny.save(tmp_path / "in", tiny.llama(), model_type="llama4_text", **OWN_CODE)
     for to, expected in (("fp8-block", False), ("ct-fp8", True)):
         assert ("model.layers.0.self_attn.v_proj" in tiny.quantized_modules(convert(source, to)[0])) == expected
 
@@ -190,15 +192,13 @@ def test_tensor_parallel_sizes_are_reported(llama, convert):
     assert convert(llama, "fp8-block", options={"block": 64})[1].notes[0].endswith("size 1, 2, 4.")
 
 
-@pytest.mark.parametrize(
-    ("model_type", "warning"), [("qwen3_5_moe", None), ("qwen3_vl_moe", "uninitialized"), ("novel", "not known")]
-)
-def test_splitting_stacks_warns_unless_loaders_are_known_to_merge_them(tmp_path, convert, model_type, warning):
-    layer = "model.layers.0.mlp.experts"
-    stacks = {f"{layer}.gate_up_proj": tiny.randn(2, 256, 256), f"{layer}.down_proj": tiny.randn(2, 128, 256)}
-    folder, report = convert(tiny.save(tmp_path / "in", tiny.llama() | stacks, model_type=model_type), "fp8-block")
-    assert f"{layer}.1.up_proj" in tiny.quantized_modules(folder)
-    assert [warning in each and "--skip experts" in each for each in report.warnings] == [True] * bool(warning)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "hy_v3"])  # one has a record, and the other has none
+def test_stacks_are_split_where_loaders_merge_them_again(tmp_path, convert, kind):
+    every_family.tiny_model(kind).save_pretrained(tmp_path / "in", save_original_format=False)
+    folder, _ = convert(tmp_path / "in", "ct-fp8")
+    assert "model.layers.3.mlp.experts.1.up_proj" in tiny.quantized_modules(folder)
+    oracles.load(folder, dequantize=False)
 
 
 def test_dequantizing_stacks_the_experts_of_models_that_need_stacks(tmp_path, convert):

@@ -7,6 +7,8 @@ from tests.support import tiny
 
 BLOCK = tiny.BLOCK_FP8
 LAYER = "model.layers.0"
+OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
+"""Settings for a checkpoint whose tensors are not those of transformers' class for its model type."""
 
 
 def changed(source, folder, tensors=None, **settings):

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from quantkit.commands.checks import check_format, check_model, findings_of, grouped
+from quantkit.commands.checks.scales import read_scalar
 from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.open import blocking_errors, warning_text
 from quantkit.commands.convert.plan import Plan
 from quantkit.commands.convert.report import ConvertReport
-from quantkit.commands.validate.checks import check_format, check_model, findings_of, grouped
-from quantkit.commands.validate.checks.scales import read_scalar
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
 from quantkit.core.errors import CheckpointError

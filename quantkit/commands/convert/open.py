@@ -4,20 +4,22 @@ from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from quantkit.commands.checks import Group, check_format, check_model, grouped
+from quantkit.commands.checks.layers import UNEVEN_LAYERS
+from quantkit.commands.checks.scales import check_static_scales
+from quantkit.commands.checks.tensors import NOT_A_MODEL
 from quantkit.commands.convert.args import ConvertArgs
-from quantkit.commands.validate.checks import Group, check_format, check_model, grouped
-from quantkit.commands.validate.checks.layers import MISSING_EVERYWHERE, UNEVEN_LAYERS
-from quantkit.commands.validate.checks.scales import check_static_scales
-from quantkit.commands.validate.checks.tensors import NOT_A_MODEL
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
 from quantkit.core.errors import CheckpointError, Finding, UsageError
+from quantkit.core.losses import LOSS_CODES
 from quantkit.formats import registry
 from quantkit.io.hub.cache import is_offline
 from quantkit.io.source import Source, hub_address, open_source
 
-# These errors only warn, as they are often intended: a part of a model, a pruned model, or custom modeling code.
-_TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS, MISSING_EVERYWHERE)
+# These errors only warn. They are often intended, as a part of a model or a pruned one, and no loader takes either
+# for a whole model.
+_TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS)
 
 
 def locate_source(args: ConvertArgs) -> AbstractContextManager[Source]:
@@ -51,7 +53,7 @@ def preflight(checkpoint: Checkpoint, storage_findings: list[Finding], allow: Co
         message = f"{first}{listed} To convert it as it is, pass --allow {first.code}."
         raise CheckpointError(message, [group.first for group in errors])
     warnings = [warning_text(g) for g in grouped(findings) if g.first.severity == "error" or not g.first.repairable]
-    for code in sorted({*allow} - {finding.code for finding in findings}):
+    for code in sorted({*allow} - {*LOSS_CODES, *(finding.code for finding in findings)}):
         warnings.append(f"--allow {code} matches no finding of the source. `quantkit validate` shows their codes.")
     return replace(checkpoint, warnings=[*checkpoint.warnings, *warnings])
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from quantkit.architectures.config import model_type
-from quantkit.architectures.experts import PROJECTIONS, find_stacks
+from quantkit.architectures.experts import PROJECTIONS, ExpertStacks, find_stacks
 from quantkit.architectures.fusion import FusedGroup, expert_layer, fused_groups
 from quantkit.architectures.record import Quirks
+from quantkit.architectures.reference import compare_with_transformers
+from quantkit.architectures.reference.comparison import TOWER, Comparison
 from quantkit.architectures.registry import missing_prefix, quirks_of
 from quantkit.architectures.roles import HEADS, Role, is_matrix, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
@@ -24,7 +26,7 @@ _REASON_BY_ROLE = {
     Role.HEAD: "output head",
     Role.EMBEDDING: "embedding",
     Role.ROUTER: "router",
-    Role.TOWER: "vision or audio tower",
+    Role.TOWER: TOWER,
     Role.AUXILIARY: "engines build it unquantized",
 }
 EXPECTED_REASONS = frozenset({_SKIPPED, _UNQUANTIZED_IN_SOURCE, *_REASON_BY_ROLE.values()})
@@ -44,6 +46,8 @@ class Selection(NamedTuple):
     groups: list[FusedGroup]
     prefix: str
     """The prefix that loaders add to the module names of a base model, such as `model.`."""
+    unquantized_linears: Collection[str] = ()
+    """The in-memory names of the linear layers that transformers builds and that stay unquantized, tied ones too."""
 
     @property
     def quantized_experts(self) -> list[Weight]:
@@ -59,7 +63,10 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
         )
     weights = dict(checkpoint.weights)
     skipped = match_skips(skip, weights.values())
-    stacks = [] if quirks.loads_split_experts is False else find_stacks(weights)
+    comparison = compare_with_transformers(checkpoint)
+    comparison = comparison if comparison and not comparison.missing else None
+    unquantizable = comparison.unquantizable if comparison else {}
+    stacks = [stack for stack in find_stacks(weights) if _loads_split(stack, quirks, comparison)]
     for stack in stacks:
         experts = stack.split_in(weights)
         if skipped & {stack.gate_up.name, stack.down.name}:
@@ -72,7 +79,7 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
     reasons = {}
     for module, weight in matrices.items():
         reason = _reason_to_skip(weight, skipped, requantizing) or obstacle(weight, module in fused)
-        if reason:
+        if reason := reason or (None if weight.encoding.quantized else unquantizable.get(weight.name)):
             reasons[module] = reason
     _propagate_reasons(reasons, matrices, groups)
 
@@ -87,7 +94,16 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
                 del weights[expert.name], reasons[expert.module]
             for whole in (stack.gate_up, stack.down):
                 weights[whole.name], reasons[whole.module] = whole, reason
-    return Selection(quantized, list(weights.values()), reasons, groups, missing_prefix(checkpoint.config, matrices))
+    prefix, names = missing_prefix(checkpoint.config, matrices), {weight.name for weight in quantized}
+    linears = [path for path, stored in comparison.linears.items() if names.isdisjoint(stored)] if comparison else []
+    return Selection(quantized, list(weights.values()), reasons, groups, prefix, linears)
+
+
+def _loads_split(stack: ExpertStacks, quirks: Quirks, comparison: Comparison | None) -> bool:
+    """Whether some loader takes this layer's experts one by one."""
+    if quirks.loads_split_experts is None:
+        return bool(comparison and comparison.splittable.issuperset((stack.gate_up.name, stack.down.name)))
+    return quirks.loads_split_experts
 
 
 def _reason_to_skip(weight: Weight, skipped: set[str], requantizing: bool) -> str | None:
@@ -151,10 +167,11 @@ def skip_list(selection: Selection) -> list[str]:
     for group in selection.groups:
         if group.modules[0] in selection.reasons and not expert_layer(group.modules[0]):
             names.update(group.names)  # some of the engines' model classes do not declare their fused modules
-    for layer in filter(None, map(expert_layer, selection.reasons)):
+    matrices = (each.name for each in selection.others if len(each.shape) > 1 and not each.name.endswith("bias"))
+    for layer in set(filter(None, map(expert_layer, matrices))):
         # transformers looks up the layer. vLLM and SGLang look up expert 0 by these names, whatever the files use.
         names.update([layer, *(f"{layer}.0.{projection}" for projection in PROJECTIONS)])
-    return sorted(names | {with_prefix(name, selection.prefix) for name in names})
+    return sorted(names | {with_prefix(name, selection.prefix) for name in names} | {*selection.unquantized_linears})
 
 
 def with_prefix(name: str, prefix: str) -> str:
@@ -176,4 +193,4 @@ def with_in_memory_names(names: list[str], quirks: Quirks) -> list[str]:
     known = {each for name in names for each in (name, *in_memory_names(name, quirks, bool(towers)))}
     if towers:
         towers.update(("vision_tower", "multi_modal_projector"))  # transformers' names for most towers
-    return [*sorted(known), *(rf"re:.*{tower}\..*" for tower in sorted(towers))]
+    return [*sorted(known), *(rf"re:(.*\.)?{tower}\..*" for tower in sorted(towers))]

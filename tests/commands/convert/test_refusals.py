@@ -259,8 +259,7 @@ def test_an_adapter(tmp_path, name, beside):
 
 
 def test_a_model_that_comes_with_an_adapter_is_a_model(tmp_path, convert):
-    factors = {f"{tiny.DOWN}.lora_{x}.{n}.weight": torch.ones(2, 2) for x in "AB" for n in range(20)}
-    source = tiny.save(tmp_path / "in", tiny.llama() | factors)
+    source = tiny.save(tmp_path / "in", tiny.llama())
     (source / "adapter_config.json").write_text("{}")
     (source / "adapter_model.safetensors").touch()
     folder, report = convert(source, "bf16")

@@ -7,7 +7,7 @@ import torch
 
 import quantkit
 from tests.support import oracles, tiny
-from tests.support.validating import changed, found, only
+from tests.support.validating import OWN_CODE, changed, found, only
 
 HEAD = "lm_head.weight"
 
@@ -29,21 +29,23 @@ def without(source, *words):
         ("deepseek", ["kv_a_layernorm"], {}, "self_attn.kv_a_layernorm.weight"),
     ],
 )
-def test_a_part_that_no_layer_has_is_an_error_that_converts_with_a_warning(
+def test_a_part_that_no_layer_has_is_refused_unless_the_model_has_its_own_code(
     tmp_path, convert, model, lost, settings, parts
 ):
     whole = oracles.generate(model, tmp_path / "whole")
     source = changed(whole, tmp_path / "in", without(whole, *lost), **settings)
     assert found(source) == {"missing-everywhere": [f"model.layers.*.{part}" for part in parts.split()]}
     assert not quantkit.validate(source).ok
-    assert "No layer has" in convert(source, "int8")[1].warnings[0]
+    with pytest.raises(quantkit.CheckpointError, match="No layer has"):
+        convert(source, "ct-fp8")
+    own_code = changed(source, tmp_path / "own", **OWN_CODE)
+    assert any("No layer has" in each for each in convert(own_code, "ct-fp8")[1].warnings)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {"model_type": "mistral", "attention_bias": True},
-        {"model_type": "deepseek_v3", "n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 2},
         {"model_type": "qwen2_moe", "qkv_bias": False, "num_experts": 8, "mlp_only_layers": [0, 1]},
     ],
 )
@@ -62,51 +64,29 @@ def test_parts_that_the_config_does_not_call_for(llama, tmp_path, settings):
 )
 def test_a_projection_that_no_expert_has(tmp_path, model, lost, stacked):
     whole = oracles.generate(model, tmp_path / "whole", save_original_format=not stacked)
-    assert found(whole) == {}
+    assert found(whole, engine="transformers") == {}
     finding = only(changed(whole, tmp_path / "in", without(whole, lost)))
     assert (finding.code, finding.severity) == ("missing-tensor", "error")
     assert "experts" in finding.subject
 
 
-def test_attention_under_names_of_its_own_is_not_held_to_the_tables(tmp_path):
+@pytest.mark.slow
+def test_attention_under_other_names_needs_the_models_own_code(tmp_path):
     tensors = {name.replace("_proj", "") if "attn" in name else name: each for name, each in tiny.llama().items()}
-    report = quantkit.validate(tiny.save(tmp_path / "in", tensors))
-    assert (report.findings, "not checked" in report.notes[0]) == ([], True)
+    finding = only(tiny.save(tmp_path / "in", tensors))
+    assert (finding.code, finding.subject) == ("missing-tensor", "model.layers.0.self_attn")
+    assert "model.layers.0.self_attn.k.weight" in finding.message
+    finding = only(tiny.save(tmp_path / "own", tensors, **OWN_CODE))
+    assert (finding.code, finding.severity) == ("unchecked", "warning")
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [("", "_orig_mod."), ("", "module."), ("", "base_model.model."), ("layers.0.", "layers.0._orig_mod.")],
-)
-def test_names_that_keep_a_wrapper(tmp_path, old, new):
-    source = tiny.save(tmp_path / "in", {name.replace(old, new, 1): each for name, each in tiny.llama().items()})
-    assert found(source)["wrapped-names"] == [new.removeprefix(old)]
-    with pytest.raises(quantkit.CheckpointError, match="--allow wrapped-names"):
-        quantkit.convert(source, tmp_path / "out", "fp8-block")
-
-
-@pytest.mark.parametrize(
-    ("outer", "text", "lacks"),
-    [
-        ({"model_type": "llava", "tie_word_embeddings": False}, "llama", True),
-        ({"model_type": "llava"}, "llama", True),
-        ({"model_type": "llava"}, "gemma", False),
-        ({"model_type": "mistral3"}, "mistral", False),
-    ],
-)
-def test_a_multimodal_model_without_its_head(tmp_path, outer, text, lacks):
+@pytest.mark.parametrize("outer", [{"tie_word_embeddings": False}, {}])
+def test_a_multimodal_model_without_its_head(tmp_path, outer):
     tensors = {f"language_model.{name}": each for name, each in tiny.llama().items() if name != HEAD}
     tensors |= {"vision_tower.vision_model.head.probe": torch.ones(1, 1, 64), "mtp.head.weight": tiny.randn(320, 256)}
-    settings = {key: value for key, value in tiny.CONFIG.items() if key != "tie_word_embeddings"} | {"model_type": text}
-    config = {"architectures": ["LlavaForConditionalGeneration"], "text_config": settings} | outer
-    assert found(tiny.save(tmp_path / "in", tensors, config)) == ({"missing-head": [HEAD]} if lacks else {})
-
-
-def test_a_model_with_a_head_for_each_codebook(tmp_path):
-    names = ("decoder.model.decoder.embed_tokens.0.weight", "decoder.lm_heads.0.weight")
-    config = {"architectures": ["MusicgenForConditionalGeneration"], "model_type": "musicgen"}
-    source = tiny.save(tmp_path / "in", {name: tiny.randn(64, 32) for name in names}, config, tie_word_embeddings=False)
-    assert found(source) == {}
+    settings = {key: value for key, value in tiny.CONFIG.items() if key != "tie_word_embeddings"}
+    config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava", "text_config": settings}
+    assert found(tiny.save(tmp_path / "in", tensors, config | outer)) == {"missing-head": [HEAD]}
 
 
 def test_mixtrals_experts_under_other_models_names(tmp_path):

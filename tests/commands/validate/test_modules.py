@@ -5,7 +5,7 @@ import torch
 
 import quantkit
 from tests.support import oracles, tiny
-from tests.support.validating import BLOCK, LAYER, changed, failing, findings, found
+from tests.support.validating import BLOCK, LAYER, OWN_CODE, changed, failing, findings, found
 
 ALL, SERVERS = "vllm transformers sglang", "vllm sglang"
 KEY = "modules_to_not_convert"
@@ -55,7 +55,7 @@ def test_an_embedding_model_has_no_head_to_list(tmp_path, convert):
 def test_a_quantized_module_that_engines_always_build_unquantized(
     llama8, tmp_path, convert, model_type, module, engines
 ):
-    source = changed(llama8, tmp_path / "in", quantized(module, 128, 256), model_type=model_type)
+    source = changed(llama8, tmp_path / "in", quantized(module, 128, 256), model_type=model_type, **OWN_CODE)
     assert failing(source, "not-targeted") == engines
     assert "keeps" not in findings(source)[0].remedy
     assert failing(convert(source, "fp8-block")[0]) == ""
@@ -63,7 +63,9 @@ def test_a_quantized_module_that_engines_always_build_unquantized(
 
 def test_an_unlisted_tower_that_vllm_would_quantize(llama8, tmp_path):
     tower = {f"{TOWER}.weight": tiny.randn(128, 128)}
-    assert failing(changed(llama8, tmp_path / "qwen", tower, model_type="qwen3_vl"), "skip-missing") == "vllm"
+    assert (
+        failing(changed(llama8, tmp_path / "qwen", tower, model_type="qwen3_vl", **OWN_CODE), "skip-missing") == "vllm"
+    )
     assert failing(changed(llama8, tmp_path / "other", tower, model_type="novel")) == ""
 
 

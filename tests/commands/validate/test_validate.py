@@ -101,9 +101,11 @@ def test_the_number_of_experts(tmp_path):
             assert not quantkit.validate(changed(source, tmp_path / f"{stacked}{count}", num_local_experts=count)).ok
 
 
-def test_a_model_type_without_a_table_gets_warnings_and_says_so(llama, tmp_path):
-    report = quantkit.validate(changed(llama, tmp_path / "in", {WEIGHT: None}, model_type="novel", hidden_size=7))
-    assert (report.ok, [each.subject for each in report.findings]) == (True, [WEIGHT])
+@pytest.mark.parametrize(("lost", "ok"), [(WEIGHT, False), (f"{LAYER}.self_attn.k_proj.weight", True)])
+def test_an_unknown_model_type_is_only_compared_layer_by_layer(llama, tmp_path, lost, ok):
+    """Some designs share keys between layers, but none leaves out one layer's down_proj."""
+    report = quantkit.validate(changed(llama, tmp_path / "in", {lost: None}, model_type="novel", hidden_size=7))
+    assert (report.ok, [each.subject for each in report.findings]) == (ok, [lost])
     assert "not checked" in report.notes[0]
 
 
@@ -250,9 +252,9 @@ def test_a_tied_model_with_a_head_of_its_own(llama, tmp_path):
     rows = tiny.randn(20_000, 256)
     tensors, settings = {EMBEDDING: rows, "lm_head.weight": rows.clone()}, {"vocab_size": 20_000}
     assert found(changed(llama, tmp_path / "same", tensors, tie_word_embeddings=True, **settings), deep=True) == {}
-    tensors["lm_head.weight"][200, 0] += 1  # between two samples
+    tensors["lm_head.weight"][200, 0] += 1  # as when only one added token was trained
     source = changed(llama, tmp_path / "nearly", tensors, tie_word_embeddings=True, **settings)
-    assert (found(source), only(source, deep=True).severity) == ({}, "warning")
+    assert only(source).code == "tied-head-differs"
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

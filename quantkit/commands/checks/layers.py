@@ -20,11 +20,12 @@ MISSING_EVERYWHERE = "missing-everywhere"
 _LAYER = re.compile(r"(.*?(?:^|\.)(?:layers|h)\.)(\d{1,9})\.(.+)")
 _EXPERT = re.compile(r"(.*\bexperts\.)(\d{1,9})(\..+)")
 _ONE_EXPERT = re.compile(r"\w+\.(experts(\.0)?|shared_experts?)")  # or the stack of all the experts
-_FETCH = "Fetch or export the model again, and check that config.json belongs to it."
+FETCH = "Fetch or export the model again, and check that config.json belongs to it."
 _IN_EVERY_LAYER = re.compile(
     r"(\w+_layernorm|self_attn\.(\w+norm|[qkvo]_proj)|mlp\.(shared_experts?\.)?(gate|up|down)_proj|mlp\.shared_expert_gate"
     r"|\w+\.experts\.0\.\w+)\.(weight|bias)|mlp\.gate\.e_score_correction_bias"
 )
+_NEVER_ABSENT = re.compile(r"\.(q|o|up|down)_proj\.weight$|\.experts\.\d+\.")
 _ONLY_IN_SOME_LAYERS = ("num_kv_shared_layers", "attention_k_eq_v", "block_configs")
 
 Layer = dict[str, Weight]
@@ -45,8 +46,10 @@ def check_layers(
         *(() if any(map(settings.get, _ONLY_IN_SOME_LAYERS)) else _check_against_peers(prefix, layer_names, known)),
         *(each for number in main for each in _check_expert_count(f"{prefix}{number}.", main[number], expected)),
     ]
-    # In an unknown model type, what looks like a fault may be by design.
-    yield from (each if known else each._replace(severity="warning") for each in findings)
+    # In an unknown model type, what looks like a fault may be by design, unless it is a gap that no design has.
+    gaps = (f"{prefix}{number}" for number in range(len(main)) if number not in main)
+    certain = {*gaps, *(each.subject for each in findings if _NEVER_ABSENT.search(each.subject))}
+    yield from (each if known or each.subject in certain else each._replace(severity="warning") for each in findings)
     if expected and main:
         for number, names in layer_names.items():
             yield from _check_projections(f"{prefix}{number}.", names, expected.slots(number))
@@ -59,7 +62,7 @@ def layer_count(settings: Json) -> int | None:
 
 
 def missing(name: str, why: str) -> Finding:
-    return Finding("missing-tensor", name, f"{name} is missing, {why}.", _FETCH)
+    return Finding("missing-tensor", name, f"{name} is missing, {why}.", FETCH)
 
 
 def find_layers(weights: Mapping[str, Weight]) -> tuple[str, dict[int, Layer]]:
@@ -147,7 +150,7 @@ def _check_expert_count(prefix: str, layer: Layer, expected: ExpectedTensors | N
             yield missing(f"{prefix}{parent}{first}{leaf}", f"as the layer should have {count:,} experts")
     if stored > count:
         name = f"{prefix}{next(iter(numbers))[0]}{stored - 1}"
-        yield Finding("unexpected-tensor", name, f"{name} is stored, but config.json has {count:,} experts.", _FETCH)
+        yield Finding("unexpected-tensor", name, f"{name} is stored, but config.json has {count:,} experts.", FETCH)
     for name, weight in layer.items() if expected and not numbers and count else ():
         if len(weight.shape) == 3 and role_of(weight) == Role.EXPERT:
             yield from check_shape(layer[name], (count, UNKNOWN, UNKNOWN))
@@ -210,4 +213,4 @@ def check_shape(weight: Weight, shape: Shape) -> Iterator[Finding]:
     if len(shape) != len(weight.shape) or any(size is not UNKNOWN and size != stored for size, stored in sizes):
         wanted = ", ".join("any" if size is UNKNOWN else str(size) for size in shape)
         message = f"{weight.name} is {list(weight.shape)}, where config.json calls for [{wanted}]."
-        yield Finding("wrong-shape", weight.name, message, _FETCH)
+        yield Finding("wrong-shape", weight.name, message, FETCH)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import isfinite, isnan, nan
 
 from quantkit.architectures.roles import Role, is_matrix, role_of
-from quantkit.commands.validate.checks.head import head_differs, tied_pair
+from quantkit.commands.checks.head import head_differs, tied_pair
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import Finding

@@ -1,6 +1,7 @@
 """Check that a stored lm_head equals the embedding that it is tied to. Loaders disagree on which of the two to use."""
 
 from collections.abc import Iterator
+from operator import eq
 
 from quantkit.architectures.embeddings import declares_tied, find_embedding, find_head
 from quantkit.core.checkpoint import Checkpoint, Weight
@@ -8,8 +9,8 @@ from quantkit.core.errors import Finding
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io import remote
 
-_SAMPLES = 64, 64 << 10  # the number of samples, and the bytes in each
-_SAMPLES_FROM_HUB = 8, 512
+_PIECE_BYTES = 256 << 10
+_HUB_SAMPLES, _HUB_SAMPLE_BYTES = 8, 512
 
 
 def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
@@ -21,11 +22,17 @@ def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
 
 
 def check_tied_head(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Compare 4 MB of evenly spaced samples, or 4 kB on the hub. Only `--deep` compares a pair stored differently."""
-    if (pair := tied_pair(checkpoint)) and pair[0].encoding == pair[1].encoding:
-        parts = [(part, pair[1].parts[key]) for key, part in pair[0].parts.items()]
-        if any(_read_samples(a) != _read_samples(b) for a, b in parts if not (a.strides or b.strides)):
-            yield head_differs(*pair)
+    """Only `--deep` compares a pair that is stored in different ways."""
+    if (pair := tied_pair(checkpoint)) and have_same_bytes(*pair) is False:
+        yield head_differs(*pair)
+
+
+def have_same_bytes(embedding: Weight, head: Weight) -> bool | None:
+    """Compare the two in full, or by 4 kB of samples on the hub. Return None if their bytes are not comparable."""
+    parts = [(part, head.parts.get(key)) for key, part in embedding.parts.items()]
+    if embedding.encoding != head.encoding or any(a.strides or b is None or b.strides for a, b in parts):
+        return None
+    return all(a == b or all(map(eq, _read_pieces(a), _read_pieces(b))) for a, b in parts if b)
 
 
 def head_differs(embedding: Weight, head: Weight) -> Finding:
@@ -39,12 +46,13 @@ def head_differs(embedding: Weight, head: Weight) -> Finding:
     )
 
 
-def _read_samples(tensor: StoredTensor) -> list[bytes]:
-    on_hub = remote.find(tensor.path)
-    count, size = _SAMPLES_FROM_HUB if on_hub else _SAMPLES
-    size = min(size, tensor.nbytes)
-    starts = sorted({tensor.offset + (tensor.nbytes - size) * index // (count - 1) for index in range(count)})
-    if on_hub:
-        return remote.in_parallel(lambda start: bytes(on_hub.fetch(start, start + size)), starts)
+def _read_pieces(tensor: StoredTensor) -> Iterator[bytes]:
+    if on_hub := remote.find(tensor.path):
+        count, size = _HUB_SAMPLES, min(_HUB_SAMPLE_BYTES, tensor.nbytes)
+        starts = sorted({tensor.offset + (tensor.nbytes - size) * index // (count - 1) for index in range(count)})
+        yield from remote.in_parallel(lambda start: bytes(on_hub.fetch(start, start + size)), starts)
+        return
     with open(tensor.path, "rb") as file:
-        return [file.read(size) for start in starts if file.seek(start) >= 0]
+        file.seek(tensor.offset)
+        for left in range(tensor.nbytes, 0, -_PIECE_BYTES):
+            yield file.read(min(left, _PIECE_BYTES))

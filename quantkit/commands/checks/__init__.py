@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from quantkit.commands.validate.checks.files import check_lfs_pointers
-from quantkit.commands.validate.checks.head import check_tied_head
-from quantkit.commands.validate.checks.tensors import check_rope, check_tensors
-from quantkit.commands.validate.checks.tokens import check_tokens
+from quantkit.commands.checks.files import check_lfs_pointers
+from quantkit.commands.checks.head import check_tied_head
+from quantkit.commands.checks.tensors import check_rope, check_tensors
+from quantkit.commands.checks.tokens import check_tokens
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
 from quantkit.core.errors import CheckpointError, Finding

@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from quantkit.architectures import shapes
-from quantkit.commands.validate.checks import check_format, check_model, findings_of, grouped, run_check
-from quantkit.commands.validate.checks.files import check_files
-from quantkit.commands.validate.checks.head import tied_pair
-from quantkit.commands.validate.checks.scales import check_static_scales, read_floats, read_scalar
+from quantkit.architectures.reference import compare_with_transformers
+from quantkit.architectures.shapes import has_shape_checks
+from quantkit.commands.checks import check_format, check_model, findings_of, grouped, run_check
+from quantkit.commands.checks.files import check_files
+from quantkit.commands.checks.head import tied_pair
+from quantkit.commands.checks.scales import check_static_scales, read_floats, read_scalar
+from quantkit.commands.transform import transform
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import ENGINES, SERVERS, Scope, engine_names
 from quantkit.core.errors import CheckpointError, Finding, UsageError
@@ -21,7 +23,8 @@ from quantkit.formats.base import Format
 from quantkit.io.source import Source, open_source
 
 _UNOPENED = "The checkpoint cannot be opened, so nothing else was checked."
-_UNKNOWN_TYPE = "There is no table of this model type's tensors, so their shapes were not checked against the config."
+_UNKNOWN_TYPE = "transformers cannot build this model type, so the tensors were not checked against the config."
+_REPAIRED = "`quantkit convert` repairs this."
 
 
 class ValidateArgs(NamedTuple):
@@ -97,22 +100,36 @@ def _run_checks(
     engines = tuple(each for each in asked if each in format.engines)
     scope = Scope(engines, args.tp, read_floats, read_scalar) if args.deep else Scope(engines, args.tp)
     findings = [
-        *check_model(checkpoint),
+        *_check_model(checkpoint, scope),
         *check_files(source, checkpoint, needs_tokenizer=bool(args.engine)),
         *_check_engines(format, checkpoint, asked),
         *_downgrade_if_any_engine_passes(list(check_format(format, source, checkpoint, scope)), engines),
     ]
-    notes = [] if shapes.has_shape_checks(checkpoint.config, checkpoint.weights) or format.suffix else [_UNKNOWN_TYPE]
+    known = (
+        format.suffix
+        or has_shape_checks(checkpoint.config, checkpoint.weights)
+        or compare_with_transformers(checkpoint)
+    )
+    notes = [] if known else [_UNKNOWN_TYPE]
     if source.mirror and tied_pair(checkpoint):
         notes.append("Only 4 kB of the tied head were compared with the embedding. --deep compares all of it.")
     if args.deep:
-        from quantkit.commands.validate.checks.values import check_values  # imports torch
+        from quantkit.commands.checks.values import check_values  # imports torch
 
         device = open_device(args.device)
         findings += check_static_scales(checkpoint.calibrated_scales)
         findings += run_check(source.name, lambda: check_values(checkpoint, device, args.budget_bytes, progress))
         notes.append(device.warning or f"The values were decoded on {device.name}.")
     return _report(args, findings, notes).model_copy(update={"format": checkpoint.format, "engines": list(engines)})
+
+
+def _check_model(checkpoint: Checkpoint, scope: Scope) -> list[Finding]:
+    """Run the checks for any format, and mark the findings that a conversion's transforms would remove."""
+    findings = [each for each in check_model(checkpoint) if not each.engines or scope.among(*each.engines)]
+    if not findings or (repaired := transform(checkpoint)) == checkpoint:
+        return findings
+    remaining = {each.code for each in check_model(repaired)}
+    return [each if each.code in remaining else each._replace(remedy=_REPAIRED, repairable=True) for each in findings]
 
 
 def _parse_engine(engine: str | None, tp: int | None) -> str | None:

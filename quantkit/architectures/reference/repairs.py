@@ -1,0 +1,90 @@
+"""Work out the right names for tensors that are stored under a stray prefix, or under their in-memory names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from quantkit.architectures.experts import GATE_UP, PROJECTIONS
+from quantkit.architectures.reference.comparison import Shapes
+from quantkit.architectures.reference.names import NameMap, stacks_experts
+
+_BEFORE_LAYER = re.compile(r".*?\.\d+\.")
+
+
+def shortened_names(
+    names: NameMap, unused: Collection[str], absent: Collection[str], filled: Collection[str]
+) -> dict[str, str]:
+    """Drop a run of components from the start of unused names, where that gives each absent parameter one tensor.
+
+    A cut applies to all the unused names that start alike, so it cannot fill a gap with a draft layer's tensor.
+    """
+    renamed: dict[str, str] = {}
+    remaining = set(absent)
+    while remaining:
+        cuts: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        for name in unused:
+            for old, new in _cuts(name) if name not in renamed else ():
+                cuts[old, new][name] = new + name.removeprefix(old)
+        gains = {cut: _keys(names, new_names.values()) for cut, new_names in cuts.items()}
+        gains = {cut: keys for cut, keys in gains.items() if keys & remaining and keys.isdisjoint(filled)}
+        if not gains:
+            return {}
+        # The cut that finds the most parameters wins, and then the shortest.
+        best = max(gains, key=lambda cut: (len(gains[cut] & remaining), len(cut[1]) - len(cut[0])))
+        rivals = (cut for cut in gains if gains[cut] & gains[best] and cuts[cut].keys().isdisjoint(cuts[best]))
+        if any(rivals):  # two copies, such as a student and a teacher
+            return {}
+        renamed |= cuts[best]
+        remaining -= gains[best] | _tied_to(names, gains[best])
+    return renamed
+
+
+def _cuts(name: str) -> Iterator[tuple[str, str]]:
+    """Yield each start of a name before its layer's number, with what is left once its last components are dropped."""
+    parts = name.split(".")[:-2]
+    parts = parts[: next((index - 1 for index, part in enumerate(parts) if part.isdecimal()), len(parts))]
+    for stop in range(1, len(parts) + 1):
+        for start in range(stop if "mtp" not in parts else 0):
+            yield "".join(f"{part}." for part in parts[:stop]), "".join(f"{part}." for part in parts[:start])
+
+
+def _keys(names: NameMap, stored: Collection[str]) -> set[str]:
+    """Return the parameters that these tensors fill. A converter that splits a tensor fills several."""
+    keys: set[str] = set()
+    for key, pattern in map(names.in_memory, stored):
+        targets = names.converter_of[pattern].target_patterns if pattern else [key]
+        keys.update(key.replace(targets[0], target) for target in targets)
+    return keys & names.state.keys()
+
+
+def _tied_to(names: NameMap, keys: set[str]) -> set[str]:
+    ties = names.model.all_tied_weights_keys
+    sources = {ties.get(key, key) for key in keys}
+    return sources | {target for target, source in ties.items() if source in sources}
+
+
+def saved_names(names: NameMap, direct: dict[str, str], shapes: Shapes) -> tuple[dict[str, list[str]], set[str]]:
+    """Return `Comparison.saved_names` and `Comparison.splittable`. `direct` maps stored names to their parameters.
+
+    Engines accept either prefix for a model's parts, and merge experts that have the usual names. So a checkpoint
+    counts as under in-memory names only if some other name differs within a layer.
+    """
+    found: dict[str, list[str]] = {}
+    splittable, differs = set(), False
+    for name, key in direct.items():
+        saved, converter = names.saved(key)
+        if converter and not stacks_experts(converter):
+            found[name], differs = [], True
+        elif all(names.in_memory(each.replace("*", "0"))[0] == key for each in saved):
+            found[name] = saved
+            layer = name.rpartition(".")[0]
+            usual = [f"{layer}.*.{leaf}.weight" for leaf in PROJECTIONS] if converter else [name]
+            is_usual = {*map(_within_layer, saved)} <= {*map(_within_layer, usual)}
+            is_usual &= not converter or f"{layer}.{GATE_UP}" in shapes
+            splittable.update([name] if converter and is_usual and len(shapes[name]) == 3 else [])
+            differs |= not is_usual and _within_layer(name) == _within_layer(key)
+    return (found if differs else {}), splittable
+
+
+def _within_layer(name: str) -> str:
+    return name[match.end() :] if (match := _BEFORE_LAYER.match(name)) else ""

@@ -1,0 +1,26 @@
+"""Step 2 of `convert`, transform: functions from a `Checkpoint` to a `Checkpoint`, applied in turn.
+
+A transform is lazy: it edits names, configs and views, and leaves the weights on disk. It repairs only what has one
+meaning, and says so in `Checkpoint.warnings` or `Checkpoint.dropped`. The preflight checks refuse the rest.
+"""
+
+from quantkit.commands.transform import config, names, unused
+from quantkit.core.checkpoint import Checkpoint
+
+# Names are compared with transformers' model only after the config is repaired, since that model is built from it.
+_STEPS = (
+    names.strip_wrappers,
+    unused.drop_value_head,
+    config.fit_per_layer_lists,
+    config.settle_tie,
+    names.strip_stray_prefixes,
+    names.restore_saved_names,
+    unused.drop_zero_biases,
+    unused.drop_unusable_kv_scales,
+)
+
+
+def transform(checkpoint: Checkpoint) -> Checkpoint:
+    for step in _STEPS:
+        checkpoint = step(checkpoint)
+    return checkpoint

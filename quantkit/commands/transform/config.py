@@ -1,0 +1,57 @@
+"""Repair a config that contradicts itself or the tensors."""
+
+from dataclasses import replace
+
+from quantkit.architectures.config import PER_LAYER_LISTS, integer, language_settings
+from quantkit.architectures.embeddings import declares_tied, has_head
+from quantkit.commands.checks.head import have_same_bytes, tied_pair
+from quantkit.core.checkpoint import Checkpoint, Json
+
+_TIE = "tie_word_embeddings"
+
+
+def fit_per_layer_lists(checkpoint: Checkpoint) -> Checkpoint:
+    """Give `layer_types` and its like one entry for each layer, if all their entries are alike.
+
+    Pruning or stacking layers changes `num_hidden_layers`, and often leaves these lists as they were.
+    """
+    layers = integer(checkpoint.config, "num_hidden_layers") or 0
+    for key in PER_LAYER_LISTS if 0 < layers <= len(checkpoint.weights) else ():
+        entries = language_settings(checkpoint.config).get(key)
+        if isinstance(entries, list) and len(entries) != layers and entries and entries == entries[:1] * len(entries):
+            config = _with_language_settings(checkpoint.config, {key: entries[:1] * layers})
+            line = f"config.json has {layers} layers but {len(entries)} {key}, all alike. The output has {layers}."
+            checkpoint = replace(checkpoint, config=config, warnings=[*checkpoint.warnings, line])
+    return checkpoint
+
+
+def settle_tie(checkpoint: Checkpoint) -> Checkpoint:
+    """Make the config say at every level whether the head is tied, as the tensors show it.
+
+    transformers reads the top level of a multimodal config, and the engines mostly read the language model's.
+    """
+    config = checkpoint.config
+    if not declares_tied(config) or config.get("is_encoder_decoder"):
+        return checkpoint
+    if (pair := tied_pair(checkpoint)) and have_same_bytes(*pair) is False:
+        tied = False
+        line = f"config.json ties the embeddings, but {pair[1].name} was trained apart. The output unties them."
+    elif has_head(checkpoint.weights) or not _levels_disagree(config):
+        return checkpoint
+    else:
+        tied = True
+        line = f"There is no head, and only one level of config.json has {_TIE}. The output has it at both."
+    config = _with_language_settings(config, {_TIE: tied}) | {_TIE: tied}
+    return replace(checkpoint, config=config, warnings=[*checkpoint.warnings, line])
+
+
+def _levels_disagree(config: Json) -> bool:
+    """An absent key in the language model's settings is no disagreement: transformers leaves out defaults there."""
+    return not config.get(_TIE) or language_settings(config).get(_TIE) is False
+
+
+def _with_language_settings(config: Json, changes: Json) -> Json:
+    settings = language_settings(config)
+    if settings is config:
+        return config | changes
+    return {key: value | changes if value is settings else value for key, value in config.items()}
