@@ -30,7 +30,7 @@ def refused_unless_allowed(source, code, words):
         quantkit.convert(source, file, "gguf:f32")
     assert not file.exists()
     warnings = " ".join(quantkit.convert(source, file, "gguf:f32", allow=[code]).warnings)
-    assert words in warnings
+    assert words in warnings and "--allow" not in warnings
     return file
 
 
