@@ -99,11 +99,13 @@ def _run_checks(
     asked = (args.engine,) if args.engine else SERVERS if args.tp else format.engines
     engines = tuple(each for each in asked if each in format.engines)
     scope = Scope(engines, args.tp, read_floats, read_scalar) if args.deep else Scope(engines, args.tp)
+    model = _check_model(checkpoint, scope)
+    by_engine = [*(each for each in model if each.engines), *check_format(format, source, checkpoint, scope)]
     findings = [
-        *_check_model(checkpoint, scope),
+        *(each for each in model if not each.engines),
         *check_files(source, checkpoint, needs_tokenizer=bool(args.engine)),
         *_check_engines(format, checkpoint, asked),
-        *_downgrade_if_any_engine_passes(list(check_format(format, source, checkpoint, scope)), engines),
+        *_downgrade_if_any_engine_passes(by_engine, engines),
     ]
     known = (
         format.suffix

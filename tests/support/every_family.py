@@ -162,4 +162,6 @@ def logits(model):
         )
     if config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids
-    return model(**inputs, use_cache=False).logits.float()
+    torch.manual_seed(0)  # diffusion models draw their canvas
+    found = model(**inputs, use_cache=False).logits.float()
+    return found.masked_fill(found < -1e30, 0)  # some models mask the image tokens

@@ -10,19 +10,20 @@ from quantkit.architectures.config import model_type
 from quantkit.architectures.reference.comparison import Comparison, Shapes
 from quantkit.architectures.shapes import matches_record
 from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.stored_tensor import Shape
 from quantkit.io.files import MODULES
 
 
 def compare_with_transformers(checkpoint: Checkpoint) -> Comparison | None:
     """Return None if the family's record accounts for every tensor, or if transformers does not define the model."""
-    shapes = tuple((name, weight.shape) for name, weight in checkpoint.weights.items())
+    shapes = frozenset((name, weight.shape) for name, weight in checkpoint.weights.items())
     # An embedding model often names the class that it was trained from, but has dropped that class's head.
     config = checkpoint.config | ({"architectures": None} if MODULES in checkpoint.side_files else {})
     return _compare(json.dumps(config), shapes) if model_type(config) else None
 
 
 @lru_cache(maxsize=4)  # the transforms, the checks and the plan all ask
-def _compare(config_text: str, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Comparison | None:
+def _compare(config_text: str, shapes: frozenset[tuple[str, Shape]]) -> Comparison | None:
     config, stored = json.loads(config_text), Shapes(shapes)
     if matches_record(config, stored):
         return None

@@ -10,7 +10,7 @@ from itertools import chain
 import torch
 from transformers import PreTrainedModel
 
-from quantkit.architectures.config import integer, text_config
+from quantkit.architectures.config import integer, model_type, text_config
 from quantkit.architectures.experts import DOWN, GATE_UP
 from quantkit.architectures.reference import repairs
 from quantkit.architectures.reference.comparison import TOWER, Comparison, Misfit, Shapes
@@ -68,8 +68,10 @@ class _Matcher:
         self._classify_unused(unused)
         self._describe_linears()
         result.shortened = repairs.shortened_names(self.names, unused, absent, self.filled)
-        direct = {stored[0]: key for key, stored in self.filled.items() if stored and key not in self.converted}
-        result.saved_names, result.splittable = repairs.saved_names(self.names, direct, self.shapes)
+        if not (result.missing or result.misfits):
+            direct = {stored[0]: key for key, stored in self.filled.items() if key not in self.converted}
+            ships_stacks = model_type(self.config).startswith(("qwen3_5", "qwen4"))
+            result.saved_names = repairs.saved_names(self.names, direct, ships_stacks)
         return result
 
     def _load(self) -> dict[str, str]:

@@ -4,8 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from quantkit.architectures.experts import GATE_UP, PROJECTIONS
-from quantkit.architectures.reference.comparison import Shapes
 from quantkit.architectures.reference.names import NameMap, stacks_experts
 
 _BEFORE_LAYER = re.compile(r".*?\.\d+\.")
@@ -41,10 +39,11 @@ def shortened_names(
 
 def _cuts(name: str) -> Iterator[tuple[str, str]]:
     """Yield each start of a name before its layer's number, with what is left once its last components are dropped."""
-    parts = name.split(".")[:-2]
-    parts = parts[: next((index - 1 for index, part in enumerate(parts) if part.isdecimal()), len(parts))]
+    parts = name.removesuffix(".weight").removesuffix(".bias").split(".")[:-1]
+    ends = (index - part.isdecimal() for index, part in enumerate(parts) if part.isdecimal() or part == "mtp")
+    parts = parts[: max(0, next(ends, len(parts)))]
     for stop in range(1, len(parts) + 1):
-        for start in range(stop if "mtp" not in parts else 0):
+        for start in range(stop):
             yield "".join(f"{part}." for part in parts[:stop]), "".join(f"{part}." for part in parts[:start])
 
 
@@ -63,27 +62,27 @@ def _tied_to(names: NameMap, keys: set[str]) -> set[str]:
     return sources | {target for target, source in ties.items() if source in sources}
 
 
-def saved_names(names: NameMap, direct: dict[str, str], shapes: Shapes) -> tuple[dict[str, list[str]], set[str]]:
-    """Return `Comparison.saved_names` and `Comparison.splittable`. `direct` maps stored names to their parameters.
+def saved_names(names: NameMap, direct: dict[str, str], ships_stacks: bool) -> dict[str, list[str]]:
+    """Return `Comparison.saved_names`. `direct` maps the tensors that load without a converter to their parameters.
 
-    Engines accept either prefix for a model's parts, and merge experts that have the usual names. So a checkpoint
-    counts as under in-memory names only if some other name differs within a layer.
+    Only a stack of experts under a name that is never saved shows a raw state dict: some families are published under
+    their other in-memory names. With `ships_stacks`, the family is published with its stacks, too.
     """
+    # transformers' renamings are not one to one, so names are reverted only if none of them is a name on disk.
+    on_disk = any(_within_layer(name) != _within_layer(key) for name, key in direct.items())
     found: dict[str, list[str]] = {}
-    splittable, differs = set(), False
+    is_raw = False
     for name, key in direct.items():
+        is_stack = names.state[key].ndim == 3 and "experts" in key
         saved, converter = names.saved(key)
+        if ships_stacks if is_stack else on_disk:
+            continue
         if converter and not stacks_experts(converter):
-            found[name], differs = [], True
+            found[name] = []
         elif all(names.in_memory(each.replace("*", "0"))[0] == key for each in saved):
             found[name] = saved
-            layer = name.rpartition(".")[0]
-            usual = [f"{layer}.*.{leaf}.weight" for leaf in PROJECTIONS] if converter else [name]
-            is_usual = {*map(_within_layer, saved)} <= {*map(_within_layer, usual)}
-            is_usual &= not converter or f"{layer}.{GATE_UP}" in shapes
-            splittable.update([name] if converter and is_usual and len(shapes[name]) == 3 else [])
-            differs |= not is_usual and _within_layer(name) == _within_layer(key)
-    return (found if differs else {}), splittable
+        is_raw |= is_stack and name in found and _within_layer(saved[0]) != _within_layer(name)
+    return found if is_raw else {}
 
 
 def _within_layer(name: str) -> str:

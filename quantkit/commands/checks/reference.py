@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from quantkit.architectures.reference.comparison import Comparison
 from quantkit.commands.checks.layers import FETCH, missing
 from quantkit.core.checkpoint import Checkpoint
-from quantkit.core.engines import SERVERS
+from quantkit.core.engines import SERVERS, SGLANG
 from quantkit.core.errors import Finding
 from quantkit.core.names import some_of
 from quantkit.io.files import CONFIG
 
 UNCHECKED = "unchecked"
+_USUAL_EXPERTS = (".*.gate_proj.weight", ".*.down_proj.weight")
 _RESAVE = "Load it in transformers, and save it with save_pretrained."
 
 
@@ -36,10 +37,12 @@ def check_comparison(found: Comparison, checkpoint: Checkpoint) -> Iterator[Find
         message = f"{found.class_name} has no place for {some_of(found.foreign)}, so transformers does not load it."
         remedy = f"Check `architectures` in {CONFIG}, or remove it."
         yield Finding("unexpected-tensor", found.foreign[0], message, remedy, "warning")
-    if found.saved_names:
-        name = max(found.saved_names, key=lambda each: (not found.saved_names[each], found.saved_names[each] != [each]))
-        message = f"Names such as {name} are transformers' in-memory names, which other loaders do not know."
-        yield Finding("in-memory-names", name, message, _RESAVE, engines=SERVERS)
+    if changed := {name: saved for name, saved in found.saved_names.items() if saved != [name]}:
+        name = min(changed, key=lambda each: bool(changed[each]))  # first, one that cannot be repaired
+        message = f"Names such as {name} are transformers' in-memory names, and not those that engines look for."
+        # vLLM takes a stack of experts under the usual names.
+        usual = all(saved and saved[0].endswith(_USUAL_EXPERTS) for saved in changed.values())
+        yield Finding("in-memory-names", name, message, _RESAVE, engines=(SGLANG,) if usual else SERVERS)
 
 
 def _find_faults(found: Comparison) -> Iterator[Finding]:

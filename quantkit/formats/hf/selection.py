@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from quantkit.architectures.config import model_type
-from quantkit.architectures.experts import PROJECTIONS, ExpertStacks, find_stacks
+from quantkit.architectures.experts import PROJECTIONS, find_stacks
 from quantkit.architectures.fusion import FusedGroup, expert_layer, fused_groups
 from quantkit.architectures.record import Quirks
 from quantkit.architectures.reference import compare_with_transformers
-from quantkit.architectures.reference.comparison import TOWER, Comparison
+from quantkit.architectures.reference.comparison import TOWER
 from quantkit.architectures.registry import missing_prefix, quirks_of
 from quantkit.architectures.roles import HEADS, Role, is_matrix, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
@@ -66,7 +66,7 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
     comparison = compare_with_transformers(checkpoint)
     comparison = comparison if comparison and not comparison.missing else None
     unquantizable = comparison.unquantizable if comparison else {}
-    stacks = [stack for stack in find_stacks(weights) if _loads_split(stack, quirks, comparison)]
+    stacks = find_stacks(weights) if quirks.loads_split_experts else []
     for stack in stacks:
         experts = stack.split_in(weights)
         if skipped & {stack.gate_up.name, stack.down.name}:
@@ -97,13 +97,6 @@ def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep
     prefix, names = missing_prefix(checkpoint.config, matrices), {weight.name for weight in quantized}
     linears = [path for path, stored in comparison.linears.items() if names.isdisjoint(stored)] if comparison else []
     return Selection(quantized, list(weights.values()), reasons, groups, prefix, linears)
-
-
-def _loads_split(stack: ExpertStacks, quirks: Quirks, comparison: Comparison | None) -> bool:
-    """Whether some loader takes this layer's experts one by one."""
-    if quirks.loads_split_experts is None:
-        return bool(comparison and comparison.splittable.issuperset((stack.gate_up.name, stack.down.name)))
-    return quirks.loads_split_experts
 
 
 def _reason_to_skip(weight: Weight, skipped: set[str], requantizing: bool) -> str | None:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import quantkit
 from tests.support import every_family, oracles, tiny
-from tests.support.validating import OWN_CODE, changed, found
+from tests.support.validating import OWN_CODE, changed, findings, found
 
 pytestmark = pytest.mark.slow
 
@@ -47,14 +47,21 @@ def assert_repaired(convert, broken, clean, line, to="ct-fp8"):
 
 
 @pytest.mark.parametrize("to", ["bf16", "ct-fp8"])
-@pytest.mark.parametrize("kind", ["mixtral", "phimoe", "minimax_m2", "lfm2_moe", "granitemoe", "nemotron_h"])
+@pytest.mark.parametrize("kind", ["mixtral", "phimoe", "minimax_m2", "lfm2_moe", "granitemoe", "qwen3_moe", "hy_v3"])
 def test_a_raw_state_dict_gets_its_names_on_disk(tmp_path, convert, kind, to):
     def state_dict(tensors, model):
         return {name: each for name, each in model.state_dict().items() if name != HEAD or HEAD in tensors}
 
     raw = saved(kind, tmp_path / "raw", state_dict)
-    assert ("in-memory-names" in found(raw), "in-memory-names" in found(raw, engine="transformers")) == (True, False)
+    assert "in-memory-names" in found(raw, engine="sglang").keys() - found(raw, engine="transformers").keys()
     assert_repaired(convert, raw, saved(kind, tmp_path / "clean"), "in-memory names", to)
+
+
+def test_names_on_disk_are_kept_where_save_pretrained_would_write_others(tmp_path, convert):
+    """Kimi Linear is published with its dense layer under `mlp`, which transformers saves as `block_sparse_moe`."""
+    source = saved("kimi_linear", tmp_path / "in", renamed("layers.0.block_sparse_moe.", "layers.0.mlp."))
+    assert "model.layers.0.mlp.down_proj.weight" in tiny.load(source)
+    assert tiny.load(convert(source, "bf16")[0]).keys() == tiny.load(source).keys()
 
 
 def test_a_raw_mixtral_gives_the_same_gguf(tmp_path, convert):
@@ -87,6 +94,7 @@ def test_stacks_in_another_familys_orientation_are_refused(tmp_path, convert, ki
         ("qwen3_5", "model.", "model.language_model."),
         ("gemma3", "language_model.", "language_model." * 2),
         ("whisper", "", "_orig_mod.net."),
+        ("bart", "", "net."),  # its final_logits_bias is optional, and must not be left under the prefix
     ],
 )
 def test_a_stray_prefix_is_removed(tmp_path, convert, kind, old, new):
@@ -124,6 +132,7 @@ def with_extra(pattern, *shape):
         ("qwen3_vl", renamed("language_model.", "text_tower."), {}, "text_tower"),
         ("cohere2", two_copies, {}, "student"),
         ("cohere2", draft_in_place_of_a_layer, {}, r"model\.layers\.0\.mlp is missing"),
+        ("kimi_linear", lambda _, model: model.state_dict(), {}, "conv1d.weight are transformers' in-memory names"),
         ("qwen3_vl", without("visual."), {}, r"model\.visual is missing"),
         ("gemma3", without("projector"), {}, "multi_modal_projector"),
         ("llava", without("encoder.layers.1.mlp.fc1.bias"), {}, r"layers\.1\.mlp\.fc1\.bias is missing"),
@@ -145,7 +154,7 @@ def with_extra(pattern, *shape):
 )
 def test_what_cannot_be_repaired_is_refused_by_name(tmp_path, kind, edit, settings, named):
     source = saved(kind, tmp_path / "in", edit, **settings)
-    assert not quantkit.validate(source).ok
+    assert any(each.severity == "error" for each in findings(source, engine="vllm"))
     with pytest.raises(quantkit.CheckpointError, match=named):
         quantkit.convert(source, tmp_path / "out", "ct-fp8")
     assert not (tmp_path / "out").exists()
