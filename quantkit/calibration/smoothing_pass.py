@@ -17,8 +17,8 @@ from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.encoding import Band
 from quantkit.core.layout import Rescaling, Transfer
 from quantkit.executor.devices import catch_out_of_memory, open_device
-from quantkit.runner.encoder_decoder import EncoderDecoderRunner, is_encoder_decoder
 from quantkit.runner.model import Runner
+from quantkit.runner.observing import ObservingRunner
 from quantkit.runner.store import WeightStore, cut_rows
 from quantkit.runner.tokenizer import leading_bos, load_tokenizer, tokenize
 
@@ -67,8 +67,7 @@ def measure_smoothing(
 
     device = open_device(device_name)
     with catch_out_of_memory(device), closing(_BandedStore(torch.device(device.name))) as store:
-        kind = EncoderDecoderRunner if is_encoder_decoder(checkpoint) else Runner
-        runner = kind("the source", checkpoint, store, weights_only=True, needs_head=False)
+        runner = ObservingRunner("the source", checkpoint, store, weights_only=True)
         shared, windows = shared_weights(runner), _windows(corpus, runner)
         run_layer_by_layer(runner, [windows[:1, :_PROBE_TOKENS], windows], observer, smooth_layer, budget_bytes // 2)
 

@@ -70,7 +70,7 @@ def shared_weights(runner: Runner) -> set[str]:
 
 def find_mappings(runner: Runner, layer: Layer, observer: Observer) -> list[SmoothMapping]:
     """Return the layer's mappings that a dry forward shows to leave its output unchanged."""
-    if not layer.matrices:
+    if not layer.matrices or layer.module is runner.head:
         return []
     expected, residual, mappings = _trace_norms(runner, layer, observer)
     weights = runner.weights_in(layer.name, layer.module)

@@ -35,10 +35,9 @@ class _ReachedHead(BaseException):
 class Runner:
     """A model bound to its stored weights. It computes in float32 on a CPU, and in the model's dtype on a GPU."""
 
-    def __init__(
-        self, name: str, checkpoint: Checkpoint, store: WeightStore, weights_only: bool = False, needs_head: bool = True
-    ) -> None:
-        """Without `needs_head`, a reward or embedding model can be run too, as far as its final hidden states."""
+    needs_head = True
+
+    def __init__(self, name: str, checkpoint: Checkpoint, store: WeightStore, weights_only: bool = False) -> None:
         self.name = name
         self.checkpoint = checkpoint
         self.store = store
@@ -49,7 +48,7 @@ class Runner:
         self._error_prefix = f"transformers cannot run {type(self.model).__name__}"
         with wrap_errors(self._error_prefix):
             self.head_name, self.head = find_head(self.model)
-            optional = () if needs_head else [key for key, _ in self.head.named_parameters(self.head_name)]
+            optional = () if self.needs_head else [key for key, _ in self.head.named_parameters(self.head_name)]
             self.views, self._unused = match_weights(self.model, checkpoint, optional)
             bind_weights(self.model, self.views, self.ops)
             self.vocabulary_size: int = self.model.get_input_embeddings().weight.shape[0]  # type: ignore[index,assignment]
@@ -95,7 +94,7 @@ class Runner:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        cpu_mla = self.store.device.type == "cpu" and hasattr(self.model.config.get_text_config(), "v_head_dim")
+        cpu_mla = self.store.device.type == "cpu" and "v_head_dim" in vars(self.model.config.get_text_config())
         with wrap_errors(self._error_prefix), torch.no_grad(), PaddedValues() if cpu_mla else nullcontext():
             yield
 

@@ -10,9 +10,13 @@ import torch
 import transformers as hf
 
 import quantkit
+from quantkit.calibration.smoothing_pass import measure_smoothing
 from quantkit.calibration.smoothing_text import built_in_corpus
+from quantkit.formats.base import Request
+from quantkit.formats.registry import find_target, open_checkpoint
+from quantkit.io.source import resolve
 from quantkit.runner.text import read_text
-from tests.support import gguf_models, language, oracles, tiny
+from tests.support import every_family, gguf_models, language, oracles, tiny
 from tests.support.calibrating import kl, with_outliers, write_text
 from tests.support.validating import changed
 
@@ -133,6 +137,27 @@ def test_an_encoder_decoder_is_smoothed_and_computes_the_same(kind, tmp_path, sm
         return language.distance(*(each(**inputs, decoder_input_ids=ids).logits for each in (found, model.eval())))
 
     assert error(folder) < 2 * error(convert(tmp_path / "in", "int8", calibrate="none")[0])
+
+
+@pytest.mark.parametrize(
+    "kind", ["ctrl", "ernie4_5_vl_moe", "gemma3n_text", "glm4_moe_lite", "qwen2_audio", "qwen2_moe"]
+)
+def test_the_factors_alone_leave_a_models_logits_unchanged(kind, tmp_path):
+    model = every_family.tiny_model(kind)
+    for name, parameter in model.named_parameters():
+        parameter.data[3::17] *= 4 if any(each in name for each in ("norm", "v_proj", "up_proj")) else 1
+    model.save_pretrained(folder := tmp_path / "in")
+    checkpoint = open_checkpoint(resolve(language.with_tokenizer(folder)))
+    int8, variant = find_target("int8")
+    transfers = int8.layout(checkpoint, Request(variant, int8.options(), (), None)).transfers
+    smoothed = measure_smoothing(checkpoint, transfers, built_in_corpus(), 0.5, "cpu", 1 << 30)
+    assert smoothed.report.smoothed or kind == "ctrl"  # whose head is tied to an embedding that is named w
+    tensors = tiny.load(folder)
+    for name, (*stored, offset) in smoothed.rescalings.items():
+        rows, columns = (torch.frombuffer(bytearray(each), dtype=torch.float32) if each else 1 for each in stored)
+        tensors[name] = (((tensors[name] + offset) * columns).t() * rows).t() - offset
+    changed_model = type(model).from_pretrained(tiny.save(tmp_path / "out", tensors, tiny.config_of(folder)))
+    assert language.distance(every_family.logits(changed_model), every_family.logits(model)) < 1e-4
 
 
 def test_a_reward_model_needs_no_head_to_be_smoothed(tmp_path, smooth):

@@ -1,4 +1,4 @@
-"""Run an encoder-decoder up to its output head, to observe its activations. It cannot be scored this way."""
+"""Run a model only to observe its activations, which works for more kinds of model than scoring does."""
 
 from functools import cached_property
 from typing import Any
@@ -7,39 +7,41 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.models.auto import modeling_auto as auto
 
-from quantkit.architectures.config import model_type
-from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
+from quantkit.runner.builder import causal_class
 from quantkit.runner.model import Runner
 
-_WHISPER = "whisper"
+_AUTO_CLASSES = ("ImageTextToText", "MultimodalLM", "SpeechSeq2Seq", "Seq2SeqLM")
 _SAMPLING_RATE = 16_000
 
 
-def is_encoder_decoder(checkpoint: Checkpoint) -> bool:
-    """Whether the model is Whisper or goes from text to text, the encoder-decoders for which there is an input."""
-    kind = model_type(checkpoint.config)
-    has_both = checkpoint.config.get("is_encoder_decoder")
-    return bool(has_both) and (kind == _WHISPER or kind in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
+class ObservingRunner(Runner):
+    """Also runs audio models and encoder-decoders on text, and reward and embedding models, which have no head.
 
+    An encoder gets the same tokens as its decoder. Whisper's encoder gets a synthetic sound like speech.
+    """
 
-class EncoderDecoderRunner(Runner):
-    """The decoder gets the tokens. The encoder gets them too, or in Whisper a synthetic sound like speech."""
+    needs_head = False
 
     def _auto_class(self, config: PreTrainedConfig) -> Any:
-        is_whisper = config.model_type == _WHISPER
-        return transformers.AutoModelForSpeechSeq2Seq if is_whisper else transformers.AutoModelForSeq2SeqLM
+        try:
+            return causal_class(config)
+        except CheckpointError:
+            classes = (getattr(transformers, f"AutoModelFor{name}") for name in _AUTO_CLASSES)
+            if found := next((each for each in classes if type(config) in each._model_mapping), None):
+                return found
+            raise
 
     def _inputs(self, ids: Tensor) -> dict[str, Tensor]:
-        if self.model.config.model_type != _WHISPER:
-            return {"input_ids": ids, "decoder_input_ids": ids}
-        return {"input_features": self._spectrogram.expand(len(ids), -1, -1), "decoder_input_ids": ids}
+        if self.model.config.model_type == "whisper":
+            return {"input_features": self._spectrogram.expand(len(ids), -1, -1), "decoder_input_ids": ids}
+        return {"input_ids": ids} | ({"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {})
 
     @cached_property
     def _spectrogram(self) -> Tensor:
         config = self.model.config
-        extractor = transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins)
+        extractor = transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins)  # type: ignore[no-untyped-call]
         samples = 2 * config.max_source_positions * extractor.hop_length
         sound = _babble(samples * 2 // 3).numpy()  # recordings are padded with silence
         found = extractor(sound, sampling_rate=_SAMPLING_RATE, max_length=samples, return_tensors="pt")
