@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from quantkit.architectures.record import Fusion
 from quantkit.architectures.registry import known_modules
+from quantkit.core.checkpoint import Weight
 
 MLA_PAIR = ("q_a_proj", "kv_a_proj_with_mqa")
 
@@ -55,3 +56,10 @@ def is_later_expert(name: str) -> bool:
 def fused_modules(modules: Iterable[str]) -> list[tuple[str, ...]]:
     """Return the groups of these modules that engines concatenate and load as one."""
     return [group.modules for group in fused_groups(modules)]
+
+
+def fused_rows(weights: Iterable[Weight]) -> dict[str, int]:
+    """Return, for each matrix outside the routed experts, the rows of the module that engines load it into."""
+    rows = {each.module: each.shape[0] for each in weights if len(each.shape) == 2 and not expert_layer(each.name)}
+    totals = {group: sum(map(rows.__getitem__, group)) for group in fused_modules(rows)}
+    return rows | {module: total for group, total in totals.items() for module in group}

@@ -27,7 +27,7 @@ class Quirks(NamedTuple):
     conv1d: bool = False
     """Projections are stored as [in, out]."""
     permuted_qk: bool = False
-    """vLLM reorders the rows of q_proj and k_proj at load."""
+    """vLLM and SGLang reorder the rows of q_proj and k_proj at load."""
     loads_split_experts: bool | None = None
     """Whether some engine loads one tensor per expert. None if that is not known."""
     stacks: Literal["plain", "transposed"] | None = None
@@ -38,6 +38,10 @@ class Quirks(NamedTuple):
     """Pairs of a part of a module's name on disk, and the part that transformers uses in memory."""
     unlisted_renames: bool = False
     """transformers renames linear modules in more ways than `renames` lists."""
+    reshaped_at_load: bool = False
+    """transformers joins or splits tensors as it loads them, besides the routed experts'."""
+    misses_model_prefix: bool = False
+    """SGLang renames the entries of `ignore` that start with `model.` to names that none of its modules have."""
     unquantized_routers: tuple[str, ...] = ()
     """The engines that build the routers unquantized, whatever the quantization config says."""
     unquantized_towers: tuple[str, ...] = ()

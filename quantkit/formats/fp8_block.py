@@ -11,17 +11,16 @@ from quantkit.core.encoding import Encoding
 from quantkit.core.engines import FOLDER_ENGINES, SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
 from quantkit.core.errors import Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
-from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
 from quantkit.formats.base import Format, Request
-from quantkit.formats.hf import kv_cache
-from quantkit.formats.hf.blocks import BlockOptions, choose_block, has_short_block, stored_layouts
+from quantkit.formats.hf import kv_cache, sglang
+from quantkit.formats.hf.blocks import BLOCK_SIZES, BlockOptions, choose_block, has_short_block, stored_layouts
 from quantkit.formats.hf.configs import quant_method, quantization_config, read_config
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder, matching
-from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings, use_instead
 from quantkit.formats.hf.scheme import ScaledScheme, Scheme
 from quantkit.formats.hf.selection import Selection, skip_list
 from quantkit.io.containers.safetensors import TensorSpec
@@ -56,7 +55,8 @@ class Fp8Dialect(Dialect):
         if engine == TRANSFORMERS:
             return "weight_scale_inv", "scale"
         if not self.config.get("weight_block_size"):
-            return "weight_scale", "qscale_weight"
+            renamed = engine == SGLANG and sglang.uses_llama_loader(self.checkpoint.config)
+            return ("weight_scale", "qscale_weight", *["weight_scale_inv"] * renamed)
         native_names = model_type(self.checkpoint.config).startswith("deepseek_v4")
         return ("scale", "weight_scale_inv") if native_names else ("weight_scale_inv",)
 
@@ -69,7 +69,7 @@ class Fp8Dialect(Dialect):
         if engine != TRANSFORMERS or not has_short_block(weight, block):
             return ()
         message = f"the block size is inferred from the shapes, so the short last block of {weight.module} is misread."
-        remedy = f"Convert with --skip {weight.module.rpartition('.')[2]}, or to ct-fp8:block."
+        remedy = use_instead(engine, "ct-fp8")
         return engine_findings([engine], "ragged-blocks", weight.module, message, remedy)
 
     def check_config(self, scope: Scope) -> Iterator[Finding]:
@@ -78,6 +78,11 @@ class Fp8Dialect(Dialect):
             yield from self.rejected(scope.among(*SERVERS), "activation_scheme", "must be given")
         if config.get("activation_scheme") == "static" and config.get("weight_block_size"):
             yield from self.rejected(scope.among(*SERVERS), "activation_scheme", "must be dynamic with blocks")
+        if config.get("weight_block_size") and sglang.uses_llama_loader(self.checkpoint.config):
+            message = "this model's loader drops every weight_scale_inv, so it gives wrong answers with no error."
+            whole = all(block.columns == BLOCK_SIZES[0] for _, block in stored_layouts(self.checkpoint))
+            remedy = use_instead(SGLANG, "ct-fp8:block" if whole else "ct-fp8")
+            yield from engine_findings(scope.among(SGLANG), "scale-name", "weight_scale_inv", message, remedy)
         if config.get("scale_fmt", "") is None:
             yield from self.rejected(scope.among(TRANSFORMERS), "scale_fmt", "must not be null")
 
@@ -144,6 +149,8 @@ class Fp8Tensor(_Fp8Format):
 
 
 class _BlockScheme(ScaledScheme):
+    allows_short_block = False  # transformers infers the block size from the shapes
+
     def __init__(self, checkpoint: Checkpoint, request: Request, block: Block) -> None:
         super().__init__(checkpoint, request)
         self.codes, self.block = FP8, block
@@ -171,11 +178,6 @@ class _BlockScheme(ScaledScheme):
         yield from super().warnings(selection)
         if self.kv_scales():
             yield "fp8-block carries KV-cache scales but cannot declare them: ask the engine for an FP8 cache."
-        if misread := [each.module for each in selection.quantized if has_short_block(each, self.block)]:
-            yield (
-                f"The last block is short in {some_of(misread)}. vLLM and SGLang expect that, but "
-                "transformers misreads it when it dequantizes; --skip those modules to load it there."
-            )
 
 
 QUANTKIT_API = API_VERSION

@@ -75,6 +75,7 @@ def assert_engines_agree(folder):
 def test_selection_needs_no_flags(zoo, convert, to):
     folder, report = convert(zoo, to)
     kept_too = () if "block" in to else ("wk", "q_a_proj", "_mqa") if to == "ct-fp8:tensor" else ("wk",)
+    kept_too += ("q_a_proj", "_mqa") if to.startswith("fp8-block") else ()  # transformers misreads a short block
     quantized = {module for module in QUANTIZED if not module.endswith(kept_too)}
     assert tiny.quantized_modules(folder) == quantized
     assert {each.name for each in report.kept} == {*KEPT, *QUANTIZED} - quantized
@@ -176,9 +177,9 @@ def test_stacks_that_stay_unquantized_stay_whole(tmp_path, convert, model_type, 
     assert {layer, f"{layer}.0.up_proj"} <= set(tiny.skip_list(folder))
 
 
-def test_llama4_keeps_permuted_projections_out_of_blocks(tmp_path, convert):
+def test_llama4_quantizes_permuted_projections_only_with_one_scale(tmp_path, convert):
     source = tiny.save(tmp_path / "in", tiny.llama(), model_type="llama4_text", **OWN_CODE)
-    for to, expected in (("fp8-block", False), ("ct-fp8", True)):
+    for to, expected in (("fp8-block", False), ("ct-fp8", False), ("ct-fp8:tensor", True)):
         assert ("model.layers.0.self_attn.v_proj" in tiny.quantized_modules(convert(source, to)[0])) == expected
 
 

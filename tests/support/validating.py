@@ -22,7 +22,9 @@ def edit_json(file, **changes):
 
 
 def findings(source, **arguments):
-    return [each for each in quantkit.validate(source, **arguments).findings if each.code != "no-tokenizer"]
+    """All but two that most tiny models have: no tokenizer, and a Llama's block scales, which SGLang drops."""
+    found = quantkit.validate(source, **arguments).findings
+    return [each for each in found if each.code != "no-tokenizer" and each.subject != "weight_scale_inv"]
 
 
 def found(source, **arguments):

@@ -132,3 +132,6 @@ class W4A16(CompressedFormat):
         if case.among_experts and case.engine == "transformers" and not encoding.symmetric:
             return "experts with zero points do not load"
         return "groups in activation order do not load" if encoding.act_order and case.engine != "sglang" else None
+
+    def alternative(self, case: Loading) -> str:
+        return "w4a16 -o zero_points=false"

@@ -18,6 +18,7 @@ from quantkit.api import (
     Scheme,
     Scope,
     Source,
+    Weight,
     fused_modules,
 )
 from quantkit_microscaling.encodings import SCALES, Microscaled, MicroscaledInputs
@@ -25,7 +26,6 @@ from quantkit_microscaling.grids import MXFP4, MXFP8, NVFP4, Grid
 from quantkit_microscaling.schemes import (
     CONTAINERS,
     INPUT_SCALE,
-    NEEDS_ACTIVATIONS,
     W4A4,
     MicroscalingOptions,
     MicroscalingScheme,
@@ -46,6 +46,12 @@ _SGLANG_MXFP4_EXPERTS = ("deepseek_v", "kimi_k", "qwen3_5", "minimax")
 def _matches_grid(grid: Grid, arguments: Arguments) -> bool:
     found = arguments.type, arguments.num_bits, arguments.layout, arguments.group_size, arguments.symmetric
     return found == ("float", grid.element.bits, "tensor_group" if grid.two_level else "group", grid.group, True)
+
+
+def _fits_marlin_experts(weight: Weight) -> bool:
+    is_down = weight.module.endswith(("down_proj", "w2"))
+    hidden, inner = weight.matrix_shape if is_down else weight.matrix_shape[::-1]
+    return hidden % 128 == 0 and inner % 64 == 0
 
 
 class Microscaling(CompressedFormat):
@@ -88,23 +94,29 @@ class Microscaling(CompressedFormat):
 
     def unloadable(self, case: Loading) -> str | None:
         grid, in_transformers, in_sglang = self.grid, case.engine == "transformers", case.engine == "sglang"
+        if grid == MXFP8 and in_sglang:
+            return "mxfp8 in compressed-tensors is implemented only for Intel GPUs"
         if case.among_experts:
-            if grid == MXFP8 and (in_transformers or in_sglang):
+            if grid == MXFP8 and in_transformers:
                 return "mxfp8 experts do not load"
             if grid == NVFP4 and in_transformers:
                 return "nvfp4 experts lose their global scales, and the model gives wrong answers with no error"
             if grid == MXFP4 and in_sglang and not case.model_type.startswith(_SGLANG_MXFP4_EXPERTS):
                 return "mxfp4 experts of this kind of model fail to load, or stay zero with no error"
+            if grid == NVFP4 and in_sglang and not _fits_marlin_experts(case.weight):
+                return "nvfp4 experts need a hidden size that 128 divides, and an inner size that 64 divides"
         if case.model_dtype != "BF16" and (in_transformers or (in_sglang and grid == MXFP4)):
             return f"{grid.name} runs only with the dtype set to bfloat16, and the config names another"
         return sglang_obstacle(grid, case.weight, fused=True) if in_sglang else None
 
+    def alternative(self, case: Loading) -> str:
+        """Stay at 4 bits if the integer format can hold these experts."""
+        fits = self.grid != MXFP8 and case.among_experts and _fits_marlin_experts(case.weight)
+        return "w4a16" if fits else super().alternative(case)
+
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         # Remedies name the bare format, which keeps the source's activations if it has all their scales.
         yield from super().validate(source, replace(checkpoint, format=self.name), scope)
-        if self.grid == MXFP8 and not checkpoint.activations:
-            remedy = "Convert it to mxfp8 with -o activations=dynamic, which keeps the weights' bytes."
-            yield Finding("config-rejected", "input_activations", NEEDS_ACTIVATIONS, remedy, "error", ("sglang",), True)
         if self.grid == NVFP4:
             yield from check_tensor_scales(checkpoint, scope)
 

@@ -25,7 +25,6 @@ CONTAINERS = {MXFP8: "mxfp8-quantized", MXFP4: "mxfp4-pack-quantized", NVFP4: "n
 INPUT_SCALE = "input_global_scale"
 W4A4 = "w4a4"
 """The variant of nvfp4 whose activations have 4 bits too."""
-NEEDS_ACTIVATIONS = "In SGLang, mxfp8 loads only with its activations declared."
 
 
 class MicroscalingOptions(CacheOptions):
@@ -113,8 +112,3 @@ class MicroscalingScheme(CompressedScheme):
             yield "The activations have 4 bits, as the source's do. -o activations=none leaves them unquantized."
         elif not self.activations:
             yield "Only the weights are declared, but vLLM quantizes the inputs too where the GPU has a kernel for it."
-
-    def warnings(self, selection: Selection) -> Iterable[str]:
-        yield from super().warnings(selection)
-        if self.grid == MXFP8 and not self.activations:
-            yield NEEDS_ACTIVATIONS

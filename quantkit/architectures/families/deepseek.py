@@ -121,7 +121,9 @@ class DeepSeek2(Architecture):
         if self.is_v2 and config.get("norm_topk_prob"):
             out.warnings.append("llama.cpp applies norm_topk_prob, which transformers ignores for DeepSeek-V2.")
         if self.is_v2 and used < groups:
-            out.warnings.append("llama.cpp ranks a group of experts by its best two, and this model by its best one.")
+            out.differences.append(
+                "llama.cpp ranks groups of experts by their best two, and this model by the best one."
+            )
         return out
 
     @classmethod

@@ -45,6 +45,8 @@ class RenamedAtLoad(Family):
         "axk2 bailing_hybrid cosmos3 dory dots3_note ergo ernie4_5_vl_moe glm5_next hrm_text hy_v4 "
         "hyperclovax_vision_v2 inkling lara_mini mistral_large4 molmo2 molmo3 minimax_m3_vl nemotron_h_omni ovis2_5 "
         "paddleocr_vl pi0 qianfan_ocr step3p7 unlimited_ocr": Quirks(unlisted_renames=True),
+        "bailing_hybrid ernie4_5_vl_moe glm5_next hrm_text inkling kimi_linear minimax_m3_vl molmo2 molmo3 olmo_hybrid "
+        "ovis2_5 qianfan_ocr qwen4_exp qwen4_moe step3p7 unlimited_ocr": Quirks(reshaped_at_load=True),
     }
 
 

@@ -104,6 +104,7 @@ class Qwen2Vl(Family):
         **dict.fromkeys(("qwen2_5_vl", "qwen2_5_vl_text"), Model("Qwen2_5_VLForConditionalGeneration", {})),
     }
     untied = " ".join(models)
+    quirks = {"qwen2_vl qwen2_5_vl": Quirks(misses_model_prefix=True)}
     attention_bias = True
     bias_key = None
 

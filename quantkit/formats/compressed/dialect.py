@@ -1,24 +1,28 @@
 """How engines read a compressed-tensors config."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 
 from pydantic import ValidationError
 
-from quantkit.architectures.fusion import expert_layer
+from quantkit.architectures.config import integer
+from quantkit.architectures.fusion import expert_layer, fused_rows
 from quantkit.architectures.registry import quirks_of
+from quantkit.architectures.roles import is_mtp_tensor
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
 from quantkit.core.errors import Finding, Severity
 from quantkit.core.names import some_of
 from quantkit.encodings.scaled import INT8, SCALES, Scaled
 from quantkit.formats.compressed.config import CompressedConfig, Group
-from quantkit.formats.hf import kv_cache
+from quantkit.formats.hf import kv_cache, sglang
 from quantkit.formats.hf.rules import matching
-from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings
+from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings, use_instead
 from quantkit.io.json_files import describe_errors
 from quantkit.kernels.operand import TENSOR
 
+PACKED_INTEGERS = "pack-quantized"
+DECODER_LAYERS = ("model.layers.", "model.language_model.layers.")
 _LINEAR = "Linear"
 LoadCheck = Callable[[str, Weight], Finding | None]
 """Takes an engine and a weight in a plugin's encoding. Returns a finding if the engine cannot load the weight."""
@@ -41,8 +45,14 @@ class CompressedDialect(Dialect):
         self._group_by_target = {target: group for group in reversed(groups) for target in group.targets}
         self._targeted = cache(lambda engine: _matcher(list(self._group_by_target), engine))
 
+    @cached_property
+    def _fused_rows(self) -> dict[str, int]:
+        return fused_rows(self.checkpoint.weights.values())
+
     def skips(self, engine: str) -> Matcher:
         entries = matching.as_list(self.config.get("ignore"))
+        if engine == SGLANG and self.quirks.misses_model_prefix:
+            entries = [each for each in entries if not each.startswith(DECODER_LAYERS)]
         return (lambda module: _LINEAR) if engine == TRANSFORMERS and _LINEAR in entries else _matcher(entries, engine)
 
     def targets(self, engine: str, module: str, linear: bool) -> bool:
@@ -63,6 +73,10 @@ class CompressedDialect(Dialect):
         if group and not _matches_stored(group, weight):
             message = f"{module} is stored as {encoding.label}, but the group that targets it has another scheme."
             yield Finding("scheme-mismatch", module, message, "Fix the targets in config_groups.", repairable=True)
+        packed = group and group.format == PACKED_INTEGERS and engine == SGLANG and module in self._fused_rows
+        if packed and (clause := sglang.marlin_obstacle(self._fused_rows[module], weight.shape[1])):
+            message = f"{module} does not load: the engine {clause}."
+            yield from engine_findings([engine], "unaligned", module, message, self.repair)
         if not isinstance(encoding, Scaled):
             yield from filter(None, [self._check_plugin_weight(engine, weight)])
             return
@@ -77,9 +91,10 @@ class CompressedDialect(Dialect):
             return engine_findings([engine], "experts-unsupported", layer, f"{layer} {message}", remedy, severity)
 
         if engine == TRANSFORMERS and (encoding.codes == INT8 or encoding.block.columns) and not self.splits_experts:
-            yield from report(f"does not load as {encoding.label}.", "Convert to fp8-block or ct-fp8:channel.")
+            yield from report(f"does not load as {encoding.label}.", use_instead(engine, "ct-fp8"))
         elif engine == SGLANG and encoding.codes == INT8:
-            yield from report("loads as INT8 only with a flag.", "Pass `--quantization w8a8_int8`.", "warning")
+            remedy = f"{use_instead(engine, 'ct-fp8')} Or serve this one with `--quantization w8a8_int8`."
+            yield from report("does not load as INT8 by default.", remedy)
         elif engine in SERVERS and encoding.block == TENSOR and activations:
             if activations.strategy != "tensor":
                 yield from report("needs per-tensor activations with per-tensor weights.", self.repair)
@@ -104,8 +119,9 @@ class CompressedDialect(Dialect):
             yield from engine_findings(scope.among(SGLANG), "config-rejected", "kv_cache_scheme", message, remedy)
         if cache and (missing or not self.checkpoint.kv_scales) and not cache.get("dynamic"):
             message = f"the KV-cache scales that are not stored stay uninitialized: {some_of(missing or ['all'])}."
-            remedy = "Remove kv_cache_scheme, or calibrate again."
+            remedy = self.repair
             yield from engine_findings(scope.among(TRANSFORMERS), "missing-scale", "kv_cache_scheme", message, remedy)
+        yield from self._check_merged_tensors(scope)
         if self.quirks.unlisted_renames:
             message = "this model's modules are renamed in ways that were not checked against ignore."
             remedy = "Load it with CompressedTensorsConfig(dequantize=True)."
@@ -115,6 +131,29 @@ class CompressedDialect(Dialect):
             yield Finding("empty-sparsity-config", "sparsity_config", message, self.repair, "warning", repairable=True)
         if scope.values:
             yield from self._check_schema()
+
+    def _check_merged_tensors(self, scope: Scope) -> Iterator[Finding]:
+        """transformers takes every tensor that it merges at load for a packed one, unless the scheme is FP8."""
+        group = self._group_by_target.get(_LINEAR)
+        if not (scope.among(TRANSFORMERS) and group and group.weights):
+            return
+        if (group.weights.type, group.weights.num_bits) == ("float", 8):
+            return
+        if self.quirks.reshaped_at_load:
+            subject, message = "model_type", "this model does not load, as some of its tensors are joined or split."
+        elif layer := self._unquantized_experts():
+            subject, message = layer, f"{layer} does not load, as it is unquantized beside a scheme other than FP8."
+        else:
+            return
+        remedy = use_instead(TRANSFORMERS, "ct-fp8")
+        yield from engine_findings([TRANSFORMERS], "module-unsupported", subject, message, remedy)
+
+    def _unquantized_experts(self) -> str | None:
+        """Return a layer of separate, unquantized experts that transformers would stack."""
+        layers = integer(self.checkpoint.config, "num_hidden_layers")
+        weights = () if self.splits_experts else self.checkpoint.weights.values()
+        plain = (each.name for each in weights if len(each.shape) == 2 and not each.encoding.quantized)
+        return next((expert_layer(n) for n in plain if ".experts.0." in n and not is_mtp_tensor(n, layers)), None)
 
     def _check_schema(self) -> Iterator[Finding]:
         from compressed_tensors.quantization import QuantizationConfig  # takes seconds

@@ -3,30 +3,31 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from pydantic import Field
 
 from quantkit.architectures.config import integer, model_dtype_of, model_type, text_config
-from quantkit.architectures.fusion import expert_layer, is_later_expert
+from quantkit.architectures.fusion import expert_layer, fused_rows
 from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import is_mtp_tensor
 from quantkit.core.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.core.engines import FOLDER_ENGINES, TRANSFORMERS, Scope, engine_names
 from quantkit.core.errors import CheckpointError, Finding, UsageError, refusal, refuse
-from quantkit.core.layout import CACHED_VALUES, KEYS, Layout
-from quantkit.core.names import some_of, without_indices
+from quantkit.core.layout import CACHED_VALUES, KEYS
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Options, Request
 from quantkit.formats.compressed.config import METHOD, Arguments, Group, compressed_config
-from quantkit.formats.compressed.dialect import CompressedDialect, LoadCheck
-from quantkit.formats.hf import kv_cache
-from quantkit.formats.hf.blocks import has_plugin_encoding, unsupported_reason
+from quantkit.formats.compressed.dialect import DECODER_LAYERS, PACKED_INTEGERS, CompressedDialect, LoadCheck
+from quantkit.formats.hf import kv_cache, sglang
+from quantkit.formats.hf.blocks import unsupported_reason
 from quantkit.formats.hf.configs import quantization_config
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import DeclaredScheme, Folder
 from quantkit.formats.hf.rules import check_folder
+from quantkit.formats.hf.rules.dialect import use_instead
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection, skip_list, with_in_memory_names
 from quantkit.io.source import Source
@@ -73,6 +74,10 @@ class CompressedFormat(FolderFormat):
         """Return why an engine cannot load a weight, as a clause, or None. `convert` and `validate` report it."""
         return None
 
+    def alternative(self, case: Loading) -> str:
+        """Return the `--to` value to recommend where a weight is `unloadable`. Options may follow it."""
+        return "ct-fp8"
+
     def detect(self, source: Source) -> bool:
         config = compressed_config(source)
         return config is not None and any(map(self.reads, config.groups.values()))
@@ -96,14 +101,6 @@ class CompressedFormat(FolderFormat):
         dialect = CompressedDialect(quantization_config(source), checkpoint, self._load_check(checkpoint))
         return check_folder(source, checkpoint, scope, dialect)
 
-    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        layout = super().layout(checkpoint, request)
-        targets = (each.target for each in layout.transfers if has_plugin_encoding(each.target))
-        samples = {without_indices(each.name): each for each in targets if not is_later_expert(each.name)}.values()
-        check = self._load_check(checkpoint)
-        found = (check(engine, weight) for engine in self.engines for weight in samples)
-        return replace(layout, warnings=[*layout.warnings, *dict.fromkeys(each.message for each in found if each)])
-
     def _load_check(self, checkpoint: Checkpoint) -> LoadCheck:
         """Return a function that calls `unloadable` for this model, and turns its answer into a finding."""
         splits = quirks_of(checkpoint.config).split_under_compressed_tensors
@@ -111,13 +108,13 @@ class CompressedFormat(FolderFormat):
 
         def check(engine: str, weight: Weight) -> Finding | None:
             layer = None if splits and engine == TRANSFORMERS else expert_layer(weight.name)
-            if not (reason := self.unloadable(Loading(engine, weight, bool(layer), *model))):
+            if not (reason := self.unloadable(case := Loading(engine, weight, bool(layer), *model))):
                 return None
             code, message = (
                 "experts-unsupported" if layer else "module-unsupported",
                 f"In {engine_names([engine])}, {reason}.",
             )
-            remedy = "Use another engine or format."
+            remedy = use_instead(engine, self.alternative(case))
             return Finding(code, layer or weight.module, message, remedy, engines=(engine,), repairable=True)
 
         return check
@@ -182,7 +179,14 @@ class CompressedScheme(Scheme):
             return reason
         if self.input_scale(source.module) and is_mtp_tensor(source.name, self._layers):
             return "calibration does not run it, so it would have no activation scale"
-        return super().obstacle(source, fused)
+        if reason := super().obstacle(source, fused):
+            return reason
+        rows = self._fused_rows.get(source.module) if self.container == PACKED_INTEGERS else None
+        return f"SGLang {clause}" if rows and (clause := sglang.marlin_obstacle(rows, source.shape[1])) else None
+
+    @cached_property
+    def _fused_rows(self) -> dict[str, int]:
+        return fused_rows(self.checkpoint.weights.values())
 
     def kv_scales(self) -> dict[str, StoredTensor]:
         return {} if self._calibrates_cache else super().kv_scales()
@@ -198,27 +202,17 @@ class CompressedScheme(Scheme):
         return self.quirks.split_under_compressed_tensors
 
     def quantization_config(self, selection: Selection) -> Json:
+        ignore = with_in_memory_names(skip_list(selection), self.quirks)
+        if self.quirks.misses_model_prefix:  # SGLang also matches the ends of names
+            ignore += sorted({name[name.index("layers.") :] for name in ignore if name.startswith(DECODER_LAYERS)})
         config: Json = {
             "quant_method": METHOD,
             "format": self.container,
             "quantization_status": "compressed",
             "config_groups": {"group_0": {"targets": ["Linear"], **self.arguments()}},
-            "ignore": with_in_memory_names(skip_list(selection), self.quirks),
+            "ignore": ignore,
         }
         if (scales := self.kv_scales()) or self._calibrates_cache:
             strategy = "attn_head" if kv_cache.is_per_head(scales) else "tensor"
             config["kv_cache_scheme"] = Arguments(type="float", strategy=strategy).model_dump(exclude_none=True)
         return config
-
-    def warnings(self, selection: Selection) -> Iterable[str]:
-        yield from super().warnings(selection)
-        if self.quirks.unlisted_renames:
-            yield (
-                "transformers renames this model's modules and will not match the ignore list with them. "
-                "Load it there with CompressedTensorsConfig(dequantize=True)."
-            )
-        if missing := kv_cache.missing_scales(self.kv_scales(), self.checkpoint):
-            yield (
-                f"The source lacks some KV-cache scales: {some_of(missing)}. Engines take 1.0 for them, but "
-                "transformers leaves them uninitialized and gives wrong results."
-            )

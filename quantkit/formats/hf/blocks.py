@@ -12,7 +12,7 @@ from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.engines import SGLANG, VLLM, engine_names
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Options
-from quantkit.kernels.operand import TENSOR, Block
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 BLOCK_SIZES = (128, 64, 32)
 
@@ -68,6 +68,8 @@ def find_unsupported(quirks: Quirks, block: Block | None, weight: Weight, fused:
     leaf = weight.module.rpartition(".")[2]
     if quirks.permuted_qk and leaf in ("q_proj", "k_proj") and (block is None or block.columns):
         return Unsupported(VLLM, "permutes its rows, which these scales cannot follow")
+    if quirks.permuted_qk and leaf in ("q_proj", "k_proj") and block == CHANNEL:
+        return Unsupported(SGLANG, "permutes its rows, but not their scales")
     if weight.module.endswith("indexer.wk") and not (block and block.columns):
         return Unsupported(SGLANG, "loads it only in blocks of FP8, or unquantized")
     if block == TENSOR and fused and leaf == MLA_PAIR[0]:

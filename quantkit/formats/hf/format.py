@@ -11,6 +11,8 @@ from quantkit.core.names import by_reason, some_of
 from quantkit.encodings.dense import VALUES, Dense, dense_weight
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quant_method
+from quantkit.formats.hf.forecast import engine_warnings
+from quantkit.formats.hf.kv_cache import default_scales
 from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
@@ -33,10 +35,10 @@ class FolderFormat(Format):
         return check_folder(source, checkpoint, scope, None)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        return _lay_out(self.scheme(checkpoint, request))
+        return _lay_out(self, self.scheme(checkpoint, request))
 
 
-def _lay_out(scheme: Scheme) -> Layout:
+def _lay_out(format: Format, scheme: Scheme) -> Layout:
     checkpoint, request = scheme.checkpoint, scheme.request
     selection = select(checkpoint, request.skip, scheme.obstacle, not scheme.wants_split_experts)
     scale_groups = {module: group.names[0] for group in selection.groups for module in group.modules}
@@ -46,9 +48,10 @@ def _lay_out(scheme: Scheme) -> Layout:
         encoding = scheme.encoding(weight)
         writer.add_encoded(weight, encoding, scheme.tensors(weight, encoding), scale_groups.get(weight.module))
     carried = list(scheme.carried_scales(selection))
-    for weight in (*selection.others, *carried):
-        writer.add_dense(weight, weight.encoding.value_dtype or scheme.model_dtype)
     kv_scales = scheme.kv_scales()
+    filled = default_scales(kv_scales, checkpoint)
+    for weight in (*selection.others, *carried, *filled):
+        writer.add_dense(weight, weight.encoding.value_dtype or scheme.model_dtype)
     for name, scale in kv_scales.items():
         writer.add_dense(dense_weight(name, scale), scale.dtype)
 
@@ -80,13 +83,18 @@ def _lay_out(scheme: Scheme) -> Layout:
             *(Omission(name, "this format has no KV-cache scales of its shape") for name in dropped_kv),
         ],
         static_scales=scale_targets,
-        notes=list(scheme.notes(selection)),
+        notes=[*scheme.notes(selection), *_filled_notes(filled)],
         warnings=[
+            *engine_warnings(format, config, writer.tensors),
             *_unquantized_warnings(selection, scheme.model_dtype),
-            *_split_expert_warnings(selection.quantized_experts, scheme),
             *scheme.warnings(selection),
         ],
     )
+
+
+def _filled_notes(filled: list[Weight]) -> Iterable[str]:
+    if names := [each.name for each in filled]:
+        yield f"KV-cache scales that the source lacks are written as 1.0, which engines assume: {some_of(names)}."
 
 
 def _unquantized_warnings(selection: Selection, model_dtype: str) -> Iterable[str]:
@@ -95,16 +103,3 @@ def _unquantized_warnings(selection: Selection, model_dtype: str) -> Iterable[st
             yield f"Left unquantized: {some_of(modules)}: {reason}."
     if dequantized := [weight.module for weight in selection.others if weight.encoding.quantized]:
         yield f"Quantized in the source but written as {Dense(model_dtype).label}: {some_of(dequantized)}."
-
-
-def _split_expert_warnings(experts: list[Weight], scheme: Scheme) -> Iterable[str]:
-    if experts and scheme.quirks.stacks and not scheme.wants_split_experts:
-        yield (
-            "Experts are written one by one, for vLLM and SGLang. transformers takes this model's experts only "
-            "stacked, and will leave them uninitialized: to load it there, pass --skip experts."
-        )
-    elif scheme.quirks.loads_split_experts is None and any(w.name not in scheme.checkpoint.weights for w in experts):
-        yield (
-            "Stacked experts are written one by one, and it is not known whether this model's loaders accept "
-            "that. If yours reports missing experts, pass --skip experts."
-        )

@@ -1,15 +1,16 @@
 """KV-cache scales: read under any exporter's names, and written as `….k_scale` and `….v_scale`."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from math import prod
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.roles import is_mtp_tensor, tower_of
-from quantkit.core.checkpoint import Checkpoint, Omission
+from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import refuse
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.encodings.constant import ones_like
 
 _LEAVES = frozenset(
     {"output_scale", "prob_output_scale", "prob_scale", "kv_scale", "scale", "offset"}
@@ -83,3 +84,9 @@ def missing_scales(scales: Collection[str], checkpoint: Checkpoint) -> list[str]
     """Return the names of the KV-cache scales that are missing, if the checkpoint has any scales at all."""
     expected = {f"{layer}.{which}_scale" for layer in attention_modules(checkpoint) for which in "kv"} if scales else ()
     return sorted(name for name in expected if name not in scales)
+
+
+def default_scales(scales: Mapping[str, StoredTensor], checkpoint: Checkpoint) -> list[Weight]:
+    """Return a scale of 1.0 for each missing one. Engines assume that value, but transformers assumes none."""
+    like = next(iter(scales.values()), None)
+    return [ones_like(name, like) for name in missing_scales(scales, checkpoint)] if like else []

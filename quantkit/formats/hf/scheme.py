@@ -11,7 +11,6 @@ from quantkit.architectures.registry import quirks_of
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.encoding import Encoding
 from quantkit.core.layout import INPUTS
-from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Request
@@ -95,6 +94,8 @@ class ScaledScheme(Scheme):
 
     codes: str
     block: Block
+    allows_short_block = True
+    """Whether every engine reads `kv_a_proj_with_mqa` with a short last block, which is how DeepSeek ships it."""
 
     def obstacle(self, source: Weight, fused: bool) -> str | None:
         leaf = source.module.rpartition(".")[2]
@@ -105,7 +106,7 @@ class ScaledScheme(Scheme):
             return None  # the source already has this shape in these blocks
         rows, columns = source.shape
         multiple = size or _ALIGNMENT
-        short_last_block = size and leaf == MLA_PAIR[1]  # as DeepSeek ships it
+        short_last_block = size and leaf == MLA_PAIR[1] and self.allows_short_block
         if columns % multiple or (rows % multiple and not short_last_block):
             return f"{rows}x{columns} is not a multiple of {multiple}"
         return None
@@ -120,12 +121,9 @@ class ScaledScheme(Scheme):
             yield f"The blocks divide at tensor-parallel size {', '.join(map(str, sizes))}."
 
     def warnings(self, selection: Selection) -> Iterable[str]:
-        size = self.block.columns
-        if size and size != BLOCK_SIZES[0]:
+        if (size := self.block.columns) and size != BLOCK_SIZES[0]:
             hidden = self.hidden_size or BLOCK_SIZES[0]
             why = f", as 128 does not divide the hidden size {hidden}" if hidden % 128 else ""
-            yield f"Blocks are {size}x{size}{why}. vLLM and SGLang have slower kernels for them."
-        if size and (short := [each.module for each in selection.quantized if each.shape[1] % size]):
-            yield f"Engines refuse input sizes that the blocks do not divide, as the source has: {some_of(short)}."
+            yield f"Blocks are {size}x{size}{why}. Engines have slower kernels for them."
         if self.checkpoint.activations is None and any(each.encoding.quantized for each in selection.quantized):
             yield "The source quantizes only weights. Engines will quantize this output's activations too."

@@ -30,6 +30,8 @@ class _Entry(NamedTuple):
 class FolderWriter:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
+        self.tensors: dict[str, StoredTensor] = {}
+        """Each tensor's place in the output, once `finish` has assigned it."""
 
     def add_encoded(
         self, source: Weight, encoding: Encoding, tensors: Mapping[str, TensorSpec], scale_group: str | None
@@ -57,10 +59,10 @@ class FolderWriter:
         # Sorted by name, so that the bytes do not depend on how the source was sharded.
         entries = sorted(self._entries, key=lambda entry: natural_key(entry.name))
         bundles = (list(entry.tensors.values()) for entry in entries)
-        files, places = lay_out_shards(bundles, max_shard_bytes or _SHARD_BYTES)
+        files, self.tensors = lay_out_shards(bundles, max_shard_bytes or _SHARD_BYTES)
         transfers: list[Transfer] = []
         for entry in entries:
-            parts: dict[str, StoredTensor] = {key: places[spec.name] for key, spec in entry.tensors.items()}
+            parts = {key: self.tensors[spec.name] for key, spec in entry.tensors.items()}
             transfers += entry.fill(Weight(entry.name, entry.shape, entry.encoding, parts))
         files += [_side_file(name, content) for name, content in checkpoint.side_files.items()]
         return [*files, _side_file(CONFIG, dump_json(config))], transfers

@@ -247,7 +247,7 @@ def test_tensor_parallel_limits(llama, made, convert):
     smaller, _ = convert(llama, "fp8-block", options={"block": 64})
     for source, sizes in ((llama, [1, 2, 4]), (made("fp8-block"), [1]), (smaller, [1, 2, 4])):
         for size in range(1, 9):
-            errors = findings(source, tp=size)
+            errors = [each for each in findings(source, tp=size) if each.code == "tensor-parallel"]
             assert bool(errors) == (size not in sizes)
             assert all(each.severity == "error" and f"are {str(sizes)[1:-1]}." in each.message for each in errors)
 
@@ -267,12 +267,15 @@ def test_an_engine_that_does_not_load_the_format(llama):
 def test_every_output_passes_for_each_engine_that_the_manual_says_loads_it(made, model):
     experts = model not in ("llama", "llava", "qwen2.5-vl")
     for to in tiny.FORMATS:
-        unloadable = (experts and to in ("ct-fp8:block", "int8") and model != "llama4") or (
-            model in ("deepseek-ragged", "llama4") and to.startswith("fp8-block")
-        )
+        in_blocks = to.startswith("fp8-block")
+        unloadable = {
+            "vllm": False,
+            "sglang": (experts and to == "int8") or (in_blocks and model in ("llama", "llava", "llama4")),
+            "transformers": in_blocks if model == "llama4" else experts and to in ("ct-fp8:block", "int8"),
+        }
         source = made(to, model)
         assert quantkit.validate(source, deep=True).ok
-        for engine in ("vllm", "sglang", "transformers"):
+        for engine, fails in unloadable.items():
             report = quantkit.validate(source, engine=engine)
-            assert report.ok != (engine == "transformers" and unloadable), (to, engine, report.findings)
-            assert {each.code for each in report.findings} <= {"no-tokenizer", "experts-unsupported", "ragged-blocks"}
+            assert report.ok != fails, (to, engine, report.findings)
+            assert {each.code for each in report.findings} <= {"no-tokenizer", "experts-unsupported", "scale-name"}

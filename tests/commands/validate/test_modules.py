@@ -73,7 +73,7 @@ def test_a_checkpoint_that_each_engine_fails_on_in_its_own_way(llama8, tmp_path)
     config = {key: value for key, value in BLOCK.items() if key != "activation_scheme"}
     assert quantkit.validate(changed(llama8, tmp_path / "some", quantization_config=config)).ok
     report = quantkit.validate(changed(llama8, tmp_path / "all", quantization_config=config | {"scale_fmt": None}))
-    assert (report.ok, [each.severity for each in report.findings]) == (False, ["error", "error"])
+    assert (report.ok, {each.severity for each in report.findings}) == (False, {"error"})
 
 
 def test_a_ragged_source_that_no_engine_loads_is_still_repaired(tmp_path, convert):
@@ -84,7 +84,7 @@ def test_a_ragged_source_that_no_engine_loads_is_still_repaired(tmp_path, conver
     )
     assert not quantkit.validate(source).ok
     folder, report = convert(source, "fp8-block")
-    assert any("Engines refuse" in warning for warning in report.warnings)
+    assert any("not for vLLM and SGLang" in warning for warning in report.warnings)
     tiny.assert_same(tiny.load(folder), tiny.load(source))
 
 

@@ -25,8 +25,8 @@ def copy(llama, tmp_path):
 
 
 @pytest.mark.parametrize("deep", [False, True])
-def test_a_valid_checkpoint_has_no_findings(llama, llama8, copy, deep):
-    for source in (llama, llama8, copy):
+def test_a_valid_checkpoint_has_no_findings(llama, copy, convert, deep):
+    for source in (llama, convert(llama, "ct-fp8:block")[0], copy):
         report = quantkit.validate(source, deep=deep)
         assert (report.ok, report.findings, report.engines) == (True, [], ["vllm", "sglang", "transformers"])
 

@@ -28,7 +28,7 @@ def check_configs(source: Source, checkpoint: Checkpoint, scope: Scope, dialect:
     kv_cache_only = checkpoint.kv_scales and dialect and not dialect.declares_weights
     if configs and not checkpoint.is_quantized and not kv_cache_only:
         place = configs[0][0]
-        message = f"{place} declares {checkpoint.format}, but no weight is quantized."
+        message = f"{place} declares a quantization, but no weight is quantized, so engines would misload the weights."
         yield Finding("config-without-codes", place, message, remedy, repairable=True)
     if dialect and configs[0][0] == "compression_config":
         message = "compression_config is ignored, so the quantized codes are loaded as plain weights."

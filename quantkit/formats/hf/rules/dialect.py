@@ -88,6 +88,11 @@ def engine_findings(
     return [Finding(code, subject, f"In {engine_names(named)}, {message}", remedy, severity, named, repairable=True)]
 
 
+def use_instead(engine: str, to: str) -> str:
+    """Return the remedy for a format that an engine cannot load: the arguments of a conversion that it does load."""
+    return f"For {engine_names([engine])}, convert with `--to {to}`."
+
+
 def _conversion_keeps_bytes(checkpoint: Checkpoint) -> bool | None:
     """Return whether converting to the nearest format would copy the codes of every quantized weight.
 

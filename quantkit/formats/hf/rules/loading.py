@@ -9,15 +9,16 @@ from quantkit.architectures.parallel import Split, heads_divide, splits, tensor_
 from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import is_matrix
 from quantkit.core.checkpoint import Checkpoint, Weight
-from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope, engine_names
+from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope, engine_names
 from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.hf.blocks import find_unsupported
-from quantkit.formats.hf.rules.dialect import Dialect, engine_findings
+from quantkit.formats.hf.rules.dialect import Dialect, engine_findings, use_instead
 from quantkit.kernels.operand import Block
 
 _INT8_MULTIPLES = 8, 16  # rows and columns per rank that SGLang's only INT8 kernel needs
 _FINEST_BLOCK = 32
+_VLLM_BLOCK = Block(128, 128)  # for any other, vLLM picks Marlin, which then treats the scales as per-channel
 _USE_VALID_SIZE = "Serve it at one of those sizes"
 _SKIP_REMEDY = "Convert with --skip {}, which leaves it unquantized."
 
@@ -45,7 +46,8 @@ def _check_experts(
     for layer, weight in {expert_layer(weight.name): weight for weight in matrices}.items():
         if layer and len(weight.shape) == 2 and wants_stacks:
             message = f"{layer} is left uninitialized: this model's experts load only stacked."
-            remedy = "Convert to bf16, which stacks them, and quantize that with --skip experts."
+            remedy = f"{use_instead(TRANSFORMERS, 'ct-fp8 --skip experts')} If the source's experts are not stacked, "
+            remedy += "convert it to bf16 first."
             yield from engine_findings(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
         elif layer and len(weight.shape) == 3 and isinstance(weight.encoding, Scaled):
             message = f"the scales of the stacked experts in {layer} are dropped."
@@ -63,6 +65,10 @@ def _check_module(checkpoint: Checkpoint, weight: Weight, block: Block, fused: b
     if block.columns and columns % block.columns and len(weight.shape) == 2:
         message = f"the {columns} inputs of {module} must be a multiple of {block.columns}."
         yield from report(SERVERS, "ragged-blocks", message)
+    if block.columns and block.rows != 1 and block != _VLLM_BLOCK and not expert_layer(module):
+        message = f"the default kernel fails on blocks of {block.rows}x{block.columns}, as in {module}."
+        remedy = f"{use_instead(VLLM, 'ct-fp8')} Or serve this one with `--linear-backend triton`."
+        yield from engine_findings(scope.among(VLLM), "module-unsupported", module, message, remedy)
     assert isinstance(weight.encoding, Scaled)
     if weight.encoding.codes == INT8 and (rows % _INT8_MULTIPLES[0] or columns % _INT8_MULTIPLES[1]):
         yield from report((SGLANG,), "unaligned", f"INT8 needs multiples of 8x16, and {module} is {rows}x{columns}.")

@@ -1,0 +1,38 @@
+"""Apply `validate`'s rules to a planned folder, so that `convert` can say which engines will not load it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from quantkit.architectures.fusion import is_later_expert
+from quantkit.core.checkpoint import Json
+from quantkit.core.engines import Scope, engine_names
+from quantkit.core.errors import CheckpointError, Finding
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.formats.base import Format
+from quantkit.io.containers.shards import SINGLE, Shards
+from quantkit.io.inventory import Inventory
+from quantkit.io.source import Source
+
+
+def engine_warnings(format: Format, config: Json, tensors: Mapping[str, StoredTensor]) -> Iterator[str]:
+    """Yield a warning for each kind of finding about an engine, with the errors first."""
+    source = Source(Path("output"), "output", Inventory([SINGLE], None, [], []))
+    # A layer's experts are all alike. Setting these two cached properties keeps the source from reading any file.
+    sample = {name: tensor for name, tensor in tensors.items() if not is_later_expert(name)}
+    vars(source).update(config=config, shards=Shards(sample, []))
+    try:
+        findings = list(format.validate(source, format.open(source), Scope(format.engines))) if format.engines else []
+    except CheckpointError:
+        return  # an output that cannot be opened is refused when it is validated, with the whole cause
+    kinds: dict[object, Finding] = {}
+    for each in sorted(findings, key=lambda finding: finding.severity):
+        if each.engines and each.repairable:  # the others depend on values, and are found in the written output
+            kinds.setdefault((each.engines, each.code, each.severity, each.remedy), each)
+    yield from map(_warning, kinds.values())
+
+
+def _warning(finding: Finding) -> str:
+    if finding.severity != "error":
+        return str(finding)
+    engines = engine_names(finding.engines)
+    return f"This output is not for {engines}: {finding.message.removeprefix(f'In {engines}, ')} {finding.remedy}"

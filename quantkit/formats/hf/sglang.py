@@ -1,0 +1,36 @@
+"""Facts about SGLang 1.0 that both the writers and the loading rules need."""
+
+from quantkit.architectures.config import model_type, text_config
+from quantkit.core.checkpoint import Json
+
+_LLAMA_CLASSES = """
+    LlamaForCausalLM LlamaForCausalLMEagle LlamaForClassification LlamaForSequenceClassification Llama4ForCausalLM
+    LlamaForSequenceClassificationWithNormal_Weights MistralForCausalLM MistralForCausalLMEagle Ministral3ForCausalLM
+    Phi3ForCausalLM InternLM3ForCausalLM IQuestCoderForCausalLM TeleFLMForCausalLM NemotronLabsDiffusionModel
+    EmbeddingNemotron3Model NemotronForDecision LlavaLlamaForCausalLM LlavaMistralForCausalLM LlavaVidForCausalLM
+    YiVLForCausalLM VoxtralForConditionalGeneration
+"""
+_WRAPPER_CLASSES = """
+    LlavaForConditionalGeneration PixtralForConditionalGeneration Mistral3ForConditionalGeneration
+    Mistral3ForSequenceClassification
+"""
+"""These pass the language model's tensors to the class that its config names."""
+_LLAMA_TYPES = ("llama", "mistral", "ministral3", "phi3")
+_MARLIN_TILE = 64
+
+
+def uses_llama_loader(config: Json) -> bool:
+    """Whether the weights go through `LlamaForCausalLM.load_weights`, which renames `weight_scale_inv`."""
+    classes = config.get("architectures")
+    name = classes[0] if isinstance(classes, list) and classes else None
+    if name in _WRAPPER_CLASSES.split():
+        return model_type(text_config(config)) in _LLAMA_TYPES
+    return name in _LLAMA_CLASSES.split()
+
+
+def marlin_obstacle(rows: int, columns: int) -> str | None:
+    """Say why Marlin, the only kernel for packed integers, refuses a matrix. `rows` includes the fused modules'."""
+    row_tiles, (column_tiles, rest) = -(-rows // _MARLIN_TILE), divmod(columns, _MARLIN_TILE)  # only rows are padded
+    if rest or (row_tiles % 2 and column_tiles % 2):
+        return f"has no kernel for {rows}x{columns}: 64 must divide the inputs, and 128 one of the sides"
+    return None

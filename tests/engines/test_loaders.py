@@ -1,0 +1,107 @@
+"""vLLM's, SGLang's and transformers' own loaders judge every safetensors format, and `validate` must agree."""
+
+import os
+import re
+import shlex
+from contextlib import closing
+from functools import cache
+from itertools import product
+
+import pytest
+from typer.testing import CliRunner
+
+import quantkit
+from quantkit.cli import app
+from quantkit.core.engines import ENGINES
+from quantkit.testing.model import write_text
+from tests import ROOT
+from tests.support.engines import client, models
+
+pytestmark = pytest.mark.slow
+
+FORMATS = [to for each in quantkit.formats() if each.writable and each.name != "gguf" for to in each.variants]
+WIDTHS = 256, 192
+
+# Every output that a loader does not read right, as patterns of "model width format". No layout serves all of these.
+EXPERTS = "(qwen3-moe|deepseek-v3)"
+NOT_FOR = {
+    "vllm": [r"\S+ 192 (fp8-block.*|ct-fp8:block)"],
+    "sglang": [
+        r"llama \d+ fp8-block.*",
+        r"\S+ \d+ mxfp8",
+        rf"{EXPERTS} \d+ int8",
+        r"qwen3-moe \d+ mxfp4",
+        rf"{EXPERTS} 192 nvfp4.*",
+    ],
+    "transformers": [rf"{EXPERTS} \d+ (ct-fp8:block|int8|mxfp8|nvfp4.*)"],
+}
+
+
+def loads_right(outcome, to):
+    """The limits are about twice the error of rounding. A scale that is lost or misplaced gives far more."""
+    weights, logits = (0.35, 0.7) if "4" in to else (0.07, 0.25)
+    return outcome.error < weights and outcome.logits_error < logits
+
+
+@pytest.fixture(scope="module", params=NOT_FOR)
+def engine(request):
+    if request.param != "transformers" and not os.environ.get(client.VARIABLE):
+        pytest.skip(f"needs {client.VARIABLE}, a Python with the engines that .ci/engines installs")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def judge(engine, tmp_path_factory):
+    if engine == "transformers":
+        yield client.judge_in_transformers
+    else:
+        with closing(client.Engine(engine, tmp_path_factory.mktemp(engine) / "log.txt")) as process:
+            yield process.judge
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Returns the source, the output and its report for a model, a width and the arguments after `--to`."""
+    root = tmp_path_factory.mktemp("engines")
+    calibration = {
+        "int8": {"calibrate": "none"},  # smoothing changes the weights on purpose, and nothing of their layout
+        "nvfp4:w4a4": {"calibrate": write_text(root), "calibration_windows": 4, "calibration_context": 256},
+    }
+
+    @cache
+    def convert(model, width, to):
+        if not (source := root / f"{model}-{width}").exists():
+            models.write(source, models.CONFIGS[model](width))
+        folder = root / f"{model}-{width}-{to}"
+        return source, folder, quantkit.convert(source, folder, to, device="cpu", **calibration.get(to, {}))
+
+    return convert
+
+
+@pytest.mark.parametrize(("model", "width"), list(product(models.CONFIGS, WIDTHS)))
+def test_validate_and_convert_agree_with_the_loader(engine, judge, converted, model, width):
+    name, found, expected = ENGINES[engine], {}, {}
+    for to in FORMATS:
+        source, folder, report = converted(model, width, to)
+        outcome = judge(source, folder)
+        print(to, outcome)
+        warnings = [each for each in report.warnings if re.match(f"This output is not for [^:]*{name}", each)]
+        found[to] = loads_right(outcome, to), quantkit.validate(folder, engine=engine).ok, not warnings
+        expected[to] = (not any(re.fullmatch(each, f"{model} {width} {to}") for each in NOT_FOR[engine]),) * 3
+        for warning in warnings:
+            advised = re.search(rf"For {name}, convert with `--to (\S+)`", warning)[1]
+            assert loads_right(judge(source, converted(model, width, advised)[1]), advised), warning
+    assert found == expected
+
+
+@pytest.mark.real
+def test_the_first_command_of_the_readme_gives_a_model_that_loads_right(engine, judge, smollm2, tmp_path):
+    command = re.search(r"quantkit (convert .*)", (ROOT / "README.md").read_text("utf-8"))[1]
+    _, model, _, *flags = shlex.split(command)
+    assert model == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    result = CliRunner().invoke(app, ["convert", str(smollm2), str(folder := tmp_path / "out"), *flags])
+    assert result.exit_code == 0, result.output
+    assert "warning" not in result.output
+    to = flags[flags.index("--to") + 1]
+    assert loads_right(outcome := judge(smollm2, folder), to), outcome
+    assert quantkit.validate(folder, engine=engine).ok
