@@ -36,12 +36,12 @@ class Quirks(NamedTuple):
     """Under compressed-tensors, transformers needs one tensor per expert despite `stacks`, quantized or not."""
     renames: tuple[tuple[str, str], ...] = ()
     """Pairs of a part of a module's name on disk, and the part that transformers uses in memory."""
-    unlisted_renames: bool = False
-    """transformers renames linear modules in more ways than `renames` lists."""
     reshaped_at_load: bool = False
     """transformers joins or splits tensors as it loads them, besides the routed experts'."""
     misses_model_prefix: bool = False
-    """SGLang renames the entries of `ignore` that start with `model.` to names that none of its modules have."""
+    """SGLang does not match the decoder's modules with entries of `ignore` that start with `model.`."""
+    plain_kv_b: bool = False
+    """SGLang computes with MLA's kv_b_proj as it is stored, without unpacking it."""
     unquantized_routers: tuple[str, ...] = ()
     """The engines that build the routers unquantized, whatever the quantization config says."""
     unquantized_towers: tuple[str, ...] = ()

@@ -29,6 +29,8 @@ class Scope:
     """Reads a stored float tensor in flat float32 chunks. Set only under `--deep`."""
     scalar: Callable[[StoredTensor], float] | None = None
     """Reads a stored float scalar. Set under `--deep`, and when `convert` validates its output."""
+    planned: bool = False
+    """Set when `convert` checks its plan: no file exists yet, and each layer's first expert stands for the others."""
 
     def among(self, *engines: str) -> tuple[str, ...]:
         return tuple(engine for engine in self.engines if engine in engines)

@@ -22,7 +22,7 @@ from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder, matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings, use_instead
 from quantkit.formats.hf.scheme import ScaledScheme, Scheme
-from quantkit.formats.hf.selection import Selection, skip_list
+from quantkit.formats.hf.selection import Selection, in_memory_names, skip_list
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.io.json_files import Config
 from quantkit.io.source import Source
@@ -172,6 +172,9 @@ class _BlockScheme(ScaledScheme):
     def quantization_config(self, selection: Selection) -> Json:
         config = Fp8Config.model_validate({"weight_block_size": self.block, "scale_fmt": UE8M0 if self.ue8m0 else None})
         names = skip_list(selection)  # vLLM and SGLang prefer one key, transformers the other
+        # SGLang itself drops a leading `model.`, and shares transformers' names for the modules that it renames.
+        renamed = [each for name in names for each in in_memory_names(name, self.quirks, multimodal=False)]
+        names += sglang.short_names([*renamed, *(name.removeprefix("model.") for name in names)], selection)
         return {**config.model_dump(exclude_none=True), "modules_to_not_convert": names, "ignored_layers": names}
 
     def warnings(self, selection: Selection) -> Iterable[str]:

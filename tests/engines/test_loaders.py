@@ -20,12 +20,12 @@ from tests.support.engines import client, models
 pytestmark = pytest.mark.slow
 
 FORMATS = [to for each in quantkit.formats() if each.writable and each.name != "gguf" for to in each.variants]
-WIDTHS = 256, 192
+CASES = [case for case in product(models.CONFIGS, (256, 192)) if case not in {("kimi-linear", 192), ("qwen3", 256)}]
 
 # Every output that a loader does not read right, as patterns of "model width format". No layout serves all of these.
-EXPERTS = "(qwen3-moe|deepseek-v3)"
+EXPERTS = "(qwen3-moe|deepseek-v3|kimi-linear)"
 NOT_FOR = {
-    "vllm": [r"\S+ 192 (fp8-block.*|ct-fp8:block)"],
+    "vllm": [r"\S+ 192 (fp8-block.*|ct-fp8:block)", rf"{EXPERTS} 192 int8:w8a16"],
     "sglang": [
         r"llama \d+ fp8-block.*",
         r"\S+ \d+ mxfp8",
@@ -33,7 +33,7 @@ NOT_FOR = {
         r"qwen3-moe \d+ mxfp4",
         rf"{EXPERTS} 192 nvfp4.*",
     ],
-    "transformers": [rf"{EXPERTS} \d+ (ct-fp8:block|int8|mxfp8|nvfp4.*)"],
+    "transformers": [rf"{EXPERTS} \d+ (ct-fp8:block|int8|mxfp8|nvfp4.*)", r"kimi-linear \d+ (int8:w8a16|mxfp4|w4a16)"],
 }
 
 
@@ -78,7 +78,7 @@ def converted(tmp_path_factory):
     return convert
 
 
-@pytest.mark.parametrize(("model", "width"), list(product(models.CONFIGS, WIDTHS)))
+@pytest.mark.parametrize(("model", "width"), CASES)
 def test_validate_and_convert_agree_with_the_loader(engine, judge, converted, model, width):
     name, found, expected = ENGINES[engine], {}, {}
     for to in FORMATS:

@@ -33,10 +33,7 @@ class DeepSeek2(Architecture):
         "kimi_k2": Model("DeepseekV3ForCausalLM", _V3),
     }
     untied = "deepseek_v3"
-    quirks = {
-        "deepseek_v kimi_k2": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES),
-        "deepseek_v4": Quirks(unlisted_renames=True),
-    }
+    quirks = {"deepseek_v kimi_k2": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES)}
     modules = Modules(
         column_parallel="q_b_proj kv_b_proj wq_b wkv_b wo_a",
         row_parallel="wo_b",

@@ -34,7 +34,7 @@ class Llama(Architecture):
     }
     untied = "llama mistral mixtral"
     quirks = {
-        "mixtral": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES),
+        "mixtral": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES, misses_model_prefix=True),
         "llama4": Quirks(
             permuted_qk=True, loads_split_experts=True, stacks="transposed", split_under_compressed_tensors=True
         ),

@@ -15,7 +15,10 @@ class Llava(Family):
 
 
 class Kimi(Family):
-    quirks = {"kimi_": Quirks(loads_split_experts=True), "kimi_linear": Quirks(unlisted_renames=True)}
+    quirks = {
+        "kimi_": Quirks(loads_split_experts=True),
+        "kimi_linear": Quirks(plain_kv_b=True, renames=(("block_sparse_moe", "mlp"),)),
+    }
     modules = Modules(
         fusions=(
             Fusion(("in_proj_qkvgfab",), ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"), optional=("g_proj",)),
@@ -37,14 +40,11 @@ class StackedExperts(Family):
 
 
 class RenamedAtLoad(Family):
-    """Families whose modules transformers renames as it loads them."""
+    """Families whose modules transformers renames or reshapes as it loads them."""
 
     quirks = {
         "phimoe": Quirks(renames=(("block_sparse_moe.gate", "mlp.router"),)),
         "nemotron_h dory": Quirks(renames=(("backbone.", "model."),)),
-        "axk2 bailing_hybrid cosmos3 dory dots3_note ergo ernie4_5_vl_moe glm5_next hrm_text hy_v4 "
-        "hyperclovax_vision_v2 inkling lara_mini mistral_large4 molmo2 molmo3 minimax_m3_vl nemotron_h_omni ovis2_5 "
-        "paddleocr_vl pi0 qianfan_ocr step3p7 unlimited_ocr": Quirks(unlisted_renames=True),
         "bailing_hybrid ernie4_5_vl_moe glm5_next hrm_text inkling kimi_linear minimax_m3_vl molmo2 molmo3 olmo_hybrid "
         "ovis2_5 qianfan_ocr qwen4_exp qwen4_moe step3p7 unlimited_ocr": Quirks(reshaped_at_load=True),
     }

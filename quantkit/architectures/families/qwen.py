@@ -113,7 +113,7 @@ class Qwen3Vl(Family):
     models = {"qwen3_vl_text": Model("Qwen3VLForConditionalGeneration", {"head_dim": 128})}
     untied = "qwen3_vl qwen3_vl_text"
     quirks = {
-        "qwen3_vl": Quirks(unquantized_towers=(SGLANG,), quantized_towers=(VLLM,)),
+        "qwen3_vl": Quirks(unquantized_towers=(SGLANG,), quantized_towers=(VLLM,), misses_model_prefix=True),
         "qwen3_vl_moe": MOE_QUIRKS._replace(stacks="transposed"),
     }
     head_norms = True

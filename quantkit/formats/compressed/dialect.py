@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.fusion import expert_layer, fused_rows
+from quantkit.architectures.reference import compare_with_transformers
 from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import is_mtp_tensor
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
@@ -16,13 +17,14 @@ from quantkit.core.names import some_of
 from quantkit.encodings.scaled import INT8, SCALES, Scaled
 from quantkit.formats.compressed.config import CompressedConfig, Group
 from quantkit.formats.hf import kv_cache, sglang
+from quantkit.formats.hf.blocks import find_unsupported
 from quantkit.formats.hf.rules import matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings, use_instead
 from quantkit.io.json_files import describe_errors
 from quantkit.kernels.operand import TENSOR
 
 PACKED_INTEGERS = "pack-quantized"
-DECODER_LAYERS = ("model.layers.", "model.language_model.layers.")
+_DECODER_LAYERS = ("model.layers.", "model.language_model.layers.")
 _LINEAR = "Linear"
 LoadCheck = Callable[[str, Weight], Finding | None]
 """Takes an engine and a weight in a plugin's encoding. Returns a finding if the engine cannot load the weight."""
@@ -52,7 +54,7 @@ class CompressedDialect(Dialect):
     def skips(self, engine: str) -> Matcher:
         entries = matching.as_list(self.config.get("ignore"))
         if engine == SGLANG and self.quirks.misses_model_prefix:
-            entries = [each for each in entries if not each.startswith(DECODER_LAYERS)]
+            entries = [each for each in entries if not each.startswith(_DECODER_LAYERS)]
         return (lambda module: _LINEAR) if engine == TRANSFORMERS and _LINEAR in entries else _matcher(entries, engine)
 
     def targets(self, engine: str, module: str, linear: bool) -> bool:
@@ -77,8 +79,14 @@ class CompressedDialect(Dialect):
         if packed and (clause := sglang.marlin_obstacle(self._fused_rows[module], weight.shape[1])):
             message = f"{module} does not load: the engine {clause}."
             yield from engine_findings([engine], "unaligned", module, message, self.repair)
+        if group and group.format == PACKED_INTEGERS and engine == VLLM and _lacks_marlin(group, weight):
+            message = "experts with a scale for each row need a hidden size that 128 divides."
+            yield from engine_findings([engine], "experts-unsupported", module, message, use_instead(engine, "ct-fp8"))
         if not isinstance(encoding, Scaled):
             yield from filter(None, [self._check_plugin_weight(engine, weight)])
+            if (found := find_unsupported(self.quirks, None, weight, fused=False)) and found.engine == engine:
+                message = f"{module} does not load: the engine {found.clause}."
+                yield from engine_findings([engine], "module-unsupported", module, message, self.repair)
             return
         if engine == TRANSFORMERS and encoding.block.columns and weight.shape[-1] % encoding.block.columns:
             message = f"{module} runs only dequantized, since its inputs do not divide into blocks."
@@ -122,10 +130,8 @@ class CompressedDialect(Dialect):
             remedy = self.repair
             yield from engine_findings(scope.among(TRANSFORMERS), "missing-scale", "kv_cache_scheme", message, remedy)
         yield from self._check_merged_tensors(scope)
-        if self.quirks.unlisted_renames:
-            message = "this model's modules are renamed in ways that were not checked against ignore."
-            remedy = "Load it with CompressedTensorsConfig(dequantize=True)."
-            yield from engine_findings(scope.among(TRANSFORMERS), "unchecked", "ignore", message, remedy, "warning")
+        if scope.among(TRANSFORMERS) and not scope.planned and self.checkpoint.is_quantized:
+            yield from check_split_weights(self.checkpoint)
         if config.get("sparsity_config") == {}:
             message = 'The config has "sparsity_config": {}, on which vLLM 0.6.6 fails.'
             yield Finding("empty-sparsity-config", "sparsity_config", message, self.repair, "warning", repairable=True)
@@ -166,6 +172,21 @@ class CompressedDialect(Dialect):
             cause = describe_errors(error) if isinstance(error, ValidationError) else str(error)
             message = f"The compressed-tensors library rejects the config: {cause}."
             yield Finding("schema", "quantization_config", message, self.repair, repairable=True)
+
+
+def check_split_weights(checkpoint: Checkpoint) -> list[Finding]:
+    if not ((comparison := compare_with_transformers(checkpoint)) and comparison.split_at_load):
+        return []
+    name = comparison.split_at_load[0]
+    message = f"{name} is split as it loads, which fails under compressed-tensors."
+    return engine_findings([TRANSFORMERS], "module-unsupported", name, message, use_instead(TRANSFORMERS, "bf16"))
+
+
+def _lacks_marlin(group: Group, weight: Weight) -> bool:
+    """Whether these are experts that only vLLM's Marlin kernel could run, and it does not take their shape."""
+    by_row = group.weights and group.weights.layout == "channel"
+    is_down = expert_layer(weight.name) and weight.module.endswith(("down_proj", "w2"))
+    return bool(by_row and is_down and weight.shape[0] % 128)
 
 
 def _matches_stored(group: Group, weight: Weight) -> bool:

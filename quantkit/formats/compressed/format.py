@@ -20,7 +20,7 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Options, Request
 from quantkit.formats.compressed.config import METHOD, Arguments, Group, compressed_config
-from quantkit.formats.compressed.dialect import DECODER_LAYERS, PACKED_INTEGERS, CompressedDialect, LoadCheck
+from quantkit.formats.compressed.dialect import PACKED_INTEGERS, CompressedDialect, LoadCheck, check_split_weights
 from quantkit.formats.hf import kv_cache, sglang
 from quantkit.formats.hf.blocks import unsupported_reason
 from quantkit.formats.hf.configs import quantization_config
@@ -108,7 +108,8 @@ class CompressedFormat(FolderFormat):
 
         def check(engine: str, weight: Weight) -> Finding | None:
             layer = None if splits and engine == TRANSFORMERS else expert_layer(weight.name)
-            if not (reason := self.unloadable(case := Loading(engine, weight, bool(layer), *model))):
+            case = Loading(engine, weight, bool(layer), *model)
+            if not (reason := self.unloadable(case)):
                 return None
             code, message = (
                 "experts-unsupported" if layer else "module-unsupported",
@@ -157,6 +158,9 @@ class CompressedScheme(Scheme):
     def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
         super().__init__(checkpoint, request)
         require_calibration(request, "kv_cache")
+        for fault in check_split_weights(checkpoint):
+            if fault.code not in request.allow:
+                raise CheckpointError(f"{fault} To write it for other engines, pass --allow {fault.code}.", [fault])
         self._calibrates_cache = isinstance(request.options, CacheOptions) and bool(request.options.kv_cache)
         self._layers = integer(checkpoint.config, "num_hidden_layers")
         if self._calibrates_cache and not kv_cache.has_own_projection(checkpoint, "k_proj"):
@@ -203,14 +207,12 @@ class CompressedScheme(Scheme):
 
     def quantization_config(self, selection: Selection) -> Json:
         ignore = with_in_memory_names(skip_list(selection), self.quirks)
-        if self.quirks.misses_model_prefix:  # SGLang also matches the ends of names
-            ignore += sorted({name[name.index("layers.") :] for name in ignore if name.startswith(DECODER_LAYERS)})
         config: Json = {
             "quant_method": METHOD,
             "format": self.container,
             "quantization_status": "compressed",
             "config_groups": {"group_0": {"targets": ["Linear"], **self.arguments()}},
-            "ignore": ignore,
+            "ignore": ignore + sglang.short_names(ignore, selection),
         }
         if (scales := self.kv_scales()) or self._calibrates_cache:
             strategy = "attn_head" if kv_cache.is_per_head(scales) else "tensor"

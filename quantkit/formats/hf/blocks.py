@@ -70,6 +70,8 @@ def find_unsupported(quirks: Quirks, block: Block | None, weight: Weight, fused:
         return Unsupported(VLLM, "permutes its rows, which these scales cannot follow")
     if quirks.permuted_qk and leaf in ("q_proj", "k_proj") and block == CHANNEL:
         return Unsupported(SGLANG, "permutes its rows, but not their scales")
+    if quirks.plain_kv_b and leaf == "kv_b_proj":
+        return Unsupported(SGLANG, "reads it only unquantized in this model")
     if weight.module.endswith("indexer.wk") and not (block and block.columns):
         return Unsupported(SGLANG, "loads it only in blocks of FP8, or unquantized")
     if block == TENSOR and fused and leaf == MLA_PAIR[0]:

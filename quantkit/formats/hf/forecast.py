@@ -20,8 +20,9 @@ def engine_warnings(format: Format, config: Json, tensors: Mapping[str, StoredTe
     # A layer's experts are all alike. Setting these two cached properties keeps the source from reading any file.
     sample = {name: tensor for name, tensor in tensors.items() if not is_later_expert(name)}
     vars(source).update(config=config, shards=Shards(sample, []))
+    scope = Scope(format.engines, planned=True)
     try:
-        findings = list(format.validate(source, format.open(source), Scope(format.engines))) if format.engines else []
+        findings = list(format.validate(source, format.open(source), scope)) if scope.engines else []
     except CheckpointError:
         return  # an output that cannot be opened is refused when it is validated, with the whole cause
     kinds: dict[object, Finding] = {}

@@ -1,7 +1,12 @@
 """Facts about SGLang 1.0 that both the writers and the loading rules need."""
 
+import re
+from collections.abc import Collection
+
 from quantkit.architectures.config import model_type, text_config
+from quantkit.architectures.roles import leaf_names, tower_of
 from quantkit.core.checkpoint import Json
+from quantkit.formats.hf.selection import Selection
 
 _LLAMA_CLASSES = """
     LlamaForCausalLM LlamaForCausalLMEagle LlamaForClassification LlamaForSequenceClassification Llama4ForCausalLM
@@ -16,6 +21,7 @@ _WRAPPER_CLASSES = """
 """
 """These pass the language model's tensors to the class that its config names."""
 _LLAMA_TYPES = ("llama", "mistral", "ministral3", "phi3")
+_FROM_LAYERS = re.compile(r"(?<=\.)layers\.\d+\..*")
 _MARLIN_TILE = 64
 
 
@@ -26,6 +32,19 @@ def uses_llama_loader(config: Json) -> bool:
     if name in _WRAPPER_CLASSES.split():
         return model_type(text_config(config)) in _LLAMA_TYPES
     return name in _LLAMA_CLASSES.split()
+
+
+def short_names(entries: Collection[str], selection: Selection) -> list[str]:
+    """Return skip list entries such as `layers.0.mlp.up_proj` for the decoder's projections among `entries`.
+
+    Several model classes give their modules another prefix than the checkpoint's, but SGLang also matches the ends of
+    names. An entry is left out if it would match a quantized module too.
+    """
+    found = (match[0] for name in entries if not tower_of(name) and (match := _FROM_LAYERS.search(name)))
+    leaves = leaf_names("column_parallel", "row_parallel", "replicated")
+    tails = {tail for tail in found if tail.rpartition(".")[2] in leaves}
+    quantized = (_FROM_LAYERS.search(weight.module) for weight in selection.quantized) if tails else ()
+    return sorted(tails - {match[0] for match in quantized if match} - set(entries))
 
 
 def marlin_obstacle(rows: int, columns: int) -> str | None:

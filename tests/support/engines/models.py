@@ -25,6 +25,14 @@ def _latent(width):
     return _text(width, **attention, **routing, **layers, **_EXPERTS, v_head_dim=128)
 
 
+def _kimi_linear(width):
+    """One layer has linear attention, and the other MLA. The keys are the released config's, which engines read."""
+    settings = {key: value for key, value in _latent(width).items() if key not in ("head_dim", "n_group")}
+    linear = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 2, "head_dim": 128, "short_conv_kernel_size": 4}
+    experts = {"num_experts": 2, "num_experts_per_token": 2, "num_shared_experts": 1}
+    return settings | experts | {"q_lora_rank": None, "mla_use_nope": True, "linear_attn_config": linear}
+
+
 # Each token goes to every expert, so that rounding cannot change the choice.
 _EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
 CONFIGS = {
@@ -32,6 +40,7 @@ CONFIGS = {
     "qwen3": lambda width: hf.Qwen3Config(**_text(width, tie_word_embeddings=True)),
     "qwen3-moe": lambda width: hf.Qwen3MoeConfig(**_text(width), **_EXPERTS, num_experts=2),
     "deepseek-v3": lambda width: hf.DeepseekV3Config(**_latent(width), n_routed_experts=2),
+    "kimi-linear": lambda width: hf.KimiLinearConfig(**_kimi_linear(width)),
     "qwen2.5-vl": lambda width: hf.Qwen2_5_VLConfig(
         text_config=_text(width) | oracles.QWEN_ROPE, vision_config=oracles.QWEN_VISION | {"out_hidden_size": width}
     ),

@@ -53,8 +53,10 @@ def compare(engine, folder, expected):
     schemes = (group["weights"] for group in config.get("config_groups", {}).values())
     scheme = next(schemes, {"block_structure": config.get("weight_block_size")})
     errors = {}
+    modules = dict(model.named_modules())
     for name, weight in expected.items():
-        module = model.get_submodule(name.rpartition(".")[0])
+        if (module := modules.get(name.rpartition(".")[0])) is None:
+            continue  # SGLang fuses Kimi Linear's projections only in an unquantized model
         halves = 2 if ".w13_" in name else 1
         shards = getattr(module, "logical_widths", None) or [weight.shape[1 % weight.ndim] // halves] * halves
         errors[name] = parameters.worst_row(parameters.decode(loaded, name, weight.shape, shards, scheme), weight)

@@ -39,10 +39,6 @@ def _replace_kernels(capability):
         setattr(ops, name, fake_gpu.returning("fp4" not in name or capability >= 100))
     ops.gptq_marlin_repack = ops.gptq_marlin_moe_repack = fake_gpu.repack_for_marlin
     ops.machete_prepack_B = lambda weight, *args, **kwargs: weight
-    # To unpack MLA's kv_b_proj, vLLM multiplies it with the identity. Only the shape of the result matters here.
-    ops.cutlass_scaled_mm = lambda a, b, *args, out_dtype, **kwargs: torch.zeros(len(a), b.shape[1], dtype=out_dtype)
-    ops.scaled_int8_quant = lambda x, *args, **kwargs: (x.to(torch.int8), torch.ones(len(x), 1), None)
-    ops.machete_mm = lambda a, b_q, **kwargs: a.new_zeros(len(a), b_q.shape[1])
     torch.ops._C.static_scaled_fp8_quant = lambda codes, x, scale, *_: fake_gpu.quantize_to_fp8(x, codes, scale, True)
 
     class AnyOperator(type(torch.ops._C)):
@@ -89,6 +85,9 @@ def build(folder, rendezvous, contexts):
     distributed.initialize_model_parallel(backend="gloo")
     loader = model_loader.get_model_loader(config.load_config)
     model = loader.create_model(config, settings)
+    for name, module in model.named_modules():
+        if name.endswith(".kv_b_proj"):  # it is unpacked by a kernel, as its product with the identity
+            module.quant_method.apply = lambda layer, x, bias=None: x.new_zeros(len(x), layer.output_size)
     return (
         model,
         lambda: loader.load_weights(model, settings),

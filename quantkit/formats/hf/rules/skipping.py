@@ -4,13 +4,14 @@ Engines cast weights at load without applying scales, so a wrongly listed module
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.embeddings import has_lm_class
 from quantkit.architectures.experts import PROJECTIONS
 from quantkit.architectures.fusion import expert_layer, fused_groups
+from quantkit.architectures.reference import compare_with_transformers
 from quantkit.architectures.registry import missing_prefix, quirks_of
 from quantkit.architectures.roles import Role, is_matrix, is_mtp_tensor, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
@@ -36,14 +37,31 @@ def check_skip_list(checkpoint: Checkpoint, scope: Scope, dialect: Dialect) -> I
     for engine in scope.engines:
         try:
             checker = _SkipListChecker(checkpoint, dialect, engine, modules)
-            for module in modules:
-                if fault := checker.check(module):
+            # Where transformers' own model is at hand, it names the linear layers, and only the experts are guessed.
+            exact = engine == TRANSFORMERS and not dialect.renames_entries
+            if linears := _linear_layers(checkpoint, scope) if exact else []:
+                checked = [(each, checker.check(each, [each.name])) for each in linears]
+                checked += [(each, checker.check(each)) for each in modules if each.role == Role.EXPERT]
+            else:
+                checked = [(each, checker.check(each)) for each in modules]
+            for module, fault in checked:
+                if fault:
                     faults[module.name, *fault].append(engine)
         except CheckpointError as error:
             for each in error.findings:
                 faults[each.subject, each.code, each.message, each.severity].append(engine)
     for (name, code, message, severity), engines in faults.items():
         yield from engine_findings(engines, code, name, message, dialect.repair, severity)
+
+
+def _linear_layers(checkpoint: Checkpoint, scope: Scope) -> list[Module]:
+    """Return the linear layers of transformers' model under their in-memory names, or none if it was not built."""
+    comparison = None if scope.planned else compare_with_transformers(checkpoint)
+    if not comparison or comparison.missing:
+        return []
+    quantized = {name for name, weight in checkpoint.weights.items() if weight.encoding.quantized}
+    layers = comparison.linears.items()
+    return [Module(name, Role.PROJECTION, not quantized.isdisjoint(stored)) for name, stored in layers]
 
 
 def _list_modules(checkpoint: Checkpoint) -> list[Module]:
@@ -82,11 +100,11 @@ class _SkipListChecker:
         self.skips: Matcher = dialect.skips(engine)
         self.named_layers = {expert_layer(entry): entry for entry in dialect.entries(engine)}
 
-    def check(self, module: Module) -> tuple[str, str, Severity] | None:
+    def check(self, module: Module, known_names: Sequence[str] = ()) -> tuple[str, str, Severity] | None:
         name, key = module.name, self.dialect.list_key
         severity = self._severity(module)
         linear = module.role != Role.EMBEDDING and (module.role != Role.HEAD or self.engine == TRANSFORMERS)
-        names = self._engine_names(module)
+        names = list(known_names) or self._engine_names(module)
         targeted = any(self.dialect.targets(self.engine, each, linear) for each in names)
         if module.quantized:
             if self.engine == TRANSFORMERS and is_mtp_tensor(name, self.layers):
@@ -128,9 +146,9 @@ class _SkipListChecker:
         name = module.name
         if self.engine == TRANSFORMERS and name.endswith(".lm_head"):
             return ["lm_head", name]
-        if self.prefix and not self.quirks.unlisted_renames and self.has_head:
+        if self.prefix and self.has_head:
             name = with_prefix(name, self.prefix)
-        elif self.prefix and (self.engine in SERVERS or self.quirks.unlisted_renames):
+        elif self.prefix and self.engine in SERVERS:
             return [with_prefix(name, self.prefix), name]  # for some models, the entries get the prefix too
         renamed = in_memory_names(name, self.quirks, self.multimodal)
         if self.engine == TRANSFORMERS and not self.dialect.renames_entries and self.quirks.renames:
