@@ -158,10 +158,13 @@ def test_kv_cache_scales(llama8, tmp_path, convert, k, v, to):
         f"{attention}.k_scale": scales[f"{attention}.{k}"][None].flatten(),
         f"{attention}.v_scale": scales[f"{attention}.{v}"],
     }
-    tiny.assert_same(tiny.load(folder), tiny.load(convert(llama8, to)[0]) | ({} if to == "bf16" else carried))
+    filled = {f"model.layers.1.self_attn.{leaf}": torch.ones(1) for leaf in ("k_scale", "v_scale")}
+    expected = {} if to == "bf16" else carried | filled
+    tiny.assert_same(tiny.load(folder), tiny.load(convert(llama8, to)[0]) | expected)
     assert {each.name for each in report.dropped} == {f"{attention}.q_scale", *(carried if to == "bf16" else ())}
     if to == "int8":
-        assert any("lacks some KV-cache scales: model.layers.1." in warning for warning in report.warnings)
+        assert any("written as 1.0" in note for note in report.notes)
+        assert quantkit.validate(folder).findings == []
         scheme = QuantizationConfig.model_validate(tiny.quantization_of(folder)).kv_cache_scheme
         assert (scheme.num_bits, scheme.type, scheme.strategy, scheme.dynamic) == (8, "float", "tensor", False)
 

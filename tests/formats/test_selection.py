@@ -102,6 +102,7 @@ def test_selection_needs_no_flags(zoo, convert, to):
 )
 def test_skip_extends_to_the_whole_group(zoo, convert, to, pattern, kept, also_listed):
     folder, _ = convert(zoo, to, skip=[pattern])
+    kept += "|q_a_proj|_mqa" if to == "fp8-block" else ""
     assert tiny.quantized_modules(folder) == {module for module in QUANTIZED if not re.search(kept, module)}
     assert {f"model.layers.0.{name}" for name in also_listed} <= set(tiny.skip_list(folder))
     assert_engines_agree(folder)

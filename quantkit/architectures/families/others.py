@@ -32,7 +32,7 @@ class StackedExperts(Family):
     quirks = {
         "gpt_oss": Quirks(loads_split_experts=False, unquantized_routers=FOLDER_ENGINES),  # gate and up are interleaved
         "granitemoe": Quirks(loads_split_experts=False),  # its stacks are named input_linear and output_linear
-        "gemma4 diffusion_gemma mistral4 hy_v4 lara_mini minimax_m3_vl_text muse_spark zaya": Quirks(
+        "gemma4 diffusion_gemma mistral4 hy_v4 lara_mini muse_spark zaya": Quirks(
             loads_split_experts=False, stacks="plain"
         ),
     }

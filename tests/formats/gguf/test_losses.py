@@ -187,3 +187,9 @@ def test_a_normalizer_that_changes_ordinary_text(tmp_path):
     tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
     tokenizer.save(path)
     refused_unless_allowed(source, "tokenizer-differs", "Lowercase")
+
+
+def test_experts_that_llama_cpp_would_choose_otherwise(tmp_path):
+    source = gguf_models.generate("deepseek2", tmp_path / "in")
+    edit_json(source / "config.json", topk_method="group_limited_greedy", n_group=4, topk_group=2)
+    refused_unless_allowed(source, "model-differs", "best two")
