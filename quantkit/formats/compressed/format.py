@@ -103,7 +103,8 @@ class CompressedFormat(FolderFormat):
 
     def _load_check(self, checkpoint: Checkpoint) -> LoadCheck:
         """Return a function that calls `unloadable` for this model, and turns its answer into a finding."""
-        splits = quirks_of(checkpoint.config).split_under_compressed_tensors
+        quirks = quirks_of(checkpoint.config)
+        splits = quirks.split_under_compressed_tensors
         model = model_type(text_config(checkpoint.config)), model_dtype_of(checkpoint)
 
         def check(engine: str, weight: Weight) -> Finding | None:
@@ -115,7 +116,8 @@ class CompressedFormat(FolderFormat):
                 "experts-unsupported" if layer else "module-unsupported",
                 f"In {engine_names([engine])}, {reason}.",
             )
-            remedy = use_instead(engine, self.alternative(case))
+            needs_fp8 = engine == TRANSFORMERS and quirks.reshaped_at_load
+            remedy = use_instead(engine, "ct-fp8" if needs_fp8 else self.alternative(case))
             return Finding(code, layer or weight.module, message, remedy, engines=(engine,), repairable=True)
 
         return check
