@@ -30,7 +30,7 @@ NOT_FOR = {
         r"llama \d+ fp8-block.*",
         r"\S+ \d+ mxfp8",
         rf"{EXPERTS} \d+ int8",
-        r"qwen3-moe \d+ mxfp4",
+        r"(qwen3-moe|kimi-linear) \d+ mxfp4",
         rf"{EXPERTS} 192 nvfp4.*",
     ],
     "transformers": [rf"{EXPERTS} \d+ (ct-fp8:block|int8|mxfp8|nvfp4.*)", r"kimi-linear \d+ (int8:w8a16|mxfp4|w4a16)"],

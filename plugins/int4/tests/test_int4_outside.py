@@ -41,7 +41,7 @@ def test_validate_and_the_warnings_tell_what_transformers_does(tmp_path, convert
     folder, report = convert(oracles.generate(name, tmp_path / name, lively=True), "w4a16", options=PRESETS[preset])
     broken = (name, preset) == ("deepseek", "W4A16_ASYM")
     assert packed.errors_by_engine(folder) == ({"transformers": {"experts-unsupported"}} if broken else {})
-    assert any(each.startswith("In transformers") for each in report.warnings) == broken
+    assert any("not for transformers" in each for each in report.warnings) == broken
     if broken:
         packed.assert_decoded_alike(folder)
         with pytest.raises(RuntimeError):

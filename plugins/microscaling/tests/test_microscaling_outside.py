@@ -41,7 +41,7 @@ def test_transformers_loads_the_weights_that_we_decode(llama, convert, tmp_path,
     folder, _ = convert(llama, PRESETS[preset][0], options=PRESETS[preset][1])
     assert_is_preset(folder, preset)
     packed.assert_loads_exactly(folder, tmp_path / "plain", preset.endswith("A16"))
-    assert packed.errors_by_engine(folder) == {}
+    assert packed.errors_by_engine(folder) == ({"sglang": {"module-unsupported"}} if preset == "MXFP8" else {})
 
 
 @pytest.mark.parametrize("preset", [*PRESETS, "NVFP4", "MIXED"])
@@ -76,7 +76,7 @@ def test_validate_and_the_warnings_tell_what_transformers_does(tmp_path, convert
     folder, report = convert(oracles.generate(name, tmp_path / name, lively=True), to)
     broken = name == "deepseek" and to != "mxfp4"
     assert ("transformers" in packed.errors_by_engine(folder)) == broken
-    assert any(each.startswith("In transformers") for each in report.warnings) == broken
+    assert any("not for transformers" in each for each in report.warnings) == broken
     if broken:
         packed.assert_decoded_alike(folder)
         with pytest.raises((AssertionError, RuntimeError)):
@@ -177,7 +177,7 @@ def test_mxfp4_experts_that_sglang_would_leave_at_zero(tmp_path, convert):
 def test_transformers_runs_an_fp16_model_only_as_bf16(llama, convert, to):
     folder, report = convert(convert(llama, "fp16")[0], to)
     assert "transformers" in packed.errors_by_engine(folder)
-    assert all("dtype set to bfloat16" in each for each in report.warnings) and report.warnings
+    assert any("not for transformers" in each and "dtype set to bfloat16" in each for each in report.warnings)
     with pytest.raises(RuntimeError, match="dtype"):
         oracles.logits(oracles.load(folder, dequantize=False, dtype=torch.float16))
     assert oracles.logits(oracles.load(folder, dequantize=False)).isfinite().all()
@@ -205,6 +205,3 @@ def test_the_engines_rules_cover_these_formats(llama, w4a4, convert, tmp_path):
     lacking = packed.edited(w4a4[0], tmp_path / "lacking", {f"{tiny.DOWN}.input_global_scale": None})
     assert packed.errors_by_engine(lacking)["vllm"] == {"missing-scale"}
     assert_is_preset(convert(lacking, "nvfp4")[0], "NVFP4A16")
-    folder, report = convert(llama, "mxfp8", options={"activations": "none"})
-    assert packed.errors_by_engine(folder) == {"sglang": {"config-rejected"}}
-    assert "SGLang" in report.warnings[0]

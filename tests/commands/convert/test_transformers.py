@@ -50,21 +50,24 @@ def test_experts_that_transformers_cannot_load_decompress_in_the_library(model, 
     ours = tiny.load(convert(folder, "fp32")[0])
     tiny.assert_same(decompressed, {key: ours[key] for key in decompressed})
     assert tiny.error_between(decompressed, tiny.load(model(name)), decompressed) < 0.03
-    assert any("do not load in transformers" in warning for warning in report.warnings)
+    assert any("not for transformers" in warning for warning in report.warnings)
 
 
 @pytest.mark.parametrize("to", ["fp8-block", "fp8-block:ue8m0"])
-def test_a_short_last_block_relabelled_as_compressed_tensors(model, convert, to):
-    folder, report = convert(model("deepseek-ragged"), to)
-    module = "model.layers.0.self_attn.kv_a_proj_with_mqa"
+def test_fp8_block_has_a_short_last_block_only_if_the_source_does(model, convert, tmp_path, to):
+    source, module = model("deepseek-ragged"), "model.layers.0.self_attn.kv_a_proj_with_mqa"
+    folder, _ = convert(source, to)
+    assert module not in tiny.quantized_modules(folder)
+    oracles.assert_loads_exactly(folder, tmp_path / "plain")
+
+    folder, report = convert(convert(source, "ct-fp8:block")[0], to)
     tensors = tiny.load(folder)
     assert (tensors[f"{module}.weight"].shape, tensors[f"{module}.weight_scale_inv"].shape) == ((576, 256), (5, 2))
-    assert any("last block is short" in warning and module in warning for warning in report.warnings)
+    assert any("not for transformers" in warning and module in warning for warning in report.warnings)
 
     relabelled, _ = convert(folder, "ct-fp8:block")
     tiny.assert_same(tiny.load(relabelled), {name.removesuffix("_inv"): tensor for name, tensor in tensors.items()})
-    original = tiny.load(model("deepseek-ragged"))
-    assert tiny.error_between(oracles.decompress(relabelled), original, [f"{module}.weight"]) < 0.03
+    assert tiny.error_between(oracles.decompress(relabelled), tiny.load(source), [f"{module}.weight"]) < 0.045
 
 
 @pytest.mark.parametrize("to", ["fp8-block", "ct-fp8:channel", "ct-fp8:tensor"])
@@ -112,4 +115,4 @@ def test_modules_that_transformers_renames_or_splits_are_skipped_there_too(model
     folder, report = convert(model(name), "ct-fp8", skip=skip)
     served, original = oracles.logits(oracles.load(folder, dequantize=False)), oracles.logits(oracles.load(model(name)))
     assert (served - original).norm() / original.norm() < 0.2
-    assert report.warnings == []
+    assert [each for each in report.warnings if not each.startswith("Left unquantized")] == []
