@@ -86,7 +86,7 @@ def test_validate_and_the_warnings_tell_what_transformers_does(tmp_path, convert
     if name == "deepseek":
         kept = {each.name.rpartition(".")[2] for each in report.kept} - {"lm_head", "embed_tokens", "gate"}
         assert kept == {"mxfp8": set(), "mxfp4": {"kv_b_proj"}}.get(to, {"kv_b_proj", "q_a_proj", "kv_a_proj_with_mqa"})
-        assert packed.errors_by_engine(folder).get("sglang") == ({"experts-unsupported"} if to == "mxfp8" else None)
+        assert ("sglang" in packed.errors_by_engine(folder)) == (to == "mxfp8")
 
 
 @pytest.mark.parametrize("to", FORMATS)

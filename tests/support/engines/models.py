@@ -29,7 +29,7 @@ def _kimi_linear(width):
     """One layer has linear attention, and the other MLA. The keys are the released config's, which engines read."""
     settings = {key: value for key, value in _latent(width).items() if key not in ("head_dim", "n_group")}
     linear = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 2, "head_dim": 128, "short_conv_kernel_size": 4}
-    experts = {"num_experts": 2, "num_experts_per_token": 2, "num_shared_experts": 1, "first_k_dense_replace": 0}
+    experts = {"num_experts": 2, "num_experts_per_token": 2, "num_shared_experts": 1}
     return settings | experts | {"q_lora_rank": None, "mla_use_nope": True, "linear_attn_config": linear}
 
 
