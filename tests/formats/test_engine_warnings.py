@@ -77,6 +77,17 @@ def test_a_short_name_for_sglang_is_left_out_if_it_would_match_a_quantized_modul
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("skip", "engines"), [(["experts"], "sglang"), (["shared_experts"], "sglang"), (["experts", "shared_experts"], "")]
+)
+def test_a_shared_expert_that_sglang_loads_among_the_routed_ones(tmp_path, convert, skip, engines):
+    every_family.tiny_model("glm4_moe").save_pretrained(tmp_path / "in")
+    folder, report = convert(tmp_path / "in", "ct-fp8", skip=skip)
+    assert failing(folder, "experts-unsupported") == engines
+    assert len(not_for(report)) == bool(engines)
+
+
+@pytest.mark.slow
 def test_unquantized_experts_beside_packed_weights_do_not_load_in_transformers(tmp_path, convert):
     source = oracles.generate("qwen3-moe", tmp_path / "in")
     folder, report = convert(source, "w4a16", skip=["experts"])

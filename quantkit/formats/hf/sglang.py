@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from quantkit.architectures.config import model_type, text_config
+from quantkit.architectures.config import integer, model_type, text_config
 from quantkit.architectures.roles import leaf_names, tower_of
 from quantkit.core.checkpoint import Json
 from quantkit.formats.hf.selection import Selection
@@ -32,6 +32,19 @@ def uses_llama_loader(config: Json) -> bool:
     if name in _WRAPPER_CLASSES.split():
         return model_type(text_config(config)) in _LLAMA_TYPES
     return name in _LLAMA_CLASSES.split()
+
+
+def folds_shared_expert(config: Json, checks_skip_list: bool) -> bool:
+    """Whether a shared expert of the routed ones' shape is loaded as one of them, however it is stored.
+
+    Under compressed-tensors most model classes first check that the skip list treats both alike.
+    """
+    kind = model_type(config)
+    if checks_skip_list:
+        return kind in ("glm4_moe", "glm4v_moe")
+    if kind in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa"):
+        return integer(config, "n_routed_experts") == 256
+    return kind in ("glm4_moe", "glm4v_moe", "glm4_moe_lite", "qwen3_next")
 
 
 def short_names(entries: Collection[str], selection: Selection) -> list[str]:

@@ -1,5 +1,6 @@
 """Find shapes and layouts that an engine's loader or kernels reject, with or without tensor parallelism."""
 
+import re
 from collections.abc import Iterator
 from math import gcd
 
@@ -12,6 +13,7 @@ from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope, engine_names
 from quantkit.core.errors import Finding
 from quantkit.encodings.scaled import INT8, Scaled
+from quantkit.formats.hf import sglang
 from quantkit.formats.hf.blocks import find_unsupported
 from quantkit.formats.hf.rules.dialect import Dialect, engine_findings, use_instead
 from quantkit.kernels.operand import Block
@@ -19,6 +21,7 @@ from quantkit.kernels.operand import Block
 _INT8_MULTIPLES = 8, 16  # rows and columns per rank that SGLang's only INT8 kernel needs
 _FINEST_BLOCK = 32
 _VLLM_BLOCK = Block(128, 128)  # for any other, vLLM picks Marlin, which then treats the scales as per-channel
+_SHARED_EXPERT = re.compile(r"\.shared_experts?\.")
 _USE_VALID_SIZE = "Serve it at one of those sizes"
 _SKIP_REMEDY = "Convert with --skip {}, which leaves it unquantized."
 
@@ -35,6 +38,8 @@ def check_loading(checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None)
         for weight in (each for each in matrices if each.encoding.quantized):
             yield from (finding for engine in scope.engines for finding in dialect.obstacles(engine, weight))
         yield from _check_fused(scaled, scope, dialect)
+        if sglang.folds_shared_expert(checkpoint.config, dialect.probes_first_expert):
+            yield from _check_shared_experts(matrices, scope)
     if scope.tp:
         yield from _check_tensor_parallel(checkpoint, matrices, scope, bool(dialect and dialect.refines_expert_blocks))
 
@@ -53,6 +58,16 @@ def _check_experts(
             message = f"the scales of the stacked experts in {layer} are dropped."
             remedy = dialect.repair if dialect else ""
             yield from engine_findings(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
+
+
+def _check_shared_experts(matrices: list[Weight], scope: Scope) -> Iterator[Finding]:
+    by_module = {weight.module: weight for weight in matrices}
+    for module, shared in by_module.items():
+        routed = by_module.get(_SHARED_EXPERT.sub(".experts.0.", module), shared)
+        if routed.shape == shared.shape and routed.encoding.quantized != shared.encoding.quantized:
+            message = f"{module} is misread: it loads as one of the routed experts, which have another scheme."
+            remedy = "Serve it with `--disable-shared-experts-fusion`, or quantize both or neither."
+            yield from engine_findings(scope.among(SGLANG), "experts-unsupported", module, message, remedy)
 
 
 def _check_module(checkpoint: Checkpoint, weight: Weight, block: Block, fused: bool, scope: Scope) -> Iterator[Finding]:
