@@ -4,12 +4,13 @@ The defaults describe Llama's tensors, so a record in `families/` states only ho
 also maps to GGUF extends `gguf.architecture.Architecture`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar, Literal, NamedTuple
 
 from quantkit.architectures.settings import Settings
 from quantkit.architectures.slots import EMBEDDING, OUTPUT, Slot, gated_mlp, linear, norm
 from quantkit.core.checkpoint import Json
+from quantkit.core.stored_tensor import Shape
 from quantkit.encodings.rearranged import Transform
 
 
@@ -19,6 +20,16 @@ class Model(NamedTuple):
     class_name: str
     defaults: Json
     """The values that its config class assumes for keys that config.json leaves out."""
+
+
+class Multimodal(NamedTuple):
+    """A `model_type` that puts a vision tower beside the family's language model, with its names on disk."""
+
+    class_name: str
+    tower: Callable[[Settings], dict[str, Shape]]
+    """Takes the whole config, and returns the tensors of the tower and its projector."""
+    prefix: str = "model.language_model."
+    head: str = "lm_head.weight"
 
 
 class Quirks(NamedTuple):
@@ -32,6 +43,8 @@ class Quirks(NamedTuple):
     """Whether some engine loads one tensor per expert. None if that is not known."""
     stacks: Literal["plain", "transposed"] | None = None
     """Set if transformers needs the experts stacked in 3-D tensors, and does not stack separate ones itself."""
+    ships_stacks: bool = False
+    """The family is published with its experts stacked, although `save_pretrained` writes them one by one."""
     split_under_compressed_tensors: bool = False
     """Under compressed-tensors, transformers needs one tensor per expert despite `stacks`, quantized or not."""
     renames: tuple[tuple[str, str], ...] = ()
@@ -81,6 +94,7 @@ class Family:
     in_gguf: ClassVar[bool] = False
     models: ClassVar[Mapping[str, Model]] = {}
     """The model types whose tensors the record describes."""
+    multimodal: ClassVar[Mapping[str, Multimodal]] = {}
     untied: ClassVar[str] = ""
     """Model types, separated by spaces, whose `tie_word_embeddings` is known to default to false."""
     quirks: ClassVar[Mapping[str, Quirks]] = {}

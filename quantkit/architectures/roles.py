@@ -5,11 +5,13 @@ quantized. A matrix with an unknown name is reported and left as it is.
 """
 
 import re
+from collections.abc import Collection
 from enum import StrEnum
 from functools import cache
 
+from quantkit.architectures.config import integer
 from quantkit.architectures.registry import known_modules
-from quantkit.core.checkpoint import Weight
+from quantkit.core.checkpoint import Json, Weight
 from quantkit.core.names import without_indices
 
 
@@ -56,6 +58,19 @@ def is_mtp_tensor(name: str, layers: int | None) -> bool:
     """Whether a tensor belongs to multi-token prediction (MTP), which an ordinary forward pass does not run."""
     match = _LAYER.search(name)
     return "mtp" in name.split(".") or bool(match and layers and int(match[1]) >= layers)
+
+
+def mtp_tensors(config: Json, names: Collection[str]) -> set[str]:
+    """Return those of `names` that `is_mtp_tensor` accepts, except for layers that are merely beyond the last."""
+    layers = integer(config, "num_hidden_layers")
+    found = {name: _LAYER.search(name) for name in names if is_mtp_tensor(name, layers)}
+    numbers = {int(match[1]) for name, match in found.items() if match and (".eh_proj." in name or ".enorm." in name)}
+    end = (layers or 0) + (integer(config, "num_nextn_predict_layers", "num_mtp_layers") or 0)
+    return {
+        name
+        for name, match in found.items()
+        if not match or is_mtp_tensor(name, None) or int(match[1]) < end or int(match[1]) in numbers
+    }
 
 
 def role_of(weight: Weight) -> Role:

@@ -5,16 +5,15 @@ takes the default. And a layer may have another family's layout, such as a fused
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
-from quantkit.architectures.config import PER_LAYER_LISTS, integer, language_settings, model_type
-from quantkit.architectures.embeddings import ties_embeddings
+from quantkit.architectures.config import integer, language_settings, model_type
 from quantkit.architectures.record import Family
 from quantkit.architectures.registry import all_families, built_in_families
-from quantkit.architectures.roles import is_mtp_tensor, tower_of
+from quantkit.architectures.roles import tower_of
 from quantkit.architectures.settings import Settings
-from quantkit.architectures.slots import OUTPUT, Slot, fused_mlp, gated_mlp, mixtral_name, routed_experts
+from quantkit.architectures.slots import Slot, fused_mlp, gated_mlp, mixtral_name, routed_experts
 from quantkit.core.checkpoint import Json
 from quantkit.core.stored_tensor import Shape
 from quantkit.io.files import CONFIG
@@ -171,46 +170,3 @@ class ExpectedTensors:
             and not (isinstance(dense, list) and layer in dense)
             for layer in layers
         )
-
-
-def matches_record(config: Json, shapes: Mapping[str, Shape]) -> bool:
-    """Whether a record describes the whole model, and the tensors are exactly those that it calls for.
-
-    This is the quick test for an ordinary checkpoint. It is false whenever the record leaves room for doubt.
-    """
-    family = _find_family(config)
-    if family is None or not _is_ordinary(family, config) or family.layers > len(shapes):
-        return False
-    slots = {slot.name: slot for slot in family.outer_slots(family.config.count("vocab_size"))}
-    for layer in range(family.layers):
-        slots |= {f"{family.layer_prefix}{layer}.{slot.name}": slot for slot in family.layer_slots(layer)}
-    tied = ties_embeddings(config, shapes)
-    has_head = "lm_head.weight" in shapes or not tied
-    required = [
-        (name, slot) for name, slot in slots.items() if not slot.optional or (slot.tensor == OUTPUT and has_head)
-    ]
-    stored = {name for name in shapes if not (name.endswith(".inv_freq") or is_mtp_tensor(name, family.layers))}
-    if len(stored) != sum(slot.experts or 1 for _, slot in required):
-        return False
-    return all(
-        fits(shapes.get(family.saved_name(name.format(expert))), slot.shape)
-        for name, slot in required
-        for expert in range(slot.experts or 1)
-    )
-
-
-def _is_ordinary(family: Family, config: Json) -> bool:
-    """Whether the config asks for the record's own class, and has nothing that transformers is likely to reject."""
-    lists = (config.get(key) for key in PER_LAYER_LISTS)
-    return (
-        config.get("architectures") in (None, [family.models[model_type(config)].class_name])
-        and not config.get("mlp_bias")
-        and not (config.get("attention_bias") and not family.attention_bias)
-        and all(isinstance(each, list) and len(each) == family.layers for each in lists if each is not None)
-    )
-
-
-def fits(shape: Shape | None, wanted: Shape) -> bool:
-    if shape is None or len(shape) != len(wanted):
-        return False
-    return all(size is UNKNOWN or size == stored for size, stored in zip(wanted, shape, strict=True))

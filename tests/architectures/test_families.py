@@ -8,6 +8,7 @@ import transformers as hf
 from transformers.core_model_loading import revert_weight_conversion
 
 import quantkit
+from quantkit.architectures.reference.records import matches_record
 from quantkit.architectures.registry import built_in_families, collect_families
 from quantkit.architectures.settings import Settings
 from quantkit.core import plugins
@@ -56,9 +57,29 @@ def test_a_record_describes_the_tensors_that_transformers_builds(kind):
     assert {name: slot.shape for name, slot in described.items() if name in expected or not slot.optional} == expected
 
 
-@pytest.mark.parametrize("kind", sorted({kind for family in built_in_families() for kind in family.untied.split()}))
-def test_transformers_does_not_tie_the_types_that_are_listed_as_untied(kind):
-    assert not getattr(hf.AutoConfig.for_model(kind), "tie_word_embeddings", False)
+UNTIED = {kind for family in built_in_families() for kind in family.untied.split()}
+MULTIMODAL = [kind for family in built_in_families() for kind in family.multimodal]
+
+
+@pytest.mark.parametrize("kind", sorted({*UNTIED, *MULTIMODAL, *RECORDS}))
+def test_the_records_list_exactly_the_types_that_transformers_does_not_tie(kind):
+    tied = getattr(hf.AutoConfig.for_model(ALIASES.get(kind, kind)), "tie_word_embeddings", False)
+    assert tied != (kind in UNTIED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_a_record_describes_a_multimodal_model_as_it_is_published(kind):
+    config = hf.AutoConfig.for_model(kind, **{"vision_config": {"vision_use_head": False}} if kind == "gemma3" else {})
+    with torch.device("meta"):
+        model = hf.AutoModelForImageTextToText.from_config(config)
+    state = model.state_dict()
+    saved = state if "qwen" in kind else revert_weight_conversion(model, state)
+    shapes = {name.replace("tower.", "tower.vision_model."): tuple(each.shape) for name, each in saved.items()}
+    settings = json.loads(config.to_json_string(use_diff=False))
+    assert matches_record(settings, shapes)
+    lost = next(name for name in shapes if "vis" in name and name.endswith("fc2.bias"))
+    assert not matches_record(settings, {name: shape for name, shape in shapes.items() if name != lost})
 
 
 def test_no_two_records_claim_one_name_or_model_type():

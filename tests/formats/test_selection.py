@@ -195,7 +195,7 @@ def test_tensor_parallel_sizes_are_reported(llama, convert):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "hy_v3"])
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "qwen4_moe_text", "hy_v3"])
 def test_stacks_are_split_where_loaders_merge_them_again(tmp_path, convert, kind):
     every_family.tiny_model(kind).save_pretrained(tmp_path / "in", save_original_format=False)
     folder, _ = convert(tmp_path / "in", "ct-fp8")

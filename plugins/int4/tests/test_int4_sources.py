@@ -124,11 +124,12 @@ def test_autogptqs_biases_of_zeros_are_left_out(exports, convert, tmp_path):
     biases = {name.replace("scales", "bias"): torch.zeros_like(each[0]) for name, each in scales.items()}
     source = packed.edited(exports / "gptq", tmp_path / "in", biases)
     assert {each.name for each in convert(source, "gguf")[1].dropped} == biases.keys()
-    biases[f"{tiny.DOWN}.bias"][3] = 1
-    source = packed.edited(exports / "gptq", tmp_path / "real", biases)
     (source / "config.json").write_text(json.dumps(tiny.config_of(source) | {"attention_bias": True}))
     kept = {name.split(".")[-2] for name in packed.ours(source) if name.endswith(".bias")}
-    assert kept == {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
+    assert kept == {"q_proj", "k_proj", "v_proj", "o_proj"}
+    biases[f"{tiny.DOWN}.bias"][3] = 1
+    with pytest.raises(quantkit.CheckpointError, match=f"{tiny.DOWN}.bias is stored"):
+        convert(packed.edited(exports / "gptq", tmp_path / "real", biases), "bf16")
 
 
 def test_conv1d_models_are_refused(exports, tmp_path):

@@ -32,7 +32,7 @@ class DeepSeek2(Architecture):
         "deepseek_v2": Model("DeepseekV2ForCausalLM", _V2),
         "kimi_k2": Model("DeepseekV3ForCausalLM", _V3),
     }
-    untied = "deepseek_v3"
+    untied = "deepseek_v2 deepseek_v3 kimi_k2"
     quirks = {"deepseek_v kimi_k2": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES)}
     modules = Modules(
         column_parallel="q_b_proj kv_b_proj wq_b wkv_b wo_a",

@@ -6,8 +6,9 @@ from typing import ClassVar
 from quantkit.architectures.gguf.architecture import Architecture, GgufContents
 from quantkit.architectures.gguf.rope import rope_parameters
 from quantkit.architectures.gguf.transforms import Plus
-from quantkit.architectures.record import Family, Model
+from quantkit.architectures.record import Family, Model, Multimodal
 from quantkit.architectures.settings import Description, Settings
+from quantkit.architectures.towers import gemma3_vision
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value
 
@@ -94,6 +95,11 @@ class Gemma3(_Gemma):
     name = "gemma3"
     models = {
         "gemma3_text": Model("Gemma3ForCausalLM", _SHARED | {"max_position_embeddings": 131072, "rope_theta": 1e6})
+    }
+    multimodal = {
+        "gemma3": Multimodal(
+            "Gemma3ForConditionalGeneration", gemma3_vision, "language_model.model.", "language_model.lm_head.weight"
+        )
     }
     layers_of_27b = 62
     head_norms = True

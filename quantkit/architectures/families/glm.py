@@ -8,6 +8,7 @@ from quantkit.core.engines import FOLDER_ENGINES
 
 class Glm4(Family):
     models = {"glm4": Model("Glm4ForCausalLM", {"head_dim": 128})}
+    untied = "glm4"
     norms = {
         **Family.norms,
         "post_self_attn_layernorm": "post_attention_norm",
@@ -21,6 +22,7 @@ class Glm4(Family):
 
 class Glm4Moe(Family):
     models = {"glm4_moe": Model("Glm4MoeForCausalLM", {"head_dim": None, "first_k_dense_replace": 1})}
+    untied = "glm4_moe"
     quirks = {
         "glm4_moe glm_moe_dsa": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES),
         "glm4v_moe": Quirks(loads_split_experts=True),

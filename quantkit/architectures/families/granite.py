@@ -19,6 +19,7 @@ _DEFAULTS = Llama.models["llama"].defaults | {key.config: 1.0 for key in _MULTIP
 class Granite(Llama):
     name = "granite"
     models = {"granite": Model("GraniteForCausalLM", _DEFAULTS)}
+    untied = "granite"
     keys = (*Llama.keys, *_MULTIPLIERS)
 
     def describe(self) -> Description:

@@ -11,6 +11,7 @@ from quantkit.core.errors import refuse
 class Olmo2(Architecture):
     name = "olmo2"
     models = {"olmo2": Model("Olmo2ForCausalLM", Llama.models["llama"].defaults | {"rms_norm_eps": 1e-5})}
+    untied = "olmo2"
     norms = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
     head_norms = qk_norm_across_heads = True
     head = "always"

@@ -7,6 +7,7 @@ from quantkit.core.engines import TRANSFORMERS
 
 class Olmoe(Family):
     models = {"olmoe": Model("OlmoeForCausalLM", {})}
+    untied = "olmoe"
     quirks = {"olmoe": Quirks(loads_split_experts=True, unquantized_routers=(TRANSFORMERS,))}
     head_norms = qk_norm_across_heads = True
 

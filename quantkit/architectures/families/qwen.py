@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from quantkit.architectures.gguf.architecture import Architecture, GgufContents, Key
-from quantkit.architectures.record import Family, Model, Quirks
+from quantkit.architectures.record import Family, Model, Multimodal, Quirks
 from quantkit.architectures.settings import Description, Settings
 from quantkit.architectures.slots import Slot, gated_mlp, linear, routed_experts
+from quantkit.architectures.towers import qwen3_vision
 from quantkit.core.checkpoint import Json
 from quantkit.core.engines import SGLANG, TRANSFORMERS, VLLM
 
@@ -111,6 +112,7 @@ class Qwen2Vl(Family):
 
 class Qwen3Vl(Family):
     models = {"qwen3_vl_text": Model("Qwen3VLForConditionalGeneration", {"head_dim": 128})}
+    multimodal = {"qwen3_vl": Multimodal("Qwen3VLForConditionalGeneration", qwen3_vision)}
     untied = "qwen3_vl qwen3_vl_text"
     quirks = {
         "qwen3_vl": Quirks(unquantized_towers=(SGLANG,), quantized_towers=(VLLM,), misses_model_prefix=True),

@@ -7,9 +7,10 @@ from typing import ClassVar
 from quantkit.architectures.families.qwen import DEFAULTS, MOE_QUIRKS, SHARED_EXPERT, QwenMoe
 from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, GgufContents, Key
 from quantkit.architectures.gguf.transforms import Interleave, NegativeExp, Plus
-from quantkit.architectures.record import Fusion, Model, Modules
+from quantkit.architectures.record import Fusion, Model, Modules, Multimodal
 from quantkit.architectures.settings import Description
 from quantkit.architectures.slots import Slot, norm
+from quantkit.architectures.towers import qwen3_vision
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Value
 
@@ -30,6 +31,8 @@ def _layer_types(layers: int, interval: int) -> list[str]:
 class Qwen35(Architecture):
     name = "qwen35"
     models = {"qwen3_5_text": Model("Qwen3_5ForCausalLM", _DEFAULTS)}
+    multimodal = {"qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", qwen3_vision)}
+    untied = "qwen3_5 qwen3_5_text"
     modules = Modules(
         column_parallel="in_proj_qkv in_proj_z in_proj_qkvz",
         auxiliary="in_proj_a in_proj_b in_proj_ba",
@@ -119,5 +122,7 @@ class Qwen35(Architecture):
 class Qwen35Moe(QwenMoe, Qwen35):
     name = "qwen35moe"
     models = {"qwen3_5_moe_text": Model("Qwen3_5MoeForCausalLM", _DEFAULTS | {"norm_topk_prob": True})}
-    quirks = {"qwen3_5_moe qwen3_next": MOE_QUIRKS}
+    multimodal = {"qwen3_5_moe": Multimodal("Qwen3_5MoeForConditionalGeneration", qwen3_vision)}
+    untied = "qwen3_5_moe qwen3_5_moe_text"
+    quirks = {"qwen3_next": MOE_QUIRKS, "qwen3_5_moe qwen4": MOE_QUIRKS._replace(ships_stacks=True)}
     keys = (*QwenMoe.keys, SHARED_EXPERT, *_LINEAR_KEYS)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from quantkit.architectures.config import model_type
 from quantkit.architectures.reference.comparison import Comparison, Shapes
-from quantkit.architectures.shapes import matches_record
+from quantkit.architectures.reference.records import matches_record
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.stored_tensor import Shape
 from quantkit.io.files import MODULES

@@ -10,14 +10,13 @@ from itertools import chain
 import torch
 from transformers import PreTrainedModel
 
-from quantkit.architectures.config import integer, model_type, text_config
 from quantkit.architectures.experts import DOWN, GATE_UP
 from quantkit.architectures.reference import repairs
 from quantkit.architectures.reference.comparison import TOWER, Comparison, Misfit, Shapes
 from quantkit.architectures.reference.meta_model import build_meta_model, model_classes, wrap_errors
 from quantkit.architectures.reference.names import NameMap
 from quantkit.architectures.registry import quirks_of
-from quantkit.architectures.roles import is_mtp_tensor, tower_of
+from quantkit.architectures.roles import mtp_tensors, tower_of
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import natural_key, without_indices
@@ -70,8 +69,7 @@ class _Matcher:
         result.shortened = repairs.shortened_names(self.names, unused, absent, self.filled)
         if not (result.missing or result.misfits):
             direct = {stored[0]: key for key, stored in self.filled.items() if key not in self.converted}
-            ships_stacks = model_type(self.config).startswith(("qwen3_5", "qwen4"))
-            result.saved_names = repairs.saved_names(self.names, direct, ships_stacks)
+            result.saved_names = repairs.saved_names(self.names, direct, quirks_of(self.config).ships_stacks)
         return result
 
     def _load(self) -> dict[str, str]:
@@ -160,12 +158,9 @@ class _Matcher:
 
     def _classify_unused(self, unused: dict[str, str]) -> None:
         ignored = [*_OLD_BUFFERS, *(self.model._keys_to_ignore_on_load_unexpected or ())]
-        has_mtp = any("nextn" in key or "mtp" in key for key in text_config(self.config))
-        layers = integer(self.config, "num_hidden_layers") if has_mtp else None
+        mtp = mtp_tensors(self.config, unused)
         unused = {
-            name: key
-            for name, key in unused.items()
-            if len(_without((name, key), ignored)) == 2 and not is_mtp_tensor(name, layers)
+            name: key for name, key in unused.items() if len(_without((name, key), ignored)) == 2 and name not in mtp
         }
         modules = dict(self.model.named_modules(remove_duplicate=False))
         layers_with: dict[str, set[str]] = defaultdict(set)

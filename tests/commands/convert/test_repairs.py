@@ -147,6 +147,7 @@ def with_extra(pattern, *shape):
         ("llama", with_extra("model.layers.{}.self_attn.q_norm.weight", 16), {}, r"q_norm\.weight is stored"),
         ("llama", with_extra("model.layers.0.mlp.up_proj.lora_A.weight", 4, 64), {}, "lora_A"),
         ("starcoder2", None, {"num_hidden_layers": 3}, r"model\.layers\.3\.\S+ is stored"),
+        ("qwen3_5_text", None, {"num_hidden_layers": 3, "layer_types": None}, r"model\.layers\.3\.\S+ is stored"),
         ("starcoder2", None, {"intermediate_size": 256}, r"c_(fc|proj)\.\w+ gives"),
         ("gemma2", None, {"layer_types": ["sliding_attention", "full_attention"] * 3}, "layer_types"),
         ("starcoder2", None, {"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -227,9 +228,9 @@ def test_a_reward_model_keeps_its_value_head(tmp_path, convert):
     assert "v_head.weight" in tiny.load(folder)
 
 
-@pytest.mark.parametrize("model", ["llama", "mixtral", "qwen3-moe", "deepseek"])
-def test_an_ordinary_checkpoint_of_a_known_family_needs_no_transformers(tmp_path, model):
-    source = oracles.generate(model, tmp_path / "in")
-    plan = f"quantkit.convert({str(source)!r}, {str(tmp_path / 'out')!r}, 'ct-fp8', dry_run=True)"
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "deepseek_v3", "qwen3_vl", "qwen3_5_moe"])
+def test_an_ordinary_checkpoint_of_a_known_family_needs_no_transformers(tmp_path, kind):
+    source = saved(kind, tmp_path / "in")
+    plan = f"quantkit.convert({str(source)!r}, {str(tmp_path / 'out')!r}, 'ct-fp8')"
     script = f"import sys, quantkit; {plan}; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,86 @@
+"""The quick test for an ordinary checkpoint: whether its family's record describes every tensor exactly."""
+
+from quantkit.architectures.config import PER_LAYER_LISTS, language_settings, model_type
+from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS
+from quantkit.architectures.record import Family, Multimodal
+from quantkit.architectures.reference.comparison import Shapes
+from quantkit.architectures.registry import built_in_families, quirks_of
+from quantkit.architectures.roles import mtp_tensors
+from quantkit.architectures.settings import Settings
+from quantkit.architectures.slots import EMBEDDING, OUTPUT
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import CheckpointError
+from quantkit.io.files import CONFIG
+
+_HEAD = "lm_head.weight"
+_MAX_EXPERTS = 4096
+
+
+def matches_record(config: Json, shapes: Shapes) -> bool:
+    """The answer is false wherever the record leaves room for doubt, so that transformers decides."""
+    settings = language_settings(config)
+    record = next((each for each in built_in_families() if model_type(settings) in each.models), None)
+    if record is None or (settings is not config and model_type(config) not in record.multimodal):
+        return False
+    model, whole = record.models[model_type(settings)], record.multimodal.get(model_type(config))
+    if config.get("architectures") not in (None, [(whole or model).class_name]):
+        return False
+    try:
+        family = record(Settings(model.defaults | settings, CONFIG))
+        if not _is_ordinary(family, len(shapes)):
+            return False
+        expected = _language_tensors(family, whole, shapes)
+        expected |= whole.tower(Settings(config, CONFIG)) if whole else {}
+    except CheckpointError:
+        return False
+    # Only the top level ties the head in transformers.
+    head = whole.head if whole else _HEAD
+    if head not in shapes and config.get("tie_word_embeddings", model_type(config) not in record.untied.split()):
+        expected.pop(head, None)
+    extras = shapes.keys() - expected
+    harmless = mtp_tensors(config, extras) | {name for name in extras if name.endswith(".inv_freq")}
+    stored = {name: shape for name, shape in shapes.items() if name not in harmless}
+    return expected == (_unstacked(stored) if quirks_of(config).ships_stacks else stored)
+
+
+def _is_ordinary(family: Family, tensors: int) -> bool:
+    """Whether the config calls for no optional bias, and has no list that transformers would reject."""
+    settings = family.config
+    lists = [each for each in map(settings.get, PER_LAYER_LISTS) if each is not None]
+    return (
+        family.layers <= tensors
+        and not (settings.get("mlp_bias") or (settings.get("attention_bias") and not family.attention_bias))
+        and all(isinstance(each, list) and len(each) == family.layers for each in lists)
+    )
+
+
+def _language_tensors(family: Family, whole: Multimodal | None, stored: Shapes) -> Shapes:
+    def saved(name: str) -> str:
+        name = family.saved_name(name)
+        return name if not whole else whole.head if name == _HEAD else whole.prefix + name.removeprefix(family.prefix)
+
+    embedding = next(slot for slot in family.outer_slots(0) if slot.tensor == EMBEDDING)
+    rows = next(iter(stored.get(saved(embedding.name), ())), None)
+    slots = {slot.name: slot for slot in family.outer_slots(family.config.count("vocab_size", rows))}
+    for layer in range(family.layers):
+        slots |= {f"{family.layer_prefix}{layer}.{slot.name}": slot for slot in family.layer_slots(layer)}
+    return {
+        saved(name.format(expert)): slot.shape
+        for name, slot in slots.items()
+        if not slot.optional or slot.tensor == OUTPUT
+        for expert in range(min(slot.experts, _MAX_EXPERTS) or 1)
+    }
+
+
+def _unstacked(stored: Shapes) -> Shapes:
+    """Replace each stack of experts with the matrices that it holds."""
+    shapes: Shapes = {}
+    for name, shape in stored.items():
+        layer, _, leaf = name.rpartition(".")
+        if len(shape) == 3 and leaf in (GATE_UP, DOWN) and shape[0] <= _MAX_EXPERTS:
+            leaves = PROJECTIONS[:2] if leaf == GATE_UP else (DOWN,)
+            matrix = shape[1] // len(leaves), shape[2]
+            shapes |= {f"{layer}.{expert}.{each}.weight": matrix for expert in range(shape[0]) for each in leaves}
+        else:
+            shapes[name] = shape
+    return shapes
