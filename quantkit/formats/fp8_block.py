@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from quantkit.architectures.config import model_type
+from quantkit.architectures.roles import tower_of
 from quantkit.core.checkpoint import Activations, Checkpoint, Json, Weight
 from quantkit.core.encoding import Encoding
 from quantkit.core.engines import FOLDER_ENGINES, SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
@@ -175,6 +176,8 @@ class _BlockScheme(ScaledScheme):
         # SGLang itself drops a leading `model.`, and shares transformers' names for the modules that it renames.
         renamed = [each for name in names for each in in_memory_names(name, self.quirks, multimodal=False)]
         names += sglang.short_names([*renamed, *(name.removeprefix("model.") for name in names)], selection)
+        # It has names of its own within some towers, and skips whatever has an entry among its name's components.
+        names += sorted({tower for name in names if (tower := tower_of(name))} - {*names})
         return {**config.model_dump(exclude_none=True), "modules_to_not_convert": names, "ignored_layers": names}
 
     def warnings(self, selection: Selection) -> Iterable[str]:

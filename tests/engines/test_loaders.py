@@ -20,7 +20,12 @@ from tests.support.engines import client, models
 pytestmark = pytest.mark.slow
 
 FORMATS = [to for each in quantkit.formats() if each.writable and each.name != "gguf" for to in each.variants]
-CASES = [case for case in product(models.CONFIGS, (256, 192)) if case not in {("kimi-linear", 192), ("qwen3", 256)}]
+CASES = [
+    *product(["llama", "qwen3-moe", "deepseek-v3", "qwen2.5-vl"], [256, 192]),
+    ("qwen3", 192),
+    ("kimi-linear", 256),
+    ("gemma3", 256),
+]
 
 # Every output that a loader does not read right, as patterns of "model width format". No layout serves all of these.
 EXPERTS = "(qwen3-moe|deepseek-v3|kimi-linear)"

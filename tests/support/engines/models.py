@@ -41,6 +41,11 @@ CONFIGS = {
     "qwen3-moe": lambda width: hf.Qwen3MoeConfig(**_text(width), **_EXPERTS, num_experts=2),
     "deepseek-v3": lambda width: hf.DeepseekV3Config(**_latent(width), n_routed_experts=2),
     "kimi-linear": lambda width: hf.KimiLinearConfig(**_kimi_linear(width)),
+    "gemma3": lambda width: hf.Gemma3Config(
+        text_config=_text(width, tie_word_embeddings=True),
+        vision_config=oracles.CLIP | {"image_size": 28, "patch_size": 14, "vision_use_head": False},
+        mm_tokens_per_image=4,
+    ),
     "qwen2.5-vl": lambda width: hf.Qwen2_5_VLConfig(
         text_config=_text(width) | oracles.QWEN_ROPE, vision_config=oracles.QWEN_VISION | {"out_hidden_size": width}
     ),
