@@ -10,6 +10,7 @@ from quantkit.core.dtypes import FLOATS
 from quantkit.core.stored_tensor import Shape
 
 _MAX_DIGITS = 100
+_COUNTS = ("_size", "_layers", "_heads", "head_dim", "_experts", "_per_tok", "max_position_embeddings")
 PER_LAYER_LISTS = ("layer_types", "mlp_layer_types")
 """The keys whose lists transformers requires to have one entry for each layer."""
 
@@ -38,6 +39,30 @@ def integer(config: Json, *keys: str) -> int | None:
 
 def hidden_size(config: Json) -> int | None:
     return integer(config, "hidden_size", "d_model", "n_embd", "dim")
+
+
+def hidden_rope_parameters(config: Json) -> Json:
+    """Return the settings that are lost because `rope_scaling` makes transformers ignore `rope_parameters`.
+
+    Model cards tell users to add `rope_scaling` for a longer context.
+    """
+    settings = language_settings(config)
+    scaling, parameters = settings.get("rope_scaling"), settings.get("rope_parameters")
+    if not (scaling and isinstance(scaling, dict) and isinstance(parameters, dict)):
+        return {}
+    keys = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+    return {
+        key: parameters[key] for key in keys if parameters.get(key) and key not in scaling and not settings.get(key)
+    }
+
+
+def misspelled_counts(config: Json) -> dict[str, int]:
+    """Return the language model's sizes that are written as 576.0 or "576", which transformers rejects."""
+    settings = language_settings(config)
+    counts = {
+        key: integer(settings, key) for key in settings if key.endswith(_COUNTS) and type(settings[key]) is not int
+    }
+    return {key: count for key, count in counts.items() if count}
 
 
 def is_number(text: str) -> bool:

@@ -8,6 +8,7 @@ from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.roles import Role, role_of
 from quantkit.commands import html_page
+from quantkit.commands.transform import open_repaired
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import natural_key, some_of, without_wrappers
@@ -17,7 +18,6 @@ from quantkit.encodings.dense import dense_weight
 from quantkit.executor.devices import check_device_name, open_device
 from quantkit.executor.outcome import Progress, relative_error
 from quantkit.executor.tasks import plan_comparisons
-from quantkit.formats import registry
 from quantkit.io.source import resolve
 
 
@@ -71,7 +71,7 @@ def diff(
     budget_bytes = parse_max_memory(max_memory)
     device = check_device_name(device)
     page_path = html_page.check_path(html)
-    first, second = (registry.open_checkpoint(resolve(each, token=token)) for each in (a, b))
+    first, second = (open_repaired(resolve(each, token=token)) for each in (a, b))
     ours, theirs = _comparable_weights(first, second), _comparable_weights(second, first)
     shared = sorted(ours.keys() & theirs.keys(), key=natural_key)
     pairs = [(ours[name], theirs[name]) for name in shared if ours[name].shape == theirs[name].shape]

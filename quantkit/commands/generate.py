@@ -5,12 +5,12 @@ import time
 from typing import Literal
 
 from quantkit.architectures.vocabulary import stop_token_ids
+from quantkit.commands.transform import open_repaired
 from quantkit.core.errors import TextError, UsageError
 from quantkit.core.reports import FrozenModel
 from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
-from quantkit.formats import registry
 from quantkit.io.source import resolve
 
 
@@ -53,7 +53,7 @@ def generate(
         raise UsageError(f"--max-tokens takes 1 or more, not {max_tokens}.")
     budget_bytes = parse_optional_size(max_memory, "--max-memory")
     device = check_device_name(device)
-    checkpoint = registry.open_checkpoint(resolve(src, revision, token))
+    checkpoint = open_repaired(resolve(src, revision, token))
 
     from quantkit.runner.generation import build_prompt, decode_tokens, generate_tokens
     from quantkit.runner.memory import plan_memory  # imports torch and transformers

@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 
 from quantkit.calibration.corpus import read_corpus
 from quantkit.calibration.report import ImatrixReport
+from quantkit.commands.transform import open_repaired
 from quantkit.core.errors import OutputError
 from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
-from quantkit.formats import registry
 from quantkit.io.files import as_path
 from quantkit.io.source import resolve
 
@@ -42,7 +42,7 @@ def imatrix(
     file = as_path(dst, "DST")
     file = file / DEFAULT_FILE if file.is_dir() else file
     _check_destination(file, overwrite)
-    checkpoint = registry.open_checkpoint(resolve(src, revision, token))
+    checkpoint = open_repaired(resolve(src, revision, token))
 
     from quantkit.calibration.importance import measure_importances  # imports torch and transformers
 

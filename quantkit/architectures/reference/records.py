@@ -1,6 +1,6 @@
 """The quick test for an ordinary checkpoint: whether its family's record describes every tensor exactly."""
 
-from quantkit.architectures.config import PER_LAYER_LISTS, language_settings, model_type
+from quantkit.architectures.config import PER_LAYER_LISTS, language_settings, misspelled_counts, model_type
 from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS
 from quantkit.architectures.record import Family, Multimodal
 from quantkit.architectures.reference.comparison import Shapes
@@ -49,6 +49,7 @@ def _is_ordinary(family: Family, tensors: int) -> bool:
     lists = [each for each in map(settings.get, PER_LAYER_LISTS) if each is not None]
     return (
         family.layers <= tensors
+        and not misspelled_counts(dict(settings.values))
         and not (settings.get("mlp_bias") or (settings.get("attention_bias") and not family.attention_bias))
         and all(isinstance(each, list) and len(each) == family.layers for each in lists)
     )

@@ -1,16 +1,15 @@
 """Check that a stored lm_head equals the embedding that it is tied to. Loaders disagree on which of the two to use."""
 
 from collections.abc import Iterator
-from operator import eq
 
 from quantkit.architectures.embeddings import declares_tied, find_embedding, find_head
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import Finding
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.formats.tied_head import is_copy
 from quantkit.io import remote
 
-_PIECE_BYTES = 256 << 10
-_HUB_SAMPLES, _HUB_SAMPLE_BYTES = 8, 512
+_SAMPLES, _SAMPLE_BYTES = 8, 512
 
 
 def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
@@ -22,17 +21,24 @@ def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
 
 
 def check_tied_head(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Only `--deep` compares a pair that is stored in different ways."""
-    if (pair := tied_pair(checkpoint)) and have_same_bytes(*pair) is False:
+    if pair := differing_pair(checkpoint):
         yield head_differs(*pair)
 
 
-def have_same_bytes(embedding: Weight, head: Weight) -> bool | None:
-    """Compare the two in full, or by 4 kB of samples on the hub. Return None if their bytes are not comparable."""
-    parts = [(part, head.parts.get(key)) for key, part in embedding.parts.items()]
-    if embedding.encoding != head.encoding or any(a.strides or b is None or b.strides for a, b in parts):
+def differing_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
+    """Return the tied pair if the head is no copy. On the hub, only 4 kB of samples are compared.
+
+    Only `--deep` compares a quantized matrix with one that is stored in another way.
+    """
+    if (pair := tied_pair(checkpoint)) is None or any(part.strides for each in pair for part in each.parts.values()):
         return None
-    return all(a == b or all(map(eq, _read_pieces(a), _read_pieces(b))) for a, b in parts if b)
+    embedding, head = pair
+    alike = embedding.encoding == head.encoding
+    if all(remote.find(part.path) for each in pair for part in each.parts.values()):
+        same = not alike or all(_samples(part) == _samples(head.parts[key]) for key, part in embedding.parts.items())
+    else:
+        same = (not alike and any(each.encoding.quantized for each in pair)) or is_copy(head, embedding)
+    return None if same else pair
 
 
 def head_differs(embedding: Weight, head: Weight) -> Finding:
@@ -46,13 +52,8 @@ def head_differs(embedding: Weight, head: Weight) -> Finding:
     )
 
 
-def _read_pieces(tensor: StoredTensor) -> Iterator[bytes]:
-    if on_hub := remote.find(tensor.path):
-        count, size = _HUB_SAMPLES, min(_HUB_SAMPLE_BYTES, tensor.nbytes)
-        starts = sorted({tensor.offset + (tensor.nbytes - size) * index // (count - 1) for index in range(count)})
-        yield from remote.in_parallel(lambda start: bytes(on_hub.fetch(start, start + size)), starts)
-        return
-    with open(tensor.path, "rb") as file:
-        file.seek(tensor.offset)
-        for left in range(tensor.nbytes, 0, -_PIECE_BYTES):
-            yield file.read(min(left, _PIECE_BYTES))
+def _samples(tensor: StoredTensor) -> list[bytes]:
+    file, size = remote.find(tensor.path), min(_SAMPLE_BYTES, tensor.nbytes)
+    assert file
+    starts = sorted({tensor.offset + (tensor.nbytes - size) * index // (_SAMPLES - 1) for index in range(_SAMPLES)})
+    return remote.in_parallel(lambda start: bytes(file.fetch(start, start + size)), starts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from quantkit.architectures.config import language_settings
+from quantkit.architectures.config import hidden_rope_parameters, language_settings
 from quantkit.architectures.embeddings import find_embedding, find_head, lacks_head
 from quantkit.architectures.record import Family
 from quantkit.architectures.reference import compare_with_transformers
@@ -96,12 +96,6 @@ def _check_embedding_and_head(family: Family, embedding: Weight | None, head: We
 
 
 def check_rope(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Warn if `rope_scaling`, which model cards tell users to add, makes transformers ignore `rope_parameters`."""
-    settings = language_settings(checkpoint.config)
-    scaling, parameters = settings.get("rope_scaling"), settings.get("rope_parameters")
-    if not (scaling and isinstance(scaling, dict) and isinstance(parameters, dict)):
-        return
-    if (theta := parameters.get("rope_theta")) and not (scaling.get("rope_theta") or settings.get("rope_theta")):
-        message = f"config.json has rope_scaling, which hides rope_parameters, so the rope_theta of {theta} is lost."
-        remedy = "Move the keys of rope_scaling into rope_parameters."
-        yield Finding("invalid-config", "rope_scaling", message, remedy, "warning")
+    for key, value in hidden_rope_parameters(checkpoint.config).items():
+        message = f"config.json has rope_scaling, which hides rope_parameters, so the {key} of {value} is lost."
+        yield Finding("invalid-config", "rope_scaling", message, "Move the keys of rope_scaling into rope_parameters.")

@@ -4,11 +4,11 @@ import os
 
 from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.commands.perplexity.report import PerplexityReport, describe_failed_gate
+from quantkit.commands.transform import open_repaired
 from quantkit.core.errors import QualityError, UsageError
 from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
-from quantkit.formats import registry
 from quantkit.io.source import resolve
 from quantkit.runner.text import FULL, read_text
 
@@ -40,9 +40,9 @@ def perplexity(
     budget_bytes = parse_optional_size(max_memory, "--max-memory")
     settings = protocol.strip().lower(), context, windows, weights_only, max_increase
     args = PerplexityArgs(read_text(text), check_device_name(device), budget_bytes, *settings).checked()
-    checkpoints = [(str(src), registry.open_checkpoint(resolve(src, revision, token)))]
+    checkpoints = [(str(src), open_repaired(resolve(src, revision, token)))]
     if baseline is not None:
-        checkpoints.append((str(baseline), registry.open_checkpoint(resolve(baseline, token=token))))
+        checkpoints.append((str(baseline), open_repaired(resolve(baseline, token=token))))
 
     from quantkit.commands.perplexity.evaluate import evaluate  # imports torch and transformers
 

@@ -6,12 +6,16 @@ meaning, and says so in `Checkpoint.warnings` or `Checkpoint.dropped`. The prefl
 
 from quantkit.commands.transform import config, names, unused
 from quantkit.core.checkpoint import Checkpoint
+from quantkit.formats import registry
+from quantkit.io.source import Source
 
 # Names are compared with transformers' model only after the config is repaired, since that model is built from it.
 _STEPS = (
     names.strip_wrappers,
     unused.drop_value_head,
+    config.write_counts_as_integers,
     config.fit_per_layer_lists,
+    config.keep_rope_parameters,
     config.settle_tie,
     names.strip_stray_prefixes,
     names.restore_saved_names,
@@ -24,3 +28,8 @@ def transform(checkpoint: Checkpoint) -> Checkpoint:
     for step in _STEPS:
         checkpoint = step(checkpoint)
     return checkpoint
+
+
+def open_repaired(source: Source) -> Checkpoint:
+    """Open a checkpoint as `convert` sees it, so that whatever converts can also be run and compared."""
+    return transform(registry.open_checkpoint(source))

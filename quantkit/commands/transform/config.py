@@ -2,12 +2,25 @@
 
 from dataclasses import replace
 
-from quantkit.architectures.config import PER_LAYER_LISTS, integer, language_settings
+from quantkit.architectures.config import (
+    PER_LAYER_LISTS,
+    hidden_rope_parameters,
+    integer,
+    language_settings,
+    misspelled_counts,
+)
 from quantkit.architectures.embeddings import declares_tied, has_head
-from quantkit.commands.checks.head import have_same_bytes, tied_pair
+from quantkit.commands.checks.head import differing_pair
 from quantkit.core.checkpoint import Checkpoint, Json
 
 _TIE = "tie_word_embeddings"
+
+
+def write_counts_as_integers(checkpoint: Checkpoint) -> Checkpoint:
+    if not (counts := misspelled_counts(checkpoint.config)):
+        return checkpoint
+    line = f"config.json does not write {', '.join(counts)} as a whole number. The output does."
+    return _edited(checkpoint, _with_language_settings(checkpoint.config, counts), line)
 
 
 def fit_per_layer_lists(checkpoint: Checkpoint) -> Checkpoint:
@@ -21,8 +34,18 @@ def fit_per_layer_lists(checkpoint: Checkpoint) -> Checkpoint:
         if isinstance(entries, list) and len(entries) != layers and entries and entries == entries[:1] * len(entries):
             config = _with_language_settings(checkpoint.config, {key: entries[:1] * layers})
             line = f"config.json has {layers} layers but {len(entries)} {key}, all alike. The output has {layers}."
-            checkpoint = replace(checkpoint, config=config, warnings=[*checkpoint.warnings, line])
+            checkpoint = _edited(checkpoint, config, line)
     return checkpoint
+
+
+def keep_rope_parameters(checkpoint: Checkpoint) -> Checkpoint:
+    """Copy into `rope_scaling` the keys of `rope_parameters` that it hides, such as the base frequency."""
+    if not (hidden := hidden_rope_parameters(checkpoint.config)):
+        return checkpoint
+    scaling = language_settings(checkpoint.config)["rope_scaling"] | hidden
+    config = _with_language_settings(checkpoint.config, {"rope_scaling": scaling})
+    line = f"rope_scaling in config.json hides {', '.join(hidden)} in rope_parameters. The output repeats that there."
+    return _edited(checkpoint, config, line)
 
 
 def settle_tie(checkpoint: Checkpoint) -> Checkpoint:
@@ -33,7 +56,7 @@ def settle_tie(checkpoint: Checkpoint) -> Checkpoint:
     config = checkpoint.config
     if not declares_tied(config) or config.get("is_encoder_decoder"):
         return checkpoint
-    if (pair := tied_pair(checkpoint)) and have_same_bytes(*pair) is False:
+    if pair := differing_pair(checkpoint):
         tied = False
         line = f"config.json ties the embeddings, but {pair[1].name} was trained apart. The output unties them."
     elif has_head(checkpoint.weights) or not _levels_disagree(config):
@@ -42,6 +65,10 @@ def settle_tie(checkpoint: Checkpoint) -> Checkpoint:
         tied = True
         line = f"There is no head, and only one level of config.json has {_TIE}. The output has it at both."
     config = _with_language_settings(config, {_TIE: tied}) | {_TIE: tied}
+    return _edited(checkpoint, config, line)
+
+
+def _edited(checkpoint: Checkpoint, config: Json, line: str) -> Checkpoint:
     return replace(checkpoint, config=config, warnings=[*checkpoint.warnings, line])
 
 

@@ -21,7 +21,6 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.attention import fit_attention
-from quantkit.formats.gguf.head import is_copy
 from quantkit.formats.gguf.originals import store_originals
 from quantkit.formats.gguf.pooling import export_pooling
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_source_tensor_keys
@@ -31,6 +30,7 @@ from quantkit.formats.gguf.tensor_types import choose_tensor_types, model_traits
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name, with_missing_stop_tokens
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX, Serious
+from quantkit.formats.tied_head import is_copy
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, Metadata, TensorInfo, Value
 from quantkit.io.containers.gguf_parts import lay_out_parts

@@ -103,6 +103,12 @@ def test_a_stray_prefix_is_removed(tmp_path, convert, kind, old, new):
     assert_repaired(convert, broken, saved(kind, tmp_path / "clean"), "Removed")
 
 
+def test_a_source_that_converts_can_be_compared_with_its_output(tmp_path, convert):
+    source = saved("llama", tmp_path / "in", renamed("", "_orig_mod."))
+    report = quantkit.diff(source, convert(source, "bf16")[0])
+    assert (report.relative_error, report.warnings) == (0, [])
+
+
 def test_a_wrapper_is_removed_from_a_quantized_model_of_an_unknown_type(llama8, tmp_path, convert):
     tensors = tiny.load(llama8) | {
         f"model.layers.{n}.self_attn.{x}_scale": torch.ones(()) for n in (0, 1) for x in "kv"
@@ -195,6 +201,11 @@ def test_a_tie_in_the_text_config_alone_is_stated_at_both_levels(tmp_path, conve
     config, model = tiny.config_of(folder), oracles.load(folder, dequantize=False)
     assert config["tie_word_embeddings"] is config["text_config"]["tie_word_embeddings"] is True
     assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize("settings", [{"hidden_size": 256.0}, {"num_hidden_layers": "2"}])
+def test_a_count_that_is_not_written_as_an_integer(llama, tmp_path, convert, settings):
+    assert_repaired(convert, changed(llama, tmp_path / "in", **settings), llama, "whole number")
 
 
 def test_a_trained_head_unties_the_config(llama, tmp_path, convert):

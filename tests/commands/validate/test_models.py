@@ -100,7 +100,7 @@ def test_mixtrals_experts_under_other_models_names(tmp_path):
 
 
 @pytest.mark.parametrize("repeated", [{}, {"rope_theta": 1e6}])
-def test_rope_scaling_that_hides_the_base_frequency(llama, tmp_path, repeated):
+def test_rope_scaling_that_hides_the_base_frequency(llama, tmp_path, convert, repeated):
     from transformers import AutoConfig
 
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64} | repeated
@@ -108,6 +108,8 @@ def test_rope_scaling_that_hides_the_base_frequency(llama, tmp_path, repeated):
     kept = AutoConfig.from_pretrained(source).rope_parameters["rope_theta"] == 1e6
     assert kept == bool(repeated)
     assert found(source) == ({} if kept else {"invalid-config": ["rope_scaling"]})
+    repaired = AutoConfig.from_pretrained(convert(source, "ct-fp8")[0]).rope_parameters
+    assert (repaired["rope_theta"], repaired["rope_type"]) == (1e6, "yarn")
 
 
 def test_an_adapter_that_was_saved_unmerged(llama, tmp_path, convert):

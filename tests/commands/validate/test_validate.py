@@ -224,7 +224,7 @@ def test_a_side_file_that_is_an_lfs_pointer(copy, tmp_path, name):
 def test_thousands_of_digits_are_no_number(copy):
     edit_json(copy / "config.json", hidden_size="9" * 5000)
     edit_json(copy / "tokenizer_config.json", added_tokens_decoder={"9" * 5000: {"content": "<new>"}})
-    assert found(copy) == {}
+    assert found(copy) == {"invalid-config": ["config.json"]}
 
 
 def test_an_allowed_code_that_the_source_does_not_have(llama, tmp_path, convert):

@@ -1,4 +1,4 @@
-"""Tell whether a stored head is only a copy of the embedding, for an architecture that always ties the two."""
+"""Tell whether a stored head is only a copy of the embedding."""
 
 from collections.abc import Iterator
 from pathlib import Path
