@@ -22,10 +22,10 @@ from quantkit.calibration.observer import InputStats, Observer
 from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.names import without_indices
-from quantkit.encodings.dense import as_values
 from quantkit.executor.finite import not_finite_error
 from quantkit.formats.hf.kv_cache import has_own_projection
 from quantkit.runner.model import Runner
+from quantkit.runner.store import cut_rows
 from quantkit.runner.views import Matrix
 
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj")
@@ -37,6 +37,7 @@ _PRODUCERS = {
 }
 _TOLERANCE = 1e-4  # relative to the norm of what the layer adds to its input
 _MIN_TOKENS = 16  # an expert that sees fewer is not smoothed
+_CACHED_ELEMENTS = 1 << 17  # on a CPU, larger temporaries cost more in page faults than in arithmetic
 _MAX_RATIO = 256.0  # each channel's RMS is clamped to within this ratio of the median, in both directions
 
 
@@ -281,8 +282,11 @@ def compute_smoothing(
 
 
 def _column_squares(runner: Runner, matrix: Weight) -> Tensor:
-    bands = (as_values(band, runner.dtype) for _, band in runner.store.bands(matrix))
-    squares = torch.stack([band.float().square().sum(0) for band in bands]).sum(0)
+    squares = torch.zeros(matrix.shape[1], device=runner.store.device)
+    elements = runner.store.band_elements if squares.is_cuda else _CACHED_ELEMENTS
+    for _, band in runner.store.bands(matrix):
+        for top, bottom in cut_rows(band, elements):
+            squares += band.rows(top, bottom).decode().square().sum(0)
     if not squares.isfinite().all():
         raise not_finite_error(matrix.name)
     return squares
