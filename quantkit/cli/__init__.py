@@ -15,7 +15,7 @@ from quantkit.cli.flags import StrictCommand
 
 _EXIT_INTERRUPTED = 130
 _FIRST_EXAMPLES = [
-    "convert HuggingFaceTB/SmolLM2-135M-Instruct out --to fp8-block",
+    "convert HuggingFaceTB/SmolLM2-135M-Instruct out --to ct-fp8",
     "perplexity out --baseline HuggingFaceTB/SmolLM2-135M-Instruct",
     "convert --help",
 ]
@@ -23,7 +23,7 @@ _EXAMPLES_BY_COMMAND: dict[Callable[..., None], list[str]] = {
     commands.convert: [
         "convert model out --to fp8-block:ue8m0 --dry-run",
         "convert model out.gguf --to gguf:q4_k_m",
-        "convert model out --to int8 --calibrate text.txt --check",
+        "convert model out --to int8 --check",
     ],
     commands.inspect: ["inspect HuggingFaceTB/SmolLM2-135M-Instruct"],
     commands.validate: ["validate out --engine vllm --tp 2"],

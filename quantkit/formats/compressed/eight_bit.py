@@ -6,7 +6,7 @@ from quantkit.core.checkpoint import Checkpoint, Json, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.encoding import Encoding
 from quantkit.core.names import some_of
-from quantkit.encodings.scaled import CODES, FP8, INT8, SCALES, Scaled
+from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
 from quantkit.formats.base import Request
 from quantkit.formats.compressed.config import CONTAINERS, Group, compressed_config, eight_bit_group
 from quantkit.formats.compressed.format import CompressedFormat, CompressedScheme
@@ -66,13 +66,6 @@ class EightBitScheme(CompressedScheme, ScaledScheme):
 
     def warnings(self, selection: Selection) -> Iterable[str]:
         yield from super().warnings(selection)
-        if selection.quantized_experts:
-            if self.codes == INT8:
-                yield "INT8 experts do not load in transformers, and SGLang needs `--quantization w8a8_int8`."
-            elif self.block.columns:
-                yield "Experts in ct-fp8:block do not load in transformers. fp8-block holds the same weights and does."
-            elif self.block == TENSOR and not self.static:
-                yield "vLLM has few kernels for experts with dynamic per-tensor activations. Prefer ct-fp8:channel."
         wider = Scaled(self.codes, self.block, "F32")
         narrowed = [each.module for each in selection.quantized if self.encoding(each) == wider]
         if narrowed and self.model_dtype != "F32":
