@@ -149,7 +149,9 @@ def test_the_factors_alone_leave_a_models_logits_unchanged(kind, tmp_path):
     model.save_pretrained(folder := tmp_path / "in")
     checkpoint = open_checkpoint(resolve(language.with_tokenizer(folder)))
     int8, variant = find_target("int8")
-    transfers = int8.layout(checkpoint, Request(variant, int8.options(), (), None)).transfers
+    transfers = int8.layout(
+        checkpoint, Request(variant, int8.options(), (), None, allow=("module-unsupported",))
+    ).transfers
     smoothed = measure_smoothing(checkpoint, transfers, built_in_corpus(), 0.5, "cpu", 1 << 30)
     assert smoothed.report.smoothed or kind == "ctrl"  # whose head is tied to an embedding that is named w
     tensors = tiny.load(folder)

@@ -124,7 +124,7 @@ def _smoothing_notes(args: ConvertArgs, plan: Plan) -> Iterator[str]:
     if not (smoothed := plan.measurements.smoothed):
         yield "The conversion runs the model on a short text to smooth it. A dry run does not try that."
     elif smoothed.unsmoothed:
-        yield f"The inputs of {some_of(smoothed.unsmoothed)} could not be smoothed. --check shows what is lost."
+        yield f"The inputs of {some_of(smoothed.unsmoothed)} could not be smoothed, so rounding them may lose more."
     if args.ray:
         yield "The smoothing pass runs on this machine, not on the cluster."
     if args.source.stream:
