@@ -1,9 +1,6 @@
 """Build a checkpoint's transformers model on the meta device, and bind its parameters to the stored weights."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -13,49 +10,15 @@ from transformers.core_model_loading import build_glob_alternation
 from transformers.models.auto import modeling_auto as auto
 
 from quantkit.architectures.config import model_type
-from quantkit.core.checkpoint import Checkpoint, Json
-from quantkit.core.errors import CheckpointError, QuantkitError
-from quantkit.io.files import CONFIG
-from quantkit.io.json_files import dump_json
+from quantkit.architectures.reference.meta_model import config_folder, wrap_errors
+from quantkit.core.checkpoint import Checkpoint
+from quantkit.core.errors import CheckpointError
 from quantkit.runner.linear import WeightOps
 from quantkit.runner.parameter import StoredParameter
 from quantkit.runner.views import Computed, Decode, View
 
-# Config keys that can point to code: a Python file in the checkpoint, or a kernel on the hub.
-_CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "configuration_files")
 # transformers lists these model types as causal, although their attention is bidirectional.
 _ENCODERS = ("bert-generation", "cpmant", "xlnet")
-
-
-@contextmanager
-def wrap_errors(prefix: str) -> Iterator[None]:
-    """Silence transformers, and re-raise its errors, of any type, as a `CheckpointError` that starts with `prefix`."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    try:
-        yield
-    except (QuantkitError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{prefix}: {' '.join(str(error).split())} ({type(error).__name__})") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def config_folder(checkpoint: Checkpoint) -> Iterator[Path]:
-    """Yield a temporary folder that holds the checkpoint's config, without the keys that point to code."""
-    with TemporaryDirectory(prefix="quantkit-") as name:
-        (Path(name) / CONFIG).write_bytes(dump_json(_without_code(checkpoint.config)))
-        yield Path(name)
-
-
-def _without_code(config: Json) -> Json:
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not key.lstrip("_").startswith(_CODE_KEYS)
-    }
 
 
 def build_model(
@@ -70,7 +33,10 @@ def build_model(
             f"transformers {transformers.__version__} does not define the model type {kind!r}, and quantkit never "
             "runs a checkpoint's own code. Try a newer transformers."
         )
-    with wrap_errors(f"transformers cannot build a {kind} model from config.json"), config_folder(checkpoint) as folder:
+    with (
+        wrap_errors(f"transformers cannot build a {kind} model from config.json"),
+        config_folder(checkpoint.config) as folder,
+    ):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # Eager attention is the only implementation that soft-caps its logits without another package.
         attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None

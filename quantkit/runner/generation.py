@@ -8,9 +8,9 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
 
+from quantkit.architectures.reference.meta_model import wrap_errors
 from quantkit.core.errors import CheckpointError, UsageError
 from quantkit.executor.outcome import Progress
-from quantkit.runner.builder import wrap_errors
 from quantkit.runner.model import Runner
 from quantkit.runner.tokenizer import leading_bos, tokenize
 

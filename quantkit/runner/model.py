@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
 from quantkit.architectures.config import integer, model_dtype_of
+from quantkit.architectures.reference.meta_model import wrap_errors
 from quantkit.architectures.roles import tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
-from quantkit.runner.builder import bind_weights, build_model, causal_class, find_head, wrap_errors
+from quantkit.runner.builder import bind_weights, build_model, causal_class, find_head
 from quantkit.runner.linear import WeightOps
 from quantkit.runner.lockstep import PendingCalls, replaced_forward, run_in_lockstep
 from quantkit.runner.store import WeightStore

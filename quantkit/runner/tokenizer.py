@@ -5,12 +5,12 @@ from pathlib import Path
 import transformers
 from transformers import PreTrainedTokenizerBase
 
+from quantkit.architectures.reference.meta_model import config_folder, wrap_errors
 from quantkit.architectures.side_files import side_json
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
 from quantkit.io.files import read_whole
 from quantkit.io.json_files import dump_json, read_json
-from quantkit.runner.builder import config_folder, wrap_errors
 from quantkit.runner.text import VOCABULARIES, has_tokenizer
 
 _SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}
@@ -26,7 +26,7 @@ def load_tokenizer(checkpoint: Checkpoint, name: str, verbatim: bool = False) ->
             f"{name} has no tokenizer that transformers can load. It needs tokenizer.json and tokenizer_config.json "
             "in its folder. Convert a single-file model to a folder first."
         )
-    with config_folder(checkpoint) as folder:
+    with config_folder(checkpoint.config) as folder:
         for file in files.keys() & {*VOCABULARIES, *_SETTINGS, _TEMPLATE}:
             with wrap_errors(f"Cannot read {file} of {name}"):
                 (folder / file).write_bytes(_read_without_bom(files[file], file))

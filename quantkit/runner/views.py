@@ -5,9 +5,8 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -16,18 +15,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
-from quantkit.architectures.experts import DOWN, GATE_UP
+from quantkit.architectures.reference.names import OLD_BUFFERS, NameMap, without_matches
 from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import natural_key, some_of
 from quantkit.core.stored_tensor import Shape
-
-_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
-_LEGACY_BUFFERS = (r"rotary_emb\.inv_freq", r"\.(attn|attention)\.(masked_)?bias$")
 
 Sources = dict[str, list[Weight]]
 """The weights that matched each of a transformers converter's source patterns."""
@@ -92,33 +87,26 @@ def match_weights(
 
     Vision or audio towers may lack views, and so may the `optional` parameters.
     """
-    state = model.state_dict()
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-
+    names = NameMap(model)
+    state = names.state
     views: dict[str, View] = {}
     converted: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
     experts: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
     unused = []
-    prefix = model.base_model_prefix
     for name in sorted(checkpoint.weights, key=natural_key):
         weight = checkpoint.weights[name]
-        key, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-        if key not in state and name in state:
-            key, pattern = name, None
+        key, pattern = names.in_memory(name)
         if key in state and pattern:
             converted[key][pattern].append(weight)
         elif key in state:
             views[key] = _as_stored(weight)
-        elif (expert := _EXPERT.fullmatch(key)) and (stack := _stack_name(expert, prefix, state)):
-            experts[stack][expert[2]].append(weight)
+        elif stack := names.stack_for(name):
+            experts[stack][name.split(".")[-2]].append(weight)
         else:
             unused.append(name)
 
     for key, sources in converted.items():
-        views.update(_convert(model, by_pattern[next(iter(sources))], key, sources, state))
+        views.update(_convert(model, names.converter_of[next(iter(sources))], key, sources, state))
     for key, sources in experts.items():  # experts that are stored separately, but that transformers stacks
         owner = model.get_submodule(key.rpartition(".")[0])
         transposed = getattr(owner, "is_transposed", quirks_of(checkpoint.config).stacks == "transposed")
@@ -128,8 +116,8 @@ def match_weights(
             views.setdefault(first, view)
             views.setdefault(second, view)
     _check_parameters(model, views, {key: state[key] for key in state if key in views or key not in optional})
-    ignored = [*_LEGACY_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
-    return views, [name for name in _without(unused, ignored) if not tower_of(name)]
+    ignored = [*OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    return views, [name for name in without_matches(unused, ignored) if not tower_of(name)]
 
 
 def _as_stored(weight: Weight) -> View:
@@ -138,15 +126,6 @@ def _as_stored(weight: Weight) -> View:
     if len(weight.shape) == 3 and (weight.encoding.quantized or role_of(weight) == Role.EXPERT):  # not a convolution
         return Stack(tuple(Matrix((weight.at(index),)) for index in range(weight.shape[0])))
     return Computed((weight,), weight.shape, lambda decode: decode(weight))
-
-
-def _without(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
-    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]
-
-
-def _stack_name(expert: re.Match[str], prefix: str, state: Mapping[str, Tensor]) -> str | None:
-    name = f"{expert[1]}.{DOWN if expert[2] == DOWN else GATE_UP}"
-    return next((each for each in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")) if each in state), None)
 
 
 def _stack_experts(key: str, projections: list[list[Weight]], transposed: bool) -> Stack:
@@ -213,7 +192,7 @@ def _check_parameters(model: PreTrainedModel, views: dict[str, View], state: Map
                 f"{architecture} needs {list(state[key].shape)}. Check that both come from one model."
             )
     absent = [key for key in state if key not in views and not tower_of(key)]
-    if missing := _without(absent, model._keys_to_ignore_on_load_missing or ()):
+    if missing := without_matches(absent, model._keys_to_ignore_on_load_missing or ()):
         raise CheckpointError(
             f"{architecture} needs {some_of(missing)}, which the checkpoint lacks. Give a complete language model."
         )

@@ -91,7 +91,7 @@ def test_matrices_that_transformers_splits_stay_quantized(convert, tmp_path):
     config = hf.HrmTextConfig(**settings, num_hidden_layers=2, num_attention_heads=4, head_dim=64)
     torch.manual_seed(0)
     hf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "in")
-    folder, _ = convert(tmp_path / "in", "ct-fp8")
+    folder, _ = convert(tmp_path / "in", "ct-fp8", allow=["module-unsupported"])
     assert any(name.endswith("gate_up_proj") for name in tiny.quantized_modules(folder))
     expected = oracles.logits(dequantized_model(folder, tmp_path / "plain"))
     with running(folder, weights_only=True) as plain, running(folder) as served:

@@ -39,7 +39,7 @@ class Comparison:
     unquantizable: dict[str, str] = field(default_factory=dict)
     """The stored matrices whose scales transformers would not apply, each with the reason."""
     split_at_load: list[str] = field(default_factory=list)
-    """The stored weights that transformers splits into several, which it cannot do under compressed-tensors."""
+    """The stored weights that transformers splits into several, which it cannot do in a quantized model."""
     shortened: dict[str, str] = field(default_factory=dict)
     """New names for stored tensors that are found only once a stray prefix is removed."""
     saved_names: dict[str, list[str]] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import partial
 from itertools import chain
@@ -10,21 +10,17 @@ from itertools import chain
 import torch
 from transformers import PreTrainedModel
 
-from quantkit.architectures.experts import DOWN, GATE_UP
 from quantkit.architectures.reference import repairs
 from quantkit.architectures.reference.comparison import TOWER, Comparison, Misfit, Shapes
 from quantkit.architectures.reference.meta_model import build_meta_model, model_classes, wrap_errors
-from quantkit.architectures.reference.names import NameMap
+from quantkit.architectures.reference.names import OLD_BUFFERS, NameMap, without_matches
 from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import mtp_tensors, tower_of
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import natural_key, without_indices
 
-_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
 _NUMBER = re.compile(r"\.\d+\.")
-# Buffers that older releases of transformers saved, and that it now computes.
-_OLD_BUFFERS = (r"\.(inv_freq|position_ids|causal_mask|_float_tensor)$", r"\.(attn|attention)\.(masked_)?bias$")
 # Published checkpoints often lack these, which serve only in training, or for an output that few callers use.
 _NOT_NEEDED = (r"masked_spec_embed$", r"num_batches_tracked$", r"^(encoder\.)?pooler\.")
 
@@ -77,13 +73,14 @@ class _Matcher:
         unused: dict[str, str] = {}
         merged: dict[str, list[tuple[str, str]]] = defaultdict(list)
         experts: dict[str, list[str]] = defaultdict(list)
+        only_engines_merge = quirks_of(self.config).stacks
         for name in sorted(self.shapes, key=natural_key):
             key, pattern = self.names.in_memory(name)
             if key in self.state and pattern:
                 merged[key].append((name, pattern))
             elif key in self.state and key not in self.filled:
                 self._fill(key, [name], self.shapes[name])
-            elif stack := self._stack_for(name):
+            elif only_engines_merge and (stack := self.names.stack_for(name)):
                 experts[stack].append(name)
             else:
                 unused[name] = key
@@ -116,15 +113,8 @@ class _Matcher:
         only_weights = all(each.rstrip("$").endswith(".weight") for each in converter.source_patterns)
         if only_weights and len(converter.target_patterns) > 1:
             self.result.split_at_load.append(stored[0])
-        if self.state[key].ndim < 3:  # transformers dequantizes the experts that it stacks
+        elif self.state[key].ndim < 3:  # transformers dequantizes the experts that it stacks
             self.result.unquantizable |= dict.fromkeys(stored, "transformers rearranges it at load, but not its scales")
-
-    def _stack_for(self, name: str) -> str | None:
-        """Return the stack that an expert's matrix belongs to, in a family whose experts only the engines merge."""
-        if not ((expert := _EXPERT.fullmatch(name)) and quirks_of(self.config).stacks):
-            return None
-        key, _ = self.names.in_memory(f"{expert[1]}.{DOWN if expert[2] == DOWN else GATE_UP}")
-        return key if key in self.state else None
 
     def _stack(self, key: str, stored: list[str]) -> None:
         wanted, sizes = self.state[key], {self.shapes[name] for name in stored}
@@ -138,7 +128,7 @@ class _Matcher:
             if present & group:
                 present |= group
         optional = [*_NOT_NEEDED, *(self.model._keys_to_ignore_on_load_missing or ())]
-        return _without((key for key in self.state if key not in present), optional)
+        return without_matches((key for key in self.state if key not in present), optional)
 
     def _tied_groups(self) -> Iterable[set[str]]:
         groups: dict[str, set[str]] = defaultdict(set)
@@ -157,10 +147,12 @@ class _Matcher:
             yield saved.rsplit(".", depth)[0] if depth > 1 and "*" not in saved else saved
 
     def _classify_unused(self, unused: dict[str, str]) -> None:
-        ignored = [*_OLD_BUFFERS, *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        ignored = [*OLD_BUFFERS, *(self.model._keys_to_ignore_on_load_unexpected or ())]
         mtp = mtp_tensors(self.config, unused)
         unused = {
-            name: key for name, key in unused.items() if len(_without((name, key), ignored)) == 2 and name not in mtp
+            name: key
+            for name, key in unused.items()
+            if len(without_matches((name, key), ignored)) == 2 and name not in mtp
         }
         modules = dict(self.model.named_modules(remove_duplicate=False))
         layers_with: dict[str, set[str]] = defaultdict(set)
@@ -204,7 +196,3 @@ def _ancestors(key: str) -> list[str]:
     """Return the modules that hold a parameter, the outermost first."""
     parts = key.split(".")
     return [".".join(parts[:depth]) for depth in range(1, len(parts))]
-
-
-def _without(names: Iterable[str], patterns: Collection[str]) -> list[str]:
-    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]

@@ -1,12 +1,23 @@
 """Translate between stored names and in-memory names, with transformers' own conversion mappings."""
 
+import re
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from quantkit.architectures.experts import DOWN, GATE_UP
+
+OLD_BUFFERS = (r"\.(inv_freq|position_ids|causal_mask|_float_tensor)$", r"\.(attn|attention)\.(masked_)?bias$")
+"""Buffers that older releases of transformers saved, and that it now computes."""
+_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
 _STACKING = ([(loading.MergeModulelist, 0)], [(loading.MergeModulelist, 0), (loading.Concatenate, 1)])
+
+
+def without_matches(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]
 
 
 def stacks_experts(converter: loading.WeightConverter) -> bool:
@@ -38,6 +49,13 @@ class NameMap:
             if renamed == f"{prefix}.{key}" and renamed.split(".")[1] == name.split(".")[1]:
                 return renamed, None
         return key, pattern
+
+    def stack_for(self, name: str) -> str | None:
+        """Return the parameter that would hold an expert's matrix, where transformers itself does not stack them."""
+        if not (expert := _EXPERT.fullmatch(name)):
+            return None
+        key, _ = self.in_memory(f"{expert[1]}.{DOWN if expert[2] == DOWN else GATE_UP}")
+        return key if key in self.state else None
 
     def saved(self, key: str) -> tuple[list[str], loading.WeightConverter | None]:
         """Return the names that `save_pretrained` writes for a parameter, and the converter that loads them, if any."""
