@@ -28,10 +28,10 @@ class Outcome(NamedTuple):
 
 
 class Engine:
-    """One long-lived process with vLLM or SGLang, which sees a GPU of this compute capability."""
+    """One long-lived process with vLLM or SGLang."""
 
-    def __init__(self, name, log, capability=90):
-        command = [os.environ[VARIABLE], "-m", "tests.support.engines.server", name, str(capability)]
+    def __init__(self, name, log):
+        command = [os.environ[VARIABLE], "-m", "tests.support.engines.server", name]
         inherited = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "TRITON_INTERPRET")}
         settings = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "XDG_CACHE_HOME": str(log.parent)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -10,7 +10,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _MEMORY = 80 * 2**30
-_CARDS = {90: "NVIDIA H100", 100: "NVIDIA B200"}
 
 
 class MissingKernel(BaseException):
@@ -80,13 +79,12 @@ def _run_now(pool, function, /, *args, **kwargs):
     return done
 
 
-def install(capability):
-    """Answer torch's questions about the device as a card of this compute capability, such as 90, would."""
-    major, minor = divmod(capability, 10)
+def install():
+    """Answer torch's questions about the device as an H100 would."""
     properties = SimpleNamespace(
-        name=_CARDS[capability],
-        major=major,
-        minor=minor,
+        name="NVIDIA H100",
+        major=9,
+        minor=0,
         total_memory=_MEMORY,
         multi_processor_count=132,
         shared_memory_per_block_optin=227 * 1024,
@@ -95,7 +93,7 @@ def install(capability):
     answers = {
         "device_count": 1,
         "get_device_name": properties.name,
-        "get_device_capability": (major, minor),
+        "get_device_capability": (properties.major, properties.minor),
         "get_device_properties": properties,
         "mem_get_info": (_MEMORY, _MEMORY),
         "current_stream": MagicMock(),

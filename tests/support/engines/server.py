@@ -1,4 +1,4 @@
-"""`python -m tests.support.engines.server ENGINE CAPABILITY`: answer each line of JSON on standard input with one.
+"""`python -m tests.support.engines.server ENGINE`: answer each line of JSON on standard input with one.
 
 A request has a `source` and a `folder`. The answer has the `error` of the worst row and the parameter that it is in,
 or the `fault` that stopped the engine. `broken` means that the fault is this harness's.
@@ -106,19 +106,19 @@ def serve(engine, answers, scratch):
         print(json.dumps(answer(**json.loads(line))), file=answers, flush=True)
 
 
-def main(name, capability):
+def main(name):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the engines print to standard output
     # These come first, so that they see neither a GPU nor the stubs.
     for module in ("transformers.modeling_utils", "transformers.processing_utils", "torch._dynamo", "triton"):
         import_module(module)
-    fake_gpu.install(capability)
+    fake_gpu.install()
     fake_gpu.stub_packages("torchvision cv2 numba xgrammar openai_harmony")
     engine = import_module(f"tests.support.engines.{name}_loader")
     with fake_gpu.CudaIsCpu(), torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-        engine.prepare(capability)
+        engine.prepare()
         serve(engine, answers, scratch)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1])

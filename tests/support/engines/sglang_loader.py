@@ -8,7 +8,7 @@ import torch
 from tests.support.engines import fake_gpu
 
 
-def prepare(capability):
+def prepare():
     # torch and Triton would call the driver if they too saw a GPU.
     torch.cuda.is_available = lambda: sys._getframe(1).f_globals["__name__"].startswith("sglang")
     fake_gpu.stub_packages("sgl_kernel flashinfer deep_gemm cuda cutlass tvm_ffi torchaudio")

@@ -16,7 +16,7 @@ _SLOW_IMPORTS = """
 """Imported once, so that each load need not."""
 
 
-def prepare(capability):
+def prepare():
     os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_LOGGING_LEVEL="WARNING")  # the first lets it import Triton
     fake_gpu.stub_packages("vllm._C_stable_libtorch vllm._moe_C_stable_libtorch oss_harmony cutlass cuda quack")
     fake_gpu.stub_packages("vllm.vllm_flash_attn._vllm_fa2_C vllm.vllm_flash_attn._vllm_fa3_C")
@@ -25,18 +25,18 @@ def prepare(capability):
     platforms.resolve_current_platform_cls_qualname = fake_gpu.returning("vllm.platforms.cuda.CudaPlatform")
     platforms._current_platform = None
     assert platforms.current_platform.is_cuda()
-    _replace_kernels(capability)
+    _replace_kernels()
     for module in _SLOW_IMPORTS.split():
         import_module(f"vllm.{module}")
     import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
     import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
 
 
-def _replace_kernels(capability):
+def _replace_kernels():
     from vllm import _custom_ops as ops
 
     for name in filter(re.compile(r"cutlass_.*_support(ed|s_.*)|.*_quant_supported").fullmatch, dir(ops)):
-        setattr(ops, name, fake_gpu.returning("fp4" not in name or capability >= 100))
+        setattr(ops, name, fake_gpu.returning("fp4" not in name))  # only Blackwell has FP4 kernels
     ops.gptq_marlin_repack = ops.gptq_marlin_moe_repack = fake_gpu.repack_for_marlin
     ops.machete_prepack_B = lambda weight, *args, **kwargs: weight
     torch.ops._C.static_scaled_fp8_quant = lambda codes, x, scale, *_: fake_gpu.quantize_to_fp8(x, codes, scale, True)
