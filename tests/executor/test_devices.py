@@ -47,7 +47,7 @@ def test_workers_are_spread_evenly_and_share_scales(llama, convert, request):
 
 
 def test_a_budget_that_leaves_a_gpu_idle_is_reported(llama, convert, gpus):
-    _, report = convert(llama, "fp8-block", device="cuda:0,cuda:1", max_memory="2MB")
+    _, report = convert(llama, "ct-fp8:block", device="cuda:0,cuda:1", max_memory="2MB")
     assert report.warnings == ["--max-memory leaves room for only 1 of the 2 devices. Raise it."]
 
 
