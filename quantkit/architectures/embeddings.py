@@ -7,7 +7,7 @@ from quantkit.architectures.registry import built_in_families
 from quantkit.architectures.roles import HEADS, tower_of
 from quantkit.core.checkpoint import Json, Weight
 
-_EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "word_embeddings", "embed_in", "embed")
+_EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "word_embeddings", "embed_in", "embed", "embeddings")
 
 
 def ties_embeddings(config: Json, names: Iterable[str]) -> bool:
@@ -19,6 +19,16 @@ def declares_tied(config: Json) -> bool | None:
     """Return the config's `tie_word_embeddings`, or None if it has none."""
     stated = [each.get("tie_word_embeddings") for each in (config, text_config(config))]
     return None if stated == [None, None] else any(stated)
+
+
+def is_tied_when_loaded(config: Json) -> bool:
+    """Whether the config ties the head, or leaves it to a recorded family that does so by default."""
+    if (stated := declares_tied(config)) is not None:
+        return stated
+    kind = model_type(config)
+    return any(
+        kind in (*each.models, *each.multimodal) and kind not in each.untied.split() for each in built_in_families()
+    )
 
 
 def has_head(names: Iterable[str]) -> bool:
@@ -44,7 +54,7 @@ def find_embedding(weights: Mapping[str, Weight]) -> Weight | None:
 
 
 def find_head(weights: Mapping[str, Weight]) -> Weight | None:
-    return _find(weights, ("lm_head",))
+    return _find(weights, ("lm_head", "output_projection"))
 
 
 def _is_outermost(name: str) -> bool:

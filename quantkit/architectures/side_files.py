@@ -44,3 +44,10 @@ def side_json(checkpoint: Checkpoint, name: str) -> Json:
 @lru_cache(maxsize=1)  # the file can have tens of megabytes, and a conversion reads it up to six times
 def _parse_tokenizer(content: bytes) -> Json:
     return read_json(content, TOKENIZER)
+
+
+def has_own_code(checkpoint: Checkpoint) -> bool:
+    """Whether the config points to modeling code, in the checkpoint or on the hub, that may replace transformers'."""
+    classes = checkpoint.config.get("auto_map")
+    targets = [str(each) for key, each in classes.items() if "Model" in key] if isinstance(classes, dict) else []
+    return any("--" in each or f"{each.rpartition('.')[0]}.py" in checkpoint.side_files for each in targets)

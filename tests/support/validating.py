@@ -7,7 +7,7 @@ from tests.support import tiny
 
 BLOCK = tiny.BLOCK_FP8
 LAYER = "model.layers.0"
-OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
+OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "acme/code--modeling.Model"}}
 """Settings for a checkpoint whose tensors are not those of transformers' class for its model type."""
 
 

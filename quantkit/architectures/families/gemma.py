@@ -94,7 +94,9 @@ class Gemma2(_Gemma):
 class Gemma3(_Gemma):
     name = "gemma3"
     models = {
-        "gemma3_text": Model("Gemma3ForCausalLM", _SHARED | {"max_position_embeddings": 131072, "rope_theta": 1e6})
+        "gemma3_text": Model(
+            "Gemma3ForCausalLM", _SHARED | {"max_position_embeddings": 131072, "rope_theta": 1e6, "vocab_size": 262208}
+        )
     }
     multimodal = {
         "gemma3": Multimodal(

@@ -7,6 +7,7 @@ import json
 from functools import lru_cache
 
 from quantkit.architectures.config import model_type
+from quantkit.architectures.embeddings import has_lm_class
 from quantkit.architectures.reference.comparison import Comparison, Shapes
 from quantkit.architectures.reference.records import matches_record
 from quantkit.core.checkpoint import Checkpoint
@@ -18,7 +19,9 @@ def compare_with_transformers(checkpoint: Checkpoint) -> Comparison | None:
     """Return None if the family's record accounts for every tensor, or if transformers does not define the model."""
     shapes = frozenset((name, weight.shape) for name, weight in checkpoint.weights.items())
     # An embedding model often names the class that it was trained from, but has dropped that class's head.
-    config = checkpoint.config | ({"architectures": None} if MODULES in checkpoint.side_files else {})
+    config = checkpoint.config
+    if MODULES in checkpoint.side_files and (has_lm_class(config) or "ForMaskedLM" in str(config.get("architectures"))):
+        config = config | {"architectures": None}
     return _compare(json.dumps(config), shapes) if model_type(config) else None
 
 

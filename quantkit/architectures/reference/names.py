@@ -10,7 +10,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from quantkit.architectures.experts import DOWN, GATE_UP
 
-OLD_BUFFERS = (r"\.(inv_freq|position_ids|causal_mask|_float_tensor)$", r"\.(attn|attention)\.(masked_)?bias$")
+OLD_BUFFERS = (
+    r"\.(inv_freq|cos_cached|sin_cached|position_ids|causal_mask|_float_tensor|_extra_state)$",
+    r"\.(attn|attention)\.(masked_)?bias$",
+)
 """Buffers that older releases of transformers saved, and that it now computes."""
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
 _STACKING = ([(loading.MergeModulelist, 0)], [(loading.MergeModulelist, 0), (loading.Concatenate, 1)])

@@ -7,13 +7,27 @@ from quantkit.architectures.reference.comparison import Shapes
 from quantkit.architectures.registry import built_in_families, quirks_of
 from quantkit.architectures.roles import mtp_tensors
 from quantkit.architectures.settings import Settings
-from quantkit.architectures.slots import EMBEDDING, OUTPUT
+from quantkit.architectures.slots import OUTPUT
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
 from quantkit.io.files import CONFIG
 
 _HEAD = "lm_head.weight"
 _MAX_EXPERTS = 4096
+_ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh")
+_USUAL_VALUES = {
+    "hidden_act": _ACTIVATIONS,
+    "hidden_activation": _ACTIVATIONS,
+    "layer_types": ("full_attention", "sliding_attention", "linear_attention"),
+    "mlp_layer_types": ("dense", "sparse"),
+}
+# The keys that each type of RoPE needs.
+_ROPE_KEYS = {
+    **dict.fromkeys(("default", "axial"), ""),
+    **dict.fromkeys(("linear", "dynamic", "yarn"), "factor"),
+    "llama3": "factor low_freq_factor high_freq_factor",
+    "longrope": "short_factor long_factor",
+}
 
 
 def matches_record(config: Json, shapes: Shapes) -> bool:
@@ -23,13 +37,13 @@ def matches_record(config: Json, shapes: Shapes) -> bool:
     if record is None or (settings is not config and model_type(config) not in record.multimodal):
         return False
     model, whole = record.models[model_type(settings)], record.multimodal.get(model_type(config))
-    if config.get("architectures") not in (None, [(whole or model).class_name]):
+    if config.get("architectures") not in (None, [(whole or model).class_name]) or not _has_usual_values(config):
         return False
     try:
         family = record(Settings(model.defaults | settings, CONFIG))
         if not _is_ordinary(family, len(shapes)):
             return False
-        expected = _language_tensors(family, whole, shapes)
+        expected = _language_tensors(family, whole)
         expected |= whole.tower(Settings(config, CONFIG)) if whole else {}
     except CheckpointError:
         return False
@@ -44,7 +58,7 @@ def matches_record(config: Json, shapes: Shapes) -> bool:
 
 
 def _is_ordinary(family: Family, tensors: int) -> bool:
-    """Whether the config calls for no optional bias, and has no list that transformers would reject."""
+    """Whether the config calls for no optional bias, and has one entry for each layer in its lists."""
     settings = family.config
     lists = [each for each in map(settings.get, PER_LAYER_LISTS) if each is not None]
     return (
@@ -55,14 +69,28 @@ def _is_ordinary(family: Family, tensors: int) -> bool:
     )
 
 
-def _language_tensors(family: Family, whole: Multimodal | None, stored: Shapes) -> Shapes:
+def _has_usual_values(settings: Json) -> bool:
+    """Whether the activations, layer types and RoPE settings, at any depth, are ones that transformers accepts."""
+    rope = str(settings.get("rope_type") or settings.get("type") or "default")
+    if rope not in _ROPE_KEYS or not all(map(settings.get, _ROPE_KEYS[rope].split())):
+        return False
+    for key, value in settings.items():
+        if isinstance(value, dict) and not _has_usual_values(value):
+            return False
+        if key.endswith(("_eps", "rope_theta")) and isinstance(value, str):
+            return False
+        entries = value if isinstance(value, list) else [value]
+        if key in _USUAL_VALUES and value and any(each not in _USUAL_VALUES[key] for each in entries):
+            return False
+    return True
+
+
+def _language_tensors(family: Family, whole: Multimodal | None) -> Shapes:
     def saved(name: str) -> str:
         name = family.saved_name(name)
         return name if not whole else whole.head if name == _HEAD else whole.prefix + name.removeprefix(family.prefix)
 
-    embedding = next(slot for slot in family.outer_slots(0) if slot.tensor == EMBEDDING)
-    rows = next(iter(stored.get(saved(embedding.name), ())), None)
-    slots = {slot.name: slot for slot in family.outer_slots(family.config.count("vocab_size", rows))}
+    slots = {slot.name: slot for slot in family.outer_slots(family.config.count("vocab_size"))}
     for layer in range(family.layers):
         slots |= {f"{family.layer_prefix}{layer}.{slot.name}": slot for slot in family.layer_slots(layer)}
     return {

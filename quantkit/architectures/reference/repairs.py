@@ -38,7 +38,7 @@ def shortened_names(
 
 
 def _cuts(name: str) -> Iterator[tuple[str, str]]:
-    """Yield each start of a name before its layer's number, with what is left once its last components are dropped."""
+    """Yield the ways to shorten a name, as (old prefix, new prefix). The layer's number and all after it are kept."""
     parts = name.removesuffix(".weight").removesuffix(".bias").split(".")[:-1]
     ends = (index - part.isdecimal() for index, part in enumerate(parts) if part.isdecimal() or part == "mtp")
     parts = parts[: max(0, next(ends, len(parts)))]
@@ -65,10 +65,11 @@ def _tied_to(names: NameMap, keys: set[str]) -> set[str]:
 def saved_names(names: NameMap, direct: dict[str, str], ships_stacks: bool) -> dict[str, list[str]]:
     """Return `Comparison.saved_names`. `direct` maps the tensors that load without a converter to their parameters.
 
-    Only a stack of experts under a name that is never saved shows a raw state dict: some families are published under
-    their other in-memory names. With `ships_stacks`, the family is published with its stacks, too.
+    A checkpoint counts as a raw state dict only if it has a stack of experts that transformers would save otherwise.
+    Other in-memory names prove nothing, since some families are published under them. With `ships_stacks`, the family
+    is published with stacks too.
     """
-    # transformers' renamings are not one to one, so names are reverted only if none of them is a name on disk.
+    # transformers' renamings are not one to one. If any tensor has its name on disk already, only stacks are renamed.
     on_disk = any(_within_layer(name) != _within_layer(key) for name, key in direct.items())
     found: dict[str, list[str]] = {}
     is_raw = False

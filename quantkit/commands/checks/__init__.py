@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from quantkit.commands.checks.config import check_config
 from quantkit.commands.checks.files import check_lfs_pointers
 from quantkit.commands.checks.head import check_tied_head
-from quantkit.commands.checks.tensors import check_rope, check_tensors
+from quantkit.commands.checks.tensors import check_tensors
 from quantkit.commands.checks.tokens import check_tokens
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
@@ -19,8 +20,8 @@ from quantkit.io.source import Source
 
 
 def check_model(checkpoint: Checkpoint) -> list[Finding]:
-    """Check the headers and JSON files. The only weights read are samples of a tied head and its embedding."""
-    checks = check_tensors, check_rope, check_lfs_pointers, check_tokens, check_tied_head
+    """Check the headers and JSON files. The only weights read are a tied head and its embedding."""
+    checks = check_tensors, check_config, check_lfs_pointers, check_tokens, check_tied_head
     return [finding for check in checks for finding in run_check(CONFIG, partial(check, checkpoint))]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from quantkit.architectures.embeddings import declares_tied, find_embedding, find_head
+from quantkit.architectures.embeddings import find_embedding, find_head, is_tied_when_loaded
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import Finding
 from quantkit.core.stored_tensor import StoredTensor
@@ -14,7 +14,7 @@ _SAMPLES, _SAMPLE_BYTES = 8, 512
 
 def tied_pair(checkpoint: Checkpoint) -> tuple[Weight, Weight] | None:
     """Return (embedding, head) if the config ties them, and yet both are stored with the same shape."""
-    if not declares_tied(checkpoint.config):
+    if not is_tied_when_loaded(checkpoint.config):
         return None
     embedding, head = find_embedding(checkpoint.weights), find_head(checkpoint.weights)
     return (embedding, head) if embedding and head and embedding.shape == head.shape else None

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from quantkit.architectures.reference.comparison import Comparison
+from quantkit.architectures.side_files import has_own_code
 from quantkit.commands.checks.layers import FETCH, missing
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import SERVERS, SGLANG
 from quantkit.core.errors import Finding
-from quantkit.core.names import some_of
+from quantkit.core.names import some_of, without_indices
 from quantkit.io.files import CONFIG
 
 UNCHECKED = "unchecked"
@@ -15,22 +16,16 @@ _USUAL_EXPERTS = (".*.gate_proj.weight", ".*.down_proj.weight")
 _RESAVE = "Load it in transformers, and save it with save_pretrained."
 
 
-def has_own_code(checkpoint: Checkpoint) -> bool:
-    """Whether the config points to modeling code of its own, which loaders may use in place of transformers' class."""
-    classes = checkpoint.config.get("auto_map")
-    return isinstance(classes, dict) and any(key.startswith("AutoModel") for key in classes)
-
-
 def check_comparison(found: Comparison, checkpoint: Checkpoint) -> Iterator[Finding]:
     findings = list(_find_faults(found))
-    # Tensors that are only missing were lost, whatever code loads them. Any other difference may be that code's design.
-    if (
-        findings
-        and has_own_code(checkpoint)
-        and (found.rejection or found.unexpected or found.foreign or found.misfits)
-    ):
+    # Own code may have other tensors or shapes than transformers' class. If some are merely absent, they were lost.
+    differs = found.rejection or found.unexpected or found.foreign or found.misfits
+    if findings and differs and has_own_code(checkpoint):
         message = f"Only the model's own code can load this, so its tensors were not checked: {findings[0].message}"
         yield Finding(UNCHECKED, CONFIG, message, "Try it with that code.", "warning")
+        in_other_layers = {without_indices(name) for name in checkpoint.weights}
+        lost = (name for name in found.missing if without_indices(name) in in_other_layers)
+        yield from (missing(name, "which other layers have") for name in lost)
         return
     yield from findings
     if found.foreign and not findings:
@@ -59,7 +54,7 @@ def _find_faults(found: Comparison) -> Iterator[Finding]:
     for name in found.missing:
         yield missing(name, f"which {model} needs{instead}")
     for name, shape, wanted in found.misfits:
-        gives = f"gives a parameter of {list(shape)}" if shape is not None else "cannot be merged with its peers"
+        gives = f"loads as {list(shape)}" if shape is not None else "cannot be merged with its peers"
         yield Finding("wrong-shape", name, f"{name} {gives}, where config.json calls for {list(wanted)}.", FETCH)
     for name in () if found.missing else found.unexpected:
         message = f"{name} is stored, but by config.json {model} has no such tensor, and would run without it."

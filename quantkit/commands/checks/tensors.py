@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from quantkit.architectures.config import hidden_rope_parameters, language_settings
+from quantkit.architectures.config import language_settings
 from quantkit.architectures.embeddings import find_embedding, find_head, lacks_head
 from quantkit.architectures.record import Family
 from quantkit.architectures.reference import compare_with_transformers
 from quantkit.architectures.shapes import expected_tensors, has_shape_checks
+from quantkit.architectures.side_files import has_own_code
 from quantkit.architectures.slots import OUTPUT_NORM
 from quantkit.commands.checks.layers import (
     MISSING_EVERYWHERE,
@@ -16,7 +17,7 @@ from quantkit.commands.checks.layers import (
     layer_count,
     missing,
 )
-from quantkit.commands.checks.reference import UNCHECKED, check_comparison, has_own_code
+from quantkit.commands.checks.reference import UNCHECKED, check_comparison
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import Finding
 from quantkit.core.names import find_wrapper
@@ -50,14 +51,14 @@ def check_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
         findings += check_layers(settings, prefix, layers, expected)
         findings += _check_final_norm(expected.family, prefix, weights)
         findings += _check_embedding_and_head(expected.family, embedding, head)
+    if has_own_code(checkpoint):  # it may have other parts in its layers, which the comparison below would show
+        findings = [each._replace(severity="warning") if each.code == MISSING_EVERYWHERE else each for each in findings]
     if not any(each.severity == "error" for each in findings):
         if comparison := compare_with_transformers(checkpoint):
             findings += check_comparison(comparison, checkpoint)
         if not expected and (comparison is None or any(each.code == UNCHECKED for each in findings)):
             findings += [*_check_head(checkpoint), *check_layers(settings, prefix, layers, None)]
-    # A model's own code may build layers that transformers' class does not.
-    excused = MISSING_EVERYWHERE if has_own_code(checkpoint) else None
-    yield from (each._replace(severity="warning") if each.code == excused else each for each in findings)
+    yield from findings
 
 
 def _check_head(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -93,9 +94,3 @@ def _check_embedding_and_head(family: Family, embedding: Weight | None, head: We
         yield missing("model.embed_tokens.weight", "and there is no tied head to replace it")
     for weight in filter(None, (embedding, head)):
         yield from check_shape(weight, (family.config.count("vocab_size"), family.hidden))
-
-
-def check_rope(checkpoint: Checkpoint) -> Iterator[Finding]:
-    for key, value in hidden_rope_parameters(checkpoint.config).items():
-        message = f"config.json has rope_scaling, which hides rope_parameters, so the {key} of {value} is lost."
-        yield Finding("invalid-config", "rope_scaling", message, "Move the keys of rope_scaling into rope_parameters.")

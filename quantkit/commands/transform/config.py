@@ -9,7 +9,7 @@ from quantkit.architectures.config import (
     language_settings,
     misspelled_counts,
 )
-from quantkit.architectures.embeddings import declares_tied, has_head
+from quantkit.architectures.embeddings import has_head, is_tied_when_loaded
 from quantkit.commands.checks.head import differing_pair
 from quantkit.core.checkpoint import Checkpoint, Json
 
@@ -54,7 +54,7 @@ def settle_tie(checkpoint: Checkpoint) -> Checkpoint:
     transformers reads the top level of a multimodal config, and the engines mostly read the language model's.
     """
     config = checkpoint.config
-    if not declares_tied(config) or config.get("is_encoder_decoder"):
+    if not is_tied_when_loaded(config) or config.get("is_encoder_decoder"):
         return checkpoint
     if pair := differing_pair(checkpoint):
         tied = False
@@ -74,7 +74,8 @@ def _edited(checkpoint: Checkpoint, config: Json, line: str) -> Checkpoint:
 
 def _levels_disagree(config: Json) -> bool:
     """An absent key in the language model's settings is no disagreement: transformers leaves out defaults there."""
-    return not config.get(_TIE) or language_settings(config).get(_TIE) is False
+    outer, inner = config.get(_TIE), language_settings(config).get(_TIE)
+    return bool(inner and not outer) or bool(outer and inner is False)
 
 
 def _with_language_settings(config: Json, changes: Json) -> Json:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from quantkit.architectures.experts import split_stack
 from quantkit.architectures.reference import compare_with_transformers
+from quantkit.architectures.side_files import has_own_code
 from quantkit.core.checkpoint import Checkpoint, InputScale, Weight
 from quantkit.core.names import find_wrapper, unwrapped
 
@@ -25,6 +26,8 @@ def strip_stray_prefixes(checkpoint: Checkpoint) -> Checkpoint:
     if not (found and found.shortened):
         return checkpoint
     old, new = next(iter(found.shortened.items()))
+    if has_own_code(checkpoint) and {*old.split(".")} != {*new.split(".")}:
+        return checkpoint  # that code may hold the model under this prefix; only a repeated one is surely a mistake
     line = f"Removed a prefix that no loader expects from {len(found.shortened):,} names: {old} is now {new}."
     return _renamed(checkpoint, found.shortened, line)
 

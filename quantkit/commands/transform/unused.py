@@ -1,27 +1,29 @@
 """Leave out tensors that no loader uses. Each is listed in `Checkpoint.dropped`."""
 
-import re
 from dataclasses import replace
 
 from quantkit.architectures.embeddings import has_lm_class
 from quantkit.architectures.reference import compare_with_transformers
+from quantkit.architectures.side_files import has_own_code
 from quantkit.commands.checks.scales import check_static_scales, read_floats
 from quantkit.core.checkpoint import Checkpoint, Omission
 from quantkit.core.dtypes import FLOATS
 from quantkit.encodings.dense import VALUES, is_dense
 from quantkit.io import remote
 
-_VALUE_HEAD = re.compile(r"(v_head|value_head)(\.summary)?\.(weight|bias)")
+_TRL_VALUE_HEAD = ("v_head.summary",)
+_VALUE_HEADS = (*_TRL_VALUE_HEAD, "v_head", "value_head")
 
 
 def drop_value_head(checkpoint: Checkpoint) -> Checkpoint:
     """Drop the value head that TRL adds for PPO. Generation never uses it, and vLLM stops at it."""
-    dropped = [
-        Omission(name, "a value head from training") for name in checkpoint.weights if _VALUE_HEAD.fullmatch(name)
-    ]
-    # In a reward model, the value head is the output.
-    is_reward_model = checkpoint.config.get("architectures") and not has_lm_class(checkpoint.config)
-    return checkpoint if is_reward_model else _without(checkpoint, dropped)
+    # In a reward model, the value head is the output. Such a model names a class of its own, or brings its own code.
+    config = checkpoint.config
+    if (config.get("architectures") and not has_lm_class(config)) or "value_head_prefix" in config:
+        return checkpoint
+    heads = _TRL_VALUE_HEAD if has_own_code(checkpoint) else _VALUE_HEADS
+    names = (name for name in checkpoint.weights if name.rpartition(".")[0] in heads)
+    return _without(checkpoint, [Omission(name, "a value head from training") for name in names])
 
 
 def drop_unusable_kv_scales(checkpoint: Checkpoint) -> Checkpoint:

@@ -128,6 +128,10 @@ def draft_in_place_of_a_layer(tensors, _):
     }
 
 
+def lost_beside_a_stray(tensors, model):
+    return without("h.1.mlp.dense_h_to_4h")(tensors, model) | {"probe.weight": torch.ones(2)}
+
+
 def with_extra(pattern, *shape):
     return lambda tensors, _: tensors | {pattern.format(layer): torch.ones(shape) for layer in range(4)}
 
@@ -154,8 +158,16 @@ def with_extra(pattern, *shape):
         ("llama", with_extra("model.layers.0.mlp.up_proj.lora_A.weight", 4, 64), {}, "lora_A"),
         ("starcoder2", None, {"num_hidden_layers": 3}, r"model\.layers\.3\.\S+ is stored"),
         ("qwen3_5_text", None, {"num_hidden_layers": 3, "layer_types": None}, r"model\.layers\.3\.\S+ is stored"),
-        ("starcoder2", None, {"intermediate_size": 256}, r"c_(fc|proj)\.\w+ gives"),
+        ("starcoder2", None, {"intermediate_size": 256}, r"c_(fc|proj)\.\w+ loads as"),
         ("gemma2", None, {"layer_types": ["sliding_attention", "full_attention"] * 3}, "layer_types"),
+        ("llama", None, {"rope_parameters": {"rope_type": "llama3"}}, "factor"),
+        ("llama", None, {"hidden_act": "swiglu"}, "swiglu"),
+        ("qwen3", None, {"layer_types": ["full"] * 4}, "layer_types"),
+        ("qwen3", None, {"layer_types": ["sliding_attention"] * 4}, "sliding_window"),
+        ("smollm3", None, {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("mixtral", None, {"num_experts_per_tok": 5}, "num_experts_per_tok"),
+        ("phi3", without("post_attention_layernorm"), OWN_CODE, "post_attention_layernorm"),
+        ("falcon", lost_beside_a_stray, OWN_CODE, r"h\.1\.mlp\.dense_h_to_4h"),
         ("starcoder2", None, {"num_hidden_layers": 10**9}, "num_hidden_layers"),
     ],
 )
@@ -165,6 +177,25 @@ def test_what_cannot_be_repaired_is_refused_by_name(tmp_path, kind, edit, settin
     with pytest.raises(quantkit.CheckpointError, match=named):
         quantkit.convert(source, tmp_path / "out", "ct-fp8")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_a_prefix_stays_where_the_models_own_code_may_expect_it(tmp_path, convert, has_file):
+    source = saved("qwen2", tmp_path / "in", renamed("", "backbone."), auto_map={"AutoModel": "scorer.Scorer"})
+    if has_file:
+        (source / "scorer.py").write_text("class Scorer: ...")
+    assert ("backbone.model.norm.weight" in tiny.load(convert(source, "bf16")[0])) == has_file
+
+
+def test_buffers_that_old_releases_saved_are_no_fault(llama, tmp_path):
+    names = (f"model.layers.{n}.self_attn.rotary_emb.{x}" for n in (0, 1) for x in ("inv_freq", "cos_cached"))
+    assert found(changed(llama, tmp_path / "in", {name: torch.ones(32) for name in names})) == {}
+
+
+def test_a_sentence_transformers_model_is_held_to_the_encoder_that_it_names(tmp_path):
+    hf.T5EncoderModel(every_family.tiny_model("t5").config).save_pretrained(tmp_path)
+    (tmp_path / "modules.json").write_text("[]")
+    assert quantkit.validate(tmp_path).ok
 
 
 def test_a_left_over_tensor_is_copied_and_named(llama, tmp_path, convert):
@@ -212,6 +243,14 @@ def test_a_trained_head_unties_the_config(llama, tmp_path, convert):
     assert_repaired(convert, changed(llama, tmp_path / "in", tie_word_embeddings=True), llama, "unties")
 
 
+@pytest.mark.parametrize("kind", ["gemma2", "mamba"])
+def test_a_trained_head_unties_a_family_that_ties_by_default(tmp_path, convert, kind):
+    source = saved(
+        kind, tmp_path / "in", with_extra(HEAD, 384, 64), **{"tie_word_embeddings": None} if kind == "gemma2" else {}
+    )
+    assert tiny.config_of(convert(source, "bf16")[0])["tie_word_embeddings"] is False
+
+
 @pytest.mark.parametrize(("kind", "head"), [("whisper", "proj_out"), ("biogpt", "output_projection")])
 @pytest.mark.parametrize("to", ["ct-fp8", "int8:w8a16"])
 def test_a_tied_head_is_ignored_under_its_own_name(tmp_path, convert, kind, head, to):
@@ -233,9 +272,10 @@ def test_a_value_head_is_left_out(tmp_path, convert, prefix, to):
     assert tiny.files_of(folder) == tiny.files_of(convert(tiny.save(tmp_path / "b/model", tiny.llama()), to)[0])
 
 
-def test_a_reward_model_keeps_its_value_head(tmp_path, convert):
+@pytest.mark.parametrize("settings", [{"architectures": ["LlamaRewardModel"]}, OWN_CODE])
+def test_a_reward_model_keeps_its_value_head(tmp_path, convert, settings):
     tensors = tiny.llama() | {"v_head.weight": torch.ones(1, 256)}
-    folder, _ = convert(tiny.save(tmp_path / "in", tensors, architectures=["LlamaRewardModel"], **OWN_CODE), "ct-fp8")
+    folder, _ = convert(tiny.save(tmp_path / "in", tensors, **settings), "ct-fp8")
     assert "v_head.weight" in tiny.load(folder)
 
 

@@ -29,17 +29,13 @@ def without(source, *words):
         ("deepseek", ["kv_a_layernorm"], {}, "self_attn.kv_a_layernorm.weight"),
     ],
 )
-def test_a_part_that_no_layer_has_is_refused_unless_the_model_has_its_own_code(
-    tmp_path, convert, model, lost, settings, parts
-):
+def test_a_part_that_no_layer_has_is_refused(tmp_path, convert, model, lost, settings, parts):
     whole = oracles.generate(model, tmp_path / "whole")
     source = changed(whole, tmp_path / "in", without(whole, *lost), **settings)
     assert found(source) == {"missing-everywhere": [f"model.layers.*.{part}" for part in parts.split()]}
     assert not quantkit.validate(source).ok
     with pytest.raises(quantkit.CheckpointError, match="No layer has"):
         convert(source, "ct-fp8")
-    own_code = changed(source, tmp_path / "own", **OWN_CODE)
-    assert any("No layer has" in each for each in convert(own_code, "ct-fp8")[1].warnings)
 
 
 @pytest.mark.parametrize(
