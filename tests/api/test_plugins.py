@@ -71,7 +71,7 @@ def test_its_own_checks_run_in_validate_and_convert(llama, tmp_path, convert):
 
 @pytest.mark.slow
 def test_it_adds_a_gguf_architecture(tmp_path, convert):
-    file, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="helium"), "gguf:bf16")
+    file, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="helium", head_dim=64), "gguf:bf16")
     assert b"helium.block_count" in (file / "in-BF16.gguf").read_bytes()
     tiny.assert_same(tiny.load(convert(file, "bf16")[0]), tiny.llama())
 

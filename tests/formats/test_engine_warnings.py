@@ -111,7 +111,7 @@ def test_the_ignore_list_is_checked_against_transformers_own_model(tmp_path, con
 @pytest.mark.slow
 def test_a_model_whose_weights_transformers_splits_is_refused(tmp_path, convert):
     every_family.tiny_model("hrm_text").save_pretrained(source := tmp_path / "in")
-    with pytest.raises(quantkit.CheckpointError, match=r"under compressed-tensors.*--allow module-unsupported"):
+    with pytest.raises(quantkit.CheckpointError, match=r"split as it loads.*--allow module-unsupported"):
         convert(source, "ct-fp8")
     folder, _ = convert(source, "ct-fp8", allow=["module-unsupported"])
     assert "module-unsupported" in found(folder, engine="transformers")

@@ -49,7 +49,7 @@ def test_the_output_is_that_of_the_clean_checkpoint(llama, tmp_path, convert, pl
 def test_nested_configs_and_mlx_s_copy(llama, tmp_path, convert):
     mlx = {"group_size": 64, "bits": 4}
     nested = {"text_config": tiny.CONFIG | {"quantization_config": mlx}, "quantization": mlx}
-    folder, _ = convert(changed(llama, tmp_path / "in", **nested), "bf16")
+    folder, _ = convert(changed(llama, tmp_path / "in", model_type="novel", **nested), "bf16")
     assert "quant" not in (folder / "config.json").read_text()
 
 

@@ -7,7 +7,6 @@ from pydantic import ValidationError
 
 from quantkit.architectures.config import integer
 from quantkit.architectures.fusion import expert_layer, fused_rows
-from quantkit.architectures.reference import compare_with_transformers
 from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import is_mtp_tensor
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
@@ -130,8 +129,6 @@ class CompressedDialect(Dialect):
             remedy = self.repair
             yield from engine_findings(scope.among(TRANSFORMERS), "missing-scale", "kv_cache_scheme", message, remedy)
         yield from self._check_merged_tensors(scope)
-        if scope.among(TRANSFORMERS) and not scope.planned and self.checkpoint.is_quantized:
-            yield from check_split_weights(self.checkpoint)
         if config.get("sparsity_config") == {}:
             message = 'The config has "sparsity_config": {}, on which vLLM 0.6.6 fails.'
             yield Finding("empty-sparsity-config", "sparsity_config", message, self.repair, "warning", repairable=True)
@@ -172,14 +169,6 @@ class CompressedDialect(Dialect):
             cause = describe_errors(error) if isinstance(error, ValidationError) else str(error)
             message = f"The compressed-tensors library rejects the config: {cause}."
             yield Finding("schema", "quantization_config", message, self.repair, repairable=True)
-
-
-def check_split_weights(checkpoint: Checkpoint) -> list[Finding]:
-    if not ((comparison := compare_with_transformers(checkpoint)) and comparison.split_at_load):
-        return []
-    name = comparison.split_at_load[0]
-    message = f"{name} is split as it loads, which fails under compressed-tensors."
-    return engine_findings([TRANSFORMERS], "module-unsupported", name, message, use_instead(TRANSFORMERS, "bf16"))
 
 
 def _lacks_marlin(group: Group, weight: Weight) -> bool:

@@ -20,7 +20,7 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Options, Request
 from quantkit.formats.compressed.config import METHOD, Arguments, Group, compressed_config
-from quantkit.formats.compressed.dialect import PACKED_INTEGERS, CompressedDialect, LoadCheck, check_split_weights
+from quantkit.formats.compressed.dialect import PACKED_INTEGERS, CompressedDialect, LoadCheck
 from quantkit.formats.hf import kv_cache, sglang
 from quantkit.formats.hf.blocks import unsupported_reason
 from quantkit.formats.hf.configs import quantization_config
@@ -160,9 +160,6 @@ class CompressedScheme(Scheme):
     def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
         super().__init__(checkpoint, request)
         require_calibration(request, "kv_cache")
-        for fault in check_split_weights(checkpoint):
-            if fault.code not in request.allow:
-                raise CheckpointError(f"{fault} To write it for other engines, pass --allow {fault.code}.", [fault])
         self._calibrates_cache = isinstance(request.options, CacheOptions) and bool(request.options.kv_cache)
         self._layers = integer(checkpoint.config, "num_hidden_layers")
         if self._calibrates_cache and not kv_cache.has_own_projection(checkpoint, "k_proj"):

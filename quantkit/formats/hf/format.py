@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from quantkit.core.checkpoint import Checkpoint, Omission, Weight
-from quantkit.core.engines import Scope
-from quantkit.core.errors import Finding, UsageError
+from quantkit.core.engines import TRANSFORMERS, Scope
+from quantkit.core.errors import CheckpointError, Finding, UsageError
 from quantkit.core.layout import INPUTS, KEYS, Layout, ScaleTarget, Transfer
 from quantkit.core.names import by_reason, some_of
 from quantkit.encodings.dense import VALUES, Dense, dense_weight
@@ -14,6 +14,7 @@ from quantkit.formats.hf.configs import quant_method
 from quantkit.formats.hf.forecast import engine_warnings
 from quantkit.formats.hf.kv_cache import default_scales
 from quantkit.formats.hf.rules import check_folder
+from quantkit.formats.hf.rules.loading import check_split_weights
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
 from quantkit.formats.hf.writer import FolderWriter
@@ -35,6 +36,9 @@ class FolderFormat(Format):
         return check_folder(source, checkpoint, scope, None)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
+        for fault in check_split_weights(checkpoint) if TRANSFORMERS in self.engines else ():
+            if fault.code not in request.allow:
+                raise CheckpointError(f"{fault} To write it for other engines, pass --allow {fault.code}.", [fault])
         return _lay_out(self, self.scheme(checkpoint, request))
 
 

@@ -11,7 +11,7 @@ from tests.support import every_family
 
 pytestmark = pytest.mark.slow
 
-CAUSES = r"Nothing would be quantized|Conv1D|under compressed-tensors"
+CAUSES = r"Nothing would be quantized|Conv1D|split as it loads"
 FLOAT32_ONLY = {"ctrl", "hy_v4", "hy_v4_vl"}  # compressed, transformers mixes their dtypes in bf16
 STACKED_ONLY = {"qwen3_vl_moe"}  # the engines need their experts one by one, and transformers needs them stacked
 

@@ -7,6 +7,7 @@ from math import gcd
 from quantkit.architectures.config import integer
 from quantkit.architectures.fusion import MLA_PAIR, expert_layer, fused_groups, is_later_expert
 from quantkit.architectures.parallel import Split, heads_divide, splits, tensor_parallel_sizes
+from quantkit.architectures.reference import compare_with_transformers
 from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import is_matrix
 from quantkit.core.checkpoint import Checkpoint, Weight
@@ -38,10 +39,20 @@ def check_loading(checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None)
         for weight in (each for each in matrices if each.encoding.quantized):
             yield from (finding for engine in scope.engines for finding in dialect.obstacles(engine, weight))
         yield from _check_fused(scaled, scope, dialect)
+        if scope.among(TRANSFORMERS) and not scope.planned and checkpoint.is_quantized:
+            yield from check_split_weights(checkpoint)
         if sglang.folds_shared_expert(checkpoint.config, dialect.probes_first_expert):
             yield from _check_shared_experts(matrices, scope)
     if scope.tp:
         yield from _check_tensor_parallel(checkpoint, matrices, scope, bool(dialect and dialect.refines_expert_blocks))
+
+
+def check_split_weights(checkpoint: Checkpoint) -> list[Finding]:
+    if not ((comparison := compare_with_transformers(checkpoint)) and comparison.split_at_load):
+        return []
+    name = comparison.split_at_load[0]
+    message = f"{name} is split as it loads, which fails in a quantized model."
+    return engine_findings([TRANSFORMERS], "module-unsupported", name, message, use_instead(TRANSFORMERS, "bf16"))
 
 
 def _check_experts(
