@@ -116,6 +116,6 @@ class Qwen3Vl(Family):
     untied = "qwen3_vl qwen3_vl_text"
     quirks = {
         "qwen3_vl": Quirks(unquantized_towers=(SGLANG,), quantized_towers=(VLLM,), misses_model_prefix=True),
-        "qwen3_vl_moe": MOE_QUIRKS._replace(stacks="transposed"),
+        "qwen3_vl_moe": MOE_QUIRKS._replace(stacks="transposed", unquantized_routers=(SGLANG, TRANSFORMERS)),
     }
     head_norms = True

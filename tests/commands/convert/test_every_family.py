@@ -8,6 +8,7 @@ import transformers as hf
 
 import quantkit
 from tests.support import every_family
+from tests.support.validating import found
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,7 @@ def load(kind, folder):
     model_class = getattr(hf, every_family.CLASSES[kind])
     dtype = torch.float32 if kind in FLOAT32_ONLY else torch.bfloat16
     model, info = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
-    return model, {key: sorted(found) for key, found in info.items() if found}
+    return model, {key: sorted(names) for key, names in info.items() if names}
 
 
 def dequantized(model):
@@ -42,7 +43,7 @@ def test_ct_fp8_reloads_in_transformers_or_is_refused(kind, tmp_path):
     except quantkit.CheckpointError as error:
         assert re.search(CAUSES, str(error))
         return
-    assert not any("In transformers" in each for each in report.warnings)
+    assert not any("not for transformers" in each for each in report.warnings)
     output, faults = load(kind, tmp_path / "out")
     assert faults == {}
     ours = dequantized(output)
@@ -54,3 +55,13 @@ def test_ct_fp8_reloads_in_transformers_or_is_refused(kind, tmp_path):
         return  # it takes inputs of its own kind, such as boxes or codebooks
     # Rounding the activations flips routers in a random model, so the logits are only loosely close.
     assert torch.cosine_similarity(every_family.logits(output).flatten(), expected.flatten(), 0) > 0.8
+
+
+@pytest.mark.parametrize("kind", STACKED_ONLY)
+def test_where_no_layout_serves_all_the_warning_names_one_for_transformers(kind, tmp_path, convert):
+    every_family.tiny_model(kind).bfloat16().save_pretrained(source := tmp_path / "in")
+    folder, report = convert(source, "ct-fp8")
+    [warning] = [each for each in report.warnings if "This output is not for" in each]
+    assert "not for transformers" in warning and "--skip experts" in warning
+    assert "experts-unsupported" in found(folder, engine="transformers")
+    assert load(kind, convert(source, "ct-fp8", skip=["experts"])[0])[1] == {}
