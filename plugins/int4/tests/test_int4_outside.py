@@ -53,7 +53,9 @@ def test_validate_and_the_warnings_tell_what_transformers_does(tmp_path, convert
 @pytest.mark.real
 def test_smollm2_gets_groups_that_divide_its_hidden_size(smollm2, convert, tmp_path):
     folder, report = convert(smollm2, "w4a16")
-    assert (report.options["group"], report.warnings) == (64, [])
+    assert report.options["group"] == 64
+    assert all("self_attn" in each and "SGLang has no kernel" in each for each in report.warnings)
+    assert {name.split(".")[3] for name in tiny.load(folder) if name.endswith("weight_packed")} == {"mlp"}
     packed.assert_loads_exactly(folder, tmp_path / "plain", runs_alike=True)
 
 

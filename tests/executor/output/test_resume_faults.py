@@ -14,6 +14,7 @@ import pytest
 import quantkit
 from tests.support import gguf_models, tiny
 from tests.support.faults import POINTS, STAGE, Fault, run_with, visible
+from tests.support.validating import OWN_CODE
 
 COUNT = int(os.environ.get("QUANTKIT_TEST_FAULTS", 7))
 CASES = [
@@ -58,7 +59,7 @@ def sources(tmp_path_factory):
     return {
         "llama": llama,
         "tokenized": gguf_models.generate("llama-llama3", root / "tokenized"),
-        "stacked": tiny.save(root / "stacked", tiny.llama() | stacks, model_type="qwen3_vl_moe"),
+        "stacked": tiny.save(root / "stacked", tiny.llama() | stacks, model_type="qwen3_vl_moe", **OWN_CODE),
         "experts": tiny.save(
             root / "experts", tiny.block_fp8(experts), model_type="llama4_text", quantization_config=tiny.BLOCK_FP8
         ),
