@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 
-from quantkit.architectures.reference.names import OLD_BUFFERS, NameMap, without_matches
+from quantkit.architectures.reference.names import OLD_BUFFERS, NameMap, stacks_experts, without_matches
 from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
@@ -164,7 +164,7 @@ def _views_without_decoding(
     steps = [(type(step), getattr(step, "dim", None)) for step in operations]
     key, shape = next(iter(shapes.items()))
     if all(len(weight.shape) == 2 for weight in weights):
-        if steps in ([(loading.MergeModulelist, 0)], [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]):
+        if stacks_experts(operations):
             return [_stack_experts(key, sources, transposed=False)]
         if steps == [(loading.Concatenate, 0)]:
             return [Matrix(weights)]

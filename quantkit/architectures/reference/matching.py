@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
 from functools import partial
 from itertools import chain
@@ -123,18 +123,9 @@ class _Matcher:
         self.converted.add(key)
 
     def _absent_parameters(self) -> list[str]:
-        present = set(self.filled)
-        for group in self._tied_groups():
-            if present & group:
-                present |= group
+        present = self.filled.keys() | self.names.tied_to(self.filled)
         optional = [*_NOT_NEEDED, *(self.model._keys_to_ignore_on_load_missing or ())]
         return without_matches((key for key in self.state if key not in present), optional)
-
-    def _tied_groups(self) -> Iterable[set[str]]:
-        groups: dict[str, set[str]] = defaultdict(set)
-        for target, source in self.model.all_tied_weights_keys.items():
-            groups[source] |= {source, target}
-        return groups.values()
 
     def _missing_names(self, absent: list[str]) -> Iterator[str]:
         """Name each parameter as it would be stored, or the outermost module around it that has no tensor at all."""
@@ -170,7 +161,7 @@ class _Matcher:
             (self.result.unexpected if extends or recurs else self.result.foreign).append(name)
 
     def _describe_linears(self) -> None:
-        result, tied = self.result, set[str]().union(*self._tied_groups())
+        result, tied = self.result, self.names.tied_to(self.state)
         for path, module in self.model.named_modules(remove_duplicate=False):
             if isinstance(module, torch.nn.Linear):
                 result.linears[path] = self.filled.get(f"{path}.weight", [])

@@ -1,6 +1,7 @@
 """Translate between stored names and in-memory names, with transformers' own conversion mappings."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
@@ -23,9 +24,9 @@ def without_matches(names: Iterable[str], patterns: Collection[str]) -> list[str
     return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]
 
 
-def stacks_experts(converter: loading.WeightConverter) -> bool:
-    """Whether a converter only stacks one matrix per expert, and then joins the projections along their rows."""
-    return [(type(step), getattr(step, "dim", None)) for step in converter.operations] in _STACKING
+def stacks_experts(operations: Iterable[loading.ConversionOps]) -> bool:
+    """Whether a converter's operations only stack one matrix per expert, and join the projections by rows."""
+    return [(type(step), getattr(step, "dim", None)) for step in operations] in _STACKING
 
 
 class NameMap:
@@ -59,6 +60,13 @@ class NameMap:
             return None
         key, _ = self.in_memory(f"{expert[1]}.{DOWN if expert[2] == DOWN else GATE_UP}")
         return key if key in self.state else None
+
+    def tied_to(self, keys: Collection[str]) -> set[str]:
+        """Return every parameter in a tie that includes one of `keys`."""
+        groups: dict[str, set[str]] = defaultdict(set)
+        for target, source in self.model.all_tied_weights_keys.items():
+            groups[source] |= {source, target}
+        return {key for group in groups.values() if not group.isdisjoint(keys) for key in group}
 
     def saved(self, key: str) -> tuple[list[str], loading.WeightConverter | None]:
         """Return the names that `save_pretrained` writes for a parameter, and the converter that loads them, if any."""

@@ -33,7 +33,7 @@ def shortened_names(
         if any(rivals):  # two copies, such as a student and a teacher
             return {}
         renamed |= cuts[best]
-        remaining -= gains[best] | _tied_to(names, gains[best])
+        remaining -= gains[best] | names.tied_to(gains[best])
     return renamed
 
 
@@ -56,12 +56,6 @@ def _keys(names: NameMap, stored: Collection[str]) -> set[str]:
     return keys & names.state.keys()
 
 
-def _tied_to(names: NameMap, keys: set[str]) -> set[str]:
-    ties = names.model.all_tied_weights_keys
-    sources = {ties.get(key, key) for key in keys}
-    return sources | {target for target, source in ties.items() if source in sources}
-
-
 def saved_names(names: NameMap, direct: dict[str, str], ships_stacks: bool) -> dict[str, list[str]]:
     """Return `Comparison.saved_names`. `direct` maps the tensors that load without a converter to their parameters.
 
@@ -78,7 +72,7 @@ def saved_names(names: NameMap, direct: dict[str, str], ships_stacks: bool) -> d
         saved, converter = names.saved(key)
         if ships_stacks if is_stack else on_disk:
             continue
-        if converter and not stacks_experts(converter):
+        if converter and not stacks_experts(converter.operations):
             found[name] = []
         elif all(names.in_memory(each.replace("*", "0"))[0] == key for each in saved):
             found[name] = saved

@@ -49,10 +49,6 @@ class Selection(NamedTuple):
     unquantized_linears: Collection[str] = ()
     """The in-memory names of the linear layers that transformers builds and that stay unquantized, tied ones too."""
 
-    @property
-    def quantized_experts(self) -> list[Weight]:
-        return [weight for weight in self.quantized if expert_layer(weight.module)]
-
 
 def select(checkpoint: Checkpoint, skip: Iterable[str], obstacle: Obstacle, keep_stacks_whole: bool) -> Selection:
     quirks = quirks_of(checkpoint.config)
