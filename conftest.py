@@ -20,8 +20,8 @@ from quantkit.core import plugins  # noqa: E402
 from tests.support import tiny  # noqa: E402
 
 MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
-MODEL_FILES |= {"merges.txt", "special_tokens_map.json", "vocab.json"}
-SLOW_FIXTURES = {"trained", "exports", "smollm2", "real_weights"}
+MODEL_FILES |= {"merges.txt", "special_tokens_map.json", "vocab.json", "preprocessor_config.json", "chat_template.json"}
+SLOW_FIXTURES = {"trained", "exports", "smollm2", "smolvlm", "real_weights"}
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as the kernels are imported
@@ -144,6 +144,11 @@ def download(repo_id):
 @pytest.fixture(scope="session")
 def smollm2():
     return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return download("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 from quantkit.architectures.fusion import fused_modules
 from quantkit.core.checkpoint import Activations, Checkpoint, InputScale, Json, Omission, Weight
 from quantkit.core.dtypes import FLOATS
-from quantkit.core.encoding import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
+from quantkit.core.encoding import ArrayBand, Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
 from quantkit.core.engines import Scope
 from quantkit.core.errors import CheckpointError, Finding, UsageError, refuse
 from quantkit.core.hookspecs import hookimpl
@@ -17,7 +17,7 @@ from quantkit.formats.hf.configs import quantization_config, quantization_config
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import Folder
 from quantkit.formats.hf.scheme import Scheme, StaticScale
-from quantkit.formats.hf.selection import Selection, skip_list
+from quantkit.formats.hf.selection import EXPERTS_ONLY, Selection, skip_list
 from quantkit.formats.modelopt import ModelOptFormat
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.io.files import opened
@@ -26,9 +26,11 @@ from quantkit.io.source import Source
 from quantkit.kernels.launch import run_kernel
 
 __all__ = [
+    "EXPERTS_ONLY",
     "FLOATS",
     "Activations",
     "Arguments",
+    "ArrayBand",
     "Band",
     "CacheOptions",
     "Checkpoint",

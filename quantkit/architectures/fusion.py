@@ -1,5 +1,6 @@
 """Modules that engines concatenate at load. They must share a scheme, and under per-tensor FP8 a scale."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
@@ -10,6 +11,10 @@ from quantkit.architectures.registry import known_modules
 from quantkit.core.checkpoint import Weight
 
 MLA_PAIR = ("q_a_proj", "kv_a_proj_with_mqa")
+# Granite's and Step's stacks have no `experts` in their names.
+_STACK_BESIDE_ROUTER = re.compile(
+    r"(?:(.*\.block_sparse_moe)\.\w+_linear|(.*\.moe)\.(?:gate|up|down)_proj)(?:\.weight)?"
+)
 
 
 class FusedGroup(NamedTuple):
@@ -45,6 +50,8 @@ def fused_groups(modules: Iterable[str]) -> list[FusedGroup]:
 def expert_layer(module: str) -> str | None:
     """Return `….experts` for a routed expert or a stack. Engines build all of a layer's experts as one module."""
     prefix, experts, _ = module.partition(".experts.")
+    if not experts and (stack := _STACK_BESIDE_ROUTER.fullmatch(module)):
+        return f"{stack[1] or stack[2]}.experts"
     return prefix + ".experts" if experts else None
 
 

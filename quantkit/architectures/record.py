@@ -41,14 +41,24 @@ class Quirks(NamedTuple):
     """vLLM and SGLang reorder the rows of q_proj and k_proj at load."""
     loads_split_experts: bool | None = None
     """Whether some engine loads one tensor per expert. None if that is not known."""
-    stacks: Literal["plain", "transposed"] | None = None
-    """Set if transformers needs the experts stacked in 3-D tensors, and does not stack separate ones itself."""
+    stacks: Literal["plain", "transposed", "interleaved", "parallel", "numbered", "unfused", ""] | None = None
+    """One of `experts.STACKINGS`, if transformers needs stacks and does not make them from separate experts."""
+    quantized_stacks: tuple[str, ...] = ()
+    """If engines load quantized experts only as stacks with stacked scales, the formats in which vLLM does."""
+    stack_scales: tuple[tuple[str, str], ...] = ()
+    """Pairs of the end of a stacked scale's usual name, and the only spelling that vLLM loads."""
+    transposed_at_load: bool = False
+    """transformers holds the stacks as [out, in], and transposes a stored one only if its shape does not fit."""
+    projections: str = ""
+    """Linear layers that engines quantize in this family, under names that other families use for other things."""
     ships_stacks: bool = False
     """The family is published with its experts stacked, although `save_pretrained` writes them one by one."""
     split_under_compressed_tensors: bool = False
     """Under compressed-tensors, transformers needs one tensor per expert despite `stacks`, quantized or not."""
     renames: tuple[tuple[str, str], ...] = ()
     """Pairs of a part of a module's name on disk, and the part that transformers uses in memory."""
+    server_name: Callable[[str, str, int], str] | None = None
+    """Takes vLLM or SGLang, a module and the number of layers. Returns the name that it seeks in the skip list."""
     reshaped_at_load: bool = False
     """transformers joins or splits tensors as it loads them, besides the routed experts'."""
     misses_model_prefix: bool = False

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any
 
-from quantkit.architectures.config import model_type, text_config
+from quantkit.architectures.config import integer, model_type, text_config
+from quantkit.architectures.experts import STACKINGS, Stacking
 from quantkit.architectures.record import Family, Modules, Quirks
 from quantkit.core import plugins
 from quantkit.core.checkpoint import Json
@@ -41,8 +42,19 @@ def known_modules() -> list[Modules]:
 
 
 def quirks_of(config: Json) -> Quirks:
-    """Merge the quirks of the model's type with those of its language model's type."""
-    return _merged_quirks(model_type(config), model_type(text_config(config)))
+    """Merge the quirks of the model's type over those of its language model's type."""
+    return _merged_quirks(model_type(text_config(config)), model_type(config))
+
+
+def stacking_of(config: Json) -> Stacking:
+    """Return the stacks in which transformers loads the model's experts."""
+    return STACKINGS[quirks_of(config).stacks or "plain"]
+
+
+def server_name(config: Json, engine: str, module: str) -> str:
+    """Return the name under which vLLM or SGLang looks a module up in the skip list."""
+    rename = quirks_of(config).server_name
+    return rename(engine, module, integer(config, "num_hidden_layers") or 0) if rename else module
 
 
 @cache

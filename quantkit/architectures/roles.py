@@ -35,11 +35,11 @@ class Role(StrEnum):
 
 HEADS = frozenset(("lm_head", "lm_heads", "head", "output", "embed_out", "output_layer", "score", "classifier"))
 _EMBEDDINGS = ("wte", "wpe", "embed", "embedding", "embeddings", "shared")
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_ROUTERS = ("gate", "router", "router_mlp", "shared_expert_gate")
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
 _TOWER = re.compile(
-    r"visual|vision|audio|vit|sam_model|vpm|apm|resampler|connector|mlp1|aligner|speech_encoder|embed_(vision|audio)"
-    r"|(vision|visual|image|audio|video)_\w+|\w*projector|modality_projection"
+    r"visual|vision|audio|vit|sam_model|vpm|apm|resampler(_model)?|connector|mlp1|aligner|speech_encoder|embed_(vision|audio)"
+    r"|(vision|visual|image|audio|video)_\w+|\w*projector|modality_projection|patch_merger|patch_merge_mlp"
 )
 
 

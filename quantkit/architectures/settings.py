@@ -70,3 +70,5 @@ class Description:
     warnings: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
     """How llama.cpp would compute another model, even on a short text. `convert` refuses these as `model-differs`."""
+    image_differences: list[str] = field(default_factory=list)
+    """The same for images. These count only if a projector is written."""

@@ -1,5 +1,6 @@
 """`Slot`, the description of one tensor in both transformers and GGUF, and builders for the usual groups of slots."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from quantkit.architectures.settings import Settings
@@ -7,6 +8,7 @@ from quantkit.core.stored_tensor import Shape
 from quantkit.encodings.rearranged import Transform
 
 EMBEDDING, OUTPUT_NORM, OUTPUT = "token_embd.weight", "output_norm.weight", "output.weight"
+MTP_PROJECTION = "nextn.eh_proj.weight"
 _MIXTRAL_NAMES = {"mlp.": "block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 
 
@@ -37,6 +39,11 @@ def norm(name: str, tensor: str, size: int, transform: Transform | None = None) 
     return Slot(f"{name}.weight", f"{tensor}.weight", (size,), transform)
 
 
+def under(prefix: str, slots: Iterable[Slot]) -> list[Slot]:
+    """Put `prefix` before the slots' names in transformers."""
+    return [slot._replace(name=prefix + slot.name) for slot in slots]
+
+
 def gated_mlp(name: str, suffix: str, hidden: int, inner: int, bias: bool | None = False) -> list[Slot]:
     shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
     return [slot for x, shape in shapes.items() for slot in linear(f"{name}.{x}_proj", f"ffn_{x}{suffix}", shape, bias)]
@@ -59,6 +66,18 @@ def deepseek_experts(config: Settings, hidden: int, correction_bias: bool) -> li
         *routed_experts(experts, hidden, inner),
         *gated_mlp("mlp.shared_experts", "_shexp", hidden, inner * config.count("n_shared_experts")),
         *([Slot("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", (experts,))] if correction_bias else []),
+    ]
+
+
+def deepseek_mtp(hidden: int, vocabulary: int) -> list[Slot]:
+    """Describe what an MTP layer of DeepSeek's kind has besides the tensors of an ordinary layer."""
+    return [
+        Slot("eh_proj.weight", MTP_PROJECTION, (hidden, 2 * hidden)),
+        norm("enorm", "nextn.enorm", hidden),
+        norm("hnorm", "nextn.hnorm", hidden),
+        Slot("embed_tokens.weight", "nextn.embed_tokens.weight", (vocabulary, hidden), optional=True),
+        Slot("shared_head.head.weight", "nextn.shared_head_head.weight", (vocabulary, hidden), optional=True),
+        Slot("shared_head.norm.weight", "nextn.shared_head_norm.weight", (hidden,), optional=True),
     ]
 
 

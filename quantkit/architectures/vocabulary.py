@@ -55,6 +55,7 @@ def _added_tokens(config: Json) -> dict[str, Json]:
 # A chat model often names only its end-of-turn token as EOS, but still ends raw text with another of these tokens.
 END_TEXTS = (  # end-of-turn tokens come first, as the best candidates for GGUF's `eot_token_id`
     *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>", "<|return|>"),
+    *("<|eot|>", "[e~[", "<|ifm|im_end|>"),
     *("<EOT>", "_<EOT>", "[EOT]", "<|eom_id|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
     *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]", "</s>"),
 )
@@ -75,6 +76,11 @@ def end_of_turn_tokens(ids: Mapping[str, int], texts: Iterable[str]) -> dict[str
 def closes_messages_only(ids: Mapping[str, int]) -> bool:
     """Whether `<|end|>` only closes one message of a turn, as in gpt-oss."""
     return bool(ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"})
+
+
+def has_html_tags(ids: Mapping[str, int]) -> bool:
+    """Whether llama.cpp takes `</s>` for an ordinary token, as in Gemma 4."""
+    return "<|tool_response>" in ids or '<rfl:parameter name="' in ids
 
 
 def declared_eos_ids(checkpoint: Checkpoint) -> dict[str, set[int]]:
@@ -100,7 +106,7 @@ def stop_token_ids(checkpoint: Checkpoint, vocabulary: Mapping[str, int] | None 
     texts = set(END_TEXTS)
     if closes_messages_only(tokens):
         texts.remove("<|end|>")
-    if "<|tool_response>" in tokens or "</s>" not in added or added["</s>"].get("special") is False:
+    if has_html_tags(tokens) or "</s>" not in added or added["</s>"].get("special") is False:
         texts.remove("</s>")  # in these vocabularies it is an HTML tag
     return sorted(
         {tokens[text] for text in texts | eos_texts if text in tokens}.union(*declared_eos_ids(checkpoint).values())

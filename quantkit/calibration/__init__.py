@@ -1,1 +1,1 @@
-"""Calibration on text: GPTQ, SmoothQuant, static scales and imatrix. Only `corpus` and `report` avoid torch."""
+"""Calibration: GPTQ, SmoothQuant, static scales and imatrix. Only `corpus`, `records` and `report` avoid torch."""

@@ -1,91 +1,121 @@
-"""Read and check the calibration text (plain text, JSON or JSON Lines) before any model is loaded."""
+"""Read and check the calibration text (files or folders of plain text or JSON) before any model is loaded."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
+from quantkit.calibration.records import Document, holds_records, read_records
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import TextError, UsageError
+from quantkit.io.files import as_path
 from quantkit.runner.text import read_text
 
+AUTO = "auto"
 DEFAULT_WINDOWS = 128
 DEFAULT_CONTEXT = 512
+_JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+_DATA_SUFFIXES = (*_JSON_SUFFIXES, ".txt", ".md", ".parquet", ".arrow", ".gz", ".zst")
+"""Such a file is what a folder was given for, so it is refused, and not left out, if it is not text."""
 
-Document = str | Json
-"""Plain text, or a chat as the `conversation` and `tools` arguments of `apply_chat_template`."""
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+class Dataset(NamedTuple):
+    """The documents of one file or folder."""
+
+    name: str
+    documents: list[Document]
+    warnings: Sequence[str] = ()
+    built_in: bool = False
 
 
 class Corpus(NamedTuple):
-    name: str
-    documents: list[Document]
+    datasets: list[Dataset]
     windows: int
     context: int | None
     """Tokens per window. None means `DEFAULT_CONTEXT`, or the model's positions if those are fewer."""
     flag: str = "--"
     """The prefix of the flags that set `windows` and `context`, for messages: "--" or "--calibration-"."""
 
+    @property
+    def name(self) -> str:
+        return " + ".join(dataset.name for dataset in self.datasets)
+
+    @property
+    def public_name(self) -> str:
+        """The name without the folders above each dataset, which an output must not reveal."""
+        return " + ".join(Path(dataset.name).name or "." for dataset in self.datasets)
+
     def provenance(self) -> Json:
         """Describe the corpus for quantkit.json. The digest covers the documents, not how the file was saved."""
         digest = hashlib.sha256()
-        for each in self.documents:
-            text = each if isinstance(each, str) else json.dumps(each, sort_keys=True)
-            digest.update(hashlib.sha256(text.encode()).digest())
-        file_name = Path(self.name).name
-        return {"text": file_name, "sha256": digest.hexdigest(), "windows": self.windows, "context": self.context}
+        for index, dataset in enumerate(self.datasets):
+            digest.update(b"\0" if index else b"")
+            for each in dataset.documents:
+                text = each if isinstance(each, str) else json.dumps(each, sort_keys=True)
+                digest.update(hashlib.sha256(text.encode()).digest())
+        sizes = {"windows": self.windows, "context": self.context}
+        return {"text": self.public_name, "sha256": digest.hexdigest(), **sizes}
 
 
-def read_corpus(file: str | os.PathLike[str], windows: int | None, context: int | None, flag: str) -> Corpus:
-    for name, value, least in (("windows", windows, 1), ("context", context, 2)):
+def listed(files: Files) -> list[str | os.PathLike[str]]:
+    return list(files) if isinstance(files, list | tuple) else [files]  # type: ignore[list-item]
+
+
+def is_word(given: object, word: str) -> bool:
+    """Whether a word such as auto was given in place of a file. A file of that name is ./auto, or a `Path`."""
+    return isinstance(given, str) and given.lower() == word
+
+
+def read_corpus(files: Files, windows: int | None, context: int | None, flag: str) -> Corpus:
+    if not (paths := listed(files)):
+        raise UsageError("Name a file or folder of text to calibrate on.")
+    for name, value, least in (("windows", windows, len(paths)), ("context", context, 2)):
         if value is not None and value < least:
             raise UsageError(f"{flag}{name} takes {least} or more, not {value}.")
-    name, content, _ = read_text(file)
-    is_json = Path(name).suffix.lower() in (".jsonl", ".ndjson", ".json") or _starts_with_record(content)
-    documents: list[Document] = [content]
-    if is_json:
-        documents = [_document(record, f"{place} of {name}") for place, record in _records(content, name)]
-    if not (documents := [each for each in documents if (each.strip() if isinstance(each, str) else each)]):
-        raise TextError(f"{name} holds no text to calibrate on.")
-    return Corpus(name, documents, windows or DEFAULT_WINDOWS, context, flag)
+    datasets = [_built_in_sample() if is_word(path, AUTO) else _read_dataset(path) for path in paths]
+    return Corpus(datasets, windows or max(DEFAULT_WINDOWS, len(datasets)), context, flag)
 
 
-def _starts_with_record(content: str) -> bool:
-    try:
-        first = json.loads(content.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(first, dict) and ("text" in first or "messages" in first)
+def _built_in_sample() -> Dataset:
+    """Return model-written prose, code, mathematics, other languages, chats and tool calls."""
+    documents: list[Document] = []
+    for file in sorted(resources.files("quantkit.calibration").joinpath("sample").iterdir(), key=str):
+        if file.name.endswith((".txt", ".jsonl")) and not file.name.startswith("."):
+            content = file.read_text("utf-8")
+            documents += read_records(content, file.name) if file.name.endswith(".jsonl") else content.split("\n\n")
+    return Dataset(AUTO, documents, built_in=True)
 
 
-def _records(content: str, name: str) -> Iterator[tuple[str, object]]:
-    """Yield each record of a JSON Lines file or of one JSON array, with its position for messages."""
-    is_array = content.lstrip().startswith("[")
-    for number, text in enumerate([content] if is_array else content.split("\n"), 1):
+def _read_dataset(given: str | os.PathLike[str]) -> Dataset:
+    documents: list[Document] = []
+    unreadable = []
+    path = as_path(given, "The name of the text file")
+    is_folder = os.path.isdir(path)
+    for file in _files_under(path) if is_folder else [given]:
         try:
-            if is_array:
-                yield from ((f"Item {index}", item) for index, item in enumerate(json.loads(text), 1))
-            elif text.strip():
-                yield f"Line {number}", json.loads(text)
-        except (ValueError, RecursionError) as error:
-            where = name if is_array else f"Line {number} of {name}"
-            raise TextError(f"{where} is not valid JSON: {error}. Give one object on each line.") from None
+            name, content, _ = read_text(file)
+        except TextError as error:
+            if not is_folder or Path(file).suffix.lower() in _DATA_SUFFIXES:
+                raise
+            unreadable.append(str(error))
+            continue
+        is_json = Path(name).suffix.lower() in _JSON_SUFFIXES or holds_records(content)
+        documents += read_records(content, name) if is_json else [content]
+    left_out = [f"Left out {len(unreadable):,} of the files in {given}. The first: {each}" for each in unreadable[:1]]
+    if not (documents := [each for each in documents if (each.strip() if isinstance(each, str) else each)]):
+        raise TextError(" ".join([f"{given} holds no text to calibrate on.", *left_out]))
+    return Dataset(str(given), documents, left_out)
 
 
-def _document(record: object, where: str) -> Document:
-    match record:
-        case {"messages": [*messages], **rest} if all(isinstance(each, dict) and "role" in each for each in messages):
-            document: Document = {"conversation": messages, "tools": rest.get("tools")} if messages else ""
-        case {"text": str() as text} | (str() as text):
-            document = text
-        case {"text": None, **rest} if not rest.get("messages"):
-            document = ""
-        case _:
-            found = f"the keys {', '.join(record):.80}" if isinstance(record, dict) else f"{record!r:.40}"
-            raise TextError(f'{where} has {found}, but needs "text", or "messages" that each have a "role".')
-    try:
-        json.dumps(document, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise TextError(f"{where} has an unpaired surrogate, which is not valid Unicode. Remove it.") from None
-    return document
+def _files_under(folder: Path) -> list[Path]:
+    """List a folder's files at any depth, in the order of their names, without hidden files and folders."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(filter(os.path.isfile, found))

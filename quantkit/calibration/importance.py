@@ -2,12 +2,12 @@
 
 import sys
 from itertools import count
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from quantkit.architectures.gguf import lookup
+from quantkit.architectures.gguf.rows import importance_names
 from quantkit.architectures.gguf.transforms import UNCHANGED
 from quantkit.architectures.slots import Slot
 from quantkit.calibration.corpus import Corpus
@@ -23,7 +23,8 @@ from quantkit.encodings.rearranged import Rearranged
 from quantkit.executor.outcome import Progress
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.imatrix import ImatrixEntry, dump_imatrix
-from quantkit.formats.gguf.slots import assign_weights, tensor_shapes
+from quantkit.formats.gguf.language_model import assign_language_model, split_language_model
+from quantkit.formats.gguf.slots import tensor_shapes
 from quantkit.io.files import CONFIG
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
@@ -32,8 +33,8 @@ from quantkit.runner.store import opened_store
 def measure_importances(
     checkpoint: Checkpoint, corpus: Corpus, device_name: str, max_memory: int | None, progress: Progress | None
 ) -> tuple[bytes, ImatrixReport]:
-    architecture, _ = lookup.for_config(lookup.language_config(checkpoint.config), CONFIG)
-    gathered = assign_weights(checkpoint, architecture)
+    architecture, _ = lookup.for_config(checkpoint.config, CONFIG)
+    gathered = assign_language_model(checkpoint, split_language_model(checkpoint)[0], architecture)
     slots = {slot: weights for slot, weights in gathered.slots.items() if _takes_importance(slot)}
     matrices = [(slot, weight) for slot, weights in slots.items() for weight in weights]
     with opened_store(device_name) as (device, store):
@@ -44,13 +45,15 @@ def measure_importances(
             warnings.append(f"--max-memory is below the {format_size(hidden)} of hidden states. Take fewer --windows.")
         seen = _sum_squares(runner, windows, matrices, max(spare, 0), progress)
 
-    entries, unseen, first = {}, [], 0
+    entries: dict[str, ImatrixEntry] = {}
+    unseen, first = [], 0
     for slot, weights in slots.items():
         indices = range(first, first := first + len(weights))
         if any(index in seen for index in indices):
-            empty = torch.zeros(tensor_shapes(slot)[slot.tensor][-1]), 0
+            names = importance_names(slot)
+            empty = torch.zeros(tensor_shapes(slot)[names[0]][-1]), 0
             sums, counts = zip(*(seen.get(index, empty) for index in indices), strict=True)
-            entries[slot.tensor] = ImatrixEntry(torch.cat(sums).numpy().tobytes(), counts)
+            entries |= dict.fromkeys(names, ImatrixEntry(torch.cat(sums).numpy().tobytes(), counts))
             unseen += [matrices[index][1].module for index in indices if index not in seen]
     warnings = [*checkpoint.warnings, *warnings, *filter(None, [device.warning])]
     if unseen:
@@ -65,7 +68,7 @@ def measure_importances(
         seconds=0.0,
         warnings=warnings,
     )
-    return dump_imatrix(entries, Path(corpus.name).name, *windows.shape), report
+    return dump_imatrix(entries, corpus.public_name, *windows.shape), report
 
 
 def _sum_squares(
@@ -91,12 +94,12 @@ def _sum_squares(
 
 
 def _takes_importance(slot: Slot) -> bool:
-    """Whether a tensor gets an entry. MLA's keys and values get none: they are stored by head, not as one matrix."""
-    return len(slot.shape) == 2 and not slot.pieces and not mixes.is_always_f32(slot.tensor, 2)
+    return len(slot.shape) == 2 and bool(importance_names(slot)) and not mixes.is_always_f32(slot.tensor, 2)
 
 
 def _in_stored_order(slot: Slot, sums: Tensor, transposed: bool) -> Tensor:
-    encoding = Rearranged(slot.transform or UNCHANGED, (Dense("F32"),))
+    transform = slot.transform if slot.transform and not slot.transform.keeps_columns else UNCHANGED
+    encoding = Rearranged(transform, (Dense("F32"),))
     rows = encoding.row_alignment((slot.shape[0], slot.shape[1]))
     importance = encoding.stored_importance((sums[:, None] if transposed else sums).expand(rows, slot.shape[1]))
     assert importance is not None

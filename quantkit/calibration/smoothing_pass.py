@@ -84,11 +84,10 @@ def _windows(corpus: Corpus, runner: Runner) -> Tensor:
     """Give each passage an equal share of the tokens, whatever the tokenizer. Short contexts get several windows."""
     assert corpus.context
     tokenizer = load_tokenizer(runner.checkpoint, runner.name)
-    bos, share = leading_bos(tokenizer), corpus.context // len(corpus.documents)
+    documents = [each for dataset in corpus.datasets for each in dataset.documents]
+    bos, share = leading_bos(tokenizer), corpus.context // len(documents)
     gap = tokenize(tokenizer, "\n\n")
-    tokens = [
-        token for each in corpus.documents for token in (*tokenize(tokenizer, str(each))[: share - len(gap)], *gap)
-    ]
+    tokens = [token for each in documents for token in (*tokenize(tokenizer, str(each))[: share - len(gap)], *gap)]
     step = max(1, min(len(tokens), (runner.max_positions or len(tokens) + 1) - len(bos)))
     ids = torch.tensor([bos + tokens[start : start + step] for start in range(0, len(tokens) - step + 1, step)])
     runner.check_tokens(ids)

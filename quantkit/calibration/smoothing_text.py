@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from quantkit.calibration.corpus import Corpus
+from quantkit.calibration.corpus import Corpus, Dataset
 
 TOKENS = 256
 """Outlier channels are nearly the same for every token, so more tokens gain little."""
@@ -11,4 +11,4 @@ TOKENS = 256
 def built_in_corpus() -> Corpus:
     """Return model-written passages of prose, code, chat, mathematics and several languages."""
     text = files("quantkit.calibration").joinpath("smoothing.txt").read_text("utf-8")
-    return Corpus("the built-in text", list(text.split("\n---\n")), windows=1, context=TOKENS)
+    return Corpus([Dataset("the built-in text", list(text.split("\n---\n")))], windows=1, context=TOKENS)

@@ -130,7 +130,8 @@ def _trace_norms(
             readers = sorted(set(matrices))
             if any(role_of(observer.matrices[index]) == Role.ROUTER for index in readers):
                 idle = (each for each in runner.weights_in(layer.name, layer.module) if each.name not in multiplied)
-                if any(each.shape[1:] == (len(channels),) and role_of(each) != Role.EXPERT for each in idle):
+                readable = (each for each in idle if role_of(each) not in (Role.EXPERT, Role.BIAS))
+                if any(each.shape[1:] == (len(channels),) for each in readable):
                     continue  # such as a second router, for image tokens
                 readers += _routed_readers(layer, observer, len(channels), readers)
             mappings.append(SmoothMapping(Norm(norms[module], module, offset), readers, channels))
@@ -215,7 +216,9 @@ def _smoothed_outputs(runner: Runner, layer: Layer, observer: Observer, mappings
     def hook_matmul(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
         uses = observer.uses(operand)
         multiplier = next((multipliers[use.matrix] for use in uses if use.matrix in multipliers), None)
-        out = multiply(values if multiplier is None else values * multiplier.to(values.dtype))
+        values = values if multiplier is None else values * multiplier.to(values.dtype)
+        if (out := multiply(values)) is None and uses:  # a transposed stack, which would be run on the original values
+            out = values @ operand.values(lambda weight: runner.ops.values(weight, values.dtype)).T
         for use in uses:
             end = use.first_output + observer.matrices[use.matrix].shape[0]
             if (divisor := divisors.get(use.matrix)) is not None and out is not None and end <= out.shape[-1]:

@@ -33,6 +33,10 @@ def convert(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Leave modules unquantized: a name, a glob or re:REGEX. Repeatable."),
     ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Quantize linear layers that would be left out. Repeatable."),
+    ] = None,
     device: Annotated[
         str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N, or GPUs as cuda:0,cuda:1.")
     ] = "auto",
@@ -51,8 +55,8 @@ def convert(
     ] = None,
     imatrix: Annotated[str | None, typer.Option(metavar="FILE", help="For GGUF: llama.cpp's imatrix file.")] = None,
     calibrate: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Text or JSON Lines to calibrate on with GPTQ, or none for plain rounding."),
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Text or chats for GPTQ, auto, or none for plain rounding. Repeatable."),
     ] = None,
     calibration_windows: flags.CalibrationWindows = None,
     calibration_context: flags.CalibrationContext = None,
@@ -93,6 +97,7 @@ def convert(
             to,
             options=_parse_options(option or []),
             skip=skip or (),
+            include=include or (),
             device=device,
             ray=ray,
             stream=stream,
@@ -101,7 +106,7 @@ def convert(
             max_memory=max_memory,
             max_shard_size=max_shard_size,
             imatrix=imatrix,
-            calibrate=calibrate,
+            calibrate=calibrate or None,
             calibration_windows=calibration_windows,
             calibration_context=calibration_context,
             dry_run=dry_run,
@@ -237,7 +242,9 @@ def generate(
 
 def imatrix(
     src: flags.Src,
-    text: Annotated[str, typer.Option(metavar="FILE", help="Text, or JSON Lines with text or chat messages.")],
+    text: Annotated[
+        list[str], typer.Option(metavar="FILE", help="Text or chats, or auto, as for --calibrate. Repeatable.")
+    ],
     dst: Annotated[str, typer.Argument(metavar="DST", help="The file to write.")] = DEFAULT_FILE,
     windows: flags.CalibrationWindows = None,
     context: flags.CalibrationContext = None,

@@ -122,8 +122,8 @@ def _comparable_weights(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, 
     weights = {name: dense_weight(name, scale.reshaped((prod(scale.shape),))) for name, scale in scales.items()}
     weights |= checkpoint.weights
     for stacks in find_stacks(checkpoint.weights):
-        counterpart = other.weights.get(stacks.gate_up.name)
-        if counterpart is None or counterpart.shape != stacks.gate_up.shape:
+        counterpart = other.weights.get(stacks.weights[0].name)
+        if counterpart is None or counterpart.shape != stacks.weights[0].shape:
             stacks.split_in(weights)
     if ties_embeddings(checkpoint.config, weights):
         embeddings = [weight for weight in weights.values() if role_of(weight) == Role.EMBEDDING]

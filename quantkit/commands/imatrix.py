@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,7 +23,7 @@ def imatrix(
     src: str | os.PathLike[str],
     dst: str | os.PathLike[str] = DEFAULT_FILE,
     *,
-    text: str | os.PathLike[str],
+    text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     context: int | None = None,
     windows: int | None = None,
     device: str = "auto",

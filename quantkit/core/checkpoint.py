@@ -113,6 +113,11 @@ class Checkpoint:
     warnings: list[str] = field(default_factory=list)
     native: object = None
     """Private data of the format that opened the checkpoint, for `validate` and for converting to the same format."""
+    module_activations: dict[str, Activations | None] = field(default_factory=dict)
+    """If the quantized modules round their inputs in different ways, each one's scheme, by module name."""
+
+    def activations_of(self, weight: Weight) -> Activations | None:
+        return self.module_activations.get(weight.module, self.activations) if weight.encoding.quantized else None
 
     @cached_property
     def is_quantized(self) -> bool:

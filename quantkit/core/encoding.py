@@ -10,13 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import lcm
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.stored_tensor import Shape, StoredTensor
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
     from torch import Tensor
 
     from quantkit.kernels.operand import MatmulResult, Operand
@@ -80,6 +81,17 @@ class Band:
         return Band(self.encoding, (stop - start, self.shape[1]), parts)
 
 
+class ArrayBand(NamedTuple):
+    """A `Band` in contiguous numpy arrays, for compiled CPU kernels. bf16 is held as uint16, and FP8 as uint8."""
+
+    encoding: Encoding
+    shape: tuple[int, int]
+    parts: Mapping[str, NDArray[Any]]
+
+    def decode(self) -> NDArray[Any]:
+        return self.encoding.decode_arrays(self)
+
+
 class Lattice(NamedTuple):
     """The quantization grid that GPTQ rounds a band to. With the scales fixed, each value is step × level − offset."""
 
@@ -123,7 +135,7 @@ class Encoding(ABC):
 
     @property
     def cpu_kernels(self) -> str:
-        """The library that runs this encoding on a CPU, as reports name it."""
+        """The library that runs `encode` and `decode` on a CPU, as reports name it."""
         return "torch"
 
     @property
@@ -224,6 +236,32 @@ class Encoding(ABC):
                 self.encode(rows, out_piece, statistics)
             sums.append(torch.stack([(out_piece.decode() - rows).square_().sum(1), rows.square().sum(1)], dim=1))
         return torch.cat(sums)
+
+    # Compiled CPU kernels are optional. `convert` uses them, and needs no torch, where both encodings have one.
+
+    def decodes_arrays(self, shape: tuple[int, int]) -> bool:
+        """Whether `decode_arrays` takes the bands of a matrix of this shape."""
+        return False
+
+    def decode_arrays(self, band: ArrayBand) -> NDArray[Any]:
+        """Return the values that `decode` gives, as contiguous float32 or bf16. Callers never modify the result."""
+        raise NotImplementedError
+
+    def encoding_speed(self, shape: tuple[int, int], weighted: bool) -> float:
+        """About how many weights a second `encode_arrays` does on one core, or 0 if it does not take this shape.
+
+        `--device auto` stays on the CPU if by this estimate a GPU would not make up for the time it takes to start.
+        """
+        return 0
+
+    def encode_arrays(
+        self, source: ArrayBand, out: ArrayBand, statistics: Statistics, importance: NDArray[Any] | None
+    ) -> tuple[float, float]:
+        """Do as `transcode` does, and return the two sums. `importance` stands in for that of `statistics`.
+
+        If a sum is not finite, the band is encoded again with `transcode`, which finds the cause.
+        """
+        raise NotImplementedError
 
 
 class InputRounding(ABC):

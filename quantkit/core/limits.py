@@ -42,7 +42,7 @@ GGUF_KEYS = Limit(65_536, "GGUF keys")
 GGUF_ITEMS = Limit(10_000_000, "items in all GGUF arrays")
 GGUF_AXES = Limit(4, "axes in GGUF")  # this limit and the next two are llama.cpp's
 GGUF_LAYERS = Limit(512, "layers in GGUF")
-GGUF_EXPERTS = Limit(512, "experts in GGUF")
+GGUF_EXPERTS = Limit(1_024, "experts in GGUF")
 GGUF_TOKENS = Limit(2_000_000, "tokens in GGUF")
 GGUF_ROTARY = Limit(8_192, "rotary dimensions in GGUF")
 

@@ -10,7 +10,8 @@ MODEL_DIFFERS = "model-differs"
 TOKENIZER_DIFFERS = "tokenizer-differs"
 LONG_CONTEXT = "long-context-differs"
 ZERO_SCALE = "zero-scale"
-LOSS_CODES = (HEAD_LOST, MODULE_LOST, MODEL_DIFFERS, TOKENIZER_DIFFERS, LONG_CONTEXT, ZERO_SCALE)
+MOSTLY_UNQUANTIZED = "mostly-unquantized"
+LOSS_CODES = (MOSTLY_UNQUANTIZED, HEAD_LOST, MODULE_LOST, MODEL_DIFFERS, TOKENIZER_DIFFERS, LONG_CONTEXT, ZERO_SCALE)
 
 
 def accept_losses(losses: Sequence[Finding], allow: Collection[str]) -> list[str]:

@@ -22,7 +22,10 @@ def without_indices(name: str) -> str:
 
 def without_wrappers(name: str) -> str:
     """Strip the prefixes that depend on which transformers class saved the model."""
-    return name.replace("language_model.", "", 1).removeprefix("model.").removeprefix("transformer.")
+    name = name.replace("language_model.", "", 1).replace("vision_tower.vision_model.", "vision_tower.")
+    for prefix in ("model.", "transformer.", "backbone.", "text_model."):
+        name = name.removeprefix(prefix)
+    return name
 
 
 def find_wrapper(names: Collection[str]) -> str | None:

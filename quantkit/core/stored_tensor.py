@@ -63,6 +63,8 @@ class StoredTensor(NamedTuple):
             return self
         if prod(shape) != prod(self.shape):
             raise ValueError(f"cannot view {self} as {shape}")
+        if len(self.shape) == 1 and shape == (1, *self.shape):
+            return self.view(0, shape, (self.shape[0] * self.steps[0], *self.steps))
         if self.strides is not None:
             fault = f"holds a tensor of {list(self.shape)} that is not contiguous, and is needed as {list(shape)}"
             raise refuse("unknown-format", self.path, fault, RESAVE)

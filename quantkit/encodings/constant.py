@@ -1,4 +1,4 @@
-"""Tensors that an output needs and the source lacks."""
+"""Tensors of one value, which the source lacks or holds in its metadata."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ _LIKE = "like"
 
 
 @dataclass(frozen=True)
-class Ones(Encoding):
-    """Decodes to ones, in the shape and dtype of a stored tensor whose values it ignores."""
+class Constant(Encoding):
+    """Decodes to `value`, in the shape and dtype of a stored tensor whose values it ignores."""
 
     dtype: str
+    value: float
 
     @property
     def label(self) -> str:
-        return "ones"
+        return "constant"
 
     @property
     def quantized(self) -> bool:
@@ -38,8 +39,12 @@ class Ones(Encoding):
 
     def decode(self, band: Band) -> Tensor:
         like = band.parts[_LIKE].float()
-        return like.new_ones(like.shape)
+        return like.new_full(like.shape, self.value)
+
+
+def full_like(name: str, like: StoredTensor, value: float) -> Weight:
+    return Weight(name, like.shape, Constant(like.dtype, value), {_LIKE: like.reshaped(as_matrix_shape(like.shape))})
 
 
 def ones_like(name: str, like: StoredTensor) -> Weight:
-    return Weight(name, like.shape, Ones(like.dtype), {_LIKE: like.reshaped(as_matrix_shape(like.shape))})
+    return full_like(name, like, 1.0)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass
 from math import gcd, lcm
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from quantkit.core.checkpoint import Weight, as_matrix_shape
-from quantkit.core.encoding import CPU_BAND_ELEMENTS, Band, Encoding, Part, Statistics, band_height
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.encoding import CPU_BAND_ELEMENTS, ArrayBand, Band, Encoding, Part, Statistics, band_height
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.kernels import scaled as kernels
 from quantkit.kernels.operand import TENSOR, Operand
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
     from torch import Tensor
 
 
@@ -112,6 +114,26 @@ class Dense(FusedEncoding):
     def operand(self, band: Band) -> Operand:
         return Operand(band.parts[VALUES])
 
+    def decodes_arrays(self, shape: tuple[int, int]) -> bool:
+        return self.dtype in FLOATS
+
+    def decode_arrays(self, band: ArrayBand) -> NDArray[Any]:
+        if self.dtype != "F16":
+            return band.parts[VALUES]
+        from quantkit.kernels.scaled import cpu_launch
+
+        return cpu_launch.widen_half(band.parts[VALUES])
+
+    def encoding_speed(self, shape: tuple[int, int], weighted: bool) -> float:
+        return 2e9 if self.dtype in FLOATS else 0
+
+    def encode_arrays(
+        self, source: ArrayBand, out: ArrayBand, statistics: Statistics, importance: NDArray[Any] | None
+    ) -> tuple[float, float]:
+        from quantkit.kernels.scaled import cpu_launch
+
+        return cpu_launch.cast(source.decode(), out.parts[VALUES])
+
 
 def is_dense(weight: Weight | Band) -> bool:
     """Whether the values are stored as they are. An unquantized weight that is `Rearranged` does not count."""
@@ -121,6 +143,15 @@ def is_dense(weight: Weight | Band) -> bool:
 def as_values(band: Band, dtype: torch.dtype) -> Tensor:
     """Return the band's values in `dtype`, without a copy if they are already stored that way."""
     return (band.parts[VALUES] if is_dense(band) else band.decode()).to(dtype)
+
+
+def float_arrays(values: Any) -> ArrayBand:
+    """Wrap a numpy matrix of float32, or of bf16 as uint16, as a band."""
+    import numpy as np
+
+    return ArrayBand(
+        Dense("BF16" if values.dtype == np.uint16 else "F32"), values.shape, {VALUES: np.ascontiguousarray(values)}
+    )
 
 
 def as_matrix(weight: Weight) -> Weight:

@@ -6,15 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from quantkit.core.encoding import Band, Encoding, Lattice, Packing, Part, Statistics
-from quantkit.encodings.dense import VALUES, Dense
+from quantkit.core.encoding import ArrayBand, Band, Encoding, Lattice, Packing, Part, Statistics
+from quantkit.encodings.dense import VALUES, Dense, float_arrays
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from torch import Tensor
 
 MatrixShape = tuple[int, int]
+_Band = TypeVar("_Band", Band, ArrayBand)
 
 
 class Transform(ABC):
@@ -23,6 +25,16 @@ class Transform(ABC):
     A vector is passed as one row. Rows are transformed in groups of `group_rows`, and a band of whole groups maps to a
     band of each stored matrix.
     """
+
+    keeps_columns = False
+    """Whether every stored matrix has the weight's columns, in their order."""
+    takes_arrays = False
+    """Whether `forward` and `backward` also work on numpy arrays. They must then keep NaN and infinity as they are."""
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether `forward` does no arithmetic, so that it also takes bf16 as uint16."""
+        return False
 
     def group_rows(self, shape: MatrixShape) -> int:
         return 1
@@ -35,6 +47,10 @@ class Transform(ABC):
 
     @abstractmethod
     def backward(self, *stored: Tensor) -> Tensor: ...
+
+    def place(self, rows: Tensor) -> Sequence[Tensor]:
+        """Move elements as `forward` does, without scaling them. This is for a matrix's codes and importances."""
+        return self.forward(rows)
 
 
 @dataclass(frozen=True)
@@ -95,8 +111,37 @@ class Rearranged(Encoding):
         # A transform can hide an infinity: exp(-inf) is 0. So add a row that is NaN for such input, and else zero.
         return torch.cat([*sums, (values.sum() * 0).expand(1, 2)])
 
+    def decodes_arrays(self, shape: MatrixShape) -> bool:
+        pairs = zip(self.inner, self.transform.stored_shapes(shape), strict=True)
+        return self.transform.takes_arrays and all(inner.decodes_arrays(stored) for inner, stored in pairs)
+
+    def decode_arrays(self, band: ArrayBand) -> NDArray[Any]:
+        import numpy as np
+
+        from quantkit.kernels.arrays import as_float32
+
+        stored: list[Any] = [as_float32(each.decode()) for each in self._stored_bands(band)]
+        return np.ascontiguousarray(self.transform.backward(*stored))
+
+    def encoding_speed(self, shape: MatrixShape, weighted: bool) -> float:
+        pairs = zip(self.inner, self.transform.stored_shapes(shape), strict=True)
+        return self.transform.takes_arrays * min(inner.encoding_speed(stored, weighted) for inner, stored in pairs)
+
+    def encode_arrays(
+        self, source: ArrayBand, out: ArrayBand, statistics: Statistics, importance: NDArray[Any] | None
+    ) -> tuple[float, float]:
+        from quantkit.kernels.arrays import as_float32
+
+        values = source.decode()
+        pieces = self.transform.forward(cast("Tensor", values if self.transform.only_moves else as_float32(values)))
+        sums = [
+            stored.encoding.encode_arrays(float_arrays(rows), stored, statistics, importance)
+            for rows, stored in zip(pieces, self._stored_bands(out), strict=True)
+        ]
+        return sum(each[0] for each in sums), sum(each[1] for each in sums)
+
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice | None:
-        """Map the inner grids back to the model's order. This works because matrices are only ever permuted."""
+        """Map the inner grids back to the model's order. This works because matrices are only permuted or scaled."""
         if len(set(self.inner)) > 1:
             return None
         pieces = zip(self.transform.forward(rows), self._stored_bands(out), strict=True)
@@ -105,7 +150,7 @@ class Rearranged(Encoding):
             return None
 
         def store(indices: Tensor) -> None:
-            for lattice, piece in zip(lattices, self.transform.forward(indices), strict=True):
+            for lattice, piece in zip(lattices, self.transform.place(indices), strict=True):
                 lattice.store(piece.contiguous())
 
         steps = self.transform.backward(*(each.steps for each in lattices))
@@ -113,13 +158,15 @@ class Rearranged(Encoding):
         return Lattice(lattices[0].levels, steps, self.transform.backward(*offsets) if offsets else None, store)
 
     def stored_importance(self, importance: Tensor) -> Tensor | None:
-        return None if len(self.inner) > 1 else self.inner[0].stored_importance(self.transform.forward(importance)[0])
+        if len(self.inner) > 1 and not self.transform.keeps_columns:
+            return None
+        return self.inner[0].stored_importance(self.transform.place(importance)[0])
 
-    def _stored_bands(self, band: Band) -> list[Band]:
+    def _stored_bands(self, band: _Band) -> list[_Band]:
         bands = []
         for index, (inner, shape) in enumerate(zip(self.inner, self.transform.stored_shapes(band.shape), strict=True)):
             [(key, part)] = inner.parts(shape).items()
-            bands.append(Band(inner, shape, {key: band.parts[str(index)].view(part.shape)}))
+            bands.append(type(band)(inner, shape, {key: band.parts[str(index)].reshape(part.shape)}))
         return bands
 
 

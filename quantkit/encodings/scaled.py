@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
-from quantkit.core.encoding import Band, Encoding, Lattice, Part, Statistics
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.encoding import ArrayBand, Band, Encoding, Lattice, Part, Statistics
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import FusedEncoding
 from quantkit.kernels.matmul import scaled_matmul
-from quantkit.kernels.operand import CHANNEL, TENSOR, Block, MatmulResult, Operand
+from quantkit.kernels.operand import CHANNEL, LANES, TENSOR, Block, MatmulResult, Operand
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
     from torch import Tensor
 
 CODES = "codes"
@@ -51,6 +53,29 @@ class Scaled(FusedEncoding):
 
     def operand(self, band: Band) -> Operand:
         return Operand(band.parts[CODES], band.parts[SCALES], self.block, self.power_of_two)
+
+    def decodes_arrays(self, shape: tuple[int, int]) -> bool:
+        whole_vectors = shape[1] % LANES == (self.block.columns or 0) % LANES == 0
+        return whole_vectors and self.codes in CODE_LABELS and self.scale_dtype in FLOATS
+
+    def decode_arrays(self, band: ArrayBand) -> NDArray[Any]:
+        from quantkit.kernels.scaled import cpu_launch
+
+        return cpu_launch.dequantize(band.parts[CODES], band.parts[SCALES], self.block)
+
+    def encoding_speed(self, shape: tuple[int, int], weighted: bool) -> float:
+        return 1e9 if self.decodes_arrays(shape) else 0
+
+    def encode_arrays(
+        self, source: ArrayBand, out: ArrayBand, statistics: Statistics, importance: NDArray[Any] | None
+    ) -> tuple[float, float]:
+        from quantkit.kernels.scaled import cpu_launch
+
+        old, absmax = source.encoding, cast("Any", statistics.amax if self.needs_amax else -1.0)
+        if self.power_of_two and isinstance(old, Scaled) and (old.block, old.codes) == (self.block, self.codes):
+            absmax = absmax if self.needs_amax else cpu_launch.absmax_that_keeps(source.parts[SCALES], old.codes == FP8)
+        codes, scales = out.parts[CODES], out.parts[SCALES]
+        return cpu_launch.quantize(source.decode(), codes, scales, self.block, self.power_of_two, absmax)
 
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice:
         import torch

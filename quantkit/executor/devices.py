@@ -1,7 +1,9 @@
-"""Choose and start the compute device, and divide the memory budget among its workers."""
+"""Start the compute device, and divide the memory budget among its workers."""
 
+import ctypes
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from quantkit.core.errors import DeviceError, UsageError
 BYTES_PER_ELEMENT = 24
 """Peak bytes that one element of a band takes on the host or the device: source, target and float32 scratch."""
 
+_CUDA_DRIVER, _ROCM_DEVICE = "libcuda.so.1", "/dev/kfd"
 _GPU_WORKERS = 8
 _ALL_GPU_WORKERS = 16  # more would only shorten the bands, and contend for the GIL
 _GPU_BAND_ELEMENTS = 8 << 20  # large enough for PCIe transfers to reach full speed
@@ -66,10 +69,8 @@ def check_same_device_model(models: Iterable[str]) -> None:
 
 
 def open_device(name: str) -> Device:
-    """Import torch and start the device. This takes seconds, so call it while other work is under way."""
-    import torch
-
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    """Start the device. For a GPU this takes seconds, so call it while other work is under way."""
+    if name == "cpu" or (name == "auto" and not _has_gpu()):
         return _open_cpu()
     try:
         return _open_gpu(name)
@@ -79,12 +80,25 @@ def open_device(name: str) -> Device:
         return _open_cpu()._replace(warning=f"Ran on the CPU although there is a GPU: {error}.")
 
 
-def _open_cpu() -> Device:
-    from quantkit.kernels.scaled import reference
+def _has_gpu() -> bool:
+    """Importing torch takes seconds, so it is asked only on a machine that has a GPU's driver."""
+    if "torch" not in sys.modules and not os.path.exists(_ROCM_DEVICE):
+        try:
+            ctypes.CDLL(_CUDA_DRIVER)
+        except OSError:
+            return False
+    import torch
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return torch.cuda.is_available()
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _open_cpu() -> Device:
     # One worker more than cores keeps every core busy while a worker waits for the disk.
-    return Device("cpu", "CPU", reference.NAME, min(cores + 1, 16), CPU_BAND_ELEMENTS)
+    return Device("cpu", "CPU", "torch", min(count_cores() + 1, 16), CPU_BAND_ELEMENTS)
 
 
 def _open_gpu(name: str) -> Device:

@@ -1,29 +1,29 @@
-"""The worker that encodes: read a band, copy it to the device, encode it, copy it back and write it.
+"""The worker that encodes with torch: read a band, copy it to the device, encode it, copy it back and write it.
 
 Each worker has its own pinned buffer and CUDA stream, and does these steps in sequence. Several workers together keep
 the disk, both directions of the PCIe bus and the GPU busy at once.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from math import isfinite
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from quantkit.core.checkpoint import Weight
-from quantkit.core.dtypes import DTYPES, torch_dtype
-from quantkit.core.encoding import Band, Encoding, Statistics
-from quantkit.core.errors import CheckpointError, PluginError
-from quantkit.core.stored_tensor import StoredTensor
+from quantkit.core.dtypes import torch_dtype
+from quantkit.core.encoding import Band, Statistics
+from quantkit.core.errors import CheckpointError
+from quantkit.encodings.dense import VALUES, Dense
 from quantkit.executor import tensor_io
-from quantkit.executor.finite import all_finite, may_be_infinite, not_finite_error
+from quantkit.executor.band_checks import BandBytes, BandChecks, read_importance, scale_keys
+from quantkit.executor.finite import may_be_infinite, not_finite_error
 from quantkit.executor.rescaling import rescaled
 from quantkit.executor.tasks import Step, Task
-from quantkit.executor.zero_scales import ZeroScaleGuard
 
 _ALIGNMENT = 256
 _REPACKING_ERROR = 1e-6  # relative: a scale that is stored as its reciprocal moves by one float32 rounding
@@ -64,10 +64,10 @@ class BandBuffer:
                 self._on_device = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
         return placed
 
-    def load(self, placed: Placed) -> Band:
+    def load(self, placed: Placed, once: bool = False) -> Band:
         """Read the band from its files, and start an asynchronous copy to the device."""
         for key, stored in placed.weight.parts.items():
-            tensor_io.read(stored, self.on_host(placed, key))
+            tensor_io.read(stored, self.on_host(placed, key), once)
         if self._on_gpu:
             self._on_device[placed.span].copy_(self._host[placed.span], non_blocking=True)
         return self.band(placed)
@@ -80,10 +80,13 @@ class BandBuffer:
     def on_host(self, placed: Placed, key: str) -> tensor_io.Bytes:
         return self._host.numpy()[placed.ranges[key]]
 
+    def host_bytes(self, placed: Placed) -> BandBytes:
+        return {key: self.on_host(placed, key) for key in placed.ranges}
+
     def scales_on_host(self, placed: Placed) -> list[tuple[tensor_io.Bytes, str]]:
         """Return the bytes and the dtype of each part of a loaded band that holds scales."""
         weight = placed.weight
-        keys = _scale_keys(weight.encoding, weight.matrix_shape)
+        keys = scale_keys(weight.encoding, weight.matrix_shape)
         return [(self.on_host(placed, key), weight.parts[key].dtype) for key in keys]
 
     def band(self, placed: Placed) -> Band:
@@ -95,24 +98,18 @@ class BandBuffer:
         return Band(weight.encoding, weight.matrix_shape, parts)
 
 
-@lru_cache(maxsize=256)
-def _scale_keys(encoding: Encoding, shape: tuple[int, int]) -> list[str]:
-    return encoding.scale_keys(shape)
-
-
 class Encoder:
     """Create the encoder on the thread that will use it. `locate` maps an output file's name to its staged path."""
 
     def __init__(self, device: str, locate: Callable[[str], Path], own_stream: bool = True) -> None:
         self._buffer = BandBuffer(device, own_stream)
         self._device = device
+        self._checks = BandChecks()
         self._locate = locate
-        self._shared: dict[str, tuple[StoredTensor, bytes]] = {}
-        self._zero_scales = ZeroScaleGuard()
 
     def absmax(self, task: Task) -> float:
         [source] = self._buffer.place(task.source)
-        band = rescaled(self._buffer.load(source), task)
+        band = self._load(source, task)
         amax = float(band.encoding.amax(band).cpu().numpy().max())
         if not isfinite(amax):
             raise not_finite_error(source.weight.name)
@@ -123,9 +120,10 @@ class Encoder:
     ) -> tuple[float, float]:
         """Encode and write the band. Return its sum of squared errors and its sum of squared source values."""
         source, target = self._buffer.place(task.source, task.target)
-        band, out = rescaled(self._buffer.load(source), task), self._buffer.band(target)
-        self._check_scales(task, source)
-        statistics = Statistics(amax, self._read_importance(task.job.importance), task.job.target.matrix_shape)
+        band, out = self._load(source, task), self._buffer.band(target)
+        self._checks.check_scales(task, source.weight, self._buffer.host_bytes(source))
+        stored = read_importance(task.job.importance)
+        statistics = Statistics(amax, None if stored is None else self._to_device(stored), task.job.target.matrix_shape)
         sums = (transcode or out.encoding.transcode)(band, out, statistics)
         self._buffer.fetch(target)
         error, squares = sums.cpu().numpy().sum(0, dtype=np.float64)  # synchronizes the stream
@@ -137,46 +135,19 @@ class Encoder:
                 f"{out.encoding.label} without loss. Fix the config, or convert to fp32 first."
             )
 
-        parts = out.encoding.parts(out.shape)
-        for key, stored in target.weight.parts.items():
-            data = self._buffer.on_host(target, key)
-            if not parts[key].covers_rows:
-                self._check_shared(key, stored, data.tobytes(), out)
-            if task.writes(parts[key]):
-                tensor_io.write(self._locate(stored.path), stored, data)
+        data = self._buffer.host_bytes(target)
+        for key, part in self._checks.parts_to_write(task, target.weight, data).items():
+            tensor_io.write(self._locate(part.path), part, data[key])
         return float(error), float(squares)
 
-    def _check_scales(self, task: Task, source: Placed) -> None:
-        """Refuse the scales that the error sums cannot reveal: a zero, and a global scale that divides by infinity."""
-        scales = self._buffer.scales_on_host(source)
-        if task.step == Step.WIDEN:
-            scales = [(self._buffer.on_host(source, key), part.dtype) for key, part in source.weight.parts.items()]
-        for data, dtype in scales:
-            if len(data) == DTYPES[dtype].itemsize and not all_finite(data, dtype):
-                raise not_finite_error(source.weight.name)
-            if task.job.scales_of:
-                self._zero_scales.check(task.job.scales_of, data, dtype)
+    def _load(self, source: Placed, task: Task) -> Band:
+        band = self._buffer.load(source, once=task.step != Step.ABSMAX)
+        if not task.job.rescaling:
+            return band
+        return Band(Dense("F32"), band.shape, {VALUES: rescaled(band.decode(), task, self._to_device).contiguous()})
 
-    def _check_shared(self, key: str, stored: StoredTensor, data: bytes, out: Band) -> None:
-        """Refuse bands that disagree on a shared part, such as a per-tensor scale. Only the first copy is written."""
-        earlier_stored, earlier_data = self._shared.get(key, (None, data))
-        if earlier_stored == stored and earlier_data != data:
-            raise PluginError(
-                f"{out.encoding.label} gives the bands of one matrix different values for {key}, which they share. "
-                "Its plugin must make that part from `Statistics` alone."
-            )
-        self._shared[key] = stored, data
-
-    def _read_importance(self, stored: StoredTensor | None) -> Tensor | None:
-        """Read the imatrix row, scaled to a mean of 1. All zeros, from an expert that saw no token, become all ones."""
-        if stored is None:
-            return None
-        sums = np.empty(stored.shape, np.float32)
-        tensor_io.read(stored, sums.view(np.uint8))
-        if not (np.isfinite(sums) & (sums >= 0)).all():
-            raise CheckpointError(f"{stored.path} holds importances that are negative or not finite. Compute it again.")
-        mean = sums.mean(dtype=np.float64)
-        return torch.from_numpy((sums / mean).astype(np.float32) if mean else np.ones_like(sums)).to(self._device)
+    def _to_device(self, array: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
 
 
 def _measure_in_float64(name: str, source: Band, out: Band) -> tuple[float, float]:

@@ -1,30 +1,37 @@
 """Run a plan's jobs on this machine, with worker threads on one device or several."""
 
 import threading
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache
-from itertools import cycle
+from itertools import cycle, takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quantkit.core.sizes import format_size
 from quantkit.encodings.dense import VALUES
 from quantkit.executor import devices, tensor_io
+from quantkit.executor.array_encoder import ArrayEncoder
+from quantkit.executor.device_choice import cpu_keeps_up, for_compiled_kernels
 from quantkit.executor.devices import BYTES_PER_ELEMENT, Device, combine_devices
 from quantkit.executor.finite import all_finite, blocks_are_finite, may_be_infinite, not_finite_error
+from quantkit.executor.group_absmax import GroupAbsmax
 from quantkit.executor.outcome import Outcome, Progress, ProgressTracker
 from quantkit.executor.output.completed import CompletedRanges
 from quantkit.executor.prefetch import Prefetcher, in_source_order, remote_files
-from quantkit.executor.tasks import Finished, Job, Step, Task, cut_tasks
+from quantkit.executor.tasks import Finished, Job, Step, Task, batched, cut_tasks
 from quantkit.executor.worker_pool import WorkerPool
 from quantkit.executor.zero_scales import ZeroScaleGuard
+
+if TYPE_CHECKING:
+    from quantkit.executor.encoder import Encoder
 
 _COPIERS = 4
 _COPY_BAND_ELEMENTS = 4 << 20
 _READ_AHEAD_BYTES = 4 << 30  # about what a disk delivers while torch starts
+_MANY_TASKS = 64  # in one batch
 _MAX_PREFETCH_BYTES = 1 << 30
 
 Record = Callable[[Task, float, float], None]
@@ -44,10 +51,14 @@ def execute_locally(
 
     `calibrate` runs on the first device before any worker starts, and may write whole jobs itself.
     """
+    may_leave_gpu = list(device_names) == ["auto"] and not calibrate and completed.earlier_device in (None, "CPU")
+    if may_leave_gpu and cpu_keeps_up(jobs):
+        device_names = ["cpu"]
 
     @cache
     def open_devices() -> list[Device]:
         opened = list(map(devices.open_device, device_names))
+        opened = [for_compiled_kernels(each) if each.name == "cpu" else each for each in opened]
         if len(opened) > 1 and (calibrate or any(job.depends_on_device for job in jobs)):
             devices.check_same_device_model(device.description for device in opened)
         completed.set_device(combine_devices(opened).description)
@@ -84,7 +95,7 @@ class Copier:
         if len(self._buffer) < source.nbytes:
             self._buffer = np.empty(source.nbytes, np.uint8)
         data = self._buffer[: source.nbytes]
-        tensor_io.read(source, data)
+        tensor_io.read(source, data, once=True)
         finite = blocks_are_finite(data, packing) if packing else all_finite(data, source.dtype, may_be_infinite(name))
         if not finite:
             raise not_finite_error(name)
@@ -102,7 +113,8 @@ class Workers:
         """`open_devices` is called as late as possible, because it takes seconds."""
         self.warnings: list[str] = []
         self._locate, self._record, self._open_devices = locate, record, open_devices
-        self._absmax = _GroupAbsmax()
+        self._one_at_a_time = threading.RLock()
+        self._absmax = GroupAbsmax(self._one_at_a_time)
         self._smallest_band = 0
 
     def fill(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
@@ -119,15 +131,22 @@ class Workers:
         encodes = [job for job in jobs if job.step != Step.COPY]
         copies = [job for job in jobs if job.step == Step.COPY]
         copy_band = min(_COPY_BAND_ELEMENTS, budget_bytes // 8 // _COPIERS // 4)  # an eighth of the budget, as float32
+        started = threading.Event()
         with ExitStack() as stack, WorkerPool() as pool:
-            # Copies and read-ahead keep the disk busy during the seconds that torch and CUDA take to start.
+            # Copies and read-ahead keep the disk busy during the seconds that a GPU takes to start.
             copy_tasks = cut_tasks(copies, copy_band, copy_band, finished)
             pool.start(copy_tasks, _COPIERS, lambda: Copier(self._locate, self._record).copy)
-            pool.start(_read_ahead_tasks(encodes, finished), 1, lambda: _read_ahead)
+            ahead = takewhile(lambda _: not started.is_set(), _read_ahead_tasks(tuple(encodes), finished))
+            pool.start(ahead, 1, lambda: _read_ahead)
             assigned, band, strided_band = self._divide_budget(budget_bytes - budget_bytes // 8)
-            stack.enter_context(devices.one_thread_per_operation())
+            started.set()
+            needs_torch = _needs_torch(assigned[0], encodes)
+            encodes.sort(key=lambda job: not job.compiled_speed)  # those that need torch come last
             tasks = self._absmax.register(cut_tasks(encodes, band, strided_band, finished))
-            pool.start(tasks, len(assigned), lambda: self._make_encoder(assigned.pop()))
+            batches = batched(tasks, band if assigned[0].name == "cpu" else 0)
+            pool.start(batches, len(assigned), lambda: self._make_encoder(assigned.pop()))
+            if needs_torch:
+                stack.enter_context(devices.one_thread_per_operation())
 
     def _fill_from_hub(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
         """The network is the bottleneck, so copy and encode tasks share one queue, in the source's byte order."""
@@ -140,14 +159,18 @@ class Workers:
 
             def work(task: Task) -> None:
                 try:
-                    (copy if task.step == Step.COPY else encode)(task)
+                    if task.step == Step.COPY:
+                        copy(task)
+                    else:
+                        encode([task])
                 finally:
                     prefetcher.release(task)
 
             return work
 
         prefetcher = Prefetcher(jobs, prefetch_bytes)
-        with prefetcher, devices.one_thread_per_operation(), WorkerPool(prefetcher.cancel) as pool:
+        threads = devices.one_thread_per_operation() if _needs_torch(assigned[0], jobs) else nullcontext()
+        with prefetcher, threads, WorkerPool(prefetcher.cancel) as pool:
             pool.start(self._absmax.register(prefetcher.supply(tasks)), len(assigned), make_worker)
 
     def _divide_budget(self, budget_bytes: int) -> tuple[list[Device], int, int]:
@@ -158,24 +181,58 @@ class Workers:
             self.warnings.append(f"--max-memory leaves room for only {count} of the {len(opened)} devices. Raise it.")
         return [device for device, _ in zip(cycle(opened), range(count))], band, strided_band
 
-    def _make_encoder(self, device: Device) -> Callable[[Task], None]:
-        from quantkit.executor.encoder import Encoder
+    def _make_encoder(self, device: Device) -> Callable[[list[Task]], None]:
+        compiled = ArrayEncoder(self._locate)
 
-        encoder = Encoder(device.name, self._locate)
+        @cache
+        def with_torch() -> "Encoder":
+            from quantkit.executor.encoder import Encoder
 
-        def work(task: Task) -> None:
-            with devices.catch_out_of_memory(device):
-                if task.step == Step.ABSMAX:
-                    self._absmax.update(task, encoder.absmax)
-                else:
-                    self._record(task, *encoder.encode(task, self._absmax.wait(task.job.scale_group)))
+            return Encoder(device.name, self._locate)
+
+        if device.name != "cpu":
+            with_torch()  # a GPU's stream is set up before the worker takes a task that others may wait for
+
+        def work(batch: list[Task]) -> None:
+            try:
+                if device.name == "cpu" and batch[0].job.compiled_speed:
+                    batch = self._run_compiled(compiled, batch)
+                for task in batch:
+                    with devices.catch_out_of_memory(device):
+                        if sums := self._run(with_torch(), task):
+                            self._record(task, *sums)
+            except BaseException as error:
+                self._absmax.fail(error)
+                raise
 
         return work
+
+    def _run_compiled(self, encoder: ArrayEncoder, batch: list[Task]) -> list[Task]:
+        """Return the tasks whose sums are not finite. torch's encoder then tells a mask from an overflow or a NaN."""
+        encoder.read(batch)
+        # A small matrix takes less time in its kernel than handing the GIL to another worker and back.
+        with self._one_at_a_time if len(batch) >= _MANY_TASKS else nullcontext():
+            results = [(task, self._run(encoder, task)) for task in batch]
+        encoder.write()
+        for task, sums in results:
+            if sums:
+                self._record(task, *sums)
+        return [task for task, sums in results if not sums and task.step != Step.ABSMAX]
+
+    def _run(self, encoder: "Encoder | ArrayEncoder", task: Task) -> tuple[float, float] | None:
+        if task.step != Step.ABSMAX:
+            return encoder.encode(task, self._absmax.wait(task.job.scale_group))
+        self._absmax.update(task, encoder.absmax(task))
+        return None
+
+
+def _needs_torch(device: Device, jobs: Sequence[Job]) -> bool:
+    return device.name != "cpu" or any(job.step != Step.COPY and not job.compiled_speed for job in jobs)
 
 
 def _read_ahead_tasks(jobs: Sequence[Job], finished: Finished) -> Iterator[Task]:
     budget = _READ_AHEAD_BYTES
-    for task in cut_tasks([job for job in jobs if not job.strided], 8 << 20, 0, finished):
+    for task in (task for job in jobs if not job.strided for task in cut_tasks([job], 8 << 20, 0, finished)):
         if (budget := budget - task.progress_bytes) < 0:
             return
         yield task
@@ -183,40 +240,3 @@ def _read_ahead_tasks(jobs: Sequence[Job], finished: Finished) -> Iterator[Task]
 
 def _read_ahead(task: Task) -> None:
     tensor_io.read_ahead(task.source.parts.values())
-
-
-class _GroupAbsmax:
-    """The absmax of each scale group. A group's absmax tasks must start before any task that waits for the result."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._pending: Counter[str | None] = Counter()
-        self._largest: dict[str | None, float] = defaultdict(float)
-        self._failure: BaseException | None = None
-
-    def register(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        for task in tasks:
-            if task.step == Step.ABSMAX:
-                with self._changed:
-                    self._pending[task.job.scale_group] += 1
-            yield task
-
-    def update(self, task: Task, measure: Callable[[Task], float]) -> None:
-        group, amax = task.job.scale_group, 0.0
-        try:
-            amax = measure(task)
-        except BaseException as error:
-            self._failure = error
-            raise
-        finally:  # a failed absmax task ends the run, but must not leave other workers waiting
-            with self._changed:
-                self._largest[group] = max(self._largest[group], amax)
-                self._pending[group] -= 1
-                self._changed.notify_all()
-
-    def wait(self, group: str | None) -> float | None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._pending[group])
-            if self._failure:  # a band encoded with too small an absmax would be recorded as finished
-                raise self._failure
-            return self._largest[group] if group else None

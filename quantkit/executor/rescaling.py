@@ -1,28 +1,25 @@
 """Multiply a band by its job's smoothing factors before it is encoded."""
 
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any
 
-from quantkit.core.encoding import Band
-from quantkit.encodings.dense import VALUES, Dense
+import numpy as np
+
 from quantkit.executor.tasks import Task
 
 
-def rescaled(band: Band, task: Task) -> Band:
-    """Return the task's source band with the job's `Rescaling` applied, in float32, or as it is if there is none."""
-    if not (rescaling := task.job.rescaling):
-        return band
-    values = band.decode()
+def rescaled(values: Any, task: Task, like_values: Callable[[Any], Any] = lambda factors: factors) -> Any:
+    """Apply the job's `Rescaling` to a float32 array or tensor. `like_values` turns an array into the same kind."""
+    rescaling = task.job.rescaling
+    assert rescaling
 
-    def factors(stored: bytes) -> Tensor:
-        return torch.frombuffer(bytearray(stored), dtype=torch.float32)
+    def factors(stored: bytes) -> Any:
+        return like_values(np.frombuffer(bytearray(stored), np.float32))
 
     if rescaling.offset:
         values = values + rescaling.offset
     if rescaling.columns:
-        values = values * factors(rescaling.columns).to(values.device)
+        values = values * factors(rescaling.columns)
     if rescaling.rows:
-        values = values * factors(rescaling.rows)[task.start : task.stop, None].to(values.device)
-    if rescaling.offset:
-        values = values - rescaling.offset
-    return Band(Dense("F32"), band.shape, {VALUES: values.contiguous()})
+        values = values * factors(rescaling.rows)[task.start : task.stop, None]
+    return values - rescaling.offset if rescaling.offset else values

@@ -3,11 +3,12 @@
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from math import lcm, prod
 from typing import NamedTuple
 
 from quantkit.core.checkpoint import Weight
-from quantkit.core.encoding import Packing, Part, band_height
+from quantkit.core.encoding import Encoding, Packing, band_height
 from quantkit.core.layout import Rescaling, Transfer
 from quantkit.core.losses import ZERO_SCALE
 from quantkit.core.stored_tensor import StoredTensor
@@ -50,11 +51,12 @@ class Job(NamedTuple):
     scales_of: Weight | None = None
     """The source matrix whose scales the job reads and checks for zeros: `source`, or the one that it is a part of."""
     rescaling: Rescaling | None = None
+    compiled_speed: float = 0
+    """The weights a second that compiled CPU kernels would encode on one core, or 0 if the job needs torch."""
 
     @property
     def alignment(self) -> int:
-        shape = self.source.matrix_shape
-        return lcm(self.source.encoding.row_alignment(shape), self.target.encoding.row_alignment(shape))
+        return _alignment(self.source.encoding, self.target.encoding, self.source.matrix_shape)
 
     @property
     def smallest_band(self) -> int:
@@ -83,6 +85,16 @@ class Job(NamedTuple):
         return total * stop // rows - total * start // rows
 
 
+@lru_cache(maxsize=1024)
+def _alignment(source: Encoding, target: Encoding, shape: tuple[int, int]) -> int:
+    return lcm(source.row_alignment(shape), target.row_alignment(shape))
+
+
+@lru_cache(maxsize=1024)
+def _compiled_speed(source: Encoding, target: Encoding, shape: tuple[int, int], weighted: bool) -> float:
+    return target.encoding_speed(shape, weighted) if source.decodes_arrays(shape) else 0
+
+
 class Task(NamedTuple):
     step: Step
     job: Job
@@ -91,15 +103,14 @@ class Task(NamedTuple):
 
     @property
     def source(self) -> Weight:
-        return self.job.source.rows(self.start, self.stop)
+        return self._band_of(self.job.source)
 
     @property
     def target(self) -> Weight:
-        return self.job.target.rows(self.start, self.stop)
+        return self._band_of(self.job.target)
 
-    def writes(self, part: Part) -> bool:
-        """Return whether this band writes `part`. Only the first band writes a part that the whole matrix shares."""
-        return bool(part.covers_rows) or self.start == 0
+    def _band_of(self, weight: Weight) -> Weight:
+        return weight if self.stop - self.start == weight.shape[0] else weight.rows(self.start, self.stop)
 
     @property
     def progress_bytes(self) -> int:
@@ -117,7 +128,15 @@ def plan_jobs(transfers: Iterable[Transfer], allow: Collection[str] = ()) -> lis
     jobs = (job for transfer in transfers if transfer.source.parameters for job in _transfer_jobs(transfer))
     if ZERO_SCALE in allow:
         jobs = (job._replace(scales_of=None) for job in jobs)
-    return [job._replace(number=number) for number, job in enumerate(jobs)]
+    return [job._replace(number=number, compiled_speed=_speed_of(job)) for number, job in enumerate(jobs)]
+
+
+def _speed_of(job: Job) -> float:
+    if job.lossless or job.step == Step.COPY:
+        return 0
+    return _compiled_speed(
+        job.source.encoding, job.target.encoding, job.source.matrix_shape, job.importance is not None
+    )
 
 
 def _transfer_jobs(transfer: Transfer) -> Iterator[Job]:
@@ -172,6 +191,8 @@ def _dense_job(name: str, source: StoredTensor, target: StoredTensor, step: Step
                 break
             columns *= size
         source, target = (tensor.reshaped((count // columns, columns)) for tensor in (source, target))
+    elif len(source.shape) == 1:
+        source, target = (tensor.reshaped((1, *tensor.shape)) for tensor in (source, target))
     return Job(step, dense_weight(name, source), dense_weight(name, target))
 
 
@@ -191,9 +212,11 @@ def cut_tasks(
 
     def bands(job: Job, step: Step) -> Iterator[Task]:
         rows, columns = job.source.matrix_shape
-        elements = strided_band_elements if job.strided else band_elements
-        height = band_height(elements, columns, job.alignment)
         done = finished.get(job.number, ()) if finished and step != Step.ABSMAX else ()
+        if not done and rows * columns <= min(band_elements, strided_band_elements):
+            yield Task(step, job, 0, rows)
+            return
+        height = band_height(strided_band_elements if job.strided else band_elements, columns, job.alignment)
         top = 0
         for bottom, next_top in (*sorted(done), (rows, rows)):
             yield from (Task(step, job, start, min(start + height, bottom)) for start in range(top, bottom, height))
@@ -218,3 +241,18 @@ def _interleave(queues: Iterator[list[Task]]) -> Iterator[Task]:
         yield tasks.popleft()
         if tasks:
             active.append(tasks)
+
+
+def batched(tasks: Iterable[Task], elements: int) -> Iterator[list[Task]]:
+    """Join consecutive tasks for compiled kernels into batches of at most `elements`. Other tasks stay alone."""
+    batch: list[Task] = []
+    room = 0
+    for task in tasks:
+        size = (task.stop - task.start) * task.job.source.shape[1] if task.job.compiled_speed else elements + 1
+        if size > room and batch:
+            yield batch
+            batch = []
+        room = (room if batch else elements) - size
+        batch.append(task)
+    if batch:
+        yield batch

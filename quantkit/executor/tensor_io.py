@@ -13,23 +13,25 @@ from numpy.typing import NDArray
 from quantkit.core.dtypes import DTYPES
 from quantkit.core.errors import CheckpointError
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.executor import direct_reads
+from quantkit.executor.direct_reads import Bytes as Bytes
 from quantkit.executor.output.disk import SourceReadError, opened, write_at
 from quantkit.io import remote
-
-Bytes = NDArray[np.uint8]
 
 _WINDOW_BYTES = 4 << 20
 _HAS_FADVISE = hasattr(os, "posix_fadvise")  # not on macOS; the advice only affects speed
 
 
-def read(tensor: StoredTensor, into: Bytes) -> None:
-    """Fill `into` with the tensor's elements in row-major order."""
+def read(tensor: StoredTensor, into: Bytes, once: bool = False) -> None:
+    """Fill `into` with the tensor's elements in row-major order. Bytes that are read `once` stay out of the cache."""
     if on_hub := remote.find(tensor.path):
         return _read_remote(on_hub, tensor, into)
     try:
         with opened(tensor.path, os.O_RDONLY) as file:
             if tensor.strides:
                 return _gather(file, tensor, into)
+            if once and direct_reads.read_uncached(tensor.path, file, into, tensor.offset):
+                return None
             done = 0
             while done < len(into):
                 if not (count := os.preadv(file, [into[done:].data], tensor.offset + done)):
@@ -49,7 +51,7 @@ def write(path: str | os.PathLike[str], tensor: StoredTensor, data: Bytes) -> No
             _scatter(file, tensor, data)
             return
         write_at(file, data.data, tensor.offset)
-        if _HAS_FADVISE:
+        if _HAS_FADVISE and len(data) >= direct_reads.SMALLEST_BYTES:
             # On dirty pages this starts writeback at once, so the disk works while the next band is encoded.
             os.posix_fadvise(file, tensor.offset, len(data), os.POSIX_FADV_DONTNEED)
 
@@ -57,6 +59,8 @@ def write(path: str | os.PathLike[str], tensor: StoredTensor, data: Bytes) -> No
 def _windows(tensor: StoredTensor, buffer: Bytes) -> Iterator[tuple[int, int, int, NDArray[Any]]]:
     """Walk a strided matrix in file order. Yield each window's byte offset, byte strides, and part of `buffer`."""
     itemsize = DTYPES[tensor.dtype].itemsize
+    if len(tensor.shape) == 1:
+        tensor = tensor.reshaped((1, *tensor.shape))
     memory = buffer.view(f"u{itemsize}").reshape(tensor.shape)
     if tensor.steps[0] < tensor.steps[1]:
         tensor, memory = tensor.transposed(), memory.T

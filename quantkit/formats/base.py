@@ -52,6 +52,8 @@ class Request:
     """Whether `--calibrate none` was given, so that the model must not be run even where that is the default."""
     allow: tuple[str, ...] = ()
     """The codes given to `--allow`: the losses that the layout may accept."""
+    include: tuple[str, ...] = ()
+    """The patterns of modules to quantize although they would be left out."""
 
     def options_as(self, kind: type[_Options]) -> _Options:
         """Return `options`, typed as the format's own options class."""
@@ -71,6 +73,7 @@ class Format(ABC):
     suffix: ClassVar[str | None] = None
     """Set if the output is a file, or its numbered parts, and not a whole folder."""
     takes_imatrix: ClassVar[bool] = False
+    takes_include: ClassVar[bool] = False
     engines: ClassVar[tuple[str, ...]] = ()
     """The engines, by their `--engine` names, that load this format and whose rules `validate` checks."""
 

@@ -1,25 +1,22 @@
 """The unquantized formats bf16, fp16 and fp32. Converting a quantized source to one of them dequantizes it."""
 
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable
 
 from quantkit.architectures.config import main_dtype, stored_dtype, with_compute_dtype
-from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS, split_stack
-from quantkit.architectures.fusion import expert_layer
-from quantkit.architectures.registry import quirks_of
 from quantkit.architectures.roles import Role, role_of
 from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.dtypes import DTYPES, FLOATS
 from quantkit.core.engines import FOLDER_ENGINES, Scope
-from quantkit.core.errors import CheckpointError, Finding
+from quantkit.core.errors import Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
-from quantkit.core.layout import Layout, Transfer
+from quantkit.core.layout import Layout
 from quantkit.core.names import some_of
 from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quantization_config
 from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder
+from quantkit.formats.hf.stacks import add_dense_stacks
 from quantkit.formats.hf.writer import FolderWriter
 from quantkit.formats.patterns import match_skips
 from quantkit.io.source import Source
@@ -48,8 +45,7 @@ class DenseFormat(Format):
         writer = FolderWriter()
         weights = dict(checkpoint.weights)
         skipped = match_skips(request.skip, weights.values())
-        if stacks := quirks_of(checkpoint.config).stacks:
-            self._stack_experts(weights, writer, transposed=stacks == "transposed")
+        add_dense_stacks(writer, checkpoint.config, weights, self.dtype)
         model_dtype = stored_dtype(checkpoint)
         for weight in weights.values():
             writer.add_dense(weight, _output_dtype(weight, self.dtype, model_dtype, weight.name in skipped))
@@ -61,26 +57,6 @@ class DenseFormat(Format):
         if names := sorted(name for name in skipped if checkpoint.weights[name].encoding.quantized):
             warnings.append(f"--skip cannot keep weights quantized in {self.name}. Dequantized: {some_of(names)}.")
         return Layout(files, transfers, dropped=dropped, warnings=warnings)
-
-    def _stack_experts(self, weights: dict[str, Weight], writer: FolderWriter, transposed: bool) -> None:
-        """Remove the per-expert matrices from `weights`, and write them as the 3-D stacks that transformers loads."""
-        layers: dict[str, dict[str, Weight]] = {}
-        for name, weight in list(weights.items()):
-            if (layer := expert_layer(name)) and len(weight.shape) == 2 and name.endswith("_proj.weight"):
-                layers.setdefault(layer, {})[name] = weights.pop(name)
-        for layer, matrices in layers.items():
-            count = len(matrices) // len(PROJECTIONS)
-            hidden, inner = next((each.shape for each in matrices.values() if DOWN in each.name), (0, 0))
-            expected = {
-                f"{layer}.{expert}.{leaf}.weight": (hidden, inner) if leaf == DOWN else (inner, hidden)
-                for expert in range(count)
-                for leaf in PROJECTIONS
-            }
-            if expected != {name: matrix.shape for name, matrix in matrices.items()}:
-                raise CheckpointError(f"{layer} lacks some experts, or they differ in shape. Fetch the model again.")
-            for leaf, shape in ((GATE_UP, (2 * inner, hidden)), (DOWN, (hidden, inner))):
-                stacked = (count, *(shape[::-1] if transposed else shape))
-                writer.add_assembled(f"{layer}.{leaf}", stacked, self.dtype, partial(_fill_stack, matrices, transposed))
 
 
 def _output_dtype(weight: Weight, dtype: str, model_dtype: str, skipped: bool = False) -> str:
@@ -101,11 +77,6 @@ def dequantized_bytes(checkpoint: Checkpoint) -> int:
         weight.parameters * DTYPES[_output_dtype(weight, "BF16", model_dtype)].itemsize
         for weight in checkpoint.weights.values()
     )
-
-
-def _fill_stack(matrices: dict[str, Weight], transposed: bool, stack: Weight) -> Iterator[Transfer]:
-    for view in split_stack(stack, transposed):
-        yield Transfer(matrices[view.name], view)
 
 
 QUANTKIT_API = API_VERSION

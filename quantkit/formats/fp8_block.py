@@ -1,9 +1,10 @@
 """`quant_method: fp8`: block scales in `weight_scale_inv`, optionally UE8M0, and the older per-tensor form."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
 from quantkit.architectures.config import model_type
 from quantkit.architectures.roles import tower_of
@@ -19,7 +20,7 @@ from quantkit.formats.hf import kv_cache, sglang
 from quantkit.formats.hf.blocks import BLOCK_SIZES, BlockOptions, choose_block, has_short_block, stored_layouts
 from quantkit.formats.hf.configs import quant_method, quantization_config, read_config
 from quantkit.formats.hf.format import FolderFormat
-from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
+from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint, scale_names
 from quantkit.formats.hf.rules import check_folder, matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings, use_instead
 from quantkit.formats.hf.scheme import ScaledScheme, Scheme
@@ -36,6 +37,10 @@ class Fp8Dialect(Dialect):
     list_key = "the skip list"
     refines_expert_blocks = True
     strict_fusion = (SGLANG,)
+
+    @cached_property
+    def _has_blocks(self) -> bool:
+        return self.checkpoint.format.startswith(Fp8Block.name)
 
     def entries(self, engine: str) -> list[str]:
         ignored, unconverted = self.config.get("ignored_layers"), self.config.get("modules_to_not_convert")
@@ -55,7 +60,7 @@ class Fp8Dialect(Dialect):
     def scale_names(self, engine: str) -> tuple[str, ...]:
         if engine == TRANSFORMERS:
             return "weight_scale_inv", "scale"
-        if not self.config.get("weight_block_size"):
+        if not self._has_blocks:
             renamed = engine == SGLANG and sglang.uses_llama_loader(self.checkpoint.config)
             return ("weight_scale", "qscale_weight", *["weight_scale_inv"] * renamed)
         native_names = model_type(self.checkpoint.config).startswith("deepseek_v4")
@@ -77,6 +82,8 @@ class Fp8Dialect(Dialect):
         config = self.config
         if not config.get("activation_scheme"):
             yield from self.rejected(scope.among(*SERVERS), "activation_scheme", "must be given")
+        if self._has_blocks and not config.get("weight_block_size"):
+            yield from self.rejected(scope.among(*SERVERS), "weight_block_size", "must be given for block scales")
         if config.get("activation_scheme") == "static" and config.get("weight_block_size"):
             yield from self.rejected(scope.among(*SERVERS), "activation_scheme", "must be dynamic with blocks")
         if config.get("weight_block_size") and sglang.uses_llama_loader(self.checkpoint.config):
@@ -95,6 +102,28 @@ class Fp8Config(Config):
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     scale_fmt: Literal["float", "ue8m0"] | None = None
 
+    @field_validator("fmt", "activation_scheme", "scale_fmt", mode="before")
+    @classmethod
+    def _lower_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+
+def _block_of(source: Source) -> Block | None:
+    """Return the config's block size. Without one, grids of scales show it: 128x128 by default, as in transformers."""
+    if stated := read_config(source, Fp8Config).weight_block_size:
+        return Block(*stated)
+    tensors, grids = source.shards.tensors, set()
+    for name, codes in tensors.items():
+        for scale in scale_names(name.removesuffix(".weight"), codes.shape, tensors) if codes.dtype == FP8 else ():
+            shape, grid = codes.shape[-2:], tensors[scale].shape[-2:]
+            is_grid = len(codes.shape) == len(tensors[scale].shape) > 1 and 0 not in (*shape, *grid)
+            if is_grid and any(1 < count < size for count, size in zip(grid, shape, strict=True)):
+                grids.add(((shape[0], shape[1]), grid))
+    ratios = sorted({(-(-rows // down), -(-columns // across)) for (rows, columns), (down, across) in grids})
+    candidates = [Block(128, 128), *(Block(*each) for each in reversed(ratios))]
+    fitting = (block for block in candidates if all(block.grid(shape) == grid for shape, grid in grids))
+    return next(fitting, candidates[0]) if grids else None
+
 
 class _Fp8Format(FolderFormat):
     engines = FOLDER_ENGINES
@@ -105,9 +134,7 @@ class _Fp8Format(FolderFormat):
         return checkpoint.format
 
     def detect(self, source: Source) -> bool:
-        return (
-            quant_method(source) == "fp8" and bool(read_config(source, Fp8Config).weight_block_size) == self.has_blocks
-        )
+        return quant_method(source) == "fp8" and bool(_block_of(source)) == self.has_blocks
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         dialect = Fp8Dialect(quantization_config(source), checkpoint, self.nearest_format(checkpoint))
@@ -122,9 +149,8 @@ class Fp8Block(_Fp8Format):
     has_blocks = True
 
     def open(self, source: Source) -> Checkpoint:
-        config = read_config(source, Fp8Config)
-        assert config.weight_block_size
-        block = Block(*config.weight_block_size)
+        config, block = read_config(source, Fp8Config), _block_of(source)
+        assert block
         ue8m0 = config.scale_fmt == UE8M0
         activations = Activations(FP8, "group", group_size=block.columns, power_of_two=ue8m0)
         return read_checkpoint(source, DeclaredScheme(self.spell(UE8M0 if ue8m0 else ""), {FP8: (block,)}, activations))
@@ -147,6 +173,19 @@ class Fp8Tensor(_Fp8Format):
         config = read_config(source, Fp8Config)
         activations = Activations(FP8, "tensor", dynamic=config.activation_scheme == "dynamic")
         return read_checkpoint(source, DeclaredScheme(self.name, {FP8: (TENSOR, CHANNEL)}, activations))
+
+
+class FbgemmFp8(FolderFormat):
+    name = "fbgemm-fp8"
+    summary = "quant_method fbgemm_fp8: FP8 with a scale per channel, as Llama 3.1 405B ships it."
+    writable = False
+
+    def detect(self, source: Source) -> bool:
+        return quant_method(source) == "fbgemm_fp8"
+
+    def open(self, source: Source) -> Checkpoint:
+        activations = Activations(FP8, "token", obstacle="their scales have an upper bound")
+        return read_checkpoint(source, DeclaredScheme(self.name, {FP8: (CHANNEL,)}, activations))
 
 
 class _BlockScheme(ScaledScheme):
@@ -191,4 +230,4 @@ QUANTKIT_API = API_VERSION
 
 @hookimpl
 def quantkit_formats() -> list[Format]:
-    return [Fp8Block(), Fp8Tensor()]
+    return [Fp8Block(), Fp8Tensor(), FbgemmFp8()]

@@ -10,12 +10,13 @@ from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.core.layout import Layout
 from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.base import Format, Request
-from quantkit.formats.compressed.config import Group
+from quantkit.formats.compressed.config import Group, compressed_config
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
 from quantkit.formats.compressed.format import CacheOptions
 from quantkit.formats.compressed.w8a16 import W8A16Scheme, is_packed_int8, take_packed_int8
 from quantkit.formats.hf.reader import Folder
 from quantkit.formats.hf.scheme import Scheme
+from quantkit.io.source import Source
 from quantkit.kernels.operand import CHANNEL, TENSOR
 
 _W8A16 = "w8a16"
@@ -43,11 +44,16 @@ class Int8(EightBitFormat):
     def reads(self, group: Group) -> bool:
         return group.is_eight_bit or is_packed_int8(group)
 
+    def detect(self, source: Source) -> bool:
+        groups = config.groups.values() if (config := compressed_config(source)) else ()
+        return super().detect(source) or (any(map(is_packed_int8, groups)) and all(map(self.reads, groups)))
+
     def take(self, folder: Folder, groups: list[Group]) -> None:
         take_packed_int8(folder, groups)
 
     def variant(self, groups: list[Group]) -> str:
-        return "" if any(group.input_activations for group in groups) else _W8A16
+        integers = (group for group in groups if group.weights and group.weights.codes == INT8)
+        return "" if any(group.input_activations for group in integers) else _W8A16
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
         if request.variant == _W8A16:
@@ -82,7 +88,8 @@ def _strength(checkpoint: Checkpoint, request: Request) -> float:
 def _is_w8a8(checkpoint: Checkpoint) -> bool:
     """Whether the source rounds its activations to INT8 already, and has codes that the output can copy."""
     encodings = {weight.encoding for weight in checkpoint.weights.values() if weight.encoding.quantized}
-    copied = all(isinstance(e, Scaled) and e.codes == INT8 and e.block in (CHANNEL, TENSOR) for e in encodings)
+    blocks = CHANNEL, CHANNEL[::-1], TENSOR  # in a transposed stack, the output channels are the columns
+    copied = all(isinstance(e, Scaled) and e.codes == INT8 and e.block in blocks for e in encodings)
     return bool(encodings and copied and checkpoint.activations and checkpoint.activations.dtype == INT8)
 
 

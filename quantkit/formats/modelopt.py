@@ -16,7 +16,7 @@ from quantkit.formats.hf.rules import check_folder, matching
 from quantkit.formats.hf.rules.dialect import Dialect, Matcher
 from quantkit.io.json_files import Config, parse_config
 from quantkit.io.source import Source
-from quantkit.kernels.operand import CHANNEL, TENSOR
+from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 
 class ModelOptDialect(Dialect):
@@ -35,6 +35,7 @@ class ModelOptDialect(Dialect):
 _ALGORITHMS = {
     "FP8": (TENSOR, Activations(FP8, "tensor", dynamic=False)),
     "FP8_PER_CHANNEL_PER_TOKEN": (CHANNEL, Activations(FP8, "token")),
+    "FP8_PB_WO": (Block(128, 128), Activations(FP8, "group", group_size=128)),  # engines round the inputs all the same
 }
 
 
@@ -92,7 +93,7 @@ class ModelOptFormat(Format):
 
 class ModelOptFp8(ModelOptFormat):
     name = "modelopt-fp8"
-    summary = "NVIDIA ModelOpt FP8 with a scale per tensor or channel."
+    summary = "NVIDIA ModelOpt FP8 with a scale per tensor, channel or block."
     algorithms = tuple(_ALGORITHMS)
 
     def read(self, source: Source, algorithm: str, fp8_cache: bool) -> Checkpoint:
@@ -100,7 +101,8 @@ class ModelOptFp8(ModelOptFormat):
         return read_checkpoint(source, DeclaredScheme(self.name, {FP8: (block,)}, activations, fp8_cache))
 
     def nearest(self, checkpoint: Checkpoint) -> str:
-        return "ct-fp8:channel" if checkpoint.activations and checkpoint.activations.dynamic else "ct-fp8:tensor"
+        strategy = checkpoint.activations.strategy if checkpoint.activations else ""
+        return {"token": "ct-fp8:channel", "group": "ct-fp8:block"}.get(strategy, "ct-fp8:tensor")
 
 
 QUANTKIT_API = API_VERSION

@@ -1,4 +1,4 @@
-"""Match `--skip` patterns against the names of modules and tensors."""
+"""Match `--skip` and `--include` patterns against the names of modules and tensors."""
 
 import fnmatch
 import re
@@ -9,7 +9,7 @@ from quantkit.core.checkpoint import Weight
 from quantkit.core.errors import CheckpointError, UsageError
 
 
-def match_skips(patterns: Iterable[str], weights: Collection[Weight]) -> set[str]:
+def match_skips(patterns: Iterable[str], weights: Collection[Weight], flag: str = "--skip") -> set[str]:
     """Return the names of the weights that the patterns match. Refuse a pattern that matches nothing.
 
     A name or glob matches a run of whole dotted components. A `re:` pattern matches anywhere in the module's or the
@@ -17,24 +17,24 @@ def match_skips(patterns: Iterable[str], weights: Collection[Weight]) -> set[str
     """
     skipped: set[str] = set()
     for pattern in patterns:
-        search = compile_pattern(pattern).search
+        search = compile_pattern(pattern, flag).search
         matched = {weight.name for weight in weights if search(weight.module) or search(weight.name)}
         if not matched and not search("lm_head"):  # a tied head is a module with no tensor
             known = {part for weight in weights for part in (weight.module, *weight.module.split("."))}
             guess = "".join(f" Did you mean {name}?" for name in get_close_matches(pattern, known, 1))
-            guess = " Give each name a --skip of its own." if "," in pattern else guess
+            guess = f" Give each name a {flag} of its own." if "," in pattern else guess
             raise CheckpointError(
-                f"--skip {pattern!r} matches no module.{guess} `quantkit inspect --tensors` lists them."
+                f"{flag} {pattern!r} matches no module.{guess} `quantkit inspect --tensors` lists them."
             )
         skipped |= matched
     return skipped
 
 
-def compile_pattern(pattern: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str, flag: str = "--skip") -> re.Pattern[str]:
     if not pattern.startswith("re:"):
         glob = fnmatch.translate(pattern).removesuffix(r"\Z").removesuffix(r"\z")
         return re.compile(rf"(?:^|\.){glob}(?:\.|$)")
     try:
         return re.compile(pattern.removeprefix("re:"))
     except re.error as error:
-        raise UsageError(f"--skip {pattern!r} is not a valid regular expression: {error}.") from None
+        raise UsageError(f"{flag} {pattern!r} is not a valid regular expression: {error}.") from None

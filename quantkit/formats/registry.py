@@ -18,7 +18,7 @@ from quantkit.core.hookspecs import PROJECT
 from quantkit.core.plugins import Collected, Provided, collect, load_failures
 from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format, Options
-from quantkit.formats.hf.configs import has_leftover_config, quantization_config, quantization_configs
+from quantkit.formats.hf.configs import find_rotation, has_leftover_config, quantization_config, quantization_configs
 from quantkit.io.json_files import describe_errors
 from quantkit.io.source import Source
 from quantkit.io.unreadable import adapter_error, is_adapter, no_weights_error, unsupported_file_error
@@ -83,9 +83,20 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
     if is_adapter(source.shards.tensors):
         raise adapter_error(source.path)
     format, checkpoint = _open_despite_config(source) if has_leftover_config(source) else _open_detected(source, [])
+    if source.inventory.shards and (rotation := find_rotation(source)) and not _is_foreign(format):
+        fault = (
+            f"has {rotation}, so its weights are rotated, and are right only for a runtime that rotates their inputs"
+        )
+        raise refuse(_UNKNOWN_FORMAT, source.path, fault, "Start from the original model.")
     _check_stack_limit(checkpoint, source)
     pickled = any(file.endswith(".bin") for file in source.inventory.shards)
     return format, _without_tied_head(checkpoint) if pickled else checkpoint
+
+
+def _is_foreign(format: Format) -> bool:
+    """Whether the format is from a third party's plugin, which may know what quantkit does not."""
+    ours = PROJECT, *(f"{PROJECT}-{each.folder}" for each in _KNOWN_PLUGINS)
+    return installed_formats()[format.name.lower()].package not in ours
 
 
 def _open_despite_config(source: Source) -> tuple[Format, Checkpoint]:
@@ -98,9 +109,7 @@ def _open_despite_config(source: Source) -> tuple[Format, Checkpoint]:
         if failures or plugin_problems() or not dtype:  # the plugin that is broken may be the config's own
             raise
     else:
-        ours = PROJECT, *(f"{PROJECT}-{each.folder}" for each in _KNOWN_PLUGINS)
-        is_foreign = installed_formats()[format.name.lower()].package not in ours
-        if is_foreign or checkpoint.kv_scales or not dtype:
+        if _is_foreign(format) or checkpoint.kv_scales or not dtype:
             return format, checkpoint
     format = installed_formats(built_in_only=True)[Dense(dtype).label].item
     checkpoint = format.open(source)
@@ -131,7 +140,7 @@ def _open_detected(source: Source, failures: list[str]) -> tuple[Format, Checkpo
 def _detecting_formats(source: Source, failures: list[str]) -> Iterator[Format]:
     """Yield the formats that detect the source. The built-in ones come before any plugin is imported."""
     yield from (each.item for each in installed_formats(built_in_only=True).values() if each.item.detect(source))
-    for format, package, version in installed_formats().values():
+    for format, package, version in formats_by_precedence():
         try:
             detected = package != PROJECT and format.detect(source)
         except QuantkitError:
@@ -213,6 +222,11 @@ def installed_formats(built_in_only: bool = False) -> dict[str, Provided[Format]
     return _collect_formats(built_in_only).by_name
 
 
+def formats_by_precedence() -> list[Provided[Format]]:
+    """Where two formats read the same source, one that is also written names it best."""
+    return sorted(installed_formats().values(), key=lambda each: not each.item.writable)
+
+
 def plugin_problems() -> list[str]:
     """Return a message for each installed plugin or format that cannot be used. This imports every plugin."""
     return [*load_failures(), *_collect_formats(False).problems]
@@ -235,16 +249,26 @@ class _KnownPlugin(NamedTuple):
     folder: str
     formats: tuple[str, ...]
     markers: tuple[str, ...]
-    """The values of quant_method, quant_algo or format that identify the plugin's checkpoints."""
+    """The values of quant_method, quant_algo, format or expert_dtype that identify the plugin's checkpoints."""
 
 
 _KNOWN_PLUGINS = (
     _KnownPlugin(
         "microscaling",
         ("mxfp8", "mxfp4", "nvfp4"),
-        ("mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized", "nvfp4", "w4a16_nvfp4", "mxfp4"),
+        (
+            "mxfp8-quantized",
+            "mxfp4-pack-quantized",
+            "nvfp4-pack-quantized",
+            "nvfp4",
+            "w4a16_nvfp4",
+            "mxfp4",
+            "mxfp8",
+            "mixed_precision",
+            "fp4",
+        ),
     ),
-    _KnownPlugin("int4", ("w4a16",), ("pack-quantized", "awq", "gptq")),
+    _KnownPlugin("int4", ("w4a16",), ("pack-quantized", "naive-quantized", "awq", "gptq")),
 )
 _METHOD_BY_KEY = {"q_group_size": "awq", "w_bit": "awq", "desc_act": "gptq"}  # older sidecar files lack quant_method
 
@@ -258,7 +282,7 @@ def install_hint_for_config(config: Json) -> str | None:
     """Say how to install the plugin that reads this quantization config, if the plugin is known and missing."""
     groups = config.get("config_groups")
     places = [config, config.get("quantization"), *(groups.values() if isinstance(groups, dict) else ())]
-    keys = "quant_method", "quant_algo", "format"
+    keys = "quant_method", "quant_algo", "format", "expert_dtype"
     markers = {str(place.get(key)).lower() for place in places if isinstance(place, dict) for key in keys}
     if not config.get("quant_method"):
         markers.update(marker for key, marker in _METHOD_BY_KEY.items() if key in config)

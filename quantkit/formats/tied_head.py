@@ -21,12 +21,12 @@ def is_copy(head: Weight, embedding: Weight) -> bool:
     if head.shape != embedding.shape or (widen and not floats):
         return False
     return all(
-        ours.strides == theirs.strides and all(map(bytes.__eq__, _chunks(ours, widen), _chunks(theirs, widen)))
+        ours.strides == theirs.strides and all(map(bytes.__eq__, read_chunks(ours, widen), read_chunks(theirs, widen)))
         for ours, theirs in ((part, embedding.parts[key]) for key, part in head.parts.items())
     )
 
 
-def _chunks(tensor: StoredTensor, as_float32: bool) -> Iterator[bytes]:
+def read_chunks(tensor: StoredTensor, as_float32: bool) -> Iterator[bytes]:
     (start, stop), step = tensor.span, _CHUNK_ELEMENTS * DTYPES[tensor.dtype].itemsize
     with opened(Path(tensor.path)) as (file, _):
         file.seek(start)

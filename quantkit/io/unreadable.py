@@ -7,9 +7,10 @@ from quantkit.core.errors import CheckpointError, refuse
 from quantkit.io.files import CONFIG
 from quantkit.io.inventory import Inventory
 
+PROJECTOR = r"mmproj.*\.gguf$"
 _LOW_RANK = re.compile(r"\.lora_(embedding_)?(a|b|up|down)(\.|$)", re.IGNORECASE)
 _UNSUPPORTED = {
-    r"mmproj.*\.gguf$": ("a multimodal projector (mmproj)", "Fetch the language model's GGUF file."),
+    PROJECTOR: ("a multimodal projector (mmproj)", "Fetch the language model's GGUF file."),
     r"imatrix.*\.gguf$": ("an importance matrix", "Give it to --imatrix, and name the model as the source."),
     r"\.(pt|pth|ckpt)$": (
         "a PyTorch checkpoint outside the Hugging Face layout",

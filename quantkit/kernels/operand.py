@@ -23,9 +23,20 @@ class Block(NamedTuple):
 TENSOR = Block(None, None)
 CHANNEL = Block(1, None)
 
+LANES = 16
+"""The float32 values in a vector of the CPU kernels."""
+
 FP8_MAX = 448.0
 INT8_MAX = 127.0
 MIN_INPUT_AMAX = 1e-10
+
+
+def min_amax(block: Block, is_fp8: bool) -> float:
+    """Return the lower bound on a block's absmax, which keeps scales and their reciprocals finite.
+
+    Engines requantize FP8 blocks at load with a bound of 1e-4, so smaller scales would lose bits there.
+    """
+    return 1e-4 if block.columns and is_fp8 else 1e-12
 
 
 class Operand(NamedTuple):
@@ -49,11 +60,7 @@ class Operand(NamedTuple):
 
     @property
     def min_amax(self) -> float:
-        """The lower bound on a block's absmax, which keeps scales and their reciprocals finite.
-
-        Engines requantize FP8 blocks at load with a bound of 1e-4, so smaller scales would lose bits there.
-        """
-        return 1e-4 if self.block.columns and self.values.is_floating_point() else 1e-12
+        return min_amax(self.block, self.values.is_floating_point())
 
     def keeps_scales_of(self, source: Operand) -> bool:
         """Whether a source block that already has a power-of-two scale keeps it, and so keeps its codes."""

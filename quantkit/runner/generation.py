@@ -81,7 +81,7 @@ def generate_tokens(
     # Replace the checkpoint's generation config, which could ask for sampling, penalties or beam search.
     config = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=stop_ids or None, use_cache=True)  # type: ignore[no-untyped-call]
     runner.model.generation_config = config
-    with runner.running():
+    with runner.running(fused=True):
         out = runner.model.generate(  # type: ignore[operator]
             input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=LogitsProcessorList([on_step])
         )

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -40,7 +40,10 @@ class WeightOps:
     def __init__(self, checkpoint: Checkpoint, store: WeightStore, weights_only: bool) -> None:
         self.store = store
         quantized = [weight for weight in checkpoint.weights.values() if weight.encoding.quantized]
-        self.activations = None if weights_only or not quantized else checkpoint.activations
+        schemes = {} if weights_only else {weight.module: checkpoint.activations_of(weight) for weight in quantized}
+        self._schemes, self._default = schemes, None if weights_only else checkpoint.activations
+        self.activations = list(dict.fromkeys(filter(None, schemes.values())))
+        """The different ways in which the inputs of quantized weights are rounded."""
         self._weights_by_kernel: dict[str, set[str]] = defaultdict(set)
         """For each matmul kernel, the names of the quantized weights that it has multiplied."""
         self.unquantized_inputs: set[str] = set()
@@ -48,30 +51,31 @@ class WeightOps:
         self.window_tokens: int | None = None
         """Tokens per window. A dynamic per-tensor scale covers one window, so results do not depend on batch size."""
         self.matmul_hook: MatmulHook | None = None
+        self.fusing = False
+        """Whether grouped and fused kernels replace the code of the model's experts and norms."""
         self._cached: _CachedInputs | None = None
-        self._static_scales: dict[str, Tensor] = {}
-        if self.activations:
-            _check_activations(self.activations)
-        if self.activations and not self.activations.dynamic:
-            self._static_scales = _read_static_scales(checkpoint, quantized, store)
+        for scheme in self.activations:
+            _check_activations(scheme)
+        static = [weight for weight in quantized if (each := self.scheme_of(weight)) and not each.dynamic]
+        self.static_scales = _read_static_scales(checkpoint, static, store) if static else {}
+
+    def scheme_of(self, weight: Weight) -> Activations | None:
+        return self._schemes.get(weight.module, self._default) if weight.encoding.quantized else None
 
     def describe_activations(self) -> str | None:
-        if not (scheme := self.activations):
-            return None
-        if scheme.rounding:
-            return scheme.rounding.label + ", static" * (not scheme.dynamic)
-        span = f"group of {scheme.group_size}" if scheme.strategy == "group" else scheme.strategy
-        extras = ", ue8m0" * scheme.power_of_two + ", static" * (not scheme.dynamic)
-        return f"{CODE_LABELS[scheme.dtype]} per {span}{extras}"
+        return " and ".join(map(_describe, self.activations)) or None
 
     def count_matmul_kernels(self) -> dict[str, int]:
         return {kernel: len(names) for kernel, names in sorted(self._weights_by_kernel.items())}
 
-    def linear(self, values: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-        """Return values[..., columns] × weightᵀ as `dtype`, with the inputs quantized as an engine would."""
+    def record_kernel(self, kernel: str, names: Iterable[str]) -> None:
+        self._weights_by_kernel[kernel].update(names)
+
+    def linear(self, values: Tensor, weight: Weight, dtype: torch.dtype, scale: Tensor | None = None) -> Tensor:
+        """Return values[..., columns] × weightᵀ as `dtype`, with the inputs quantized as in `quantize_inputs`."""
         rows, columns = weight.matrix_shape
         out = None
-        for start, piece in self._matmul_pieces(values, weight, dtype) if values.numel() else ():
+        for start, piece in self._matmul_pieces(values, weight, dtype, scale) if values.numel() else ():
             if piece.shape[1] == rows:
                 return piece.view(*values.shape[:-1], rows)
             out = piece.new_empty(len(piece), rows) if out is None else out
@@ -94,14 +98,16 @@ class WeightOps:
         """Decode the whole weight, for an operation that is neither a matmul nor a lookup."""
         if weight.encoding.quantized:
             self._weights_by_kernel[DECODED].add(weight.name)
-            if self.activations:
+            if self.scheme_of(weight):
                 self.unquantized_inputs.add(weight.name)
         return self.store.values(weight, dtype)
 
-    def _matmul_pieces(self, values: Tensor, weight: Weight, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
+    def _matmul_pieces(
+        self, values: Tensor, weight: Weight, dtype: torch.dtype, scale: Tensor | None
+    ) -> Iterator[tuple[int, Tensor]]:
         """Yield the matmul's output in groups of columns, each with the index of its first column."""
         quantized = weight.encoding.quantized
-        inputs = self._quantize_inputs(values, weight) if quantized and self.activations else None
+        inputs = self.quantize_inputs(values, weight, scale) if self.scheme_of(weight) else None
         if inputs and inputs.scales is None:  # a plugin's rounding returns floats, not codes
             values, inputs = inputs.values, None
         floats = None if inputs else values.reshape(-1, values.shape[-1])
@@ -125,11 +131,13 @@ class WeightOps:
         elements = self.store.band_elements
         return cut_rows(band, elements if floats.is_cuda else min(elements, max(_CACHE_ELEMENTS, 4 * floats.numel())))
 
-    def _quantize_inputs(self, values: Tensor, weight: Weight) -> Operand:
-        scheme = self.activations
+    def quantize_inputs(self, values: Tensor, weight: Weight, scale: Tensor | None = None) -> Operand:
+        """Quantize the weight's inputs as an engine would. `scale` replaces a per-tensor scale, and may be per row."""
+        scheme = self.scheme_of(weight)
         assert scheme
-        scale = self._static_scales.get(weight.module)
-        key = values._version, id(scale)
+        if scale is None and not scheme.dynamic:
+            scale = self.static_scales.get(weight.module)
+        key = values._version, id(scale), scheme
         if self._cached and self._cached.values() is values and self._cached.key == key:
             return self._cached.quantized
         flat = values.reshape(-1, values.shape[-1]).contiguous()
@@ -160,6 +168,14 @@ def _decode_rows(band: Band, ids: Tensor, dtype: torch.dtype) -> Tensor:
             stored = parts[key].reshape(band.shape[0], -1)
             parts[key] = stored.view(torch.uint8)[ids].view(stored.dtype).view(len(ids), *part.shape[1:])
     return as_values(Band(band.encoding, (len(ids), band.shape[1]), parts), dtype)
+
+
+def _describe(scheme: Activations) -> str:
+    if scheme.rounding:
+        return scheme.rounding.label + ", static" * (not scheme.dynamic)
+    span = f"group of {scheme.group_size}" if scheme.strategy == "group" else scheme.strategy
+    extras = ", ue8m0" * scheme.power_of_two + ", static" * (not scheme.dynamic)
+    return f"{CODE_LABELS[scheme.dtype]} per {span}{extras}"
 
 
 def _check_activations(activations: Activations) -> None:

@@ -62,7 +62,9 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
     usable = int(budget * _USABLE_FRACTION) - store.band_elements * _BYTES_PER_BAND_ELEMENT
 
     window_bytes = context * max(_activation_bytes(runner, context) for runner in runners)
-    batch_windows = max(1, min(BATCH_TOKENS[kind] // context, usable // 4 // window_bytes))
+    # A mixture does little work for each token, so a GPU needs more tokens, or it waits for Python's launches.
+    batch_tokens = BATCH_TOKENS[kind] * (2 if kind == "cuda" and runners[0].grouped_experts else 1)
+    batch_windows = max(1, min(batch_tokens // context, usable // 4 // window_bytes))
     if cached_tokens or any(map(_scale_spans_windows, runners)):
         batch_windows = 1
     logit_bytes = 4 * runners[0].vocabulary_size * (1 + 2 * len(runners))
@@ -88,9 +90,12 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
 
 def _scale_spans_windows(runner: Runner) -> bool:
     """Whether one dynamic scale would cover an expert's tokens from several windows, so that batch size matters."""
-    scheme = runner.ops.activations
-    one_scale = scheme is not None and scheme.dynamic and scheme.strategy == "tensor"
-    return one_scale and any(role_of(weight) == Role.EXPERT for weight in runner.checkpoint.weights.values())
+    one_scale = any(scheme.dynamic and scheme.strategy == "tensor" for scheme in runner.ops.activations)
+    if not one_scale:
+        return False
+    grouped = {name for experts in runner.grouped_experts for name in experts.names}  # these keep windows apart
+    weights = (weight for view in runner.views.values() for weight in view.weights if len(weight.shape) > 1)
+    return any(role_of(weight) == Role.EXPERT and weight.name not in grouped for weight in weights)
 
 
 def _nbytes(weights: Iterable[Weight]) -> int:
@@ -122,7 +127,11 @@ def _activation_bytes(runner: Runner, context: int) -> int:
             owner = runner.model.get_submodule(key.rpartition(".")[0])
             runs_all_experts = isinstance(view, Stack) and not hasattr(owner, "is_transposed")  # as in Llama 4
             widest = max(widest, max(view.shape[-2:]) * (view.shape[0] if runs_all_experts else 1))
-    heads = integer(runner.model.config.to_dict(), "num_attention_heads", "n_head") or 1
+    config = runner.model.config.to_dict()
+    for experts in runner.grouped_experts:  # all of a token's experts run at once
+        top_k = integer(config, "num_experts_per_tok", "top_k_experts", "moe_topk") or experts.count
+        widest = max(widest, top_k * max(experts.up.width, (experts.up.width + 2 * hidden) // 4))
+    heads = integer(config, "num_attention_heads", "n_head") or 1
     scores = 12 * heads * context if _has_unfused_attention(runner) else 0
     return runner.dtype.itemsize * (4 * widest + 12 * hidden) + scores
 

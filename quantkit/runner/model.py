@@ -20,6 +20,8 @@ from quantkit.core.dtypes import torch_dtype
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
 from quantkit.runner.builder import bind_weights, build_model, causal_class, find_head
+from quantkit.runner.experts import group_experts
+from quantkit.runner.fusing import fuse_norms, fused_rotary, rotary_modules
 from quantkit.runner.linear import WeightOps
 from quantkit.runner.lockstep import PendingCalls, replaced_forward, run_in_lockstep
 from quantkit.runner.store import WeightStore
@@ -52,6 +54,9 @@ class Runner:
             optional = () if self.needs_head else [key for key, _ in self.head.named_parameters(self.head_name)]
             self.views, self._unused = match_weights(self.model, checkpoint, optional)
             bind_weights(self.model, self.views, self.ops)
+            self.grouped_experts = group_experts(self.model, self.ops)
+            fuse_norms(self.model, self.ops)
+            self._rotary_modules = rotary_modules(self.model, self.dtype, store.device)
             self.vocabulary_size: int = self.model.get_input_embeddings().weight.shape[0]  # type: ignore[index,assignment]
         self.sequential_targets = dict(_sequential_targets(self.model, self.head))
         """The modules that a layer-by-layer pass loads in turn: the layers, the embedding, the final norm and so on."""
@@ -94,10 +99,16 @@ class Runner:
         return [self.weights_in(name, module) for name, module in self.sequential_targets.items()]
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, fused: bool = False) -> Iterator[None]:
+        """Prepare to call the model. With `fused`, experts are grouped, and a GPU runs fused norms and RoPE."""
         cpu_mla = self.store.device.type == "cpu" and "v_head_dim" in vars(self.model.config.get_text_config())
         with wrap_errors(self._error_prefix), torch.no_grad(), PaddedValues() if cpu_mla else nullcontext():
-            yield
+            before, self.ops.fusing = self.ops.fusing, fused and not self.ops.matmul_hook
+            try:
+                with fused_rotary(self._rotary_modules if self.ops.fusing else {}):
+                    yield
+            finally:
+                self.ops.fusing = before
 
     def check_tokens(self, ids: Tensor) -> None:
         if (largest := int(ids.max())) >= self.vocabulary_size:
@@ -110,23 +121,27 @@ class Runner:
         self,
         batches: Sequence[Tensor],
         streamed: bool,
-        on_module: Callable[[PendingCalls], None] = lambda p: p.advance(),
+        on_module: Callable[[PendingCalls], None] | None = None,
     ) -> list[Tensor]:
         """Return the output head's inputs for each batch of token ids [windows, length].
 
         If `streamed`, all batches go through one layer, driven by `on_module`, before the next layer is loaded.
+        A caller that gives `on_module` gets the model's own code, in which each expert's matmuls can be observed.
         """
 
         def stop_at_head(module: nn.Module, args: tuple[Tensor, ...]) -> None:
             raise _ReachedHead(args[0])
 
         def on_module_then_free(pending: PendingCalls) -> None:
-            on_module(pending)
+            if on_module:
+                on_module(pending)
+            else:
+                pending.advance()
             self.store.clear()
 
         self.ops.window_tokens = max(batch.shape[1] for batch in batches)
         forwards = [partial(self._run_to_head, batch.to(self.store.device)) for batch in batches]
-        with self.running(), self.head.register_forward_pre_hook(stop_at_head):
+        with self.running(fused=not on_module), self.head.register_forward_pre_hook(stop_at_head):
             if streamed:
                 self.store.clear()
                 return run_in_lockstep(forwards, list(self.sequential_targets.values()), on_module_then_free)

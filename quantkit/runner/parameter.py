@@ -84,7 +84,7 @@ def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, inpu
             return None
         stored = (transpose(stored[0]),)
     pieces = [weight.ops.linear(input, each, weight.matmul_dtype or input.dtype) for each in stored]
-    out = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
+    out = matrix.joined(pieces, input.ndim - 1)
     return out if bias is None else out.add_(bias)
 
 

@@ -1,9 +1,10 @@
 """A cache of weights in device memory, in their stored encodings. Each weight is read when it is first used."""
 
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,22 +37,38 @@ class WeightStore:
         self.band_elements = 1 << 22
         """The most elements that are read or decoded at once without being cached."""
         self._cache: dict[Hashable, Band] = {}
+        self.derived: dict[Hashable, Any] = {}
+        """What callers have built from cached weights, which is dropped with them."""
         self._cached_bytes = 0
         self._readers = ThreadPoolExecutor(_READERS, "quantkit-reader")
         self._local = threading.local()
 
     def clear(self) -> None:
         self._cache.clear()
+        self.derived.clear()
         self._cached_bytes = 0
 
     def close(self) -> None:
         self.clear()
         self._readers.shutdown()
 
+    def has_room(self, nbytes: int) -> bool:
+        return self._cached_bytes + nbytes <= self.capacity_bytes
+
+    def stack(self, matrices: Sequence[Weight]) -> dict[str, Tensor]:
+        """Cache matrices of one shape and encoding side by side, and return their parts with a leading axis."""
+        first = matrices[0]
+        stacks = {key: self._read_stacked([matrix.parts[key] for matrix in matrices]) for key in first.parts}
+        for matrix, *parts in zip(matrices, *stacks.values(), strict=True):
+            band = Band(first.encoding, first.matrix_shape, dict(zip(stacks, parts, strict=True)))
+            self._cache[tuple(matrix.parts.values())] = band
+        self._cached_bytes += first.nbytes * len(matrices)
+        return stacks
+
     def bands(self, matrix: Weight) -> Iterator[tuple[int, Band]]:
         """Yield the matrix's bands from top to bottom, each with the index of its first row."""
         key = tuple(matrix.parts.values())
-        if key not in self._cache and self._cached_bytes + matrix.nbytes <= self.capacity_bytes:
+        if key not in self._cache and self.has_room(matrix.nbytes):
             self._cache[key] = self._read_band(matrix)
             self._cached_bytes += matrix.nbytes
         if key in self._cache:
@@ -73,32 +90,36 @@ class WeightStore:
 
     def read(self, stored: StoredTensor) -> Tensor:
         """Read a stored tensor onto the device, without caching it."""
-        whole = stored if stored.shape else stored.reshaped((1,))
-        rows = whole.shape[0]
-        row_bytes = whole.nbytes // max(rows, 1)
-        memory = torch.empty(whole.nbytes, dtype=torch.uint8, device=self.device)
-        height = max(1, _CHUNK_BYTES // max(row_bytes, 1))
+        return self._read_stacked([stored])[0]
 
-        def read_chunk(top: int) -> None:
-            bottom = min(top + height, rows)
-            self._read_into(memory[top * row_bytes : bottom * row_bytes], whole.rows(top, bottom))
-
-        tops = range(0, rows, height)
-        list(self._readers.map(read_chunk, tops) if len(tops) > 1 else map(read_chunk, tops))
-        return memory.view(torch_dtype(stored.dtype)).view(stored.shape)
+    def _read_stacked(self, tensors: Sequence[StoredTensor]) -> Tensor:
+        """Read tensors of one shape into one, in chunks. A chunk is part of a large tensor, or several small ones."""
+        first = tensors[0]
+        if first.nbytes > _CHUNK_BYTES:
+            rows = first.shape[0]
+            height = max(1, _CHUNK_BYTES // (first.nbytes // rows))
+            chunks = [[each.rows(top, min(top + height, rows))] for each in tensors for top in range(0, rows, height)]
+        else:
+            count = _CHUNK_BYTES // max(first.nbytes, 1)
+            chunks = [list(tensors[start : start + count]) for start in range(0, len(tensors), count)]
+        memory = torch.empty(first.nbytes * len(tensors), dtype=torch.uint8, device=self.device)
+        pieces = memory.split_with_sizes([chunk[0].nbytes * len(chunk) for chunk in chunks])
+        list((self._readers.map if len(chunks) > 1 else map)(self._read_into, pieces, chunks))
+        return memory.view(torch_dtype(first.dtype)).view(len(tensors), *first.shape)
 
     def _read_band(self, matrix: Weight) -> Band:
         return Band(matrix.encoding, matrix.matrix_shape, {key: self.read(part) for key, part in matrix.parts.items()})
 
-    def _read_into(self, memory: Tensor, stored: StoredTensor) -> None:
-        if not memory.is_cuda:
-            tensor_io.read(stored, memory.numpy())
-            return
-        if len(getattr(self._local, "pinned", ())) < len(memory):
-            self._local.pinned = torch.empty(max(len(memory), _CHUNK_BYTES), dtype=torch.uint8, pin_memory=True)
-        pinned = self._local.pinned[: len(memory)]
-        tensor_io.read(stored, pinned.numpy())
-        memory.copy_(pinned)
+    def _read_into(self, memory: Tensor, chunk: Sequence[StoredTensor]) -> None:
+        host = memory
+        if memory.is_cuda:
+            if len(getattr(self._local, "pinned", ())) < max(len(memory), 1):
+                self._local.pinned = torch.empty(max(len(memory), _CHUNK_BYTES), dtype=torch.uint8, pin_memory=True)
+            host = self._local.pinned[: len(memory)]
+        for stored, into in zip(chunk, host.numpy().reshape(len(chunk), chunk[0].nbytes), strict=True):
+            tensor_io.read(stored, into)
+        if memory.is_cuda:
+            memory.copy_(host)
 
 
 @contextmanager

@@ -16,8 +16,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 
+from quantkit.architectures import experts
 from quantkit.architectures.reference.names import OLD_BUFFERS, NameMap, stacks_experts, without_matches
-from quantkit.architectures.registry import quirks_of
+from quantkit.architectures.registry import stacking_of
 from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
@@ -34,6 +35,8 @@ class Matrix(NamedTuple):
 
     weights: tuple[Weight, ...]
     is_transposed: bool = False
+    is_interleaved: bool = False
+    """The matrices' rows alternate."""
 
     @property
     def shape(self) -> Shape:
@@ -41,9 +44,14 @@ class Matrix(NamedTuple):
         return shape[::-1] if self.is_transposed else shape
 
     def values(self, decode: Decode) -> Tensor:
-        pieces = [decode(weight) for weight in self.weights]
-        whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        whole = self.joined([decode(weight) for weight in self.weights], 0)
         return whole.T if self.is_transposed else whole
+
+    def joined(self, pieces: list[Tensor], axis: int) -> Tensor:
+        """Join one tensor for each weight, along the axis that counts the weights' rows."""
+        if len(pieces) == 1:
+            return pieces[0]
+        return torch.stack(pieces, axis + 1).flatten(axis, axis + 1) if self.is_interleaved else torch.cat(pieces, axis)
 
     def transposed(self) -> Matrix:
         return self._replace(is_transposed=not self.is_transposed)
@@ -91,7 +99,8 @@ def match_weights(
     state = names.state
     views: dict[str, View] = {}
     converted: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
-    experts: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
+    separate: dict[tuple[str, experts.Stack], Sources] = defaultdict(lambda: defaultdict(list))
+    stacking = stacking_of(checkpoint.config)
     unused = []
     for name in sorted(checkpoint.weights, key=natural_key):
         weight = checkpoint.weights[name]
@@ -100,17 +109,19 @@ def match_weights(
             converted[key][pattern].append(weight)
         elif key in state:
             views[key] = _as_stored(weight)
-        elif stack := names.stack_for(name):
-            experts[stack][name.split(".")[-2]].append(weight)
+        elif place := names.stack_for(name, stacking):
+            separate[place][name.split(".")[-2]].append(weight)
         else:
             unused.append(name)
 
     for key, sources in converted.items():
         views.update(_convert(model, names.converter_of[next(iter(sources))], key, sources, state))
-    for key, sources in experts.items():  # experts that are stored separately, but that transformers stacks
-        owner = model.get_submodule(key.rpartition(".")[0])
-        transposed = getattr(owner, "is_transposed", quirks_of(checkpoint.config).stacks == "transposed")
-        views[key] = _stack_experts(key, [sources[leaf] for leaf in sorted(sources)], transposed)
+    for key, stack in separate:  # experts that are stored separately, but that transformers stacks
+        transposed = getattr(model.get_submodule(key.rpartition(".")[0]), "is_transposed", stack.transposed)
+        # Step 3.5 has a stack for gate and one for up, which transformers joins into one parameter.
+        stacks = [each for each in stacking if (key, each) in separate]
+        joined = [separate[key, each][leaf] for each in stacks for leaf in each.projections]
+        views[key] = _stack_experts(key, joined, transposed, stack.interleaved)
     for first, second in model.all_tied_weights_keys.items():
         if view := views.get(first) or views.get(second):
             views.setdefault(first, view)
@@ -128,11 +139,15 @@ def _as_stored(weight: Weight) -> View:
     return Computed((weight,), weight.shape, lambda decode: decode(weight))
 
 
-def _stack_experts(key: str, projections: list[list[Weight]], transposed: bool) -> Stack:
+def _stack_experts(key: str, projections: list[list[Weight]], transposed: bool, interleaved: bool = False) -> View:
     """Stack the experts. `projections` holds one list for each projection, with its weights in expert order."""
     if len({len(each) for each in projections}) > 1 or any(len({w.shape for w in each}) > 1 for each in projections):
         raise CheckpointError(f"{key} lacks some experts, or they differ in shape. Fetch the model again.")
-    return Stack(tuple(Matrix(weights, transposed) for weights in zip(*projections, strict=True)))
+    by_expert = list(zip(*projections, strict=True))
+    if len(shape := by_expert[0][0].shape) == 2:
+        return Stack(tuple(Matrix(weights, transposed, interleaved) for weights in by_expert))
+    biases = Stack(tuple(Matrix(weights, False, interleaved) for weights in by_expert))
+    return Computed(biases.weights, (len(by_expert), len(projections) * shape[0]), biases.values)
 
 
 def _convert(

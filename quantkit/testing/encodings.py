@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantkit.core.dtypes import torch_dtype
-from quantkit.core.encoding import Band, Encoding, Statistics
+from quantkit.core.dtypes import DTYPES, torch_dtype
+from quantkit.core.encoding import ArrayBand, Band, Encoding, Statistics
 from quantkit.encodings.dense import VALUES, Dense
+from quantkit.kernels.arrays import as_float32
 from quantkit.testing.model import random_matrix, relative_error
 
 
@@ -19,6 +20,7 @@ def check_encoding(encoding: Encoding, shape: tuple[int, int] = (256, 512)) -> N
     rows = random_matrix(shape).float()
     statistics = Statistics(float(rows.abs().max()) if encoding.needs_amax else None, shape=shape)
     on_cpu = _check_on_device(encoding, rows, statistics)
+    check_compiled_kernels(encoding, rows, statistics)
     if not torch.cuda.is_available():
         return
     on_gpu = _check_on_device(encoding, rows.cuda(), statistics)
@@ -53,6 +55,36 @@ def _check_on_device(encoding: Encoding, rows: Tensor, statistics: Statistics) -
     assert abs((error / squares) ** 0.5 - relative_error(values, rows)) < 1e-4, "transcode reports a wrong error"
     _check_lattice(encoding, rows, statistics)
     return whole
+
+
+def check_compiled_kernels(encoding: Encoding, rows: Tensor, statistics: Statistics) -> None:
+    """Compare the compiled CPU kernels, if there are any, with `decode` and `encode`, on float32 and bf16 `rows`."""
+    shape, importance = statistics.shape, statistics.importance
+    for dtype in ("F32", "BF16"):
+        source = Band(Dense(dtype), shape, {VALUES: rows.to(torch_dtype(dtype))})
+        expected, found = (_filled_band(encoding, shape, rows, byte) for byte in (0x00, 0xFF))
+        encoding.encode(values := source.decode(), expected, statistics)
+        if encoding.decodes_arrays(shape):
+            decoded = torch.from_numpy(as_float32(_as_arrays(expected).decode()))
+            assert decoded.equal(expected.decode()), "decode_arrays and decode give different values"
+        if not encoding.encoding_speed(shape, importance is not None):
+            continue
+        arguments = replace(statistics, importance=None), None if importance is None else importance.numpy()
+        error, squares = encoding.encode_arrays(_as_arrays(source), _as_arrays(found), *arguments)
+        ours, theirs = (relative_error(each.decode(), values) for each in (found, expected))
+        assert abs((error / squares) ** 0.5 - ours) < 1e-4, "encode_arrays reports a wrong error"
+        if encoding.depends_on_device(importance is not None):
+            assert ours <= 1.001 * theirs, "encode_arrays has more error than encode"
+        else:
+            assert _hashes(found) == _hashes(expected), "encode_arrays and encode give different bytes"
+
+
+def _as_arrays(band: Band) -> ArrayBand:
+    parts = {
+        key: band.parts[key].view(torch.uint8).numpy().view(DTYPES[part.dtype].numpy_name)
+        for key, part in band.encoding.parts(band.shape).items()
+    }
+    return ArrayBand(band.encoding, band.shape, parts)
 
 
 def _check_lattice(encoding: Encoding, rows: Tensor, statistics: Statistics) -> None:

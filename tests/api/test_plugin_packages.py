@@ -12,7 +12,7 @@ import pytest
 
 import quantkit
 from quantkit import api, testing
-from quantkit.api import gguf
+from quantkit.api import gguf, simd
 from quantkit.core import plugins
 from quantkit.formats import registry
 from tests import ROOT
@@ -92,7 +92,8 @@ def test_plugins_import_public_names_only():
             used.add(f"quantkit.api.{node.attr}")
     ours = {name for name in used if name.partition(".")[0] == "quantkit"}
     assert len(ours) > 25
-    assert ours - {"quantkit.api", *(f"quantkit.api.{name}" for name in api.__all__)} == set()
+    public = {f"{module.__name__}.{name}" for module in (api, simd) for name in module.__all__}
+    assert ours - {"quantkit.api", *public} == set()
 
 
 @pytest.mark.parametrize("package", ["quantkit-microscaling", "quantkit-int4"])

@@ -1,6 +1,7 @@
 """The model families' records: against transformers, and as a plugin provides them."""
 
 import json
+from copy import deepcopy
 
 import pytest
 import torch
@@ -8,35 +9,41 @@ import transformers as hf
 from transformers.core_model_loading import revert_weight_conversion
 
 import quantkit
+from quantkit.architectures.experts import stacked_layers
 from quantkit.architectures.reference.records import matches_record
 from quantkit.architectures.registry import built_in_families, collect_families
 from quantkit.architectures.settings import Settings
 from quantkit.core import plugins
 from quantkit.core.names import without_wrappers
 from tests.support import gguf_models, tiny
+from tests.support.gguf_models import sizes
 from tests.support.validating import changed, found
 
-RECORDS = {kind: family for family in built_in_families() for kind in family.models}
+RECORDS = {kind: family for family in built_in_families() for kind in vars(family).get("models", ())}
 ALIASES = {"kimi_k2": "deepseek_v3"}  # model types that transformers loads with another type's classes
 SIZES = {
-    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "glm4_moe": gguf_models.EXPERTS | {"n_routed_experts": 4, "use_qk_norm": True, "attention_bias": True},
     **dict(gguf_models.MODELS.values()),
     "llama": {},
+    "ministral": {"head_dim": 32},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
 }
 
 
 def built_by_transformers(kind):
     """Return a tiny model's text config, and the shapes of its language model's tensors under their saved names."""
-    settings = json.loads(json.dumps(gguf_models.BASE | SIZES.get(kind, {}) | {"tie_word_embeddings": False}))
+    settings = deepcopy(sizes.BASE | SIZES.get(kind, {}) | {"tie_word_embeddings": False})
+    settings = {key: value for key, value in settings.items() if value is not ...}
     if "_vl" in kind:
         config = hf.AutoConfig.for_model(kind.removesuffix("_text"), text_config=settings, tie_word_embeddings=False)
     else:
         config = hf.AutoConfig.for_model(kind, **settings)
     with torch.device("meta"):
         model = getattr(hf, RECORDS[kind].models[kind].class_name)(config)
-    saved = revert_weight_conversion(model, model.state_dict())
+    saved = gguf_models.PUBLISHED.get(kind, dict)(revert_weight_conversion(model, model.state_dict()))
     shapes = {without_wrappers(name): tuple(each.shape) for name, each in saved.items() if "visual." not in name}
+    for each in stacked_layers(shapes):
+        stacks = {stack.stored_name(each.layer) for stack in each.stacking}
+        shapes = {name: shape for name, shape in shapes.items() if name not in stacks} | each.view_shapes()
     return config.get_text_config().to_dict(), shapes
 
 
@@ -84,12 +91,12 @@ def test_a_record_describes_a_multimodal_model_as_it_is_published(kind):
 
 def test_no_two_records_claim_one_name_or_model_type():
     assert collect_families(True).problems == []
-    assert len(RECORDS) == sum(len(family.models) for family in built_in_families())
+    assert len(RECORDS) == sum(len(vars(family).get("models", ())) for family in built_in_families())
 
 
 PLUGIN = """
 from quantkit.api import hookimpl
-from quantkit.api.gguf import Architecture, Llama, Model, Slot
+from quantkit.api.gguf import Llama, Model, Slot
 
 QUANTKIT_API = 1
 
@@ -113,13 +120,9 @@ class Floored(Llama):
         inner = max(self.config.count("min_width", 512), self.hidden)
         return [Slot("mlp.down_proj.weight", "ffn_down.weight", (self.hidden, inner))]
 
-class SmolLm3(Architecture):
-    name = "smollm3"
-    models = {"smollm3": Model("SmolLM3ForCausalLM", Llama.models["llama"].defaults)}
-
 @hookimpl
 def quantkit_gguf_architectures():
-    return [Ungated, Floored, SmolLm3]
+    return [Ungated, Floored]
 """
 
 
@@ -151,8 +154,3 @@ def test_one_module_of_a_plugin_gives_a_family_gguf_and_shape_checks(plugin, tmp
 
 def test_a_plugin_that_does_not_ask_for_shape_checks_gets_none(plugin, tmp_path):
     assert found(tiny.save(tmp_path / "in", tiny.llama(), model_type="floored")) == {}
-
-
-def test_a_plugin_can_add_gguf_to_a_family_that_has_only_shape_checks(plugin, tmp_path, convert):
-    folder, _ = convert(tiny.save(tmp_path / "in", tiny.llama(), model_type="smollm3", pad_token_id=0), "gguf:bf16")
-    assert b"smollm3.block_count" in (folder / "in-BF16.gguf").read_bytes()

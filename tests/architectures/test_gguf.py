@@ -1,6 +1,7 @@
 """Every architecture against llama.cpp and transformers, in both directions."""
 
 import json
+from functools import cache
 
 import gguf
 import numpy as np
@@ -10,8 +11,10 @@ import transformers as hf
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 import quantkit
+from quantkit.architectures.gguf import lookup
+from quantkit.architectures.registry import built_in_families
 from tests.support import gguf_models, language, llama_cpp, oracles, tiny
-from tests.support.gguf_models import MODELS, generate, rewritten
+from tests.support.gguf_models import MODELS, generate, rewritten, sizes
 from tests.support.vocabularies import LLAMA3
 
 CONTEXT, CHUNKS = 256, 2  # llama.cpp rounds a context up to 256, and picks rope factors by that
@@ -34,16 +37,30 @@ def pair(request, tmp_path_factory):
     return source, folder / "model.gguf"
 
 
-def in_transformers(folder):
+@cache
+def scores_of(folder):
+    """Return transformers' log-probabilities and losses, for the tokens that llama-perplexity scores."""
     tokens = hf.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT)
     windows = [tokens[start : start + CONTEXT] for start in range(0, CHUNKS * CONTEXT, CONTEXT)]
-    return language.perplexity(folder, windows, CONTEXT // 2)
+    return language.log_probabilities(oracles.load(folder, dtype=torch.float32), windows, CONTEXT // 2)
+
+
+def in_transformers(folder):
+    return scores_of(folder)[1].mean().exp().item()
+
+
+def assert_same_logits(file, source, text):
+    """Nearly every token must agree. A rounding error can send a few to another expert."""
+    expected = scores_of(source)[0].numpy()
+    found, _ = llama_cpp.log_probabilities(file, text, CONTEXT, CHUNKS)
+    errors = np.abs(found - np.maximum(expected, expected.max(1, keepdims=True) - 16)).max(1)
+    assert np.quantile(errors, 0.95) < 0.02 < 0.5 < expected.std(1).mean()
 
 
 @pytest.mark.slow
-def test_llama_cpp_gives_the_perplexity_of_transformers(pair, text):
+def test_llama_cpp_gives_the_logits_of_transformers(pair, text):
     source, file = pair
-    assert llama_cpp.perplexity(file, text, CONTEXT, CHUNKS) == pytest.approx(in_transformers(source), rel=1e-3)
+    assert_same_logits(file, source, text)
 
 
 @pytest.mark.slow
@@ -89,13 +106,19 @@ def test_quantized_files_load_in_llama_cpp_and_keep_their_blocks(pair, text, tmp
 
 
 @pytest.mark.slow
+def test_a_mix_has_the_types_that_llama_quantize_chooses(pair, tmp_path):
+    source, file = pair
+    assert gguf_models.planned_types(source, "q4_k_m", tmp_path) == llama_cpp.chosen_types(file, "q4_k_m")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change"),
     [
         ("llama", {"rope_theta": 330.0}),
-        ("llama-llama3", {"rope_parameters": gguf_models.LLAMA3 | {"high_freq_factor": 4.0}}),
+        ("llama-llama3", {"rope_parameters": sizes.LLAMA3 | {"high_freq_factor": 4.0}}),
         ("gemma3", {"sliding_window": 17}),
-        *(("granite", {key: 1.2 * value}) for key, value in gguf_models.GRANITE.items()),
+        *(("granite", {key: 1.2 * value}) for key, value in sizes.GRANITE.items()),
     ],
 )
 def test_these_models_show_a_slightly_wrong_setting(name, change, tmp_path):
@@ -104,21 +127,49 @@ def test_these_models_show_a_slightly_wrong_setting(name, change, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
-def test_a_vision_model_gives_its_language_model(name, text, tmp_path, convert):
-    towers = {
-        "gemma3": (hf.Gemma3Config, oracles.CLIP | {"image_size": 28, "patch_size": 14}, {"mm_tokens_per_image": 4}),
-        "qwen35": (hf.Qwen3_5Config, oracles.QWEN_VISION | {"out_hidden_size": 128}, {}),
-    }
-    kind, vision, more = towers[name]
-    config = kind(text_config=gguf_models.config_of(name).to_dict(), vision_config=vision, **more)
-    source = generate(name, tmp_path / "source", config)
-    report = quantkit.convert(source, tmp_path / "model.gguf", "gguf:f32")
-    assert any("language model alone" in warning for warning in report.warnings)
-    expected = pytest.approx(in_transformers(source), rel=1e-3)
-    assert in_transformers(convert(tmp_path / "model.gguf", "bf16")[0]) == expected
-    assert quantkit.diff(source, tmp_path / "model.gguf").relative_error < 1e-8
-    assert llama_cpp.perplexity(tmp_path / "model.gguf", text, CONTEXT, CHUNKS) == expected
+def test_the_model_that_llama_cpp_knows_by_its_depth_has_a_window(text, tmp_path, convert):
+    narrow = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = gguf_models.config_of("exaone4", num_hidden_layers=64, sliding_window=16, layer_types=None, **narrow)
+    quantkit.convert(source := generate("", tmp_path / "in", config), file := tmp_path / "ours.gguf", "gguf:f32")
+    assert_same_logits(file, source, text)
+    back = tiny.config_of(convert(rewritten(file, tmp_path / "foreign.gguf"), "bf16")[0])
+    assert (back["sliding_window"], back["layer_types"]) == (16, config.layer_types)
+
+
+@pytest.mark.slow
+def test_phimoe_needs_leave_to_differ_and_differs_only_as_the_message_says(text, tmp_path, convert, monkeypatch):
+    rope = sizes.longrope(16) | {"long_factor": [2.0] * 16, "short_factor": [2.0] * 16, "rope_theta": 300.0}
+    settings = {"attention_bias": True, "lm_head_bias": True, "num_local_experts": 4}
+    settings["rope_parameters"] = rope | {"short_mscale": 1.2, "long_mscale": 1.2}
+    source = generate("", tmp_path / "in", hf.AutoConfig.for_model("phimoe", **sizes.BASE | settings))
+    with pytest.raises(quantkit.CheckpointError, match=r"RMSNorm.*SparseMixer.*model-differs"):
+        convert(source, "gguf:f32")
+    quantkit.convert(source, file := tmp_path / "ours.gguf", "gguf:f32", allow=["model-differs"])
+    back, _ = convert(rewritten(file, tmp_path / "foreign.gguf"), "fp32")
+    assert in_transformers(back) == pytest.approx(in_transformers(source), rel=1e-4)
+
+    def top_two(scores, *_, **__):
+        best = scores.topk(2)
+        return best.values.softmax(-1), best.indices
+
+    monkeypatch.setattr("transformers.models.phimoe.modeling_phimoe.sparsemixer", top_two)
+    monkeypatch.setattr(
+        torch.nn.LayerNorm,
+        "forward",
+        lambda self, x: torch.rms_norm(x, x.shape[-1:], self.weight, self.eps) + self.bias,
+    )
+    scores_of.cache_clear()
+    assert_same_logits(file, source, text)
+
+
+def test_the_table_covers_every_architecture():
+    written = set(map(architecture_of, MODELS))
+    assert {each.name for each in built_in_families() if each.in_gguf} - written == {"phimoe"}
+    assert len(written) >= 40
+
+
+def architecture_of(name):
+    return lookup.for_config(lookup.language_config(gguf_models.config_of(name).to_dict()), name)[0].name
 
 
 def test_a_stored_head_counts_although_the_config_ties_it(text, tmp_path):
@@ -197,31 +248,7 @@ GENERAL = ["unexpected-tensor", "missing-tensor", "wrong-shape", "missing-head"]
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
-    [
-        ("llama", {"model_type": "olmo"}, "'olmo'.*A plugin can add"),
-        ("llama", {"hidden_act": "gelu"}, "hidden_act.*always uses silu"),
-        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type"),
-        ("llama", {"rope_parameters": gguf_models.YARN | {"beta_fast": 16}}, "beta_fast"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"num_hidden_layers": 1}, "no place for model.layers.1"),
-        ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2.*even under --allow"),
-        ("llama", {"num_key_value_heads": 4}, r"k_proj.weight is \[128, 128\], where config.json calls for \[256"),
-        ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps"),
-        ("llama-llama3", {"tie_word_embeddings": False}, "lacks lm_head"),
-        ("granite", {"residual_multiplier": 0}, "residual_multiplier.*not set"),
-        ("olmo2", {"attention_bias": True}, "q_proj.bias"),
-        ("olmo2", {"head_dim": 64}, "splits the hidden size evenly"),
-        ("qwen2", {"rope_parameters": gguf_models.LLAMA3}, "only linear, yarn"),
-        ("qwen2moe", {"norm_topk_prob": True}, "never renormalizes"),
-        ("qwen3moe", {"norm_topk_prob": False}, "always renormalizes"),
-        ("qwen3moe", {"mlp_only_layers": [0]}, "every layer"),
-        ("qwen35", {"layer_types": ["linear_attention", "full_attention", "full_attention"]}, "fixed interval"),
-        ("gemma2", {"query_pre_attn_scalar": 32}, "takes 64"),
-        ("gemma2", {"final_logit_softcapping": None}, "always caps"),
-        ("gemma3", {"attn_logit_softcapping": 50.0}, "does not cap"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "head size alone"),
-        ("deepseek3", {"rope_interleave": False}, "rope_interleave"),
-    ],
+    gguf_models.REFUSED,
 )
 def test_what_llama_cpp_would_run_differently_is_refused(name, changes, words, tmp_path):
     with pytest.raises(quantkit.CheckpointError, match=words):

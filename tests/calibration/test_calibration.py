@@ -78,6 +78,7 @@ def test_each_tensor_gets_the_inputs_that_llama_cpp_gives_it(name, tmp_path, tex
     llama_cpp.run("llama-quantize", "--imatrix", ours, model, tmp_path / "out.gguf", "iq4_nl", 1)
     ours, theirs = ({t.name: t.data for t in gguf.GGUFReader(each).tensors} for each in (ours, theirs))
     shared = [key for key in theirs if not any(word in key for word in ("gate_inp", "_k_b", "_v_b"))]
+    shared = [key for key in shared if key.endswith((".in_sum2", ".counts"))]  # the rest is only for statistics
     assert len(shared) >= 16
     for key in shared:
         assert np.linalg.norm(ours[key].ravel() - theirs[key].ravel()) < 0.02 * np.linalg.norm(theirs[key]), key

@@ -18,6 +18,7 @@ from quantkit.io.source import resolve
 from quantkit.runner.text import read_text
 from tests.support import every_family, gguf_models, language, oracles, tiny
 from tests.support.calibrating import kl, with_outliers, write_text
+from tests.support.gguf_models import sizes
 from tests.support.validating import changed
 
 pytestmark = pytest.mark.slow
@@ -150,7 +151,7 @@ def test_the_factors_alone_leave_a_models_logits_unchanged(kind, tmp_path):
     checkpoint = open_checkpoint(resolve(language.with_tokenizer(folder)))
     int8, variant = find_target("int8")
     transfers = int8.layout(
-        checkpoint, Request(variant, int8.options(), (), None, allow=("module-unsupported",))
+        checkpoint, Request(variant, int8.options(), (), None, allow=("module-unsupported", "mostly-unquantized"))
     ).transfers
     smoothed = measure_smoothing(checkpoint, transfers, built_in_corpus(), 0.5, "cpu", 1 << 30)
     assert smoothed.report.smoothed or kind == "ctrl"  # whose head is tied to an embedding that is named w
@@ -174,8 +175,8 @@ def test_a_short_context_gets_several_windows(trained, tmp_path, smooth):
 
 
 def test_what_cannot_be_smoothed_is_refused_with_the_ways_on(llama, trained, tmp_path, smooth):
-    sizes = {key: value for key, value in gguf_models.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
-    post_norm = gguf_models.generate("", tmp_path / "olmo2", hf.AutoConfig.for_model("olmo2", **sizes))
+    settings = {key: value for key, value in sizes.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
+    post_norm = gguf_models.generate("", tmp_path / "olmo2", hf.AutoConfig.for_model("olmo2", **settings))
     unknown = language.with_tokenizer(tiny.save(tmp_path / "unknown", tiny.llama(), model_type="brand_new"))
     for source, flags, cause in (
         (llama, {}, "no tokenizer"),
@@ -200,7 +201,7 @@ def test_a_weight_that_is_not_finite_is_named(trained, tmp_path, smooth):
 
 def test_the_built_in_text_is_not_the_one_that_check_scores():
     scored = read_text(None).content
-    passages = built_in_corpus().documents
+    passages = built_in_corpus().datasets[0].documents
     assert not [
         each[start:][:30] for each in passages for start in range(len(each) - 30) if each[start:][:30] in scored
     ]

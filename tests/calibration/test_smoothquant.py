@@ -7,13 +7,14 @@ import transformers as hf
 from quantkit.calibration import smoothquant
 from tests.support import calibrating, gguf_models, language, oracles, tiny
 from tests.support.calibrating import SAMPLE, kl, windows_of, write_text
+from tests.support.gguf_models import sizes
 from tests.support.validating import changed
 
 pytestmark = pytest.mark.slow
 
-SIZES = {key: value for key, value in gguf_models.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
+SIZES = {key: value for key, value in sizes.BASE.items() if key != "rope_theta"} | {"num_hidden_layers": 1}
 MOE = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-MLA = gguf_models.MLA | {"first_k_dense_replace": 1}
+MLA = sizes.MLA | {"first_k_dense_replace": 1}
 CASES = {
     # The config settings, and how many weights can be smoothed.
     "llama": ({"attention_bias": True, "mlp_bias": True, "head_dim": 64}, 7),
@@ -107,11 +108,12 @@ def test_a_norms_weight_offset_is_detected_whatever_its_weights(dtype):
         assert smoothquant._weight_offset(norm, (values,), norm(values)) == offset
 
 
-def test_a_block_that_layers_share_is_encoded_once_and_not_smoothed(tmp_path, convert):
+def test_a_block_that_layers_share_is_not_smoothed(tmp_path, convert):
     sizes = {key: SIZES[key] for key in ("vocab_size", "hidden_size", "num_attention_heads")}
     layers = {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"], "num_mem_blocks": 1, "chunk_size": 16}
     config = hf.AutoConfig.for_model("zamba2", **sizes, **layers, mamba_d_state=8, use_mamba_kernels=False)
     source = gguf_models.generate("", tmp_path / "in", config)
-    _, report = convert(source, "int8", calibrate=write_text(tmp_path), calibration_windows=2, calibration_context=128)
+    sample = {"calibrate": write_text(tmp_path), "calibration_windows": 2, "calibration_context": 128}
+    _, report = convert(source, "int8", allow=["mostly-unquantized"], **sample)  # tied weights stay as they are
     assert (report.calibration.calibrated > 0, report.calibration.smoothed) == (True, 0)
     assert any("Nothing was smoothed" in warning for warning in report.warnings)

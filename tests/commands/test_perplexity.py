@@ -230,15 +230,15 @@ def test_convert_checks_before_it_publishes(trained, text, convert, tmp_path):
 def test_a_failed_check_leaves_the_destination_as_it_was(trained, convert, tmp_path, monkeypatch):
     folder, _ = convert(trained, "int8")
     before = tiny.files_of(folder)
-    transcode = Scaled.transcode
+    encode = Scaled.encode_arrays
 
-    def faulty(self, source, out, statistics):
-        sums = transcode(self, source, out, statistics)
-        out.parts[SCALES].neg_()
+    def faulty(self, source, out, *rest):
+        sums = encode(self, source, out, *rest)
+        out.parts[SCALES][:] *= -1
         return sums
 
-    monkeypatch.setattr(Scaled, "transcode", faulty)
-    flags = "--overwrite", "--check", "--context", 64, "--html", tmp_path / "page.html"
+    monkeypatch.setattr(Scaled, "encode_arrays", faulty)
+    flags = "--device", "cpu", "--overwrite", "--check", "--context", 64, "--html", tmp_path / "page.html"
     result = run("convert", trained, folder, "--to", "fp8-block", *flags)
     assert "FAILS" in (tmp_path / "page.html").read_text("utf-8")
     assert result.exit_code == 1

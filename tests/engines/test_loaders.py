@@ -21,24 +21,45 @@ pytestmark = pytest.mark.slow
 
 FORMATS = [to for each in quantkit.formats() if each.writable and each.name != "gguf" for to in each.variants]
 CASES = [
-    *product(["llama", "qwen3-moe", "deepseek-v3", "qwen2.5-vl"], [256, 192]),
-    ("qwen3", 192),
-    ("kimi-linear", 256),
-    ("gemma3", 256),
+    *product(["llama", "qwen3-moe", "deepseek-v3", "qwen2.5-vl"], [256, 192], [FORMATS]),
+    ("qwen3", 192, FORMATS),
+    ("kimi-linear", 256, FORMATS),
+    ("gemma3", 256, FORMATS),
+    # These differ from the above in how their experts or mixers are found, which few formats suffice to show.
+    ("granitemoe", 256, ["ct-fp8:channel", "mxfp4"]),
+    ("granite4", 256, ["ct-fp8:tensor", "fp8-block", "nvfp4:w4a4", "w4a16"]),
+    ("gpt-oss", 256, ["fp8-block", "int8", "mxfp4"]),
+    ("gemma4", 256, ["ct-fp8:channel", "fp8-block --skip experts"]),
+    ("llama4", 256, ["ct-fp8:channel", "fp8-block"]),
+    ("qwen3-vl-moe", 256, ["fp8-block"]),
+    ("mistral4", 256, ["ct-fp8:channel"]),
+    ("lfm2", 256, ["ct-fp8:channel --skip out_proj"]),
+    ("falcon-h1", 256, ["ct-fp8:channel --skip out_proj --skip self_attn"]),
+    ("nemotron-h", 256, ["ct-fp8:channel"]),
 ]
+# SGLang has no class for the first, and does not load the others' tiny models even unquantized.
+NOT_LOADED = {"sglang": ["mistral4", "falcon-h1", "nemotron-h"]}
 
 # Every output that a loader does not read right, as patterns of "model width format". No layout serves all of these.
 EXPERTS = "(qwen3-moe|deepseek-v3|kimi-linear)"
+STACKED = "(granite.*|gemma4|qwen3-vl-moe|mistral4)"
 NOT_FOR = {
-    "vllm": [r"\S+ 192 (fp8-block.*|ct-fp8:block)", rf"{EXPERTS} 192 int8:w8a16"],
+    "vllm": [r"\S+ 192 (fp8-block.*|ct-fp8:block)", rf"{EXPERTS} 192 int8:w8a16", "granite4 256 nvfp4:w4a4"],
     "sglang": [
         r"llama \d+ fp8-block.*",
         r"\S+ \d+ mxfp8",
         rf"{EXPERTS} \d+ int8",
         r"(qwen3-moe|kimi-linear) \d+ mxfp4",
         rf"{EXPERTS} 192 nvfp4.*",
+        "gpt-oss 256 (fp8-block|int8)",
     ],
-    "transformers": [rf"{EXPERTS} \d+ (ct-fp8:block|int8|mxfp8|nvfp4.*)", r"kimi-linear \d+ (int8:w8a16|mxfp4|w4a16)"],
+    "transformers": [
+        rf"{EXPERTS} \d+ (ct-fp8:block|int8|mxfp8|nvfp4.*)",
+        r"kimi-linear \d+ (int8:w8a16|mxfp4|w4a16)",
+        rf"{STACKED} \d+ \S+",
+        "gpt-oss 256 (fp8-block|int8)",
+        "llama4 256 fp8-block",
+    ],
 }
 
 
@@ -78,15 +99,18 @@ def converted(tmp_path_factory):
         if not (source := root / f"{model}-{width}").exists():
             models.write(source, models.CONFIGS[model](width))
         folder = root / f"{model}-{width}-{to}"
-        return source, folder, quantkit.convert(source, folder, to, device="cpu", **calibration.get(to, {}))
+        to, *skip = to.split(" --skip ")
+        return source, folder, quantkit.convert(source, folder, to, skip=skip, device="cpu", **calibration.get(to, {}))
 
     return convert
 
 
-@pytest.mark.parametrize(("model", "width"), CASES)
-def test_validate_and_convert_agree_with_the_loader(engine, judge, converted, model, width):
+@pytest.mark.parametrize(("model", "width", "formats"), CASES, ids=[f"{model}-{width}" for model, width, _ in CASES])
+def test_validate_and_convert_agree_with_the_loader(engine, judge, converted, model, width, formats):
+    if model in NOT_LOADED.get(engine, ()):
+        pytest.skip(f"{engine} does not load this model unquantized")
     name, found, expected = ENGINES[engine], {}, {}
-    for to in FORMATS:
+    for to in formats:
         source, folder, report = converted(model, width, to)
         outcome = judge(source, folder)
         print(to, outcome)
@@ -94,7 +118,7 @@ def test_validate_and_convert_agree_with_the_loader(engine, judge, converted, mo
         found[to] = loads_right(outcome, to), quantkit.validate(folder, engine=engine).ok, not warnings
         expected[to] = (not any(re.fullmatch(each, f"{model} {width} {to}") for each in NOT_FOR[engine]),) * 3
         for warning in warnings:
-            advised = re.search(rf"For {name}, convert with `--to (\S+)`", warning)[1]
+            advised = re.search(rf"For {name}, convert with `--to ([^`]+)`", warning)[1]
             assert loads_right(judge(source, converted(model, width, advised)[1]), advised), warning
     assert found == expected
 

@@ -88,6 +88,8 @@ def test_a_gpu_that_cannot_be_used_is_never_passed_over_in_silence(llama, conver
     stubs = {"is_available": True, "current_device": 0, "device_count": 1, "get_device_capability": (7, 5)}
     for name, value in stubs.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    assert convert(llama, "int8")[1].warnings == convert(llama, "int8", device="cpu")[1].warnings  # too small for a GPU
+    monkeypatch.setattr("quantkit.executor.local.cpu_keeps_up", lambda jobs: False)
     _, report = convert(llama, "int8")
-    assert (report.device, report.kernels) == ("cpu", "torch")
+    assert (report.device, report.kernels) == ("cpu", "numba")
     assert any("compute capability" in warning for warning in report.warnings)

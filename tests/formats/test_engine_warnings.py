@@ -93,7 +93,7 @@ def test_unquantized_experts_beside_packed_weights_do_not_load_in_transformers(t
     folder, report = convert(source, "w4a16", skip=["experts"])
     assert failing(folder, "module-unsupported") == "transformers"
     assert len(not_for(report)) == 1
-    with pytest.raises(RuntimeError, match="conversion"):
+    with pytest.raises((RuntimeError, AssertionError), match=r"conversion|missing_key"):  # 5.17 leaves them at random
         oracles.load(folder)
 
 

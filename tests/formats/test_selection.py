@@ -165,7 +165,7 @@ def test_requantizing_covers_every_scaled_module_and_no_other(tmp_path, convert)
 
 @pytest.mark.parametrize(
     ("model_type", "skip"),
-    [("gpt_oss", []), ("gemma4_text", []), ("novel", []), ("qwen3_5_moe", ["experts.down_proj"])],
+    [("gpt_oss", []), ("novel", []), ("gemma4_text", ["experts"]), ("qwen3_5_moe", ["experts.down_proj"])],
 )
 def test_stacks_that_stay_unquantized_stay_whole(tmp_path, convert, model_type, skip):
     layer = "model.layers.0.mlp.experts"
@@ -197,6 +197,8 @@ def test_tensor_parallel_sizes_are_reported(llama, convert):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "qwen4_moe_text", "hy_v3"])
 def test_stacks_are_split_where_loaders_merge_them_again(tmp_path, convert, kind):
+    if kind not in every_family.CLASSES:
+        pytest.skip(f"the installed transformers lacks {kind}")
     every_family.tiny_model(kind).save_pretrained(tmp_path / "in", save_original_format=False)
     folder, _ = convert(tmp_path / "in", "ct-fp8")
     assert "model.layers.3.mlp.experts.1.up_proj" in tiny.quantized_modules(folder)

@@ -18,6 +18,7 @@ from quantkit.core.errors import CheckpointError
 from quantkit.encodings.ggml import BLOCKS, ENCODABLE, Ggml
 from quantkit.io.containers.ggml_types import GGML_TYPES
 from quantkit.kernels import ggml
+from quantkit.kernels.ggml import cpu_arrays
 from tests.support.ggml_cases import LEGACY, SEARCHED, awkward, gaussian, random_blocks, same_values, ties
 from tests.support.ggml_oracle import bands, encode, error, ggml_encode, gguf_decode, library, uneven_importance
 
@@ -79,6 +80,15 @@ def test_the_legacy_rule_gives_the_bytes_of_ggml(name, dtype, device):
     signed_zeros = torch.cat([torch.full((1, 256), -0.0), gaussian(3, 256) * 0, gaussian(3, 256).relu() * -1])
     values = torch.cat([gaussian(2000, 256, dtype), ties(), signed_zeros])
     assert torch.equal(encode(name, values, device=device)[0], ggml_encode(name, values))
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_1", "Q4_K", "IQ4_NL"])
+def test_bf16_arrays_give_the_bytes_of_their_float32_values(name):
+    values = torch.cat([gaussian(5, 256), ties(), *awkward().values()]).bfloat16()
+    expected, _ = encode(name, values.float())
+    found = torch.empty_like(expected)
+    cpu_arrays.encode(name, values.view(torch.uint16).numpy(), None, not ggml.is_searched(name, False), found.numpy())
+    assert torch.equal(found, expected)
 
 
 def test_importance_does_not_change_q8_0(device):

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from quantkit.kernels import matmul
+from quantkit.kernels.matmul import reference as matmul_reference
+from quantkit.kernels.matmul.groups import Groups
 from quantkit.kernels.operand import Operand
 from quantkit.kernels.scaled import reference
 from tests.support.kernel_cases import BF16, F16, F32, FP8, INT8, KINDS, awkward, on, random, same_bytes
@@ -110,3 +112,56 @@ def test_pairs_with_no_kernel_are_left_to_decoding():
     assert matmul_launch.matmul(inputs, on(DEVICE, KINDS["block96"].holding(random((96, 96)))), BF16) is None
     assert matmul_launch.matmul(inputs, operands("int8", 4, 96, 96)[1], BF16) is None
     assert matmul.scaled_matmul(on("cpu", inputs), Operand(torch.ones(4, 96)), F32) is None
+
+
+def grouped_operands(kind, counts, rows, columns, gathered):
+    """Return inputs, stacked weights, and groups in which expert e has counts[e] slots."""
+    experts = [KINDS[kind].holding(random((rows, columns), seed)) for seed in range(len(counts))]
+    codes = experts[0].values.dtype
+    inputs = random((29 if gathered else sum(counts), columns), 99)
+    if experts[0].scales is None:
+        inputs, scales = Operand(inputs.to(codes)), None
+    else:
+        inputs = matmul.quantize_inputs(inputs, codes, experts[0].block.columns, False)
+        scales = torch.stack([each.scales for each in experts])
+    weights = experts[0]._replace(values=torch.stack([each.values for each in experts]), scales=scales)
+    sources = torch.arange(sum(counts)) * 7 % 29 if gathered else None
+    return inputs, weights, Groups(torch.tensor([0, *counts]).cumsum(0).int(), sources)
+
+
+def assert_grouped_as_reference(inputs, weights, groups, out):
+    expected = torch.full(out.shape, torch.nan)
+    matmul_reference.grouped_matmul(inputs, weights, groups, expected)
+    moved = Groups(*(each if each is None else each.to(DEVICE) for each in groups))
+    kernel = matmul_launch.grouped_matmul(on(DEVICE, inputs), on(DEVICE, weights), moved, out.fill_(torch.nan))
+    found, written = out.cpu().float(), ~expected[:, 0].isnan()
+    assert found[~written].isnan().all()
+    accumulation = 2e-3 if DEVICE == "cuda" and inputs.values.dtype == FP8 else 1e-5
+    errors = (found - expected)[written].norm(dim=1) / expected[written].norm(dim=1)
+    assert errors.max() < accumulation + torch.finfo(out.dtype).eps
+    return kernel
+
+
+@pytest.mark.parametrize("gathered", [False, True])
+@pytest.mark.parametrize("kind", [*WEIGHTS, "fp16", "fp32", pytest.param("bf16", marks=pytest.mark.gpu)])
+def test_grouped_matmul_with_empty_and_ragged_experts(kind, gathered, instructions):
+    counts, columns = ([0, 131, 0, 0, 64, 1, 0], 160) if gathered else ([3, 0, 1], 256)
+    wide = torch.zeros(sum(counts), 2 * 136, device=DEVICE, dtype=BF16 if gathered else F32)
+    out, rest = (wide[:, :136], wide[:, 136:]) if gathered else (wide[:, 1::2], wide[:, ::2])
+    kernel = assert_grouped_as_reference(*grouped_operands(kind, counts, 136, columns, gathered), out)
+    assert kernel == "triton grouped " + (kind[:4] if kind[:4] in ("int8", "fp16", "fp32", "bf16") else "fp8")
+    assert not rest.any()
+
+
+def test_grouped_matmul_on_some_of_the_experts():
+    inputs, weights, groups = grouped_operands("fp32", [200, 5, 130, 9], 40, 64, True)
+    some = weights._replace(values=weights.values[1:3]), groups._replace(offsets=groups.offsets[1:4])
+    assert_grouped_as_reference(inputs, *some, torch.empty(344, 40, device=DEVICE))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["block128", "channel", "int8", "bf16"])
+def test_grouped_matmul_with_many_experts(kind):
+    counts = [expert * 37 % 301 * (expert % 5 > 0) for expert in range(160)]
+    out = torch.empty(sum(counts), 256, device=DEVICE, dtype=BF16)
+    assert_grouped_as_reference(*grouped_operands(kind, counts, 256, 2048, True), out)

@@ -134,6 +134,8 @@ def test_kernels_compile(capability, tmp_path):
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {"amax", "decode", "encode", "matmul", "quantize_inputs", "quantize_block"} | {
+    own = {"amax", "decode", "encode", "matmul", "quantize_inputs", "quantize_block"}
+    own |= {"grouped_matmul", "rms_norm", "rotate", "swiglu", "sum_experts"}
+    assert set(done.stdout.split()) == own | {
         name for package, names in PLUGIN_KERNELS.items() if find_spec(package) for name in names
     }

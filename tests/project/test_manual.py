@@ -21,6 +21,7 @@ NOT_RUN = {
     r"python3 -m venv ": "installs quantkit",
     r"pip install \./plugins/": "installs a plugin, as test_plugin_packages.py does",
     r"quantkit .* --device cuda": "needs GPUs, so its flags are only parsed",
+    r"quantkit convert \S+/SmolVLM|llama-mtmd-cli ": "needs the real model, which the projectors' tests run",
     r"quantkit .* --ray ": "needs a cluster, so its flags are only parsed",
 }
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)

@@ -62,7 +62,7 @@ def test_weights_only_a_baseline_and_generation(small, convert, scored, text):
     assert 0 < converted.check.kl < 0.02
     cpu, gpu = (scored(folder, device, baseline=small, weights_only=True) for device in ("cpu", "cuda"))
     assert gpu.perplexity == pytest.approx(cpu.perplexity, rel=0.005)
-    assert list(gpu.products) == ["decoded"]
+    assert set(gpu.products) - {"triton grouped bf16"} == {"decoded"}
     assert cpu.kl == pytest.approx(gpu.kl, abs=0.002)
     report = quantkit.generate(folder, "The following stateme", raw=True, max_tokens=8, device="cuda")
     assert report.text.startswith("nt")

@@ -174,7 +174,7 @@ def test_static_activation_scales(sources, tmp_path):
 
 
 def test_activations_that_cannot_be_reproduced_are_refused(sources, convert):
-    folder, _ = convert(language.with_tokenizer(sources("llama")), "int8")
+    folder, _ = convert(language.with_tokenizer(sources("llama")), "ct-fp8:channel")
     config = tiny.config_of(folder)
     config["quantization_config"]["config_groups"]["group_0"]["input_activations"]["symmetric"] = False
     (folder / "config.json").write_text(json.dumps(config))

@@ -10,7 +10,10 @@ from triton.backends.compiler import GPUTarget
 
 from quantkit.kernels import matmul
 from quantkit.kernels.gptq import triton_kernel as gptq_kernel
+from quantkit.kernels.layers import triton_launch as layers_launch
 from quantkit.kernels.matmul import triton_launch as matmul_launch
+from quantkit.kernels.matmul.groups import Groups
+from quantkit.kernels.operand import Operand
 from quantkit.kernels.scaled import triton_launch
 from tests.support.kernel_cases import KINDS
 
@@ -36,6 +39,7 @@ def compile_for(capability, inspect):
     )
     triton.runtime.driver.set_active(driver)
     triton_launch.has_fp8_instructions = lambda device: capability >= 90
+    torch.cuda.get_device_capability = lambda device: divmod(capability, 10)
     triton.JITFunction.__getitem__ = lambda kernel, grid: (
         lambda *arguments, **settings: inspect(kernel.run(*arguments, grid=grid, warmup=True, **settings))
     )
@@ -57,6 +61,19 @@ def launch_plugins():
         triton_kernel.choose(groups, *search.candidates(groups, torch.bfloat16, True), values[0], values.int())
 
 
+def launch_mixture():
+    values, slots = torch.ones(256, 2048, dtype=torch.bfloat16), torch.arange(256)
+    for name in "block128", "bf16":
+        weights = KINDS[name].empty((768, 2048))
+        inputs = matmul.quantize_inputs(values, weights.values.dtype, 128, False) if name != "bf16" else Operand(values)
+        stack = weights._replace(values=weights.values[None])
+        matmul_launch.grouped_matmul(inputs, stack, Groups(slots.int(), slots), values[:, :768])
+    layers_launch.rms_norm(values, values[0], 1e-6)
+    layers_launch.rotate(values.view(1, 16, 256, 128), values[None, :, :128], values[None, :, :128])
+    layers_launch.swiglu(values)
+    layers_launch.sum_experts(values, slots.view(-1, 2), values[:128, :2])
+
+
 if __name__ == "__main__":
     capability = int(sys.argv[1])
 
@@ -72,6 +89,7 @@ if __name__ == "__main__":
         triton_launch.transcode(KINDS[source].empty((256, 7168)), KINDS[target].empty((256, 7168)), 1.0)
     triton_launch.amax(KINDS["block128"].empty((256, 7168)))
     launch_plugins()
+    launch_mixture()
     block, levels = torch.ones(64, 4096), torch.ones(253)
     gptq_kernel.launch(block, block, block, block, levels, levels[1:], block.byte())
     for name in ("block128", "block32", "channel", "int8")[::step]:

@@ -108,6 +108,8 @@ def main():
     given = parser.parse_args()
     if not (given.folder / "sound").exists():  # in a process of its own, since torch does not fit under the cap
         subprocess.run([sys.executable, "-m", "tests.support.fuzz_inputs", given.folder / "sound"], check=True)
+    import torch  # noqa: F401  A CUDA build maps more than the limit, so it must load before that is set.
+
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     for number in (signal.SIGPROF, signal.SIGALRM):
         signal.signal(number, _give_up)

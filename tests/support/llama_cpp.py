@@ -1,5 +1,6 @@
 """llama.cpp's programs as outside readers."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -13,13 +14,17 @@ def run(program, *arguments):
     if not (path := shutil.which(program)):
         pytest.skip("llama.cpp is not on the path")
     command = [path, *map(str, arguments)]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    # llama-simple always asks for four threads, which spin at every barrier if they have fewer cores.
+    one_thread = os.environ | {"OMP_THREAD_LIMIT": "1"}
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=one_thread
+    )
     assert done.returncode == 0, done.stderr[-2000:]
     return done
 
 
-def perplexity(file, text, context, chunks):
-    """From the log-probabilities that it saves. It can exit before its logging thread has printed the result."""
+def log_probabilities(file, text, context, chunks):
+    """Return those that it saves, [tokens, vocabulary], and the next tokens. It clips them at 16 below the largest."""
     exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"
     sizes = "-c", context, "-b", context, "--chunks", chunks
     with tempfile.NamedTemporaryFile() as saved:
@@ -28,8 +33,14 @@ def perplexity(file, text, context, chunks):
         tokens = np.fromfile(saved.name, "<i4", chunks * context, offset=20).reshape(chunks, context)
         row = np.dtype([("step", "<f4"), ("floor", "<f4"), ("codes", "<u2", vocabulary + vocabulary % 2)])
         rows = np.fromfile(saved.name, row, offset=20 + tokens.nbytes)
-    targets = tokens[:, context // 2 + 1 :].ravel()
-    return float(np.exp(-np.mean(rows["floor"] + rows["step"] * rows["codes"][range(len(rows)), targets], dtype=float)))
+    values = rows["floor"][:, None] + rows["step"][:, None] * rows["codes"][:, :vocabulary]
+    return values, tokens[:, context // 2 + 1 :].ravel()
+
+
+def perplexity(file, text, context, chunks):
+    """From the log-probabilities, because it can exit before its logging thread has printed the result."""
+    values, targets = log_probabilities(file, text, context, chunks)
+    return float(np.exp(-np.mean(values[range(len(values)), targets], dtype=float)))
 
 
 def embedding(file, text):

@@ -56,6 +56,7 @@ RUNNER_CONFIGS = {
     "gemma2": lambda: hf.Gemma2Config(**SMALL, attn_logit_softcapping=0.5, final_logit_softcapping=0.5),
     "granite": lambda: hf.GraniteConfig(**TEXT, logits_scaling=4.0),
     "gpt-oss": lambda: hf.GptOssConfig(**SMALL, num_local_experts=4, num_experts_per_tok=2),  # interleaved stacks
+    "granitemoe": lambda: hf.GraniteMoeConfig(**TEXT, num_local_experts=4, num_experts_per_tok=2),
     "gemma4": lambda: hf.Gemma4TextConfig(  # later layers take the keys and values of earlier ones
         **SMALL | {"num_hidden_layers": 4},
         layer_types=["sliding_attention", "full_attention"] * 2,
@@ -67,7 +68,8 @@ RUNNER_CONFIGS = {
 
 
 def auto_class(config):
-    return hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else hf.AutoModelForCausalLM
+    is_text = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "vision_config")
+    return hf.AutoModelForCausalLM if is_text else hf.AutoModelForImageTextToText
 
 
 def generate(name, folder, lively=False, **saving):

@@ -32,6 +32,14 @@ def by_llm_compressor(source, root):
         "rest": preset_name_to_scheme("FP8_DYNAMIC", ["re:.*attn.*proj"]),
     }
     recipes = {"NVFP4": {"targets": "Linear", "scheme": "NVFP4"}, "MIXED": {"config_groups": mixed}}
+    recipes |= {name: {"targets": "Linear", "scheme": name} for name in ("W8A16", "W4A8", "W4AFP8", "W3A16")}
+    for pair in ("W4A16+W8A16", "FP8_DYNAMIC+W8A16", "NVFP4+FP8", "NVFP4A16+W4A16"):
+        schemes = zip(pair.split("+"), (["re:.*mlp.*"], ["re:.*attn.*proj"]), strict=True)
+        recipes[pair] = {"config_groups": {name: preset_name_to_scheme(name, targets) for name, targets in schemes}}
+    for bits, inputs in ((8, None), (5, None), (4, {"type": "float", "strategy": "token", "dynamic": True})):
+        weights = {"num_bits": bits, "symmetric": False, "strategy": "group", "group_size": 64}
+        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+        recipes[f"ASYM{bits}"] = {"config_groups": {"all": group}}
     windows = torch.randint(3, 250, (4, 64), generator=torch.Generator().manual_seed(0))
     batches = torch.utils.data.DataLoader([{"input_ids": window} for window in windows])
     for name, recipe in recipes.items():

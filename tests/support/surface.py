@@ -9,20 +9,21 @@ from pydantic import BaseModel
 
 import quantkit
 from quantkit import api, testing
-from quantkit.api import gguf
+from quantkit.api import gguf, simd
 from quantkit.core import hookspecs
 from tests import ROOT
 from tests.support import manual
 
 DOCUMENTED = {
     "Architecture": "shape_checks",
+    "ArrayBand": "encoding shape parts decode",
     "Band": "encoding shape parts",
     "CacheOptions": "kv_cache",
     "CheckpointError": "findings",
     "CompressedFormat": "reads unloadable",
     "Conformance": "options",
     "Encoding": "label parts encode decode multiples needs_amax lattice reuse holds repack packing depends_on_device"
-    " transcode transposed",
+    " transcode transposed decodes_arrays decode_arrays encoding_speed encode_arrays",
     "Folder": "checkpoint modules peek take_weight",
     "FolderFormat": "scheme",
     "Format": "name summary options suffix engines detect open layout validate",
@@ -34,10 +35,20 @@ DOCUMENTED = {
     "StoredTensor": "shape",
 }
 """The members of public classes that the user docs show. No other member is promised."""
-_MADE_BY_QUANTKIT = {"Architecture", "Band", "Loading", "Request", "Scope", "Selection", "Source", "Statistics"}
+_MADE_BY_QUANTKIT = {
+    "Architecture",
+    "ArrayBand",
+    "Band",
+    "Loading",
+    "Request",
+    "Scope",
+    "Selection",
+    "Source",
+    "Statistics",
+}
 """Plugins receive these, so their constructors are private."""
 _PRIVATE_FIELDS = {
-    "Checkpoint": ["native"],
+    "Checkpoint": ["native", "module_activations"],
     "Layout": ["static_scales", "smoothing"],
     "Slot": ["transform", "optional", "experts", "pieces"],
     "StaticScale": ["kind"],
@@ -106,6 +117,7 @@ def _python():
             yield from _class(name, item, list(items.values()))
         else:
             yield from _calls(name, item) if inspect.isfunction(item) else [name]
+    yield from (f"{simd.__name__}.{name}" for name in simd.__all__)
     for name in (each for each in vars(hookspecs) if each.startswith("quantkit_")):
         yield from _calls(f"hook {name}", getattr(hookspecs, name))
 

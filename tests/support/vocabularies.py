@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, proces
 from tokenizers import pre_tokenizers as pre
 
 from quantkit.core.checkpoint import Checkpoint
-from quantkit.formats.gguf.tokenizer.bpe import PRE_TOKENIZERS
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
+from quantkit.formats.gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from quantkit.formats.gguf.tokenizer.special import safe_name
 from quantkit.io.containers.gguf import Value, lay_out_file
 from quantkit.runner.tokenizer import load_tokenizer
@@ -48,7 +48,11 @@ def byte_level(use_regex=True):
 def structures():
     """Return Hugging Face pre-tokenizer steps for each value of llama.cpp's `pre`."""
     *deepseek_coder, last = splits("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+")
+    kimi = _CASED.replace("@", _SHORT + "?").replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
     return {
+        **{name: splits(*each.patterns) for name, each in PRE_TOKENIZERS.items()},
+        "kimi-k2": splits(r"[\p{Han}]+|" + kimi + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _TAIL),
+        "bloom": splits(" ?[^(\\s|[.,!?…。，、।۔،])]+"),
         "gpt-2": [byte_level()],
         "smollm": [pre.Digits(individual_digits=True), byte_level()],
         "llama-bpe": splits(LLAMA3),
@@ -60,7 +64,6 @@ def structures():
         "seed-coder": splits(_SHORT + "|[^\r\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}\r\n]+|" + _TAIL),
         "deepseek-coder": [*deepseek_coder, pre.Digits(individual_digits=True), last],
         "falcon": [pre.Punctuation("contiguous"), byte_level(), pre.Split(Regex("[0-9][0-9][0-9]"), "isolated")],
-        **{name: splits(*PRE_TOKENIZERS[name].patterns) for name in ("deepseek-v3", "deepseek-llm", "default")},
     }
 
 
@@ -151,8 +154,8 @@ class LlamaCpp:
         self.path = folder / "vocabulary.gguf"
         self.path.write_bytes(lay_out_file(self.path.name, self.metadata, {})[0])
 
-    def _run(self, text):
-        command = [self.program, "-m", self.path, "--ids", "--no-escape", "--stdin"]
+    def _run(self, text, *options):
+        command = [self.program, "-m", self.path, "--ids", "--no-escape", "--stdin", *options]
         result = subprocess.run(command, input=text.encode(), capture_output=True)
         assert result.returncode == 0, result.stderr[-2000:]
         return result
@@ -161,4 +164,4 @@ class LlamaCpp:
         return json.loads(self._run(text).stdout)
 
     def stops(self):
-        return {int(id) for id in re.findall(rb"EOG token += (\d+)", self._run("a").stderr)}
+        return {int(id) for id in re.findall(rb"EOG token += (\d+)", self._run("a", "--verbose").stderr)}

@@ -42,8 +42,27 @@ class TestModelOptFp8(TestFp8Tensor):
         return tensors | {name.replace("weight", "input"): tensors[name].new_tensor(0.05) for name in scales}
 
 
+class TestFbgemmFp8(TestFp8Tensor):
+    format = "fbgemm-fp8"
+    config = (("quant_method", "fbgemm_fp8"),)
+
+    def tensors(self, source):
+        tensors = super().tensors(source)
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[name] = tensors[name].reshape(1, 1).repeat(len(tensors[name.removesuffix("_scale")]), 1)
+        return tensors
+
+    def test_perplexity_matches_the_decoded_weights(self, sample):
+        """The runner does not bound the activations' scales as fbgemm does, so it scores only the weights."""
+        report = quantkit.perplexity(sample.folder, baseline=sample.decoded, weights_only=True, device="cpu", windows=2)
+        assert report.perplexity == pytest.approx(report.baseline_perplexity, rel=1e-4)
+        with pytest.raises(quantkit.CheckpointError, match="--weights-only"):
+            quantkit.perplexity(sample.folder)
+
+
 def test_no_built_in_format_is_left_out():
-    tested = {name.partition(":")[0] for name in WRITTEN} | {TestFp8Tensor.format, TestModelOptFp8.format}
+    tested = {name.partition(":")[0] for name in WRITTEN}
+    tested |= {each.format for each in (TestFp8Tensor, TestModelOptFp8, TestFbgemmFp8)}
     assert {each.name for each in quantkit.formats() if each.package == "quantkit"} == tested
 
 

@@ -11,6 +11,14 @@ from quantkit.api import Band, CheckpointError, Encoding
 if TYPE_CHECKING:
     from torch import Tensor
 
+MIDDLE = 8
+FACTORS = (1.0, 1.07, 0.965, 0.93, 0.895, 0.86, 0.82, 0.78)
+"""The search's multiples of the default scale, which spreads a group's range over 15 steps. 1.07 clips nothing."""
+
+
+def smallest_scale(is_float16: bool) -> float:
+    return 2.0**-24 if is_float16 else 1e-30
+
 
 class Unpacked(NamedTuple):
     codes: Tensor

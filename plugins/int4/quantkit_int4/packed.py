@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from quantkit.api import Band, Encoding, Lattice, Part, Statistics
-from quantkit_int4.grouped import Grouped, Unpacked, pack_columns, pack_rows, unpack_columns, unpack_rows
+from quantkit.api import FLOATS, ArrayBand, Band, Encoding, Lattice, Part, Statistics
+from quantkit_int4.grouped import MIDDLE, Grouped, Unpacked, pack_columns, pack_rows, unpack_columns, unpack_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 CODES, SCALES, ZEROS, SHAPE, G_IDX = (f"weight_{each}" for each in ("packed", "scale", "zero_point", "shape", "g_idx"))
-MIDDLE = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,29 @@ class Packed(Grouped):
 
         zeros = encode(rows, out.parts[CODES], out.parts[SCALES], self.symmetric, statistics.importance)
         self._store_shape_and_zeros(out, zeros, statistics)
+
+    def decodes_arrays(self, shape: tuple[int, int]) -> bool:
+        size = self.group or shape[1]
+        return (
+            size % 16 == shape[1] % size == 0 and self.scale_dtype in FLOATS and self.bits == 4 and not self.act_order
+        )
+
+    def decode_arrays(self, band: ArrayBand) -> Any:
+        from quantkit_int4 import cpu_kernels
+
+        return cpu_kernels.decode(band.parts[CODES], band.parts[SCALES], band.parts.get(ZEROS))
+
+    def encoding_speed(self, shape: tuple[int, int], weighted: bool) -> float:
+        return 2e8 if self.decodes_arrays(shape) else 0
+
+    def encode_arrays(
+        self, source: ArrayBand, out: ArrayBand, statistics: Statistics, importance: Any
+    ) -> tuple[float, float]:
+        from quantkit_int4 import cpu_kernels
+
+        out.parts[SHAPE][:] = statistics.shape
+        parts = out.parts[CODES], out.parts[SCALES], out.parts.get(ZEROS)
+        return cpu_kernels.encode(source.decode(), *parts, self.scale_dtype, importance)
 
     def holds(self, source: Encoding) -> bool:
         """Whether `source` repacks exactly: wide groups split, and symmetric ones get the middle code as zero point."""

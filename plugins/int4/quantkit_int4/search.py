@@ -1,4 +1,4 @@
-"""Choose each group's scale from a few candidates, and round. `reference` defines the result and is the CPU path.
+"""Choose each group's scale from a few candidates, and round. `reference` defines the result.
 
 Each squared error is weighted by the square of its weight. With plain squared error, the search would clip the largest
 weights, which matter most to the model.
@@ -7,10 +7,8 @@ weights, which matter most to the model.
 import torch
 from torch import Tensor
 
-from quantkit_int4.grouped import pack_columns
+from quantkit_int4.grouped import FACTORS, pack_columns, smallest_scale
 
-_FACTORS = (1.0, 1.07, 0.965, 0.93, 0.895, 0.86, 0.82, 0.78)
-"""Multiples of the default scale, which spreads a group's range over 15 steps. 1.07 clips nothing if symmetric."""
 _CHUNK_ELEMENTS = 1 << 17  # so that the search's temporaries stay in a core's cache
 
 
@@ -31,9 +29,8 @@ def candidates(groups: Tensor, dtype: torch.dtype, symmetric: bool) -> tuple[Ten
     """Return scales that `dtype` holds exactly, and their zero points. Both are float32 [candidates, rows, groups]."""
     low, high = groups.amin(2).clamp_max_(0), groups.amax(2).clamp_min_(0)
     radius = high.maximum(-low) if symmetric else high / 2 - low / 2
-    factors = torch.tensor([factor / 7.5 for factor in _FACTORS]).to(groups.device, non_blocking=True)
-    smallest = 2.0**-24 if dtype == torch.float16 else 1e-30
-    steps = (radius * factors[:, None, None]).clamp_min_(smallest).to(dtype).float()
+    factors = torch.tensor([factor / 7.5 for factor in FACTORS]).to(groups.device, non_blocking=True)
+    steps = (radius * factors[:, None, None]).clamp_min_(smallest_scale(dtype == torch.float16)).to(dtype).float()
     if symmetric:
         return steps, torch.full_like(steps, 8.0)
     return steps, (7.5 - (high / 2 + low / 2) / steps).round_().clamp_(0, 15)

@@ -40,7 +40,7 @@ class W4A16Options(CacheOptions):
     group: Annotated[int, AfterValidator(_check_group_size)] | None = Field(
         default=None,
         description="Columns that share a scale: 128, 64 or 32. By default the largest that keeps the source's own "
-        "groups, or else that divides the hidden size.",
+        "groups, or else that divides the hidden size and most of the weights.",
     )
     zero_points: bool | None = Field(
         default=None, description="true gives each group a zero point. By default only if the source has them."
@@ -77,6 +77,9 @@ class W4A16Scheme(CompressedScheme):
     def chosen_options(self) -> dict[str, object]:
         return {"group": self.group, "zero_points": self.zero_points}
 
+    def smaller_sizes(self) -> Iterable[tuple[str, int]]:
+        return [("group", size) for size in _GROUP_SIZES if size < self.group]
+
     def notes(self, selection: Selection) -> Iterable[str]:
         yield f"Groups have {self.group} columns, {'with' if self.zero_points else 'and no'} zero points."
 
@@ -105,6 +108,7 @@ class W4A16(CompressedFormat):
         return (
             group.format in (_CONTAINER, "mixed-precision", None)
             and weights is not None
+            and group.input_activations is None
             and (weights.type, weights.num_bits) == ("int", 4)
             and weights.layout in ("group", "channel")
         )

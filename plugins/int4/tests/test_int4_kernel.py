@@ -5,8 +5,8 @@ import torch
 
 pytest.importorskip("quantkit_int4")
 
-from quantkit_int4 import search
-from quantkit_int4.grouped import unpack_columns
+from quantkit_int4 import cpu_kernels, search
+from quantkit_int4.grouped import unpack_columns, unpack_rows
 
 pytestmark = pytest.mark.slow
 
@@ -51,3 +51,27 @@ def test_triton_searches_as_the_reference_does(symmetric, size, weighted):
     same = (found[1] == expected[1])[..., 0]
     assert same.float().mean() > 0.98  # sums in another order break near ties differently
     assert found[0][same].equal(expected[0][same]) and found[2][same].equal(expected[2][same])
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(("size", "weighted", "dtype"), [(32, False, "F16"), (64, True, "F32"), (384, False, "BF16")])
+def test_the_compiled_kernels_search_as_the_reference_does(symmetric, size, weighted, dtype):
+    groups = hard_groups(size)[:40]
+    importance = torch.rand(384, generator=torch.Generator().manual_seed(1)) ** 4 if weighted else None
+    kind = {"F16": torch.float16, "F32": torch.float32, "BF16": torch.bfloat16}[dtype]
+    codes, step, zero = chosen_by(search.reference, groups, kind, symmetric, importance)
+    words, scales = torch.full((40, 48), -1, dtype=torch.int32), torch.ones(groups.shape[:2], dtype=kind)
+    zeros = torch.full((5, 384 // size), -1, dtype=torch.int32)
+    arrays = (
+        words.numpy(),
+        (scales.view(torch.uint16) if dtype == "BF16" else scales).numpy(),
+        None if symmetric else zeros.numpy(),
+    )
+    sums = cpu_kernels.encode(groups.flatten(1).numpy(), *arrays, dtype, importance.numpy() if weighted else None)
+    same = scales.float() == step[..., 0]
+    assert same.float().mean() > 0.98
+    assert unpack_columns(words).view(groups.shape)[same].equal(codes[same])
+    decoded = torch.from_numpy(cpu_kernels.decode(*arrays)).view(groups.shape)
+    assert decoded[same].equal(((codes - zero) * step)[same])
+    assert symmetric or unpack_rows(zeros)[same].equal(zero[..., 0][same].byte())
+    assert sums == pytest.approx([float((decoded - groups).square().sum()), float(groups.square().sum())], rel=1e-4)

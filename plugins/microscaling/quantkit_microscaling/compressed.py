@@ -13,6 +13,7 @@ from quantkit.api import (
     Finding,
     Folder,
     Group,
+    Layout,
     Loading,
     Request,
     Scheme,
@@ -22,6 +23,7 @@ from quantkit.api import (
     fused_modules,
 )
 from quantkit_microscaling.encodings import SCALES, Microscaled, MicroscaledInputs
+from quantkit_microscaling.gpt_oss import GptOssMxfp4, is_gpt_oss
 from quantkit_microscaling.grids import MXFP4, MXFP8, NVFP4, Grid
 from quantkit_microscaling.schemes import (
     CONTAINERS,
@@ -34,12 +36,12 @@ from quantkit_microscaling.schemes import (
 
 _SUMMARIES = {
     MXFP8: "compressed-tensors MXFP8: E4M3 in groups of 32, with power-of-two scales.",
-    MXFP4: "compressed-tensors MXFP4: E2M1 in groups of 32, with power-of-two scales.",
+    MXFP4: "compressed-tensors MXFP4: E2M1 in groups of 32, with power-of-two scales. gpt-oss gets its own layout.",
     NVFP4: "compressed-tensors NVFP4: E2M1 in groups of 16, with E4M3 scales. w4a4 has 4-bit activations too.",
 }
 
 
-_SGLANG_MXFP4_EXPERTS = ("deepseek_v", "kimi_k", "qwen3_5", "minimax")
+_SGLANG_MXFP4_EXPERTS = ("deepseek_v", "kimi_k", "qwen3_5", "minimax", "granitemoe")
 """Prefixes of the model types for which SGLang's loader finds the expert parameters of its MXFP4 layer."""
 
 
@@ -64,6 +66,11 @@ class Microscaling(CompressedFormat):
     def variant(self, groups: list[Group]) -> str:
         inputs = (group.input_activations for group in groups)
         return W4A4 if self.grid.two_level and any(each and each.num_bits == 4 for each in inputs) else ""
+
+    def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
+        if self.grid == MXFP4 and is_gpt_oss(checkpoint):
+            return GptOssMxfp4().layout(checkpoint, request)
+        return super().layout(checkpoint, request)
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
         return MicroscalingScheme(checkpoint, request, self.grid)
@@ -116,9 +123,10 @@ class Microscaling(CompressedFormat):
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         # Remedies name the bare format, which keeps the source's activations if it has all their scales.
-        yield from super().validate(source, replace(checkpoint, format=self.name), scope)
-        if self.grid == NVFP4:
-            yield from check_tensor_scales(checkpoint, scope)
+        return super().validate(source, replace(checkpoint, format=self.name), scope)
+
+    def check_weights(self, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        return check_tensor_scales(checkpoint, scope) if self.grid == NVFP4 else ()
 
 
 def check_tensor_scales(checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
@@ -128,7 +136,7 @@ def check_tensor_scales(checkpoint: Checkpoint, scope: Scope) -> Iterable[Findin
     stored = {
         weight.module: weight.parts[weight.encoding.tensor_scale_key]
         for weight in checkpoint.weights.values()
-        if isinstance(weight.encoding, Microscaled)
+        if isinstance(weight.encoding, Microscaled) and weight.encoding.grid == NVFP4
     }
     for modules in fused_modules(stored):
         by_value = defaultdict(list)

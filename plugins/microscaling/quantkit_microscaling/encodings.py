@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from quantkit.api import Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
+from quantkit.api import ArrayBand, Band, Encoding, InputRounding, Lattice, Packing, Part, Statistics
 from quantkit_microscaling.grids import Grid, Groups, global_scale
 
 if TYPE_CHECKING:
@@ -82,6 +82,30 @@ class Microscaled(Encoding):
             assert statistics.amax is not None
             out.parts[self.tensor_scale_key].fill_(global_scale(statistics.amax))
         return kernels_for(rows).encode(rows, self._groups(out), statistics.importance)
+
+    def decodes_arrays(self, shape: tuple[int, int]) -> bool:
+        return True
+
+    def decode_arrays(self, band: ArrayBand) -> Any:
+        from quantkit_microscaling import cpu_kernels
+
+        return cpu_kernels.decode(self.grid, *self._arrays(band), divides=not self.modelopt)
+
+    def encoding_speed(self, shape: tuple[int, int], weighted: bool) -> float:
+        return 0 if self.modelopt else 2e8 if len(self.grid.offsets) > 1 else 6e8
+
+    def encode_arrays(
+        self, source: ArrayBand, out: ArrayBand, statistics: Statistics, importance: Any
+    ) -> tuple[float, float]:
+        from quantkit_microscaling import cpu_kernels
+
+        if self.grid.two_level:
+            assert statistics.amax is not None
+            out.parts[self.tensor_scale_key].fill(global_scale(statistics.amax))
+        return cpu_kernels.encode(source.decode(), self.grid, *self._arrays(out), importance)
+
+    def _arrays(self, band: ArrayBand) -> tuple[Any, Any, Any]:
+        return band.parts[self.codes_key], band.parts[SCALES], band.parts.get(self.tensor_scale_key)
 
     def holds(self, source: Encoding) -> bool:
         return source == Microscaled(self.grid, modelopt=True) and not self.modelopt

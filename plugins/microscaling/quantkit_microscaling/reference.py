@@ -1,4 +1,4 @@
-"""The reference implementation of the kernels, in plain torch. It defines the results, and it is the CPU path.
+"""The reference implementation of the kernels, in plain torch. It defines the results.
 
 step = the group's scale as float32, divided by the global scale if there is one
 code = the element nearest to |value| × (1 / step), ties to even, with the value's sign

@@ -76,7 +76,9 @@ class MicroscalingScheme(CompressedScheme):
             raise UsageError("nvfp4:w4a4 has 4-bit activations. For -o activations=none, convert to nvfp4.")
         self.activations = by_default if requested is None else requested == self.mode
         if self.activations and grid.two_level and not (request.calibrated or self.inherited):
-            raise UsageError("The 4-bit activations of nvfp4 need a scale for each input. Add --calibrate FILE.")
+            raise UsageError(
+                "The 4-bit activations of nvfp4 need a scale for each input. Add --calibrate auto or FILE."
+            )
 
     def encoding(self, source: Weight) -> Encoding:
         return Microscaled(self.grid)

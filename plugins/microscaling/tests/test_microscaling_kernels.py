@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("quantkit_microscaling")
 
-from quantkit_microscaling import reference
+from quantkit_microscaling import cpu_kernels, reference
 from quantkit_microscaling.grids import E2M1, E4M3, MXFP4, MXFP8, NVFP4, Groups, global_scale
 
 pytestmark = pytest.mark.slow
@@ -115,3 +115,23 @@ def test_offsets_past_two_to_the_31(triton_kernels):
     del values
     decoded = triton_kernels.decode(out)
     assert decoded[-8:].equal(decoded[:8]) and decoded[:8].any()
+
+
+@grids
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_compiled_kernels_compute_what_the_reference_does(grid, weighted):
+    values = hard_values()
+    importance = torch.rand(values.shape[1], generator=torch.Generator().manual_seed(1)) ** 4 if weighted else None
+    expected, found = (encoded(reference, values, grid, importance) for _ in range(2))
+    arrays = [
+        None if each is None else each.numpy()
+        for each in (found.codes.fill_(1), found.scales.fill_(1), found.tensor_scale, importance)
+    ]
+    sums = cpu_kernels.encode(values.numpy(), grid, *arrays)
+    decoded = reference.decode(found)
+    assert (decoded == reference.decode(expected)).float().mean() > 0.99  # sums in another order break near ties
+    assert len(grid.offsets) > 1 or (found.codes.equal(expected.codes) and found.scales.equal(expected.scales))
+    assert sums == pytest.approx([float((decoded - values).square().sum()), float(values.square().sum())], rel=1e-4)
+    for divides in (True, False):
+        ours = torch.from_numpy(cpu_kernels.decode(grid, *arrays[:3], divides))
+        assert ours.equal(reference.decode(found._replace(divides=divides)))

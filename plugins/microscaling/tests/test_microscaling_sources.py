@@ -65,8 +65,23 @@ class TestGptOss(ReadConformance):
             sample.folder, dtype=torch.bfloat16, quantization_config=hf.Mxfp4Config(dequantize=True)
         )
         tiny.assert_same(oracles.load(convert(sample.folder, "bf16")[0]).state_dict(), theirs.state_dict())
-        with pytest.raises(quantkit.CheckpointError, match="Convert to bf16"):
-            convert(sample.folder, "nvfp4")
+
+    def test_to_mxfp4_its_bytes_are_copied(self, sample, convert):
+        tiny.assert_same(tiny.load(convert(sample.folder, "mxfp4")[0]), tiny.load(sample.folder))
+
+    def test_transformers_dequantizes_what_we_write(self, tmp_path, convert):
+        self.make_model(source := tmp_path / "source")
+        folder, report = convert(source, "mxfp4")
+        assert (tiny.quantization_of(folder)["quant_method"], report.warnings) == ("mxfp4", [])
+        theirs = hf.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.bfloat16, quantization_config=hf.Mxfp4Config(dequantize=True)
+        ).state_dict()
+        tiny.assert_same(packed.ours(folder, "bf16"), theirs)
+        for name, original in tiny.load(source).items():
+            is_stack = name.endswith("_proj")
+            assert model.relative_error(theirs[name], original) < 0.13 if is_stack else theirs[name].equal(original)
+        with pytest.raises(quantkit.CheckpointError, match=r"Skip none of the experts|Skip less"):
+            convert(source, "mxfp4", skip=["layers.0.mlp.experts"])
 
 
 def test_modelopts_own_tensors_decode_to_its_own_values(exports):

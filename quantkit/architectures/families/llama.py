@@ -1,9 +1,8 @@
-"""Llama, Mistral and Mixtral."""
+"""Llama, Mistral, Ministral and Mixtral."""
 
 from functools import cached_property
 
 from quantkit.architectures.gguf.architecture import Architecture, GgufContents
-from quantkit.architectures.gguf.transforms import Interleave
 from quantkit.architectures.record import Model, Quirks
 from quantkit.architectures.settings import Description
 from quantkit.architectures.slots import Slot, gated_mlp, mixtral_name, routed_experts
@@ -30,9 +29,10 @@ class Llama(Architecture):
     models = {
         "llama": Model("LlamaForCausalLM", _LLAMA),
         "mistral": Model("MistralForCausalLM", _MISTRAL | {"sliding_window": 4096}),
+        "ministral": Model("MinistralForCausalLM", _MISTRAL | {"sliding_window": 4096}),
         "mixtral": Model("MixtralForCausalLM", _MIXTRAL),
     }
-    untied = "llama mistral mixtral"
+    untied = "llama mistral ministral mixtral"
     quirks = {
         "mixtral": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES, misses_model_prefix=True),
         "llama4": Quirks(
@@ -40,25 +40,16 @@ class Llama(Architecture):
         ),
     }
     scalings = ("linear", "yarn", "llama3", "longrope")
+    permutes_qk = True
     attention_bias = output_bias = None
 
     @cached_property
     def bias_key(self) -> str | None:  # type: ignore[override]
-        return None if self.config.get("model_type") in ("mistral", "mixtral") else "attention_bias"
+        return None if self.config.get("model_type") in ("mistral", "ministral", "mixtral") else "attention_bias"
 
     @property
     def is_mixtral(self) -> bool:
         return bool(self.config.get("model_type") == "mixtral")
-
-    def attention_slots(self, layer: int) -> list[Slot]:
-        # RoPE pairs element j of a head with j + D/2 in transformers, and element 2j with 2j + 1 in llama.cpp.
-        self.config.require(self.head_size % 2 == 0, "head_dim", "rotates pairs of elements")
-        return [
-            slot._replace(transform=Interleave(int(len(slot.shape) == 1), 2, self.head_size // 2))
-            if slot.tensor.startswith(("attn_q.", "attn_k."))
-            else slot
-            for slot in super().attention_slots(layer)
-        ]
 
     def mlp_slots(self, layer: int) -> list[Slot]:
         inner = self.config.count("intermediate_size")

@@ -1,11 +1,7 @@
 """Families of which quantkit knows only a few facts."""
 
-from quantkit.architectures.record import Family, Fusion, Model, Modules, Quirks
+from quantkit.architectures.record import Family, Fusion, Modules, Quirks
 from quantkit.core.engines import FOLDER_ENGINES
-
-
-class SmolLm3(Family):
-    models = {"smollm3": Model("SmolLM3ForCausalLM", {})}
 
 
 class Llava(Family):
@@ -17,26 +13,72 @@ class Llava(Family):
 class Kimi(Family):
     quirks = {
         "kimi_": Quirks(loads_split_experts=True),
-        "kimi_linear": Quirks(plain_kv_b=True, renames=(("block_sparse_moe", "mlp"),)),
+        "kimi_linear": Quirks(
+            plain_kv_b=True, renames=(("block_sparse_moe", "mlp"), ("self_attn.f_", "self_attn.forget_gate.f_"))
+        ),
     }
     modules = Modules(
         fusions=(
-            Fusion(("in_proj_qkvgfab",), ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"), optional=("g_proj",)),
+            Fusion(
+                ("in_proj_qkvgfab",),
+                ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"),
+                optional=("g_proj", "g_a_proj"),
+            ),
         )
     )
 
 
 class StackedExperts(Family):
-    """Families whose experts no engine is known to load one by one."""
+    """Families whose experts transformers loads only as stacks, and engines also one by one or as quantized stacks."""
 
     quirks = {
-        "gpt_oss": Quirks(loads_split_experts=False, unquantized_routers=FOLDER_ENGINES),  # gate and up are interleaved
-        "granitemoe": Quirks(loads_split_experts=False),  # its stacks are named input_linear and output_linear
-        "gemma4 diffusion_gemma mistral4 hy_v4 lara_mini muse_spark zaya": Quirks(
-            loads_split_experts=False, stacks="plain"
+        "granitemoe": Quirks(loads_split_experts=True, stacks="parallel"),
+        "granitemoe_swa": Quirks(stacks="plain"),
+        "gemma4 diffusion_gemma hy_v4 lara_mini minimax_m3_vl_text mistral4 muse_spark": Quirks(
+            loads_split_experts=True, stacks="plain"
         ),
+        "minimax_m3_vl": Quirks(stacks=""),  # unlike the language model alone, it is saved with separate experts
+        "minimax_m3_vl_text": Quirks(stacks="plain"),
+        "gemma4": Quirks(projections="per_layer_input_gate per_layer_projection per_layer_model_projection"),
+        "hy_v4": Quirks(projections="linear_gate"),
+        "muse_spark": Quirks(permuted_qk=True),
+        "ernie4_5_vl_moe": Quirks(loads_split_experts=True),
+        "aria": Quirks(loads_split_experts=True, stacks="numbered"),
+        "step3p": Quirks(loads_split_experts=True, stacks="unfused"),
+        "gpt_oss": Quirks(
+            stacks="interleaved",
+            # No engine has biases for its experts in compressed-tensors' FP8.
+            quantized_stacks=("mxfp4", "int8", "fp8-block", "fp8-block:ue8m0"),
+            stack_scales=(
+                ("gate_up_proj.weight_scale_inv", "w13_weight_scale_inv"),
+                ("down_proj.weight_scale_inv", "w2_weight_scale_inv"),
+            ),
+            unquantized_routers=FOLDER_ENGINES,
+        ),
+        "zaya": Quirks(
+            projections="v_proj_current v_proj_delayed",
+            stacks="plain",
+            quantized_stacks=("ct-fp8:channel", "ct-fp8:block", "fp8-block", "fp8-block:ue8m0", "int8"),
+        ),
+        "qwen3_vl_moe": Quirks(transposed_at_load=True),
     }
-    modules = Modules(state="sinks expert_bias", expert_stacks="input_linear output_linear")
+    modules = Modules(
+        column_parallel="input_linear",
+        row_parallel="output_linear",
+        state="sinks expert_bias",
+        expert_stacks="input_linear output_linear gate_proj up_proj down_proj",
+        auxiliary="pre_expert_proj post_expert_proj input_mix_weight_down input_mix_weight_up block_inject_weight",
+        fusions=(Fusion(("proj",), ("q_proj", "k_proj", "v_proj_current", "v_proj_delayed")),),
+    )
+
+
+class Recurrent(Family):
+    """Mamba, linear attention and short convolutions. Engines quantize their projections, and never the convolution."""
+
+    quirks = {
+        "kimi_linear glm5_next": Quirks(projections="b_proj f_a_proj f_b_proj g_proj g_a_proj g_b_proj"),
+    }
+    modules = Modules(column_parallel="in_proj", auxiliary="x_proj dt_proj")
 
 
 class RenamedAtLoad(Family):

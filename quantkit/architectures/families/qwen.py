@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from quantkit.architectures.gguf.architecture import Architecture, GgufContents, Key
-from quantkit.architectures.record import Family, Model, Multimodal, Quirks
+from quantkit.architectures.gguf.mrope import MultimodalRope
+from quantkit.architectures.record import Model, Multimodal, Quirks
 from quantkit.architectures.settings import Description, Settings
 from quantkit.architectures.slots import Slot, gated_mlp, linear, routed_experts
-from quantkit.architectures.towers import qwen3_vision
+from quantkit.architectures.towers.qwen import Qwen3Tower
 from quantkit.core.checkpoint import Json
 from quantkit.core.engines import SGLANG, TRANSFORMERS, VLLM
 
 DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096}
+_VL2 = DEFAULTS | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
+_VL3 = {"max_position_embeddings": 128000, "rms_norm_eps": 1e-6, "rope_theta": 5e5}
 MOE_QUIRKS = Quirks(loads_split_experts=True, unquantized_routers=(TRANSFORMERS,))
 SHARED_EXPERT = Key("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
 
@@ -99,23 +102,34 @@ class Qwen3Moe(QwenMoe, Qwen3):
     quirks = {"qwen3_moe": MOE_QUIRKS}
 
 
-class Qwen2Vl(Family):
+class Qwen2Vl(MultimodalRope, Qwen2):
+    name = "qwen2vl"
     models = {
-        **dict.fromkeys(("qwen2_vl", "qwen2_vl_text"), Model("Qwen2VLForConditionalGeneration", {})),
-        **dict.fromkeys(("qwen2_5_vl", "qwen2_5_vl_text"), Model("Qwen2_5_VLForConditionalGeneration", {})),
+        **dict.fromkeys(("qwen2_vl", "qwen2_vl_text"), Model("Qwen2VLForConditionalGeneration", _VL2)),
+        **dict.fromkeys(("qwen2_5_vl", "qwen2_5_vl_text"), Model("Qwen2_5_VLForConditionalGeneration", _VL2)),
     }
     untied = " ".join(models)
     quirks = {"qwen2_vl qwen2_5_vl": Quirks(misses_model_prefix=True)}
-    attention_bias = True
-    bias_key = None
+    plain = Qwen2
+    default_sections = [16, 24, 24]
+    interleaved = False
 
 
-class Qwen3Vl(Family):
-    models = {"qwen3_vl_text": Model("Qwen3VLForConditionalGeneration", {"head_dim": 128})}
-    multimodal = {"qwen3_vl": Multimodal("Qwen3VLForConditionalGeneration", qwen3_vision)}
+class Qwen3Vl(MultimodalRope, Qwen3):
+    name = "qwen3vl"
+    models = {"qwen3_vl_text": Model("Qwen3VLForConditionalGeneration", _VL3 | {"head_dim": 128})}
+    multimodal = {"qwen3_vl": Multimodal("Qwen3VLForConditionalGeneration", Qwen3Tower.shapes)}
     untied = "qwen3_vl qwen3_vl_text"
-    quirks = {
-        "qwen3_vl": Quirks(unquantized_towers=(SGLANG,), quantized_towers=(VLLM,), misses_model_prefix=True),
-        "qwen3_vl_moe": MOE_QUIRKS._replace(stacks="transposed", unquantized_routers=(SGLANG, TRANSFORMERS)),
-    }
-    head_norms = True
+    quirks = {"qwen3_vl": Quirks(unquantized_towers=(SGLANG,), quantized_towers=(VLLM,), misses_model_prefix=True)}
+    plain = Qwen3
+    default_sections = [24, 20, 20]
+
+
+class Qwen3VlMoe(MultimodalRope, Qwen3Moe):
+    name = "qwen3vlmoe"
+    models = {"qwen3_vl_moe_text": Model("Qwen3VLMoeForConditionalGeneration", _VL3 | {"norm_topk_prob": True})}
+    untied = ""
+    quirks = {"qwen3_vl_moe": MOE_QUIRKS._replace(stacks="transposed", unquantized_routers=(SGLANG, TRANSFORMERS))}
+    shape_checks = False
+    plain = Qwen3Moe
+    default_sections = Qwen3Vl.default_sections

@@ -9,10 +9,11 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.errors import refuse
 from quantkit.io.containers.gguf import Value
 
-_DIVISORS = "rope_freqs.weight"
+DIVISORS = "rope_freqs.weight"
 _FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
-TENSORS = (_DIVISORS, *_FACTORS.values())
+TENSORS = (DIVISORS, *_FACTORS.values())
 _ORIGINAL = "original_max_position_embeddings"
+_YARN_BETAS = {"beta_fast": 32, "beta_slow": 1}
 
 
 def rope_parameters(config: Settings) -> Settings:
@@ -24,8 +25,13 @@ def rope_parameters(config: Settings) -> Settings:
     return Settings({**merged, "rope_type": merged.get("rope_type") or merged.get("type") or "default"}, config.origin)
 
 
-def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str], out: Description) -> None:
-    """Add RoPE's keys and tensors. `size` is the rotary dimension, and `kinds` lists the scalings that are allowed."""
+def describe_rope(
+    rope: Settings, size: int, context: int, kinds: Collection[str], out: Description, reads_betas: bool = False
+) -> None:
+    """Add RoPE's keys and tensors. `size` is the rotary dimension, and `kinds` lists the scalings that are allowed.
+
+    `reads_betas` says whether llama.cpp takes YaRN's beta_fast and beta_slow from the file.
+    """
     limits.GGUF_ROTARY.check(size, rope.origin)
     kind, theta = rope.get("rope_type"), rope.real("rope_theta")
     out.keys |= {"rope.dimension_count": Value("u32", size), "rope.freq_base": Value("f32", theta)}
@@ -35,7 +41,7 @@ def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str
         rope.require(isinstance(kind, str) and kind in kinds, "rope_type", f"has only {', '.join(kinds)} scaling")
     if kind == "llama3":  # write no scaling key: llama.cpp would apply its factor on top of the divisors
         bounds = (rope.real(key) for key in ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL))
-        out.vectors[_DIVISORS] = _llama3_divisors(theta, size, *bounds)
+        out.vectors[DIVISORS] = _llama3_divisors(theta, size, *bounds)
     if kind in ("linear", "yarn", "longrope"):
         out.keys["rope.scaling.type"] = Value("string", kind)
     if kind in ("yarn", "longrope"):
@@ -45,21 +51,27 @@ def describe_rope(rope: Settings, size: int, context: int, kinds: Collection[str
         rope.require(factor >= 1, "factor", "only extends the context")
         out.keys["rope.scaling.factor"] = Value("f32", factor)
         if kind == "yarn":
-            _describe_yarn(rope, factor, out)
+            _describe_yarn(rope, factor, reads_betas, out)
     if kind == "longrope":
         _describe_longrope(rope, size, context, out)
 
 
-def _describe_yarn(rope: Settings, factor: float, out: Description) -> None:
-    for key, fixed in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
-        rope.require(rope.get(key, fixed) == fixed, key, f"always uses {fixed}")
+def _describe_yarn(rope: Settings, factor: float, reads_betas: bool, out: Description) -> None:
+    rope.require(rope.get("truncate", True), "truncate", "always rounds the bounds of YaRN's ramp")
+    for key, usual in _YARN_BETAS.items():
+        if (beta := rope.real(key, 0) or usual) != usual:
+            out.keys[f"rope.scaling.yarn_{key}"] = Value("f32", beta)
+            if not reads_betas:
+                out.differences.append(
+                    f"This model's YaRN has a {key} of {beta:g}, and llama.cpp uses {usual} unless it is run with "
+                    f"--yarn-{key.replace('_', '-')} {beta:g}."
+                )
     wanted = default_mscale = _yarn_mscale(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         wanted = _yarn_mscale(factor, rope.real("mscale")) / _yarn_mscale(factor, rope.real("mscale_all_dim"))
     if not isclose(wanted := rope.real("attention_factor", wanted), default_mscale):
-        out.keys["rope.scaling.attn_factor"] = Value(
-            "f32", wanted / default_mscale
-        )  # llama.cpp applies the default too
+        # llama.cpp multiplies this key by the default.
+        out.keys["rope.scaling.attn_factor"] = Value("f32", wanted / default_mscale)
 
 
 def _yarn_mscale(factor: float, weight: float = 1.0) -> float:
@@ -104,13 +116,14 @@ def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float
     factor = keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 0)) or 1.0
     attn_factor = keys.real("rope.scaling.attn_factor", 1.0)
     original = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
-    if _DIVISORS in vectors:
-        return rope | _fit_llama3(rope["rope_theta"], size, vectors[_DIVISORS], keys.origin)
+    if DIVISORS in vectors:
+        return rope | _fit_llama3(rope["rope_theta"], size, vectors[DIVISORS], keys.origin)
     if all(name in vectors for name in _FACTORS.values()):
         factors = {key: list(vectors[name]) for key, name in _FACTORS.items()}
         return rope | {"rope_type": "longrope", _ORIGINAL: original, "attention_factor": attn_factor, **factors}
     if kind == "yarn":
         extra = {"attention_factor": attn_factor * _yarn_mscale(factor)} if attn_factor != 1 else {}
+        extra |= {key: beta for key in _YARN_BETAS if (beta := keys.real(f"rope.scaling.yarn_{key}", 0))}
         return rope | {"rope_type": "yarn", "factor": factor, _ORIGINAL: original, **extra}
     if kind not in ("none", "linear"):
         raise keys.wrong("rope.scaling.type", "none, linear, yarn, or longrope with its two tensors,")
@@ -120,6 +133,8 @@ def rebuild_rope(keys: Settings, size: int, vectors: Mapping[str, Sequence[float
 def legacy_rope_keys(parameters: Json) -> Json:
     """Return the same settings under the keys of transformers 4, which silently ignores `rope_parameters`."""
     older: Json = {}
+    if parameters.get("full_attention", {}).get("rope_type") == "proportional":
+        return older  # transformers 4 has no such model, and transformers 5 would misread `rope_scaling`
     if "sliding_attention" in parameters:
         older["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
         parameters = parameters["full_attention"]
@@ -137,7 +152,7 @@ def _fit_llama3(theta: float, size: int, divisors: Sequence[float], origin: str)
     frequencies in the interpolated range determine the other two.
     """
     factor = max(divisors, default=0)
-    guesses = [(4.0, 8192)]
+    guesses = [(4.0, 8192), (1.0, 8192)]  # Llama 3, and Llama 4 Scout, which has a step and no blend
     if theta and factor > 1 and min(divisors) > 0:
         pairs = zip(_wavelengths(theta, size), divisors, strict=False)
         points = [(1 / length, (factor / each - 1) / (factor - 1)) for length, each in pairs]
@@ -154,4 +169,4 @@ def _fit_llama3(theta: float, size: int, divisors: Sequence[float], origin: str)
             bounds = {"low_freq_factor": 1.0, "high_freq_factor": high, _ORIGINAL: original}
             return {"rope_type": "llama3", "factor": factor, **bounds}
     fault = f"in {origin} follows no rope scaling that transformers has"
-    raise refuse("invalid-config", _DIVISORS, fault, "Convert from the original model.")
+    raise refuse("invalid-config", DIVISORS, fault, "Convert from the original model.")

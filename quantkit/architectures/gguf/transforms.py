@@ -17,6 +17,11 @@ class Plus(Transform):
     """Add a constant. Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight alone."""
 
     amount: float
+    takes_arrays = True
+
+    @property
+    def only_moves(self) -> bool:
+        return not self.amount
 
     def forward(self, rows: Tensor) -> Sequence[Tensor]:
         return [rows + self.amount if self.amount else rows]
@@ -37,6 +42,7 @@ class Interleave(Transform):
     inner: int
     size: int = 1
     start: int = 0
+    takes_arrays = only_moves = True
 
     def group_rows(self, shape: MatrixShape) -> int:
         return 1 if self.axis else self.start + self.outer * self.inner * self.size
@@ -48,11 +54,11 @@ class Interleave(Transform):
         return self._swap(stored[0], self.inner, self.outer)
 
     def _swap(self, rows: Tensor, outer: int, inner: int) -> Tensor:
-        import torch
+        import numpy as np
 
-        order = torch.arange(rows.shape[self.axis], device=rows.device)
-        order[self.start :] = order[self.start :].view(-1, outer, inner, self.size).transpose(1, 2).flatten().clone()
-        return rows.index_select(self.axis, order)
+        order = np.arange(rows.shape[self.axis])
+        order[self.start :] = order[self.start :].reshape(-1, outer, inner, self.size).swapaxes(1, 2).flatten()
+        return rows[:, order] if self.axis else rows[order]
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,8 @@ class NegativeExp(Transform):
 
 @dataclass(frozen=True)
 class Transposed(Transform):
+    takes_arrays = only_moves = True
+
     def group_rows(self, shape: MatrixShape) -> int:
         return shape[0]
 

@@ -14,7 +14,7 @@ from quantkit.architectures.reference import repairs
 from quantkit.architectures.reference.comparison import TOWER, Comparison, Misfit, Shapes
 from quantkit.architectures.reference.meta_model import build_meta_model, model_classes, wrap_errors
 from quantkit.architectures.reference.names import OLD_BUFFERS, NameMap, without_matches
-from quantkit.architectures.registry import quirks_of
+from quantkit.architectures.registry import quirks_of, stacking_of
 from quantkit.architectures.roles import mtp_tensors, tower_of
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
@@ -73,15 +73,15 @@ class _Matcher:
         unused: dict[str, str] = {}
         merged: dict[str, list[tuple[str, str]]] = defaultdict(list)
         experts: dict[str, list[str]] = defaultdict(list)
-        only_engines_merge = quirks_of(self.config).stacks
+        only_engines_merge, stacking = quirks_of(self.config).stacks, stacking_of(self.config)
         for name in sorted(self.shapes, key=natural_key):
             key, pattern = self.names.in_memory(name)
             if key in self.state and pattern:
                 merged[key].append((name, pattern))
             elif key in self.state and key not in self.filled:
                 self._fill(key, [name], self.shapes[name])
-            elif only_engines_merge and (stack := self.names.stack_for(name)):
-                experts[stack].append(name)
+            elif only_engines_merge and (stack := self.names.stack_for(name, stacking)):
+                experts[stack[0]].append(name)
             else:
                 unused[name] = key
         for key, sources in merged.items():

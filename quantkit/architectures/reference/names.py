@@ -9,14 +9,13 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from quantkit.architectures.experts import DOWN, GATE_UP
+from quantkit.architectures.experts import Stack, Stacking, stack_of
 
 OLD_BUFFERS = (
     r"\.(inv_freq|cos_cached|sin_cached|position_ids|causal_mask|_float_tensor|_extra_state)$",
     r"\.(attn|attention)\.(masked_)?bias$",
 )
 """Buffers that older releases of transformers saved, and that it now computes."""
-_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
 _STACKING = ([(loading.MergeModulelist, 0)], [(loading.MergeModulelist, 0), (loading.Concatenate, 1)])
 
 
@@ -54,12 +53,12 @@ class NameMap:
                 return renamed, None
         return key, pattern
 
-    def stack_for(self, name: str) -> str | None:
-        """Return the parameter that would hold an expert's matrix, where transformers itself does not stack them."""
-        if not (expert := _EXPERT.fullmatch(name)):
+    def stack_for(self, name: str, stacking: Stacking) -> tuple[str, Stack] | None:
+        """Return the parameter that would hold an expert's tensor, where transformers itself does not stack them."""
+        if not (found := stack_of(name, stacking)):
             return None
-        key, _ = self.in_memory(f"{expert[1]}.{DOWN if expert[2] == DOWN else GATE_UP}")
-        return key if key in self.state else None
+        key, _ = self.in_memory(found[0])
+        return (key, found[1]) if key in self.state else None
 
     def tied_to(self, keys: Collection[str]) -> set[str]:
         """Return every parameter in a tie that includes one of `keys`."""

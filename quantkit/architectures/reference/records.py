@@ -1,10 +1,10 @@
 """The quick test for an ordinary checkpoint: whether its family's record describes every tensor exactly."""
 
 from quantkit.architectures.config import PER_LAYER_LISTS, language_settings, misspelled_counts, model_type
-from quantkit.architectures.experts import DOWN, GATE_UP, PROJECTIONS
+from quantkit.architectures.experts import Stacking, stacked_layers
 from quantkit.architectures.record import Family, Multimodal
 from quantkit.architectures.reference.comparison import Shapes
-from quantkit.architectures.registry import built_in_families, quirks_of
+from quantkit.architectures.registry import built_in_families, quirks_of, stacking_of
 from quantkit.architectures.roles import mtp_tensors
 from quantkit.architectures.settings import Settings
 from quantkit.architectures.slots import OUTPUT
@@ -54,7 +54,8 @@ def matches_record(config: Json, shapes: Shapes) -> bool:
     extras = shapes.keys() - expected
     harmless = mtp_tensors(config, extras) | {name for name in extras if name.endswith(".inv_freq")}
     stored = {name: shape for name, shape in shapes.items() if name not in harmless}
-    return expected == (_unstacked(stored) if quirks_of(config).ships_stacks else stored)
+    quirks = quirks_of(config)
+    return expected == (_unstacked(stored, stacking_of(config)) if quirks.ships_stacks or quirks.stacks else stored)
 
 
 def _is_ordinary(family: Family, tensors: int) -> bool:
@@ -63,6 +64,7 @@ def _is_ordinary(family: Family, tensors: int) -> bool:
     lists = [each for each in map(settings.get, PER_LAYER_LISTS) if each is not None]
     return (
         family.layers <= tensors
+        and all(settings.get(key, value) == value for key, value in getattr(family, "fixed", {}).items())
         and not misspelled_counts(dict(settings.values))
         and not (settings.get("mlp_bias") or (settings.get("attention_bias") and not family.attention_bias))
         and all(isinstance(each, list) and len(each) == family.layers for each in lists)
@@ -101,15 +103,12 @@ def _language_tensors(family: Family, whole: Multimodal | None) -> Shapes:
     }
 
 
-def _unstacked(stored: Shapes) -> Shapes:
-    """Replace each stack of experts with the matrices that it holds."""
-    shapes: Shapes = {}
-    for name, shape in stored.items():
-        layer, _, leaf = name.rpartition(".")
-        if len(shape) == 3 and leaf in (GATE_UP, DOWN) and shape[0] <= _MAX_EXPERTS:
-            leaves = PROJECTIONS[:2] if leaf == GATE_UP else (DOWN,)
-            matrix = shape[1] // len(leaves), shape[2]
-            shapes |= {f"{layer}.{expert}.{each}.weight": matrix for expert in range(shape[0]) for each in leaves}
-        else:
-            shapes[name] = shape
+def _unstacked(stored: Shapes, stacking: Stacking) -> Shapes:
+    """Replace the stacks of experts with the tensors that they hold."""
+    shapes = dict(stored)
+    for found in stacked_layers(stored):
+        if found.stacking == stacking and found.sizes[0] <= _MAX_EXPERTS:
+            for stack in stacking:
+                del shapes[stack.stored_name(found.layer)]
+            shapes |= found.view_shapes()
     return shapes

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from quantkit.commands import html_page
@@ -58,6 +58,7 @@ def convert(
     *,
     options: Mapping[str, object] | None = None,
     skip: Iterable[str] = (),
+    include: Iterable[str] = (),
     device: str = "auto",
     ray: str | None = None,
     stream: bool = False,
@@ -66,7 +67,7 @@ def convert(
     max_memory: int | str | None = None,
     max_shard_size: int | str | None = None,
     imatrix: str | os.PathLike[str] | None = None,
-    calibrate: str | os.PathLike[str] | None = None,
+    calibrate: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     calibration_windows: int | None = None,
     calibration_context: int | None = None,
     dry_run: bool = False,
@@ -83,11 +84,12 @@ def convert(
 ) -> ConvertReport:
     """Write the checkpoint `src`, a folder, file or hub id, to `dst` in the format `to`.
 
+    `skip` leaves modules unquantized, and `include` quantizes linear layers that would be left out. Both take patterns.
     `device` may list GPUs, as "cuda:0,cuda:1". `ray` is a cluster's address, or "local".
     With `stream`, a hub id's weights are fetched as they are needed and never stored.
     `max_memory` bounds the buffers on the host and on the GPU (default: 2GB). The output does not depend on it.
-    `calibrate` is a file of text or chats to calibrate on, so that the weights are rounded with GPTQ.
-    "none" rounds plainly, also where the format runs the model by default, as `int8` does.
+    `calibrate` is a file or folder of text or chats, or a list of them. The weights are then rounded with GPTQ.
+    "auto" is a built-in sample. "none" rounds plainly, also where the format runs the model by default, as `int8` does.
     Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be valid.
     With `check`, it also raises if perplexity on `text` is more than `max_increase` percent above the source's.
     `allow` lists the codes of `validate` errors that should not stop the conversion.
@@ -95,7 +97,8 @@ def convert(
     """
     started = time.perf_counter()
     corpus = parse_corpus(calibrate, calibration_windows, calibration_context)
-    format, request = parse_request(to, options, skip, max_shard_size, imatrix, corpus, is_plain_rounding(calibrate))
+    plain_rounding = is_plain_rounding(calibrate)
+    format, request = parse_request(to, options, skip, include, max_shard_size, imatrix, corpus, plain_rounding)
     args = ConvertArgs(
         source=SourceArgs(src, revision, token, stream),
         destination=resolve_destination(dst),

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.calibration.corpus import Corpus, read_corpus
+from quantkit.calibration.corpus import Corpus, Files, is_word, listed, read_corpus
 from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.core.errors import UsageError
 from quantkit.core.sizes import parse_max_memory, parse_optional_size
@@ -96,16 +96,17 @@ def as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
-def is_plain_rounding(calibrate: File | None) -> bool:
-    """Return whether `--calibrate` is the word none. A file of that name is given as ./none, or as a `Path`."""
-    return isinstance(calibrate, str) and calibrate.lower() == NO_CALIBRATION
+def is_plain_rounding(calibrate: Files | None) -> bool:
+    return any(is_word(each, NO_CALIBRATION) for each in listed(calibrate or []))
 
 
-def parse_corpus(file: File | None, windows: int | None, context: int | None) -> Corpus | None:
-    if file is not None and not is_plain_rounding(file):
-        return read_corpus(file, windows, context, "--calibration-")
+def parse_corpus(files: Files | None, windows: int | None, context: int | None) -> Corpus | None:
+    if files is not None and not is_plain_rounding(files):
+        return read_corpus(files, windows, context, "--calibration-")
+    if files is not None and len(listed(files)) > 1:
+        raise UsageError("--calibrate none asks for plain rounding, so it takes no other --calibrate beside it.")
     if windows is not None or context is not None:
-        raise UsageError("--calibration-windows and --calibration-context belong to --calibrate FILE. Add it.")
+        raise UsageError("--calibration-windows and --calibration-context belong to --calibrate FILE or auto.")
     return None
 
 
@@ -113,12 +114,15 @@ def parse_request(
     to: str,
     options: Mapping[str, object] | None,
     skip: Iterable[str],
+    include: Iterable[str],
     max_shard_size: int | str | None,
     imatrix: File | None,
     corpus: Corpus | None,
     plain_rounding: bool,
 ) -> tuple[Format, Request]:
     format, variant = registry.find_target(to)
+    if (included := as_tuple(include)) and not format.takes_include:
+        raise UsageError(f"{format.name} has no use for --include, which is for the quantized safetensors formats.")
     if imatrix is not None and not format.takes_imatrix:
         raise UsageError(f"{format.name} has no use for --imatrix.")
     if imatrix is not None and corpus:
@@ -134,4 +138,5 @@ def parse_request(
         calibrated=corpus is not None,
         provenance={"calibration": corpus.provenance()} if corpus else {},
         plain_rounding=plain_rounding,
+        include=included,
     )

@@ -60,6 +60,7 @@ def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple
         "format": args.to,
         "options": options,
         "skip": list(request.skip),
+        **({"include": list(request.include)} if request.include else {}),
         "source": {"name": source.name, "format": checkpoint.format},
         **request.provenance,
     }

@@ -49,7 +49,7 @@ class ConvertReport(FrozenModel):
     """The device that ran the kernels. In a dry run, the device that was requested."""
     device_name: str | None = None
     kernels: str | None = None
-    """Such as "triton", "torch" or "numba"."""
+    """Such as "triton", "numba" or "torch", or "numpy" if everything was copied."""
     bytes_in: int
     bytes_out: int
     """The exact size of all output files."""
@@ -164,9 +164,13 @@ def with_outcome(report: ConvertReport, jobs: Sequence[Job], outcome: Outcome) -
 
 
 def _kernel_names(jobs: Iterable[Job], device: Device) -> str:
-    encodings = {weight.encoding for job in jobs for weight in (job.source, job.target) if weight.encoding.quantized}
-    names = {encoding.cpu_kernels for encoding in encodings} if device.name == "cpu" else ()
-    return " and ".join(sorted(names)) or device.kernels
+    if device.name != "cpu":
+        return device.kernels
+    names = set()
+    for job in (job for job in jobs if job.step != Step.COPY):
+        encodings = [each.encoding for each in (job.source, job.target) if each.encoding.quantized]
+        names |= {"numba"} if job.compiled_speed else {each.cpu_kernels for each in encodings} or {"torch"}
+    return " and ".join(sorted(names)) or "numpy"
 
 
 def _requantized_names(jobs: Iterable[Job]) -> list[str]:

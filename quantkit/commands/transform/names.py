@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from quantkit.architectures.experts import split_stack
+from quantkit.architectures.experts import STACKINGS
 from quantkit.architectures.reference import compare_with_transformers
 from quantkit.architectures.side_files import has_own_code
 from quantkit.core.checkpoint import Checkpoint, InputScale, Weight
@@ -50,7 +50,7 @@ def restore_saved_names(checkpoint: Checkpoint) -> Checkpoint:
 
 def _split(stack: Weight, patterns: list[str]) -> Iterator[Weight]:
     names = [pattern.replace("*", str(expert)) for expert in range(stack.shape[0]) for pattern in patterns]
-    matrices = split_stack(stack, False) if len(patterns) > 1 else map(stack.at, range(stack.shape[0]))
+    matrices = STACKINGS["plain"][0].split("", stack) if len(patterns) > 1 else map(stack.at, range(stack.shape[0]))
     return (matrix._replace(name=name) for matrix, name in zip(matrices, names, strict=True))
 
 
@@ -70,6 +70,7 @@ def _renamed(checkpoint: Checkpoint, renames: Mapping[str, str], line: str) -> C
             modules.get(module, module): InputScale(moved(scale.name), scale.tensor)
             for module, scale in checkpoint.input_scales.items()
         },
+        module_activations={modules.get(name, name): each for name, each in checkpoint.module_activations.items()},
         kv_scales={moved(name): scale for name, scale in checkpoint.kv_scales.items()},
         warnings=[*checkpoint.warnings, line],
     )

@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.dtypes import DTYPES
 from quantkit.executor.output.disk import opened, sync, sync_folder
 from quantkit.executor.output.journal import Journal
-from quantkit.executor.tasks import Job, Task
+from quantkit.executor.tasks import Job, Task, largest_part
 from quantkit.executor.worker_pool import WorkerPool
 
 # The interval between fsyncs is a fraction of the elapsed time, so short runs are journaled and long ones sync rarely.
@@ -125,7 +126,9 @@ class CompletedRanges:
 
     def _record(self, finished: list[Rows]) -> None:
         jobs = [self._jobs[rows.job] for rows in finished]
-        ends = {name: end for name, *end in sorted(filter(None, map(_last_bytes, jobs, finished)))}
+        in_file_order = sorted(zip(jobs, finished, strict=True), key=lambda pair: largest_part(pair[0].target).offset)
+        last = {largest_part(job.target).path: (job, rows) for job, rows in in_file_order}
+        ends = {name: end for name, *end in sorted(filter(None, starmap(_last_bytes, last.values())))}
         record = {
             "rows": finished,
             "device": self.device if self.all_depends_on_device or any(job.depends_on_device for job in jobs) else None,

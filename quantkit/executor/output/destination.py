@@ -81,7 +81,8 @@ def check_file(
     if has_pending_publish(stage):
         return _pending_destination(stage)
     ours = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?{re.escape(suffix)}")
-    present = sorted(filter(ours.fullmatch, _contents(folder)))
+    new = {file.name for file in files}
+    present = sorted(name for name in _contents(folder) if name in new or ours.fullmatch(name))
     for path in (folder / name for name in present):
         if path.is_dir():
             raise OutputError(f"{path} is a folder. Name another file.")
@@ -90,7 +91,7 @@ def check_file(
     old = present
     if replaces := next((file.replaces for file in files if file.replaces), None):
         old = [path.name for path in replaces([folder / name for name in present])]
-    _refuse_conflicts(folder, {file.name for file in files}.intersection(present) - {*old})
+    _refuse_conflicts(folder, new.intersection(present) - {*old})
     if old and not overwrite:
         raise OutputError(f"{folder / old[0]} already exists. Pass --overwrite to replace it.")
     lost = listed([name for name in source.inventory.side_files if is_weight_file(name)])

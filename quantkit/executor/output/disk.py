@@ -59,6 +59,9 @@ def _preallocate(descriptor: int, size: int) -> None:
 def sync(path: Path) -> None:
     with opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
+        if hasattr(os, "posix_fadvise"):  # the pages are clean now, and need not push other files out of the cache
+            with suppress(OSError):
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sync_folder(path: Path) -> None:

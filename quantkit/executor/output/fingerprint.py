@@ -108,6 +108,7 @@ def take_fingerprint(
             "--to": to,
             "--option": request.options.model_dump(mode="json"),
             "--skip": request.skip,
+            **({"--include": request.include} if request.include else {}),
             "--max-shard-size": request.max_shard_bytes,
             "--imatrix": request.imatrix and os.path.realpath(request.imatrix),
             "--calibrate": request.provenance.get("calibration"),

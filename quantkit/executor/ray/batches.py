@@ -111,7 +111,7 @@ def commit_result(batch: TaskBatch, result: BatchResult, stage: Stage) -> None:
     for task, *_ in finished_tasks(batch, result):
         target = task.target
         for key, part in target.encoding.parts(target.matrix_shape).items():
-            if task.writes(part):
+            if part.covers_rows or task.start == 0:  # the first band writes what the whole matrix shares
                 try:
                     _copy(stored := target.parts[key], result.paths, stage.locate(stored.path))
                 except CheckpointError as error:  # this type would blame the source, and discard the finished work

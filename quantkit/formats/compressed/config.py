@@ -11,7 +11,7 @@ from pydantic import PositiveInt, field_validator, model_validator
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import Finding, refusal
 from quantkit.encodings.scaled import FP8, INT8
-from quantkit.formats.hf.configs import quant_method, read_config
+from quantkit.formats.hf.configs import has_settings, quant_method, read_config
 from quantkit.io.json_files import Config
 from quantkit.io.source import Source
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
@@ -84,6 +84,7 @@ class Group(Config):
             and weights.num_bits == 8
             and weights.type in ("int", "float")
             and weights.block
+            and (weights.symmetric or weights.type == "float")
             and weights.scale_dtype != "torch.uint8"
         )
 
@@ -112,6 +113,8 @@ _PRESETS = {
     "FP8_BLOCK": eight_bit_group(FP8, Block(128, 128)),
     "W8A8": eight_bit_group(INT8, CHANNEL),
     "INT8": eight_bit_group(INT8, CHANNEL),
+    "W8A16": {"weights": {"strategy": "group", "group_size": 128}},
+    "W4A16": {"weights": {"num_bits": 4, "strategy": "group", "group_size": 128}},
     "UNQUANTIZED": {},
 }
 
@@ -148,8 +151,12 @@ def compressed_config(source: Source) -> CompressedConfig | None:
     if quant_method(source).replace("_", "-") != METHOD:
         return None
     config = read_config(source, CompressedConfig)
-    for key in ("sparsity_config", "transform_config"):
-        if getattr(config, key):
-            message = f"{source.path} has a {key}, which quantkit cannot apply."
-            raise refusal(Finding("unknown-format", key, message, "Use a model without one."))
+    sparsity = config.sparsity_config
+    # Under the format "dense", the zeros are stored like any other weights, and the rest only describes them.
+    if sparsity and not (isinstance(sparsity, dict) and str(sparsity.get("format", "dense")).lower() == "dense"):
+        message = f"{source.path} has a sparsity_config whose format is not dense, which quantkit cannot unpack."
+        raise refusal(Finding("unknown-format", "sparsity_config", message, "Use a model that is stored dense."))
+    if has_settings(config.transform_config):
+        message = f"{source.path} has a transform_config, which quantkit cannot apply."
+        raise refusal(Finding("unknown-format", "transform_config", message, "Use a model without one."))
     return config

@@ -132,8 +132,18 @@ class CompressedDialect(Dialect):
         if config.get("sparsity_config") == {}:
             message = 'The config has "sparsity_config": {}, on which vLLM 0.6.6 fails.'
             yield Finding("empty-sparsity-config", "sparsity_config", message, self.repair, "warning", repairable=True)
+        yield from self._check_sparsity(scope)
         if scope.values:
             yield from self._check_schema()
+
+    def _check_sparsity(self, scope: Scope) -> Iterator[Finding]:
+        sparsity = self.config.get("sparsity_config")
+        if isinstance(sparsity, dict) and sparsity.get("targets"):
+            groups = self._group_by_target.values()
+            is_w8a8 = any(each.is_eight_bit and each.input_activations for each in groups)
+            two_of_four = is_w8a8 and sparsity.get("sparsity_structure") == "2:4"
+            engines = scope.among(*SERVERS) if two_of_four else scope.among(VLLM)
+            yield from self.rejected(engines, "sparsity_config", "is no longer supported, even if its format is dense")
 
     def _check_merged_tensors(self, scope: Scope) -> Iterator[Finding]:
         """transformers takes every tensor that it merges at load for a packed one, unless the scheme is FP8."""

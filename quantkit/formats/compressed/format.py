@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -17,10 +17,12 @@ from quantkit.core.engines import FOLDER_ENGINES, TRANSFORMERS, Scope, engine_na
 from quantkit.core.errors import CheckpointError, Finding, UsageError, refusal, refuse
 from quantkit.core.layout import CACHED_VALUES, KEYS
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.encodings.scaled import Scaled
+from quantkit.encodings.integer_inputs import IntegerInputs
+from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.base import Options, Request
-from quantkit.formats.compressed.config import METHOD, Arguments, Group, compressed_config
+from quantkit.formats.compressed.config import METHOD, Arguments, CompressedConfig, Group, compressed_config
 from quantkit.formats.compressed.dialect import PACKED_INTEGERS, CompressedDialect, LoadCheck
+from quantkit.formats.compressed.groups import assign_groups
 from quantkit.formats.hf import kv_cache, sglang
 from quantkit.formats.hf.blocks import unsupported_reason
 from quantkit.formats.hf.configs import quantization_config
@@ -30,6 +32,7 @@ from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.rules.dialect import use_instead
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import Selection, skip_list, with_in_memory_names
+from quantkit.formats.registry import formats_by_precedence
 from quantkit.io.source import Source
 from quantkit.kernels.operand import Block
 
@@ -48,9 +51,9 @@ class Loading:
 
 
 class CompressedFormat(FolderFormat):
-    """A compressed-tensors format. Subclasses define `reads` and `take`; FP8 and INT8 groups are read for them."""
+    """A compressed-tensors format. Subclasses define `reads` and `take`; other formats' groups are read for them."""
 
-    engines = FOLDER_ENGINES
+    engines: ClassVar[tuple[str, ...]] = FOLDER_ENGINES
 
     @abstractmethod
     def reads(self, group: Group) -> bool:
@@ -61,7 +64,10 @@ class CompressedFormat(FolderFormat):
         """Take from `folder` the weights of `groups`, which are the groups that `reads` accepted."""
 
     def activations(self, inputs: Arguments) -> Activations:
-        """Interpret the config's `input_activations`. The default supports symmetric 8 bits with float scales."""
+        """Interpret the config's `input_activations`. The default supports 8 bits, and integers by token."""
+        by_token = (inputs.type, inputs.layout, inputs.dynamic) == ("int", "token", True)
+        if by_token and 2 <= inputs.num_bits <= 8 and (inputs.num_bits, inputs.symmetric) != (8, True):
+            return Activations(INT8, rounding=IntegerInputs(inputs.num_bits, inputs.symmetric))
         known = inputs.num_bits == 8 and inputs.symmetric and inputs.scale_dtype != "torch.uint8"
         obstacle = None if known else "they are not symmetric 8-bit numbers with float scales"
         return Activations(inputs.codes, inputs.layout, bool(inputs.dynamic), inputs.group_size, obstacle=obstacle)
@@ -78,6 +84,10 @@ class CompressedFormat(FolderFormat):
         """Return the `--to` value to recommend where a weight is `unloadable`. Options may follow it."""
         return "ct-fp8"
 
+    def check_weights(self, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
+        """Run further checks on this format's weights. In a folder of mixed formats, there are others beside them."""
+        return ()
+
     def detect(self, source: Source) -> bool:
         config = compressed_config(source)
         return config is not None and any(map(self.reads, config.groups.values()))
@@ -86,22 +96,55 @@ class CompressedFormat(FolderFormat):
         config, folder = compressed_config(source), Folder(source)
         assert config
         groups = list(config.groups.values())
-        for key, group in config.groups.items():
-            if not (group.is_eight_bit or self.reads(group)):
-                fault = f"mixes {self.name} with another scheme, in {key}"
-                raise refuse("unknown-format", source.path, fault, "Start from the unquantized model.")
-        self.take(folder, own := list(filter(self.reads, groups)))
+        readers = self._readers(source, config)
+        assigned = assign_groups(folder, groups) if len(groups) > 1 else {}
+        for group, reader in readers.items():
+            reader.take(
+                folder.only({module for module, each in assigned.items() if each == group}.__contains__), [group]
+            )
+        own = list(filter(self.reads, groups))
+        self.take(folder.only(lambda module: module not in assigned), own)
+        schemes = {
+            group: readers.get(group, self).activations(inputs) if (inputs := group.input_activations) else None
+            for group in groups
+        }
+        activations = next(filter(None, schemes.values()), None)
+        if differ := len(set(schemes.values())) > 1:
+            activations = activations and activations._replace(obstacle="they differ between the config's groups")
         label = self.spell(self.variant(own))
-        declared = DeclaredScheme(
-            label, _allowed_blocks(source, groups), self._activations_of(groups), config.fp8_cache
+        checkpoint = folder.read_rest(
+            DeclaredScheme(label, _allowed_blocks(source, groups), activations, config.fp8_cache)
         )
-        return replace(folder.read_rest(declared), native=config)
+        by_module = {module: schemes[group] for module, group in assigned.items()} if differ else {}
+        return replace(checkpoint, native=config, module_activations=by_module)
+
+    def _readers(self, source: Source, config: CompressedConfig) -> dict[Group, "CompressedFormat"]:
+        """Return the format that reads each group, except for FP8 and INT8 ones, which need none."""
+        readers = {}
+        for key, group in config.groups.items():
+            if group.is_eight_bit:
+                continue
+            others = () if self.reads(group) else (each.item for each in formats_by_precedence())
+            found = (each for each in (self, *others) if isinstance(each, CompressedFormat) and each.reads(group))
+            if (reader := next(found, None)) is None:
+                fault = f"mixes {self.name} with a scheme that no installed format reads, in {key}"
+                raise refuse("unknown-format", source.path, fault, "Start from the unquantized model.")
+            readers[group] = reader
+        return readers
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
-        dialect = CompressedDialect(quantization_config(source), checkpoint, self._load_check(checkpoint))
-        return check_folder(source, checkpoint, scope, dialect)
+        config = checkpoint.native
+        assert isinstance(config, CompressedConfig)
+        readers = self._readers(source, config)
+        groups = assign_groups(Folder(source), list(config.groups.values())) if {*readers.values()} - {self} else {}
+        check = self._load_check(checkpoint, {module: readers.get(group, self) for module, group in groups.items()})
+        yield from check_folder(
+            source, checkpoint, scope, CompressedDialect(quantization_config(source), checkpoint, check)
+        )
+        for reader in dict.fromkeys((self, *readers.values())):
+            yield from reader.check_weights(checkpoint, scope)
 
-    def _load_check(self, checkpoint: Checkpoint) -> LoadCheck:
+    def _load_check(self, checkpoint: Checkpoint, readers: dict[str, "CompressedFormat"]) -> LoadCheck:
         """Return a function that calls `unloadable` for this model, and turns its answer into a finding."""
         quirks = quirks_of(checkpoint.config)
         splits = quirks.split_under_compressed_tensors
@@ -110,24 +153,18 @@ class CompressedFormat(FolderFormat):
         def check(engine: str, weight: Weight) -> Finding | None:
             layer = None if splits and engine == TRANSFORMERS else expert_layer(weight.name)
             case = Loading(engine, weight, bool(layer), *model)
-            if not (reason := self.unloadable(case)):
+            reader = readers.get(weight.module, self)
+            if not (reason := reader.unloadable(case)):
                 return None
             code, message = (
                 "experts-unsupported" if layer else "module-unsupported",
                 f"In {engine_names([engine])}, {reason}.",
             )
             needs_fp8 = engine == TRANSFORMERS and quirks.reshaped_at_load
-            remedy = use_instead(engine, "ct-fp8" if needs_fp8 else self.alternative(case))
+            remedy = use_instead(engine, "ct-fp8" if needs_fp8 else reader.alternative(case))
             return Finding(code, layer or weight.module, message, remedy, engines=(engine,), repairable=True)
 
         return check
-
-    def _activations_of(self, groups: list[Group]) -> Activations | None:
-        schemes = [group.input_activations for group in groups]
-        if (inputs := next(filter(None, schemes), None)) is None:
-            return None
-        found = self.activations(inputs)
-        return found._replace(obstacle="they differ between the config's groups") if len(set(schemes)) > 1 else found
 
 
 def _allowed_blocks(source: Source, groups: list[Group]) -> dict[str, tuple[Block, ...]]:
@@ -135,7 +172,7 @@ def _allowed_blocks(source: Source, groups: list[Group]) -> dict[str, tuple[Bloc
     for weights in (group.weights for group in groups if group.is_eight_bit):
         assert weights and weights.block
         if not weights.symmetric:
-            message = f"{source.path} has asymmetric weights."
+            message = f"{source.path} has asymmetric FP8 weights."
             raise refusal(Finding("unknown-format", "symmetric", message, "quantkit reads symmetric ones only."))
         blocks[weights.codes] = (*blocks.get(weights.codes, ()), weights.block)
     return blocks
@@ -148,7 +185,7 @@ class CacheOptions(Options):
 def require_calibration(request: Request, key: str) -> None:
     """Refuse the option `key` if its value needs calibration and --calibrate was not given."""
     if getattr(request.options, key, None) not in (None, "dynamic", 0) and not request.calibrated:
-        raise UsageError(f"-o {key} is measured on text. Add --calibrate FILE.")
+        raise UsageError(f"-o {key} is measured on text. Add --calibrate auto or FILE.")
 
 
 class CompressedScheme(Scheme):
@@ -206,11 +243,14 @@ class CompressedScheme(Scheme):
 
     def quantization_config(self, selection: Selection) -> Json:
         ignore = with_in_memory_names(skip_list(selection), self.quirks)
+        group = {"targets": ["Linear"], **self.arguments()}
+        # vLLM and SGLang build no Linear for a head, so it needs a target of its own.
+        heads = [rf"re:(.*\.)?{name.rpartition('.')[2]}$" for name in selection.quantized_heads]
         config: Json = {
             "quant_method": METHOD,
             "format": self.container,
             "quantization_status": "compressed",
-            "config_groups": {"group_0": {"targets": ["Linear"], **self.arguments()}},
+            "config_groups": {"group_0": group | {"targets": [*group["targets"], *heads]}},
             "ignore": ignore + sglang.short_names(ignore, selection),
         }
         if (scales := self.kv_scales()) or self._calibrates_cache:

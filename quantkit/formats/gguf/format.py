@@ -31,13 +31,16 @@ class Gguf(Format):
         return not source.inventory.shards and bool(self._model_files(source))
 
     def open(self, source: Source) -> Checkpoint:
+        from quantkit.formats.gguf.projector.reading import with_projector, without_projector
         from quantkit.formats.gguf.reading import read_checkpoint
         from quantkit.io.containers.gguf_parts import first_part
 
         first, *others = sorted({first_part(path) for path in self._model_files(source)})
         if others:
             raise CheckpointError(f"{source.path} holds {1 + len(others)} GGUF files. Name one, such as {first}.")
-        return read_checkpoint(first)
+        if source.path.is_dir():
+            return with_projector(read_checkpoint(first), first)
+        return without_projector(read_checkpoint(first), first, source.inventory.ignored)
 
     def validate(self, source: Source, checkpoint: Checkpoint, scope: Scope) -> Iterable[Finding]:
         from quantkit.formats.gguf.validation import check_file

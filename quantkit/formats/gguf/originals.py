@@ -17,6 +17,7 @@ from quantkit.io.containers.gguf import Header, Metadata, Value, pack_value
 from quantkit.io.files import CONFIG, GENERATION_CONFIG
 from quantkit.io.json_files import dump_json, read_json
 
+STAND_INS = "quantkit.stand_ins"
 _VERSION = 1
 _FILE_PREFIX = "quantkit.file."
 _TOKENIZER_FILES = re.compile(
@@ -64,6 +65,7 @@ def store_originals(
         "quantkit.float32": Value("string", " ".join(sorted(set(map(without_indices, float32))))),
         **{_FILE_PREFIX + name: Value("string", text) for name, text in sorted(files.items())},
         "quantkit.copied_head": Value("bool", assigned.copied_head),
+        **({STAND_INS: Value("string", " ".join(assigned.stand_ins))} if assigned.stand_ins else {}),
         "quantkit.provenance": Value("string", dump_json(provenance, indent=None).decode()),
     }
 

@@ -4,6 +4,7 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from math import isfinite, prod
 from operator import ne
 from pathlib import Path
@@ -11,10 +12,10 @@ from pathlib import Path
 from quantkit.architectures.config import compute_dtype, with_compute_dtype
 from quantkit.architectures.embeddings import has_lm_class
 from quantkit.architectures.gguf import lookup, rope
-from quantkit.architectures.gguf.architecture import MTP_LAYER, Architecture, GgufContents
+from quantkit.architectures.gguf.architecture import MTP_COUNT, MTP_LAYER, Architecture, GgufContents
 from quantkit.architectures.roles import Role, role_of
 from quantkit.architectures.settings import Settings
-from quantkit.architectures.slots import EMBEDDING, OUTPUT, Slot
+from quantkit.architectures.slots import EMBEDDING, MTP_PROJECTION, OUTPUT, Slot
 from quantkit.core import limits
 from quantkit.core.checkpoint import Checkpoint, Json, Omission, Weight
 from quantkit.core.dtypes import FLOATS
@@ -22,9 +23,14 @@ from quantkit.core.errors import FETCH_AGAIN, Finding, refusal, refuse
 from quantkit.core.names import natural_key, some_of, without_indices
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.attention import CAUSAL
-from quantkit.formats.gguf.originals import restore_originals
+from quantkit.formats.gguf.fused import Unfused, fused_parts, unfuse
+from quantkit.formats.gguf.mtp import with_mtp_layers
+from quantkit.formats.gguf.originals import STAND_INS, restore_originals
 from quantkit.formats.gguf.pooling import import_pooling
+from quantkit.formats.gguf.scalars import read_scalars
 from quantkit.formats.gguf.slots import slot_weights, tensor_shapes
+from quantkit.formats.gguf.tensor_scales import TensorScales
+from quantkit.formats.gguf.unknown_keys import check_weights_are_plain
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, TensorInfo
 from quantkit.io.containers.gguf_parts import read_parts
@@ -37,6 +43,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     values = {key: value.data for key, value in header.metadata.items()}
     _check_is_language_model(values, header.tensors, origin)
     family = lookup.by_name(values.get("general.architecture"), origin)
+    check_weights_are_plain(header, origin)
     config, side_files, float32, warnings = restore_originals(header.metadata, origin)
     config = config or _rebuild_config(family, header, origin)
     if not side_files:
@@ -49,27 +56,36 @@ def read_checkpoint(path: Path) -> Checkpoint:
     architecture, _ = lookup.for_config(config, origin)
     side_files = side_files | import_pooling(values, family.name, architecture.hidden)
 
-    tensors = {name: tensor for name, tensor in header.tensors.items() if name not in rope.TENSORS}
-    slots = [_adapt_slot(slot, tensors) for slot in architecture.slots(header.tensors[EMBEDDING].shape[0])]
-    unused = tensors.keys() - {name for slot, _ in slots for name in tensor_shapes(slot)}
-    has_mtp = values.get(f"{family.name}.nextn_predict_layers")
+    architecture.find_mtp_layers(lambda slot: slot.tensor in header.tensors)
+    stored = {name: tensor for name, tensor in header.tensors.items() if name not in rope.TENSORS}
+    slots = [_adapt_slot(slot, stored) for slot in architecture.slots(header.tensors[EMBEDDING].shape[0])]
+    expected = {name: shape for slot in slots for name, shape in tensor_shapes(slot).items()}
+    unfused = unfuse(family, stored, expected)
+    scales = TensorScales(family, stored, slots)
+    unused = unfused.tensors.keys() - expected - scales.names
+    has_mtp = values.get(f"{family.name}.{MTP_COUNT}")
     mtp = {name for name in unused if has_mtp and _layer_index(name) >= architecture.layers}
     if unknown := sorted(unused - mtp, key=natural_key):
         message = f"{path} holds {some_of(unknown)}, which quantkit does not expect in a {family.name} model."
         raise refusal(Finding("unexpected-tensor", unknown[0], message, "Convert from the original model."))
     weights = {}
-    for slot, rows in slots:
-        for weight in _read_weights(slot, tensors, compute_dtype(config) or "BF16", float32, origin):
+    for slot in slots:
+        for weight in scales.apply(
+            slot, _read_weights(slot, unfused, compute_dtype(config) or "BF16", float32, origin)
+        ):
             name = architecture.saved_name(weight.name)
-            weights[name] = (weight.rows(*rows) if rows else weight)._replace(name=name)
+            weights[name] = weight._replace(name=name)
+    weights |= {weight.name: weight for weight in read_scalars(header, architecture, origin)}
     if values.get("quantkit.copied_head") and (config.get("tie_word_embeddings") or not has_lm_class(config)):
         weights.pop("lm_head.weight", None)
+    for name in architecture.stand_ins().keys() & str(values.get(STAND_INS, "")).split():
+        weights.pop(architecture.saved_name(name), None)
     return Checkpoint(
         format=f"gguf:{_mix_name(header)}",
         config=config,
         weights=weights,
         side_files=dict(side_files),
-        dropped=[Omission(name, MTP_LAYER) for name in sorted(mtp)],
+        dropped=[Omission(name, MTP_LAYER) for name in sorted(mtp)] + scales.dropped,
         warnings=warnings,
         native=header,
     )
@@ -113,13 +129,16 @@ def _main_type(header: Header) -> str:
 
 def _rebuild_config(family: type[Architecture], header: Header, origin: str) -> Json:
     prefix, vocab_size = f"{family.name}.", header.tensors[EMBEDDING].shape[0]
-    keys = {key.removeprefix(prefix): value.data for key, value in header.metadata.items() if key.startswith(prefix)}
+    metadata = with_mtp_layers(header.metadata, family.name, 0)
+    keys = {key.removeprefix(prefix): value.data for key, value in metadata.items() if key.startswith(prefix)}
+    names = {*header.tensors, *(part for _, parts in fused_parts(family, header.tensors) for part in parts)}
     vectors = {name: _read_vector(name, header.tensors[name]) for name in rope.TENSORS if name in header.tensors}
-    config = family.rebuild_config(
-        GgufContents(Settings(keys | {"vocab_size": vocab_size}, origin), header.tensors, vectors)
-    )
+    config = family.rebuild_config(GgufContents(Settings(keys | {"vocab_size": vocab_size}, origin), names, vectors))
+    if mtp_layers := sum(name.endswith(MTP_PROJECTION) for name in names):
+        config[family.mtp_key] = mtp_layers
     config = {
-        "architectures": [family.models[config["model_type"]].class_name],
+        "architectures": [lookup.class_name(config)],
+        "pad_token_id": None,  # or transformers assumes the published model's, which may be beyond the vocabulary
         **config,
         **rope.legacy_rope_keys(config.get("rope_parameters", {})),
         "vocab_size": vocab_size,
@@ -140,24 +159,20 @@ def _read_vector(name: str, tensor: TensorInfo) -> tuple[float, ...]:
     return values
 
 
-def _adapt_slot(slot: Slot, tensors: Collection[str]) -> tuple[Slot, tuple[int, int] | None]:
-    """Adapt a slot to the layouts of other converters. For a fused tensor, also return the slot's range of rows."""
-    if len(slot.pieces) > 1 and slot.tensor in tensors:  # older files store MLA's attn_kv_b unsplit
-        return slot._replace(transform=None, pieces=()), None
-    for half, name in enumerate(("ffn_gate_exps", "ffn_up_exps")):
-        if name in slot.tensor and (fused := slot.tensor.replace(name, "ffn_gate_up_exps")) in tensors:
-            rows, columns = slot.shape
-            return slot._replace(tensor=fused, shape=(2 * rows, columns)), (half * rows, (half + 1) * rows)
-    return slot, None
+def _adapt_slot(slot: Slot, tensors: Collection[str]) -> Slot:
+    """Take a weight whole if the file has not split it into the slot's pieces, as older files store MLA's attn_kv_b."""
+    whole = len(slot.pieces) > 1 and slot.tensor in tensors and slot.tensor not in dict(slot.pieces)
+    return slot._replace(transform=None, pieces=()) if whole else slot
 
 
 def _read_weights(
-    slot: Slot, tensors: Mapping[str, TensorInfo], model_dtype: str, float32: list[str] | None, origin: str
+    slot: Slot, file: Unfused, model_dtype: str, float32: list[str] | None, origin: str
 ) -> Iterable[Weight]:
     """Check the slot's tensors and return its weights. `float32` is as in `Originals`."""
-    if slot.optional and slot.tensor not in tensors:
+    tensors, shapes = file.tensors, tensor_shapes(slot)
+    if slot.optional and shapes.keys().isdisjoint(tensors):
         return ()
-    shapes = tensor_shapes(slot)
+    view = partial(slot_weights, slot, tensors, expert_bytes=file.expert_bytes.get(slot.tensor))
     for name, shape in shapes.items():
         if (found := tensors.get(name)) is None:
             message = f"{origin} lacks {name}, which its keys call for."
@@ -166,11 +181,13 @@ def _read_weights(
         if prod(found.shape) != prod(shape) or any(map(ne, found.shape[::-1], shape[::-1])):
             fault = f"in {origin} is {list(found.shape)}, where its keys call for {list(shape)}"
             raise refuse("wrong-shape", name, fault)
-        if found.type not in FLOATS and (not is_quantized(found.type) or len(slot.shape) != 2):
+        holds_weights = found.type in FLOATS or (is_quantized(found.type) and len(slot.shape) == 2)
+        if not (found.type == mixes.INDICES if mixes.is_index_table(name) else holds_weights):
             raise refuse("unknown-dtype", name, f"in {origin} is {found.type}, which this tensor cannot be")
-    if not all(tensors[name].type == "F32" and mixes.is_always_f32(name, len(shapes[name])) for name in shapes):
-        return slot_weights(slot, tensors)
-    # GGUF always stores these tensors as F32. Other converters record no original dtype, so it is guessed by role.
-    is_state = role_of(next(slot_weights(slot, tensors))) == Role.STATE
+    is_state = role_of(next(view())) == Role.STATE
+    kept_f32 = (is_state or mixes.is_always_f32(name, len(shape)) for name, shape in shapes.items())
+    if not (all(kept_f32) and all(tensors[name].type == "F32" for name in shapes)):
+        return view()
+    # GGUF stores these tensors as F32. Other converters record no original dtype, so it is guessed by role.
     was_float32 = is_state if float32 is None else without_indices(slot.tensor) in float32
-    return slot_weights(slot, tensors, "F32" if was_float32 else model_dtype)
+    return view("F32" if was_float32 else model_dtype)

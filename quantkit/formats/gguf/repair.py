@@ -21,9 +21,8 @@ from quantkit.io.containers.gguf_parts import lay_out_parts
 def header_to_repair(checkpoint: Checkpoint, mix: str, request: Request) -> Header | None:
     """Return the source's header if it is labelled with `mix` and no option affects the types, or else None."""
     label = checkpoint.format.partition(":")[2]
-    plain = (
-        request.options == mixes.GgufOptions() and not request.skip and not request.imatrix and not request.calibrated
-    )
+    options = request.options.model_copy(update={"mmproj": None})
+    plain = options == mixes.GgufOptions() and not request.skip and not request.imatrix and not request.calibrated
     if plain and isinstance(checkpoint.native, Header) and mixes.ALIASES.get(label, label) == mix:
         return checkpoint.native
     return None

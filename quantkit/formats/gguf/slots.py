@@ -7,18 +7,20 @@ from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.gguf.architecture import Architecture
 from quantkit.architectures.gguf.transforms import UNCHANGED
-from quantkit.architectures.roles import tower_of
+from quantkit.architectures.roles import is_mtp_tensor
 from quantkit.architectures.slots import EMBEDDING, OUTPUT, Slot
 from quantkit.core.checkpoint import Checkpoint, Omission, Weight, as_matrix_shape
 from quantkit.core.encoding import Encoding
-from quantkit.core.errors import CheckpointError
+from quantkit.core.errors import CheckpointError, refuse
 from quantkit.core.names import natural_key, some_of, without_wrappers
 from quantkit.core.stored_tensor import Shape, StoredTensor
-from quantkit.encodings.dense import Dense, dense_weight
-from quantkit.encodings.ggml import Ggml
+from quantkit.encodings.dense import VALUES, Dense, dense_weight, is_dense
+from quantkit.encodings.ggml_mxfp4 import ggml_encoding
 from quantkit.encodings.rearranged import Rearranged
+from quantkit.formats.gguf.mixes import INDICES, is_index_table
+from quantkit.formats.gguf.scalars import scalar_value
 from quantkit.io.containers.ggml_types import is_quantized
-from quantkit.io.containers.gguf import TensorInfo
+from quantkit.io.containers.gguf import Metadata, TensorInfo, Value
 from quantkit.io.files import MODULES
 
 
@@ -36,17 +38,23 @@ def weight_names(slot: Slot) -> list[str]:
     return [slot.name.format(expert) for expert in range(slot.experts)] or [slot.name]
 
 
-def slot_weights(slot: Slot, tensors: Mapping[str, TensorInfo], float_dtype: str | None = None) -> Iterator[Weight]:
-    """Yield the slot's weight, or one per expert, as views of the file. `float_dtype` is the dtype before storing."""
+def slot_weights(
+    slot: Slot, tensors: Mapping[str, TensorInfo], float_dtype: str | None = None, expert_bytes: int | None = None
+) -> Iterator[Weight]:
+    """Yield the slot's weight, or one per expert, as views of the file. `float_dtype` is the dtype before storing.
+
+    `expert_bytes` is the distance from one expert to the next, if other rows lie between them.
+    """
     stored = [tensors[name] for name in tensor_shapes(slot)]
+    steps = [expert_bytes or each.nbytes // max(slot.experts, 1) for each in stored]
     for expert, name in enumerate(weight_names(slot)):
-        slices = [each._replace(offset=each.offset + expert * each.nbytes // max(slot.experts, 1)) for each in stored]
+        slices = [each._replace(offset=each.offset + expert * step) for each, step in zip(stored, steps, strict=True)]
         yield _view_as_weight(name, slot, slices, float_dtype or stored[0].type)
 
 
 def _view_as_weight(name: str, slot: Slot, stored: Sequence[TensorInfo], float_dtype: str) -> Weight:
     inner: tuple[Encoding, ...] = tuple(
-        Ggml(each.type) if is_quantized(each.type) else Dense(each.type) for each in stored
+        ggml_encoding(each.type) if is_quantized(each.type) else Dense(each.type) for each in stored
     )
     encoding, first = inner[0], stored[0]
     if slot.transform or (float_dtype != first.type and not encoding.quantized):
@@ -68,6 +76,10 @@ class Assignment(NamedTuple):
     vocab_size: int
     unplaced_head: Weight | None
     """A stored head that the architecture has no place for."""
+    keys: Metadata
+    """The weights that the file holds in its metadata."""
+    stand_ins: list[str]
+    """The weights that the source lacks, and that the file holds copies for."""
 
 
 def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assignment:
@@ -75,8 +87,7 @@ def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assign
     weights = dict(checkpoint.weights)
     for stacks in find_stacks(checkpoint.weights):
         stacks.split_in(weights)
-    dropped = [Omission(name, "GGUF holds the language model alone") for name in weights if tower_of(name)]
-    unused = {without_wrappers(name): weight for name, weight in weights.items() if not tower_of(name)}
+    unused = {_slot_name(name, architecture): weight for name, weight in weights.items()}
 
     names = {slot.tensor: slot.name for slot in architecture.outer_slots(0)}
     tied = ties_embeddings(checkpoint.config, checkpoint.weights)
@@ -92,19 +103,33 @@ def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assign
         unused[names[OUTPUT]] = embedding._replace(name=names[OUTPUT])
     architecture.config.require(tied or architecture.head != "never", "tie_word_embeddings", "always ties them")
 
+    stand_ins = {name: unused[other] for name, other in architecture.stand_ins().items() if other in unused}
+    stand_ins = {name: weight for name, weight in stand_ins.items() if name not in unused}
+    unused |= {name: weight._replace(name=architecture.saved_name(name)) for name, weight in stand_ins.items()}
+
     vocab_size = embedding.shape[0] if embedding and embedding.shape else 0
     slots = {}
     for slot in architecture.slots(vocab_size):
         if not slot.optional or slot.name in unused or (slot.tensor == OUTPUT and not tied):
             slots[slot] = [_take_weight(name, slot, unused, architecture) for name in weight_names(slot)]
+    keys: Metadata = {key: Value("f32", []) for key in architecture.scalar_keys}
+    for _, slot in architecture.scalar_slots():
+        keys[slot.tensor].data.append(scalar_value(_take_weight(slot.name, slot, unused, architecture)))
     reasons = {weight.name: architecture.reason_to_drop(name) for name, weight in unused.items()}
     if unknown := sorted((name for name, reason in reasons.items() if not reason), key=natural_key):
         raise CheckpointError(
             f"llama.cpp's {architecture.name} architecture has no place for {some_of(unknown)}, and the model would "
             "not be the same without it. Check that config.json belongs to these weights."
         )
-    dropped += [Omission(name, str(reason)) for name, reason in reasons.items()]
-    return Assignment(slots, dropped, tied, copied_head, vocab_size, unplaced_head)
+    dropped = [Omission(name, str(reason)) for name, reason in reasons.items()]
+    return Assignment(slots, dropped, tied, copied_head, vocab_size, unplaced_head, keys, list(stand_ins))
+
+
+def _slot_name(name: str, architecture: Architecture) -> str:
+    name = without_wrappers(name)
+    for other, usual in architecture.other_names.items():
+        name = name.replace(other, usual)
+    return name
 
 
 def _take_weight(name: str, slot: Slot, unused: dict[str, Weight], architecture: Architecture) -> Weight:
@@ -115,6 +140,8 @@ def _take_weight(name: str, slot: Slot, unused: dict[str, Weight], architecture:
             f"The source lacks {saved}, as a classifier does. For GGUF, name a model that generates text, or an "
             f"embedding model with sentence-transformers' {MODULES}."
         )
+    if weight is None and is_mtp_tensor(name, architecture.layers):
+        raise CheckpointError(f"The source lacks {saved}, of its MTP layer. Leave that layer out with -o mtp=false.")
     if weight is None:
         raise CheckpointError(
             f"The source lacks {saved}, which its config.json calls for. A GGUF file needs it even under --allow. "
@@ -125,4 +152,13 @@ def _take_weight(name: str, slot: Slot, unused: dict[str, Weight], architecture:
             f"{weight.name} is {list(weight.shape)}, where config.json calls for {list(slot.shape)}. "
             "Check that both come from one model."
         )
-    return weight
+    return _as_indices(weight) if is_index_table(slot.tensor) else weight
+
+
+def _as_indices(weight: Weight) -> Weight:
+    """View a table of small integers as int32, which for int64 is each entry's low half."""
+    if not is_dense(weight) or (table := weight.parts[VALUES]).dtype not in (INDICES, "I64"):
+        raise refuse("wrong-dtype", weight.name, f"is {weight.encoding.label}, where int32 or int64 is needed")
+    words = 2 if table.dtype == "I64" else 1
+    steps = tuple(words * step for step in table.steps)
+    return dense_weight(weight.name, table._replace(dtype=INDICES).view(0, table.shape, steps))

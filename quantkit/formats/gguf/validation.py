@@ -13,6 +13,7 @@ from quantkit.formats.gguf.repair import is_half_vector
 from quantkit.formats.gguf.tokenizer import special
 from quantkit.formats.gguf.tokenizer.bpe import resolve_pre
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
+from quantkit.formats.gguf.unknown_keys import check_architecture_keys
 from quantkit.io.containers.gguf import ALIGNMENT, Header, Metadata, TensorInfo
 
 _TOKENIZER_TYPES = {"token_type": "i32", "scores": "f32", **{f"{role}_token_id": "u32" for role in special.ROLES}}
@@ -47,6 +48,7 @@ def _check_keys(checkpoint: Checkpoint, metadata: Metadata, repair: str) -> Iter
     kinds = {key.gguf: key.kind for key in architecture.keys}
     with suppress(CheckpointError):  # a setting that quantkit cannot write does not make the file invalid
         kinds |= {key: value.kind for key, value in architecture.describe().keys.items()}
+        yield from check_architecture_keys(metadata, architecture, kinds)
     for prefix, table in ((f"{architecture.name}.", kinds), (PREFIX, _TOKENIZER_TYPES)):
         for key, kind in ((prefix + key, kind) for key, kind in table.items()):
             value, is_model_key = metadata.get(key), prefix != PREFIX

@@ -2,13 +2,13 @@
 
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from quantkit.architectures.config import model_dtype_of
 from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.architecture import Architecture
+from quantkit.architectures.gguf.rows import importance_names
 from quantkit.architectures.settings import Description
 from quantkit.architectures.side_files import TOKENIZER, side_json
 from quantkit.architectures.slots import EMBEDDING
@@ -21,11 +21,14 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.attention import fit_attention
+from quantkit.formats.gguf.language_model import assign_language_model, split_language_model
+from quantkit.formats.gguf.mtp import find_source_mtp_layers, with_mtp_layers
 from quantkit.formats.gguf.originals import store_originals
 from quantkit.formats.gguf.pooling import export_pooling
+from quantkit.formats.gguf.projector.writing import lay_out_projector
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_source_tensor_keys
-from quantkit.formats.gguf.replacing import old_model_files
-from quantkit.formats.gguf.slots import Assignment, assign_weights, slot_weights
+from quantkit.formats.gguf.replacing import old_output_files
+from quantkit.formats.gguf.slots import Assignment, slot_weights
 from quantkit.formats.gguf.tensor_types import choose_tensor_types, model_traits
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name, with_missing_stop_tokens
@@ -47,16 +50,19 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     if mix == "q2_k_s" and not (request.imatrix or request.calibrated or to_repair):
         raise UsageError("gguf:q2_k_s is too coarse to use without --imatrix or --calibrate. Give one, or use q2_k.")
     config = lookup.language_config(checkpoint.config)
+    text, towers = split_language_model(checkpoint)
     architecture, class_name = lookup.for_config(config, CONFIG)
+    if request.options_as(mixes.GgufOptions).mtp:
+        find_source_mtp_layers(text, architecture)
     description = architecture.describe()
-    assigned = assign_weights(checkpoint, architecture)
+    assigned = assign_language_model(checkpoint, text, architecture)
     pooling = export_pooling(checkpoint, architecture.name)
     is_gguf = isinstance(checkpoint.native, Header)
     if not is_gguf:  # llama.cpp runs a GGUF source's keys as they are, so carrying them over loses nothing
         fit_attention(architecture, description, request.allow)
 
     metadata, key_warnings = _standard_keys(checkpoint, architecture, description, assigned, request)
-    metadata |= pooling.keys
+    metadata |= pooling.keys | assigned.keys
     metadata["general.file_type"] = Value("u32", mixes.MIXES[mix].file_type)
     metadata["general.quantization_version"] = Value("u32", 2)
     if to_repair:
@@ -72,17 +78,23 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     else:
         layout = _lay_out_mix(checkpoint, architecture, description, assigned, mix, metadata, request)
     head_losses, head_notes = _check_unplaced_head(architecture, assigned)
-    losses = [*head_losses, *pooling.losses, *([] if is_gguf else _differences(description, key_warnings))]
+    projector, in_tower = lay_out_projector(checkpoint, towers, mix, metadata, request)
+    in_images = [*description.image_differences, *in_tower] if projector.files else []
+    losses = [*head_losses, *pooling.losses, *([] if is_gguf else _differences(description, in_images, key_warnings))]
     warnings = [*accept_losses(losses, request.allow), *description.warnings, *key_warnings, *layout.warnings]
     *parts, first = layout.files
     notes = [f"The output is split into {1 + len(parts)} files. Give llama.cpp {first.name}."] if parts else []
     source_name = request.provenance.get("source", {}).get("name", "")
-    replaces = partial(old_model_files, request.stem, [file.name for file in layout.files], source_name)
-    return replace(
-        layout,
-        files=[*parts, first._replace(replaces=replaces)],
-        notes=[*notes, *head_notes, *pooling.notes, *layout.notes],
-        warnings=list(dict.fromkeys(warnings)),
+    files = [*projector.files, *layout.files]
+    replaces = partial(old_output_files, request.stem, [file.name for file in files], source_name)
+    return Layout(
+        [*files[:-1], first._replace(replaces=replaces)],
+        layout.transfers + projector.transfers,
+        options=projector.options,
+        kept=layout.kept + projector.kept,
+        dropped=layout.dropped + projector.dropped,
+        notes=[*notes, *projector.notes, *head_notes, *pooling.notes, *layout.notes],
+        warnings=list(dict.fromkeys([*warnings, *projector.warnings])),
     )
 
 
@@ -100,10 +112,12 @@ def _check_unplaced_head(architecture: Architecture, assigned: Assignment) -> tu
     return [Finding(HEAD_LOST, head.name, message, "A safetensors format keeps the head.")], []
 
 
-def _differences(description: Description, tokenizer_warnings: list[str]) -> Iterator[Finding]:
+def _differences(description: Description, in_images: list[str], tokenizer_warnings: list[str]) -> Iterator[Finding]:
     remedy = "A safetensors format keeps the model as it is."
     for message in description.differences:
         yield Finding(MODEL_DIFFERS, CONFIG, message, remedy)
+    for message in in_images:
+        yield Finding(MODEL_DIFFERS, CONFIG, message, "For the language model alone, pass -o mmproj=none.")
     for message in tokenizer_warnings:
         if isinstance(message, Serious):
             yield Finding(TOKENIZER_DIFFERS, TOKENIZER, str(message), remedy)
@@ -139,12 +153,12 @@ def _transfers(
 ) -> Iterator[Transfer]:
     """Pair each source weight with its place in the output, and with its row of the importance matrix."""
     for slot, sources in assigned.slots.items():
-        sums = imatrix.get(slot.tensor) if slot.tensor in placed else None
-        if sums:
-            expected = len(sources), placed[slot.tensor].shape[-1]
+        name = next((each for each in importance_names(slot) if each in imatrix), "")
+        if sums := imatrix.get(name):
+            expected = len(sources), placed[name].shape[-1]
             if sums.shape[0] != expected[0] * expected[1]:
                 raise CheckpointError(
-                    f"{sums.path} has {sums.shape[0]:,} values for {slot.tensor}, which needs "
+                    f"{sums.path} has {sums.shape[0]:,} values for {name}, which needs "
                     f"{expected[0] * expected[1]:,}. It was made for another model."
                 )
             sums = sums.reshaped(expected)
@@ -159,7 +173,7 @@ def _imatrix_warnings(path: Path, imatrix: Mapping[str, StoredTensor], tensors: 
         return [f"{path.name} changes nothing: none of this output's tensor types uses an importance matrix."]
     if not imatrix.keys() & tensors.keys():
         raise CheckpointError(f"{path} has no entry for any tensor of this model. It was made for another model.")
-    per_head = (".attn_k_b.", ".attn_v_b.")  # MLA: their importances are per head, so one row cannot hold them
+    per_head = (".attn_k_b.", ".attn_v_b.", ".attn_output_a.")  # one row cannot hold importances for each head or group
     unweighted = [name for name in searched if name not in imatrix or any(part in name for part in per_head)]
     unweighted = [name for name in unweighted if name.startswith("blk.")]
     return [f"{path.name} gives no importances for {some_of(unweighted)}."] if unweighted else []
@@ -176,8 +190,8 @@ def _standard_keys(
     model = description.keys | {"vocab_size": Value("u32", assigned.vocab_size)}  # for files with no tokenizer
     model = {f"{architecture.name}.{key}": value for key, value in model.items()}
     if isinstance(checkpoint.native, Header):
-        stale = (*_NOT_CARRIED_OVER, f"{architecture.name}.nextn_predict_layers")
-        carried = {key: value for key, value in checkpoint.native.metadata.items() if not key.startswith(stale)}
+        source = with_mtp_layers(checkpoint.native.metadata, architecture.name, architecture.mtp_layers)
+        carried = {key: value for key, value in source.items() if not key.startswith(_NOT_CARRIED_OVER)}
         if PREFIX + "tokens" not in carried:
             carried.setdefault(PREFIX + "model", Value("string", "none"))  # llama.cpp always requires this key
         if (stated := carried.get(key := f"{architecture.name}.context_length")) and stated.kind == "u32":

@@ -27,7 +27,7 @@ class BlockOptions(Options):
     block: Annotated[int, AfterValidator(_check_block_size)] | None = Field(
         default=None,
         description="Side of a block: 128, 64 or 32. By default the source's, or else the largest that "
-        "divides the hidden size.",
+        "divides the hidden size and most of the weights.",
     )
 
 

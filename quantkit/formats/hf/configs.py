@@ -15,6 +15,8 @@ from quantkit.io.source import Source
 QUANTIZATION_SIDECARS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "_pre_quantization_dtype")
 _ROTATION_KEYS = ("transform_config", "rotation_config", "spinquant_config", "hadamard_config")
+_FOLDED_KEY = re.compile(r"prism[._]hadamard.*|hadamard(_(config|packing|manifest|fold\w*|block_size|signs))?")
+_ROTATION_FILE = re.compile(r"hadamard(_packing)?\.json")
 _INTEGER_BUFFER = re.compile(r"(_ids|index|mask|\.bias|num_batches_tracked)$")
 # Some methods keep their codes in float tensors, such as bitsandbytes under FSDP. What is stored beside them tells.
 _QUANTIZATION_STATE = re.compile(
@@ -74,7 +76,30 @@ def has_leftover_config(source: Source) -> bool:
 
 def _changes_the_model(config: Json) -> bool:
     """Whether float weights mean something else under this config: BitNet's master weights, and rotated weights."""
-    return str(config.get("quant_method")).lower() == "bitnet" or any(map(config.get, _ROTATION_KEYS))
+    return str(config.get("quant_method")).lower() == "bitnet" or any(
+        has_settings(config.get(key)) for key in _ROTATION_KEYS
+    )
+
+
+def has_settings(value: object) -> bool:
+    """Whether a config's value says anything, unlike `null`, `{}` or `{"config_groups": {}}`."""
+    return any(map(has_settings, value.values())) if isinstance(value, dict) else bool(value)
+
+
+def find_rotation(source: Source) -> str | None:
+    """Name the file or config key which says that the weights are rotated, so that their inputs must be too."""
+    files = (each.name for each in (*source.inventory.left_behind, *source.inventory.ignored))
+    configs = source.config, language_settings(source.config)
+    keys = [key for config in configs for key, value in config.items() if value and _FOLDED_KEY.fullmatch(key)]
+    for config in quantization_configs(source).values():
+        keys += [
+            key for key, value in config.items() if has_settings(value) and (key in _ROTATION_KEYS or "hadamard" in key)
+        ]
+    found = [
+        *filter(_ROTATION_FILE.fullmatch, (*files, *source.inventory.side_files)),
+        *(f"the key {key:.80}" for key in keys),
+    ]
+    return next(iter(found), None)
 
 
 def without_quantization(config: Json) -> Json:

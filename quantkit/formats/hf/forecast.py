@@ -14,12 +14,17 @@ from quantkit.io.inventory import Inventory
 from quantkit.io.source import Source
 
 
+def planned_source(config: Json, tensors: Mapping[str, StoredTensor]) -> Source:
+    """Return a folder that exists only as a config and headers."""
+    source = Source(Path("output"), "output", Inventory([SINGLE], None, [], []))
+    vars(source).update(config=config, shards=Shards(dict(tensors), []))  # so these cached properties read no file
+    return source
+
+
 def engine_warnings(format: Format, config: Json, tensors: Mapping[str, StoredTensor]) -> Iterator[str]:
     """Yield a warning for each kind of finding about an engine, with the errors first."""
-    source = Source(Path("output"), "output", Inventory([SINGLE], None, [], []))
-    # A layer's experts are all alike. Setting these two cached properties keeps the source from reading any file.
-    sample = {name: tensor for name, tensor in tensors.items() if not is_later_expert(name)}
-    vars(source).update(config=config, shards=Shards(sample, []))
+    # A layer's experts are all alike.
+    source = planned_source(config, {name: tensor for name, tensor in tensors.items() if not is_later_expert(name)})
     scope = Scope(format.engines, planned=True)
     try:
         findings = list(format.validate(source, format.open(source), scope)) if scope.engines else []
@@ -29,10 +34,10 @@ def engine_warnings(format: Format, config: Json, tensors: Mapping[str, StoredTe
     for each in sorted(findings, key=lambda finding: finding.severity):
         if each.engines and each.repairable:  # the others depend on values, and are found in the written output
             kinds.setdefault((each.engines, each.code, each.severity, each.remedy), each)
-    yield from map(_warning, kinds.values())
+    yield from map(engine_warning, kinds.values())
 
 
-def _warning(finding: Finding) -> str:
+def engine_warning(finding: Finding) -> str:
     if finding.severity != "error":
         return str(finding)
     engines = engine_names(finding.engines)

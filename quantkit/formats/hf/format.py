@@ -1,28 +1,36 @@
 """The base class of quantized formats that are stored as Hugging Face folders, and the layout of their output."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
+from quantkit.architectures.fusion import expert_layer
+from quantkit.architectures.registry import quirks_of
 from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.engines import TRANSFORMERS, Scope
 from quantkit.core.errors import CheckpointError, Finding, UsageError
 from quantkit.core.layout import INPUTS, KEYS, Layout, ScaleTarget, Transfer
 from quantkit.core.names import by_reason, some_of
 from quantkit.encodings.dense import VALUES, Dense, dense_weight
+from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quant_method
-from quantkit.formats.hf.forecast import engine_warnings
+from quantkit.formats.hf.coverage import check_coverage, covers_most
+from quantkit.formats.hf.forecast import engine_warning, engine_warnings
 from quantkit.formats.hf.kv_cache import default_scales
 from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.rules.loading import check_split_weights
 from quantkit.formats.hf.scheme import Scheme, StaticScale
-from quantkit.formats.hf.selection import EXPECTED_REASONS, Selection, select
+from quantkit.formats.hf.selection import EXPECTED_REASONS, NO_STACKS, Selection, select
+from quantkit.formats.hf.stacks import add_dense_stacks, add_stacks
 from quantkit.formats.hf.writer import FolderWriter
 from quantkit.io.source import Source
 
 
 class FolderFormat(Format):
     """Safetensors files with a quantization config. Subclasses define `open`, and `scheme` if `writable`."""
+
+    takes_include = True
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
         """Return the `Scheme` that quantizes this checkpoint."""
@@ -36,25 +44,51 @@ class FolderFormat(Format):
         return check_folder(source, checkpoint, scope, None)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
-        for fault in check_split_weights(checkpoint) if TRANSFORMERS in self.engines else ():
-            if fault.code not in request.allow:
+        faults = check_split_weights(checkpoint) if TRANSFORMERS in self.engines else []
+        for fault in faults:  # refused unless the servers are known to load the model
+            if fault.code not in request.allow and not quirks_of(checkpoint.config).loads_split_experts:
                 raise CheckpointError(f"{fault} To write it for other engines, pass --allow {fault.code}.", [fault])
-        return _lay_out(self, self.scheme(checkpoint, request))
+        layout = _lay_out(self, *_choose_scheme(self, checkpoint, request))
+        return replace(layout, warnings=[*map(engine_warning, faults), *layout.warnings])
 
 
-def _lay_out(format: Format, scheme: Scheme) -> Layout:
+def _choose_scheme(format: FolderFormat, checkpoint: Checkpoint, request: Request) -> tuple[Scheme, Selection]:
+    """Where the default blocks or groups would leave most weights unquantized, take smaller ones that do not."""
+    selection = _select(format, scheme := format.scheme(checkpoint, request))
+    for key, size in () if covers_most(selection) else scheme.smaller_sizes():
+        if getattr(request.options, key) is None:
+            options = request.options.model_copy(update={key: size})
+            smaller = format.scheme(checkpoint, replace(request, options=options))
+            if covers_most(found := _select(format, smaller)):
+                return smaller, found
+    return scheme, selection
+
+
+def _select(format: Format, scheme: Scheme) -> Selection:
+    request, obstacle = scheme.request, partial(_obstacle, format, scheme)
+    return select(scheme.checkpoint, request.skip, obstacle, not scheme.wants_split_experts, request.include)
+
+
+def _lay_out(format: Format, scheme: Scheme, selection: Selection) -> Layout:
     checkpoint, request = scheme.checkpoint, scheme.request
-    selection = select(checkpoint, request.skip, scheme.obstacle, not scheme.wants_split_experts)
+    coverage = check_coverage(selection, request.allow)
     scale_groups = {module: group.names[0] for group in selection.groups for module in group.modules}
 
     writer = FolderWriter()
-    for weight in selection.quantized:
+    quantized, others = ({each.name: each for each in part} for part in (selection.quantized, selection.others))
+    if scheme.quirks.quantized_stacks:
+        layers = set(filter(None, map(expert_layer, quantized)))
+        quantized |= {name: others.pop(name) for name in list(others) if expert_layer(name) in layers}
+        add_stacks(writer, scheme, quantized)
+    if not scheme.wants_split_experts:
+        add_dense_stacks(writer, checkpoint.config, others, scheme.model_dtype)
+    for weight in quantized.values():
         encoding = scheme.encoding(weight)
         writer.add_encoded(weight, encoding, scheme.tensors(weight, encoding), scale_groups.get(weight.module))
     carried = list(scheme.carried_scales(selection))
     kv_scales = scheme.kv_scales()
     filled = default_scales(kv_scales, checkpoint)
-    for weight in (*selection.others, *carried, *filled):
+    for weight in (*others.values(), *carried, *filled):
         writer.add_dense(weight, weight.encoding.value_dtype or scheme.model_dtype)
     for name, scale in kv_scales.items():
         writer.add_dense(dense_weight(name, scale), scale.dtype)
@@ -67,7 +101,7 @@ def _lay_out(format: Format, scheme: Scheme) -> Layout:
 
     for static in scheme.static_scales(selection):
         if not request.calibrated:
-            raise UsageError(f"{static.name} is measured on text. Add --calibrate FILE.")
+            raise UsageError(f"{static.name} is measured on text. Add --calibrate auto or FILE.")
         writer.add_assembled(static.name, (1,), static.dtype, partial(add_scale_target, static))
 
     config = {**checkpoint.config, "quantization_config": scheme.quantization_config(selection)}
@@ -89,11 +123,20 @@ def _lay_out(format: Format, scheme: Scheme) -> Layout:
         static_scales=scale_targets,
         notes=[*scheme.notes(selection), *_filled_notes(filled)],
         warnings=[
+            *coverage,
             *engine_warnings(format, config, writer.tensors),
             *_unquantized_warnings(selection, scheme.model_dtype),
             *scheme.warnings(selection),
         ],
     )
+
+
+def _obstacle(format: Format, scheme: Scheme, weight: Weight, fused: bool) -> str | None:
+    if scheme.quirks.quantized_stacks and expert_layer(weight.name) and not scheme.own_stacks:
+        is_loaded = format.spell(scheme.request.variant) in scheme.quirks.quantized_stacks
+        if not (is_loaded and isinstance(scheme.encoding(weight), Scaled)):
+            return NO_STACKS
+    return scheme.obstacle(weight, fused)
 
 
 def _filled_notes(filled: list[Weight]) -> Iterable[str]:
@@ -105,5 +148,10 @@ def _unquantized_warnings(selection: Selection, model_dtype: str) -> Iterable[st
     for reason, modules in by_reason(selection.reasons.items()).items():
         if reason not in EXPECTED_REASONS:
             yield f"Left unquantized: {some_of(modules)}: {reason}."
+    if selection.forced:
+        yield (
+            f"Quantized by --include: {some_of(selection.forced)}. An engine that builds such a module unquantized "
+            "may drop its scales and give wrong answers, so check the output in the engine that will serve it."
+        )
     if dequantized := [weight.module for weight in selection.others if weight.encoding.quantized]:
         yield f"Quantized in the source but written as {Dense(model_dtype).label}: {some_of(dequantized)}."

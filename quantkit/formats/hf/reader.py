@@ -3,7 +3,8 @@
 A weight's dtype and the scales stored with it decide whether it is quantized; the skip list never does.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
@@ -70,6 +71,8 @@ def read_checkpoint(
             input_scales[module if leaf in _INPUT_SCALES else name.rsplit("_", 2)[0]] = InputScale(name, tensor)
         elif quantized and leaf in ("weight_zero_point", "input_zero_point"):
             dropped.append(Omission(name, "a zero point, which symmetric schemes do not use"))
+        elif quantized and leaf == "input_scale_ub":
+            dropped.append(Omission(name, "FBGEMM's bound on the scales of activations"))
         elif fault := _check_unquantized(name, leaf, tensor, tensors):
             findings.append(fault)
         else:
@@ -105,7 +108,10 @@ def _is_stack(name: str, tensor: StoredTensor) -> bool:
 
 def scale_names(module: str, shape: Shape, names: Collection[str]) -> list[str]:
     suffixes = _STACK_SCALE_SUFFIXES if len(shape) == 3 else _SCALE_SUFFIXES
-    return [scale for suffix in suffixes if (scale := module + suffix) in names]
+    spellings = [module + suffix for suffix in suffixes]
+    if len(shape) == 3 and (fused := module.replace(".gate_up_proj", ".w13").replace(".down_proj", ".w2")) != module:
+        spellings.append(f"{fused}_weight_scale_inv")  # vLLM loads gpt-oss's block scales only under its own names
+    return [scale for scale in spellings if scale in names]
 
 
 def _take_scaled(name: str, tensors: dict[str, StoredTensor], declared: DeclaredScheme) -> Weight | Finding:
@@ -157,7 +163,8 @@ def _infer_encoding(
     fits: dict[Shape, tuple[Scaled, Shape]] = {}
     for block in blocks:
         grid = (*stack, *block.grid(matrix))
-        squeezed = {TENSOR: (stack, (*stack, 1)), CHANNEL: (grid[:-1],)}.get(block, ())
+        spread = (*grid[:-1], 1, grid[-1], 1)  # ModelOpt keeps an axis for the rows and the columns within a block
+        squeezed = {TENSOR: (stack, (*stack, 1)), CHANNEL: (grid[:-1],)}.get(block, (spread,))
         # In a stack of square matrices, squeezed channel scales could belong to either axis.
         ambiguous = bool(stack) and block == CHANNEL and matrix[0] == matrix[1]
         if scale_shape == grid or (scale_shape in squeezed and not ambiguous):
@@ -194,6 +201,13 @@ class Folder:
         self._conv1d = quirks_of(source.config).conv1d
         self._weights: dict[str, Weight] = {}
         self._input_scales: dict[str, InputScale] = {}
+        self._is_listed: Callable[[str], bool] = bool
+
+    def only(self, is_listed: Callable[[str], bool]) -> "Folder":
+        """Return a view of this folder whose `modules` lists only some. What it takes is taken from both."""
+        view = copy(self)
+        view._is_listed = is_listed
+        return view
 
     def __contains__(self, name: str) -> bool:
         """Return whether this tensor is stored and has not been taken."""
@@ -202,7 +216,7 @@ class Folder:
     def modules(self, *suffixes: str) -> list[str]:
         """Return the modules that have an untaken tensor with one of these suffixes, such as ".codes"."""
         found = (name.removesuffix(suffix) for suffix in suffixes for name in self._remaining if name.endswith(suffix))
-        return list(dict.fromkeys(found))
+        return list(filter(self._is_listed, dict.fromkeys(found)))
 
     def peek(self, name: str, dtypes: Collection[str] = (), rank: int | None = None) -> StoredTensor:
         """Return a tensor without taking it. Check its dtype and rank against `dtypes` and `rank`, if given."""
@@ -251,9 +265,19 @@ class Folder:
         """Take the module's static input scale, the scalar that is passed to `InputRounding.round`."""
         self._input_scales[module] = InputScale(name, self.take(name, dtypes, (1,)))
 
-    def checkpoint(self, format: str, activations: Activations | None = None, fp8_cache: bool = True) -> Checkpoint:
-        """Return the checkpoint, with its side files. Untaken tensors become unquantized weights or KV scales."""
-        return self.read_rest(DeclaredScheme(format, {}, activations, fp8_cache))
+    def checkpoint(
+        self,
+        format: str,
+        activations: Activations | None = None,
+        fp8_cache: bool = True,
+        fp8_blocks: Collection[tuple[int | None, int | None]] = (),
+    ) -> Checkpoint:
+        """Return the checkpoint, with its side files. Untaken tensors become unquantized weights or KV scales.
+
+        Untaken FP8 weights are read too if `fp8_blocks` lists the (rows, columns) that share a scale. None means all.
+        """
+        blocks = {FP8: tuple(Block(*each) for each in fp8_blocks)} if fp8_blocks else {}
+        return self.read_rest(DeclaredScheme(format, blocks, activations, fp8_cache))
 
     def read_rest(self, declared: DeclaredScheme) -> Checkpoint:
         """Like `checkpoint`, but the untaken tensors may include FP8 or INT8 weights. Not part of the plugin API."""

@@ -36,6 +36,9 @@ class StaticScale(NamedTuple):
 class Scheme(ABC):
     """The choices for quantizing one checkpoint. Subclasses define `encoding` and `quantization_config`."""
 
+    own_stacks = False
+    """Whether the format has its own layout for stacked experts, which `stack_tensors` gives."""
+
     def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
         self.checkpoint = checkpoint
         self.request = request
@@ -53,6 +56,10 @@ class Scheme(ABC):
         """Return the tensor that stores each of the encoding's parts. By default its name is `{module}.{key}`."""
         parts = encoding.parts(source.matrix_shape).items()
         return {key: TensorSpec(f"{source.module}.{key}", part.dtype, part.shape) for key, part in parts}
+
+    def stack_tensors(self, name: str, experts: int, shape: tuple[int, int]) -> dict[str, TensorSpec]:
+        """Return the tensor that stores each part of a stack of [out, in] matrices, as any reshape of [experts, …]."""
+        raise NotImplementedError
 
     def obstacle(self, source: Weight, fused: bool) -> str | None:
         """Return why a projection must stay unquantized, or None. `fused` says that engines fuse it with others."""
@@ -81,6 +88,10 @@ class Scheme(ABC):
 
     def chosen_options(self) -> dict[str, object]:
         return {}
+
+    def smaller_sizes(self) -> Iterable[tuple[str, int]]:
+        """Return the options, with values, to try in turn if this scheme would leave most weights unquantized."""
+        return ()
 
     def notes(self, selection: Selection) -> Iterable[str]:
         return ()
@@ -114,6 +125,9 @@ class ScaledScheme(Scheme):
     def chosen_options(self) -> dict[str, object]:
         return {"block": self.block.columns} if self.block.columns else {}
 
+    def smaller_sizes(self) -> Iterable[tuple[str, int]]:
+        return [("block", size) for size in BLOCK_SIZES if size < (self.block.columns or 0)]
+
     def notes(self, selection: Selection) -> Iterable[str]:
         if size := self.block.columns:
             config = self.checkpoint.config
@@ -123,7 +137,9 @@ class ScaledScheme(Scheme):
     def warnings(self, selection: Selection) -> Iterable[str]:
         if (size := self.block.columns) and size != BLOCK_SIZES[0]:
             hidden = self.hidden_size or BLOCK_SIZES[0]
-            why = f", as 128 does not divide the hidden size {hidden}" if hidden % 128 else ""
+            sides = (hidden, *(side for each in selection.quantized for side in each.shape[::-1]))
+            side = next((each for each in sides if each % BLOCK_SIZES[0]), None)
+            why = f", as 128 does not divide the {'hidden size' if side == hidden else 'width'} {side}" if side else ""
             yield f"Blocks are {size}x{size}{why}. Engines have slower kernels for them."
         if self.checkpoint.activations is None and any(each.encoding.quantized for each in selection.quantized):
             yield "The source quantizes only weights. Engines will quantize this output's activations too."

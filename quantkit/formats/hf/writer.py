@@ -17,6 +17,7 @@ from quantkit.io.files import CONFIG
 from quantkit.io.json_files import dump_json
 
 _SHARD_BYTES = 5 * 10**9
+Fill = Callable[[Weight], Iterable[Transfer]]
 
 
 class _Entry(NamedTuple):
@@ -24,7 +25,7 @@ class _Entry(NamedTuple):
     shape: Shape
     encoding: Encoding
     tensors: Mapping[str, TensorSpec]
-    fill: Callable[[Weight], Iterable[Transfer]]
+    fill: Fill
 
 
 class FolderWriter:
@@ -49,9 +50,15 @@ class FolderWriter:
         """Add an unquantized tensor of any rank, which is copied, cast or dequantized from `source`."""
         self.add_assembled(source.name, source.shape, dtype, lambda target: [Transfer(source, target)])
 
-    def add_assembled(self, name: str, shape: Shape, dtype: str, fill: Callable[[Weight], Iterable[Transfer]]) -> None:
+    def add_assembled(self, name: str, shape: Shape, dtype: str, fill: Fill) -> None:
         """Add an unquantized tensor. `fill` is called with its place in the output, and returns its transfers."""
-        self._entries.append(_Entry(name, shape, Dense(dtype), {VALUES: TensorSpec(name, dtype, shape)}, fill))
+        self.add_parts(name, shape, Dense(dtype), {VALUES: TensorSpec(name, dtype, shape)}, fill)
+
+    def add_parts(
+        self, name: str, shape: Shape, encoding: Encoding, tensors: Mapping[str, TensorSpec], fill: Fill
+    ) -> None:
+        """Add a weight in any encoding, whose parts are stored as `tensors`."""
+        self._entries.append(_Entry(name, shape, encoding, tensors, fill))
 
     def finish(
         self, checkpoint: Checkpoint, config: Json, max_shard_bytes: int | None

@@ -45,8 +45,10 @@ GGML_TYPES = {
     "MXFP4": GgmlType(39, 32, 17),
     "NVFP4": GgmlType(40, 64, 36),
     "Q1_0": GgmlType(41, 128, 18),
+    "Q2_0": GgmlType(42, 64, 18),
+    "F8_E4M3": GgmlType(43, 1, 1),
 }
 
 
 def is_quantized(type: str) -> bool:
-    return GGML_TYPES[type].block_size > 1
+    return GGML_TYPES[type].block_size > 1 or type == "F8_E4M3"

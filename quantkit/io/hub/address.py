@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from quantkit.core.checkpoint import Omission
 from quantkit.core.errors import CheckpointError, UsageError
 from quantkit.io.files import CONFIG
 from quantkit.io.inventory import Inventory, is_hidden, take_inventory
-from quantkit.io.unreadable import no_weights_error, unsupported_kind
+from quantkit.io.unreadable import PROJECTOR, no_weights_error, unsupported_kind
 
 _NAME = r"\w[\w.-]*"
 _ADDRESS = re.compile(
@@ -79,7 +80,9 @@ def select(address: Address, names: Collection[str], fetch: Callable[[str], Path
         others = [name for name in (CONFIG, inventory.index_file, *inventory.side_files) if name and name in visible]
         return Selection(inventory, [name for name in inventory.shards if name in visible], others)
     if parts := _choose_gguf(address, visible):
-        return Selection(Inventory([], None, [], []), parts, [], parts[0])
+        reason = "from a hub id, only the language model is read, without its projector"
+        projectors = [Omission(name, reason) for name in sorted(visible) if re.search(PROJECTOR, name, re.IGNORECASE)]
+        return Selection(Inventory([], None, [], projectors), parts, [], parts[0])
     raise no_weights_error(address.repo_id, inventory, is_hub_id=True)
 
 

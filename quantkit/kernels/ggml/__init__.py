@@ -48,7 +48,7 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def is_searched(name: str, weighted: bool) -> bool:
-    return name != "Q8_0" and (weighted or not BLOCK_TYPES[name].legacy)
+    return name in BLOCK_TYPES and name != "Q8_0" and (weighted or not BLOCK_TYPES[name].legacy)
 
 
 def encode(name: str, values: Tensor, importance: Tensor | None, out: Tensor) -> Tensor:

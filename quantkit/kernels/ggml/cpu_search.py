@@ -6,37 +6,34 @@ of 16 blocks and `w` the weights of their squared errors, both as [block size, l
 
 import numpy as np
 
-from quantkit.kernels.ggml.cpu_blocks import nearest_integer, nearest_level, reciprocal, to_half
-from quantkit.kernels.ggml.cpu_simd import (
+from quantkit.kernels.ggml.cpu_blocks import nearest_integer, nearest_level, reciprocal
+from quantkit.kernels.ggml.grids import Grid
+from quantkit.kernels.ggml.search_settings import DM_SPREAD, IMPORTANCE_FLOOR, SINGULAR, SMALLEST_HALF, Effort
+from quantkit.kernels.minifloats import to_half
+from quantkit.kernels.simd import (
     LANES,
     Array,
     Lanes,
     copysign,
     fabs,
+    first_lane,
     fma,
     inlined,
     kernel,
     load,
+    load_transposed,
+    max_across,
     maximum,
     minimum,
     splat,
     store,
+    sum_across,
     where,
 )
-from quantkit.kernels.ggml.grids import Grid
-from quantkit.kernels.ggml.search_settings import DM_SPREAD, IMPORTANCE_FLOOR, SINGULAR, SMALLEST_HALF, Effort
 
 # `state` is [STATE_ROWS, lanes]. Each quantity below starts at its own row, and has 16 rows: one for each sub-block.
 _STEP, _OFFSET, _SUM_W, _MEAN, _CURVATURE, _IDEAL, _S, _M, _DM, STATE_ROWS = range(0, 160, 16)
-
-
-@inlined
-def _transpose(rows: Array, first: int, out: Array) -> None:
-    """Copy 16 rows into the lanes of `out`. The index wraps around, which repeats importance for each matrix row."""
-    for lane in range(LANES):
-        row = (first + lane) % rows.shape[0]
-        for i in range(rows.shape[1]):
-            out[i, lane] = rows[row, i]
+_PLACES = np.arange(0, 2 * LANES, 2, dtype=np.float32)
 
 
 @inlined
@@ -188,13 +185,13 @@ def search(
     dm: Array,
     scales_mins: Array,
 ) -> None:
-    """Fill `dm` and `scales_mins`. `values` and `importance` are [blocks, block size]; `importance` may be empty."""
+    """Fill `dm` and `scales_mins`. `values` and `importance` are [blocks, block size]; `importance` may be None."""
     sub_blocks = grid.size // grid.sub_size
     for first in range(0, len(values), LANES):
-        _transpose(values, first, x)
-        if len(importance):
-            _transpose(importance, first, w)
-        nan_flag = _error_weights(x, w, len(importance) > 0, emphasis)
+        load_transposed(values, first, x)
+        if importance is not None:
+            load_transposed(importance, first, w)
+        nan_flag = _error_weights(x, w, importance is not None, emphasis)
         for sub in range(sub_blocks):
             _fit_sub_block(x, w, sub, grid, candidates, effort.refinements, state)
         d, dmin = load(state, _STEP), load(state, _OFFSET)
@@ -217,19 +214,31 @@ def search(
 
 
 @kernel
-def legacy_scales(values: Array, grid: Grid, x: Array, state: Array, dm: Array) -> None:
-    """Set d and dmin by ggml's legacy rule, which maps a block's extreme values to the outermost codes."""
-    for first in range(0, len(values), LANES):
-        _transpose(values, first, x)
-        lowest, highest, peak = _extremes(x, first * 0, grid.size)
-        nan_flag = splat(0.0)
-        for i in range(grid.size):
-            nan_flag = fma(load(x, i), 0.0, nan_flag)
+def legacy_scales(values: Array, grid: Grid, dm: Array) -> None:
+    """Set d and dmin by ggml's legacy rule, which maps the extremes of a block of 32 to the outermost codes."""
+    for block in range(len(values)):
+        a, b = load(values, 2 * block), load(values, 2 * block + 1)
+        highest, deepest = first_lane(max_across(maximum(a, b))), first_lane(max_across(minimum(a, b) * -1.0))
+        peak = highest if highest > deepest else -deepest
         if grid.affine:
-            d = (highest - lowest) / grid.high
+            lowest = -deepest
+            if lowest == 0:  # the first of 0 and -0 counts
+                lowest = _first_of_magnitude(a, b, lowest)
+            d = np.float32(0) if highest == lowest else (highest - lowest) / np.float32(grid.high)
+            dm[block, 1] = -lowest
         else:
-            d = fabs(peak) / grid.high if grid.low == -grid.high else peak / grid.low
-        store(state, 0, d - nan_flag)
-        store(state, 1, lowest * -1.0 if grid.affine else splat(0.0))
-        for lane in range(min(LANES, len(values) - first)):
-            dm[first + lane, 0], dm[first + lane, 1] = state[0, lane], state[1, lane]
+            if highest == deepest:
+                peak = _first_of_magnitude(a, b, highest) if highest else np.float32(0)
+            d = abs(peak) / np.float32(grid.high) if grid.low == -grid.high else peak / np.float32(grid.low)
+            dm[block, 1] = 0
+        dm[block, 0] = d - first_lane(sum_across(fma(a, 0.0, fma(b, 0.0, 0.0))))  # NaN if the block is not finite
+
+
+@inlined
+def _first_of_magnitude(a: Lanes, b: Lanes, magnitude: float) -> float:
+    """Return the first of 32 values that has this magnitude. A match counts twice its place, plus 1 if negative."""
+    places = load(_PLACES, 0)
+    in_a = where(fabs(fabs(a) - abs(magnitude)) > 0.0, 99.0, places + where(copysign(1.0, a) < 0.0, 1.0, 0.0))
+    in_b = where(fabs(fabs(b) - abs(magnitude)) > 0.0, 99.0, places + where(copysign(1.0, b) < 0.0, 33.0, 32.0))
+    is_negative = first_lane(max_across(minimum(in_a, in_b) * -1.0)) % 2
+    return -abs(magnitude) if is_negative else abs(magnitude)

@@ -1,9 +1,10 @@
-"""8-bit linear layers: quantizing activations, and the scaled matmul."""
+"""Linear layers: quantizing activations, the 8-bit scaled matmul, and the grouped matmul of a layer's experts."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from quantkit.kernels.matmul.groups import Groups
 from quantkit.kernels.operand import MIN_INPUT_AMAX, Block, MatmulResult, Operand
 
 if TYPE_CHECKING:
@@ -16,8 +17,8 @@ def quantize_inputs(
 ) -> Operand:
     """Quantize contiguous [tokens, columns] to `dtype`, with a scale per token or per group of a token's columns.
 
-    `static` gives float32 scales to use instead, each for an equal share of the tokens. A group that holds NaN or
-    infinity gets a scale of NaN.
+    `static` gives contiguous float32 scales to use instead, each for an equal share of the tokens. A group that holds
+    NaN or infinity gets a scale of NaN.
     """
     import torch
 
@@ -48,3 +49,14 @@ def scaled_matmul(inputs: Operand, weights: Operand, dtype: torch.dtype) -> Matm
     from quantkit.kernels.matmul import triton_launch
 
     return triton_launch.matmul(inputs, weights, dtype)
+
+
+def grouped_matmul(inputs: Operand, weights: Operand, groups: Groups, out: Tensor) -> str | None:
+    """On a GPU, multiply each group of slots by its expert, into `out` [slots, rows], which may be strided.
+
+    The values and scales of `weights` have a leading axis for the experts. The operands are both 8-bit codes, or both
+    floats. Return the kernel's name, or None if no kernel takes these operands.
+    """
+    from quantkit.kernels.matmul import triton_launch
+
+    return triton_launch.grouped_matmul(inputs, weights, groups, out)

@@ -1,4 +1,4 @@
-"""The reference implementation of the kernels, in plain torch. It defines the results, and it is the CPU path.
+"""The reference implementation of the kernels, in plain torch. It defines the results.
 
     scale = round_scales(max(amax, min_amax) / max_code)      all in float32
     code  = round_to_nearest_even(clamp(value × (1 / scale), ±max_code))

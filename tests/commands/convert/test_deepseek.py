@@ -28,7 +28,7 @@ def test_it_is_inspected_on_the_hub_and_valid(hub, deepseek):
     assert quantkit.validate(deepseek).ok
 
 
-@pytest.mark.parametrize(("to", "gigabytes"), [("fp8-block:ue8m0", 689), ("bf16", 1369), ("gguf:q4_k_m", 404)])
+@pytest.mark.parametrize(("to", "gigabytes"), [("fp8-block:ue8m0", 689), ("bf16", 1369), ("gguf:q4_k_m", 412)])
 def test_dry_runs(deepseek, convert, to, gigabytes):
     folder, report = convert(deepseek, to, dry_run=True)
     assert round(report.bytes_out / 1e9) == gigabytes

@@ -1,4 +1,7 @@
-"""Every generative family in the installed transformers converts to an output that reloads right, or is refused."""
+"""Every generative family in the installed transformers converts to an output that reloads right, or is refused.
+
+A mixture of experts must come out over 90% quantized, unless it is listed here.
+"""
 
 import re
 
@@ -7,14 +10,23 @@ import torch
 import transformers as hf
 
 import quantkit
-from tests.support import every_family
+from quantkit.formats.hf.selection import EXPECTED_REASONS
+from tests.support import every_family, tiny
 from tests.support.validating import found
 
 pytestmark = pytest.mark.slow
 
-CAUSES = r"Nothing would be quantized|Conv1D|split as it loads"
+CAUSES = r"Nothing would be quantized|would stay unquantized|Conv1D|split as it loads"
 FLOAT32_ONLY = {"ctrl", "hy_v4", "hy_v4_vl"}  # compressed, transformers mixes their dtypes in bf16
-STACKED_ONLY = {"qwen3_vl_moe"}  # the engines need their experts one by one, and transformers needs them stacked
+# transformers loads these families' experts only as unquantized stacks.
+STACKED_ONLY = "aria diffusion_gemma gemma4 gpt_oss granitemoe hy_v4 lara_mini minimax_m3_vl_text mistral4 muse_spark"
+STACKED_ONLY += " qwen3_vl_moe step3p7 zaya"
+FORMATS = {"gpt_oss": "fp8-block"}  # no engine has biases for its experts in ct-fp8
+REFUSED_EXPERTS = {
+    "dbrx ergo inkling jetmoe": "no engine is known to load this model's stacked experts quantized",
+    "switch_transformers": "not known to be a linear layer that engines quantize",
+    "nemo_speechlm unlimited_ocr": "split as it loads",
+}
 
 
 def load(kind, folder):
@@ -29,22 +41,39 @@ def dequantized(model):
     return {name: each.float() * state.get(f"{name}_scale", torch.ones(())).float() for name, each in state.items()}
 
 
+def quantized_share(source, report):
+    """Of the linear layers and experts: not the embeddings, heads, routers and towers."""
+    sizes = {name.removesuffix(".weight"): tensor.numel() for name, tensor in tiny.load(source).items()}
+    quantized = report.quantized_share * report.parameters
+    return quantized / (
+        quantized + sum(sizes[each.name] for each in report.kept if each.reason not in EXPECTED_REASONS)
+    )
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", sorted(every_family.CLASSES.keys() - STACKED_ONLY))
-def test_ct_fp8_reloads_in_transformers_or_is_refused(kind, tmp_path):
+@pytest.mark.parametrize("kind", sorted(every_family.CLASSES))
+def test_fp8_reloads_in_transformers_or_is_refused(kind, tmp_path):
     try:
-        every_family.tiny_model(kind).bfloat16().save_pretrained(tmp_path / "in")
+        every_family.tiny_model(kind, wide_experts=True).bfloat16().save_pretrained(tmp_path / "in")
         source, faults = load(kind, tmp_path / "in")
         assert not faults, "it does not reload as saved"
     except Exception as error:
         pytest.skip(f"no tiny {kind} can be made: {' '.join(str(error).split()):.100}")
+    has_experts = every_family.has_experts(source)
+    cause = next((cause for kinds, cause in REFUSED_EXPERTS.items() if kind.startswith(tuple(kinds.split()))), None)
     try:
-        report = quantkit.convert(tmp_path / "in", tmp_path / "out", "ct-fp8")
+        report = quantkit.convert(tmp_path / "in", folder := tmp_path / "out", FORMATS.get(kind, "ct-fp8"))
     except quantkit.CheckpointError as error:
-        assert re.search(CAUSES, str(error))
+        assert cause or not has_experts, error
+        assert re.search(cause or CAUSES, str(error))
         return
-    assert not any("not for transformers" in each for each in report.warnings)
-    output, faults = load(kind, tmp_path / "out")
+    assert not cause
+    assert not has_experts or quantized_share(tmp_path / "in", report) > 0.9
+    is_stacked = has_experts and kind.startswith((*STACKED_ONLY.split(), "ernie4_5_vl_moe"))  # it splits ERNIE's
+    assert any("not for transformers" in each for each in report.warnings) == is_stacked
+    if is_stacked:
+        quantkit.convert(folder, folder := tmp_path / "back", "bf16")
+    output, faults = load(kind, folder)
     assert faults == {}
     ours = dequantized(output)
     for name, theirs in dequantized(source).items() if "llama4" not in kind else ():  # it rebuilds Llama 4's experts
@@ -57,7 +86,7 @@ def test_ct_fp8_reloads_in_transformers_or_is_refused(kind, tmp_path):
     assert torch.cosine_similarity(every_family.logits(output).flatten(), expected.flatten(), 0) > 0.8
 
 
-@pytest.mark.parametrize("kind", STACKED_ONLY)
+@pytest.mark.parametrize("kind", ["granitemoe", "qwen3_vl_moe"])
 def test_where_no_layout_serves_all_the_warning_names_one_for_transformers(kind, tmp_path, convert):
     every_family.tiny_model(kind).bfloat16().save_pretrained(source := tmp_path / "in")
     folder, report = convert(source, "ct-fp8")

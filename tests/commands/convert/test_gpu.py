@@ -15,7 +15,7 @@ def assert_same_on_both(convert, source, to, **arguments):
     on_cpu, cpu_report = convert(source, to, device="cpu")
     on_gpu, gpu_report = convert(source, to, device="cuda", **arguments)
     assert (gpu_report.device, gpu_report.kernels) == ("cuda:0", "triton")
-    assert (cpu_report.device, cpu_report.kernels) == ("cpu", "torch")
+    assert cpu_report.device == "cpu"
     assert tiny.files_of(on_gpu) == tiny.files_of(on_cpu)
     assert gpu_report.relative_error == pytest.approx(cpu_report.relative_error, rel=1e-3)
     return on_gpu
@@ -73,7 +73,9 @@ def test_w8a16_is_packed_and_unpacked(llama, convert):
     assert_same_on_both(convert, assert_same_on_both(convert, llama, "int8:w8a16", max_memory="4MB"), "bf16")
 
 
-def test_auto_takes_the_gpu_and_a_missing_one_is_an_error(llama, convert):
+def test_auto_takes_the_gpu_if_it_pays_and_a_missing_one_is_an_error(llama, convert, monkeypatch):
+    assert convert(llama, "int8")[1].device == "cpu"
+    monkeypatch.setattr("quantkit.executor.local.cpu_keeps_up", lambda jobs: False)
     assert convert(llama, "int8")[1].device == "cuda:0"
     with pytest.raises(quantkit.DeviceError, match="numbered 0 to"):
         convert(llama, "int8", device="cuda:99")

@@ -255,7 +255,7 @@ def test_a_trained_head_unties_a_family_that_ties_by_default(tmp_path, convert, 
 @pytest.mark.parametrize("to", ["ct-fp8", "int8:w8a16"])
 def test_a_tied_head_is_ignored_under_its_own_name(tmp_path, convert, kind, head, to):
     source = saved(kind, tmp_path / "in")
-    folder, _ = convert(source, to)
+    folder, _ = convert(source, to, allow="mostly-unquantized")  # Marlin takes none of the narrow attention
     assert head in tiny.skip_list(folder)
     load = getattr(hf, every_family.CLASSES[kind]).from_pretrained
     ours, theirs = (every_family.logits(load(each)) for each in (folder, source))

@@ -16,7 +16,7 @@ import pytest
 import quantkit
 from quantkit.commands.convert import plan
 from quantkit.executor import devices, tensor_io
-from quantkit.executor.encoder import Encoder
+from quantkit.executor.array_encoder import ArrayEncoder
 from quantkit.executor.output import fingerprint, journal
 from quantkit.executor.worker_pool import WorkerPool
 from tests.cli.test_cli import run
@@ -220,7 +220,7 @@ def test_a_device_that_does_not_start_costs_no_earlier_work(llama, tmp_path):
 
 @pytest.mark.slow
 def test_no_band_is_encoded_from_an_absmax_pass_that_failed(llama, tmp_path, convert, monkeypatch):
-    absmax, taken, others_wait = Encoder.absmax, threading.Semaphore(1), threading.Event()
+    absmax, taken, others_wait = ArrayEncoder.absmax, threading.Semaphore(1), threading.Event()
 
     def unreadable(self, task):
         if "layers.1" in task.job.source.name and task.start == 0 and taken.acquire(blocking=False):
@@ -233,7 +233,7 @@ def test_no_band_is_encoded_from_an_absmax_pass_that_failed(llama, tmp_path, con
         weight[0] *= 9 if weight[0].ndim else 1  # the band that fails holds the maximum
     source = tiny.save(tmp_path / "in", source)
     with monkeypatch.context() as patch:
-        patch.setattr(Encoder, "absmax", unreadable)
+        patch.setattr(ArrayEncoder, "absmax", unreadable)
         with pytest.raises(quantkit.CheckpointError, match="same command continues"):
             quantkit.convert(source, tmp_path / "dst", "ct-fp8:tensor", max_memory="1MB", device="cpu")
     assert quantkit.convert(source, tmp_path / "dst", "ct-fp8:tensor").resumed_bytes

@@ -8,14 +8,9 @@ import pytest
 import torch
 
 import quantkit
-from quantkit.formats.base import Request
-from quantkit.formats.gguf.mixes import MIXES, GgufOptions
-from quantkit.formats.gguf.writing import lay_out
-from quantkit.formats.registry import open_checkpoint
-from quantkit.io.containers.gguf import read_header
-from quantkit.io.source import resolve
+from quantkit.formats.gguf.mixes import MIXES
 from tests.support import gguf_models, language, llama_cpp, tiny
-from tests.support.gguf_models import generate, tensors_of, types_of
+from tests.support.gguf_models import generate, planned_types, tensors_of, types_of
 
 pytestmark = pytest.mark.slow
 
@@ -30,15 +25,6 @@ SHAPES = {
     "gpt2": ("gpt2", {"hidden_size": 256, "n_inner": 512}),
 }
 DOWN = "blk.0.ffn_down.weight"
-
-
-def planned_types(source, mix, tmp_path):
-    """Return the planned tensor types, writing only the header."""
-    [file] = lay_out(open_checkpoint(resolve(source)), Request(mix, GgufOptions(), (), None)).files
-    with (tmp_path / "planned.gguf").open("wb") as handle:
-        handle.write(file.head)
-        handle.truncate(file.size)
-    return {name: tensor.type for name, tensor in read_header(tmp_path / "planned.gguf").tensors.items()}
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 
 from quantkit.core.errors import CheckpointError
@@ -13,7 +13,6 @@ from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
 from quantkit.io.containers.gguf import Value
 from tests.support.vocabularies import (
-    LLAMA3,
     auto_tokenizer,
     byte_level,
     byte_level_tokenizer,
@@ -21,7 +20,6 @@ from tests.support.vocabularies import (
     export,
     key,
     piece_tokenizer,
-    splits,
     structures,
 )
 
@@ -120,9 +118,6 @@ WARNED = {
     "names no EOS": lambda: export(
         changed(Tokenizer(models.BPE({"a": 0}, [])), pre_tokenizer=byte_level()), eos_token=None
     ),
-    "cuts at digits": lambda: export(
-        byte_level_tokenizer([*structures()["falcon"][:2], pre.Digits(), structures()["falcon"][2]])
-    ),
     "No merge of tokenizer.json makes": lambda: export(with_model(piece_tokenizer("llama2"), merges=[])),
     "'<x>' only after a space": lambda: export(with_token(piece_tokenizer("llama2"), "<x>", normalized=True)),
     "splits at spaces": lambda: export(
@@ -147,9 +142,6 @@ REFUSED = {
     "a WordPiece model": lambda: Tokenizer(models.WordPiece({"[UNK]": 0})),
     "a Unigram model": lambda: Tokenizer(models.Unigram([("a", 0.0)], 0)),
     "end_of_word_suffix '</w>'": lambda: with_model(byte_level_tokenizer(), end_of_word_suffix="</w>"),
-    r"no llama.cpp pre-tokenizer .*\{1,4\}": lambda: byte_level_tokenizer(splits(LLAMA3.replace("{1,3}", "{1,4}"))),
-    "no llama.cpp pre-tokenizer .*Removed": lambda: byte_level_tokenizer(splits(LLAMA3, behavior="removed")),
-    "no llama.cpp pre-tokenizer .*ByteLevel": lambda: byte_level_tokenizer(splits(LLAMA3)[::-1]),
     "neither byte-level .*Whitespace": lambda: byte_level_tokenizer([pre.Whitespace()]),
     "byte_fallback off": lambda: with_model(piece_tokenizer("llama2"), byte_fallback=False),
     "lacks the byte tokens": lambda: with_model(piece_tokenizer("llama2"), vocab={"<unk>": 0}, merges=[]),
@@ -207,6 +199,26 @@ def test_a_template_name_cannot_leave_the_folder():
     assert import_tokenizer(metadata).side_files["additional_chat_templates/____x.jinja"] == b"t"
 
 
+@pytest.mark.parametrize("forced", [False, True])
+def test_spaces_are_cleaned_only_where_transformers_does_so(forced):
+    tokenizer = changed(byte_level_tokenizer(), decoder=decoders.ByteLevel())
+    settings = {"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": forced}
+    checkpoint = checkpoint_of(
+        tokenizer, clean_up_tokenization_spaces=True, tokenizer_class="TokenizersBackend", **settings
+    )
+    source = auto_tokenizer(checkpoint.side_files)
+    metadata = export_tokenizer(checkpoint, tokenizer.get_vocab_size()).metadata
+    assert key(metadata, "clean_spaces") == (source.decode(source.encode("a .")) == "a.") == forced
+
+
+def test_suppressed_tokens_go_both_ways():
+    metadata = export(
+        byte_level_tokenizer(), files={"generation_config.json": {"suppress_tokens": [7, 99999]}}
+    ).metadata
+    assert metadata["tokenizer.ggml.suppress_tokens"] == Value("i32", [7])
+    assert json.loads(import_tokenizer(metadata).side_files["generation_config.json"])["suppress_tokens"] == [7]
+
+
 def test_generation_config_holds_the_sampling_values():
     sampling = {"temp": Value("f32", 0.699999988079071), "top_k": Value("i32", 20)}
     metadata = export(piece_tokenizer("llama2")).metadata
@@ -217,7 +229,7 @@ def test_generation_config_holds_the_sampling_values():
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "found"), [("pre", "chameleon", "'chameleon'"), ("model", "t5", "'t5'"), ("model", "none", "no ")]
+    ("name", "text", "found"), [("pre", "soprano", "'soprano'"), ("model", "t5", "'t5'"), ("model", "none", "no ")]
 )
 def test_an_unknown_tokenizer_leaves_the_weights_usable(name, text, found):
     metadata = export(byte_level_tokenizer()).metadata

@@ -347,7 +347,9 @@ def test_a_token_opens_a_private_model_and_is_written_nowhere(hub, llama, tmp_pa
 )
 def test_one_gguf_file_can_be_named(hub, ggufs, named, file):
     hub.publish(ggufs)
-    assert quantkit.inspect(REPO + named, tensors=True) == quantkit.inspect(ggufs / file, tensors=True)
+    report = quantkit.inspect(REPO + named, tensors=True)
+    assert [each.name for each in report.dropped] == ["mmproj-F16.gguf"] and "projector" in report.warnings[0]
+    assert report.model_copy(update={"dropped": [], "warnings": []}) == quantkit.inspect(ggufs / file, tensors=True)
     assert hub.sent.total() < 0.01 * sum((ggufs / name).stat().st_size for name in hub.sent if name.endswith(".gguf"))
 
 
@@ -361,7 +363,7 @@ def test_gguf_files_to_choose_from_are_listed_and_a_lone_one_is_taken(hub, ggufs
     tiny.assert_same(tiny.load(convert(f"{REPO}:q8_0", "bf16")[0]), expected)
     assert cached(tmp_path).keys() == {"tiny-Q8_0.gguf"}
 
-    lone = shutil.copytree(ggufs, tmp_path / "lone", ignore=shutil.ignore_patterns("F16"))
+    lone = shutil.copytree(ggufs, tmp_path / "lone", ignore=shutil.ignore_patterns("F16", "mmproj*"))
     hub.publish(lone)
     hub.be_flaky()
     assert quantkit.validate(REPO) == quantkit.validate(lone / "tiny-Q8_0.gguf")

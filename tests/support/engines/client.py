@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from tests import ROOT
-from tests.support import oracles
+from tests.support import oracles, tiny
 from tests.support.engines.parameters import worst_row
 
 VARIABLE = "QUANTKIT_TEST_ENGINES"
@@ -64,7 +64,10 @@ def judge_in_transformers(source, folder):
 
 def _run(folder):
     loader = oracles.auto_class(transformers.AutoConfig.from_pretrained(folder))
-    model, info = loader.from_pretrained(folder, output_loading_info=True)
+    # Without a GPU, transformers would look on the hub for a kernel for gpt-oss's own format.
+    is_native = tiny.quantization_of(folder).get("quant_method") == "mxfp4"
+    settings = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_native else {}
+    model, info = loader.from_pretrained(folder, output_loading_info=True, **settings)
     unused = [key for key in info["unexpected_keys"] if not key.endswith(".input_global_scale")]
     if names := [*info["missing_keys"], *info["mismatched_keys"], *unused]:
         raise ValueError(f"missing or unexpected: {names[:3]}")

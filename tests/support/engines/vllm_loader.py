@@ -40,6 +40,7 @@ def _replace_kernels():
     ops.gptq_marlin_repack = ops.gptq_marlin_moe_repack = fake_gpu.repack_for_marlin
     ops.machete_prepack_B = lambda weight, *args, **kwargs: weight
     torch.ops._C.static_scaled_fp8_quant = lambda codes, x, scale, *_: fake_gpu.quantize_to_fp8(x, codes, scale, True)
+    fake_gpu.stub_packages("vllm.compilation.passes.pass_manager")  # its fusions look into the compiled operators
 
     class AnyOperator(type(torch.ops._C)):
         def __getattr__(self, name):
@@ -59,7 +60,8 @@ def _replace_kernels():
 def import_model(architecture):
     from vllm import ModelRegistry
 
-    ModelRegistry.models[architecture].load_model_cls()
+    # vLLM runs a class that it lacks through transformers' model, with its own linear layers and experts.
+    ModelRegistry.models.get(architecture, ModelRegistry.models["TransformersMoEForCausalLM"]).load_model_cls()
 
 
 def build(folder, rendezvous, contexts):

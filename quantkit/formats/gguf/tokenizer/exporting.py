@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from quantkit.architectures.config import model_type, text_config
-from quantkit.architectures.side_files import TOKENIZER_CONFIG
+from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json
 from quantkit.architectures.vocabulary import stop_token_ids
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.names import first_few
@@ -15,6 +15,8 @@ from quantkit.formats.gguf.tokenizer.spm import export_spm
 from quantkit.formats.gguf.tokenizer.templates import export_templates
 from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, PREFIX, Serious, Tokenizer, Tokens, TokenType
 from quantkit.io.containers.gguf import Metadata, Value
+from quantkit.io.files import GENERATION_CONFIG
+from quantkit.io.json_files import Config, parse_config
 
 
 class Exported(NamedTuple):
@@ -22,13 +24,17 @@ class Exported(NamedTuple):
     warnings: list[str]
 
 
+class _Suppressed(Config):
+    suppress_tokens: tuple[int, ...] = ()
+
+
 def export_tokenizer(checkpoint: Checkpoint, rows: int) -> Exported:
     """Build every `tokenizer.*` key, for a model whose embedding has `rows` rows."""
     settings = read_settings(checkpoint)
-    if (source := read_tokenizer(checkpoint, settings)) is None:
+    warnings: list[str] = []
+    if (source := read_tokenizer(checkpoint, settings, warnings)) is None:
         warning = "The source has no tokenizer, so llama.cpp will take only token ids. Copy in tokenizer.json for text."
         return Exported({PREFIX + "model": Value("string", "none")}, [warning])
-    warnings: list[str] = []
     source = source._replace(added=collect_added_tokens(source, settings, warnings))
     tokens = Tokens.from_source(source, rows)
     if left_out := first_few((token.id, token.content) for token in source.added if token.id >= rows):
@@ -45,6 +51,10 @@ def export_tokenizer(checkpoint: Checkpoint, rows: int) -> Exported:
     special_ids = _read_special_ids(checkpoint, source, settings, ids)
     if not is_byte_level and "unknown" in special_ids and tokens.types[special_ids["unknown"]] == TokenType.CONTROL:
         tokens.types[special_ids["unknown"]] = TokenType.UNKNOWN
+    for id in (ids[text] for text in special.PRINTED_TEXTS if text in ids):
+        if tokens.types[id] == TokenType.CONTROL:
+            tokens.types[id] = TokenType.USER_DEFINED
+    keys |= _decoding_keys(checkpoint, settings, rows)
     keys |= _add_bos_eos_keys(source, settings, special_ids, rows, warnings)
     candidates = special.forced_control_ids(ids, special_ids) | {token.id for token in source.added}
     _add_stop_ids(stop_token_ids(checkpoint, {tokens.texts[id]: id for id in candidates}), ids, special_ids, warnings)
@@ -53,6 +63,17 @@ def export_tokenizer(checkpoint: Checkpoint, rows: int) -> Exported:
     metadata |= {special.id_key(role): Value("u32", special_ids[role]) for role in special.ROLES if role in special_ids}
     metadata |= _check_token_matching(source, tokens, ids, special_ids, warnings)
     return Exported(metadata | export_templates(checkpoint, warnings), warnings)
+
+
+def _decoding_keys(checkpoint: Checkpoint, settings: TokenizerSettings, rows: int) -> Metadata:
+    """Return `clean_spaces`, without which llama.cpp may drop spaces before punctuation, and `suppress_tokens`."""
+    options = settings.options
+    cleans = options.clean_up_tokenization_spaces and options.cleans_up_bpe
+    listed = parse_config(_Suppressed, side_json(checkpoint, GENERATION_CONFIG), GENERATION_CONFIG).suppress_tokens
+    suppressed = [id for id in listed if 0 <= id < rows]
+    return {"clean_spaces": Value("bool", cleans)} | (
+        {"suppress_tokens": Value("i32", suppressed)} if suppressed else {}
+    )
 
 
 def _read_special_ids(

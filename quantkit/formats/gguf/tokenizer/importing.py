@@ -4,11 +4,13 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from quantkit.architectures.side_files import TOKENIZER, TOKENIZER_CONFIG
+from quantkit.architectures.vocabulary import has_html_tags
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import refuse
 from quantkit.formats.gguf.tokenizer import special
-from quantkit.formats.gguf.tokenizer.bpe import PRE_TOKENIZERS, import_bpe, resolve_pre
-from quantkit.formats.gguf.tokenizer.spm import import_spm
+from quantkit.formats.gguf.tokenizer.bpe import PIECE_PRES, import_bpe, resolve_pre
+from quantkit.formats.gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from quantkit.formats.gguf.tokenizer.spm import import_merged_pieces, import_spm
 from quantkit.formats.gguf.tokenizer.templates import template_file
 from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, PREFIX, AddedToken, Tokens, TokenType
 from quantkit.io.containers.gguf import Metadata
@@ -20,6 +22,8 @@ _REALS = ("f32", "f64")
 _RECONVERT = "Convert or fetch the file again."
 _DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
+_ALWAYS_BOS = ("gemma4", "granite-embed-multi-311m")
+_STOPS_BY_PRE = {"flint": ("<|user|>", "<|observation|>")}
 _FORCED_PRE = {"qwen2": "qwen2", "qwen35": "qwen35", "qwen35moe": "qwen35"}
 """The pre-tokenizer that AutoTokenizer uses for each of these architectures, whatever the tokenizer files say."""
 
@@ -53,21 +57,24 @@ def import_tokenizer(metadata: Metadata) -> Imported:
     warnings: list[str] = []
     model = _get(metadata, PREFIX + "model", ("string",), "none")
     stated = _get(metadata, PREFIX + "pre", ("string",)) or "default"
-    pre = resolve_pre(stated) if model == "gpt2" else None
+    pre = resolve_pre(stated) if model == "gpt2" else "gemma4" if model == "gemma4" else None
     texts = list(_get(metadata, PREFIX + "tokens", ("string",), [], array=True))
     tokens = Tokens(texts, _get_per_token(metadata, "token_type", _INTEGERS, len(texts), TokenType.NORMAL))
     tokens.replace_invalid({}, warnings)
     ids = tokens.ids()
     special_ids = _read_special_ids(metadata, model, len(texts), warnings)
-    stops = sorted(special.eog_ids(ids, special_ids), key=lambda id: (id != special_ids.get("eos"), id))
+    by_pre = {ids[text] for text in _STOPS_BY_PRE.get(stated, ()) if text in ids}
+    stops = sorted(special.eog_ids(ids, special_ids) | by_pre, key=lambda id: (id != special_ids.get("eos"), id))
     config_keys = {"bos": "bos_token_id", "padding": "pad_token_id"}
     token_ids: Json = {key: special_ids[role] for role, key in config_keys.items() if role in special_ids}
     if stops:
         token_ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     generation = token_ids | _sampling_config(metadata)
+    if suppressed := _get(metadata, PREFIX + "suppress_tokens", _INTEGERS, array=True):
+        generation["suppress_tokens"] = [id for id in suppressed if 0 <= id < len(texts)]
     files = {GENERATION_CONFIG: dump_json(generation)} if generation else {}
 
-    if model == "llama" or pre:
+    if model == "llama" or pre in (*PRE_TOKENIZERS, *PIECE_PRES):
         if not texts:
             raise refuse("invalid-config", f"{PREFIX}tokens", "is missing or empty", _RECONVERT)
         files |= _tokenizer_files(metadata, pre, tokens, special_ids, warnings)
@@ -115,7 +122,8 @@ def _tokenizer_files(
         if tokens.types[id] != TokenType.UNUSED or not tokens.texts[id].startswith("[PAD") or id in in_use:
             break
         vocab.popitem()
-    add_bos = _get(metadata, PREFIX + "add_bos_token", ("bool",), pre is None or PRE_TOKENIZERS[pre].ignore_merges)
+    by_default = pre is None or (pre in PRE_TOKENIZERS and PRE_TOKENIZERS[pre].adds_bos)
+    add_bos = _get(metadata, PREFIX + "add_bos_token", ("bool",), by_default) or pre in _ALWAYS_BOS
     add_eos = _get(metadata, PREFIX + "add_eos_token", ("bool",), False)
     adds = {"bos": add_bos, "eos": add_eos}
     bos_eos = {role: special_ids[role] for role in adds if adds[role] and role in special_ids}
@@ -133,7 +141,7 @@ def _tokenizer_files(
         **{f"{role}_token": tokens.texts[id] if id in matched else None for role, id in role_ids.items()},
         "add_bos_token": "bos" in bos_eos,
         "add_eos_token": "eos" in bos_eos,
-        "clean_up_tokenization_spaces": False,
+        "clean_up_tokenization_spaces": _get(metadata, PREFIX + "clean_spaces", ("bool",), False),
     }
     files = {TOKENIZER: dump_json(tokenizer, indent=None), TOKENIZER_CONFIG: dump_json(config)}
     for key in metadata:
@@ -160,6 +168,9 @@ def _pipeline(metadata: Metadata, pre: str | None, tokens: Tokens, vocab: dict[s
         )
     if (merges := _get(metadata, PREFIX + "merges", ("string",), array=True)) is None:
         raise refuse("invalid-config", f"{PREFIX}merges", "is missing, and BPE needs it", _RECONVERT)
+    if pre in PIECE_PRES:
+        scheme = _get(metadata, PREFIX + "metaspace.prepend_scheme", ("string",), "never")
+        return import_merged_pieces(merges, scheme, vocab, warnings)
     return import_bpe(pre, merges, vocab, warnings)
 
 
@@ -168,6 +179,8 @@ def _added_tokens(
 ) -> list[AddedToken]:
     types = {id: type for id, type in enumerate(tokens.types) if type in MATCHED_WHOLE and tokens.texts[id]}
     types |= dict.fromkeys(special.forced_control_ids(ids, special_ids), TokenType.CONTROL)
+    if has_html_tags(ids):
+        types.pop(ids.get("</s>", -1), None)
     is_phi3 = special.is_phi3(_get(metadata, "general.name", ("string",), ""))
     rstrip = special.phi3_rstrip_tokens({tokens.texts[id] for id in types}, ids) if is_phi3 else set()
     return [

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from quantkit.architectures.config import model_type
 from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json
@@ -48,6 +48,8 @@ class TokenizerConfig(Config):
     add_eos_token: bool = False
     add_prefix_space: bool | None = None
     legacy: bool = False
+    clean_up_tokenization_spaces: bool = False
+    cleans_up_bpe: bool = Field(False, alias="clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
     added_tokens_decoder: dict[NonNegativeInt, AddedEntry] | None = None
 
 

@@ -1,4 +1,4 @@
-"""Read a checkpoint's vocabulary from tokenizer.json, or else tokenizer.model, or else vocab.json and merges.txt."""
+"""Read a checkpoint's vocabulary from tokenizer.json, or else ranks, tokenizer.model, or vocab.json and merges.txt."""
 
 import struct
 from typing import Any
@@ -8,7 +8,9 @@ from pydantic import NonNegativeInt
 from quantkit.architectures.side_files import MODEL_FILE, TOKENIZER, side_bytes, side_json, side_text, vocabulary_files
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import CheckpointError
-from quantkit.formats.gguf.tokenizer.bpe import PRE_BY_CLASS, pre_tokenizer_steps
+from quantkit.formats.gguf.tokenizer.bpe import pre_tokenizer_steps
+from quantkit.formats.gguf.tokenizer.pre_tokenizers import PRE_BY_CLASS, matching_names
+from quantkit.formats.gguf.tokenizer.ranks import TEKKEN, read_ranks, tekken_steps
 from quantkit.formats.gguf.tokenizer.settings import AddedEntry, TokenizerSettings, checked_vocab
 from quantkit.formats.gguf.tokenizer.spm import normalizer_steps
 from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, AddedToken, Merge, Tokenizer, TokenType
@@ -31,17 +33,36 @@ class _NumberedEntry(AddedEntry):
     id: NonNegativeInt
 
 
-def read_tokenizer(checkpoint: Checkpoint, settings: TokenizerSettings) -> Tokenizer | None:
+def read_tokenizer(checkpoint: Checkpoint, settings: TokenizerSettings, warnings: list[str]) -> Tokenizer | None:
     files = checkpoint.side_files.keys()
     if TOKENIZER in files:
-        return _from_json(side_json(checkpoint, TOKENIZER))
+        source = _from_json(side_json(checkpoint, TOKENIZER))
+        return _with_tekken_regex(source, side_json(checkpoint, TEKKEN), warnings) if TEKKEN in files else source
+    if ranked := read_ranks(checkpoint, settings):
+        return ranked
     if MODEL_FILE in files:
         return _from_model_file(side_bytes(checkpoint, MODEL_FILE))
     if files >= {"vocab.json", "merges.txt"}:
         return _from_vocab_and_merges(checkpoint, settings)
     if found := vocabulary_files(checkpoint):
-        raise CheckpointError(f"The vocabulary is only in {found[0]}, which is not enough for GGUF. {_SAVE_AS_JSON}")
+        raise CheckpointError(
+            f"The vocabulary is only in {found[0]}, which does not say enough about splitting and special tokens for "
+            "GGUF. Add a tokenizer.json: transformers writes one in save_pretrained, or for a tiktoken encoding in "
+            "convert_tiktoken_to_fast."
+        )
     return None
+
+
+def _with_tekken_regex(source: Tokenizer, tekken: Json, warnings: list[str]) -> Tokenizer:
+    """Several of Mistral's tokenizer.json have Llama 3's regex by mistake. vLLM and SGLang read tekken.json."""
+    is_byte_level = any(step["type"] == "ByteLevel" for step in source.pre_tokenizers)
+    if not is_byte_level or "llama-bpe" not in matching_names(source.pre_tokenizers):
+        return source
+    warnings.append(
+        f"{TOKENIZER} has Llama 3's regex, so that of {TEKKEN} is used, which the model was trained with. "
+        "transformers does the same with fix_mistral_regex=True."
+    )
+    return source._replace(pre_tokenizers=tekken_steps(tekken))
 
 
 def _from_json(data: Json) -> Tokenizer:

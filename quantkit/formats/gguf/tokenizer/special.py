@@ -6,7 +6,13 @@ Throughout, `ids` maps each token's text to its id, and `special_ids` maps a rol
 import re
 from collections.abc import Mapping
 
-from quantkit.architectures.vocabulary import END_TEXTS, closes_messages_only, declared_eos_ids, end_of_turn_tokens
+from quantkit.architectures.vocabulary import (
+    END_TEXTS,
+    closes_messages_only,
+    declared_eos_ids,
+    end_of_turn_tokens,
+    has_html_tags,
+)
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.formats.gguf.tokenizer.templates import TEMPLATE_KEY
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX
@@ -15,18 +21,24 @@ from quantkit.io.containers.gguf import Metadata, Value
 _FIM_END_TEXTS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-    "fim_sep": ("<|file_sep|>",),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
 }
+_FIM_SPELLINGS = ("<|fim_{}|>", "<fim-{}>", "<fim_{}>", "<|code_{}|>", "<|{}|>", "<|plamo:fim_{}|>")
 _FIM_TEXTS = {
-    "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
-    "fim_suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>"),
-    "fim_mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>"),
+    "fim_pre": (*(each.format("prefix") for each in _FIM_SPELLINGS), "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
+    "fim_suf": (*(each.format("suffix") for each in _FIM_SPELLINGS), "<｜fim▁hole｜>", "<SUF>", "▁<SUF>"),
+    "fim_mid": (*(each.format("middle") for each in _FIM_SPELLINGS), "<｜fim▁end｜>", "<MID>", "▁<MID>"),
     **_FIM_END_TEXTS,
 }
 _EOG_ROLES = ("eos", "eot", "eom", *_FIM_END_TEXTS)
 _EXTRA_STOP_ROLES = ("eot", "eom")
 ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", "seperator", *_FIM_TEXTS)  # the misspelling is llama.cpp's
 HF_TO_GGUF_ROLE = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
+PRINTED_TEXTS = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
+)
+"""Gemma 4's markers of thoughts and tool calls. llama.cpp parses them from the text, where control tokens are blank."""
+_HARMONY_TEXTS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
 
 RSTRIP_KEY = "tokenizer.quantkit.strips_after_special"
 """Present if special tokens must strip the whitespace after them. llama.cpp does so only under a Phi-3 name."""
@@ -47,8 +59,9 @@ def _guess_fim_ids(ids: Mapping[str, int], special_ids: Mapping[str, int]) -> di
 
 
 def forced_control_ids(ids: Mapping[str, int], special_ids: Mapping[str, int]) -> set[int]:
-    """Return the ids that llama.cpp treats as control tokens, whatever their `token_type`."""
-    return {*(ids[text] for text in END_TEXTS if text in ids), *_guess_fim_ids(ids, special_ids).values()}
+    """Return the ids that llama.cpp matches whole in a text, whatever their `token_type`."""
+    texts = {*END_TEXTS, *_HARMONY_TEXTS} - ({"</s>"} if has_html_tags(ids) else set())
+    return {*(ids[text] for text in texts if text in ids), *_guess_fim_ids(ids, special_ids).values()}
 
 
 def eog_ids(ids: Mapping[str, int], special_ids: Mapping[str, int]) -> set[int]:
@@ -57,7 +70,7 @@ def eog_ids(ids: Mapping[str, int], special_ids: Mapping[str, int]) -> set[int]:
     stops = {ids[text] for text in END_TEXTS if text in ids} | {filled[role] for role in _EOG_ROLES if role in filled}
     if closes_messages_only(ids):
         stops.discard(ids.get("<|end|>", -1))
-    if "<|tool_response>" in ids:
+    if has_html_tags(ids):
         stops.discard(ids.get("</s>", -1))
     return stops
 

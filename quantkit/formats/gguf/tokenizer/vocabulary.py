@@ -1,12 +1,14 @@
 """The two forms of a tokenizer: as Hugging Face files describe it, and as the token list of a GGUF file."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import first_few
+from quantkit.io.containers.gguf import Value
 
 
 class TokenType(IntEnum):
@@ -126,6 +128,36 @@ def is_utf8(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def merge_lines(merges: list[Merge]) -> Value:
+    # Spaces have become Ġ or ▁ before merges apply, so a merge that contains a literal space can never match.
+    return Value("string", [merge for merge in map(" ".join, merges) if merge.count(" ") == 1 and is_utf8(merge)])
+
+
+def usable_merges(lines: list[str], vocab: dict[str, int], warnings: list[str]) -> list[str]:
+    """Return the merges of a GGUF file that `tokenizers` accepts."""
+    usable, unusable = [], []
+    for merge in dict.fromkeys(lines):
+        left, _, right = merge.partition(" ")
+        if left in vocab and right in vocab and left + right in vocab and " " not in right:
+            usable.append(merge)
+        else:
+            unusable.append(merge)
+    if unusable:
+        warnings.append(f"transformers rejects merges of unknown tokens, so these are left out: {first_few(unusable)}.")
+    return usable
+
+
+def merge_finder(vocab: dict[str, int]) -> Callable[[str], list[Merge]]:
+    """Return a function that lists the ways to cut a text into two tokens of `vocab`."""
+    lengths = sorted(set(map(len, vocab)) - {0})  # trying only these lengths keeps a huge token cheap
+
+    def cuts(text: str) -> list[Merge]:
+        places = lengths[: bisect_left(lengths, len(text))]
+        return [(text[:at], text[at:]) for at in places if text[:at] in vocab and text[at:] in vocab]
+
+    return cuts
 
 
 def normalizer_warnings(normalizers: Iterable[Json]) -> Iterator[str]:

@@ -18,6 +18,6 @@ def check_folder(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: 
         yield from dialect.check_config(scope)
         yield from consistency.check_scales(source, checkpoint, scope, dialect)
     if scope.engines:
-        yield from loading.check_loading(checkpoint, scope, dialect)
+        yield from loading.check_loading(source, checkpoint, scope, dialect)
         if dialect and checkpoint.is_quantized:
             yield from skipping.check_skip_list(checkpoint, scope, dialect)

@@ -92,14 +92,14 @@ def check_scales(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: 
     scaled = [weight for weight in checkpoint.weights.values() if isinstance(weight.encoding, Scaled)]
     if scope.engines:
         yield from _check_scale_tensors(source, scaled, scope, dialect)
-    activations = checkpoint.activations
-    if activations and not activations.dynamic and not (activations.rounding and activations.obstacle):
-        quantized = (weight.module for weight in checkpoint.weights.values() if weight.encoding.quantized)
-        for module in (each for each in quantized if each not in checkpoint.input_scales):
-            if not any(name.startswith(expert_layer(module) or module) for name in checkpoint.input_scales):
-                message = f"The config has static activations, but {module} has no scale for its inputs."
-                remedy = f"`quantkit convert SRC DST --to {dialect.nearest_format}` writes a config that needs none."
-                yield Finding("missing-scale", module, message, remedy, repairable=True)
+    for weight in checkpoint.weights.values():
+        module, scheme = weight.module, checkpoint.activations_of(weight)
+        if not scheme or scheme.dynamic or (scheme.rounding and scheme.obstacle) or module in checkpoint.input_scales:
+            continue
+        if not any(name.startswith(expert_layer(module) or module) for name in checkpoint.input_scales):
+            message = f"The config has static activations, but {module} has no scale for its inputs."
+            remedy = f"`quantkit convert SRC DST --to {dialect.nearest_format}` writes a config that needs none."
+            yield Finding("missing-scale", module, message, remedy, repairable=True)
     if scope.values:
         yield from _check_scale_values(checkpoint, scaled, scope, dialect)
 

@@ -111,6 +111,6 @@ def _conversion_keeps_bytes(checkpoint: Checkpoint) -> bool | None:
     obstacle = partial(unsupported_reason, quirks_of(checkpoint.config), block)
     try:
         selection = select(replace(checkpoint, weights=sample), (), obstacle, keep_stacks_whole=True)
-    except CheckpointError:  # no weight would stay quantized
+    except CheckpointError:
         return False
     return not any(each.encoding.quantized for each in selection.others)

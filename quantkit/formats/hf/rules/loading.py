@@ -17,6 +17,8 @@ from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.hf import sglang
 from quantkit.formats.hf.blocks import find_unsupported
 from quantkit.formats.hf.rules.dialect import Dialect, engine_findings, use_instead
+from quantkit.formats.hf.rules.stacks import check_stacks
+from quantkit.io.source import Source
 from quantkit.kernels.operand import Block
 
 _INT8_MULTIPLES = 8, 16  # rows and columns per rank that SGLang's only INT8 kernel needs
@@ -27,17 +29,20 @@ _USE_VALID_SIZE = "Serve it at one of those sizes"
 _SKIP_REMEDY = "Convert with --skip {}, which leaves it unquantized."
 
 
-def check_loading(checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
+def check_loading(source: Source, checkpoint: Checkpoint, scope: Scope, dialect: Dialect | None) -> Iterator[Finding]:
     """Check that the engines can load each module. Without a `dialect`, apply only the rules for any folder."""
     matrices = [each for name, each in checkpoint.weights.items() if not is_later_expert(name) and is_matrix(each)]
-    yield from _check_experts(checkpoint, matrices, scope, dialect)
+    stack_faults = list(check_stacks(source, checkpoint, matrices, scope, dialect))
+    yield from stack_faults
+    refused = {(engine, each.subject) for each in stack_faults for engine in each.engines}
     if dialect:
         scaled = {w.module: (w, w.encoding.block) for w in matrices if isinstance(w.encoding, Scaled)}
         fused = {module for group in fused_groups(scaled) for module in group.modules}
         for module, (weight, block) in scaled.items():
             yield from _check_module(checkpoint, weight, block, module in fused, scope)
         for weight in (each for each in matrices if each.encoding.quantized):
-            yield from (finding for engine in scope.engines for finding in dialect.obstacles(engine, weight))
+            engines = (engine for engine in scope.engines if (engine, expert_layer(weight.name)) not in refused)
+            yield from (finding for engine in engines for finding in dialect.obstacles(engine, weight))
         yield from _check_fused(scaled, scope, dialect)
         if scope.among(TRANSFORMERS) and not scope.planned and checkpoint.is_quantized:
             yield from check_split_weights(checkpoint)
@@ -53,22 +58,6 @@ def check_split_weights(checkpoint: Checkpoint) -> list[Finding]:
     name = comparison.split_at_load[0]
     message = f"{name} is split as it loads, which fails in a quantized model."
     return engine_findings([TRANSFORMERS], "module-unsupported", name, message, use_instead(TRANSFORMERS, "bf16"))
-
-
-def _check_experts(
-    checkpoint: Checkpoint, matrices: list[Weight], scope: Scope, dialect: Dialect | None
-) -> Iterator[Finding]:
-    wants_stacks = quirks_of(checkpoint.config).stacks and not (dialect and dialect.splits_experts)
-    for layer, weight in {expert_layer(weight.name): weight for weight in matrices}.items():
-        if layer and len(weight.shape) == 2 and wants_stacks:
-            message = f"{layer} is left uninitialized: this model's experts load only stacked."
-            remedy = f"{use_instead(TRANSFORMERS, 'ct-fp8 --skip experts')} If the source's experts are not stacked, "
-            remedy += "convert it to bf16 first."
-            yield from engine_findings(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
-        elif layer and len(weight.shape) == 3 and isinstance(weight.encoding, Scaled):
-            message = f"the scales of the stacked experts in {layer} are dropped."
-            remedy = dialect.repair if dialect else ""
-            yield from engine_findings(scope.among(TRANSFORMERS), "experts-unsupported", layer, message, remedy)
 
 
 def _check_shared_experts(matrices: list[Weight], scope: Scope) -> Iterator[Finding]:
@@ -93,7 +82,8 @@ def _check_module(checkpoint: Checkpoint, weight: Weight, block: Block, fused: b
         yield from report(SERVERS, "ragged-blocks", message)
     if block.columns and block.rows != 1 and block != _VLLM_BLOCK and not expert_layer(module):
         message = f"the default kernel fails on blocks of {block.rows}x{block.columns}, as in {module}."
-        remedy = f"{use_instead(VLLM, 'ct-fp8')} Or serve this one with `--linear-backend triton`."
+        other = (*quirks.quantized_stacks, "ct-fp8")[0]
+        remedy = f"{use_instead(VLLM, other)} Or serve this one with `--linear-backend triton`."
         yield from engine_findings(scope.among(VLLM), "module-unsupported", module, message, remedy)
     assert isinstance(weight.encoding, Scaled)
     if weight.encoding.codes == INT8 and (rows % _INT8_MULTIPLES[0] or columns % _INT8_MULTIPLES[1]):

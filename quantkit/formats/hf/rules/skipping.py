@@ -12,7 +12,7 @@ from quantkit.architectures.embeddings import has_lm_class
 from quantkit.architectures.experts import PROJECTIONS
 from quantkit.architectures.fusion import expert_layer, fused_groups
 from quantkit.architectures.reference import compare_with_transformers
-from quantkit.architectures.registry import missing_prefix, quirks_of
+from quantkit.architectures.registry import missing_prefix, quirks_of, server_name
 from quantkit.architectures.roles import Role, is_matrix, is_mtp_tensor, role_of, tower_of
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, Scope
@@ -92,6 +92,7 @@ class _SkipListChecker:
     def __init__(self, checkpoint: Checkpoint, dialect: Dialect, engine: str, modules: list[Module]) -> None:
         self.dialect = dialect
         self.engine = engine
+        self.config = checkpoint.config
         self.quirks = quirks_of(checkpoint.config)
         self.layers = integer(checkpoint.config, "num_hidden_layers")
         self.multimodal = any(module.role == Role.TOWER for module in modules)
@@ -141,9 +142,12 @@ class _SkipListChecker:
             return "warning"  # whether engines quantize a tower, and its names, vary by model
         return "warning" if module.role == Role.UNKNOWN else "error"
 
+    def _server_name(self, name: str) -> str:
+        return server_name(self.config, self.engine, name) if self.engine in SERVERS else name
+
     def _engine_names(self, module: Module) -> list[str]:
         """Return the names that the engine may use for the module, the likeliest first."""
-        name = module.name
+        name = self._server_name(module.name)
         if self.engine == TRANSFORMERS and name.endswith(".lm_head"):
             return ["lm_head", name]
         if self.prefix and self.has_head:
@@ -161,7 +165,7 @@ class _SkipListChecker:
         """Return the entry that skips the module. Unless `any_one`, each of expert 0's projections needs one."""
         if module.role != Role.EXPERT:
             fused = module.fused_names if self.engine in SERVERS else ()
-            fused = tuple(with_prefix(name, self.prefix) for name in fused)
+            fused = tuple(with_prefix(self._server_name(name), self.prefix) for name in fused)
             return next(filter(None, map(self.skips, (*names, *fused))), None)
         for layer in names:
             whole = self.engine == TRANSFORMERS or not self.dialect.probes_first_expert

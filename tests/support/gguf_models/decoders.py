@@ -1,0 +1,78 @@
+"""Llama, Qwen, Gemma 2 and 3, Phi-3, GPT-2 and DeepSeek-V2 and V3."""
+
+from tests.support.gguf_models.sizes import (
+    EXPERTS,
+    GEMMA,
+    GRANITE,
+    LINEAR,
+    LLAMA3,
+    MLA,
+    SHARED,
+    SHORT,
+    YARN,
+    longrope,
+    scaled,
+)
+
+MODELS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 64}),
+    "llama-llama3": ("llama", {"tie_word_embeddings": True, **scaled(LLAMA3)}),
+    "llama-linear": ("llama", scaled({"rope_type": "linear", "factor": 3.0})),
+    "llama-yarn": ("llama", scaled(YARN | {"attention_factor": 1.4})),
+    "llama-longrope": ("llama", scaled(longrope(16) | {"factor": 4.0})),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True, **scaled(LLAMA3)}),
+    "olmo2": ("olmo2", {"tie_word_embeddings": True, **scaled(YARN)}),
+    "qwen2": ("qwen2", {}),
+    "qwen3-yarn": ("qwen3", {"head_dim": 64, **scaled(YARN)}),
+    "qwen2moe": ("qwen2_moe", EXPERTS | SHARED | {"tie_word_embeddings": True}),
+    "qwen3moe": ("qwen3_moe", EXPERTS | {"head_dim": 64, "norm_topk_prob": True}),
+    "qwen35": ("qwen3_5_text", LINEAR),
+    "qwen35moe": ("qwen3_5_moe_text", LINEAR | EXPERTS | SHARED),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {
+            "sliding_window_pattern": 3,
+            "rope_local_base_freq": 50.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        },
+    ),
+    "phi3": ("phi3", {}),
+    "phi3-longrope": ("phi3", {"partial_rotary_factor": 0.75, **SHORT, **scaled(longrope(12))}),
+    "gpt2": (
+        "gpt2",
+        {"n_inner": 192, "rope_theta": ..., "num_key_value_heads": ..., "intermediate_size": ...},
+    ),
+    "deepseek3": (
+        "deepseek_v3",
+        MLA | {"n_group": 4, "topk_group": 2, **scaled(YARN | {"mscale": 1.0, "mscale_all_dim": 1.0})},
+    ),
+    "deepseek2": ("deepseek_v2", MLA | {"q_lora_rank": None, **scaled(YARN | {"mscale": 0.7, "mscale_all_dim": 0.7})}),
+}
+REFUSED = [
+    ("llama", {"model_type": "olmo"}, "'olmo'.*A plugin can add"),
+    ("llama", {"hidden_act": "gelu"}, "hidden_act.*always uses silu"),
+    ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type"),
+    ("llama", {"rope_parameters": YARN | {"beta_fast": 16}}, "--yarn-beta-fast 16.*--allow model-differs"),
+    ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    ("llama", {"num_hidden_layers": 1}, "no place for model.layers.1"),
+    ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2.*even under --allow"),
+    ("llama", {"num_key_value_heads": 4}, r"k_proj.weight is \[128, 128\], where config.json calls for \[256"),
+    ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps"),
+    ("llama-llama3", {"tie_word_embeddings": False}, "lacks lm_head"),
+    ("granite", {"residual_multiplier": 0}, "residual_multiplier.*not set"),
+    ("olmo2", {"attention_bias": True}, "q_proj.bias"),
+    ("olmo2", {"head_dim": 64}, "splits the hidden size evenly"),
+    ("qwen2", {"rope_parameters": LLAMA3}, "only linear, yarn"),
+    ("qwen2moe", {"norm_topk_prob": True}, "never renormalizes"),
+    ("qwen3moe", {"norm_topk_prob": False}, "always renormalizes"),
+    ("qwen3moe", {"mlp_only_layers": [0]}, "every layer"),
+    ("gemma2", {"query_pre_attn_scalar": 32}, "takes 64"),
+    ("gemma2", {"final_logit_softcapping": None}, "always caps"),
+    ("gemma3", {"attn_logit_softcapping": 50.0}, "does not cap"),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "head size alone"),
+    ("deepseek3", {"rope_interleave": False}, "rope_interleave"),
+]
