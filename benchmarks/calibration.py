@@ -52,6 +52,9 @@ def compare(given: argparse.Namespace) -> None:
         flags = "--calibrate", sample, "--calibration-windows", windows, "--calibration-context", CONTEXT
         call(*QUANTKIT, "convert", model, out, "--to", f"gguf:{mix}", *flags)
 
+    def auto(mix: str, out: Path) -> None:
+        call(*QUANTKIT, "convert", model, out, "--to", f"gguf:{mix}", "--calibrate", "auto")
+
     def theirs(mix: str, out: Path) -> None:
         made(imatrix, partial(call, "llama-imatrix", "-m", plain, "-f", sample, *sizes, "-o", imatrix))
         call("llama-quantize", "--imatrix", imatrix, plain, out, mix, THREADS)
@@ -64,7 +67,7 @@ def compare(given: argparse.Namespace) -> None:
     print("| Mix | Tool | MB | " + " | ".join(f"KL, {text.stem}" for text in given.texts) + " |")
     results = []
     for mix in given.mixes:
-        for tool, make in (("quantkit", ours), ("llama.cpp", theirs)):
+        for tool, make in (("quantkit", ours), ("auto", auto), ("llama.cpp", theirs)):
             if tool in given.tools:
                 file = made(out := scratch / f"{tool.replace('.', '-')}-{mix}.gguf", partial(make, mix, out))
                 scores = {text.stem: score(file, text) for text in given.texts}
@@ -93,7 +96,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 if __name__ == "__main__":
     parser = make_parser(__doc__)
     parser.add_argument("--mixes", nargs="+", default=["q4_k_m", "q3_k_m"])
-    parser.add_argument("--tools", nargs="+", default=["quantkit", "llama.cpp"])
+    parser.add_argument("--tools", nargs="+", default=["quantkit", "llama.cpp"], help="auto is quantkit's own sample")
     arguments = parser.parse_args()
     arguments.scratch.mkdir(parents=True, exist_ok=True)
     print(describe_machine())

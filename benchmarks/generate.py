@@ -3,6 +3,8 @@
 python benchmarks/generate.py 8b FOLDER              Llama-3-8B's shapes, Gaussian bf16, 16.06 GB in 4 shards
 python benchmarks/generate.py deepseek FOLDER        DeepSeek-V3's names and shapes in 163 sparse files
 python benchmarks/generate.py deepseek-slice FOLDER  two of its layers with 32 experts each, Gaussian FP8, 3.4 GB
+python benchmarks/generate.py small-experts FOLDER   62,000 bf16 matrices of 128 by 128, 2.0 GB
+python benchmarks/generate.py large-experts FOLDER   as many bytes in 240 matrices of 2048 by 2048
 """
 
 import argparse
@@ -144,6 +146,7 @@ def write_llama(folder: Path, model: Llama) -> None:
         "num_attention_heads": model.hidden // 128,
         "num_key_value_heads": model.hidden // 512,
         "vocab_size": model.vocabulary,
+        "eos_token_id": 256,
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
@@ -158,8 +161,33 @@ def write_tokenizer(folder: Path) -> None:
         models.BPE({byte: id for id, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(["</s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_many_experts(folder: Path, layers: int, experts: int, width: int) -> None:
+    """A Qwen3-MoE in which every matrix but the routers is `width` by `width`."""
+    specs = [TensorSpec(f"{name}.weight", "BF16", (width, width)) for name in ("model.embed_tokens", "lm_head")]
+    specs.append(TensorSpec("model.norm.weight", "BF16", (width,)))
+    shapes: dict[str, tuple[int, ...]] = {"mlp.gate": (experts, width)}
+    shapes |= {f"self_attn.{x}_norm": (128,) for x in "qk"} | {f"self_attn.{x}_proj": (width, width) for x in "qkvo"}
+    shapes |= {f"{x}_layernorm": (width,) for x in ("input", "post_attention")}
+    shapes |= {f"mlp.experts.{n}.{x}_proj": (width, width) for n in range(experts) for x in ("gate", "up", "down")}
+    specs += (
+        TensorSpec(f"model.layers.{i}.{name}.weight", "BF16", shapes[name]) for i in range(layers) for name in shapes
+    )
+    files, places = lay_out_shards(([spec] for spec in specs), 10**9)
+    for file in files:
+        assert isinstance(file.head, bytes)
+        (folder / file.name).write_bytes(file.head)
+    fill_with_noise(folder, list(places.values()))
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16", "head_dim": 128}
+    sizes = dict.fromkeys(("hidden_size", "moe_intermediate_size", "vocab_size"), width)
+    sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // 128)
+    sizes |= {"num_hidden_layers": layers, "num_experts": experts, "num_experts_per_tok": 2, "norm_topk_prob": True}
+    (folder / "config.json").write_text(json.dumps(config | sizes))
 
 
 def deepseek_v3(config: Mapping[str, Any]) -> Iterator[TensorSpec]:
@@ -242,7 +270,7 @@ def write_large_tokenizer(folder: Path, size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def fill_deepseek(folder: Path, tensors: list[StoredTensor]) -> None:
+def fill_with_noise(folder: Path, tensors: list[StoredTensor]) -> None:
     """One run of values for each type, repeated."""
     import torch
 
@@ -262,7 +290,7 @@ def fill_deepseek(folder: Path, tensors: list[StoredTensor]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=("8b", "deepseek", "deepseek-slice"))
+    parser.add_argument("model", choices=("8b", "deepseek", "deepseek-slice", "small-experts", "large-experts"))
     parser.add_argument("folder", type=Path)
     for name, default in Llama._field_defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"in place of the 8b's {default}")
@@ -271,6 +299,10 @@ if __name__ == "__main__":
     if arguments.model == "deepseek":
         write_deepseek(arguments.folder, DEEPSEEK_V3, 163)
     elif arguments.model == "deepseek-slice":
-        fill_deepseek(arguments.folder, write_deepseek(arguments.folder, DEEPSEEK_SLICE, 4))
+        fill_with_noise(arguments.folder, write_deepseek(arguments.folder, DEEPSEEK_SLICE, 4))
+    elif arguments.model.endswith("-experts"):
+        write_many_experts(
+            arguments.folder, *((128, 160, 128) if arguments.model == "small-experts" else (15, 4, 2048))
+        )
     else:
         write_llama(arguments.folder, Llama(arguments.hidden, arguments.layers, arguments.vocabulary))
