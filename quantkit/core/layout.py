@@ -24,6 +24,15 @@ class Rescaling(NamedTuple):
     offset: float = 0.0
 
 
+class Importance(NamedTuple):
+    """Where `Statistics.importance` comes from. The tensor has one value for each column of the stored target."""
+
+    tensor: StoredTensor
+    """An imatrix entry, in float32. If `norm_offset` is set, it is the weight of the norm that makes the inputs."""
+    norm_offset: float | None = None
+    """Offset added to the norm's weight: 1 for Gemma, else 0."""
+
+
 class Transfer(NamedTuple):
     """An instruction to copy or re-encode the values of `source` into the parts of `target`, of the same shape."""
 
@@ -31,8 +40,7 @@ class Transfer(NamedTuple):
     target: Weight
     scale_group: str | None = None
     """Transfers in the same group share one `Statistics.amax`. The default group is the target's name."""
-    importance: StoredTensor | None = None
-    """The imatrix entry, float32 [columns of the stored target], proportional to `Statistics.importance`."""
+    importance: Importance | None = None
     rescaling: Rescaling | None = None
     """The smoothing factors that the source is multiplied by. `convert` sets this, and formats do not."""
 

@@ -9,7 +9,7 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import float_arrays
 from quantkit.executor import tensor_io
 from quantkit.executor.array_buffer import ArrayBuffer
-from quantkit.executor.band_checks import BandChecks, read_importance
+from quantkit.executor.band_checks import BandChecks
 from quantkit.executor.finite import not_finite_error
 from quantkit.executor.rescaling import rescaled
 from quantkit.executor.tasks import Step, Task
@@ -41,7 +41,7 @@ class ArrayEncoder:
         """Return the sums of squared errors and of squared values. If they are not finite, give up and return None."""
         target, job = task.target, task.job
         out, data = self._targets.view(target)
-        statistics, importance = Statistics(amax, None, job.target.matrix_shape), read_importance(job.importance)
+        statistics, importance = Statistics(amax, None, job.target.matrix_shape), self._checks.importance(task)
         error, squares = out.encoding.encode_arrays(self._source(task), out, statistics, importance)
         if not isfinite(error + squares):
             return None

@@ -10,11 +10,13 @@ from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import DTYPES
 from quantkit.core.encoding import Encoding
 from quantkit.core.errors import CheckpointError, PluginError
+from quantkit.core.layout import Importance
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.executor import tensor_io
 from quantkit.executor.finite import all_finite, not_finite_error
 from quantkit.executor.tasks import Step, Task
 from quantkit.executor.zero_scales import ZeroScaleGuard
+from quantkit.kernels.arrays import as_float32
 
 BandBytes = Mapping[str, tensor_io.Bytes]
 """The bytes of each part of a band."""
@@ -34,8 +36,12 @@ class BandChecks:
     """Each worker has its own."""
 
     def __init__(self) -> None:
+        self._read_importance = lru_cache(maxsize=1)(_read_importance)  # a streamed source would fetch it for each band
         self._shared: dict[str, tuple[StoredTensor, bytes]] = {}
         self._zero_scales = ZeroScaleGuard()
+
+    def importance(self, task: Task) -> NDArray[np.float32] | None:
+        return self._read_importance(task.job.importance) if task.job.importance else None
 
     def check_scales(self, task: Task, source: Weight, data: BandBytes) -> None:
         """Refuse the scales that the error sums cannot reveal: a zero, and a global scale that divides by infinity."""
@@ -63,12 +69,15 @@ class BandChecks:
         self._shared[key] = stored, data
 
 
-def read_importance(stored: StoredTensor | None) -> NDArray[np.float32] | None:
-    """Read the imatrix row, scaled to a mean of 1. All zeros, from an expert that saw no token, become all ones."""
-    if stored is None:
-        return None
-    sums = np.empty(stored.shape, np.float32)
+def _read_importance(importance: Importance) -> NDArray[np.float32]:
+    """Scale the importance to a mean of 1. All zeros, from an expert that saw no token, become all ones."""
+    stored = importance.tensor
+    sums = np.empty(stored.shape, DTYPES[stored.dtype].numpy_name)
     tensor_io.read(stored, sums.view(np.uint8))
+    if importance.norm_offset is not None:
+        # A weight that is not finite is refused by the job that writes the norm.
+        sums = np.square(np.nan_to_num(as_float32(sums) + np.float32(importance.norm_offset)).clip(-1e9, 1e9))
+        sums = np.maximum(sums, np.median(sums))  # a tied embedding needs the other columns too
     if not (np.isfinite(sums) & (sums >= 0)).all():
         raise CheckpointError(f"{stored.path} holds importances that are negative or not finite. Compute it again.")
     mean = sums.mean(dtype=np.float64)

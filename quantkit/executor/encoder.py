@@ -20,7 +20,7 @@ from quantkit.core.encoding import Band, Statistics
 from quantkit.core.errors import CheckpointError
 from quantkit.encodings.dense import VALUES, Dense
 from quantkit.executor import tensor_io
-from quantkit.executor.band_checks import BandBytes, BandChecks, read_importance, scale_keys
+from quantkit.executor.band_checks import BandBytes, BandChecks, scale_keys
 from quantkit.executor.finite import may_be_infinite, not_finite_error
 from quantkit.executor.rescaling import rescaled
 from quantkit.executor.tasks import Step, Task
@@ -122,7 +122,7 @@ class Encoder:
         source, target = self._buffer.place(task.source, task.target)
         band, out = self._load(source, task), self._buffer.band(target)
         self._checks.check_scales(task, source.weight, self._buffer.host_bytes(source))
-        stored = read_importance(task.job.importance)
+        stored = self._checks.importance(task)
         statistics = Statistics(amax, None if stored is None else self._to_device(stored), task.job.target.matrix_shape)
         sums = (transcode or out.encoding.transcode)(band, out, statistics)
         self._buffer.fetch(target)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from quantkit.core.checkpoint import Weight
 from quantkit.core.encoding import Encoding, Packing, band_height
-from quantkit.core.layout import Rescaling, Transfer
+from quantkit.core.layout import Importance, Rescaling, Transfer
 from quantkit.core.losses import ZERO_SCALE
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_dense
@@ -41,7 +41,7 @@ class Job(NamedTuple):
     target: Weight
     scale_group: str | None = None
     """Names the matrices that share one absmax. It is set only if the target's encoding needs that absmax."""
-    importance: StoredTensor | None = None
+    importance: Importance | None = None
     number: int = 0
     """The job's index in the plan, which identifies it in the journal."""
     packing: Packing | None = None

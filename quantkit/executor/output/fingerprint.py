@@ -143,7 +143,7 @@ def _layout_digest(files: Iterable[OutputFile], jobs: Iterable[Job], mirror: str
         content = real(head) if isinstance(head, Path) else hashlib.sha256(head).hexdigest()
         digest.update(ascii((name, size, content)).encode())
     for job in jobs:
-        importance = job.importance and job.importance[1:]
+        importance = job.importance and job.importance.tensor[1:]
         sides = describe(job.source, True), describe(job.target, False)
         digest.update(ascii((job.step.name, sides, job.scale_group, importance)).encode())
         if rescaling := job.rescaling:  # another device may measure other factors

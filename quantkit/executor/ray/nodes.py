@@ -150,7 +150,8 @@ def last_line(error: BaseException) -> str:
 
 def requirements_for_jobs(jobs: Sequence[Job], folder: Path) -> NodeRequirements:
     on_hub = remote_files(jobs)
-    tensors = (tensor for job in jobs for tensor in (*job.source.parts.values(), job.importance) if tensor)
+    tensors = [part for job in jobs for part in job.source.parts.values()]
+    tensors += [job.importance.tensor for job in jobs if job.importance]
     paths = {tensor.path for tensor in tensors} - on_hub.keys()
     return NodeRequirements(_packages(), {path: _stamp(path) for path in sorted(paths)}, on_hub, folder)
 

@@ -9,15 +9,18 @@ from quantkit.architectures.config import model_dtype_of
 from quantkit.architectures.gguf import lookup
 from quantkit.architectures.gguf.architecture import Architecture
 from quantkit.architectures.gguf.rows import importance_names
+from quantkit.architectures.gguf.transforms import Plus
 from quantkit.architectures.settings import Description
 from quantkit.architectures.side_files import TOKENIZER, side_json
-from quantkit.architectures.slots import EMBEDDING
-from quantkit.core.checkpoint import Checkpoint, Omission
+from quantkit.architectures.slots import EMBEDDING, OUTPUT, OUTPUT_NORM
+from quantkit.core.checkpoint import Checkpoint, Omission, Weight
+from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import CheckpointError, Finding, UsageError
-from quantkit.core.layout import Layout, Transfer
+from quantkit.core.layout import Importance, Layout, Transfer
 from quantkit.core.losses import HEAD_LOST, MODEL_DIFFERS, TOKENIZER_DIFFERS, accept_losses
 from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.encodings.dense import is_dense
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.attention import fit_attention
@@ -152,6 +155,7 @@ def _transfers(
     assigned: Assignment, placed: Mapping[str, TensorInfo], imatrix: Mapping[str, StoredTensor]
 ) -> Iterator[Transfer]:
     """Pair each source weight with its place in the output, and with its row of the importance matrix."""
+    head = OUTPUT if OUTPUT in placed else EMBEDDING
     for slot, sources in assigned.slots.items():
         name = next((each for each in importance_names(slot) if each in imatrix), "")
         if sums := imatrix.get(name):
@@ -163,8 +167,24 @@ def _transfers(
                 )
             sums = sums.reshaped(expected)
         for index, (source, target) in enumerate(zip(sources, slot_weights(slot, placed), strict=True)):
-            importance = sums.at(index) if sums and target.encoding.quantized else None
+            importance = Importance(sums.at(index)) if sums and target.encoding.quantized else None
+            if slot.tensor == head and not sums and is_searched(placed[head].type, weighted=False):
+                importance = _head_importance(assigned, source)
             yield Transfer(source, target._replace(name=source.name), importance=importance)
+
+
+def _head_importance(assigned: Assignment, head: Weight) -> Importance | None:
+    """Estimate the head's importance from the final norm, whose largest weights mark the loudest channels."""
+    slot = next((slot for slot in assigned.slots if slot.tensor == OUTPUT_NORM), None)
+    if slot is None:
+        return None
+    [norm] = assigned.slots[slot]
+    [stored, *others] = norm.parts.values()
+    stored = stored.at(0) if len(stored.shape) == 2 else stored  # a GGUF source may hold a vector as one row
+    if others or stored.shape != head.shape[1:] or stored.dtype not in FLOATS:
+        return None
+    adds_offset = is_dense(norm)  # a GGUF source has stored the sum already
+    return Importance(stored, slot.transform.amount if adds_offset and isinstance(slot.transform, Plus) else 0.0)
 
 
 def _imatrix_warnings(path: Path, imatrix: Mapping[str, StoredTensor], tensors: Mapping[str, TensorInfo]) -> list[str]:
