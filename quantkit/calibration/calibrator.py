@@ -1,24 +1,31 @@
 """`convert --calibrate`: a sequential pipeline that quantizes each layer as soon as the text has passed through it.
 
 The layer's Hessians are then freed, since those of a whole model would be several times the model's size. A resumed
-run passes the text through the finished layers again, but neither accumulates their Hessians nor encodes them.
+run starts from the last snapshot. It passes the text through any finished layers after that, but does not encode them.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantkit.architectures.roles import Role, role_of
+from quantkit.calibration.corpus import QEP
 from quantkit.calibration.gptq import plan_gptq
 from quantkit.calibration.layer_pass import Layer, batches_of, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import InputStats, Observer
+from quantkit.calibration.qep import Drift, QuantizedStream
+from quantkit.calibration.rare_experts import RareExperts
 from quantkit.calibration.report import CalibrationReport
 from quantkit.calibration.sampling import MIN_TOKENS, Sample
 from quantkit.calibration.smoothquant import Smoothing, compute_smoothing, find_mappings, shared_weights
+from quantkit.calibration.snapshots import Snapshots
 from quantkit.calibration.static_scales import StaticScales, unmeasurable_error
 from quantkit.calibration.writer import Writer, band_bytes
 from quantkit.core.checkpoint import Checkpoint, Weight
@@ -30,19 +37,27 @@ from quantkit.core.sizes import format_size
 from quantkit.executor.devices import Device
 from quantkit.executor.outcome import ProgressTracker
 from quantkit.executor.tasks import Job
+from quantkit.runner.experts import GroupedExperts
 from quantkit.runner.memory import available_bytes
 from quantkit.runner.model import Runner
 from quantkit.runner.store import store_on
 
 _TOO_FEW_TOKENS = f"it saw fewer than {MIN_TOKENS} tokens"
 _NEVER_RUN = "no matmul with it was seen"
+_FORWARD_SHARE = 0.7  # of a layer's time, for the progress bar
 
 
 class Calibrator:
     def __init__(
-        self, checkpoint: Checkpoint, layout: Layout, jobs: Sequence[Job], sample: Sample, max_memory: int | None
+        self,
+        checkpoint: Checkpoint,
+        layout: Layout,
+        jobs: Sequence[Job],
+        sample: Sample,
+        method: str,
+        max_memory: int | None,
     ) -> None:
-        self.warnings = list(sample.warnings)
+        self.warnings, self._method = list(sample.warnings), method
         self._checkpoint, self._layout, self._sample, self._max_memory = checkpoint, layout, sample, max_memory
         self._jobs = [job for job in jobs if job.quantizes]
         self._vector_jobs = {job.source.name: job for job in jobs if not job.target.encoding.quantized}
@@ -52,19 +67,22 @@ class Calibrator:
         measured -= {job.source.module for job in self._jobs}
         copied = [each.source for each in layout.transfers if each.source.module in measured]
         self._observer = Observer([*(job.source for job in self._jobs), *copied])
+        self._observer.wants_squares = bool(layout.smoothing)
         self._static = StaticScales(layout.static_scales)
         self._uncalibrated = {job.source.name: _NEVER_RUN for job in self._jobs}
         self._smoothed = 0
         self._visited: set[int] = set()
 
-    def run(self, device: Device, locate: Callable[[str], Path], tracker: ProgressTracker) -> None:
+    def run(self, stage: Path, device: Device, locate: Callable[[str], Path], tracker: ProgressTracker) -> None:
         with store_on(device) as store:
-            self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True)
+            self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True, cpu_bf16=True)
             windows = self._sample.windows
             self._writer, self._tracker = Writer(device.name, locate, self._jobs), tracker
             layers = runner.weights_by_target()
             self._check_measurable([weight for layer in layers for weight in layer])
             self._check_memory(windows, layers)
+            self._stream = QuantizedStream(runner, self._observer) if self._method == QEP else None
+            self._snapshots = Snapshots(stage / "hidden-states", tracker.finished.keys(), store.device)
             self._shared = shared_weights(runner)
             run_layer_by_layer(runner, batches_of(runner, windows), self._observer, self._calibrate_layer)
             for scale_target, scale in self._static.scales():
@@ -102,28 +120,80 @@ class Calibrator:
         # A module that runs several times is encoded at its first call, and is not smoothed if layers share it.
         encoded = [index for index in layer.matrices if index < len(self._jobs) and index not in self._visited]
         self._visited.update(encoded)
+        if layer.module in runner.layers:
+            if self._snapshots.skip(layer, self._restore):
+                return
+            self._snapshots.enter(layer, self._state())
         unshared = self._shared.isdisjoint(weight.name for weight in runner.weights_in(layer.name, layer.module))
         strength = self._layout.smoothing * unshared
         mappings = find_mappings(runner, layer._replace(matrices=encoded), observer) if strength else []
         pending = [index for index in encoded if not self._tracker.is_finished(self._jobs[index])]
         rounds = list(self._hessian_groups(pending))
-        smoothing = Smoothing()
+        smoothing, drifts = Smoothing(), {}
+        experts = [each for each in runner.grouped_experts if each.module in set(layer.module.modules())]
+        if self._stream:
+            self._stream.enter(layer)
+            drifts = self._stream.drifts(layer, pending)
         for number, indices in enumerate(rounds, 1):
-            observer.counting, observer.wants_hessian = number == 1, set(indices)
-            with self._static.observing_kv_cache(runner, layer) if number == 1 else nullcontext():
-                for call in [layer.advance] if number == len(rounds) else layer.dry_forwards:
-                    call()
+            observer.counting, observer.wants_hessian = number == 1, set(indices) - set(drifts)
+            rare = [RareExperts(each, len(layer.calls)) for each in experts if indices]
+            with ExitStack() as hooks:
+                for hook in (observer.token_weights.watching(experts), *(each.watching() for each in rare)):
+                    hooks.enter_context(hook)
+                if number == 1:
+                    hooks.enter_context(self._static.observing_kv_cache(runner, layer))
+                self._run_batches(layer, indices, is_last=number == len(rounds))
             if number == 1:
-                layer.check_finite(observer)
+                layer.check_finite(layer.observed(observer))
                 smoothing = compute_smoothing(mappings, runner, observer, self._vector_dtypes, strength)
-                self._record(layer, encoded, smoothing)
-                for name, (factors, offset) in smoothing.vectors.items():
-                    if not self._tracker.is_finished(job := self._vector_jobs[name]):
-                        values = runner.store.values(self._checkpoint.weights[name], torch.float32)
-                        values = (values + offset) * factors - offset
-                        self._writer.write_vector(job, values.to(torch_dtype(self._vector_dtypes[name])))
-                        self._tracker.finish(job, 0.0, 0.0)  # smoothing's change is not quantization error
-            self._encode(indices, smoothing)
+                self._record(layer, encoded, smoothing, experts)
+                self._write_vectors(smoothing)
+            for each in rare:
+                with observer.adding_tokens():
+                    each.top_up()
+            self._encode(indices, smoothing, drifts)
+        if self._stream:
+            jobs = {index: self._jobs[index] for index in layer.matrices if index < len(self._jobs)}
+            self._stream.advance(layer, {index: self._writer.written(job) for index, job in jobs.items()})
+
+    def _state(self) -> dict[str, Any]:
+        """Return what the finished layers have left besides their bytes, for a snapshot."""
+        scales = {"absmax": self._static.absmax, "row_factors": self._static.row_factors}
+        counts = {"uncalibrated": self._uncalibrated, "smoothed": self._smoothed}
+        return {**scales, **counts, "stream": self._stream.states if self._stream else []}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._static.absmax, self._static.row_factors = state["absmax"], state["row_factors"]
+        self._uncalibrated, self._smoothed = state["uncalibrated"], state["smoothed"]
+        if self._stream:
+            self._stream.states = state["stream"]
+
+    def _run_batches(self, layer: Layer, indices: list[int], is_last: bool) -> None:
+        """Run each batch through the layer: on to the next layer in the last round, and else as a dry forward."""
+        batches, done = len(layer.calls), count(1)
+        batch_bytes = _FORWARD_SHARE * sum(self._jobs[index].source.nbytes for index in indices) / batches
+
+        def run(call: "partial[Any]") -> Any:
+            self._observer.token_weights.enter_batch(next(iter(call.args), None))
+            output = call()
+            if layer.module in self._runner.layers:
+                self._snapshots.check_output(output)
+            self._tracker.show_progress(int(next(done) * batch_bytes))
+            return output
+
+        if is_last:
+            layer.advance(run)
+        else:
+            for batch in range(batches):
+                run(layer.dry_call(batch))
+
+    def _write_vectors(self, smoothing: Smoothing) -> None:
+        for name, (factors, offset) in smoothing.vectors.items():
+            if not self._tracker.is_finished(job := self._vector_jobs[name]):
+                values = self._runner.store.values(self._checkpoint.weights[name], torch.float32)
+                values = (values + offset) * factors - offset
+                self._writer.write_vector(job, values.to(torch_dtype(self._vector_dtypes[name])))
+                self._tracker.finish(job, 0.0, 0.0)  # smoothing's change is not quantization error
 
     def _hessian_groups(self, indices: list[int]) -> Iterator[list[int]]:
         """Split the matrices into groups whose Hessians fit in memory together. Each group costs one forward pass.
@@ -146,14 +216,14 @@ class Calibrator:
 
     def _check_memory(self, windows: Tensor, layers: list[list[Weight]]) -> None:
         runner, sources = self._runner, [job.source for job in self._jobs]
-        needed = hidden_bytes(runner, windows)
+        needed = hidden_bytes(runner, windows) * (3 if self._method == QEP else 2) // 2
         needed += max(sum(weight.nbytes for weight in layer) for layer in layers)
         needed += 16 * max((source.shape[1] for source in sources), default=0) ** 2  # to factorize one Hessian
         needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))
         if self._max_memory and needed > self._max_memory:
             self.warnings.append(f"--max-memory is below the estimated {format_size(needed)} that calibration needs.")
 
-    def _record(self, layer: Layer, encoded: list[int], smoothing: Smoothing) -> None:
+    def _record(self, layer: Layer, encoded: list[int], smoothing: Smoothing, experts: list[GroupedExperts]) -> None:
         """Record the layer's statistics for the report and the static scales."""
         matrices, stats = self._observer.matrices, self._observer.inputs
         self._smoothed += len(smoothing.columns)
@@ -161,23 +231,27 @@ class Calibrator:
             self._static.row_factors[CACHED_VALUES, matrices[index].module.rpartition(".")[0]] = factors
         for index in stats.keys() & layer.matrices if self._layout.static_scales else ():
             self._static.record(INPUTS, matrices[index].module, stats[index].absmax.max())
+        topped_up = set(self._observer.indices_in(w for each in experts for stack in each.projections for w in stack))
         for index in encoded:
-            if index in stats and stats[index].tokens >= MIN_TOKENS:
+            if index in topped_up or (index in stats and stats[index].tokens >= MIN_TOKENS):
                 self._uncalibrated.pop(matrices[index].name, None)
             elif index in stats or role_of(matrices[index]) == Role.EXPERT:
                 self._uncalibrated[matrices[index].name] = _TOO_FEW_TOKENS
 
-    def _encode(self, indices: list[int], smoothing: Smoothing) -> None:
+    def _encode(self, indices: list[int], smoothing: Smoothing, drifts: dict[int, Drift]) -> None:
         by_inputs: dict[InputStats | None, list[int]] = defaultdict(list)
         for index in indices:
-            by_inputs[self._observer.inputs.get(index)].append(index)
+            by_inputs[drifts[index].inputs if index in drifts else self._observer.inputs.get(index)].append(index)
+        dtype = self._runner.dtype if self._runner.store.device.type == "cpu" else torch.float32
         for inputs, members in by_inputs.items():
             plan = None
             if inputs:
                 hessian = inputs.take_hessian()
+                cross = drifts[members[0]].cross if members[0] in drifts else None
                 if (factors := smoothing.columns.get(members[0])) is not None:
                     hessian.div_(factors).div_(factors[:, None])
-                plan = plan_gptq(hessian, inputs.tokens) if inputs.tokens >= MIN_TOKENS else None
+                if inputs.tokens + inputs.extra_tokens >= MIN_TOKENS:
+                    plan = plan_gptq(hessian, inputs.tokens + inputs.extra_tokens, cross, dtype)
                 del hessian
             for index in members:
                 job, transposed = self._jobs[index], self._observer.transposed.get(index, False)

@@ -15,6 +15,7 @@ from quantkit.io.files import as_path
 from quantkit.runner.text import read_text
 
 AUTO = "auto"
+GPTQ, QEP = METHODS = "gptq", "qep"
 DEFAULT_WINDOWS = 128
 DEFAULT_CONTEXT = 512
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
@@ -40,6 +41,7 @@ class Corpus(NamedTuple):
     """Tokens per window. None means `DEFAULT_CONTEXT`, or the model's positions if those are fewer."""
     flag: str = "--"
     """The prefix of the flags that set `windows` and `context`, for messages: "--" or "--calibration-"."""
+    method: str = GPTQ
 
     @property
     def name(self) -> str:
@@ -59,7 +61,9 @@ class Corpus(NamedTuple):
                 text = each if isinstance(each, str) else json.dumps(each, sort_keys=True)
                 digest.update(hashlib.sha256(text.encode()).digest())
         sizes = {"windows": self.windows, "context": self.context}
-        return {"text": self.public_name, "sha256": digest.hexdigest(), **sizes}
+        return {"text": self.public_name, "sha256": digest.hexdigest(), **sizes} | (
+            {} if self.method == GPTQ else {"method": self.method}
+        )
 
 
 def listed(files: Files) -> list[str | os.PathLike[str]]:

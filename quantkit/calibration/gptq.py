@@ -18,8 +18,11 @@ from quantkit.kernels.gptq.reference import BLOCK_SIZE
 _MIN_DAMPING = 0.1
 _DAMPING_PER_COLUMN = 2.0
 """Extra damping, multiplied by columns / tokens: correlations estimated from few tokens are mostly noise."""
-_DIAGONAL_FLOOR = 0.05
-"""Added to the Hessian's diagonal, as a fraction of its mean, since other text may use channels that were near zero."""
+_DIAGONAL_FLOOR = 0.1
+"""Added to the Hessian's diagonal, as a fraction of its median, since other text may use channels that were near zero.
+One massive activation can raise the mean a thousandfold."""
+_QEP_STRENGTH = 0.7
+"""The share of QEP's correction that is applied. The whole of it overfits."""
 _CHUNKS = 16
 
 
@@ -32,27 +35,44 @@ class GptqPlan(NamedTuple):
     """D in act-order: the output error that one unit of squared rounding error in each column causes."""
     importance: Tensor
     """Each column's weight in the scale search: √(D × H's diagonal), in the original order, with a mean of 1."""
+    correction: Tensor | None = None
+    """QEP's correction: the weights W are replaced by W + W × correction before they are rounded."""
 
 
-def plan_gptq(hessian: Tensor, tokens: int) -> GptqPlan:
-    """Damp the Hessian XᵀX, sort it into act-order, and factorize it. `hessian` is overwritten."""
+def plan_gptq(
+    hessian: Tensor, tokens: int, drift: Tensor | None = None, dtype: torch.dtype = torch.float32
+) -> GptqPlan:
+    """Damp the Hessian XᵀX, sort it into act-order, and factorize it. `hessian` is overwritten.
+
+    `drift` is QEP's (X − X̂)ᵀX̂. The errors will be propagated by matmuls in `dtype`.
+    """
     diagonal = hessian.diagonal()
-    mean = diagonal.mean().clamp_min(torch.finfo(torch.float32).tiny)
+    median = diagonal.where(diagonal > 0, torch.nan).nanmedian().nan_to_num(1.0)
     order = diagonal.argsort(descending=True, stable=True)
-    rms = (diagonal / mean + _DIAGONAL_FLOOR).sqrt()
-    hessian.div_(mean).div_(rms).div_(rms[:, None])
+    rms = (diagonal / median + _DIAGONAL_FLOOR).sqrt()
+    norms = rms * median.sqrt()
+    hessian.div_(norms).div_(norms[:, None])
     diagonal.fill_(1 + _MIN_DAMPING + _DAMPING_PER_COLUMN * len(hessian) / tokens)
+    correction = None
+    if drift is not None:
+        correction = torch.linalg.solve(hessian, drift / norms, left=False).mul_(_QEP_STRENGTH / norms)
     reverse_order = order.flip(0)
-    torch.index_select(hessian[reverse_order], 1, reverse_order, out=hessian)
-    upper = torch.linalg.cholesky(hessian).flip(0, 1).mul_(rms[order, None])
-    roots = upper.diagonal().clone()
-    importance = roots[order.argsort()] * rms
-    propagation = upper.div_(roots).T.contiguous().tril_(-1)
-    return GptqPlan(order, propagation, roots.square(), importance / importance.mean())
+    # Two buffers take turns, since fresh memory of this size costs a CPU as much as the factorization.
+    other = hessian[reverse_order]
+    torch.index_select(other, 1, reverse_order, out=hessian)
+    torch.linalg.cholesky(hessian.T, out=other.T)
+    roots = other.mul_(rms[reverse_order]).diagonal().clone()
+    importance = roots[reverse_order.argsort()] * rms
+    propagation = other.div_(roots[:, None]).to(dtype).flip(0, 1).tril_(-1)
+    return GptqPlan(order, propagation, roots.square().flip(0), importance / importance.mean(), correction)
 
 
 def encode_with_gptq(values: Tensor, out: Band, statistics: Statistics, plan: GptqPlan, transposed: bool) -> None:
     """Encode float32 `values` into `out`. The input channels are the columns, or the rows if `transposed`."""
+    if plan.correction is not None:
+        values = values + (plan.correction.T @ values if transposed else values @ plan.correction)
+        if statistics.amax is not None:  # a scale for the whole weight has been chosen already
+            values.clamp_(-statistics.amax, statistics.amax)
     importance = plan.importance[:, None] if transposed else plan.importance
     statistics = replace(statistics, importance=out.encoding.stored_importance(importance.expand_as(values)))
     if lattice := out.encoding.lattice(values, out, statistics):
@@ -63,7 +83,7 @@ def encode_with_gptq(values: Tensor, out: Band, statistics: Statistics, plan: Gp
 
 def _to_act_order(matrix: Tensor, plan: GptqPlan, transposed: bool) -> Tensor:
     """Return the matrix with one row for each input channel, in act-order."""
-    return (matrix if transposed else matrix.T).contiguous()[plan.order]
+    return (matrix if transposed else matrix.T).index_select(0, plan.order).contiguous()
 
 
 def _from_act_order(matrix: Tensor, plan: GptqPlan, transposed: bool) -> Tensor:
@@ -76,11 +96,15 @@ def _round_by_column(values: Tensor, lattice: Lattice, plan: GptqPlan, transpose
     if lattice.offsets is not None:  # adding the offsets to the weights leaves the rounding errors unchanged
         errors += _to_act_order(lattice.offsets, plan, transposed)
     indices = torch.empty_like(errors, dtype=torch.uint8)
+    propagated = (
+        errors if plan.propagation.dtype == errors.dtype else torch.empty_like(errors, dtype=plan.propagation.dtype)
+    )
     for start in range(0, len(errors), BLOCK_SIZE):
         block = slice(start, start + BLOCK_SIZE)
-        targets = torch.addmm(errors[block], plan.propagation[block, :start], errors[:start])
-        within_block = plan.propagation[block, block]
+        targets = errors[block] + plan.propagation[block, :start] @ propagated[:start]
+        within_block = plan.propagation[block, block].float()
         kernels.quantize_block(targets, errors[block], steps[block], within_block, lattice.levels, indices[block])
+        propagated[block] = errors[block]
     lattice.store(_from_act_order(indices, plan, transposed))
 
 
@@ -89,21 +113,21 @@ def _encode_by_chunk(values: Tensor, out: Band, statistics: Statistics, plan: Gp
 
     Changing later columns may change the scales of earlier ones, so the result is kept only if it beats plain rounding.
     """
-    weights = _to_act_order(values, plan, transposed)
+    weights, propagation = _to_act_order(values, plan, transposed), plan.propagation.float()
 
     def encode_errors(targets: Tensor) -> Tensor:
         out.encoding.encode(_from_act_order(targets, plan, transposed), out, statistics)
         return weights - _to_act_order(out.decode(), plan, transposed)
 
     def cost(errors: Tensor) -> Tensor:
-        return torch.addmm(errors, plan.propagation, errors).square_().sum(1).dot(plan.costs)
+        return torch.addmm(errors, propagation, errors).square_().sum(1).dot(plan.costs)
 
     targets, width = weights.clone(), -(-len(weights) // _CHUNKS)
     plain_cost = cost(errors := encode_errors(targets))
     for start in range(width, len(weights), width):
         block = slice(start, start + width)
-        propagated = plan.propagation[block, :start] @ errors[:start]
-        within_block = plan.propagation[block, block]
+        propagated = propagation[block, :start] @ errors[:start]
+        within_block = propagation[block, block]
         targets[block] += torch.linalg.solve_triangular(within_block, propagated, upper=False, unitriangular=True)
         errors = encode_errors(targets)
     if not cost(errors) < plain_cost:

@@ -80,7 +80,7 @@ def _sum_squares(
 
     def visit(layer: Layer) -> None:
         layer.advance()
-        layer.check_finite(observer)
+        layer.check_finite(layer.observed(observer))
         for index in (index for index in layer.matrices if index in observer.inputs):
             inputs = observer.inputs[index]
             sums = _in_stored_order(matrices[index][0], inputs.squares, observer.transposed[index])

@@ -1,7 +1,8 @@
 """The layer-by-layer pass: run all the calibration text through one layer at a time, ending with the output head."""
 
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from quantkit.architectures.roles import Role, role_of
-from quantkit.calibration.observer import Observer
+from quantkit.calibration.observer import InputStats, Observer
 from quantkit.core.errors import CheckpointError
 from quantkit.runner.linear import MatmulHook
-from quantkit.runner.lockstep import PendingCalls
+from quantkit.runner.lockstep import Caller, PendingCalls
 from quantkit.runner.memory import BATCH_TOKENS, MAX_BATCHES
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Matrix
@@ -31,14 +32,24 @@ class Layer(NamedTuple):
     module: nn.Module
     matrices: list[int]
     """The indices in `Observer.matrices` of the layer's matrices."""
-    dry_forwards: Sequence[Callable[[], Any]]
-    """One dry forward for each batch: it runs the batch through the layer without advancing the pass."""
-    advance: Callable[[], None]
-    """Runs every batch through the layer and on to the next. Call it exactly once, after any dry forwards."""
+    calls: Sequence["partial[Any]"]
+    """The call that each batch is waiting on. The list is emptied when the layer advances."""
+    advance: Callable[..., None]
+    """Runs every batch through the layer and on to the next, by a `Caller` if one is given. Call it exactly once."""
+    takes_last_output: bool = False
+    """Whether the hidden states come unchanged from the module before."""
 
-    def check_finite(self, observer: Observer) -> None:
-        stats = {inputs for index in self.matrices if (inputs := observer.inputs.get(index))}
-        if stats and not torch.stack([inputs.squares.sum() for inputs in stats]).isfinite().all():
+    def dry_call(self, batch: int) -> "partial[Any]":
+        """Return a batch's call for a dry forward. Its arguments are copies, since a layer may change them in place."""
+        call = self.calls[batch]
+        return partial(call.func, *tree_map_only(Tensor, Tensor.clone, call.args), **call.keywords)
+
+    def observed(self, observer: Observer) -> list[InputStats]:
+        return [inputs for index in self.matrices if (inputs := observer.inputs.get(index))]
+
+    def check_finite(self, observed: Iterable[InputStats]) -> None:
+        stats = set(observed)
+        if stats and not torch.stack([inputs.absmax.square().sum() for inputs in stats]).isfinite().all():
             raise CheckpointError(
                 f"The inputs of a projection in {self.name} are not finite. `quantkit validate --deep` finds damaged "
                 "weights; a float16 model may overflow where bf16 would not."
@@ -85,9 +96,8 @@ def run_layer_by_layer(
     def on_module(pending: PendingCalls) -> None:
         weights = runner.weights_in(name := names[pending.module], pending.module)
         matrices = observer.indices_in(weight for weight in weights if role_of(weight) != Role.EMBEDDING)
-        dry_forwards = [partial(_dry_forward, pending.calls, index) for index in range(len(pending.calls))]
         try:
-            visit_layer(name, pending.module, matrices, dry_forwards, pending.advance)
+            visit_layer(name, pending.module, matrices, pending.calls, pending.advance, pending.takes_last_output)
         except OSError as error:
             raise _WrappedOSError(error) from None
 
@@ -98,15 +108,13 @@ def run_layer_by_layer(
         raise wrapped.args[0] from None
     if isinstance(head, Matrix):
 
-        def observe_head() -> None:
-            for states in hidden:
-                observer.observe(states, head, lambda values: None)
+        def observe_head(*, states: Tensor) -> None:
+            observer.observe(states, head, lambda values: None)
 
+        def advance(caller: Caller = operator.call) -> None:
+            for call in calls:
+                caller(call)
+
+        calls = [partial(observe_head, states=states) for states in hidden]
         with torch.no_grad():
-            visit_layer(runner.head_name, runner.head, observer.indices_in(head.weights), [observe_head], observe_head)
-
-
-def _dry_forward(calls: Sequence["partial[Any]"], index: int) -> Any:
-    """Make a call on copies of its arguments, since a layer may change its hidden states in place."""
-    call = calls[index]
-    return call.func(*tree_map_only(Tensor, Tensor.clone, call.args), **call.keywords)
+            visit_layer(runner.head_name, runner.head, observer.indices_in(head.weights), calls, advance)

@@ -62,7 +62,7 @@ def measure_smoothing(
         found = find_mappings(runner, layer, observer) if shared.isdisjoint(each.name for each in weights) else []
         mappings = [m for m in found if any(observer.matrices[index].name in quantized for index in m.consumers)]
         layer.advance()
-        layer.check_finite(observer)
+        layer.check_finite(layer.observed(observer))
         rescalings.update(_rescalings(compute_smoothing(mappings, runner, observer, dtypes, strength), observer))
 
     device = open_device(device_name)

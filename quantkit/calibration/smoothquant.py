@@ -120,7 +120,7 @@ def _trace_norms(
     with ExitStack() as hooks, hooking_matmuls(runner, hook_matmul):
         for module in norms:
             hooks.enter_context(module.register_forward_hook(save_call))
-        expected = _outputs(layer.dry_forwards[0]())
+        expected = _outputs(layer.dry_call(0)())
     layer_input = next(iter(_outputs([args for args, _ in calls.values()])), None)
     mappings = []
     for module, matrices in consumers.items():
@@ -230,7 +230,7 @@ def _smoothed_outputs(runner: Runner, layer: Layer, observer: Observer, mappings
             if isinstance(norm, Norm):
                 hook = norm.module.register_forward_hook(lambda _, __, out, by=divisor: out / by.to(out.dtype))
                 hooks.enter_context(hook)
-        return _outputs(layer.dry_forwards[0]())
+        return _outputs(layer.dry_call(0)())
 
 
 @dataclass

@@ -33,14 +33,14 @@ class _RecordingCache:
 class StaticScales:
     def __init__(self, targets: Sequence[ScaleTarget]) -> None:
         self._targets = targets
-        self._absmax: dict[tuple[str, str], Tensor] = {}
+        self.absmax: dict[tuple[str, str], Tensor] = {}
         """The observed absmax of each channel, or of all together, by kind of scale and module."""
         self.row_factors: dict[tuple[str, str], Tensor] = {}
         """The smoothing factors of a value projection's rows. Its last rows produce the cached channels."""
         self._attentions = {each.module for each in targets if each.kind == KEYS}
 
     def record(self, kind: str, module: str, absmax: Tensor) -> None:
-        self._absmax[kind, module] = absmax.maximum(self._absmax.get((kind, module), absmax))
+        self.absmax[kind, module] = absmax.maximum(self.absmax.get((kind, module), absmax))
 
     @contextmanager
     def observing_kv_cache(self, runner: Runner, layer: Layer) -> Iterator[None]:
@@ -58,7 +58,7 @@ class StaticScales:
                         hooks.enter_context(hook)
                         observed.add(parent)
             yield
-        if unseen := [each for each in self._targets if each.module in observed and each[:2] not in self._absmax]:
+        if unseen := [each for each in self._targets if each.module in observed and each[:2] not in self.absmax]:
             raise unmeasurable_error(unseen)
 
     def scales(self) -> Iterator[tuple[ScaleTarget, Tensor]]:
@@ -68,7 +68,7 @@ class StaticScales:
             return (kind, layer, module.rpartition(".")[2]) if (layer := expert_layer(module)) else (kind, module)
 
         largest: dict[tuple[str, ...], float] = {}
-        for key, absmax in self._absmax.items():
+        for key, absmax in self.absmax.items():
             if key in self.row_factors:
                 absmax = absmax * self.row_factors[key][-len(absmax) :]
             largest[scale_group(*key)] = max(largest.get(scale_group(*key), MIN_INPUT_AMAX), float(absmax.max()))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.gptq import GptqPlan, encode_with_gptq
+from quantkit.core.checkpoint import Weight
 from quantkit.core.encoding import Band, Statistics
 from quantkit.core.errors import CheckpointError
 from quantkit.core.stored_tensor import StoredTensor
@@ -17,9 +18,9 @@ from quantkit.executor import tensor_io
 from quantkit.executor.encoder import Encoder
 from quantkit.executor.tasks import Job, Step, Task, cut_tasks
 
-# GPTQ takes one sequential step per column however many rows there are, so bands are tall. Their size is fixed,
-# because the last bits of the output depend on it.
-_BAND_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}
+# On a GPU, GPTQ takes one sequential step per column however many rows there are, so bands are tall. On a CPU they are
+# small enough for malloc to reuse their memory. Their size is fixed, because the last bits of the output depend on it.
+_BAND_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}
 
 
 def band_bytes(device: torch.device, largest_matrix: int) -> int:
@@ -65,6 +66,11 @@ class Writer:
         tasks = [Task(Step.ENCODE, job, 0, job.source.shape[0])] if transposed else self._tasks([job])
         sums = [self._encoder.encode(task, self._absmax[group], partial(transcode, task)) for task in tasks]
         return fsum(each[0] for each in sums), fsum(each[1] for each in sums)
+
+    def written(self, job: Job) -> Weight:
+        """Return the job's matrix as it lies in the staged files."""
+        parts = {key: part._replace(path=str(self._locate(part.path))) for key, part in job.target.parts.items()}
+        return job.target._replace(parts=parts)
 
     def write_vector(self, job: Job, values: Tensor) -> None:
         if not values.isfinite().all():

@@ -60,6 +60,10 @@ def convert(
     ] = None,
     calibration_windows: flags.CalibrationWindows = None,
     calibration_context: flags.CalibrationContext = None,
+    calibration_method: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="gptq, or qep, which is slower and loses less.  [default: gptq]"),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and exact size; write nothing.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is complete.")
@@ -109,6 +113,7 @@ def convert(
             calibrate=calibrate or None,
             calibration_windows=calibration_windows,
             calibration_context=calibration_context,
+            calibration_method=calibration_method,
             dry_run=dry_run,
             overwrite=overwrite,
             allow=allow or (),

@@ -220,7 +220,8 @@ def progress_bar(label: str, in_bytes: bool) -> Iterator[Progress | None]:
         [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.TaskProgressColumn()]
     )
     columns = progress.TextColumn(label), progress.BarColumn(bar_width=None), *amount, progress.TimeRemainingColumn()
-    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
+    # rich estimates the time left from the last 30 seconds by default, and one layer can take longer to calibrate.
+    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, speed_estimate_period=3600)
     task = bar.add_task("", total=None)
 
     def update(done: int, total: int) -> None:

@@ -101,6 +101,13 @@ def _open_cpu() -> Device:
     return Device("cpu", "CPU", "torch", min(count_cores() + 1, 16), CPU_BAND_ELEMENTS)
 
 
+def has_bf16_instructions() -> bool:
+    """Whether this processor multiplies bf16 natively, as Zen 4, Sapphire Rapids and their successors do."""
+    from llvmlite.binding import get_host_cpu_features
+
+    return bool(get_host_cpu_features().get("avx512bf16"))
+
+
 def _open_gpu(name: str) -> Device:
     import torch
 

@@ -5,7 +5,8 @@ That interface fixes a module's arguments, its parameters' names, and the flags 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -75,8 +76,10 @@ def _projections(module: Any, name: str, ops: WeightOps) -> GroupedLinear | None
 
 class GroupedExperts:
     def __init__(self, module: Any, up: GroupedLinear, down: GroupedLinear, ops: WeightOps) -> None:
-        self.up, self.down, self.count = up, down, len(down.projections[0])
-        self.names = [name for linear in (up, down) for names in linear.names for name in names]
+        self.module, self.up, self.down, self.count = module, up, down, len(down.projections[0])
+        self.projections = [*up.projections, *down.projections]
+        """For each projection, the weights of all experts in their order."""
+        self.names = [weight.name for each in self.projections for weight in each]
         self._ops, self._own_forward, device = ops, module.forward, ops.store.device
         self._activate = gating(module._apply_gate, up.width, up.dtype, device) if module.has_gate else module.act_fn
         self._norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
@@ -85,6 +88,15 @@ class GroupedExperts:
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
         return self._run(*args, **kwargs) if self._ops.fusing else self._own_forward(*args, **kwargs)
+
+    def watch(self, callback: Callable[[Tensor, Tensor, Tensor], None]) -> AbstractContextManager[object]:
+        """Return a context in which `callback` gets each call's hidden states, chosen experts and their weights."""
+
+        def report(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:
+            callback(hidden_states, top_k_index, top_k_weights)
+
+        module: nn.Module = self.module
+        return module.register_forward_pre_hook(lambda _, args, kwargs: report(*args, **kwargs), with_kwargs=True)
 
     def _run(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routing = self._route(top_k_index)

@@ -7,7 +7,9 @@ layer to layer arrives unchanged. Only one thread runs at any time.
 
 from __future__ import annotations
 
+import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,9 +17,12 @@ from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 _Result = TypeVar("_Result")
+Caller = Callable[["partial[Any]"], Any]
+"""A function that makes a call and returns its result. It may do work of its own before and after."""
 
 
 class PendingCalls(NamedTuple):
@@ -25,8 +30,25 @@ class PendingCalls(NamedTuple):
 
     module: nn.Module
     calls: list[partial[Any]]
-    advance: Callable[[], None]
-    """Makes the calls, and resumes each pass until it reaches the next module."""
+    passes: Sequence[_ForwardPass[Any]]
+
+    @property
+    def takes_last_output(self) -> bool:
+        """Whether each call's first argument is the first tensor that the pass's previous call returned."""
+        pairs = zip(self.calls, self.passes, strict=True)
+        return all(
+            call.args and each.last_output and call.args[0] is each.last_output() is not None for call, each in pairs
+        )
+
+    def advance(self, caller: Caller = operator.call) -> None:
+        """Make the calls, and resume each pass until it reaches the next module."""
+        self.calls.clear()  # so that each pass's input is freed as soon as its output exists
+        for each in self.passes:
+            each.advance(caller)
+
+
+def first_tensor(output: Any) -> Tensor | None:
+    return next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
 
 
 class _Cancelled(BaseException):
@@ -43,6 +65,7 @@ class _ForwardPass(threading.Thread, Generic[_Result]):
         self._requests: SimpleQueue[partial[Any] | BaseException | None] = SimpleQueue()
         self._outputs: SimpleQueue[Any] = SimpleQueue()
         self.request: partial[Any] | None = None
+        self.last_output: Callable[[], Tensor | None] | None = None
 
     def run(self) -> None:
         try:
@@ -59,11 +82,14 @@ class _ForwardPass(threading.Thread, Generic[_Result]):
             raise _Cancelled
         return output
 
-    def advance(self) -> None:
+    def advance(self, caller: Caller = operator.call) -> None:
         """Make the pending call, or start the thread, and wait until the pass makes its next call or ends."""
         if self.request:
-            self._outputs.put(self.request())
-            self.request = None
+            output, self.request = caller(self.request), None
+            hidden = first_tensor(output)
+            self.last_output = None if hidden is None else weakref.ref(hidden)
+            self._outputs.put(output)
+            del output, hidden
         else:
             self.start()
         request = self._requests.get()
@@ -95,12 +121,6 @@ def _paused_forward(module: nn.Module, forward: Callable[..., Any], /, *args: An
     return thread.wait_for_call(module, call) if isinstance(thread, _ForwardPass) else call()
 
 
-def _advance(passes: Sequence[_ForwardPass[Any]], calls: list[partial[Any]]) -> None:
-    calls.clear()  # so that each pass's input is freed as soon as its output exists
-    for each in passes:
-        each.advance()
-
-
 def run_in_lockstep(
     forwards: Sequence[Callable[[], _Result]], modules: Sequence[nn.Module], on_module: Callable[[PendingCalls], None]
 ) -> list[_Result]:
@@ -114,5 +134,5 @@ def run_in_lockstep(
             each.advance()
         while waiting := [each for each in passes if each.request]:
             calls = [each.request for each in waiting if each.request]
-            on_module(PendingCalls(waiting[0].module, calls, partial(_advance, waiting, calls)))
+            on_module(PendingCalls(waiting[0].module, calls, waiting))
     return [each.result for each in passes]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
 from quantkit.architectures.config import integer, model_dtype_of
@@ -19,11 +18,12 @@ from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
+from quantkit.executor.devices import has_bf16_instructions
 from quantkit.runner.builder import bind_weights, build_model, causal_class, find_head
 from quantkit.runner.experts import group_experts
 from quantkit.runner.fusing import fuse_norms, fused_rotary, rotary_modules
 from quantkit.runner.linear import WeightOps
-from quantkit.runner.lockstep import PendingCalls, replaced_forward, run_in_lockstep
+from quantkit.runner.lockstep import PendingCalls, first_tensor, replaced_forward, run_in_lockstep
 from quantkit.runner.store import WeightStore
 from quantkit.runner.views import View, match_weights
 
@@ -36,16 +36,22 @@ class _ReachedHead(BaseException):
 
 
 class Runner:
-    """A model bound to its stored weights. It computes in float32 on a CPU, and in the model's dtype on a GPU."""
+    """A model bound to its stored weights. It computes in float32 on a CPU, and in the model's dtype on a GPU.
+
+    With `cpu_bf16`, a bf16 model computes in bf16 on a CPU too, if the processor has instructions for it.
+    """
 
     needs_head = True
 
-    def __init__(self, name: str, checkpoint: Checkpoint, store: WeightStore, weights_only: bool = False) -> None:
+    def __init__(
+        self, name: str, checkpoint: Checkpoint, store: WeightStore, weights_only: bool = False, cpu_bf16: bool = False
+    ) -> None:
         self.name = name
         self.checkpoint = checkpoint
         self.store = store
-        on_gpu = store.device.type == "cuda"
-        self.dtype = torch_dtype(model_dtype_of(checkpoint) if on_gpu else "F32")
+        own = model_dtype_of(checkpoint)
+        runs_own = store.device.type == "cuda" or (cpu_bf16 and own == "BF16" and has_bf16_instructions())
+        self.dtype = torch_dtype(own if runs_own else "F32")
         self.ops = WeightOps(checkpoint, store, weights_only)
         self.model = build_model(checkpoint, self.dtype, self._auto_class)
         self._error_prefix = f"transformers cannot run {type(self.model).__name__}"
@@ -178,7 +184,7 @@ class Runner:
         broken: list[str] = []
 
         def check_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
-            first = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
+            first = first_tensor(output)
             if first is not None and not first.isfinite().all():
                 broken.append(name)
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from quantkit.core.checkpoint import Weight
-from quantkit.core.dtypes import torch_dtype
+from quantkit.core.dtypes import FLOATS, torch_dtype
 from quantkit.core.encoding import Band, band_height
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.encodings.dense import VALUES, as_matrix, as_values, is_dense
+from quantkit.encodings.dense import VALUES, Dense, as_matrix, as_values, is_dense
 from quantkit.executor import tensor_io
 from quantkit.executor.devices import Device, catch_out_of_memory, open_device
 
@@ -64,6 +64,11 @@ class WeightStore:
             self._cache[tuple(matrix.parts.values())] = band
         self._cached_bytes += first.nbytes * len(matrices)
         return stacks
+
+    def substitute(self, matrix: Weight, values: Tensor) -> None:
+        """Use `values` in place of a stored matrix, until the store is cleared."""
+        dense = Dense(next(name for name in FLOATS if torch_dtype(name) == values.dtype))
+        self._cache[tuple(matrix.parts.values())] = Band(dense, matrix.matrix_shape, {VALUES: values})
 
     def bands(self, matrix: Weight) -> Iterator[tuple[int, Band]]:
         """Yield the matrix's bands from top to bottom, each with the index of its first row."""

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import quantkit
-from quantkit.calibration import writer
+from quantkit.calibration import snapshots, writer
+from quantkit.calibration.calibrator import Calibrator
+from quantkit.calibration.corpus import METHODS
 from quantkit.runner.store import WeightStore
 from tests.cli.test_cli import run
 from tests.support import gguf_models, language, llama_cpp, oracles, tiny
@@ -40,6 +42,29 @@ def test_calibration_lowers_the_kl_divergence_at_the_same_size(trained, convert,
     if to != "int8":
         errors = {each.name: each.relative_error for each in quantkit.diff(trained, folder).tensors}
         assert {name: errors[name] for name in report.tensor_errors} == pytest.approx(report.tensor_errors, rel=1e-3)
+
+
+def test_qep_lowers_it_further(trained, calibrate, text):
+    plain, better = (
+        calibrate(trained, "gguf:q2_k", skip=["embed_tokens"], calibration_method=each)[0] for each in METHODS
+    )
+    assert kl(better, trained, text) < 0.97 * kl(plain, trained, text)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen35moe", "deepseek3", "gemma3n", "phi3"])
+def test_qep_follows_fused_transposed_and_hybrid_layers(name, tmp_path, convert, calibrate, text):
+    source = gguf_models.generate(name, tmp_path / "in")
+    plain, better = (calibrate(source, "gguf:q4_0", calibration_method=each)[0] for each in METHODS)
+    assert tiny.files_of(plain) != tiny.files_of(better)
+    assert kl(better, source, text) < 1.1 * kl(plain, source, text)
+
+
+def test_a_bf16_model_runs_in_bf16_only_where_that_is_fast(trained, calibrate, text, monkeypatch):
+    kls = []
+    for is_fast in (False, True):
+        monkeypatch.setattr("quantkit.runner.model.has_bf16_instructions", lambda is_fast=is_fast: is_fast)
+        kls.append(kl(calibrate(trained, "gguf:q4_0", skip=["embed_tokens"], device="cpu")[0], trained, text))
+    assert kls[0] != kls[1] == pytest.approx(kls[0], rel=0.2)
 
 
 def test_requantizing_wins_back_some_of_the_second_rounding(trained, convert, calibrate, text):
@@ -92,13 +117,28 @@ def test_reordered_and_stacked_tensors_gain_too(name, tmp_path, convert, calibra
     assert all("experts" in each.name for each in report.calibration.plain)
 
 
-@pytest.mark.parametrize(("name", "stacked"), [("qwen3-moe", False), ("qwen3-moe", True), ("llama4", True)])
-def test_experts_have_their_own_inputs_and_unused_ones_are_reported(name, stacked, tmp_path, convert, calibrate):
+def without_routing(name, stacked, tmp_path):
+    """Return a mixture whose first layer routes every token to the same experts, so that two get none."""
     source = oracles.generate(name, tmp_path / "made", lively=True, save_original_format=not stacked)
     tensors = tiny.load(source)
     for key in [key for key in tensors if key.endswith(("0.mlp.gate.weight", "0.feed_forward.router.weight"))]:
-        tensors[key][:] = 0  # every token is routed to the same experts, so two get none
-    source = language.with_tokenizer(changed(source, tmp_path / "in", tensors))
+        tensors[key][:] = 0
+    return language.with_tokenizer(changed(source, tmp_path / "in", tensors))
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_experts_that_are_never_chosen_get_other_tokens(stacked, tmp_path, convert, calibrate):
+    source = without_routing("qwen3-moe", stacked, tmp_path)
+    (plain, _), (folder, report) = convert(source, "ct-fp8"), calibrate(source, "ct-fp8")
+    before, after = tiny.dequantized(plain), tiny.dequantized(folder)
+    experts = [key for key in after if ".experts." in key]
+    assert experts and not any(before[key].equal(after[key]) for key in experts)
+    assert (report.calibration.plain, report.calibration.calibrated) == ([], len(tiny.quantized_modules(folder)))
+    assert tiny.error_between(after, before, experts) < 0.08
+
+
+def test_unused_experts_that_cannot_be_run_alone_are_reported(tmp_path, convert, calibrate):
+    source = without_routing("llama4", True, tmp_path)
     (plain, _), (folder, report) = convert(source, "ct-fp8"), calibrate(source, "ct-fp8")
     uncalibrated = {each.name for each in report.calibration.plain}
     before, after = tiny.dequantized(plain), tiny.dequantized(folder)
@@ -120,11 +160,17 @@ def test_the_bytes_do_not_depend_on_the_run_or_the_memory_limit(tmp_path, calibr
 
 
 @pytest.mark.parametrize(
-    ("to", "options"), [("int8", {}), ("gguf:q4_k_m", {}), ("ct-fp8:tensor", {"activations": "static"})]
+    ("to", "options", "method"),
+    [
+        ("int8", {}, "gptq"),
+        ("gguf:q4_k_m", {}, "gptq"),
+        ("gguf:q4_0", {}, "qep"),
+        ("ct-fp8:tensor", {"activations": "static"}, "gptq"),
+    ],
 )
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
-def test_an_interrupted_run_resumes(trained, tmp_path, text, calibrate, monkeypatch, to, options, failure):
-    expected, whole = calibrate(trained, to, options=options)
+def test_an_interrupted_run_resumes(trained, tmp_path, text, calibrate, monkeypatch, to, options, method, failure):
+    expected, whole = calibrate(trained, to, options=options, calibration_method=method)
     encode, encoded = writer.Writer.encode, []
 
     def fail_in_the_second_layer(self, job, *arguments):
@@ -134,7 +180,7 @@ def test_an_interrupted_run_resumes(trained, tmp_path, text, calibrate, monkeypa
         return encode(self, job, *arguments)
 
     monkeypatch.setattr(writer.Writer, "encode", fail_in_the_second_layer)
-    arguments = {"calibrate": text, "options": options, **SAMPLE}
+    arguments = {"calibrate": text, "options": options, "calibration_method": method, **SAMPLE}
     with pytest.raises((KeyboardInterrupt, quantkit.OutputError)):
         quantkit.convert(trained, tmp_path / "out", to, **arguments)
     report = quantkit.convert(trained, tmp_path / "out", to, **arguments)
@@ -144,9 +190,51 @@ def test_an_interrupted_run_resumes(trained, tmp_path, text, calibrate, monkeypa
     assert (report.calibration, report.relative_error) == (whole.calibration, pytest.approx(whole.relative_error))
 
 
+@pytest.mark.parametrize(
+    ("name", "to", "arguments", "skips"),
+    [
+        ("llama-llama3", "int8", {"options": {"kv_cache": "fp8"}}, True),
+        ("llama-llama3", "gguf:q4_0", {"calibration_method": "qep"}, True),
+        ("gemma3n", "gguf:q4_0", {}, False),  # its layers share keys and values
+    ],
+)
+def test_a_resumed_run_skips_finished_layers(name, to, arguments, skips, tmp_path, text, calibrate, monkeypatch):
+    source = gguf_models.generate(name, tmp_path / "in")
+    expected, whole = calibrate(source, to, **arguments)
+    run_batches, visits = Calibrator._run_batches, []
+
+    def fail_once_in_the_second_layer(self, layer, *others, **keywords):
+        visits.append(layer.name)
+        if layer.name.endswith("layers.1") and visits.count(layer.name) == 1:
+            raise KeyboardInterrupt
+        run_batches(self, layer, *others, **keywords)
+
+    monkeypatch.setattr(Calibrator, "_run_batches", fail_once_in_the_second_layer)
+    monkeypatch.setattr(snapshots, "_INTERVAL_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        quantkit.convert(source, tmp_path / "out", to, calibrate=text, **SAMPLE, **arguments)
+    report = quantkit.convert(source, tmp_path / "out", to, calibrate=text, **SAMPLE, **arguments)
+    assert sum(each.endswith("layers.0") for each in visits) == (1 if skips else 2)
+    assert tiny.files_of(tmp_path / "out") == tiny.files_of(expected)
+    assert report.calibration == whole.calibration
+
+
+def test_progress_moves_while_the_text_passes_through_a_layer(trained, tmp_path, text, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    seen = []
+    monkeypatch.setattr(writer.Writer, "encode", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        quantkit.convert(
+            trained, tmp_path / "out", "ct-fp8", calibrate=text, progress=lambda done, _: seen.append(done), **SAMPLE
+        )
+    assert seen == sorted(seen) and len(set(seen)) > 2
+
+
 def test_another_text_starts_over(trained, tmp_path, text):
     def interrupt(done, total):
-        if done:
+        if done > total / 2:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -203,6 +291,9 @@ def test_static_scales_reach_every_expert_and_leave_out_what_never_runs(tmp_path
         ("ct-fp8", {"options": {"activations": "static"}}, "ct-fp8:tensor"),
         ("int8", {"calibration_windows": 0}, "--calibration-windows"),
         ("int8", {"calibrate": None}, "belong to --calibrate"),
+        ("int8", {"calibration_method": "awq"}, "takes gptq or qep"),
+        ("int8", {"calibration_method": "qep"}, "smoothing=0"),
+        ("int8", dict.fromkeys(["calibrate", *SAMPLE]) | {"calibration_method": "qep"}, "belongs to --calibrate"),
         ("int8", {"windows": 3}, "--calibration-windows"),
     ],
 )

@@ -10,7 +10,7 @@ from quantkit.core.encoding import Band, Statistics
 from quantkit.encodings.ggml import ENCODABLE, Ggml
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.encodings.scaled import FP8, INT8, Scaled
-from quantkit.kernels.gptq import reference
+from quantkit.kernels.gptq import cpu_kernel, reference
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 from tests.support.sign_plugin import Signs
 
@@ -44,9 +44,11 @@ def empty(encoding, shape):
     )
 
 
-def calibrated(encoding, weights, inputs, transposed=False):
-    out, plan = empty(encoding, weights.shape), gptq.plan_gptq(inputs.T @ inputs, len(inputs))
-    gptq.encode_with_gptq(weights, out, Statistics(float(weights.abs().max())), plan, transposed)
+def calibrated(encoding, weights, inputs, transposed=False, **arguments):
+    out, plan = empty(encoding, weights.shape), gptq.plan_gptq(inputs.T @ inputs, len(inputs), **arguments)
+    gptq.encode_with_gptq(
+        weights, out, Statistics(float(weights.abs().max()) if encoding.needs_amax else None), plan, transposed
+    )
     return out.decode()
 
 
@@ -79,7 +81,7 @@ def test_it_rounds_as_gptq_with_the_inverse_hessian_does():
     encoding, hessian = Scaled(INT8, CHANNEL), (inputs.T @ inputs).double()
     found = calibrated(encoding, weights, inputs)
 
-    diagonal = hessian.diagonal() + gptq._DIAGONAL_FLOOR * hessian.diagonal().mean()
+    diagonal = hessian.diagonal() + gptq._DIAGONAL_FLOOR * hessian.diagonal().median()
     order = hessian.diagonal().argsort(descending=True)
     hessian.diagonal().copy_(diagonal * (1 + gptq._MIN_DAMPING + gptq._DAMPING_PER_COLUMN * 200 / len(inputs)))
     inverse, left = hessian[order][:, order].inverse(), weights.double()[:, order]
@@ -89,6 +91,38 @@ def test_it_rounds_as_gptq_with_the_inverse_hessian_does():
         left -= torch.outer((left[:, k] - rounded) / inverse[k, k], inverse[k])
         inverse -= torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     assert ((found[:, order] - left).abs() < 1e-3 * steps[:, None]).all(1).sum() >= 7  # a near tie may change one row
+
+
+def output_error(inputs, found, weights):
+    return float((inputs @ (found - weights).T).square().sum())
+
+
+def test_errors_may_be_propagated_in_bf16():
+    weights, inputs = case()
+    exact, coarse = (calibrated(Ggml("Q4_0"), weights, inputs, dtype=each) for each in (torch.float32, torch.bfloat16))
+    assert output_error(inputs, coarse, weights) == pytest.approx(output_error(inputs, exact, weights), rel=0.03)
+
+
+def test_one_massive_activation_does_not_hide_the_other_channels():
+    weights, inputs = case()
+    inputs[:, 0] = 0
+    massive = inputs.clone()
+    massive[0, 0] = 1e5
+    errors = [output_error(inputs, calibrated(Ggml("Q4_0"), weights, each), weights) for each in (massive, inputs)]
+    assert errors[0] < 1.5 * errors[1]  # its own sub-block gives way to it
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_qep_undoes_most_of_a_linear_drift_of_the_inputs(transposed):
+    weights, inputs = case()
+    drifted = inputs + inputs @ torch.randn(256, 256).to(DEVICE) * 0.01
+    encoding = Rearranged(Transposed(), (Ggml("Q8_0"),)) if transposed else Ggml("Q8_0")
+    stored = weights.T.contiguous() if transposed else weights
+    found = calibrated(encoding, stored, drifted, transposed, drift=(inputs - drifted).T @ drifted)
+    before, after = (
+        (drifted @ each.T - inputs @ weights.T).norm() for each in (weights, found.T if transposed else found)
+    )
+    assert 0.25 * before < after < 0.45 * before
 
 
 @pytest.mark.parametrize("encoding", [Ggml("Q4_K"), Ggml("IQ4_XS"), Scaled(FP8, Block(32, 32))], ids=str)
@@ -103,10 +137,14 @@ def test_rows_of_zeros_and_inputs_that_never_fire(encoding):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("levels", [range(-8, 8), range(-127, 128), (-6, -4, -1, 0, 0.5, 2), (-1, 1)])
-@pytest.mark.parametrize(("columns", "rows"), [(64, 32), (13, 70)])
-def test_the_triton_kernel_equals_its_reference(levels, columns, rows):
+@pytest.mark.parametrize(("columns", "rows"), [(64, 32), (13, 70), (16, 128)])
+@pytest.mark.parametrize("backend", ["triton", "numba"])
+def test_the_kernels_equal_their_reference(backend, levels, columns, rows):
     """The numbers have so few bits that sums are exact in any order. They include ties, clipping and zero steps."""
     from quantkit.kernels.gptq.triton_kernel import launch
+
+    def on_cpu(*tensors):
+        cpu_kernel.launch(*(each.numpy() for each in tensors))
 
     torch.manual_seed(0)
     levels = torch.tensor(levels, dtype=torch.float32)
@@ -114,7 +152,10 @@ def test_the_triton_kernel_equals_its_reference(levels, columns, rows):
     steps = torch.tensor([0, 0.5, 1, -2])[torch.randint(4, (columns, rows))]
     propagation = (torch.randint(-2, 3, (99, 99)) / 8).tril(-1)
     results = []
-    for run, device in ((reference.quantize_block, "cpu"), (launch, DEVICE)):
+    for run, device in (
+        (reference.quantize_block, "cpu"),
+        (launch, DEVICE) if backend == "triton" else (on_cpu, "cpu"),
+    ):
         given = [each.to(device, copy=True) for each in (weights + 1, weights, steps, propagation, levels)]
         given[3], indices = given[3][:columns, :columns], torch.empty(columns, rows, dtype=torch.uint8, device=device)
         run(*given, (given[4][1:] + given[4][:-1]) / 2, indices)

@@ -70,6 +70,7 @@ def convert(
     calibrate: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     calibration_windows: int | None = None,
     calibration_context: int | None = None,
+    calibration_method: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     allow: Iterable[str] = (),
@@ -90,13 +91,14 @@ def convert(
     `max_memory` bounds the buffers on the host and on the GPU (default: 2GB). The output does not depend on it.
     `calibrate` is a file or folder of text or chats, or a list of them. The weights are then rounded with GPTQ.
     "auto" is a built-in sample. "none" rounds plainly, also where the format runs the model by default, as `int8` does.
+    `calibration_method="qep"` also corrects each layer for the error of the earlier ones, which takes longer.
     Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be valid.
     With `check`, it also raises if perplexity on `text` is more than `max_increase` percent above the source's.
     `allow` lists the codes of `validate` errors that should not stop the conversion.
     After a kill, an interrupt or a failed write, the same call resumes from the bytes that are safely on disk.
     """
     started = time.perf_counter()
-    corpus = parse_corpus(calibrate, calibration_windows, calibration_context)
+    corpus = parse_corpus(calibrate, calibration_windows, calibration_context, calibration_method)
     plain_rounding = is_plain_rounding(calibrate)
     format, request = parse_request(to, options, skip, include, max_shard_size, imatrix, corpus, plain_rounding)
     args = ConvertArgs(

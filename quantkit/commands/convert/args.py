@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.calibration.corpus import Corpus, Files, is_word, listed, read_corpus
+from quantkit.calibration.corpus import GPTQ, METHODS, Corpus, Files, is_word, listed, read_corpus
 from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.core.errors import UsageError
 from quantkit.core.sizes import parse_max_memory, parse_optional_size
@@ -100,13 +100,17 @@ def is_plain_rounding(calibrate: Files | None) -> bool:
     return any(is_word(each, NO_CALIBRATION) for each in listed(calibrate or []))
 
 
-def parse_corpus(files: Files | None, windows: int | None, context: int | None) -> Corpus | None:
+def parse_corpus(files: Files | None, windows: int | None, context: int | None, method: str | None) -> Corpus | None:
+    if method is not None and method.lower() not in METHODS:
+        raise UsageError(f"--calibration-method takes {' or '.join(METHODS)}, not {method!r}.")
     if files is not None and not is_plain_rounding(files):
-        return read_corpus(files, windows, context, "--calibration-")
+        return read_corpus(files, windows, context, "--calibration-")._replace(method=(method or GPTQ).lower())
     if files is not None and len(listed(files)) > 1:
         raise UsageError("--calibrate none asks for plain rounding, so it takes no other --calibrate beside it.")
     if windows is not None or context is not None:
         raise UsageError("--calibration-windows and --calibration-context belong to --calibrate FILE or auto.")
+    if method is not None:
+        raise UsageError("--calibration-method belongs to --calibrate FILE or auto.")
     return None
 
 

@@ -1,6 +1,7 @@
 """Step 5, execute: stage the output files and fill their byte ranges, on this machine or on a Ray cluster."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 
 from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.plan import Plan
@@ -30,11 +31,11 @@ def execute(
     from quantkit.executor.local import execute_locally
 
     calibrator = None
-    if sample := plan.measurements.sample:
+    if args.corpus and (sample := plan.measurements.sample):
         from quantkit.calibration.calibrator import Calibrator
 
-        calibrator = Calibrator(plan.checkpoint, plan.layout, jobs, sample, args.max_memory)
-    calibrate = calibrator.run if calibrator else None
+        calibrator = Calibrator(plan.checkpoint, plan.layout, jobs, sample, args.corpus.method, args.max_memory)
+    calibrate = partial(calibrator.run, stage.folder) if calibrator else None
     outcome = execute_locally(jobs, stage.locate, stage.completed, devices, budget_bytes, progress, calibrate)
     if calibrator:
         update = {"calibration": calibrator.report, "warnings": [*report.warnings, *calibrator.warnings]}

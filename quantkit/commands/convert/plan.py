@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from quantkit.calibration.corpus import QEP
 from quantkit.calibration.smoothing_text import built_in_corpus
 from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.measure import Measurements
@@ -40,6 +41,8 @@ def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measure
     jobs = plan_jobs(layout.transfers, args.allow)
     if args.corpus and not (layout.static_scales or any(job.quantizes for job in jobs)):
         raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
+    if args.corpus and args.corpus.method == QEP and layout.smoothing:
+        raise UsageError("--calibration-method qep does not go with smoothing. Leave it out, or add -o smoothing=0.")
     return Plan(source, checkpoint, measurements, layout, jobs, check_destination)
 
 

@@ -2,8 +2,6 @@
 
 from torch import Tensor
 
-from quantkit.kernels.gptq import reference
-
 
 def quantize_block(
     targets: Tensor, weights: Tensor, scales: Tensor, updates: Tensor, levels: Tensor, indices: Tensor
@@ -21,4 +19,6 @@ def quantize_block(
 
         launch(targets, weights, scales, updates, levels, edges, indices)
     else:
-        reference.quantize_block(targets, weights, scales, updates, levels, edges, indices)
+        from quantkit.kernels.gptq import cpu_kernel
+
+        cpu_kernel.launch(*(each.numpy() for each in (targets, weights, scales, updates, levels, edges, indices)))

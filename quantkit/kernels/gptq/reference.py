@@ -1,4 +1,4 @@
-"""The reference implementation of GPTQ's inner loop. It defines the result, and it is the CPU path."""
+"""The reference implementation of GPTQ's inner loop. It defines the result of the CPU and the GPU kernel."""
 
 import torch
 from torch import Tensor

@@ -1,0 +1,73 @@
+"""Save the hidden states between layers now and then, so that a resumed run need not pass through finished layers.
+
+A snapshot only saves time. Without one, a resumed run computes the same states again, and writes the same bytes.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.calibration.layer_pass import Layer
+from quantkit.executor.output.disk import sync
+
+_INTERVAL_SECONDS = 60.0
+
+
+class Snapshots:
+    """Layers can be skipped only while each hands the next nothing but one tensor. Gemma 3n's also share keys."""
+
+    def __init__(self, path: Path, finished: Collection[int], device: torch.device) -> None:
+        """`finished` has the numbers of the jobs that are written, and grows during the run."""
+        self._path, self._finished, self._last_time = path, finished, time.monotonic()
+        self._layers_seen, self._can_skip = 0, True
+        self._saved = torch.load(path, device, weights_only=True) if path.exists() else None
+        if self._saved and not all(number in finished for number in self._saved["finished"]):
+            self._saved = None  # the journal lags behind it, or the conversion has started over
+            path.unlink()
+
+    def skip(self, layer: Layer, restore: Callable[[dict[str, Any]], None]) -> bool:
+        """Advance past a layer that the snapshot covers, or return False. After the last one, `restore` the state."""
+        if not (saved := self._saved):
+            return False
+        self._layers_seen += 1
+        if self._layers_seen < saved["layers"]:
+            layer.advance(lambda call: call.args[0])
+        else:
+            self._saved = None
+            layer.advance(lambda call: saved["hidden"].pop(0))
+            restore(saved["state"])
+        return True
+
+    def enter(self, layer: Layer, state: dict[str, Any]) -> None:
+        """Save the inputs of a layer that is about to run, and the caller's `state`, if a snapshot is due."""
+        self._can_skip &= layer.takes_last_output or not self._layers_seen
+        if self._can_skip and self._layers_seen and time.monotonic() - self._last_time >= _INTERVAL_SECONDS:
+            hidden = [call.args[0] for call in layer.calls]
+            self._write({"layers": self._layers_seen, "finished": [*self._finished], "hidden": hidden, "state": state})
+            self._last_time = time.monotonic()
+        first = layer.calls[0]
+        self._can_skip &= bool(first.args) and all(map(_holds_no_state, (*first.args, *first.keywords.values())))
+        self._layers_seen += 1
+
+    def check_output(self, output: object) -> None:
+        self._can_skip &= isinstance(output, Tensor)
+
+    def _write(self, snapshot: dict[str, Any]) -> None:
+        unfinished = self._path.with_suffix(".new")
+        with suppress(OSError, RuntimeError):  # a disk with room for the output alone must still be enough
+            torch.save(snapshot, unfinished)
+            sync(unfinished)
+            unfinished.replace(self._path)
+        unfinished.unlink(missing_ok=True)
+
+
+def _holds_no_state(argument: object) -> bool:
+    """Whether a layer could not leave anything for a later one in this argument, as it could in a dict or a cache."""
+    if isinstance(argument, tuple):
+        return all(map(_holds_no_state, argument))
+    return argument is None or isinstance(argument, Tensor | int | float | str)
