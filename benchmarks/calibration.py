@@ -3,7 +3,7 @@
 python benchmarks/calibration.py MODEL SCRATCH --calibrate FILE --texts FILE... [--mixes q4_k_m] [--windows 32]
 
 llama.cpp must be on the path. What SCRATCH already holds is not made again, so a long run can be taken in parts.
-The figures go to SCRATCH/results.json too, for benchmarks/plot.py.
+The figures go to JSON files in SCRATCH too, for benchmarks/plot.py.
 """
 
 import argparse
@@ -14,11 +14,12 @@ from functools import partial
 from pathlib import Path
 
 from gguf_quality import THREADS, kl, llama_perplexity
-from measure import QUANTKIT, describe_machine
+from measure import QUANTKIT, describe_machine, run
 
 import quantkit
 
 CONTEXT = 512
+TOOLS = "llama-imatrix", "same-text", "same-text-qep", "auto", "auto-qep", "llama-quantize", "uncalibrated"
 
 
 def made(file: Path, make: Callable[[], object]) -> Path:
@@ -29,6 +30,12 @@ def made(file: Path, make: Callable[[], object]) -> Path:
 
 def call(*command: object) -> None:
     subprocess.run(list(map(str, command)), check=True, capture_output=True)
+
+
+def timed(file: Path, *command: object) -> float:
+    """Run the command that makes `file`, unless that was done before, and return the seconds that it took."""
+    record = file.with_suffix(".seconds")
+    return float(made(record, lambda: record.write_text(str(run(list(map(str, command))).seconds))).read_text())
 
 
 def first_windows(model: Path, text: Path, windows: int) -> str:
@@ -45,41 +52,39 @@ def compare(given: argparse.Namespace) -> None:
     plain, sample, imatrix = scratch / "bf16.gguf", scratch / "sample.txt", scratch / "imatrix.gguf"
     made(plain, partial(quantkit.convert, model, plain, "gguf:bf16"))
     made(sample, lambda: sample.write_text(first_windows(model, given.calibrate, windows)))
-    sizes = "-c", CONTEXT, "-b", CONTEXT, "-t", THREADS, "--chunks", windows, "--no-ppl"
-    parameters = quantkit.inspect(plain).parameters
+    same_text = "--calibrate", sample, "--calibration-windows", windows, "--calibration-context", CONTEXT
+    flags = {
+        "same-text": same_text,
+        "same-text-qep": (*same_text, "--calibration-method", "qep"),
+        "auto": ("--calibrate", "auto"),
+        "auto-qep": ("--calibrate", "auto", "--calibration-method", "qep"),
+        "uncalibrated": (),
+    }
 
-    def ours(mix: str, out: Path) -> None:
-        flags = "--calibrate", sample, "--calibration-windows", windows, "--calibration-context", CONTEXT
-        call(*QUANTKIT, "convert", model, out, "--to", f"gguf:{mix}", *flags)
-
-    def auto(mix: str, out: Path) -> None:
-        call(*QUANTKIT, "convert", model, out, "--to", f"gguf:{mix}", "--calibrate", "auto")
-
-    def theirs(mix: str, out: Path) -> None:
-        made(imatrix, partial(call, "llama-imatrix", "-m", plain, "-f", sample, *sizes, "-o", imatrix))
-        call("llama-quantize", "--imatrix", imatrix, plain, out, mix, THREADS)
+    def make(tool: str, mix: str, out: Path) -> float:
+        """Return the seconds that it took to make the file, with those of the importance matrix."""
+        if tool in flags:
+            return timed(out, *QUANTKIT, "convert", model, out, "--to", f"gguf:{mix}", *flags[tool])
+        if tool == "llama-quantize":
+            return timed(out, "llama-quantize", plain, out, mix, THREADS)
+        sizes = "-c", CONTEXT, "-b", CONTEXT, "-t", THREADS, "--chunks", windows, "--no-ppl"
+        seconds = timed(imatrix, "llama-imatrix", "-m", plain, "-f", sample, *sizes, "-o", imatrix)
+        return seconds + timed(out, "llama-quantize", "--imatrix", imatrix, plain, out, mix, THREADS)
 
     def score(file: Path, text: Path) -> str:
         base, result = scratch / f"{text.stem}.logits", file.with_suffix(f".{text.stem}.kl")
         made(base, partial(llama_perplexity, plain, base, "-f", text, "--chunks", str(given.chunks)))
         return made(result, lambda: result.write_text(kl(file, base))).read_text()
 
-    print("| Mix | Tool | MB | " + " | ".join(f"KL, {text.stem}" for text in given.texts) + " |")
-    results = []
+    print("| Mix | Tool | MB | Seconds | " + " | ".join(f"KL, {text.stem}" for text in given.texts) + " |")
     for mix in given.mixes:
-        for tool, make in (("quantkit", ours), ("auto", auto), ("llama.cpp", theirs)):
-            if tool in given.tools:
-                file = made(out := scratch / f"{tool.replace('.', '-')}-{mix}.gguf", partial(make, mix, out))
-                scores = {text.stem: score(file, text) for text in given.texts}
-                print(
-                    f"| `{mix}` | {tool} | {file.stat().st_size / 1e6:,.1f} | {' | '.join(scores.values())} |",
-                    flush=True,
-                )
-                kls = {name: float(figure.split()[0]) for name, figure in scores.items()}
-                results.append(
-                    {"mix": mix, "tool": tool, "bits": 8 * quantkit.inspect(file).bytes / parameters, "kl": kls}
-                )
-    (scratch / "results.json").write_text(json.dumps(results))
+        for tool in given.tools:
+            seconds = make(tool, mix, file := scratch / f"{tool}-{mix}.gguf")
+            scores = {text.stem: score(file, text) for text in given.texts}
+            cells = f"`{mix}`", tool, f"{file.stat().st_size / 1e6:,.1f}", f"{seconds:.0f}", *scores.values()
+            print(f"| {' | '.join(cells)} |", flush=True)
+            kls = {name: float(figure.split()[0]) for name, figure in scores.items()}
+            file.with_suffix(".json").write_text(json.dumps({"mix": mix, "tool": tool, "kl": kls}))
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -96,7 +101,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 if __name__ == "__main__":
     parser = make_parser(__doc__)
     parser.add_argument("--mixes", nargs="+", default=["q4_k_m", "q3_k_m"])
-    parser.add_argument("--tools", nargs="+", default=["quantkit", "llama.cpp"], help="auto is quantkit's own sample")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=["llama-imatrix", "same-text", "auto"])
     arguments = parser.parse_args()
     arguments.scratch.mkdir(parents=True, exist_ok=True)
     print(describe_machine())
