@@ -78,6 +78,11 @@ def role_of(weight: Weight) -> Role:
     return _role(without_indices(weight.name), len(weight.shape))
 
 
+def is_row_parallel(weight: Weight) -> bool:
+    """Whether the weight is the last projection of an attention or an MLP, such as o_proj or down_proj."""
+    return weight.module.rpartition(".")[2] in leaf_names("row_parallel")
+
+
 def is_matrix(weight: Weight) -> bool:
     """Whether an engine could take the weight for a linear layer, or for a stack of experts."""
     if len(weight.shape) == 2:

@@ -20,7 +20,7 @@ from quantkit.calibration.corpus import QEP
 from quantkit.calibration.gptq import plan_gptq
 from quantkit.calibration.layer_pass import Layer, batches_of, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import InputStats, Observer
-from quantkit.calibration.qep import Drift, QuantizedStream
+from quantkit.calibration.qep import Drift, QuantizedStream, is_corrected
 from quantkit.calibration.rare_experts import RareExperts
 from quantkit.calibration.report import CalibrationReport
 from quantkit.calibration.sampling import MIN_TOKENS, Sample
@@ -37,7 +37,6 @@ from quantkit.core.sizes import format_size
 from quantkit.executor.devices import Device
 from quantkit.executor.outcome import ProgressTracker
 from quantkit.executor.tasks import Job
-from quantkit.runner.experts import GroupedExperts
 from quantkit.runner.memory import available_bytes
 from quantkit.runner.model import Runner
 from quantkit.runner.store import store_on
@@ -82,9 +81,10 @@ class Calibrator:
             self._check_measurable([weight for layer in layers for weight in layer])
             self._check_memory(windows, layers)
             self._stream = QuantizedStream(runner, self._observer) if self._method == QEP else None
-            self._snapshots = Snapshots(stage / "hidden-states", tracker.finished.keys(), store.device)
+            snapshot = stage / f"hidden-states-{runner.dtype}".replace(".", "-")  # another CPU may use another dtype
+            self._snapshots = Snapshots(snapshot, tracker.finished.keys(), store.device)
             self._shared = shared_weights(runner)
-            run_layer_by_layer(runner, batches_of(runner, windows), self._observer, self._calibrate_layer)
+            run_layer_by_layer(runner, batches_of(runner, windows), self._observer, self._visit)
             for scale_target, scale in self._static.scales():
                 self._writer.write_tensor(scale_target.target, scale)
         self._build_report(windows)
@@ -103,6 +103,8 @@ class Calibrator:
                 Omitted(name=name, reason=why) for name, why in self._uncalibrated.items() if name not in embeddings
             ],
         )
+        if self._method == QEP and not any(is_corrected(job.source) for job in self._jobs):
+            self.warnings.append("QEP changed nothing: it corrects none of the weights that were quantized.")
         if self._layout.smoothing and not self._smoothed:
             self.warnings.append("Nothing was smoothed: no layer allows it. Use --check before serving this model.")
         for reason, names in by_reason((each.name, each.reason) for each in self.report.plain).items():
@@ -114,47 +116,51 @@ class Calibrator:
         if missed := [m for m in self._layout.static_scales if m.kind == INPUTS and m.module not in reached]:
             raise unmeasurable_error(missed)
 
-    def _calibrate_layer(self, layer: Layer) -> None:
-        """Observe the layer's inputs, smooth it, and encode its matrices with GPTQ, in one or more rounds."""
-        observer, runner = self._observer, self._runner
-        # A module that runs several times is encoded at its first call, and is not smoothed if layers share it.
+    def _visit(self, layer: Layer) -> None:
+        # A module that runs several times is encoded at its first call.
         encoded = [index for index in layer.matrices if index < len(self._jobs) and index not in self._visited]
         self._visited.update(encoded)
-        if layer.module in runner.layers:
-            if self._snapshots.skip(layer, self._restore):
-                return
+        if layer.module not in self._runner.layers:
+            self._snapshots.enter_other_module()
+        elif self._snapshots.skip(layer, self._restore):
+            return
+        else:
             self._snapshots.enter(layer, self._state())
-        unshared = self._shared.isdisjoint(weight.name for weight in runner.weights_in(layer.name, layer.module))
-        strength = self._layout.smoothing * unshared
-        mappings = find_mappings(runner, layer._replace(matrices=encoded), observer) if strength else []
         pending = [index for index in encoded if not self._tracker.is_finished(self._jobs[index])]
-        rounds = list(self._hessian_groups(pending))
-        smoothing, drifts = Smoothing(), {}
-        experts = [each for each in runner.grouped_experts if each.module in set(layer.module.modules())]
-        if self._stream:
-            self._stream.enter(layer)
-            drifts = self._stream.drifts(layer, pending)
+        if not self._stream:
+            self._calibrate_layer(layer, encoded, pending, {})
+            return
+        self._stream.enter(layer)
+        self._calibrate_layer(layer, encoded, pending, self._stream.drifts(layer, pending))
+        jobs = {index: self._jobs[index] for index in layer.matrices if index < len(self._jobs)}
+        self._stream.advance(layer, {index: self._writer.written(job) for index, job in jobs.items()})
+
+    def _calibrate_layer(self, layer: Layer, encoded: list[int], pending: list[int], drifts: dict[int, Drift]) -> None:
+        """Observe the layer's inputs, smooth it, and encode the `pending` matrices with GPTQ, in one or more rounds."""
+        observer, runner, modules = self._observer, self._runner, set(layer.module.modules())
+        unshared = self._shared.isdisjoint(weight.name for weight in runner.weights_in(layer.name, layer.module))
+        strength = self._layout.smoothing * unshared  # a module that layers share is not smoothed
+        mappings = find_mappings(runner, layer._replace(matrices=encoded), observer) if strength else []
+        experts = [each for each in runner.grouped_experts if each.module in modules]
+        rare = [RareExperts(each, len(layer.calls)) for each in experts]
+        rounds, smoothing = list(self._hessian_groups(pending)), Smoothing()
         for number, indices in enumerate(rounds, 1):
             observer.counting, observer.wants_hessian = number == 1, set(indices) - set(drifts)
-            rare = [RareExperts(each, len(layer.calls)) for each in experts if indices]
-            with ExitStack() as hooks:
-                for hook in (observer.token_weights.watching(experts), *(each.watching() for each in rare)):
-                    hooks.enter_context(hook)
+            with observer.token_weights.watching(experts), ExitStack() as hooks:
                 if number == 1:
-                    hooks.enter_context(self._static.observing_kv_cache(runner, layer))
+                    for hook in (self._static.observing_kv_cache(runner, layer), *(each.watching() for each in rare)):
+                        hooks.enter_context(hook)
                 self._run_batches(layer, indices, is_last=number == len(rounds))
             if number == 1:
                 layer.check_finite(layer.observed(observer))
                 smoothing = compute_smoothing(mappings, runner, observer, self._vector_dtypes, strength)
-                self._record(layer, encoded, smoothing, experts)
+                reachable = {each: set(observer.indices_in(each.weights)) for each in rare}
+                self._record(layer, encoded, smoothing, set().union(*reachable.values()))
                 self._write_vectors(smoothing)
-            for each in rare:
+            for each in (each for each in rare if not reachable[each].isdisjoint(indices)):
                 with observer.adding_tokens():
                     each.top_up()
             self._encode(indices, smoothing, drifts)
-        if self._stream:
-            jobs = {index: self._jobs[index] for index in layer.matrices if index < len(self._jobs)}
-            self._stream.advance(layer, {index: self._writer.written(job) for index, job in jobs.items()})
 
     def _state(self) -> dict[str, Any]:
         """Return what the finished layers have left besides their bytes, for a snapshot."""
@@ -216,14 +222,18 @@ class Calibrator:
 
     def _check_memory(self, windows: Tensor, layers: list[list[Weight]]) -> None:
         runner, sources = self._runner, [job.source for job in self._jobs]
-        needed = hidden_bytes(runner, windows) * (3 if self._method == QEP else 2) // 2
+        needed = hidden_bytes(runner, windows)
+        if self._method == QEP:  # one more copy of the hidden states, and a layer's quantized weights, also decoded
+            needed += needed // 2 + (1 + runner.dtype.itemsize) * max(
+                sum(w.parameters for w in each) for each in layers
+            )
         needed += max(sum(weight.nbytes for weight in layer) for layer in layers)
         needed += 16 * max((source.shape[1] for source in sources), default=0) ** 2  # to factorize one Hessian
         needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))
         if self._max_memory and needed > self._max_memory:
             self.warnings.append(f"--max-memory is below the estimated {format_size(needed)} that calibration needs.")
 
-    def _record(self, layer: Layer, encoded: list[int], smoothing: Smoothing, experts: list[GroupedExperts]) -> None:
+    def _record(self, layer: Layer, encoded: list[int], smoothing: Smoothing, topped_up: set[int]) -> None:
         """Record the layer's statistics for the report and the static scales."""
         matrices, stats = self._observer.matrices, self._observer.inputs
         self._smoothed += len(smoothing.columns)
@@ -231,7 +241,6 @@ class Calibrator:
             self._static.row_factors[CACHED_VALUES, matrices[index].module.rpartition(".")[0]] = factors
         for index in stats.keys() & layer.matrices if self._layout.static_scales else ():
             self._static.record(INPUTS, matrices[index].module, stats[index].absmax.max())
-        topped_up = set(self._observer.indices_in(w for each in experts for stack in each.projections for w in stack))
         for index in encoded:
             if index in topped_up or (index in stats and stats[index].tokens >= MIN_TOKENS):
                 self._uncalibrated.pop(matrices[index].name, None)

@@ -15,10 +15,10 @@ from quantkit.core.encoding import Band, Lattice, Statistics
 from quantkit.kernels import gptq as kernels
 from quantkit.kernels.gptq.reference import BLOCK_SIZE
 
-_MIN_DAMPING = 0.1
-_DAMPING_PER_COLUMN = 2.0
+_MIN_DAMPING = 0.05
+_DAMPING_PER_COLUMN = 0.5
 """Extra damping, multiplied by columns / tokens: correlations estimated from few tokens are mostly noise."""
-_DIAGONAL_FLOOR = 0.1
+_DIAGONAL_FLOOR = 0.5
 """Added to the Hessian's diagonal, as a fraction of its median, since other text may use channels that were near zero.
 One massive activation can raise the mean a thousandfold."""
 _QEP_STRENGTH = 0.7

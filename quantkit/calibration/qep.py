@@ -4,19 +4,20 @@ A second copy of the hidden states goes through the quantized layers. Where a ma
 gets X̂. Regressing X on X̂ gives the matrix that comes nearest to the source's outputs, W + W (X − X̂)ᵀX̂ (X̂ᵀX̂)⁻¹, which
 GPTQ rounds.
 
-Only matrices that read the residual stream are corrected: correcting the others too generalizes worse.
-Experts are not corrected, since the two copies of a token may go to different experts.
+The last projection of an attention or an MLP is not corrected, since that generalizes worse. Nor are routed experts,
+since the two copies of a token may go to different ones.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantkit.architectures.roles import Role, leaf_names, role_of
+from quantkit.architectures.roles import Role, is_row_parallel, role_of
 from quantkit.calibration.layer_pass import Layer, hooking_matmuls
 from quantkit.calibration.observer import InputStats, Observer, add_product
 from quantkit.core.checkpoint import Weight
@@ -47,6 +48,7 @@ class QuantizedStream:
         self.states: list[Any] = []
         """One tensor for each batch."""
         self._calls: list[partial[Any]] = []
+        self._copies: dict[int, tuple[object, object]] = {}
 
     def enter(self, layer: Layer) -> None:
         """Take over the layer's calls. If its input is not the last layer's output, the errors so far are dropped."""
@@ -56,19 +58,20 @@ class QuantizedStream:
             return
         if not (self.states and layer.takes_last_output):
             self.states = [each.clone() for each in inputs]
-        self._calls = [partial(_with_hidden, call.func, call.args[1:], call.keywords) for call in layer.calls]
+        for call in layer.calls:
+            keywords = {key: self._own(value) for key, value in call.keywords.items()}
+            self._calls.append(partial(_with_hidden, call.func, tuple(map(self._own, call.args[1:])), keywords))
 
     def drifts(self, layer: Layer, wanted: list[int]) -> dict[int, Drift]:
         """Measure those of the `wanted` matrices that are corrected. Call this before the layer advances."""
-        corrected = {index for index in wanted if _reads_residual_stream(self._observer.matrices[index])}
+        corrected = {index for index in wanted if is_corrected(self._observer.matrices[index])}
         drifts: dict[int, Drift] = {}
         for batch, (call, states) in enumerate(zip(self._calls, self.states, strict=True)):
             if not corrected:
                 break
-            with self._observer.token_weights.watching([]):
-                self._observer.token_weights.enter_batch(layer.calls[batch].args[0])
-                source = self._inputs(layer.dry_call(batch), corrected)
-                quantized = self._inputs(partial(call, states.clone()), corrected)
+            self._observer.token_weights.enter_batch(layer.calls[batch].args[0])
+            source = self._inputs(layer.dry_call(batch), corrected)
+            quantized = self._inputs(partial(call, states.clone()), corrected)
             corrected = source.keys() & quantized.keys()
             first_readers: dict[int, int] = {}
             for index in sorted(corrected):
@@ -99,6 +102,12 @@ class QuantizedStream:
                 self.states[number] = first_tensor(call(self.states[number]))
         self._calls = []
 
+    def _own(self, argument: object) -> object:
+        """Return this stream's copy of a dict, in which Gemma's layers leave keys and values for later ones."""
+        if not isinstance(argument, MutableMapping):
+            return argument
+        return self._copies.setdefault(id(argument), (argument, copy(argument)))[1]  # holding it keeps its id unique
+
     def _substitute(self, weight: Weight, written: Mapping[int, Weight]) -> None:
         """Put the written values into the store. Several matrices may each hold a range of the weight's rows.
 
@@ -123,7 +132,7 @@ class QuantizedStream:
 
         def record(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
             uses = self._observer.uses(operand)
-            if wanted := [use.matrix for use in uses if use.matrix in indices and not use.transposed]:
+            if wanted := [use.matrix for use in uses if use.matrix in indices]:
                 if not last or last[0] is not values:
                     last[:] = values, self._observer.token_weights.apply(operand, values.flatten(0, -2))
                 found.update(dict.fromkeys(wanted, last[1]))
@@ -136,8 +145,8 @@ class QuantizedStream:
         return found
 
 
-def _reads_residual_stream(matrix: Weight) -> bool:
-    return role_of(matrix) == Role.PROJECTION and matrix.module.rpartition(".")[2] not in leaf_names("row_parallel")
+def is_corrected(matrix: Weight) -> bool:
+    return role_of(matrix) == Role.PROJECTION and not is_row_parallel(matrix)
 
 
 def _with_hidden(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], hidden: Tensor) -> Any:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from quantkit.core.checkpoint import Weight
 from quantkit.runner.experts import GroupedExperts
 
 TOKENS_PER_EXPERT = 1024
@@ -23,10 +24,13 @@ class RareExperts:
         with self._experts.watch(self._record):
             yield
 
+    @property
+    def weights(self) -> list[Weight]:
+        """The weights that `top_up` can reach. There are none if no text ran through the experts."""
+        return [weight for stack in self._experts.projections for weight in stack] if self._spare else []
+
     def top_up(self) -> None:
         """Run each expert on as many of the kept tokens as it lacks."""
-        if not self._spare:
-            return
         spare = torch.cat(self._spare)
         for expert, seen in enumerate(torch.stack(self._counts).sum(0).tolist()):
             if (missing := min(TOKENS_PER_EXPERT - seen, len(spare))) > 0:

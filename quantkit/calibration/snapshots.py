@@ -4,6 +4,7 @@ A snapshot only saves time. Without one, a resumed run computes the same states 
 """
 
 import time
+import zlib
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from quantkit.calibration.layer_pass import Layer
+from quantkit.core.errors import OutputError
 from quantkit.executor.output.disk import sync
 
 _INTERVAL_SECONDS = 60.0
@@ -34,11 +37,18 @@ class Snapshots:
         """Advance past a layer that the snapshot covers, or return False. After the last one, `restore` the state."""
         if not (saved := self._saved):
             return False
+        if self._layers_seen == saved["layers"]:
+            self._saved = None
+            if _other_arguments(layer) != saved["arguments"]:
+                self._path.unlink()
+                raise OutputError(
+                    f"The saved hidden states do not suffice to continue at {layer.name}, and were deleted."
+                )
+            return False
         self._layers_seen += 1
         if self._layers_seen < saved["layers"]:
             layer.advance(lambda call: call.args[0])
         else:
-            self._saved = None
             layer.advance(lambda call: saved["hidden"].pop(0))
             restore(saved["state"])
         return True
@@ -47,12 +57,16 @@ class Snapshots:
         """Save the inputs of a layer that is about to run, and the caller's `state`, if a snapshot is due."""
         self._can_skip &= layer.takes_last_output or not self._layers_seen
         if self._can_skip and self._layers_seen and time.monotonic() - self._last_time >= _INTERVAL_SECONDS:
-            hidden = [call.args[0] for call in layer.calls]
-            self._write({"layers": self._layers_seen, "finished": [*self._finished], "hidden": hidden, "state": state})
+            inputs = {"hidden": [call.args[0] for call in layer.calls], "arguments": _other_arguments(layer)}
+            self._write({"layers": self._layers_seen, "finished": [*self._finished], "state": state, **inputs})
             self._last_time = time.monotonic()
         first = layer.calls[0]
         self._can_skip &= bool(first.args) and all(map(_holds_no_state, (*first.args, *first.keywords.values())))
         self._layers_seen += 1
+
+    def enter_other_module(self) -> None:
+        """Note a module that is not a layer. It runs in a resumed pass too, so it must not lie between skipped ones."""
+        self._can_skip &= not self._layers_seen
 
     def check_output(self, output: object) -> None:
         self._can_skip &= isinstance(output, Tensor)
@@ -64,6 +78,13 @@ class Snapshots:
             sync(unfinished)
             unfinished.replace(self._path)
         unfinished.unlink(missing_ok=True)
+
+
+def _other_arguments(layer: Layer) -> list[int]:
+    """Checksum the first batch's other tensors, which would differ if the model made them from skipped layers."""
+    call = layer.calls[0]
+    tensors = (each for each in tree_leaves((call.args[1:], call.keywords)) if isinstance(each, Tensor))
+    return [zlib.crc32(each.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data) for each in tensors]
 
 
 def _holds_no_state(argument: object) -> bool:

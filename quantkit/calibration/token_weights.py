@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantkit.architectures.roles import Role, leaf_names, role_of
+from quantkit.architectures.roles import Role, is_row_parallel, role_of
 from quantkit.core.checkpoint import Weight
 from quantkit.executor.tasks import largest_part
 from quantkit.runner.experts import GroupedExperts
@@ -60,6 +60,8 @@ class TokenWeights:
             factors = self._routed[expert]
         elif role_of(weight) != Role.EXPERT:
             factors = self._attention if _feeds_attention(weight) else self._residual
+        if values.dtype == torch.float16:  # the factors could overflow it
+            values = values.bfloat16()
         if factors is None or len(factors) != len(values):
             return values.clone()
         return values * factors[:, None].to(values.dtype)
@@ -81,4 +83,4 @@ def _place(weight: Weight) -> tuple[str, int]:
 
 
 def _feeds_attention(weight: Weight) -> bool:
-    return bool(_ATTENTION.search(weight.module)) and weight.module.rpartition(".")[2] not in leaf_names("row_parallel")
+    return bool(_ATTENTION.search(weight.module)) and not is_row_parallel(weight)

@@ -35,10 +35,9 @@ class PendingCalls(NamedTuple):
     @property
     def takes_last_output(self) -> bool:
         """Whether each call's first argument is the first tensor that the pass's previous call returned."""
-        pairs = zip(self.calls, self.passes, strict=True)
-        return all(
-            call.args and each.last_output and call.args[0] is each.last_output() is not None for call, each in pairs
-        )
+        outputs = (each.last_output() for each in self.passes)
+        pairs = zip(self.calls, outputs, strict=True)
+        return all(output is not None and call.args and call.args[0] is output for call, output in pairs)
 
     def advance(self, caller: Caller = operator.call) -> None:
         """Make the calls, and resume each pass until it reaches the next module."""
@@ -65,7 +64,7 @@ class _ForwardPass(threading.Thread, Generic[_Result]):
         self._requests: SimpleQueue[partial[Any] | BaseException | None] = SimpleQueue()
         self._outputs: SimpleQueue[Any] = SimpleQueue()
         self.request: partial[Any] | None = None
-        self.last_output: Callable[[], Tensor | None] | None = None
+        self.last_output: Callable[[], Tensor | None] = lambda: None
 
     def run(self) -> None:
         try:
@@ -87,7 +86,7 @@ class _ForwardPass(threading.Thread, Generic[_Result]):
         if self.request:
             output, self.request = caller(self.request), None
             hidden = first_tensor(output)
-            self.last_output = None if hidden is None else weakref.ref(hidden)
+            self.last_output = (lambda: None) if hidden is None else weakref.ref(hidden)
             self._outputs.put(output)
             del output, hidden
         else:

@@ -1,6 +1,8 @@
 """`convert --calibrate` and `imatrix` on whole models."""
 
 import json
+import re
+from functools import partial
 
 import gguf
 import numpy as np
@@ -55,7 +57,9 @@ def test_qep_lowers_it_further(trained, calibrate, text):
 def test_qep_follows_fused_transposed_and_hybrid_layers(name, tmp_path, convert, calibrate, text):
     source = gguf_models.generate(name, tmp_path / "in")
     plain, better = (calibrate(source, "gguf:q4_0", calibration_method=each)[0] for each in METHODS)
-    assert tiny.files_of(plain) != tiny.files_of(better)
+    changed_names = [each.name for each in quantkit.diff(plain, better).tensors if each.relative_error]
+    assert any(re.search(r"\.1\..*(q_proj|q_b_proj|qkv|c_attn)", name) for name in changed_names)
+    assert not any(re.search("o_proj|down_proj|c_proj", name) for name in changed_names)
     assert kl(better, source, text) < 1.1 * kl(plain, source, text)
 
 
@@ -217,6 +221,23 @@ def test_a_resumed_run_skips_finished_layers(name, to, arguments, skips, tmp_pat
     assert sum(each.endswith("layers.0") for each in visits) == (1 if skips else 2)
     assert tiny.files_of(tmp_path / "out") == tiny.files_of(expected)
     assert report.calibration == whole.calibration
+
+
+def test_a_snapshot_is_refused_if_the_other_arguments_differ(trained, tmp_path, text, calibrate, monkeypatch):
+    def interrupt(done, total):
+        if list(tmp_path.glob("out/.*/hidden-states*")):
+            raise KeyboardInterrupt
+
+    expected, _ = calibrate(trained, "ct-fp8")
+    convert = partial(quantkit.convert, trained, tmp_path / "out", "ct-fp8", calibrate=text, **SAMPLE)
+    monkeypatch.setattr(snapshots, "_INTERVAL_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        convert(progress=interrupt)
+    monkeypatch.setattr(snapshots, "_other_arguments", lambda layer: [])
+    with pytest.raises(quantkit.OutputError, match=r"were deleted\. The same command continues"):
+        convert()
+    assert convert().resumed_bytes > 0
+    assert tiny.files_of(tmp_path / "out") == tiny.files_of(expected)
 
 
 def test_progress_moves_while_the_text_passes_through_a_layer(trained, tmp_path, text, monkeypatch):

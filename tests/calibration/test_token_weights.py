@@ -25,6 +25,8 @@ def test_attention_favours_the_first_token_and_the_rest_discounts_massive_ones(l
     assert factors("self_attn.k_proj") == [16, 1, 1, 1, 16, 1, 1, 1]
     assert factors("self_attn.o_proj") == factors("mlp.up_proj") == pytest.approx([1, 1, 1, 1, 1, 1, 0.01, 1])
     assert factors("mlp.up_proj", 3) == [1, 1, 1]
+    loud = torch.full((8, 1), 60_000, dtype=torch.float16)
+    assert weights.apply(Matrix((stored["model.layers.0.self_attn.k_proj.weight"],)), loud).isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["mixtral", "deepseek3", "gpt-oss", "granitemoe"])
