@@ -1,4 +1,4 @@
-"""KL against bits per weight, as an SVG file, from the results of benchmarks/calibration.py.
+"""Each file's KL as a share of llama.cpp's with an importance matrix, as an SVG file, from benchmarks/calibration.py.
 
 python benchmarks/plot.py docs/calibration.svg NAME=SCRATCH...
 
@@ -9,32 +9,33 @@ import argparse
 import json
 from pathlib import Path
 
-import matplotlib
 import matplotlib.pyplot as plt
 
-COLOURS = {"quantkit": "#1f6fb2", "llama.cpp": "#c2571a"}
+PEER = "llama-imatrix"
+COLOURS = {"same-text": "#8fb8de", "same-text-qep": "#5b8fc0", "auto": "#1f6fb2", "auto-qep": "#0b2f4f"}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("models", nargs="+", metavar="NAME=SCRATCH")
     given = parser.parse_args()
+    groups = {}
+    for name, scratch in (each.split("=") for each in given.models):
+        for result in (json.loads(file.read_text()) for file in sorted(Path(scratch).glob("*.json"))):
+            groups.setdefault(f"{name}, {result['mix']}", {})[result["tool"]] = result["kl"]
+
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "quantkit", "font.size": 9}
-    figure, panels = plt.subplots(
-        1, len(given.models), figsize=(4.2 * len(given.models), 3.6), squeeze=False, layout="constrained"
-    )
-    for panel, (name, scratch) in zip(panels[0], (each.split("=") for each in given.models), strict=True):
-        results = sorted(json.loads(Path(scratch, "results.json").read_text()), key=lambda row: row["bits"])
-        for tool, colour in COLOURS.items():
-            rows = [row for row in results if row["tool"] == tool]
-            for text, style in zip(rows[0]["kl"], ("o-", "s--", "^:"), strict=False):
-                points = [row["bits"] for row in rows], [row["kl"][text] for row in rows]
-                panel.plot(*points, style, color=colour, markersize=4, linewidth=1.2, label=f"{tool}, {text}")
-        panel.set(title=name, xlabel="bits per weight", ylabel="KL from bf16, nats", yscale="log")
-        panel.set_xticks([row["bits"] for row in rows], [f"{row['bits']:.2f}\n{row['mix']}" for row in rows])
-        panel.yaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
-        panel.yaxis.set_major_formatter("{x:g}")
-        panel.yaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
-        panel.grid(alpha=0.25)
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure, panels = plt.subplots(1, len(groups), figsize=(9, 3), squeeze=False, sharey=True, layout="constrained")
+    bars = {}
+    for panel, (title, kls) in zip(panels[0], groups.items(), strict=True):
+        texts, tools = list(kls[PEER]), [tool for tool in COLOURS if tool in kls]
+        for number, tool in enumerate(tools):
+            places = [index + 0.26 * (number - (len(tools) - 1) / 2) for index in range(len(texts))]
+            bars[tool] = panel.bar(
+                places, [kls[tool][text] / kls[PEER][text] for text in texts], 0.24, color=COLOURS[tool]
+            )
+        peer_line = panel.axhline(1, color="#c2571a")
+        panel.set(title=title, xticks=range(len(texts)), xticklabels=texts, xlim=(-0.5, len(texts) - 0.5))
+    panels[0, 0].set_ylabel("KL, as a share of llama.cpp's")
+    figure.legend([peer_line, *bars.values()], [PEER, *bars], loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(given.out, metadata={"Date": None} if given.out.suffix == ".svg" else None)

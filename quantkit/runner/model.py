@@ -38,7 +38,7 @@ class _ReachedHead(BaseException):
 class Runner:
     """A model bound to its stored weights. It computes in float32 on a CPU, and in the model's dtype on a GPU.
 
-    With `cpu_bf16`, a bf16 model computes in bf16 on a CPU too, if the processor has instructions for it.
+    With `cpu_bf16`, it computes in bf16 on a CPU, if the processor has instructions for it.
     """
 
     needs_head = True
@@ -49,9 +49,8 @@ class Runner:
         self.name = name
         self.checkpoint = checkpoint
         self.store = store
-        own = model_dtype_of(checkpoint)
-        runs_own = store.device.type == "cuda" or (cpu_bf16 and own == "BF16" and has_bf16_instructions())
-        self.dtype = torch_dtype(own if runs_own else "F32")
+        on_cpu = "BF16" if cpu_bf16 and has_bf16_instructions() else "F32"
+        self.dtype = torch_dtype(model_dtype_of(checkpoint) if store.device.type == "cuda" else on_cpu)
         self.ops = WeightOps(checkpoint, store, weights_only)
         self.model = build_model(checkpoint, self.dtype, self._auto_class)
         self._error_prefix = f"transformers cannot run {type(self.model).__name__}"

@@ -63,7 +63,7 @@ def test_qep_follows_fused_transposed_and_hybrid_layers(name, tmp_path, convert,
     assert kl(better, source, text) < 1.1 * kl(plain, source, text)
 
 
-def test_a_bf16_model_runs_in_bf16_only_where_that_is_fast(trained, calibrate, text, monkeypatch):
+def test_a_cpu_with_bf16_instructions_calibrates_as_well(trained, calibrate, text, monkeypatch):
     kls = []
     for is_fast in (False, True):
         monkeypatch.setattr("quantkit.runner.model.has_bf16_instructions", lambda is_fast=is_fast: is_fast)
