@@ -18,9 +18,9 @@ from quantkit.kernels.gptq.reference import BLOCK_SIZE
 _MIN_DAMPING = 0.05
 _DAMPING_PER_COLUMN = 0.5
 """Extra damping, multiplied by columns / tokens: correlations estimated from few tokens are mostly noise."""
-_DIAGONAL_FLOOR = 0.5
-"""Added to the Hessian's diagonal, as a fraction of its median, since other text may use channels that were near zero.
-One massive activation can raise the mean a thousandfold."""
+_PRIOR_TOKENS, _PRIOR_SHARES = 8192, (0.1, 0.5)
+"""Other text may use channels that were near zero. So the diagonal gains what this many tokens would add to its median,
+within these shares of the median. The mean would not do: one massive activation can raise it a thousandfold."""
 _QEP_STRENGTH = 0.7
 """The share of QEP's correction that is applied. The whole of it overfits."""
 _CHUNKS = 16
@@ -49,7 +49,8 @@ def plan_gptq(
     diagonal = hessian.diagonal()
     median = diagonal.where(diagonal > 0, torch.nan).nanmedian().nan_to_num(1.0)
     order = diagonal.argsort(descending=True, stable=True)
-    rms = (diagonal / median + _DIAGONAL_FLOOR).sqrt()
+    least, most = _PRIOR_SHARES
+    rms = (diagonal / median + min(max(_PRIOR_TOKENS / tokens, least), most)).sqrt()
     norms = rms * median.sqrt()
     hessian.div_(norms).div_(norms[:, None])
     diagonal.fill_(1 + _MIN_DAMPING + _DAMPING_PER_COLUMN * len(hessian) / tokens)

@@ -81,7 +81,7 @@ def test_it_rounds_as_gptq_with_the_inverse_hessian_does():
     encoding, hessian = Scaled(INT8, CHANNEL), (inputs.T @ inputs).double()
     found = calibrated(encoding, weights, inputs)
 
-    diagonal = hessian.diagonal() + gptq._DIAGONAL_FLOOR * hessian.diagonal().median()
+    diagonal = hessian.diagonal() + 0.5 * hessian.diagonal().median()
     order = hessian.diagonal().argsort(descending=True)
     hessian.diagonal().copy_(diagonal * (1 + gptq._MIN_DAMPING + gptq._DAMPING_PER_COLUMN * 200 / len(inputs)))
     inverse, left = hessian[order][:, order].inverse(), weights.double()[:, order]
