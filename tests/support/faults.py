@@ -9,6 +9,7 @@ import os
 import pickle
 import random
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -150,6 +151,8 @@ def run_with(fault, root, function):
             try:
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(300)  # a hang fails the test
+                if torch := sys.modules.get("torch"):  # else the workers race to rebuild its thread pool after the fork
+                    torch.set_num_threads(torch.get_num_threads())
                 completed._SHORTEST_PAUSE = completed._LONGEST_PAUSE = 0.002  # many records, though the models are tiny
                 disk = Disk(root, fault)
                 disk.install()

@@ -24,7 +24,9 @@ FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
 def w4a4(trained, tmp_path_factory):
     root = tmp_path_factory.mktemp("w4a4")
     text = calibrating.write_text(root)
-    quantkit.convert(trained, root / "out", "nvfp4:w4a4", calibrate=text, device="cpu", **calibrating.SAMPLE)
+    with pytest.MonkeyPatch.context() as patch:  # in float32 on any processor, as the tests' reference runs
+        patch.setattr("quantkit.runner.model.has_bf16_instructions", lambda: False)
+        quantkit.convert(trained, root / "out", "nvfp4:w4a4", calibrate=text, device="cpu", **calibrating.SAMPLE)
     return root / "out", text
 
 
