@@ -1,5 +1,7 @@
 """Helpers for short calibration runs on tiny models."""
 
+from unittest import mock
+
 import torch
 
 import quantkit
@@ -7,6 +9,11 @@ from tests.support import language, tiny
 from tests.support.validating import changed
 
 SAMPLE = {"calibration_windows": 16, "calibration_context": 128}
+
+
+def in_float32():
+    """Calibrate in float32 on any processor, as the tests' references run."""
+    return mock.patch("quantkit.runner.model.has_bf16_instructions", lambda: False)
 
 
 def write_text(folder):

@@ -24,8 +24,7 @@ FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
 def w4a4(trained, tmp_path_factory):
     root = tmp_path_factory.mktemp("w4a4")
     text = calibrating.write_text(root)
-    with pytest.MonkeyPatch.context() as patch:  # in float32 on any processor, as the tests' reference runs
-        patch.setattr("quantkit.runner.model.has_bf16_instructions", lambda: False)
+    with calibrating.in_float32():
         quantkit.convert(trained, root / "out", "nvfp4:w4a4", calibrate=text, device="cpu", **calibrating.SAMPLE)
     return root / "out", text
 
@@ -142,7 +141,8 @@ def test_options_that_need_calibration(trained, w4a4, convert):
 
 def test_only_the_variant_or_the_option_turns_on_4_bit_activations(trained, w4a4, convert):
     calibration = {"calibrate": w4a4[1], "device": "cpu", **calibrating.SAMPLE}
-    by_option, _ = convert(trained, "nvfp4", options={"activations": "static"}, **calibration)
+    with calibrating.in_float32():
+        by_option, _ = convert(trained, "nvfp4", options={"activations": "static"}, **calibration)
     for folder in (by_option, convert(w4a4[0], "nvfp4:w4a4")[0]):
         tiny.assert_same(tiny.load(folder), tiny.load(w4a4[0]))
         assert quantkit.inspect(folder).format == "nvfp4:w4a4"
