@@ -19,7 +19,7 @@ from measure import QUANTKIT, describe_machine, run
 import quantkit
 
 CONTEXT = 512
-TOOLS = "llama-imatrix", "same-text", "same-text-qep", "auto", "auto-qep", "llama-quantize", "uncalibrated"
+TOOLS = "llama-imatrix", "same-text", "same-text-qep", "auto", "auto-qep", "size", "llama-quantize", "uncalibrated"
 
 
 def made(file: Path, make: Callable[[], object]) -> Path:
@@ -65,6 +65,10 @@ def compare(given: argparse.Namespace) -> None:
         """Return the seconds that it took to make the file, with those of the importance matrix."""
         if tool in flags:
             return timed(out, *QUANTKIT, "convert", model, out, "--to", f"gguf:{mix}", *flags[tool])
+        if tool == "size":  # the best mix in the bytes of llama.cpp's file
+            make("llama-imatrix", mix, peer := scratch / f"llama-imatrix-{mix}.gguf")
+            sized = "--to", "gguf", "--size", peer.stat().st_size
+            return timed(out, *QUANTKIT, "convert", model, out, *sized, *same_text)
         if tool == "llama-quantize":
             return timed(out, "llama-quantize", plain, out, mix, THREADS)
         sizes = "-c", CONTEXT, "-b", CONTEXT, "-t", THREADS, "--chunks", windows, "--no-ppl"

@@ -94,7 +94,7 @@ if __name__ == "__main__":
                 PerplexityArgs(read_text(each), "auto", None, context=CONTEXT, windows=arguments.chunks)
                 for each in arguments.texts
             )
-            reports = [evaluate_runners([runner, baseline], device, scoring, None) for scoring in scorings]
+            reports = [evaluate_runners([runner], baseline, device, scoring)[0] for scoring in scorings]
             cells = (f"{each.kl:.4f} ± {each.kl_stderr:.4f}, {each.increase_percent:+.1f}%" for each in reports)
             print(f"| {row} | {' | '.join(cells)} |", flush=True)
             store.clear()

@@ -64,7 +64,7 @@ def main() -> None:
             cells = [label, f"{quantkit.inspect(given.scratch).bytes / 1e6:,.0f}", f"{100 * error:.4f}", "", "", "", ""]
             if weights_only is not None:
                 runner = Runner(label, open_checkpoint(resolve(given.scratch)), store, weights_only)
-                report = evaluate_runners([runner, baseline], device, scoring, None)
+                [report] = evaluate_runners([runner], baseline, device, scoring)
                 cells[3:] = (
                     f"{report.perplexity:.3f}",
                     f"{report.increase_percent:+.2f} ± {report.increase_stderr_percent:.2f}",

@@ -58,7 +58,7 @@ def rows(model: str, scratch: Path, scoring: PerplexityArgs) -> Iterator[str]:
                 source, folder = folder, scratch / f"{index}-{to}"
                 quantkit.convert(source, folder, to, calibrate="none", device=scoring.device)
             runner = Runner(str(folder), open_checkpoint(resolve(folder)), store, weights_only)
-            report = evaluate_runners([runner, baseline], device, scoring, None)
+            [report] = evaluate_runners([runner], baseline, device, scoring)
             if not index:
                 yield f"{device.description}, {report.dtype}, {report.tokens:,} tokens"
                 yield "| Format | MB | Perplexity | Increase, % | KL | Same top token, % |\n" + "|---" * 6 + "|"

@@ -54,7 +54,7 @@ def with_quantkit(folder: Path, scoring: PerplexityArgs) -> Result:
     with opened_store("cuda") as (device, store):
         runner = Runner(str(folder), open_checkpoint(resolve(folder)), store)
         report = min(
-            (evaluate_runners([runner], device, scoring, None) for _ in range(3)), key=lambda report: report.seconds
+            (evaluate_runners([runner], None, device, scoring)[0] for _ in range(3)), key=lambda report: report.seconds
         )
     return Result(report.perplexity, report.seconds)
 

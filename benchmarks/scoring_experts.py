@@ -101,7 +101,9 @@ def with_quantkit(folder: Path, layers: int, scoring: PerplexityArgs) -> list[Re
 
         def one_pass() -> Result:
             started = time.perf_counter()
-            return Result(score([runner], windows, plan).loss.mean().exp().item(), time.perf_counter() - started)
+            return Result(
+                score([runner], None, windows, plan)[0].loss.mean().exp().item(), time.perf_counter() - started
+            )
 
         return [one_pass() for _ in range(2 if plan.streamed else 4)]
 

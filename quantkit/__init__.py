@@ -2,7 +2,7 @@
 
 from quantkit.calibration.report import ImatrixReport
 from quantkit.commands.convert import convert
-from quantkit.commands.convert.report import ConvertReport
+from quantkit.commands.convert.report import ConvertReport, ReleaseReport
 from quantkit.commands.diff import DiffReport, diff
 
 # `formats` is also a subpackage. Python binds that name only on its first import, which is over before this line ends.
@@ -11,7 +11,7 @@ from quantkit.commands.generate import GenerateReport, generate
 from quantkit.commands.imatrix import imatrix
 from quantkit.commands.inspect import InspectReport, inspect
 from quantkit.commands.perplexity import perplexity
-from quantkit.commands.perplexity.report import PerplexityReport
+from quantkit.commands.perplexity.report import ComparisonReport, PerplexityReport
 from quantkit.commands.validate import ValidateReport, validate
 from quantkit.core.errors import (
     CheckpointError,
@@ -28,6 +28,7 @@ from quantkit.core.version import __version__
 
 __all__ = [
     "CheckpointError",
+    "ComparisonReport",
     "ConvertReport",
     "DeviceError",
     "DiffReport",
@@ -41,6 +42,7 @@ __all__ = [
     "PluginWarning",
     "QualityError",
     "QuantkitError",
+    "ReleaseReport",
     "TextError",
     "UsageError",
     "ValidateReport",

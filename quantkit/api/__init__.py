@@ -12,7 +12,8 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.dense import dense_weight
 from quantkit.formats.base import Format, Options, Request
 from quantkit.formats.compressed.config import Arguments, Group
-from quantkit.formats.compressed.format import CacheOptions, CompressedFormat, CompressedScheme, Loading
+from quantkit.formats.compressed.format import CompressedFormat, Loading
+from quantkit.formats.compressed.scheme import CacheOptions, CompressedScheme
 from quantkit.formats.hf.configs import quantization_config, quantization_configs, read_config
 from quantkit.formats.hf.format import FolderFormat
 from quantkit.formats.hf.reader import Folder

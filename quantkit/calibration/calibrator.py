@@ -2,15 +2,17 @@
 
 The layer's Hessians are then freed, since those of a whole model would be several times the model's size. A resumed
 run starts from the last snapshot. It passes the text through any finished layers after that, but does not encode them.
+Several outputs can share the pass, with its Hessians and their factorizations.
 """
 
-from collections import defaultdict
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +38,7 @@ from quantkit.core.reports import Omitted
 from quantkit.core.sizes import format_size
 from quantkit.executor.devices import Device
 from quantkit.executor.outcome import ProgressTracker
-from quantkit.executor.tasks import Job
+from quantkit.executor.tasks import Job, largest_part
 from quantkit.runner.memory import available_bytes
 from quantkit.runner.model import Runner
 from quantkit.runner.store import store_on
@@ -46,74 +48,91 @@ _NEVER_RUN = "no matmul with it was seen"
 _FORWARD_SHARE = 0.7  # of a layer's time, for the progress bar
 
 
+class Output(NamedTuple):
+    """One of the outputs that a pass calibrates."""
+
+    layout: Layout
+    jobs: Sequence[Job]
+    locate: Callable[[str], Path]
+    tracker: ProgressTracker
+
+
 class Calibrator:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        layout: Layout,
-        jobs: Sequence[Job],
-        sample: Sample,
-        method: str,
-        max_memory: int | None,
+        self, checkpoint: Checkpoint, outputs: Sequence[Output], sample: Sample, method: str, max_memory: int | None
     ) -> None:
-        self.warnings, self._method = list(sample.warnings), method
-        self._checkpoint, self._layout, self._sample, self._max_memory = checkpoint, layout, sample, max_memory
-        self._jobs = [job for job in jobs if job.quantizes]
-        self._vector_jobs = {job.source.name: job for job in jobs if not job.target.encoding.quantized}
+        """QEP and smoothing change what the later layers see, so they take only one output."""
+        self._checkpoint, self._outputs, self._sample, self._max_memory = checkpoint, outputs, sample, max_memory
+        self._warnings, self._method, self._strength = list(sample.warnings), method, outputs[0].layout.smoothing
+        self._jobs = [job for output in outputs for job in output.jobs if job.quantizes]
+        self._owners = [number for number, output in enumerate(outputs) for job in output.jobs if job.quantizes]
+        """For each of the jobs, the index of its output."""
+        self._vector_jobs = {job.source.name: job for job in outputs[0].jobs if not job.target.encoding.quantized}
         self._vector_dtypes = {name: str(job.target.encoding.value_dtype) for name, job in self._vector_jobs.items()}
+        self._scale_targets = [each for output in outputs for each in output.layout.static_scales]
         # A weight that is copied without requantizing may need a static input scale too.
-        measured = {each.module for each in layout.static_scales if each.kind == INPUTS}
+        measured = {each.module for each in self._scale_targets if each.kind == INPUTS}
         measured -= {job.source.module for job in self._jobs}
-        copied = [each.source for each in layout.transfers if each.source.module in measured]
+        transfers = (each for output in outputs for each in output.layout.transfers)
+        copied = [each.source for each in transfers if each.source.module in measured]
         self._observer = Observer([*(job.source for job in self._jobs), *copied])
-        self._observer.wants_squares = bool(layout.smoothing)
-        self._static = StaticScales(layout.static_scales)
+        self._observer.wants_squares = bool(self._strength)
+        self._static = StaticScales(self._scale_targets)
         self._uncalibrated = {job.source.name: _NEVER_RUN for job in self._jobs}
         self._smoothed = 0
         self._visited: set[int] = set()
 
-    def run(self, stage: Path, device: Device, locate: Callable[[str], Path], tracker: ProgressTracker) -> None:
+    def run(self, stage: Path, device: Device) -> None:
+        """Snapshots go into the folder `stage`."""
+        outputs, windows = self._outputs, self._sample.windows
         with store_on(device) as store:
             self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True, cpu_bf16=True)
-            windows = self._sample.windows
-            self._writer, self._tracker = Writer(device.name, locate, self._jobs), tracker
+            self._writers = [Writer(device.name, each.locate, each.jobs) for each in outputs]
             layers = runner.weights_by_target()
             self._check_measurable([weight for layer in layers for weight in layer])
             self._check_memory(windows, layers)
             self._stream = QuantizedStream(runner, self._observer) if self._method == QEP else None
-            snapshot = stage / f"hidden-states-{runner.dtype}".replace(".", "-")  # another CPU may use another dtype
-            self._snapshots = Snapshots(snapshot, tracker.finished.keys(), store.device)
+            # A snapshot holds only for these staged files, and for this dtype, which depends on the processor.
+            key = repr([runner.dtype, *(each.locate(each.layout.files[0].name).name for each in outputs)])
+            snapshot = stage / f"hidden-states-{zlib.crc32(key.encode()):08x}"
+            self._snapshots = Snapshots(snapshot, [each.tracker.finished.keys() for each in outputs], store.device)
             self._shared = shared_weights(runner)
             run_layer_by_layer(runner, batches_of(runner, windows), self._observer, self._visit)
-            for scale_target, scale in self._static.scales():
-                self._writer.write_tensor(scale_target.target, scale)
-        self._build_report(windows)
+            for output, writer in zip(outputs, self._writers, strict=True):
+                for scale_target, scale in self._static.scales(output.layout.static_scales):
+                    writer.write_tensor(scale_target.target, scale)
 
-    def _build_report(self, windows: Tensor) -> None:
-        embeddings = {job.source.name for job in self._jobs if role_of(job.source) == Role.EMBEDDING}
-        self.report = CalibrationReport(
+    def report(self, output: Output) -> tuple[CalibrationReport, list[str]]:
+        """Return the report and the warnings of one of the outputs, after `run`."""
+        sources, windows = [job.source for job in output.jobs if job.quantizes], self._sample.windows
+        uncalibrated = {each.name: each for each in sources if each.name in self._uncalibrated}
+        plain = [(name, self._uncalibrated[name]) for name, w in uncalibrated.items() if role_of(w) != Role.EMBEDDING]
+        report = CalibrationReport(
             text=self._sample.name,
             windows=len(windows),
             context=windows.shape[1],
             tokens=windows.numel(),
-            calibrated=len(self._jobs) - len(self._uncalibrated),
+            calibrated=len(sources) - len(uncalibrated),
             smoothed=self._smoothed,
-            static_scales=len(self._layout.static_scales),
-            plain=[
-                Omitted(name=name, reason=why) for name, why in self._uncalibrated.items() if name not in embeddings
-            ],
+            static_scales=len(output.layout.static_scales),
+            plain=[Omitted(name=name, reason=reason) for name, reason in plain],
         )
-        if self._method == QEP and not any(is_corrected(job.source) for job in self._jobs):
-            self.warnings.append("QEP changed nothing: it corrects none of the weights that were quantized.")
-        if self._layout.smoothing and not self._smoothed:
-            self.warnings.append("Nothing was smoothed: no layer allows it. Use --check before serving this model.")
-        for reason, names in by_reason((each.name, each.reason) for each in self.report.plain).items():
-            self.warnings.append(f"Rounded without calibration: {some_of(names)}: {reason}.")
+        warnings = list(self._warnings)
+        if self._method == QEP and not any(map(is_corrected, sources)):
+            warnings.append("QEP changed nothing: it corrects none of the weights that were quantized.")
+        if self._strength and not self._smoothed:
+            warnings.append("Nothing was smoothed: no layer allows it. Use --check before serving this model.")
+        for reason, names in by_reason(plain).items():
+            warnings.append(f"Rounded without calibration: {some_of(names)}: {reason}.")
+        return report, warnings
+
+    def _tracker_of(self, index: int) -> ProgressTracker:
+        return self._outputs[self._owners[index]].tracker
 
     def _check_measurable(self, weights: list[Weight]) -> None:
         """Refuse an input scale for a module that the pass never reaches, without waiting for the pass to end."""
         reached = {self._observer.matrices[index].module for index in self._observer.indices_in(weights)}
-        if missed := [m for m in self._layout.static_scales if m.kind == INPUTS and m.module not in reached]:
+        if missed := [m for m in self._scale_targets if m.kind == INPUTS and m.module not in reached]:
             raise unmeasurable_error(missed)
 
     def _visit(self, layer: Layer) -> None:
@@ -126,20 +145,20 @@ class Calibrator:
             return
         else:
             self._snapshots.enter(layer, self._state())
-        pending = [index for index in encoded if not self._tracker.is_finished(self._jobs[index])]
+        pending = [index for index in encoded if not self._tracker_of(index).is_finished(self._jobs[index])]
         if not self._stream:
             self._calibrate_layer(layer, encoded, pending, {})
             return
         self._stream.enter(layer)
         self._calibrate_layer(layer, encoded, pending, self._stream.drifts(layer, pending))
         jobs = {index: self._jobs[index] for index in layer.matrices if index < len(self._jobs)}
-        self._stream.advance(layer, {index: self._writer.written(job) for index, job in jobs.items()})
+        self._stream.advance(layer, {index: self._writers[0].written(job) for index, job in jobs.items()})
 
     def _calibrate_layer(self, layer: Layer, encoded: list[int], pending: list[int], drifts: dict[int, Drift]) -> None:
         """Observe the layer's inputs, smooth it, and encode the `pending` matrices with GPTQ, in one or more rounds."""
         observer, runner, modules = self._observer, self._runner, set(layer.module.modules())
         unshared = self._shared.isdisjoint(weight.name for weight in runner.weights_in(layer.name, layer.module))
-        strength = self._layout.smoothing * unshared  # a module that layers share is not smoothed
+        strength = self._strength * unshared  # a module that layers share is not smoothed
         mappings = find_mappings(runner, layer._replace(matrices=encoded), observer) if strength else []
         experts = [each for each in runner.grouped_experts if each.module in modules]
         rare = [RareExperts(each, len(layer.calls)) for each in experts]
@@ -177,14 +196,18 @@ class Calibrator:
     def _run_batches(self, layer: Layer, indices: list[int], is_last: bool) -> None:
         """Run each batch through the layer: on to the next layer in the last round, and else as a dry forward."""
         batches, done = len(layer.calls), count(1)
-        batch_bytes = _FORWARD_SHARE * sum(self._jobs[index].source.nbytes for index in indices) / batches
+        in_flight: Counter[ProgressTracker] = Counter()
+        for index in indices:
+            in_flight[self._tracker_of(index)] += self._jobs[index].source.nbytes
 
         def run(call: "partial[Any]") -> Any:
             self._observer.token_weights.enter_batch(next(iter(call.args), None))
             output = call()
             if layer.module in self._runner.layers:
                 self._snapshots.check_output(output)
-            self._tracker.show_progress(int(next(done) * batch_bytes))
+            share = _FORWARD_SHARE * next(done) / batches
+            for tracker, nbytes in in_flight.items():
+                tracker.show_progress(int(share * nbytes))
             return output
 
         if is_last:
@@ -194,12 +217,13 @@ class Calibrator:
                 run(layer.dry_call(batch))
 
     def _write_vectors(self, smoothing: Smoothing) -> None:
+        tracker = self._outputs[0].tracker
         for name, (factors, offset) in smoothing.vectors.items():
-            if not self._tracker.is_finished(job := self._vector_jobs[name]):
+            if not tracker.is_finished(job := self._vector_jobs[name]):
                 values = self._runner.store.values(self._checkpoint.weights[name], torch.float32)
                 values = (values + offset) * factors - offset
-                self._writer.write_vector(job, values.to(torch_dtype(self._vector_dtypes[name])))
-                self._tracker.finish(job, 0.0, 0.0)  # smoothing's change is not quantization error
+                self._writers[0].write_vector(job, values.to(torch_dtype(self._vector_dtypes[name])))
+                tracker.finish(job, 0.0, 0.0)  # smoothing's change is not quantization error
 
     def _hessian_groups(self, indices: list[int]) -> Iterator[list[int]]:
         """Split the matrices into groups whose Hessians fit in memory together. Each group costs one forward pass.
@@ -213,7 +237,8 @@ class Calibrator:
         group: list[int] = []
         used = 0
         for members in by_parent.values():
-            sizes = [4 * self._jobs[index].source.shape[1] ** 2 for index in members]
+            sources = (self._jobs[index].source for index in members)
+            sizes = {largest_part(each): 4 * each.shape[1] ** 2 for each in sources}.values()  # outputs share them
             if group and used + sum(sizes) > budget_bytes:
                 yield group
                 group, used = [], 0
@@ -231,7 +256,7 @@ class Calibrator:
         needed += 16 * max((source.shape[1] for source in sources), default=0) ** 2  # to factorize one Hessian
         needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))
         if self._max_memory and needed > self._max_memory:
-            self.warnings.append(f"--max-memory is below the estimated {format_size(needed)} that calibration needs.")
+            self._warnings.append(f"--max-memory is below the estimated {format_size(needed)} that calibration needs.")
 
     def _record(self, layer: Layer, encoded: list[int], smoothing: Smoothing, topped_up: set[int]) -> None:
         """Record the layer's statistics for the report and the static scales."""
@@ -239,7 +264,7 @@ class Calibrator:
         self._smoothed += len(smoothing.columns)
         for index, factors in smoothing.rows.items():
             self._static.row_factors[CACHED_VALUES, matrices[index].module.rpartition(".")[0]] = factors
-        for index in stats.keys() & layer.matrices if self._layout.static_scales else ():
+        for index in stats.keys() & layer.matrices if self._scale_targets else ():
             self._static.record(INPUTS, matrices[index].module, stats[index].absmax.max())
         for index in encoded:
             if index in topped_up or (index in stats and stats[index].tokens >= MIN_TOKENS):
@@ -265,4 +290,5 @@ class Calibrator:
             for index in members:
                 job, transposed = self._jobs[index], self._observer.transposed.get(index, False)
                 rows, columns = smoothing.rows.get(index), smoothing.columns.get(index)
-                self._tracker.finish(job, *self._writer.encode(job, plan, transposed, rows, columns))
+                sums = self._writers[self._owners[index]].encode(job, plan, transposed, rows, columns)
+                self._tracker_of(index).finish(job, *sums)

@@ -109,7 +109,7 @@ def run_layer_by_layer(
     if isinstance(head, Matrix):
 
         def observe_head(*, states: Tensor) -> None:
-            observer.observe(states, head, lambda values: None)
+            observer.observe(states, head, lambda values: values)
 
         def advance(caller: Caller = operator.call) -> None:
             for call in calls:

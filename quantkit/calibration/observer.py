@@ -1,20 +1,15 @@
 """The observer, which accumulates statistics of each matmul's inputs: sums of squares, absmax and the Hessian."""
 
 import weakref
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from quantkit.calibration.matrices import MatrixFinder
 from quantkit.calibration.token_weights import TokenWeights
 from quantkit.core.checkpoint import Weight
-from quantkit.core.dtypes import DTYPES
-from quantkit.core.stored_tensor import StoredTensor
-from quantkit.executor.tasks import largest_part
 from quantkit.runner.views import Matrix
 
 _PANELS = {"cpu": 512, "cuda": 1024}  # rows of the Hessian that are computed at once, and only up to its diagonal
@@ -81,25 +76,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left @ right)
 
 
-class MatrixUse(NamedTuple):
-    """An observed matrix that takes part in one of the model's matmuls."""
-
-    matrix: int
-    """The matrix's index in `Observer.matrices`."""
-    first_output: int
-    """The index of the matrix's first channel in the matmul's output."""
-    transposed: bool
-    """Whether the matrix's rows, not its columns, are the input channels."""
-
-
-class Observer:
-    """Collects `InputStats` for each of `matrices`, by its index.
-
-    Matrices are matched by file offset, not by name: one may be part of a parameter, such as half a fused expert.
-    """
+class Observer(MatrixFinder):
+    """Collects `InputStats` for each of `matrices`, by its index."""
 
     def __init__(self, matrices: Sequence[Weight]) -> None:
-        self.matrices = matrices
+        super().__init__(matrices)
         self.inputs: dict[int, InputStats] = {}
         self.transposed: dict[int, bool] = {}
         self.counting = True
@@ -107,11 +88,6 @@ class Observer:
         self.wants_squares = True
         self.wants_hessian: Collection[int] = ()
         self.token_weights = TokenWeights()
-        self._offsets: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        for index, matrix in enumerate(matrices):
-            self._offsets[largest_part(matrix).path].append((largest_part(matrix).offset, index))
-        for offsets in self._offsets.values():
-            offsets.sort()
         self._last: tuple[Callable[[], Tensor | None], int, InputStats] | None = None
         self._in_hessian = self._adding_tokens = False
 
@@ -122,23 +98,7 @@ class Observer:
         yield
         self._adding_tokens = False
 
-    def indices_in(self, weights: Iterable[Weight]) -> list[int]:
-        return sorted({use.matrix for each in weights if len(each.shape) == 2 for use in self.uses(Matrix((each,)))})
-
-    def uses(self, operand: Matrix) -> list[MatrixUse]:
-        found, top = [], 0
-        for weight in operand.weights:
-            stored = largest_part(weight)
-            itemsize, offsets = DTYPES[stored.dtype].itemsize, self._offsets[stored.path]
-            first, last = (bisect_left(offsets, (edge,)) for edge in stored.span)
-            for offset, index in offsets[first:last]:
-                skipped = (offset - stored.offset) // itemsize // stored.steps[operand.is_transposed]
-                swapped = _is_transposed(stored) != _is_transposed(largest_part(self.matrices[index]))
-                found.append(MatrixUse(index, top + skipped, operand.is_transposed != swapped))
-            top += weight.shape[0]
-        return found
-
-    def observe(self, values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+    def observe(self, values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor]) -> Tensor:
         uses = self.uses(operand)
         if uses and values.numel():
             flat = values.reshape(-1, values.shape[-1])
@@ -155,7 +115,3 @@ class Observer:
                 inputs.extra_tokens += len(flat) * self._adding_tokens
                 self._in_hessian = True
         return multiply(values)
-
-
-def _is_transposed(stored: StoredTensor) -> bool:
-    return stored.steps[0] < stored.steps[-1]

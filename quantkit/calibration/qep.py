@@ -130,7 +130,7 @@ class QuantizedStream:
         found: dict[int, Tensor] = {}
         last: list[Tensor] = []
 
-        def record(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+        def record(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor]) -> Tensor:
             uses = self._observer.uses(operand)
             if wanted := [use.matrix for use in uses if use.matrix in indices]:
                 if not last or last[0] is not values:

@@ -105,7 +105,7 @@ def _trace_norms(
     consumers: dict[nn.Module, list[int]] = {}
     multiplied: set[str] = set()
 
-    def hook_matmul(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+    def hook_matmul(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor]) -> Tensor:
         multiplied.update(weight.name for weight in operand.weights)
         identity = values.data_ptr(), values.numel(), values.shape[-1]
         for module, (_, output) in calls.items():
@@ -213,15 +213,13 @@ def _smoothed_outputs(runner: Runner, layer: Layer, observer: Observer, mappings
     multipliers = {index: factors(mapping)[mapping.channels] for mapping in mappings for index in mapping.consumers}
     divisors: Mapping[object, Tensor] = {mapping.producer: factors(mapping) for mapping in mappings}
 
-    def hook_matmul(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+    def hook_matmul(values: Tensor, operand: Matrix, multiply: Callable[[Tensor], Tensor]) -> Tensor:
         uses = observer.uses(operand)
         multiplier = next((multipliers[use.matrix] for use in uses if use.matrix in multipliers), None)
-        values = values if multiplier is None else values * multiplier.to(values.dtype)
-        if (out := multiply(values)) is None and uses:  # a transposed stack, which would be run on the original values
-            out = values @ operand.values(lambda weight: runner.ops.values(weight, values.dtype)).T
+        out = multiply(values if multiplier is None else values * multiplier.to(values.dtype))
         for use in uses:
             end = use.first_output + observer.matrices[use.matrix].shape[0]
-            if (divisor := divisors.get(use.matrix)) is not None and out is not None and end <= out.shape[-1]:
+            if (divisor := divisors.get(use.matrix)) is not None and end <= out.shape[-1]:
                 out[..., end - len(divisor) : end] /= divisor.to(out.dtype)
         return out
 

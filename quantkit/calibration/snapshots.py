@@ -5,7 +5,7 @@ A snapshot only saves time. Without one, a resumed run computes the same states 
 
 import time
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,14 @@ _INTERVAL_SECONDS = 60.0
 class Snapshots:
     """Layers can be skipped only while each hands the next nothing but one tensor. Gemma 3n's also share keys."""
 
-    def __init__(self, path: Path, finished: Collection[int], device: torch.device) -> None:
-        """`finished` has the numbers of the jobs that are written, and grows during the run."""
+    def __init__(self, path: Path, finished: Sequence[Collection[int]], device: torch.device) -> None:
+        """`finished` has, for each output, the numbers of the jobs that are written, and grows during the run."""
         self._path, self._finished, self._last_time = path, finished, time.monotonic()
         self._layers_seen, self._can_skip = 0, True
         self._saved = torch.load(path, device, weights_only=True) if path.exists() else None
-        if self._saved and not all(number in finished for number in self._saved["finished"]):
+        if self._saved and not all(
+            set(then) <= set(now) for then, now in zip(self._saved["finished"], finished, strict=True)
+        ):
             self._saved = None  # the journal lags behind it, or the conversion has started over
             path.unlink()
 
@@ -58,7 +60,8 @@ class Snapshots:
         self._can_skip &= layer.takes_last_output or not self._layers_seen
         if self._can_skip and self._layers_seen and time.monotonic() - self._last_time >= _INTERVAL_SECONDS:
             inputs = {"hidden": [call.args[0] for call in layer.calls], "arguments": _other_arguments(layer)}
-            self._write({"layers": self._layers_seen, "finished": [*self._finished], "state": state, **inputs})
+            finished = list(map(list, self._finished))
+            self._write({"layers": self._layers_seen, "finished": finished, "state": state, **inputs})
             self._last_time = time.monotonic()
         first = layer.calls[0]
         self._can_skip &= bool(first.args) and all(map(_holds_no_state, (*first.args, *first.keywords.values())))

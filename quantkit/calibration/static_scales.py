@@ -61,7 +61,7 @@ class StaticScales:
         if unseen := [each for each in self._targets if each.module in observed and each[:2] not in self.absmax]:
             raise unmeasurable_error(unseen)
 
-    def scales(self) -> Iterator[tuple[ScaleTarget, Tensor]]:
+    def scales(self, targets: Sequence[ScaleTarget]) -> Iterator[tuple[ScaleTarget, Tensor]]:
         """Yield each target with its scale. The experts of a layer share their largest absmax, as in engines."""
 
         def scale_group(kind: str, module: str) -> tuple[str, ...]:
@@ -72,9 +72,9 @@ class StaticScales:
             if key in self.row_factors:
                 absmax = absmax * self.row_factors[key][-len(absmax) :]
             largest[scale_group(*key)] = max(largest.get(scale_group(*key), MIN_INPUT_AMAX), float(absmax.max()))
-        if unseen := [each for each in self._targets if scale_group(each.kind, each.module) not in largest]:
+        if unseen := [each for each in targets if scale_group(each.kind, each.module) not in largest]:
             raise unmeasurable_error(unseen)
-        for each in self._targets:
+        for each in targets:
             amax = largest[scale_group(each.kind, each.module)]
             exact = torch.tensor([each.rule(amax) if each.rule else amax / FP8_MAX])
             scale = exact.to(torch_dtype(each.target.dtype))

@@ -34,7 +34,7 @@ class Writer:
         self._elements = _BAND_ELEMENTS[torch.device(device).type]
         self._locate = locate
         self._groups: dict[str | None, list[Job]] = {}
-        for job in jobs:
+        for job in (job for job in jobs if job.quantizes):
             self._groups.setdefault(job.scale_group, []).append(job)
         self._absmax: dict[str | None, float | None] = {None: None}
 

@@ -23,7 +23,8 @@ _EXAMPLES_BY_COMMAND: dict[Callable[..., None], list[str]] = {
     commands.convert: [
         "convert model out --to fp8-block:ue8m0 --dry-run",
         "convert model out.gguf --to gguf:q4_k_m",
-        "convert model out --to int8 --check",
+        "convert model fit.gguf --to gguf --size 4.5GB",
+        "convert model release --to gguf:q8_0 --to ct-fp8 --check",
     ],
     commands.inspect: ["inspect HuggingFaceTB/SmolLM2-135M-Instruct"],
     commands.validate: ["validate out --engine vllm --tp 2"],

@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,14 +17,26 @@ from quantkit.runner.text import DEFAULT_CONTEXT, FULL
 
 def convert(
     src: flags.Src,
-    dst: Annotated[str, typer.Argument(metavar="DST", help="The folder to write, or for GGUF a .gguf file.")],
+    dst: Annotated[
+        str, typer.Argument(metavar="DST", help="The folder to write, or for one GGUF output a .gguf file.")
+    ],
     to: Annotated[
-        str,
+        list[str],
         typer.Option(
             metavar="FORMAT",
-            help="Such as fp8-block, fp8-block:ue8m0, ct-fp8, int8, gguf:q4_k_m or bf16. See `quantkit formats`.",
+            help="Such as fp8-block:ue8m0, ct-fp8, int8, gguf:q4_k_m or bf16. See `quantkit formats`. Repeatable.",
         ),
     ],
+    size: Annotated[
+        list[str] | None,
+        flags.size_option(
+            "The best mix of types that fits, such as 4.5GB or 5bpw. For --to gguf, w4a16 and the like. Repeatable."
+        ),
+    ] = None,
+    recipe: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Take the types from a saved recipe, a GGUF file or an output.")
+    ] = None,
+    save_recipe: Annotated[str | None, typer.Option(metavar="FILE", help="Write the output's types as JSON.")] = None,
     option: Annotated[
         list[str] | None,
         typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the format. Repeatable."),
@@ -64,6 +76,13 @@ def convert(
         str | None,
         typer.Option(metavar="NAME", help="gptq, or qep, which is slower and loses less.  [default: gptq]"),
     ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The model's name in file names, GGUF keys and the card."),
+    ] = None,
+    base_model: Annotated[
+        str | None, typer.Option(metavar="ID", help="The hub id of a local source, for the model card.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and exact size; write nothing.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint in DST, once the new one is complete.")
@@ -84,21 +103,25 @@ def convert(
         float | None,
         flags.percent_option(f"The rise in perplexity that --check allows.  [default: {DEFAULT_MAX_INCREASE:g}]"),
     ] = None,
+    max_kl: Annotated[float | None, typer.Option(metavar="X", help="The KL divergence that --check allows.")] = None,
     html: flags.Html = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Write a checkpoint in another format."""
+    """Write a checkpoint in another format, or in several."""
+    is_calibrated = size or (calibrate and not is_plain_rounding(calibrate))
     with (
         reporting_errors(as_json),
-        progress_bar(
-            "calibrating" if calibrate and not is_plain_rounding(calibrate) else "converting", in_bytes=True
-        ) as progress,
+        progress_bar("searching", in_bytes=False) as search_progress,
+        progress_bar("calibrating" if is_calibrated else "converting", in_bytes=True) as progress,
         progress_bar("checking", in_bytes=False) as check_progress,
     ):
         report = quantkit.convert(
             src,
             dst,
-            to,
+            _one_or_list(to),
+            size=_one_or_list(size) if size else None,
+            recipe=recipe,
+            save_recipe=save_recipe,
             options=_parse_options(option or []),
             skip=skip or (),
             include=include or (),
@@ -114,6 +137,8 @@ def convert(
             calibration_windows=calibration_windows,
             calibration_context=calibration_context,
             calibration_method=calibration_method,
+            name=name,
+            base_model=base_model,
             dry_run=dry_run,
             overwrite=overwrite,
             allow=allow or (),
@@ -122,8 +147,10 @@ def convert(
             context=context,
             windows=windows,
             max_increase=max_increase,
+            max_kl=max_kl,
             html=html,
             progress=progress,
+            search_progress=search_progress,
             check_progress=check_progress,
         )
     show(report, as_json, partial(screens.show_conversion, dst=dst))
@@ -174,7 +201,10 @@ def validate(
 
 
 def perplexity(
-    src: flags.Src,
+    src: Annotated[
+        list[str],
+        typer.Argument(metavar="SRC...", help="A folder, a file or a hub id. Several are compared in one table."),
+    ],
     text: Annotated[str | None, typer.Option(metavar="FILE", help=flags.TEXT_HELP)] = None,
     baseline: Annotated[
         str | None, typer.Option(metavar="SRC", help="Compare with this checkpoint: increase, KL and top-1 agreement.")
@@ -188,16 +218,17 @@ def perplexity(
     ] = FULL,
     weights_only: flags.WeightsOnly = False,
     max_increase: Annotated[float | None, flags.percent_option("Fail if perplexity rises by more than this.")] = None,
+    max_kl: Annotated[float | None, typer.Option(metavar="X", help="Fail if the KL divergence is above this.")] = None,
     device: flags.Device = "auto",
     max_memory: Annotated[str | None, flags.size_option("Stream one layer at a time within this much memory.")] = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Score a checkpoint on a text, as an engine would serve it."""
+    """Score checkpoints on a text, as an engine would serve them."""
     with reporting_errors(as_json), progress_bar("scoring", in_bytes=False) as progress:
         report = quantkit.perplexity(
-            src,
+            _one_or_list(src),
             text=text,
             baseline=baseline,
             context=context,
@@ -205,6 +236,7 @@ def perplexity(
             protocol=protocol,
             weights_only=weights_only,
             max_increase=max_increase,
+            max_kl=max_kl,
             device=device,
             max_memory=max_memory,
             revision=revision,
@@ -301,6 +333,10 @@ def formats(as_json: flags.AsJson = False) -> None:
         reports = quantkit.formats()
     show(reports, as_json, screens.show_formats)
     screens.show_warnings([str(each.message) for each in problems])
+
+
+def _one_or_list(values: list[str]) -> Any:
+    return values[0] if len(values) == 1 else values
 
 
 def _parse_options(pairs: list[str]) -> dict[str, str]:

@@ -13,13 +13,19 @@ from typing import TypeVar
 import typer
 
 from quantkit.calibration.report import ImatrixReport
-from quantkit.commands.convert.report import ConvertReport, conversion_facts
+from quantkit.commands.convert.report import ConvertReport, ReleaseReport, conversion_facts, release_table
 from quantkit.commands.diff import DiffReport, diff_facts
 from quantkit.commands.formats import FormatReport
 from quantkit.commands.generate import GenerateReport
-from quantkit.commands.html_page import size_cells
+from quantkit.commands.html_page import size_cells, with_header
 from quantkit.commands.inspect import InspectReport
-from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
+from quantkit.commands.perplexity.report import (
+    ComparisonReport,
+    PerplexityReport,
+    quality_cells,
+    quality_facts,
+    text_facts,
+)
 from quantkit.commands.validate import ValidateReport
 from quantkit.core.engines import engine_names
 from quantkit.core.errors import QualityError, QuantkitError, UsageError
@@ -56,8 +62,10 @@ def reporting_errors(as_json: bool = False) -> Iterator[None]:
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
 
 
-def _show_failed_check(report: ConvertReport | PerplexityReport) -> None:
-    if quality := report.check if isinstance(report, ConvertReport) else report:
+def _show_failed_check(report: ConvertReport | ReleaseReport | PerplexityReport | ComparisonReport) -> None:
+    if isinstance(report, ReleaseReport):
+        _print_comparison(release_table(report.outputs))
+    elif quality := report.check if isinstance(report, ConvertReport) else report:
         show_quality(quality)
 
 
@@ -105,8 +113,26 @@ def _print_names(names: Iterable[str], indent: str) -> None:
         _print(f"{indent}and {len(lines) - _MAX_NAMES} more kinds; --json lists all")
 
 
-def show_conversion(report: ConvertReport, dst: str) -> None:
+def _print_comparison(table: Sequence[Sequence[str]]) -> None:
+    _print_table(table, "<<".ljust(len(table[0]), ">"))
+
+
+def _show_release(report: ReleaseReport) -> None:
+    _print_comparison(release_table(report.outputs))
+    if check := report.outputs[0].check:
+        _print()
+        _print_table(text_facts(check), "<<")
+    for note in dict.fromkeys(note for each in report.outputs for note in each.notes):
+        _print("\n" + _wrap(note, rest=""))
+
+
+def show_conversion(report: ConvertReport | ReleaseReport, dst: str) -> None:
     verb = "Would write" if report.dry_run else "Wrote"
+    if isinstance(report, ReleaseReport):
+        timing = "" if report.dry_run else f", in {report.seconds:.1f} s"
+        _print(f"{verb} {printable(dst)}: {len(report.outputs)} outputs and a model card{timing}\n")
+        _show_release(report)
+        return
     _print(f"{verb} {printable(dst)}: {report.source_format} -> {report.format}\n")
     _print_table(conversion_facts(report), "<<")
     if report.check:
@@ -172,8 +198,18 @@ def show_validation(report: ValidateReport) -> None:
         _print(_wrap(note, rest=""))
 
 
-def show_quality(report: PerplexityReport) -> None:
-    _print_table(quality_facts(report), "<<")
+def show_quality(report: PerplexityReport | ComparisonReport) -> None:
+    if isinstance(report, PerplexityReport):
+        _print_table(quality_facts(report), "<<")
+        return
+    models, first = report.models, report.models[0]
+    rows = [{"model": m.name, "format": m.format, "weights": format_size(m.bytes)} | quality_cells(m) for m in models]
+    _print_comparison(with_header(rows))
+    _print()
+    baseline = (
+        [("baseline", f"{first.baseline_perplexity:,.4f} ({first.baseline_format})")] if first.baseline_format else []
+    )
+    _print_table([*baseline, *text_facts(first)], "<<")
 
 
 def show_generation(report: GenerateReport) -> None:

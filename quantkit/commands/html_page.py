@@ -11,7 +11,7 @@ from pathlib import Path
 from quantkit.core.errors import OutputError, UsageError
 from quantkit.core.names import natural_key, printable, without_indices
 from quantkit.core.sizes import format_count, format_size
-from quantkit.io.files import as_path
+from quantkit.io.files import File, as_path
 
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
 _MAX_WORST_TENSORS = 10
@@ -31,16 +31,22 @@ def size_cells(tensors: int, parameters: int, nbytes: int) -> tuple[str, str, st
     return f"{tensors:,}", format_count(parameters), format_size(nbytes)
 
 
-def check_path(file: str | os.PathLike[str] | None) -> Path | None:
-    """Refuse an `--html` path that cannot be written, before the command does any work."""
+def with_header(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    """Turn rows of cells by heading into a table whose first row has the headings."""
+    header = list(dict.fromkeys(heading for row in rows for heading in row))
+    return [header, *([row.get(heading, "") for heading in header] for row in rows)]
+
+
+def check_path(file: File | None, flag: str = "--html", suffixes: Sequence[str] = (".html", ".htm")) -> Path | None:
+    """Refuse a path that cannot be written, before the command does any work."""
     if file is None:
         return None
-    path = as_path(file, "--html")
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"--html takes the name of a file that ends in .html, not {str(file)!r}.")
+    path = as_path(file, flag)
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"{flag} takes the name of a file that ends in {suffixes[0]}, not {str(file)!r}.")
     folder = next(parent for parent in path.parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
-        raise OutputError(f"Cannot write {path}. Give another path for --html.")
+        raise OutputError(f"Cannot write {path}. Give another path for {flag}.")
     return path
 
 
@@ -83,12 +89,14 @@ def sizes_section(sizes: Sequence[tuple[str, int]]) -> str:
     return _section("Size", "".join(bars))
 
 
-def table_section(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
+def table_section(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int, wide: bool = False
+) -> str:
     def line(tag: str, row: Sequence[str]) -> str:
         kinds = ["text"] * text_columns + ["number"] * (len(row) - text_columns)
         return f"<tr>{''.join(f'<{tag} class={k}>{_escape(c)}</{tag}>' for k, c in zip(kinds, row, strict=True))}</tr>"
 
-    return _section(title, f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>")
+    return _section(title, f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>", wide)
 
 
 def notes_section(notes: Sequence[str]) -> str:
@@ -110,23 +118,42 @@ def error_sections(errors: Mapping[str, float]) -> Iterator[str]:
         yield table_section("Worst tensors", ("tensor", "relative error"), rows, text_columns=1)
 
 
-def _heat_map(cells: Cells) -> str:
+def type_sections(types: Mapping[str, str], output: str) -> Iterator[str]:
+    """Yield a map of the types for each stack of layers, shaded by their bits, then a table of the other tensors."""
+    stacks: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
+    others = []
+    for name, type in types.items():
+        if match := _LAYER.fullmatch(name):
+            bits = int(found[0]) if (found := re.search(r"\d+", type)) else 0
+            cell = f'<td class="s{min(max(8 - bits, 0), _SHADES - 1)}">{_escape(type)}</td>'
+            stacks[match["stack"]][int(match["index"]), match["module"].removesuffix(".weight")] = cell
+        else:
+            others.append((name, type))
+    for stack in sorted(stacks, key=natural_key):
+        yield _section(f"Types of {stack} in {output}", _layer_table(stacks[stack]), wide=True)
+    if others:
+        yield table_section(f"Types outside the layers in {output}", ("tensor", "type"), others, text_columns=2)
+
+
+def _layer_table(cells: Mapping[tuple[int, str], str]) -> str:
+    """Arrange <td> elements by (layer, module)."""
     layers, modules = sorted({layer for layer, _ in cells}), sorted({module for _, module in cells})
+    header = "".join(f"<th>{_escape(module).replace('.', '.<wbr>')}</th>" for module in modules)
+    rows = (f"<tr><th>{n}</th>{''.join(cells.get((n, m), '<td></td>') for m in modules)}</tr>\n" for n in layers)
+    return f'<table class="heat"><tr><th>layer</th>{header}</tr>\n{"".join(rows)}</table>'
+
+
+def _heat_map(cells: Cells) -> str:
     low = min(cells.values())[0]
     high = max(max(cells.values())[0], 1.25 * low)  # so that nearly equal errors get similar shades
 
-    def cell(layer: int, module: str) -> str:
-        if (layer, module) not in cells:
-            return "<td></td>"
-        error, name = cells[layer, module]
+    def cell(error: float, name: str) -> str:
         shade = min(int((error - low) / (high - low) * _SHADES), _SHADES - 1)
         return f'<td class="s{shade}" title="{_escape(name)}: {error:.4%}">{100 * error:.3g}</td>'
 
-    header = "".join(f"<th>{_escape(module).replace('.', '.<wbr>')}</th>" for module in modules)
-    rows = "".join(f"<tr><th>{layer}</th>{''.join(cell(layer, m) for m in modules)}</tr>\n" for layer in layers)
     ramp = "".join(f'<i class="s{shade}"></i>' for shade in range(_SHADES))
-    experts = " A column of experts shows the worst of them." if any("*" in module for module in modules) else ""
+    experts = " A column of experts shows the worst of them." if any("*" in module for _, module in cells) else ""
     return (
         f'<p class="legend">{100 * low:.3g}% {ramp} {100 * high:.3g}%. What did not change is left out.{experts}</p>'
-        f'<table class="heat"><tr><th>layer</th>{header}</tr>\n{rows}</table>'
+        + _layer_table({place: cell(*found) for place, found in cells.items()})
     )

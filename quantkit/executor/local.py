@@ -38,45 +38,47 @@ Record = Callable[[Task, float, float], None]
 """A callback, from any thread, that takes a written task, its sum of squared errors and its sum of squared values."""
 
 
-def execute_locally(
-    jobs: Sequence[Job],
-    locate: Callable[[str], Path],
-    completed: CompletedRanges,
-    device_names: Sequence[str],
-    budget_bytes: int,
-    progress: Progress | None,
-    calibrate: Callable[[Device, Callable[[str], Path], ProgressTracker], None] | None = None,
-) -> Outcome:
-    """Write the jobs' byte ranges into the files that `locate` returns, skipping the rows that are `completed`.
+class LocalRun:
+    """Writes the jobs' byte ranges into the files that `locate` returns, skipping the rows that are `completed`."""
 
-    `calibrate` runs on the first device before any worker starts, and may write whole jobs itself.
-    """
-    may_leave_gpu = list(device_names) == ["auto"] and not calibrate and completed.earlier_device in (None, "CPU")
-    if may_leave_gpu and cpu_keeps_up(jobs):
-        device_names = ["cpu"]
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        locate: Callable[[str], Path],
+        completed: CompletedRanges,
+        device_names: Sequence[str],
+        progress: Progress | None,
+        calibrated: bool,
+    ) -> None:
+        """If `calibrated`, the caller writes whole jobs on the first device before `fill`, and tells the `tracker`."""
+        may_leave_gpu = list(device_names) == ["auto"] and not calibrated and completed.earlier_device in (None, "CPU")
+        self._device_names = ["cpu"] if may_leave_gpu and cpu_keeps_up(jobs) else device_names
+        self._jobs, self._locate, self._completed = jobs, locate, completed
+        self._opened: list[Device] = []
+        self._warnings: list[str] = []
+        completed.all_depends_on_device = calibrated
+        if completed.earlier_device:
+            self._warnings += completed.resume_on(combine_devices(self.open_devices()).description)
+        self.tracker = ProgressTracker(jobs, completed, progress)
 
-    @cache
-    def open_devices() -> list[Device]:
-        opened = list(map(devices.open_device, device_names))
-        opened = [for_compiled_kernels(each) if each.name == "cpu" else each for each in opened]
-        if len(opened) > 1 and (calibrate or any(job.depends_on_device for job in jobs)):
-            devices.check_same_device_model(device.description for device in opened)
-        completed.set_device(combine_devices(opened).description)
-        return opened
+    def open_devices(self) -> list[Device]:
+        if not self._opened:
+            opened = list(map(devices.open_device, self._device_names))
+            opened = [for_compiled_kernels(each) if each.name == "cpu" else each for each in opened]
+            must_match = self._completed.all_depends_on_device or any(job.depends_on_device for job in self._jobs)
+            if len(opened) > 1 and must_match:
+                devices.check_same_device_model(device.description for device in opened)
+            self._completed.set_device(combine_devices(opened).description)
+            self._opened = opened
+        return self._opened
 
-    warnings = completed.resume_on(combine_devices(open_devices()).description) if completed.earlier_device else []
-    tracker = ProgressTracker(jobs, completed, progress)
-    workers = Workers(locate, tracker.record, open_devices)
-    with completed.recording():
-        if calibrate:
-            tracker.show_progress()  # calibration can take minutes to finish its first job
-            completed.all_depends_on_device = True
-            calibrate(open_devices()[0], locate, tracker)
-        workers.fill(jobs, tracker.finished, budget_bytes)
-
-    device = combine_devices(open_devices())
-    warnings += [device.warning] if device.warning else []
-    return Outcome(device, tracker.errors, completed.resumed_bytes, [*warnings, *workers.warnings])
+    def fill(self, budget_bytes: int) -> Outcome:
+        """Call this while `completed` is recording."""
+        workers = Workers(self._locate, self.tracker.record, self.open_devices)
+        workers.fill(self._jobs, self.tracker.finished, budget_bytes)
+        device = combine_devices(self.open_devices())
+        warnings = [*self._warnings, *filter(None, [device.warning]), *workers.warnings]
+        return Outcome(device, self.tracker.errors, self._completed.resumed_bytes, warnings)
 
 
 class Copier:

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import sqrt
 
 from quantkit.core.reports import FrozenModel
@@ -24,6 +25,17 @@ class ClusterReport(FrozenModel):
 
 Progress = Callable[[int, int], None]
 """A callback that takes the work done and the total. Worker threads may call it, but never two at once."""
+
+
+def split_progress(progress: Progress | None, totals: Sequence[int]) -> list[Progress | None]:
+    """Return a callback for each of several runs with these totals, so that `progress` shows their sum."""
+    done = [0] * len(totals)
+
+    def update(report: Progress, index: int, count: int, total: int) -> None:
+        done[index] = count
+        report(sum(done), sum(totals))
+
+    return [progress and partial(update, progress, index) for index in range(len(totals))]
 
 
 @dataclass

@@ -16,6 +16,7 @@ from quantkit.core.errors import Finding, UsageError
 from quantkit.core.layout import Layout
 from quantkit.core.reports import FrozenModel
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.core.units import Unit
 from quantkit.io.source import Source
 
 
@@ -54,6 +55,10 @@ class Request:
     """The codes given to `--allow`: the losses that the layout may accept."""
     include: tuple[str, ...] = ()
     """The patterns of modules to quantize although they would be left out."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """The types that `--size` or `--recipe` gives to the format's `units`, by name."""
+    is_named: bool = False
+    """Whether `model_name` comes from `--name`, so that it replaces a name that the source states."""
 
     def options_as(self, kind: type[_Options]) -> _Options:
         """Return `options`, typed as the format's own options class."""
@@ -94,6 +99,14 @@ class Format(ABC):
     def default_smoothing(self, checkpoint: Checkpoint, request: Request) -> float:
         """Return the strength of the SmoothQuant pass on the built-in text that this output needs, or 0 for none."""
         return 0.0
+
+    def mixed_variant(self, given: str) -> str | None:
+        """Return the variant to write under `--size` or `--recipe`, or None if `--to NAME:given` has fixed types."""
+        return None
+
+    def units(self, checkpoint: Checkpoint, request: Request) -> list[Unit]:
+        """Return the units whose types `Request.types` decides. Those that the user has pinned are not among them."""
+        return []
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         """Plan the output's files and the place of every tensor in them, or refuse the checkpoint."""

@@ -11,7 +11,7 @@ from quantkit.encodings.scaled import FP8
 from quantkit.formats.base import Format, Request
 from quantkit.formats.compressed.config import Group
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
-from quantkit.formats.compressed.format import CacheOptions, require_calibration
+from quantkit.formats.compressed.scheme import CacheOptions, require_calibration
 from quantkit.formats.hf.blocks import BlockOptions, choose_block
 from quantkit.formats.hf.scheme import Scheme
 from quantkit.kernels.operand import CHANNEL, TENSOR

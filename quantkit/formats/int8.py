@@ -12,7 +12,7 @@ from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.base import Format, Request
 from quantkit.formats.compressed.config import Group, compressed_config
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
-from quantkit.formats.compressed.format import CacheOptions
+from quantkit.formats.compressed.scheme import CacheOptions
 from quantkit.formats.compressed.w8a16 import W8A16Scheme, is_packed_int8, take_packed_int8
 from quantkit.formats.hf.reader import Folder
 from quantkit.formats.hf.scheme import Scheme

@@ -1,4 +1,4 @@
-"""Match `--skip` and `--include` patterns against the names of modules and tensors."""
+"""Match the patterns of `--skip`, `--include` and `-o types` against the names of modules and tensors."""
 
 import fnmatch
 import re
@@ -7,6 +7,15 @@ from difflib import get_close_matches
 
 from quantkit.core.checkpoint import Weight
 from quantkit.core.errors import CheckpointError, UsageError
+
+_RULE = re.compile(r"\s*(.+?)[=:]([\w-]+)\s*(?:,|$)")
+
+
+def parse_rules(text: str | None) -> list[tuple[str, str]]:
+    """Split the option `types` into (pattern, type) pairs. Raises a `ValueError`, as pydantic's validators do."""
+    if text is not None and (not text or _RULE.sub("", text)):
+        raise ValueError("should be PATTERN=TYPE, with commas between several")
+    return _RULE.findall(text or "")
 
 
 def match_skips(patterns: Iterable[str], weights: Collection[Weight], flag: str = "--skip") -> set[str]:

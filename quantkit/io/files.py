@@ -15,9 +15,12 @@ from quantkit.io import remote
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 PROVENANCE = "quantkit.json"
+CARD = "README.md"
 MODULES = "modules.json"  # of sentence-transformers
 ADAPTER_CONFIG = "adapter_config.json"
 QUANTIZATION_CONFIG = re.compile(r"(hf_quant|quant|quantize|quantization)_config\.json")
+
+File = str | os.PathLike[str]
 
 _WEIGHT_FILE = re.compile(
     r"(\.(safetensors|gguf|pt|pth|ckpt|distcp|h5|msgpack|ot|tflite|onnx|onnx_data)|(model|optimizer|scheduler)[^/]*\.bin)"

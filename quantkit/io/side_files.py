@@ -118,6 +118,10 @@ def vocabulary_names(names: Collection[str], fetch: Callable[[str], Path | bytes
     return {"vocab.txt"} if re.search(r'"type": *"WordPiece"|BertTokenizer', text) else {"vocab.json", "merges.txt"}
 
 
+def is_licence(name: str) -> bool:
+    return is_optional(name) and bool(re.search(f"(?i){_LICENCE}", name))
+
+
 def is_optional(name: str) -> bool:
     """Whether a model loads without this side file, as it does without its card, licence and images."""
     return bool(_OPTIONAL.fullmatch(name) or name.lower().endswith(_IMAGES)) and not STANDARD_FILE.fullmatch(name)

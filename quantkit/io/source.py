@@ -28,6 +28,7 @@ from quantkit.io.unreadable import adapter_error, unsupported_kind
 
 _Report = TypeVar("_Report", bound=FrozenModel)
 _BLOB = re.compile(r"/blobs/[0-9a-f]+$")  # in the Hugging Face cache
+_SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/[0-9a-f]+$")
 # A path without this suffix is the file's store: its folder, above any that DVC or git-annex names after a hash.
 _PLACE_IN_STORE = re.compile(r"((?:/\w\w)*(?:/[^/]*[0-9a-f]{30}[^/]*)+)$|/[^/]*$")
 
@@ -51,8 +52,15 @@ class Source:
     @property
     def model_name(self) -> str:
         """`name` without the owner, commit, file extension and part number."""
-        name = self.name.partition("@")[0].rpartition("/")[2]
+        name = (self.hub_id if self.path.is_dir() and self.hub_id else self.name.partition("@")[0]).rpartition("/")[2]
         return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors|bin)$", "", name) or "model"
+
+    @property
+    def hub_id(self) -> str | None:
+        """OWNER/MODEL, if the source was named by it or lies in the Hugging Face cache."""
+        if "/" in self.name:
+            return "/".join(self.name.partition("@")[0].split("/")[:2])
+        return "/".join(match.groups()) if (match := _SNAPSHOT.search(self.folder.resolve().as_posix())) else None
 
     @property
     def metadata_files(self) -> set[Path]:

@@ -24,8 +24,10 @@ from quantkit.runner.views import Matrix
 DECODED = "decoded"
 _CACHE_ELEMENTS = 1 << 18  # as float32, about the size of one CPU core's cache
 
-MatmulHook = Callable[[Tensor, Matrix, Callable[[Tensor], Tensor | None]], Tensor | None]
+MatmulHook = Callable[[Tensor, Matrix, Callable[[Tensor], Tensor]], Tensor]
 """Wraps each matmul. It takes the inputs, the matrix and a function that does the matmul, and returns the result."""
+LookupHook = Callable[[Tensor, Matrix, Tensor], Tensor]
+"""Follows each embedding lookup. It takes the ids, the matrix and the rows that were found, and returns the rows."""
 
 
 class _CachedInputs(NamedTuple):
@@ -51,6 +53,7 @@ class WeightOps:
         self.window_tokens: int | None = None
         """Tokens per window. A dynamic per-tensor scale covers one window, so results do not depend on batch size."""
         self.matmul_hook: MatmulHook | None = None
+        self.lookup_hook: LookupHook | None = None
         self.fusing = False
         """Whether grouped and fused kernels replace the code of the model's experts and norms."""
         self._cached: _CachedInputs | None = None

@@ -67,9 +67,12 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
     batch_windows = max(1, min(batch_tokens // context, usable // 4 // window_bytes))
     if cached_tokens or any(map(_scale_spans_windows, runners)):
         batch_windows = 1
-    logit_bytes = 4 * runners[0].vocabulary_size * (1 + 2 * len(runners))
+    logit_bytes = (
+        4 * runners[0].vocabulary_size * (1 + 2 * min(len(runners), 2))
+    )  # one model and the baseline at a time
     slice_tokens = 1 if cached_tokens else max(16, min(_SLICE_TOKENS[kind], usable // 4 // logit_bytes))
     state_bytes = batch_windows * context * max(_paused_bytes(runner, context) for runner in runners)
+    state_bytes += batch_windows * context * sum(each.dtype.itemsize * each.hidden_size for each in runners[2:])
     state_bytes += cached_tokens * _kv_bytes_per_token(runners[0])
     needed = max(batch_windows * window_bytes, slice_tokens * logit_bytes) + state_bytes
     spare = max(usable - needed, 0)

@@ -42,6 +42,7 @@ class Runner:
     """
 
     needs_head = True
+    needs_gradients = False
 
     def __init__(
         self, name: str, checkpoint: Checkpoint, store: WeightStore, weights_only: bool = False, cpu_bf16: bool = False
@@ -107,7 +108,9 @@ class Runner:
     def running(self, fused: bool = False) -> Iterator[None]:
         """Prepare to call the model. With `fused`, experts are grouped, and a GPU runs fused norms and RoPE."""
         cpu_mla = self.store.device.type == "cpu" and "v_head_dim" in vars(self.model.config.get_text_config())
-        with wrap_errors(self._error_prefix), torch.no_grad(), PaddedValues() if cpu_mla else nullcontext():
+        # A backward pass runs layers again outside this context, and they must run alike.
+        padding = PaddedValues() if cpu_mla and not self.needs_gradients else nullcontext()
+        with wrap_errors(self._error_prefix), torch.set_grad_enabled(self.needs_gradients), padding:
             before, self.ops.fusing = self.ops.fusing, fused and not self.ops.matmul_hook
             try:
                 with fused_rotary(self._rotary_modules if self.ops.fusing else {}):

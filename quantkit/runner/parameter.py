@@ -76,12 +76,12 @@ def _linear(input: Tensor, weight: StoredParameter, bias: Tensor | None = None) 
     return hook(input, matrix, multiply) if (hook := weight.ops.matmul_hook) else multiply(input)
 
 
-def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, input: Tensor) -> Tensor | None:
+def _multiply(weight: StoredParameter, matrix: Matrix, bias: Tensor | None, input: Tensor) -> Tensor:
     stored = matrix.weights
     if matrix.is_transposed:
         # Only a single quantized weight gains from being read transposed.
         if len(stored) > 1 or not (stored[0].encoding.quantized and stored[0].encoding.transposed()):
-            return None
+            return functional.linear(input, weight.decoded(), bias)
         stored = (transpose(stored[0]),)
     pieces = [weight.ops.linear(input, each, weight.matmul_dtype or input.dtype) for each in stored]
     out = matrix.joined(pieces, input.ndim - 1)
@@ -109,7 +109,8 @@ def _embedding(
     matrix = _view(weight)
     if not isinstance(matrix, Matrix) or matrix.is_transposed or len(matrix.weights) > 1 or max_norm:
         return None
-    return weight.ops.lookup(input, matrix.weights[0], weight.dtype)
+    rows = weight.ops.lookup(input, matrix.weights[0], weight.dtype)
+    return hook(input, matrix, rows) if (hook := weight.ops.lookup_hook) else rows
 
 
 def _index(tensor: StoredParameter, index: Any) -> Tensor | None:

@@ -76,8 +76,15 @@ class Scores(NamedTuple):
     same_top: Tensor | None = None
 
 
-def score(runners: Sequence[Runner], windows: Windows, plan: MemoryPlan, progress: Progress | None = None) -> Scores:
-    """Score the first runner. The second runner, if there is one, is the baseline. Logits are computed in slices."""
+def score(
+    subjects: Sequence[Runner],
+    baseline: Runner | None,
+    windows: Windows,
+    plan: MemoryPlan,
+    progress: Progress | None = None,
+) -> list[Scores]:
+    """Score each subject. The baseline runs once for all of them. Logits are computed in slices."""
+    runners = [*subjects, *filter(None, [baseline])]
     batches = windows.batches(plan.batch_windows)
     layers = [layer for runner in runners for layer in runner.layers]
     total, calls, results = len(layers) * len(batches), count(1), []
@@ -90,34 +97,47 @@ def score(runners: Sequence[Runner], windows: Windows, plan: MemoryPlan, progres
         for layer in layers if progress else ():
             hooks.enter_context(layer.register_forward_hook(report_call))
         for start in range(0, len(batches), plan.pass_batches):
-            results += _score_pass(runners, batches[start : start + plan.pass_batches], windows, plan)
-    return Scores(*torch.cat(results, dim=1).double())
+            results += _score_pass(subjects, baseline, batches[start : start + plan.pass_batches], windows, plan)
+    return [Scores(*fields) for fields in torch.cat(results, dim=2).double()]
 
 
-def _score_pass(runners: Sequence[Runner], batches: list[Tensor], windows: Windows, plan: MemoryPlan) -> list[Tensor]:
+def _score_pass(
+    subjects: Sequence[Runner], baseline: Runner | None, batches: list[Tensor], windows: Windows, plan: MemoryPlan
+) -> list[Tensor]:
+    runners = [*subjects, *filter(None, [baseline])]
     states = [runner.hidden_states(batches, plan.streamed) for runner in runners]
     results = []
     for batch, *hidden in zip(batches, *states, strict=True):
         targets = batch[:, windows.first_scored + 1 :].flatten().to(runners[0].store.device)
         rows = [each[:, windows.first_scored : -1].flatten(0, 1) for each in hidden]
         slices = zip(*(each.split(plan.slice_tokens) for each in (targets, *rows)), strict=True)
-        result = torch.cat([_score_slice(runners, windows.kl_floor, *each) for each in slices], dim=1).cpu()
-        for index in reversed(range(len(runners))):  # baseline first: if it is broken, no comparison is possible
-            finite = result[index].isfinite().view(len(batch), -1).all(1)
-            if not finite.all():
-                raise runners[index].non_finite_error(batch[~finite][0])
+        result = torch.cat([_score_slice(subjects, baseline, windows.kl_floor, *each) for each in slices], dim=2).cpu()
+        losses = list(zip(subjects, result[:, 0], strict=True))
+        for runner, loss in [(baseline, result[0, 1]), *losses] if baseline else losses:  # a broken baseline first
+            if not (finite := loss.isfinite().view(len(batch), -1).all(1)).all():
+                raise runner.non_finite_error(batch[~finite][0])
         results.append(result)
     return results
 
 
-def _score_slice(runners: Sequence[Runner], kl_floor: float | None, targets: Tensor, *hidden: Tensor) -> Tensor:
-    """Return the fields of `Scores` for one slice of tokens, as the rows of a matrix."""
-    log_p = [runner.logits(rows).log_softmax(-1) for runner, rows in zip(runners, hidden, strict=True)]
-    losses = [-each.gather(1, targets[:, None])[:, 0] for each in log_p]
-    if len(runners) == 1:
-        return losses[0][None]
-    model, baseline = log_p
-    same_top = model.argmax(-1) == baseline.argmax(-1)
+def _score_slice(
+    subjects: Sequence[Runner], baseline: Runner | None, kl_floor: float | None, targets: Tensor, *hidden: Tensor
+) -> Tensor:
+    """Return the fields of `Scores` for one slice of tokens: [subjects, fields, tokens]."""
+
+    def predict(runner: Runner, rows: Tensor) -> tuple[Tensor, Tensor]:
+        log_p = runner.logits(rows).log_softmax(-1)
+        return log_p, -log_p.gather(1, targets[:, None])[:, 0]
+
+    if not baseline:
+        return torch.stack([predict(*each)[1][None] for each in zip(subjects, hidden, strict=True)])
+    expected, baseline_loss = predict(baseline, hidden[-1])
     # Even without a floor, skip tokens that the baseline gives no probability, where 0 × ∞ would be NaN.
-    ratio = torch.sub(baseline, model, out=model).masked_fill_(baseline <= (kl_floor or -1e4), 0.0)
-    return torch.stack([*losses, ratio.mul_(baseline.exp_()).sum(-1), same_top.float()])
+    top, is_negligible, probabilities = expected.argmax(-1), expected <= (kl_floor or -1e4), expected.exp()
+
+    def compare(log_p: Tensor, loss: Tensor) -> Tensor:
+        same_top = log_p.argmax(-1) == top
+        ratio = torch.sub(expected, log_p, out=log_p).masked_fill_(is_negligible, 0.0)
+        return torch.stack([loss, baseline_loss, ratio.mul_(probabilities).sum(-1), same_top.float()])
+
+    return torch.stack([compare(*predict(*each)) for each in zip(subjects, hidden[:-1], strict=True)])

@@ -133,7 +133,7 @@ class Conformance(ReadConformance):
 
     def _convert(self, source: Path, folder: Path, **arguments: Any) -> quantkit.ConvertReport:
         arguments.setdefault("calibrate", "none")  # smoothing would change the weights on purpose
-        return quantkit.convert(source, folder, self.format, options=self.options, **arguments)
+        return quantkit.convert(source, folder, self.format, size=None, options=self.options, **arguments)
 
     def test_encodings_follow_the_protocol(self, sample: Sample) -> None:
         weights = registry.open_checkpoint(resolve(sample.folder)).weights.values()

@@ -75,7 +75,7 @@ def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, mo
         (["--to", "int8:channel"], 2, "Choose from int8, int8:w8a16."),
         (["--to", "int8", "--max-memory", "2"], 2, "as in 2GB"),
         (["--to", "int8", "--check", "--max-increase", "lots"], 2, "such as 5"),
-        (["--to", "bf16", "--to=fp16"], 2, "--to takes one value, but is given 2 times"),
+        (["--to", "bf16", "--device", "cpu", "--device=auto"], 2, "--device takes one value, but is given 2 times"),
         (["--to", "fp8-block", "-o", "block=64", "--option", "block =32"], 2, "-o block is given twice"),
         (["--to", "gguf:q8_0", "--calibrate", "none", "--imatrix", "file"], 2, "one of the two"),
         (["--to", "int8", "--calibrate", "none", "--calibration-windows", "2"], 2, "--calibrate FILE"),
@@ -109,7 +109,7 @@ def test_every_option_that_takes_one_value_refuses_two():
                 result = run(name, "model", option.opts[0], "1", option.opts[0], "1")
                 assert (result.exit_code, f"{option.opts[0]} takes one value" in result.stderr) == (2, True)
                 refused.add(option.opts[0])
-    assert refused >= {"--to", "--engine", "--baseline", "--prompt", "--text", "--html", "--token"}
+    assert refused >= {"--device", "--engine", "--baseline", "--prompt", "--text", "--html", "--token"}
 
 
 def test_switches_and_repeatable_options_may_be_repeated(llama, tmp_path):

@@ -3,12 +3,14 @@
 import json
 import math
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 
 import quantkit
 from quantkit.encodings.scaled import SCALES, Scaled
+from quantkit.runner.model import Runner
 from tests.cli.test_cli import run
 from tests.support import language, oracles, tiny
 
@@ -267,3 +269,40 @@ def test_progress_ends_at_its_total(trained):
 def test_json_lines_are_scored_with_a_warning(trained, tmp_path):
     (text := tmp_path / "text.jsonl").write_text('{"text": "The following statement"}\n' * 4)
     assert any("keys and quotes" in each for each in quantkit.perplexity(trained, text=text, context=32).warnings)
+
+
+def test_several_models_are_compared_with_one_pass_of_the_baseline(trained, text, convert, monkeypatch):
+    models = [convert(trained, to)[1].path for to in ("ct-fp8", "gguf:q3_k_m")]
+    arguments = {"baseline": trained, "text": text, "context": 96, "device": "cpu"}
+    alone = [quantkit.perplexity(each, **arguments) for each in models]
+    hidden_states, tokens = Runner.hidden_states, Counter()
+
+    def counting(runner, batches, *others):
+        tokens[runner.name] += sum(batch.numel() for batch in batches)
+        return hidden_states(runner, batches, *others)
+
+    monkeypatch.setattr(Runner, "hidden_states", counting)
+    for max_memory in (None, "100MB"):
+        together = quantkit.perplexity(models, max_memory=max_memory, **arguments).models
+        assert [each.name for each in together] == models
+        assert [each.kl for each in together] == pytest.approx([each.kl for each in alone], rel=1e-3)
+    assert tokens[str(trained)] == tokens[models[0]]
+    limit = (alone[0].kl + alone[1].kl) / 2
+    result = run("perplexity", *models, "--baseline", trained, "--text", text, "--context", 96, "--max-kl", limit)
+    assert result.exit_code == 1
+    assert [
+        f"{each.kl_p99:.5f}" in line for each, line in zip(alone, result.stdout.splitlines()[1:], strict=False)
+    ] == [True] * 2
+    assert f"KL divergence of {models[1]}" in result.stderr and models[0] not in result.stderr
+
+
+def test_the_99th_percentile_of_kl(trained, text, convert):
+    folder, _ = convert(trained, "int8:w8a16")
+    windows = cut(language.tokenizer().encode(TEXT), 96)
+    found, expected = (
+        language.log_probabilities(oracles.load(each, dtype=torch.float32), windows)[0]
+        for each in (convert(folder, "fp32")[0], trained)
+    )
+    kl = (expected.exp() * (expected - found)).sum(1)
+    report = quantkit.perplexity(folder, baseline=trained, text=text, context=96, device="cpu")
+    assert report.kl_p99 == pytest.approx(kl.quantile(0.99).item(), rel=0.02)

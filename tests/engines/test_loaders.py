@@ -37,6 +37,14 @@ CASES = [
     ("falcon-h1", 256, ["ct-fp8:channel --skip out_proj --skip self_attn"]),
     ("nemotron-h", 256, ["ct-fp8:channel"]),
 ]
+# Mixed types, as --size chooses them, by their value of `-o types`.
+MIXES = [
+    ("llama", ["w4a16 q_proj=w8a16,down_proj=bf16", "nvfp4 mlp=w8a16,o_proj=bf16", "ct-fp8:channel v_proj=bf16"]),
+    ("qwen3-moe", ["w4a16 experts=w8a16", "w4a16 self_attn=w8a16"]),
+    ("deepseek-v3", ["w4a16 self_attn=w8a16,shared_experts=w8a16"]),
+    ("qwen2.5-vl", ["w4a16 up_proj=w8a16,o_proj=w8a16"]),
+    ("gemma3", ["w4a16 k_proj=w8a16"]),
+]
 # SGLang has no class for the first, and does not load the others' tiny models even unquantized.
 NOT_LOADED = {"sglang": ["mistral4", "falcon-h1", "nemotron-h"]}
 
@@ -100,7 +108,9 @@ def converted(tmp_path_factory):
             models.write(source, models.CONFIGS[model](width))
         folder = root / f"{model}-{width}-{to}"
         to, *skip = to.split(" --skip ")
-        return source, folder, quantkit.convert(source, folder, to, skip=skip, device="cpu", **calibration.get(to, {}))
+        to, *types = to.split()
+        arguments = {"options": {"types": types[0]}} if types else calibration.get(to, {})
+        return source, folder, quantkit.convert(source, folder, to, skip=skip, device="cpu", **arguments)
 
     return convert
 
@@ -121,6 +131,25 @@ def test_validate_and_convert_agree_with_the_loader(engine, judge, converted, mo
             advised = re.search(rf"For {name}, convert with `--to ([^`]+)`", warning)[1]
             assert loads_right(judge(source, converted(model, width, advised)[1]), advised), warning
     assert found == expected
+
+
+@pytest.mark.parametrize(("model", "mixes"), MIXES, ids=[model for model, _ in MIXES])
+def test_mixed_types_load_right(engine, judge, converted, model, mixes):
+    for to in mixes:
+        source, folder, report = converted(model, 256, to)
+        assert len(set(report.types.values())) > 1
+        assert loads_right(outcome := judge(source, folder), to), (to, outcome)
+        assert quantkit.validate(folder, engine=engine).ok
+
+
+def test_experts_whose_type_differs_by_layer_load_in_the_servers_alone(engine, judge, tmp_path):
+    config = models.CONFIGS["qwen3-moe"](256)
+    config.num_hidden_layers = 2
+    models.write(source := tmp_path / "source", config)
+    report = quantkit.convert(source, out := tmp_path / "out", "w4a16", options={"types": "1.mlp.experts=w8a16"})
+    is_warned = any(each.startswith(f"This output is not for {ENGINES[engine]}") for each in report.warnings)
+    found = loads_right(judge(source, out), "w4a16"), quantkit.validate(out, engine=engine).ok, not is_warned
+    assert found == (engine != "transformers",) * 3
 
 
 @pytest.mark.real

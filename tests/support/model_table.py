@@ -18,6 +18,7 @@ from quantkit.architectures.gguf.lookup import language_config
 from quantkit.architectures.registry import built_in_families
 from quantkit.architectures.towers import TOWERS
 from quantkit.commands.convert.args import parse_request
+from quantkit.commands.convert.targets import parse_targets
 from quantkit.core.engines import ENGINES, FOLDER_ENGINES
 from quantkit.core.errors import CheckpointError
 from quantkit.core.stored_tensor import StoredTensor
@@ -95,9 +96,10 @@ def _checkpoint(model):
 
 
 def _cell(checkpoint, to):
-    format, request = parse_request(to, None, (), (), None, None, None, plain_rounding=True)
+    [target] = parse_targets([to], (), False, {})
+    request = parse_request(target, (), (), None, None, None, plain_rounding=True)
     try:
-        found = format.layout(checkpoint, request).warnings
+        found = target.format.layout(checkpoint, request).warnings
     except CheckpointError:
         return "refused"
     named = " ".join(match[1] for each in found if (match := re.match("This output is not for ([^:]*)", each)))

@@ -49,7 +49,8 @@ _MADE_BY_QUANTKIT = {
 """Plugins receive these, so their constructors are private."""
 _PRIVATE_FIELDS = {
     "Checkpoint": ["native", "module_activations"],
-    "Layout": ["static_scales", "smoothing"],
+    "Layout": ["static_scales", "smoothing", "types"],
+    "OutputFile": ["supersedes"],
     "Slot": ["transform", "optional", "experts", "pieces"],
     "StaticScale": ["kind"],
     "StoredTensor": ["strides"],

@@ -2,60 +2,111 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, overload
 
-from quantkit.commands import html_page
 from quantkit.commands.convert.args import (
     ConvertArgs,
     SourceArgs,
     as_tuple,
+    calibration_files,
+    check_base_model,
+    check_name,
     is_plain_rounding,
     parse_corpus,
     parse_request,
 )
-from quantkit.commands.convert.check import check_output
-from quantkit.commands.convert.execute import execute, stage_output
+from quantkit.commands.convert.check import check_outputs
+from quantkit.commands.convert.execute import Staged, execute, stage_output
+from quantkit.commands.convert.finish import check_extra_files, finish
 from quantkit.commands.convert.measure import measure
 from quantkit.commands.convert.open import locate_source, open_checkpoint, preflight
-from quantkit.commands.convert.plan import make_plan, try_plan
-from quantkit.commands.convert.report import ConvertReport, describe_plan, render_page
-from quantkit.commands.perplexity.report import describe_failed_gate
+from quantkit.commands.convert.plan import Plan, trial_plans, with_measurements
+from quantkit.commands.convert.recipe import read_recipe
+from quantkit.commands.convert.release import Release
+from quantkit.commands.convert.report import ConvertReport, ReleaseReport, describe_plan
+from quantkit.commands.convert.size import parse_target_size
+from quantkit.commands.convert.targets import parse_targets
 from quantkit.commands.transform import transform
-from quantkit.core.errors import QualityError
 from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_names
-from quantkit.executor.outcome import Progress
+from quantkit.executor.outcome import Progress, split_progress
 from quantkit.executor.output.destination import resolve_destination
-from quantkit.executor.output.fingerprint import stamp_source
+from quantkit.executor.output.fingerprint import Stamps, stamp_source
 from quantkit.executor.output.staging import recover
+from quantkit.io.files import File
 
 
-def run(args: ConvertArgs, progress: Progress | None, check_progress: Progress | None) -> ConvertReport:
+class Callbacks(NamedTuple):
+    search: Progress | None
+    execute: Progress | None
+    check: Progress | None
+
+
+def run(outputs: Sequence[ConvertArgs], callbacks: Callbacks) -> ConvertReport | ReleaseReport:
+    args = outputs[0]
     # An interrupted publication is rolled back first, because the destination may lie inside the source.
-    recovered = [] if args.dry_run else recover(args.destination)
+    recovered = (
+        [] if args.dry_run else [text for dst in {each.destination: 0 for each in outputs} for text in recover(dst)]
+    )
     with locate_source(args) as source:
         stamps = stamp_source(source, args.request.imatrix)
         checkpoint, findings = open_checkpoint(source)  # 1. Open
         checkpoint = preflight(transform(checkpoint), findings, args.allow)  # 2. Transform
-        measurements = measure(args, checkpoint, partial(try_plan, args, source, checkpoint))  # 3. Measure
-        plan = make_plan(args, source, checkpoint, measurements)  # 4. Plan
-        report = describe_plan(args, plan, recovered)
+        trials = trial_plans(outputs, source, checkpoint)
+        if args.release:
+            release = Release(args.release, trials, stamps)
+            trials = release.unfinished
+        measurements = measure(trials, callbacks.search) if trials else []  # 3. Measure
+        plans = list(map(with_measurements, trials, measurements))  # 4. Plan
+        reports = [describe_plan(plan, recovered) for plan in plans]
         if not args.dry_run:
-            with stage_output(args, plan, stamps) as stage:
-                report = execute(args, plan, stage, report, progress)  # 5. Execute
-                report = check_output(args, plan, stage, report, check_progress)  # 6. Check
-                if report.check is None or report.check.passed:
-                    stage.publish()  # 7. Publish
+            reports = list(_write(plans, reports, stamps, callbacks, release.record if args.release else None))
+        return source.with_hub_paths(release.finish(reports) if args.release else reports[0])
+
+
+def _write(
+    plans: Sequence[Plan],
+    reports: Sequence[ConvertReport],
+    stamps: Stamps,
+    callbacks: Callbacks,
+    before_publishing: Callable[[Staged], None] | None,
+) -> Iterator[ConvertReport]:
+    """Outputs that share a calibration pass or a `--check` are written together, and others one after another."""
+    shares = split_progress(callbacks.execute, [sum(job.source.nbytes for job in plan.jobs) for plan in plans])
+    outputs = list(zip(plans, reports, shares, strict=True))
+    together = any(plan.args.corpus or plan.args.check for plan in plans)
+    for group in [outputs] if together else [[each] for each in outputs]:
+        with ExitStack() as stack:
+            staged = [
+                Staged(plan, stack.enter_context(stage_output(plan, stamps)), report) for plan, report, _ in group
+            ]
+            staged = execute(staged, [progress for *_, progress in group])  # 5. Execute
+            staged = check_outputs(staged, callbacks.check)  # 6. Check
+            for each in (each for each in staged if each.report.check is None or each.report.check.passed):
+                if before_publishing:
+                    before_publishing(each)
+                each.stage.publish()  # 7. Publish
+        for _, stage, report in staged:
             report.warnings.extend(stage.warnings)
-        return source.with_hub_paths(report)
+            yield report
 
 
-def convert(
+@overload
+def convert(src: File, dst: File, to: str, *, size: int | str | None = None, **arguments: Any) -> ConvertReport: ...
+@overload
+def convert(src: File, dst: File, to: str, *, size: list[Any] | tuple[Any, ...], **arguments: Any) -> ReleaseReport: ...
+@overload
+def convert(src: File, dst: File, to: list[str] | tuple[str, ...], **arguments: Any) -> ReleaseReport: ...
+def convert(  # type: ignore[misc]
     src: str | os.PathLike[str],
     dst: str | os.PathLike[str],
-    to: str,
+    to: str | Sequence[str],
     *,
+    size: int | str | Sequence[int | str] | None = None,
+    recipe: str | os.PathLike[str] | None = None,
+    save_recipe: str | os.PathLike[str] | None = None,
     options: Mapping[str, object] | None = None,
     skip: Iterable[str] = (),
     include: Iterable[str] = (),
@@ -71,6 +122,8 @@ def convert(
     calibration_windows: int | None = None,
     calibration_context: int | None = None,
     calibration_method: str | None = None,
+    name: str | None = None,
+    base_model: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     allow: Iterable[str] = (),
@@ -79,12 +132,17 @@ def convert(
     context: int | None = None,
     windows: int | None = None,
     max_increase: float | None = None,
+    max_kl: float | None = None,
     html: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    search_progress: Progress | None = None,
     check_progress: Progress | None = None,
-) -> ConvertReport:
+) -> ConvertReport | ReleaseReport:
     """Write the checkpoint `src`, a folder, file or hub id, to `dst` in the format `to`.
 
+    `size`, such as "4.5GB" or "5bpw", chooses the types that lose least within it. `recipe` takes them from a file.
+    If `to` or `size` is a list, `dst` is a folder for all the outputs and a model card, and the result is a
+    `ReleaseReport`. `name` replaces the model's name, and `base_model` is the hub id of a local source.
     `skip` leaves modules unquantized, and `include` quantizes linear layers that would be left out. Both take patterns.
     `device` may list GPUs, as "cuda:0,cuda:1". `ray` is a cluster's address, or "local".
     With `stream`, a hub id's weights are fetched as they are needed and never stored.
@@ -93,41 +151,38 @@ def convert(
     "auto" is a built-in sample. "none" rounds plainly, also where the format runs the model by default, as `int8` does.
     `calibration_method="qep"` also corrects each layer for the error of the earlier ones, which takes longer.
     Raises a `QuantkitError`, and leaves `dst` as it was, if the result would not be valid.
-    With `check`, it also raises if perplexity on `text` is more than `max_increase` percent above the source's.
+    With `check`, it also raises if perplexity on `text` is more than `max_increase` percent above the source's,
+    or if the KL divergence is above `max_kl`.
     `allow` lists the codes of `validate` errors that should not stop the conversion.
     After a kill, an interrupt or a failed write, the same call resumes from the bytes that are safely on disk.
     """
     started = time.perf_counter()
+    is_release = not isinstance(to, str) or isinstance(size, list | tuple)
+    sizes = [] if size is None else [size] if isinstance(size, int | str) else size
+    targets = parse_targets(as_tuple(to), list(map(parse_target_size, sizes)), recipe is not None, options or {})
+    calibrate = calibration_files(calibrate, imatrix, bool(sizes))
     corpus = parse_corpus(calibrate, calibration_windows, calibration_context, calibration_method)
-    plain_rounding = is_plain_rounding(calibrate)
-    format, request = parse_request(to, options, skip, include, max_shard_size, imatrix, corpus, plain_rounding)
+    rounding = max_shard_size, imatrix, corpus, is_plain_rounding(calibrate)
+    skip, include, destination = as_tuple(skip), as_tuple(include), resolve_destination(dst)
+    requests = [parse_request(target, skip, include, *rounding) for target in targets]
     args = ConvertArgs(
         source=SourceArgs(src, revision, token, stream),
-        destination=resolve_destination(dst),
-        format=format,
-        request=request,
+        destination=destination,
+        target=next((each for each in targets if each.size), targets[0]),
+        request=requests[0],
         max_memory=parse_optional_size(max_memory, "--max-memory"),
         devices=check_device_names(device),
         corpus=corpus,
         allow=as_tuple(allow),
         overwrite=overwrite,
         dry_run=dry_run,
-        html=html_page.check_path(html),
+        recipe=None if recipe is None else read_recipe(recipe),
+        name=check_name(name),
+        base_model=check_base_model(base_model),
+        release=destination if is_release else None,
     )
-    args = args.with_check(check, text, context, windows, max_increase).with_ray(ray)
-    report = run(args, progress, check_progress)
-    return _finish(args, report.model_copy(update={"seconds": time.perf_counter() - started}))
-
-
-def _finish(args: ConvertArgs, report: ConvertReport) -> ConvertReport:
-    """Write the HTML page if one was asked for, and raise `QualityError` if `--check` failed."""
-    failed = report.check if report.check and not report.check.passed else None
-    if args.html:
-        if (report.dry_run or failed) and not args.format.suffix and args.html.is_relative_to(args.destination):
-            report.warnings.append(f"{args.html} was not written, since it is inside DST and no output was written.")
-        else:
-            html_page.write(args.html, render_page(report, str(args.source.src)))
-    if failed:
-        advice = "Nothing was published. Raise the limit, or use --skip."
-        raise QualityError(f"{describe_failed_gate(failed)}. {advice}", report)
-    return report
+    extras = check_extra_files(html, save_recipe, args)
+    args = args.with_check(check, text, context, windows, max_increase, max_kl).with_ray(ray)
+    outputs = list(map(args.for_output, targets, requests))
+    report = run(outputs, Callbacks(search_progress, progress, check_progress))
+    return finish(args, extras, report.model_copy(update={"seconds": time.perf_counter() - started}))

@@ -1,26 +1,26 @@
 """The arguments of `convert`, parsed and checked before any checkpoint is opened."""
 
-import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.calibration.corpus import GPTQ, METHODS, Corpus, Files, is_word, listed, read_corpus
+from quantkit.calibration.corpus import AUTO, GPTQ, METHODS, Corpus, Files, is_word, listed, read_corpus
+from quantkit.commands.convert.recipe import Recipe
+from quantkit.commands.convert.targets import Target
 from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.core.errors import UsageError
 from quantkit.core.sizes import parse_max_memory, parse_optional_size
-from quantkit.formats import registry
 from quantkit.formats.base import Format, Request
-from quantkit.io.files import as_path
+from quantkit.io.files import File, as_path
+from quantkit.io.model_card import is_hub_id
 from quantkit.runner.text import FULL, read_text
 
 DEFAULT_MAX_INCREASE = 25.0
 """The rise in perplexity, in percent, that `--check` allows: more than a usable model's, far below a broken one's."""
 
 NO_CALIBRATION = "none"
-
-File = str | os.PathLike[str]
 
 
 class SourceArgs(NamedTuple):
@@ -31,9 +31,11 @@ class SourceArgs(NamedTuple):
 
 
 class ConvertArgs(NamedTuple):
+    """The arguments of one output. Those of one run differ only in `destination`, `target` and `request`."""
+
     source: SourceArgs
     destination: Path
-    format: Format
+    target: Target
     request: Request
     devices: tuple[str, ...]
     max_memory: int | None
@@ -41,9 +43,18 @@ class ConvertArgs(NamedTuple):
     allow: tuple[str, ...]
     dry_run: bool
     corpus: Corpus | None
-    html: Path | None
+    recipe: Recipe | None
+    """It applies to a target that `takes_recipe`."""
+    name: str | None
+    base_model: str | None
+    release: Path | None
+    """DST, if it is the folder for several outputs."""
     check: PerplexityArgs | None = None
     ray: str | None = None
+
+    @property
+    def format(self) -> Format:
+        return self.target.format
 
     @property
     def to(self) -> str:
@@ -53,16 +64,29 @@ class ConvertArgs(NamedTuple):
     def budget_bytes(self) -> int:
         return parse_max_memory(self.max_memory)
 
+    def for_output(self, target: Target, request: Request) -> "ConvertArgs":
+        """In a release, a format that is stored as a folder gets a subfolder."""
+        subfolder = target.label if self.release and not target.format.suffix else ""
+        return self._replace(destination=self.destination / subfolder, target=target, request=request)
+
     def with_check(
-        self, enabled: bool, text: File | None, context: int | None, windows: int | None, max_increase: float | None
+        self,
+        enabled: bool,
+        text: File | None,
+        context: int | None,
+        windows: int | None,
+        max_increase: float | None,
+        max_kl: float | None,
     ) -> "ConvertArgs":
         if enabled:
             limit = DEFAULT_MAX_INCREASE if max_increase is None else max_increase
             check = PerplexityArgs(read_text(text), self.devices[0], self.budget_bytes, FULL, context, windows)
-            return self._replace(check=check._replace(max_increase=limit).checked())
-        if any(each is not None for each in (text, context, windows, max_increase)):
+            return self._replace(check=check._replace(max_increase=limit, max_kl=max_kl).checked())
+        if any(each is not None for each in (text, context, windows, max_increase, max_kl)):
             other = ", or use --calibration-windows and --calibration-context" if self.corpus else ""
-            raise UsageError(f"--text, --context, --windows and --max-increase belong to --check. Add it{other}.")
+            raise UsageError(
+                f"--text, --context, --windows, --max-increase and --max-kl belong to --check. Add it{other}."
+            )
         return self
 
     def with_ray(self, ray: str | None) -> "ConvertArgs":
@@ -71,14 +95,15 @@ class ConvertArgs(NamedTuple):
             raise UsageError("--ray takes a cluster's address, such as head:6379, or auto or local.")
         if ray and ":" in self.devices[0]:
             raise UsageError("Under --ray, Ray assigns the GPUs. Give --device auto, cuda or cpu.")
+        calibrating = "--size" if self.target.size else "--calibrate"
         if ray and self.corpus:
             raise UsageError(
-                "--calibrate passes text through one layer after another, so it stays on one machine. Leave out --ray; "
-                "or, for GGUF, run `quantkit imatrix` first and give --imatrix."
+                f"{calibrating} passes text through one layer after another, so it stays on one machine. Leave out "
+                "--ray; or, for GGUF, run `quantkit imatrix` first and give --imatrix."
             )
         if ray and not find_spec("ray"):
             raise UsageError("--ray needs Ray, which is an optional dependency: pip install 'quantkit[ray]'.")
-        if self.source.stream and (flag := "--calibrate" if self.corpus else "--check" if self.check else None):
+        if self.source.stream and (flag := calibrating if self.corpus else "--check" if self.check else None):
             raise UsageError(f"{flag} runs the source model, which --stream never stores. Leave out one of the two.")
         return self._replace(ray=ray and ray.strip())
 
@@ -100,6 +125,25 @@ def is_plain_rounding(calibrate: Files | None) -> bool:
     return any(is_word(each, NO_CALIBRATION) for each in listed(calibrate or []))
 
 
+def calibration_files(calibrate: Files | None, imatrix: File | None, is_sized: bool) -> Files | None:
+    if is_sized and (imatrix is not None or is_plain_rounding(calibrate)):
+        other = "--calibrate none" if imatrix is None else "--imatrix"
+        raise UsageError(f"--size measures the model on text and calibrates it, so it does not go with {other}.")
+    return AUTO if is_sized and calibrate is None else calibrate
+
+
+def check_name(name: str | None) -> str | None:
+    if name is not None and not (name.isprintable() and re.fullmatch(r"[^./\\ ][^/\\]{0,99}", name)):
+        raise UsageError(f"--name takes a model's name that can begin a file name, without an owner, not {name!r}.")
+    return name
+
+
+def check_base_model(base_model: str | None) -> str | None:
+    if base_model is not None and not is_hub_id(base_model):
+        raise UsageError(f"--base-model takes a hub id such as OWNER/MODEL, not {base_model!r}.")
+    return base_model
+
+
 def parse_corpus(files: Files | None, windows: int | None, context: int | None, method: str | None) -> Corpus | None:
     if method is not None and method.lower() not in METHODS:
         raise UsageError(f"--calibration-method takes {' or '.join(METHODS)}, not {method!r}.")
@@ -115,16 +159,15 @@ def parse_corpus(files: Files | None, windows: int | None, context: int | None, 
 
 
 def parse_request(
-    to: str,
-    options: Mapping[str, object] | None,
+    target: Target,
     skip: Iterable[str],
     include: Iterable[str],
     max_shard_size: int | str | None,
     imatrix: File | None,
     corpus: Corpus | None,
     plain_rounding: bool,
-) -> tuple[Format, Request]:
-    format, variant = registry.find_target(to)
+) -> Request:
+    format = target.format
     if (included := as_tuple(include)) and not format.takes_include:
         raise UsageError(f"{format.name} has no use for --include, which is for the quantized safetensors formats.")
     if imatrix is not None and not format.takes_imatrix:
@@ -133,9 +176,9 @@ def parse_request(
         raise UsageError("--calibrate measures everything that --imatrix holds. Give one of the two.")
     if imatrix is not None and plain_rounding:
         raise UsageError("--calibrate none asks for plain rounding, and --imatrix weights it. Give one of the two.")
-    return format, Request(
-        variant,
-        registry.parse_options(format, options or {}),
+    return Request(
+        target.variant,
+        target.options,
         as_tuple(skip),
         parse_optional_size(max_shard_size, "--max-shard-size"),
         None if imatrix is None else as_path(imatrix, "--imatrix"),

@@ -1,30 +1,42 @@
 """Step 6, check: validate the staged output before it is published, and with `--check` score it against the source."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from quantkit.commands.checks import check_format, check_model, findings_of, grouped
 from quantkit.commands.checks.scales import read_scalar
-from quantkit.commands.convert.args import ConvertArgs
+from quantkit.commands.convert.execute import Staged
 from quantkit.commands.convert.open import blocking_errors, warning_text
-from quantkit.commands.convert.plan import Plan
-from quantkit.commands.convert.report import ConvertReport
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.engines import Scope
 from quantkit.core.errors import CheckpointError
 from quantkit.executor.outcome import Progress
-from quantkit.executor.output.staging import Stage
 from quantkit.formats import registry
 from quantkit.io.source import resolve
 
 _INVALID_OUTPUT = "The output fails validation, so nothing was published."
 
 
-def check_output(
-    args: ConvertArgs, plan: Plan, stage: Stage, report: ConvertReport, progress: Progress | None
-) -> ConvertReport:
+def check_outputs(outputs: Sequence[Staged], progress: Progress | None) -> list[Staged]:
+    """Under `--check` the source is scored once for all the outputs."""
+    with ExitStack() as stack:
+        opened = [stack.enter_context(_validated(each)) for each in outputs]
+        if not (args := outputs[0].plan.args).check:
+            return list(outputs)
+        from quantkit.commands.perplexity.evaluate import evaluate
+
+        names = [each.plan.path.name if args.release else "the output" for each in outputs]
+        baseline = "the source", outputs[0].plan.checkpoint
+        checks = evaluate(list(zip(names, opened, strict=True)), baseline, args.check, progress)
+    return [each.updated(check.warnings, check=check) for each, check in zip(outputs, checks, strict=True)]
+
+
+@contextmanager
+def _validated(staged: Staged) -> Iterator[Checkpoint]:
+    plan, stage, report = staged
     stage.check_intact()  # A source that changed during the run must not be reported as an invalid output.
     with TemporaryDirectory(prefix="quantkit-") as folder:
         # Symlinks give the staged files their final names, so that they open as the published output will.
@@ -32,15 +44,9 @@ def check_output(
             link = Path(folder, file.name)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(stage.locate(file.name))
-        output, warnings = _validate(Path(folder, plan.layout.files[-1].name if args.format.suffix else ""), args.allow)
+        output, warnings = _validate(Path(folder, plan.path.name if plan.args.format.suffix else ""), plan.args.allow)
         report.warnings.extend(warnings)
-        if not args.check:
-            return report
-        from quantkit.commands.perplexity.evaluate import evaluate
-
-        check = evaluate([("the output", output), ("the source", plan.checkpoint)], args.check, progress)
-    warnings = list(dict.fromkeys([*report.warnings, *check.warnings]))
-    return report.model_copy(update={"check": check, "warnings": warnings})
+        yield output
 
 
 def _validate(path: Path, allow: Collection[str]) -> tuple[Checkpoint, list[str]]:

@@ -1,22 +1,24 @@
-"""Step 3, measure: load the importance matrix and the calibration text, and choose the default smoothing factors.
+"""Step 3, measure: sample the calibration text, and measure the costs for `--size` and the default smoothing factors.
 
-Only `--calibrate`, `--check` and a format that smooths by default load the model here. Otherwise this step imports
-neither torch nor transformers.
+Only `--calibrate`, `--size`, `--check` and a format that smooths by default load the model here. Otherwise this step
+imports neither torch nor transformers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from itertools import chain, compress
+from typing import TYPE_CHECKING
 
 from quantkit.calibration.smoothing_text import built_in_corpus
 from quantkit.commands.convert.args import ConvertArgs
+from quantkit.commands.convert.plan import Measurements, Plan
 from quantkit.commands.perplexity.args import PerplexityArgs
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
 from quantkit.core.layout import Layout
-from quantkit.core.stored_tensor import StoredTensor
-from quantkit.formats.gguf.imatrix import read_imatrix
+from quantkit.core.units import Costs
+from quantkit.executor.outcome import Progress
 from quantkit.runner.text import has_tokenizer
 
 if TYPE_CHECKING:
@@ -24,35 +26,41 @@ if TYPE_CHECKING:
     from quantkit.calibration.smoothing_pass import Smoothed
 
 
-class Measurements(NamedTuple):
-    importance: dict[str, StoredTensor]
-    """The importance matrix of `--imatrix`: the summed squared inputs of each GGUF tensor."""
-    sample: Sample | None = None
-    """The token windows of `--calibrate`, which the execute step passes through the model. None in a dry run."""
-    smoothed: Smoothed | None = None
-    """The factors of a format that smooths by default, which the executor applies. None in a dry run."""
-
-
-def measure(args: ConvertArgs, checkpoint: Checkpoint, try_plan: Callable[[Measurements], Layout]) -> Measurements:
-    """`try_plan` is called before the model is loaded, so that a refused format or destination costs no waiting."""
-    early = Measurements(read_imatrix(args.request.imatrix) if args.request.imatrix else {})
-    strength = args.format.default_smoothing(checkpoint, args.request)
-    if not (args.check or strength or (args.corpus and not args.dry_run)):
-        return early
-    layout = try_plan(early)
-    if strength and not has_tokenizer(checkpoint):
-        raise _unsmoothable(
-            args, CheckpointError("The source has no tokenizer, such as tokenizer.json, in its folder.")
-        )
+def measure(trials: Sequence[Plan], progress: Progress | None) -> list[Measurements]:
+    """Measure the model once for all the outputs. The destinations come first, so a refusal costs no waiting."""
+    args, checkpoint = trials[0].args, trials[0].checkpoint
+    strengths = [each.args.format.default_smoothing(checkpoint, each.args.request) for each in trials]
+    if args.check or any(strengths) or (args.corpus and not args.dry_run):
+        for trial in trials:
+            trial.check_destination()
+    for trial in compress(trials, strengths) if not has_tokenizer(checkpoint) else ():
+        cause = "The source has no tokenizer, such as tokenizer.json, in its folder."
+        raise _unsmoothable(trial.args, CheckpointError(cause))
     if args.check:
         _require_scorable(checkpoint, args.check)
     if args.dry_run:
-        return early
+        return [each.measurements for each in trials]
     if args.corpus:
         from quantkit.calibration.sampling import sample_for
 
-        return early._replace(sample=sample_for(checkpoint, args.corpus))
-    return early._replace(smoothed=_smooth(args, checkpoint, layout, strength)) if strength else early
+        sample = sample_for(checkpoint, args.corpus)
+        costs = _measure_costs(trials, sample, progress)
+        return [each.measurements._replace(sample=sample, costs=costs.get(each.args.to, ())) for each in trials]
+    return [
+        each.measurements._replace(smoothed=_smooth(each.args, checkpoint, each.layout, strength) if strength else None)
+        for each, strength in zip(trials, strengths, strict=True)
+    ]
+
+
+def _measure_costs(trials: Sequence[Plan], sample: Sample, progress: Progress | None) -> dict[str, list[Costs | None]]:
+    """Return the costs of each format's units, in one pass. A format has the same units at every size."""
+    if not (units := {each.args.to: each.units for each in trials if each.args.target.size and each.units}):
+        return {}
+    from quantkit.calibration.sensitivity import measure_costs
+
+    device = trials[0].args.devices[0]
+    costs = iter(measure_costs(trials[0].checkpoint, [*chain(*units.values())], sample.windows, device, progress))
+    return {to: [next(costs) for _ in each] for to, each in units.items()}
 
 
 def _smooth(args: ConvertArgs, checkpoint: Checkpoint, layout: Layout, strength: float) -> Smoothed:

@@ -1,59 +1,124 @@
 """Step 4, plan: decide every byte of the output, and where it goes. No tensor data is read."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from quantkit.calibration.corpus import QEP
 from quantkit.calibration.smoothing_text import built_in_corpus
 from quantkit.commands.convert.args import ConvertArgs
-from quantkit.commands.convert.measure import Measurements
+from quantkit.commands.convert.copied_card import with_derived_card
+from quantkit.commands.convert.size import fit
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import UsageError
 from quantkit.core.layout import Layout, OutputFile
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.core.units import Costs, Unit
 from quantkit.core.version import __version__
 from quantkit.executor.output.destination import Destination, check_file, check_folder
 from quantkit.executor.tasks import Job, plan_jobs
 from quantkit.formats import registry
+from quantkit.formats.gguf.imatrix import read_imatrix
 from quantkit.io.files import PROVENANCE, is_weight_file
 from quantkit.io.json_files import dump_json
 from quantkit.io.source import Source
 
+if TYPE_CHECKING:
+    from quantkit.calibration.sampling import Sample
+    from quantkit.calibration.smoothing_pass import Smoothed
+
 PROVENANCE_VERSION = 1
 
 
+class Measurements(NamedTuple):
+    importance: dict[str, StoredTensor]
+    """The importance matrix of `--imatrix`: the summed squared inputs of each GGUF tensor."""
+    sample: Sample | None = None
+    """The token windows of `--calibrate`, which the execute step passes through the model. None in a dry run."""
+    smoothed: Smoothed | None = None
+    """The factors of a format that smooths by default, which the executor applies. None in a dry run."""
+    costs: Sequence[Costs | None] = ()
+    """For `--size`, what each type would cost in each of the format's units. Empty in a dry run."""
+
+
 class Plan(NamedTuple):
+    args: ConvertArgs
     source: Source
     checkpoint: Checkpoint
     measurements: Measurements
+    units: list[Unit]
+    """The units whose types `--size` or `--recipe` has chosen."""
     layout: Layout
     jobs: list[Job]
     check_destination: Callable[[], Destination]
 
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.args.corpus and (self.layout.static_scales or any(job.quantizes for job in self.jobs)))
+
+    @property
+    def path(self) -> Path:
+        """The output's folder, or the file that an engine is given."""
+        return _folder_and_stem(self.args, self.source)[0] / (
+            self.layout.files[-1].name if self.args.format.suffix else ""
+        )
+
+
+def trial_plans(outputs: Sequence[ConvertArgs], source: Source, checkpoint: Checkpoint) -> list[Plan]:
+    """Plan each output before the model is run. A plain conversion needs no other plan."""
+    imatrix = outputs[0].request.imatrix
+    measurements = Measurements(read_imatrix(imatrix) if imatrix else {})
+    plans = [make_plan(args, source, checkpoint, measurements) for args in outputs]
+    if (args := outputs[0]).corpus and not any(each.is_calibrated or each.args.target.size for each in plans):
+        raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
+    return plans
+
+
+def with_measurements(trial: Plan, measurements: Measurements) -> Plan:
+    if measurements.costs or measurements.smoothed:
+        return make_plan(trial.args, trial.source, trial.checkpoint, measurements)
+    return trial._replace(measurements=measurements)
+
 
 def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measurements: Measurements) -> Plan:
     args = args._replace(request=replace(args.request, importance=measurements.importance, allow=args.allow))
-    layout, check_destination = _lay_out(args, source, checkpoint)
+    size, recipe = args.target.size, args.recipe if args.target.takes_recipe else None
+    units = args.format.units(checkpoint, args.request) if size or recipe else []
+    types = recipe.types_of(units, args.to) if recipe else {}
+    if size:
+        costs = measurements.costs or [None] * len(units)
+        types = fit(size, units, costs, lambda types: _lay_out(args, source, checkpoint, types)[0])
+    layout, check_destination = _lay_out(args, source, checkpoint, types)
     if smoothed := measurements.smoothed:
         transfers = [each._replace(rescaling=smoothed.rescalings.get(each.source.name)) for each in layout.transfers]
         layout = replace(layout, transfers=transfers)
-    jobs = plan_jobs(layout.transfers, args.allow)
-    if args.corpus and not (layout.static_scales or any(job.quantizes for job in jobs)):
-        raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
     if args.corpus and args.corpus.method == QEP and layout.smoothing:
         raise UsageError("--calibration-method qep does not go with smoothing. Leave it out, or add -o smoothing=0.")
-    return Plan(source, checkpoint, measurements, layout, jobs, check_destination)
+    jobs = plan_jobs(layout.transfers, args.allow)
+    return Plan(args, source, checkpoint, measurements, units, layout, jobs, check_destination)
 
 
-def try_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measurements: Measurements) -> Layout:
-    """Make a trial plan and check its destination, before anything slow is measured."""
-    plan = make_plan(args, source, checkpoint, measurements)
-    plan.check_destination()
-    return plan.layout
+def model_name(args: ConvertArgs, source: Source) -> str:
+    return args.name or source.model_name
 
 
-def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple[Layout, Callable[[], Destination]]:
+def _folder_and_stem(args: ConvertArgs, source: Source) -> tuple[Path, str]:
+    """Return the folder that gets the output's files and, for a format with a suffix, their name without it."""
+    dst, suffix, label = args.destination, args.format.suffix, args.target.label
+    if suffix and dst.suffix == suffix and not dst.is_dir():
+        return dst.parent, dst.stem
+    if suffix and is_weight_file(dst.name.lower()) and not dst.is_dir():
+        raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
+    return dst, f"{model_name(args, source)}-{label if args.target.size else (label or args.format.name).upper()}"
+
+
+def _lay_out(
+    args: ConvertArgs, source: Source, checkpoint: Checkpoint, types: Mapping[str, str]
+) -> tuple[Layout, Callable[[], Destination]]:
     """Return the layout, and a function that checks the destination. The provenance record has no timings or paths."""
     format, request, dst, overwrite = args.format, args.request, args.destination, args.overwrite
     options = request.options.model_dump(mode="json", exclude_none=True)
@@ -64,26 +129,25 @@ def _lay_out(args: ConvertArgs, source: Source, checkpoint: Checkpoint) -> tuple
         "options": options,
         "skip": list(request.skip),
         **({"include": list(request.include)} if request.include else {}),
-        "source": {"name": source.name, "format": checkpoint.format},
+        "source": {"name": source.name if source.hub_id else args.name or source.name, "format": checkpoint.format},
         **request.provenance,
+        **({"size": args.target.size.text} if args.target.size else {}),
+        **({"types": dict(types)} if types else {}),
     }
     if format.default_smoothing(checkpoint, request):
         provenance["calibration"] = built_in_corpus().provenance()
     if versions := registry.plugin_versions(checkpoint.format, args.to):
         provenance["plugins"] = versions  # so that a run never resumes the output of another plugin version
-    request = replace(request, model_name=source.model_name, provenance=provenance)
+    naming: Json = {"model_name": model_name(args, source), "is_named": bool(args.name)}
+    request = replace(request, provenance=provenance, types=types, **naming)
     if suffix := format.suffix:
-        folder, stem = dst, f"{source.model_name}-{(request.variant or format.name).upper()}"
-        if dst.suffix == suffix and not dst.is_dir():
-            folder, stem = dst.parent, dst.stem
-        elif is_weight_file(dst.name.lower()) and not dst.is_dir():
-            raise UsageError(f"{dst.name} is named like another kind of file. End it in {suffix}, or name a folder.")
+        folder, stem = _folder_and_stem(args, source)
         inputs = checkpoint.files | {file for file in (request.imatrix,) if file}
         layout = format.layout(checkpoint, replace(request, stem=stem))
         layout = replace(layout, options=options | layout.options)
         return layout, partial(check_file, dst, folder, stem, suffix, source, inputs, layout.files, overwrite)
-    layout = format.layout(checkpoint, request)
+    layout = with_derived_card(format.layout(checkpoint, request), args.base_model or source.hub_id)
     layout = replace(layout, options=options | layout.options)
-    content = dump_json(provenance | {"options": layout.options})
+    content = dump_json(provenance | {"options": layout.options} | ({"types": layout.types} if types else {}))
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])
     return layout, partial(check_folder, dst, source.path, checkpoint.files, layout.files, overwrite)

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from quantkit.calibration.report import CalibrationReport
 from quantkit.commands import html_page
 from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.plan import Plan
-from quantkit.commands.perplexity.report import PerplexityReport, quality_facts
+from quantkit.commands.convert.size import describe_shortfall
+from quantkit.commands.perplexity.report import PerplexityReport, quality_cells, quality_facts
 from quantkit.core.layout import Transfer
 from quantkit.core.names import by_reason, listed, some_of
 from quantkit.core.reports import FrozenModel, Omitted, omitted, warn_of_dropped
@@ -41,6 +43,8 @@ class Change(FrozenModel):
 
 
 class ConvertReport(FrozenModel):
+    path: str
+    """The output's folder, or the GGUF file that llama.cpp is given."""
     format: str
     source_format: str
     options: dict[str, Any]
@@ -63,6 +67,10 @@ class ConvertReport(FrozenModel):
     """‖written − source‖ / ‖source‖ over the weights that were encoded; None in a dry run."""
     tensor_errors: dict[str, float]
     changes: list[Change]
+    types: dict[str, str]
+    """The type of each tensor or module, as in a recipe. Empty for a format that cannot mix types."""
+    size: str | None = None
+    """The `--size` that the output keeps."""
     files: list[FileReport]
     kept: list[Omitted]
     """Matrices left unquantized in a quantized output."""
@@ -76,9 +84,21 @@ class ConvertReport(FrozenModel):
     warnings: list[str]
 
 
-def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> ConvertReport:
+class ReleaseReport(FrozenModel):
+    """The report of a run with several outputs."""
+
+    outputs: list[ConvertReport]
+    card: str | None = None
+    """The path of the model card. None if none was written."""
+    dry_run: bool
+    seconds: float = 0.0
+    warnings: list[str]
+    """Those of all the outputs, and of the card."""
+
+
+def describe_plan(plan: Plan, warnings: list[str]) -> ConvertReport:
     """Build the report of a dry run, which `with_outcome` completes. Raises if the destination may not be written."""
-    source, checkpoint, layout, jobs = plan.source, plan.checkpoint, plan.layout, plan.jobs
+    args, source, checkpoint, layout, jobs = plan.args, plan.source, plan.checkpoint, plan.layout, plan.jobs
     destination = plan.check_destination()
     parameters = sum(weight.parameters for weight in checkpoint.weights.values())
     quantized = sum(each.target.parameters for each in layout.transfers if each.target.encoding.quantized)
@@ -88,7 +108,10 @@ def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> Convert
     left_behind = source.inventory.left_behind if source.inventory.shards else ()
     files_in = checkpoint.files | source.metadata_files
     return ConvertReport(
+        path=str(plan.path),
         format=args.to,
+        types=layout.types,
+        size=args.target.size and args.target.size.text,
         source_format=checkpoint.format,
         options=layout.options,
         dry_run=True,
@@ -103,11 +126,12 @@ def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> Convert
         kept=omitted(layout.kept),
         dropped=omitted([*dropped, *left_behind]),
         calibration=plan.measurements.smoothed.report if plan.measurements.smoothed else None,
-        notes=[*layout.notes, *_smoothing_notes(args, plan), *args.notes],
+        notes=[*layout.notes, *_size_notes(plan), *_smoothing_notes(args, plan), *args.notes],
         warnings=[
             *checkpoint.warnings,
             *_offline_warnings(source),
             *layout.warnings,
+            *(args.recipe.warnings(layout.types) if args.recipe and args.target.takes_recipe else ()),
             *warn_of_dropped(dropped, "Left out"),
             *(f"Left behind {listed(names)}: {reason}." for reason, names in by_reason(left_behind).items()),
             *warnings,
@@ -116,6 +140,18 @@ def describe_plan(args: ConvertArgs, plan: Plan, warnings: list[str]) -> Convert
             *(_dry_run_warnings(plan, destination) if args.dry_run else ()),
         ],
     )
+
+
+def _size_notes(plan: Plan) -> Iterator[str]:
+    if not (size := plan.args.target.size):
+        return
+    if plan.args.dry_run:
+        yield f"--size {size.text} can be met. A dry run measures nothing, so the real run will choose other types."
+    elif unseen := [
+        unit.names[0] for unit, costs in zip(plan.units, plan.measurements.costs, strict=True) if not costs
+    ]:
+        yield f"No gradient reached {some_of(unseen)}, so the search took each for a sensitive tensor."
+    yield from filter(None, [describe_shortfall(size, plan.units, plan.layout)])
 
 
 def _smoothing_notes(args: ConvertArgs, plan: Plan) -> Iterator[str]:
@@ -235,7 +271,30 @@ def conversion_facts(report: ConvertReport) -> html_page.Facts:
     return facts
 
 
-def render_page(report: ConvertReport, name: str) -> str:
+def release_table(outputs: Sequence[ConvertReport]) -> list[list[str]]:
+    """Return a header, and a row for each output. The first two columns are text."""
+    rows = [
+        {
+            "output": Path(each.path).name,
+            "format": f"{each.format}, mixed" if each.size else each.format,
+            "size": format_size(each.bytes_out),
+            "bits per weight": f"{8 * each.bytes_out / sum(change.parameters for change in each.changes):.2f}",
+        }
+        | quality_cells(each.check)
+        for each in outputs
+    ]
+    return html_page.with_header(rows)
+
+
+def render_page(report: ConvertReport | ReleaseReport, name: str) -> str:
+    if isinstance(report, ReleaseReport):
+        header, *rows = release_table(report.outputs)
+        return html_page.render(
+            f"{name}: {len(rows)} outputs{' (dry run)' if report.dry_run else ''}",
+            html_page.table_section("Outputs", header, rows, text_columns=2, wide=True),
+            *(part for each in report.outputs for part in html_page.type_sections(each.types, Path(each.path).name)),
+            html_page.notes_section(report.warnings),
+        )
     changes = [(c.source, c.target, *html_page.size_cells(c.tensors, c.parameters, c.bytes)) for c in report.changes]
     return html_page.render(
         f"{name}: {report.source_format} → {report.format}{' (dry run)' if report.dry_run else ''}",
@@ -243,6 +302,7 @@ def render_page(report: ConvertReport, name: str) -> str:
         html_page.facts_section("Quality", quality_facts(report.check)) if report.check else "",
         html_page.sizes_section([(report.source_format, report.bytes_in), (report.format, report.bytes_out)]),
         html_page.table_section("Encodings", ("from", "to", "tensors", "parameters", "size"), changes, text_columns=2),
+        *html_page.type_sections(report.types, Path(report.path).name),
         *html_page.error_sections(report.tensor_errors),
         html_page.notes_section([*report.warnings, *report.notes]),
     )

@@ -16,6 +16,11 @@ class PerplexityArgs(NamedTuple):
     windows: int | None = None
     weights_only: bool = False
     max_increase: float | None = None
+    max_kl: float | None = None
+
+    @property
+    def has_gate(self) -> bool:
+        return self.max_increase is not None or self.max_kl is not None
 
     def checked(self) -> "PerplexityArgs":
         if self.protocol not in DEFAULT_CONTEXT:
@@ -27,4 +32,6 @@ class PerplexityArgs(NamedTuple):
             raise UsageError(f"--windows takes 1 or more, not {self.windows}.")
         if self.max_increase is not None and not (isfinite(self.max_increase) and self.max_increase >= 0):
             raise UsageError(f"--max-increase takes a percentage of 0 or more, not {self.max_increase}.")
+        if self.max_kl is not None and not (isfinite(self.max_kl) and self.max_kl >= 0):
+            raise UsageError(f"--max-kl takes a number of 0 or more, not {self.max_kl}.")
         return self

@@ -1,15 +1,16 @@
-"""Score a checkpoint and its baseline on the same token windows, and build the report."""
+"""Score checkpoints and their baseline on the same token windows, and build the reports."""
 
 import time
 from collections.abc import Iterator, Sequence
 from math import exp, log, sqrt
 from sys import float_info
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from quantkit.commands.perplexity.args import PerplexityArgs
-from quantkit.commands.perplexity.report import PerplexityReport
+from quantkit.commands.perplexity.report import PerplexityReport, with_gates
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.errors import CheckpointError
 from quantkit.executor.devices import Device
@@ -32,66 +33,84 @@ def check_scorable(checkpoint: NamedCheckpoint, args: PerplexityArgs) -> None:
         _tokenize([Runner(*checkpoint, store, args.weights_only)], args)
 
 
-def evaluate(named: Sequence[NamedCheckpoint], args: PerplexityArgs, progress: Progress | None) -> PerplexityReport:
-    """Score the first checkpoint, against the second if there is one."""
+def evaluate(
+    subjects: Sequence[NamedCheckpoint],
+    baseline: NamedCheckpoint | None,
+    args: PerplexityArgs,
+    progress: Progress | None,
+) -> list[PerplexityReport]:
     with opened_store(args.device) as (device, store):
-        return evaluate_runners([Runner(*each, store, args.weights_only) for each in named], device, args, progress)
+        runners = [Runner(*each, store, args.weights_only) for each in subjects]
+        return evaluate_runners(
+            runners, baseline and Runner(*baseline, store, args.weights_only), device, args, progress
+        )
 
 
 def evaluate_runners(
-    runners: Sequence[Runner], device: Device, args: PerplexityArgs, progress: Progress | None
-) -> PerplexityReport:
+    subjects: Sequence[Runner],
+    baseline: Runner | None,
+    device: Device,
+    args: PerplexityArgs,
+    progress: Progress | None = None,
+) -> list[PerplexityReport]:
     """Like `evaluate`, for runners that are already built and share a weight store."""
+    runners = [*subjects, *filter(None, [baseline])]
     windows, warnings = _tokenize(runners, args)
     plan = plan_memory(runners, len(windows.ids[0]), args.max_memory)
     started = time.perf_counter()
-    scores = score(runners, windows, plan, progress)
+    all_scores = score(subjects, baseline, windows, plan, progress)
     seconds = time.perf_counter() - started
-
     warnings += [warning for warning in (device.warning, plan.warning) if warning]
-    warnings += [warning for runner in runners for warning in (*runner.checkpoint.warnings, *runner.warnings)]
-    warnings += _score_warnings(runners, scores, args)
-    subject = runners[0]
-    perplexity = _perplexity_of(scores.loss, subject.name)
-    report = PerplexityReport(
-        perplexity=perplexity,
-        stderr=perplexity * _standard_error(scores.loss),
-        tokens=len(scores.loss),
-        format=subject.checkpoint.format,
-        text=args.text.name,
-        smoke_check=args.text.bundled,
-        protocol=args.protocol,
-        context=len(windows.ids[0]),
-        windows=len(windows.ids),
-        weights_only=args.weights_only,
-        activations=subject.ops.describe_activations(),
-        device=device.name,
-        device_name=device.description,
-        dtype=str(subject.dtype).removeprefix("torch."),
-        products=subject.ops.count_matmul_kernels(),
-        streamed=plan.streamed,
-        seconds=seconds,
-        warnings=list(dict.fromkeys(warnings)),
-    )
-    return _with_baseline(report, scores, runners[1], args.max_increase) if len(runners) > 1 else report
+
+    def describe(subject: Runner, scores: Scores) -> PerplexityReport:
+        pair = [subject, *runners[len(subjects) :]]
+        own = [warning for runner in pair for warning in (*runner.checkpoint.warnings, *runner.warnings)]
+        perplexity = _perplexity_of(scores.loss, subject.name)
+        report = PerplexityReport(
+            name=subject.name,
+            bytes=_weight_bytes(subject),
+            perplexity=perplexity,
+            stderr=perplexity * _standard_error(scores.loss),
+            tokens=len(scores.loss),
+            format=subject.checkpoint.format,
+            text=args.text.name,
+            smoke_check=args.text.bundled,
+            protocol=args.protocol,
+            context=len(windows.ids[0]),
+            windows=len(windows.ids),
+            weights_only=args.weights_only,
+            activations=subject.ops.describe_activations(),
+            device=device.name,
+            device_name=device.description,
+            dtype=str(subject.dtype).removeprefix("torch."),
+            products=subject.ops.count_matmul_kernels(),
+            streamed=plan.streamed,
+            seconds=seconds,
+            warnings=list(dict.fromkeys([*warnings, *own, *_score_warnings(pair, scores, args)])),
+        )
+        return with_gates(_with_baseline(report, scores, baseline), args) if baseline else report
+
+    return list(map(describe, subjects, all_scores))
 
 
-def _with_baseline(report: PerplexityReport, scores: Scores, baseline: Runner, limit: float | None) -> PerplexityReport:
+def _weight_bytes(runner: Runner) -> int:
+    return sum(weight.nbytes for weight in runner.checkpoint.weights.values())
+
+
+def _with_baseline(report: PerplexityReport, scores: Scores, baseline: Runner) -> PerplexityReport:
     assert scores.baseline_loss is not None and scores.kl is not None and scores.same_top is not None
     baseline_perplexity = _perplexity_of(scores.baseline_loss, baseline.name)
     ratio = report.perplexity / baseline_perplexity
-    increase = 100 * (ratio - 1)
     update = {
         "baseline_format": baseline.checkpoint.format,
         "baseline_perplexity": baseline_perplexity,
-        "increase_percent": increase,
+        "increase_percent": 100 * (ratio - 1),
         # A paired estimate: on the same tokens, the differences vary far less than either model's losses.
         "increase_stderr_percent": 100 * ratio * _standard_error(scores.loss - scores.baseline_loss),
         "kl": max(float(scores.kl.mean()), 0.0),
         "kl_stderr": _standard_error(scores.kl),
+        "kl_p99": max(float(np.quantile(scores.kl.numpy(), 0.99)), 0.0),
         "top1_agreement": float(scores.same_top.mean()),
-        "max_increase_percent": limit,
-        "passed": None if limit is None else increase <= limit,
     }
     return report.model_copy(update=update)
 
@@ -100,7 +119,7 @@ def _score_warnings(runners: Sequence[Runner], scores: Scores, args: PerplexityA
     for runner, loss in zip(runners, scores, strict=False):
         if loss is not None and loss.mean() > log(runner.vocabulary_size):
             yield f"The perplexity of {runner.name} is worse than a uniform guess's: it is broken or untrained."
-    if args.max_increase is not None and len(scores.loss) < _MIN_GATE_TOKENS:
+    if args.has_gate and len(scores.loss) < _MIN_GATE_TOKENS:
         yield f"A gate on {len(scores.loss)} tokens proves little. Score more text."
 
 
@@ -117,6 +136,10 @@ def _standard_error(values: Tensor) -> float:
     return float(values.std()) / sqrt(len(values)) if len(values) > 1 else 0.0
 
 
+def _incomparable(first: Runner, second: Runner, how: str) -> CheckpointError:
+    return CheckpointError(f"{first.name} and {second.name} {how}, so they cannot be compared. Score each alone.")
+
+
 def _tokenize(runners: Sequence[Runner], args: PerplexityArgs) -> tuple[Windows, list[str]]:
     """Return the token windows, and warnings. Refuse checkpoints whose tokens or vocabulary sizes differ."""
     positions = min((runner.max_positions for runner in runners if runner.max_positions), default=None)
@@ -125,12 +148,12 @@ def _tokenize(runners: Sequence[Runner], args: PerplexityArgs) -> tuple[Windows,
     tokenizers = (load_tokenizer(each.checkpoint, each.name, args.protocol == LLAMA_CPP) for each in with_tokenizer)
     windows, *others = (cut_windows(args.text, each, args.protocol, context, args.windows) for each in tokenizers)
     ids = torch.cat(windows.ids)
-    sizes = [runner.vocabulary_size for runner in runners]
-    if len(set(sizes)) > 1 or any(not ids.equal(torch.cat(other.ids)) for other in others):
-        how = f"have vocabularies of {sizes[0]:,} and {sizes[1]:,}" if len(set(sizes)) > 1 else "tokenize differently"
-        raise CheckpointError(
-            f"{runners[0].name} and {runners[1].name} {how}, so they cannot be compared. Score each alone."
-        )
+    for other in (each for each in runners if each.vocabulary_size != runners[0].vocabulary_size):
+        how = f"have vocabularies of {runners[0].vocabulary_size:,} and {other.vocabulary_size:,}"
+        raise _incomparable(runners[0], other, how)
+    for other, cut in zip(with_tokenizer[1:], others, strict=True):
+        if not ids.equal(torch.cat(cut.ids)):
+            raise _incomparable(with_tokenizer[0], other, "tokenize differently")
     runners[0].check_tokens(ids)
     warnings = [
         f"{each.name} has no tokenizer, so that of {with_tokenizer[0].name} was used."

@@ -12,6 +12,7 @@ from quantkit.architectures.config import (
 from quantkit.architectures.embeddings import has_head, is_tied_when_loaded
 from quantkit.commands.checks.head import differing_pair
 from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.io.model_card import is_hub_id
 
 _TIE = "tie_word_embeddings"
 
@@ -83,3 +84,18 @@ def _with_language_settings(config: Json, changes: Json) -> Json:
     if settings is config:
         return config | changes
     return {key: value | changes if value is settings else value for key, value in config.items()}
+
+
+def drop_local_path(checkpoint: Checkpoint) -> Checkpoint:
+    """Older transformers saved the folder that a model was loaded from. No loader reads it, and it may name a user."""
+
+    def without_paths(config: Json) -> Json:
+        kept = {key: value for key, value in config.items() if key != "_name_or_path" or not _is_local_path(value)}
+        return {key: without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+    config = without_paths(checkpoint.config)
+    return checkpoint if config == checkpoint.config else replace(checkpoint, config=config)
+
+
+def _is_local_path(name: object) -> bool:
+    return isinstance(name, str) and ("/" in name or "\\" in name) and not is_hub_id(name)

@@ -231,8 +231,9 @@ def _is_inside(folder: Path, name: str) -> bool:
 
 
 def _is_same(old: Path, new: OutputFile) -> bool:
-    digest = _digest(new.head) if isinstance(new.head, Path) else None
-    return digest is not None and digest == _digest(old)
+    digests = [hashlib.sha256(content).hexdigest() for content in new.supersedes]
+    digests += filter(None, [_digest(new.head)]) if isinstance(new.head, Path) else ()
+    return bool(digests) and _digest(old) in digests
 
 
 def _digest(path: Path) -> str | None:

@@ -45,7 +45,7 @@ def execute_on_cluster(
     budget_bytes: int,
     progress: Progress | None,
 ) -> Outcome:
-    """The cluster's counterpart of `execute_locally`. `budget_bytes` applies to each worker."""
+    """The cluster's counterpart of `LocalRun`. `budget_bytes` applies to each worker."""
     completed = stage.completed
     with _attempts_folder(stage.folder) as folder, nodes.connected(address):
         from quantkit.executor.ray.actor_pool import ActorPool  # imports Ray, which `connected` configures first

@@ -78,7 +78,8 @@ class CompressedDialect(Dialect):
         if packed and (clause := sglang.marlin_obstacle(self._fused_rows[module], weight.shape[1])):
             message = f"{module} does not load: the engine {clause}."
             yield from engine_findings([engine], "unaligned", module, message, self.repair)
-        if group and group.format == PACKED_INTEGERS and engine == VLLM and _lacks_marlin(group, weight):
+        by_row = group and group.format == PACKED_INTEGERS and group.weights and group.weights.layout == "channel"
+        if by_row and engine == VLLM and lacks_marlin(weight):
             message = "experts with a scale for each row need a hidden size that 128 divides."
             yield from engine_findings([engine], "experts-unsupported", module, message, use_instead(engine, "ct-fp8"))
         if not isinstance(encoding, Scaled):
@@ -129,6 +130,7 @@ class CompressedDialect(Dialect):
             remedy = self.repair
             yield from engine_findings(scope.among(TRANSFORMERS), "missing-scale", "kv_cache_scheme", message, remedy)
         yield from self._check_merged_tensors(scope)
+        yield from self._check_mixed_schemes(scope)
         if config.get("sparsity_config") == {}:
             message = 'The config has "sparsity_config": {}, on which vLLM 0.6.6 fails.'
             yield Finding("empty-sparsity-config", "sparsity_config", message, self.repair, "warning", repairable=True)
@@ -161,6 +163,22 @@ class CompressedDialect(Dialect):
         remedy = use_instead(TRANSFORMERS, "ct-fp8")
         yield from engine_findings([TRANSFORMERS], "module-unsupported", subject, message, remedy)
 
+    def _check_mixed_schemes(self, scope: Scope) -> Iterator[Finding]:
+        """transformers decodes all merged experts with one scheme. If asked to dequantize, it does so for the rest."""
+        if not scope.among(TRANSFORMERS) or len(set(self._group_by_target.values())) < 2:
+            return
+        schemes: dict[bool, set[str]] = {True: set(), False: set()}
+        for weight in (each for each in self.checkpoint.weights.values() if each.encoding.quantized):
+            schemes[bool(expert_layer(weight.name)) and not self.splits_experts].add(weight.encoding.label)
+        if len(schemes[True]) > 1:
+            message = "the experts of all layers are decoded alike, and these have different types."
+            remedy = f"{use_instead(TRANSFORMERS, 'ct-fp8')} Or pin their type with -o types=experts=TYPE."
+            yield from engine_findings([TRANSFORMERS], "experts-unsupported", "config_groups", message, remedy)
+        elif len(schemes[False]) > 1:
+            message = "CompressedTensorsConfig(dequantize=True) misreads a model with several config groups."
+            remedy = "Load it without that setting."
+            yield from engine_findings([TRANSFORMERS], "scheme-mismatch", "config_groups", message, remedy, "warning")
+
     def _unquantized_experts(self) -> str | None:
         """Return a layer of separate, unquantized experts that transformers would stack."""
         layers = integer(self.checkpoint.config, "num_hidden_layers")
@@ -181,11 +199,10 @@ class CompressedDialect(Dialect):
             yield Finding("schema", "quantization_config", message, self.repair, repairable=True)
 
 
-def _lacks_marlin(group: Group, weight: Weight) -> bool:
-    """Whether these are experts that only vLLM's Marlin kernel could run, and it does not take their shape."""
-    by_row = group.weights and group.weights.layout == "channel"
+def lacks_marlin(weight: Weight) -> bool:
+    """Whether vLLM's Marlin kernel, its only one for packed experts with a scale for each row, refuses this one."""
     is_down = expert_layer(weight.name) and weight.module.endswith(("down_proj", "w2"))
-    return bool(by_row and is_down and weight.shape[0] % 128)
+    return bool(is_down and weight.shape[0] % 128)
 
 
 def _matches_stored(group: Group, weight: Weight) -> bool:

@@ -9,7 +9,8 @@ from quantkit.core.names import some_of
 from quantkit.encodings.scaled import CODES, FP8, SCALES, Scaled
 from quantkit.formats.base import Request
 from quantkit.formats.compressed.config import CONTAINERS, Group, compressed_config, eight_bit_group
-from quantkit.formats.compressed.format import CompressedFormat, CompressedScheme
+from quantkit.formats.compressed.format import CompressedFormat
+from quantkit.formats.compressed.scheme import CompressedScheme
 from quantkit.formats.hf.reader import Folder
 from quantkit.formats.hf.scheme import ScaledScheme, StaticScale
 from quantkit.formats.hf.selection import Selection

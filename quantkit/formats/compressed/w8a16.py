@@ -7,7 +7,7 @@ from quantkit.core.dtypes import FLOATS
 from quantkit.encodings.packed_int8 import CODES_PER_WORD, PACKED, PACKED_SCALES, SHAPE, PackedInt8
 from quantkit.encodings.scaled import INT8, Scaled
 from quantkit.formats.compressed.config import Group, eight_bit_group
-from quantkit.formats.compressed.format import CompressedScheme
+from quantkit.formats.compressed.scheme import CompressedScheme
 from quantkit.formats.hf.reader import Folder
 from quantkit.kernels.operand import CHANNEL
 

@@ -11,6 +11,7 @@ from quantkit.core.engines import LLAMA_CPP, Scope
 from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.hookspecs import API_VERSION, hookimpl
 from quantkit.core.layout import Layout
+from quantkit.core.units import Unit
 from quantkit.formats.base import Format, Request
 from quantkit.formats.gguf.mixes import ALIASES, MIXES, GgufOptions
 from quantkit.io.source import Source
@@ -46,6 +47,14 @@ class Gguf(Format):
         from quantkit.formats.gguf.validation import check_file
 
         return check_file(checkpoint)
+
+    def mixed_variant(self, given: str) -> str | None:
+        return None if given else ""
+
+    def units(self, checkpoint: Checkpoint, request: Request) -> list[Unit]:
+        from quantkit.formats.gguf.writing import units
+
+        return units(checkpoint, request)
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         from quantkit.formats.gguf.writing import lay_out

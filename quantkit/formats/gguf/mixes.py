@@ -1,6 +1,6 @@
 """llama.cpp's quantization mixes, such as Q4_K_M: the type of each tensor, and the options that override it."""
 
-import re
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from pydantic import Field, field_validator
@@ -9,7 +9,9 @@ from quantkit.core.dtypes import FLOATS
 from quantkit.encodings.ggml import ENCODABLE
 from quantkit.encodings.ggml_mxfp4 import MXFP4
 from quantkit.formats.base import Options
+from quantkit.formats.patterns import parse_rules
 from quantkit.io.containers.ggml_types import GGML_TYPES, is_quantized
+from quantkit.io.containers.gguf import TensorInfo
 
 
 class Mix(NamedTuple):
@@ -48,7 +50,7 @@ FILE_TYPE_NAMES = {mix.file_type: name for name, mix in MIXES.items()} | {
 """The name of every `general.file_type`, including the mixes that quantkit reads but cannot write."""
 
 INDICES = "I32"
-_TYPES = (*ENCODABLE, MXFP4, *FLOATS)
+TYPES = (*ENCODABLE, MXFP4, *FLOATS)
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 _ALWAYS_F32 = (
     *("ffn_gate_inp", "position_embd", "ssm_conv1d", "shortconv.conv.", "_norm.weight"),
@@ -57,7 +59,6 @@ _ALWAYS_F32 = (
 _ATTN_V_LIKE = (".attn_v.", ".attn_qkv.", ".attn_kv_b.")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _IQ4 = ("iq4_nl", "iq4_xs")
-_OVERRIDE = re.compile(r"\s*(.+?)[=:](\w+)\s*(?:,|$)")
 
 
 class GgufOptions(Options):
@@ -77,15 +78,13 @@ class GgufOptions(Options):
     @field_validator("types")
     @classmethod
     def _check_types(cls, text: str | None) -> str | None:
-        if text is not None and (not text or _OVERRIDE.sub("", text)):
-            raise ValueError("should be PATTERN=TYPE, with commas between several")
-        if unknown := [type for _, type in _OVERRIDE.findall(text or "") if type.upper() not in _TYPES]:
-            raise ValueError(f"{unknown[0]} is not one of {', '.join(_TYPES).lower()}")
+        if unknown := [type for _, type in parse_rules(text) if type.upper() not in TYPES]:
+            raise ValueError(f"{unknown[0]} is not one of {', '.join(TYPES).lower()}")
         return text
 
     @property
     def overrides(self) -> list[tuple[str, str]]:
-        return [(pattern, type.upper()) for pattern, type in _OVERRIDE.findall(self.types or "")]
+        return [(pattern, type.upper()) for pattern, type in parse_rules(self.types)]
 
 
 class Traits(NamedTuple):
@@ -99,6 +98,10 @@ class Traits(NamedTuple):
     has_imatrix: bool
 
 
+def mix_with_base(type: str) -> str:
+    return next(name for name in (*ALIASES.values(), *MIXES) if MIXES[name].base == type)
+
+
 def is_index_table(name: str) -> bool:
     """Whether a tensor holds integers, of the type `INDICES`: the experts that DeepSeek V4 gives each token."""
     return name.endswith(".ffn_gate_tid2eid.weight")
@@ -107,6 +110,10 @@ def is_index_table(name: str) -> bool:
 def is_always_f32(name: str, rank: int) -> bool:
     """Whether no mix applies to the tensor. It is then F32, unless it is a table of indices."""
     return rank < 2 or is_index_table(name) or not name.endswith(".weight") or any(part in name for part in _ALWAYS_F32)
+
+
+def recipe_types(tensors: Mapping[str, TensorInfo]) -> dict[str, str]:
+    return {name: each.type.lower() for name, each in tensors.items() if not is_always_f32(name, len(each.shape))}
 
 
 def mix_types(mix: str, row_lengths: dict[str, int], traits: Traits) -> dict[str, str]:

@@ -59,6 +59,7 @@ def lay_out_copy(source: Header, mix: str, metadata: Metadata, request: Request)
         [Transfer(_as_weight(name, tensor), _as_weight(name, placed[name])) for name, tensor in source.tensors.items()],
         kept=kept if is_quantized(mixes.MIXES[mix].base) else [],
         notes=[f"The source is gguf:{mix} already, so its tensors are copied with their types unchanged."],
+        types=mixes.recipe_types(tensors),
     )
 
 

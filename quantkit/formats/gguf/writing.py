@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from quantkit.architectures.config import model_dtype_of
 from quantkit.architectures.gguf import lookup
@@ -20,10 +21,12 @@ from quantkit.core.layout import Importance, Layout, Transfer
 from quantkit.core.losses import HEAD_LOST, MODEL_DIFFERS, TOKENIZER_DIFFERS, accept_losses
 from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.core.units import Unit
 from quantkit.encodings.dense import is_dense
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.attention import fit_attention
+from quantkit.formats.gguf.card_keys import card_keys
 from quantkit.formats.gguf.language_model import assign_language_model, split_language_model
 from quantkit.formats.gguf.mtp import find_source_mtp_layers, with_mtp_layers
 from quantkit.formats.gguf.originals import store_originals
@@ -32,7 +35,7 @@ from quantkit.formats.gguf.projector.writing import lay_out_projector
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_source_tensor_keys
 from quantkit.formats.gguf.replacing import old_output_files
 from quantkit.formats.gguf.slots import Assignment, slot_weights
-from quantkit.formats.gguf.tensor_types import choose_tensor_types, model_traits
+from quantkit.formats.gguf.tensor_types import choose_tensor_types, free_units, model_traits, nearest_mix
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name, with_missing_stop_tokens
 from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX, Serious
@@ -40,25 +43,44 @@ from quantkit.formats.tied_head import is_copy
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, Metadata, TensorInfo, Value
 from quantkit.io.containers.gguf_parts import lay_out_parts
-from quantkit.io.files import CONFIG, GENERATION_CONFIG
+from quantkit.io.files import CARD, CONFIG, GENERATION_CONFIG
+from quantkit.io.model_card import read_card
 from quantkit.kernels.ggml import is_searched
 
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _NOT_CARRIED_OVER = ("split.", "quantize.", "quantkit.", "general.alignment")
 
 
-def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
-    mix = mixes.ALIASES.get(request.variant, request.variant)
-    to_repair = header_to_repair(checkpoint, mix, request)
-    if mix == "q2_k_s" and not (request.imatrix or request.calibrated or to_repair):
-        raise UsageError("gguf:q2_k_s is too coarse to use without --imatrix or --calibrate. Give one, or use q2_k.")
-    config = lookup.language_config(checkpoint.config)
+class _Model(NamedTuple):
+    architecture: Architecture
+    class_name: str
+    description: Description
+    assigned: Assignment
+    towers: Mapping[str, Weight]
+
+
+def _assign(checkpoint: Checkpoint, request: Request) -> _Model:
     text, towers = split_language_model(checkpoint)
-    architecture, class_name = lookup.for_config(config, CONFIG)
+    architecture, class_name = lookup.for_config(lookup.language_config(checkpoint.config), CONFIG)
     if request.options_as(mixes.GgufOptions).mtp:
         find_source_mtp_layers(text, architecture)
     description = architecture.describe()
-    assigned = assign_language_model(checkpoint, text, architecture)
+    return _Model(architecture, class_name, description, assign_language_model(checkpoint, text, architecture), towers)
+
+
+def units(checkpoint: Checkpoint, request: Request) -> list[Unit]:
+    return list(free_units(_assign(checkpoint, request).assigned, request, model_dtype_of(checkpoint)))
+
+
+def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
+    """A request without a variant has its types from `--size` or `--recipe`."""
+    mix = mixes.ALIASES.get(request.variant, request.variant)
+    to_repair = header_to_repair(checkpoint, mix, request) if mix else None
+    if mix == "q2_k_s" and not (request.imatrix or request.calibrated or to_repair):
+        raise UsageError("gguf:q2_k_s is too coarse to use without --imatrix or --calibrate. Give one, or use q2_k.")
+    config = lookup.language_config(checkpoint.config)
+    architecture, class_name, description, assigned, towers = _assign(checkpoint, request)
+    mix = mix or nearest_mix(assigned, request, model_dtype_of(checkpoint))
     pooling = export_pooling(checkpoint, architecture.name)
     is_gguf = isinstance(checkpoint.native, Header)
     if not is_gguf:  # llama.cpp runs a GGUF source's keys as they are, so carrying them over loses nothing
@@ -98,6 +120,7 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
         dropped=layout.dropped + projector.dropped,
         notes=[*notes, *projector.notes, *head_notes, *pooling.notes, *layout.notes],
         warnings=list(dict.fromkeys([*warnings, *projector.warnings])),
+        types=layout.types,
     )
 
 
@@ -148,7 +171,14 @@ def _lay_out_mix(
     if request.imatrix:
         warnings += _imatrix_warnings(request.imatrix, imatrix, tensors)
     scales = [Omission(name, "GGUF has no place for it") for name in checkpoint.calibrated_scales]
-    return Layout(files, transfers, kept=kept, dropped=assigned.dropped + scales, warnings=warnings)
+    return Layout(
+        files,
+        transfers,
+        kept=kept,
+        dropped=assigned.dropped + scales,
+        warnings=warnings,
+        types=mixes.recipe_types(tensors),
+    )
 
 
 def _transfers(
@@ -216,10 +246,14 @@ def _standard_keys(
             carried.setdefault(PREFIX + "model", Value("string", "none"))  # llama.cpp always requires this key
         if (stated := carried.get(key := f"{architecture.name}.context_length")) and stated.kind == "u32":
             model[key] = stated  # it may have been cut to a sliding window
+        if request.is_named:
+            carried["general.name"] = Value("string", safe_name(request.model_name, carried))
         return with_missing_stop_tokens(checkpoint, keys | carried | model), []
     tokenizer = export_tokenizer(checkpoint, assigned.vocab_size)
     keys["general.name"] = Value("string", safe_name(request.model_name, tokenizer.metadata))
-    return keys | _sampling_keys(checkpoint) | model | tokenizer.metadata, tokenizer.warnings
+    card = read_card(checkpoint.side_files.get(CARD))
+    keys |= card_keys(card) | _sampling_keys(checkpoint)
+    return keys | model | tokenizer.metadata, [*tokenizer.warnings, *filter(None, [card.warning])]
 
 
 def _sampling_keys(checkpoint: Checkpoint) -> Metadata:

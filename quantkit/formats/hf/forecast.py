@@ -13,6 +13,8 @@ from quantkit.io.containers.shards import SINGLE, Shards
 from quantkit.io.inventory import Inventory
 from quantkit.io.source import Source
 
+NOT_FOR = "This output is not for"
+
 
 def planned_source(config: Json, tensors: Mapping[str, StoredTensor]) -> Source:
     """Return a folder that exists only as a config and headers."""
@@ -41,4 +43,4 @@ def engine_warning(finding: Finding) -> str:
     if finding.severity != "error":
         return str(finding)
     engines = engine_names(finding.engines)
-    return f"This output is not for {engines}: {finding.message.removeprefix(f'In {engines}, ')} {finding.remedy}"
+    return f"{NOT_FOR} {engines}: {finding.message.removeprefix(f'In {engines}, ')} {finding.remedy}"

@@ -48,24 +48,23 @@ class FolderFormat(Format):
         for fault in faults:  # refused unless the servers are known to load the model
             if fault.code not in request.allow and not quirks_of(checkpoint.config).loads_split_experts:
                 raise CheckpointError(f"{fault} To write it for other engines, pass --allow {fault.code}.", [fault])
-        layout = _lay_out(self, *_choose_scheme(self, checkpoint, request))
+        layout = _lay_out(self, *self.choose_scheme(checkpoint, request))
         return replace(layout, warnings=[*map(engine_warning, faults), *layout.warnings])
 
+    def choose_scheme(self, checkpoint: Checkpoint, request: Request) -> tuple[Scheme, Selection]:
+        """Where the default blocks or groups would leave most weights unquantized, take smaller ones that do not."""
+        selection = select_for(self, scheme := self.scheme(checkpoint, request))
+        for key, size in () if covers_most(selection) else scheme.smaller_sizes():
+            if getattr(request.options, key) is None:
+                options = request.options.model_copy(update={key: size})
+                smaller = self.scheme(checkpoint, replace(request, options=options))
+                if covers_most(found := select_for(self, smaller)):
+                    return smaller, found
+        return scheme, selection
 
-def _choose_scheme(format: FolderFormat, checkpoint: Checkpoint, request: Request) -> tuple[Scheme, Selection]:
-    """Where the default blocks or groups would leave most weights unquantized, take smaller ones that do not."""
-    selection = _select(format, scheme := format.scheme(checkpoint, request))
-    for key, size in () if covers_most(selection) else scheme.smaller_sizes():
-        if getattr(request.options, key) is None:
-            options = request.options.model_copy(update={key: size})
-            smaller = format.scheme(checkpoint, replace(request, options=options))
-            if covers_most(found := _select(format, smaller)):
-                return smaller, found
-    return scheme, selection
 
-
-def _select(format: Format, scheme: Scheme) -> Selection:
-    request, obstacle = scheme.request, partial(_obstacle, format, scheme)
+def select_for(format: Format, scheme: Scheme) -> Selection:
+    request, obstacle = scheme.request, partial(obstacle_of, format, scheme)
     return select(scheme.checkpoint, request.skip, obstacle, not scheme.wants_split_experts, request.include)
 
 
@@ -121,6 +120,7 @@ def _lay_out(format: Format, scheme: Scheme, selection: Selection) -> Layout:
             *(Omission(name, "this format has no KV-cache scales of its shape") for name in dropped_kv),
         ],
         static_scales=scale_targets,
+        types=dict(selection.types),
         notes=[*scheme.notes(selection), *_filled_notes(filled)],
         warnings=[
             *coverage,
@@ -131,7 +131,7 @@ def _lay_out(format: Format, scheme: Scheme, selection: Selection) -> Layout:
     )
 
 
-def _obstacle(format: Format, scheme: Scheme, weight: Weight, fused: bool) -> str | None:
+def obstacle_of(format: Format, scheme: Scheme, weight: Weight, fused: bool) -> str | None:
     if scheme.quirks.quantized_stacks and expert_layer(weight.name) and not scheme.own_stacks:
         is_loaded = format.spell(scheme.request.variant) in scheme.quirks.quantized_stacks
         if not (is_loaded and isinstance(scheme.encoding(weight), Scaled)):

@@ -27,7 +27,8 @@ _STACKED = "no engine is known to load this model's stacked experts quantized"
 _UNKNOWN = "not known to be a linear layer that engines quantize"
 NO_STACKS = "this model's experts load only as stacks, which no engine takes in this format"
 EXPERTS_ONLY = "this format quantizes only the experts"
-_ASKED = (_SKIPPED, _UNQUANTIZED_IN_SOURCE, EXPERTS_ONLY)
+CHOSEN = "chosen by --size, --recipe or -o types"
+_ASKED = (_SKIPPED, _UNQUANTIZED_IN_SOURCE, EXPERTS_ONLY, CHOSEN)
 _IN_LAYER = re.compile(r"\.\d+\.")
 _REASON_BY_ROLE = {
     Role.HEAD: "output head",
@@ -55,8 +56,8 @@ class Selection(NamedTuple):
     groups: list[FusedGroup]
     prefix: str
     """The prefix that loaders add to the module names of a base model, such as `model.`."""
-    unquantized_linears: Collection[str] = ()
-    """The in-memory names of the linear layers that transformers builds and that stay unquantized, tied ones too."""
+    linears: Mapping[str, Collection[str]] = {}
+    """The stored weights of each linear layer that transformers builds, by its name in memory."""
     quantizable_parameters: int = 0
     """The parameters of the language model's linear layers and experts, without the head and the routers."""
     unasked: Mapping[str, str] = {}
@@ -67,6 +68,8 @@ class Selection(NamedTuple):
     """The modules that are quantized only because of `--include`, and that engines are not known to quantize."""
     server_name: Callable[[str, str], str] = lambda engine, module: module
     """Gives the name under which vLLM or SGLang looks a module up in the skip list."""
+    types: Mapping[str, str] = {}
+    """The recipe, in a format that can mix types."""
 
     @property
     def quantized_heads(self) -> list[str]:
@@ -135,7 +138,7 @@ def select(
         reasons,
         groups,
         missing_prefix(checkpoint.config, matrices),
-        [path for path, stored in comparison.linears.items() if names.isdisjoint(stored)] if comparison else [],
+        comparison.linears if comparison else {},
         sum(each.parameters for each in {each.name: each for each in (*quantizable, *quantized)}.values()),
         {module: reasons.get(module, _STACKED) for module in left},
         _remedies(quirks),
@@ -248,8 +251,14 @@ def skip_list(selection: Selection) -> list[str]:
     for layer in set(filter(None, map(expert_layer, matrices))):
         # transformers looks up the layer. vLLM and SGLang look up expert 0 by these names, whatever the files use.
         names.update([layer, *(f"{layer}.0.{projection}" for projection in PROJECTIONS)])
-    names |= {selection.server_name(engine, name) for name in names for engine in SERVERS}
-    return sorted(names | {with_prefix(name, selection.prefix) for name in names} | {*selection.unquantized_linears})
+    quantized = {weight.name for weight in selection.quantized}
+    in_memory = {path for path, stored in selection.linears.items() if quantized.isdisjoint(stored)}
+    return sorted(with_server_names(names, selection) | in_memory)
+
+
+def with_server_names(names: set[str], selection: Selection) -> set[str]:
+    names = names | {selection.server_name(engine, name) for name in names for engine in SERVERS}
+    return names | {with_prefix(name, selection.prefix) for name in names}
 
 
 def with_prefix(name: str, prefix: str) -> str:

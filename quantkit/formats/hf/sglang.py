@@ -47,17 +47,22 @@ def folds_shared_expert(config: Json, checks_skip_list: bool) -> bool:
     return kind in ("glm4_moe", "glm4v_moe", "glm4_moe_lite", "qwen3_next")
 
 
+def from_layers(name: str) -> str | None:
+    """Return the end of a module's name, such as `layers.0.mlp.up_proj`, which is the same under any prefix."""
+    return match[0] if (match := _FROM_LAYERS.search(name)) else None
+
+
 def short_names(entries: Collection[str], selection: Selection) -> list[str]:
     """Return skip list entries such as `layers.0.mlp.up_proj` for the decoder's projections among `entries`.
 
     Several model classes give their modules another prefix than the checkpoint's, but SGLang also matches the ends of
     names. An entry is left out if it would match a quantized module too.
     """
-    found = (match[0] for name in entries if not tower_of(name) and (match := _FROM_LAYERS.search(name)))
+    found = filter(None, (from_layers(name) for name in entries if not tower_of(name)))
     leaves = leaf_names("column_parallel", "row_parallel", "replicated")
     tails = {tail for tail in found if tail.rpartition(".")[2] in leaves}
-    quantized = (_FROM_LAYERS.search(weight.module) for weight in selection.quantized) if tails else ()
-    return sorted(tails - {match[0] for match in quantized if match} - set(entries))
+    quantized = (from_layers(weight.module) for weight in selection.quantized) if tails else ()
+    return sorted(tails - {*quantized} - set(entries))
 
 
 def marlin_obstacle(rows: int, columns: int) -> str | None:

@@ -33,10 +33,11 @@ def unfilled(parameters):
     return [name for name, each in parameters.items() if each.is_floating_point() and each.float().isnan().any()]
 
 
-def decode(parameters, name, shape, shards, scheme):
+def decode(parameters, name, shape, shards, schemes):
     """Return the weight that an unquantized model calls `name`.
 
-    `shards` has the rows of each matrix that is fused in it, and `scheme` is the config's `weights`.
+    `shards` has the rows of each matrix that is fused in it, and `schemes` has the `weights` of each config group.
+    The size that the engine has given the codes shows which group it has matched.
     """
 
     def find(*suffixes):
@@ -49,6 +50,8 @@ def decode(parameters, name, shape, shards, scheme):
     codes, scales, zeros = find("_packed", ""), find("_scale_inv", "_scale"), find("_zero_point")
     if scales is None:
         return codes.float()
+    bits = 8 * codes.nbytes / torch.Size(shape).numel()
+    scheme = min(schemes, key=lambda each: abs(each.get("num_bits", 8) - bits))
     if codes.dtype == torch.int32 and codes.shape[-2] != shape[-2]:  # Marlin's experts are transposed
         codes, scales, zeros = (each if each is None else each.mT for each in (codes, scales, zeros))
     values = _unpack(codes, scheme)

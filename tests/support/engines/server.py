@@ -50,8 +50,8 @@ def load(engine, folder):
 def compare(engine, folder, expected):
     model, loaded = load(engine, folder)
     config = read_config(folder).get("quantization_config", {})
-    schemes = (group["weights"] for group in config.get("config_groups", {}).values())
-    scheme = next(schemes, {"block_structure": config.get("weight_block_size")})
+    schemes = [group["weights"] for group in config.get("config_groups", {}).values()]
+    schemes = schemes or [{"block_structure": config.get("weight_block_size")}]
     errors = {}
     modules = dict(model.named_modules())
     for name, weight in expected.items():
@@ -59,7 +59,7 @@ def compare(engine, folder, expected):
             continue  # SGLang fuses Kimi Linear's projections only in an unquantized model
         halves = 2 if ".w13_" in name else 1
         shards = getattr(module, "logical_widths", None) or [weight.shape[1 % weight.ndim] // halves] * halves
-        errors[name] = parameters.worst_row(parameters.decode(loaded, name, weight.shape, shards, scheme), weight)
+        errors[name] = parameters.worst_row(parameters.decode(loaded, name, weight.shape, shards, schemes), weight)
     worst = max(errors, key=errors.get)
     return {"error": errors[worst], "where": worst}
 

@@ -1,0 +1,91 @@
+"""A release: several outputs in one folder with a model card, and a journal of those that are published already."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from quantkit.commands.convert.execute import Staged, fingerprint_of
+from quantkit.commands.convert.plan import Plan
+from quantkit.commands.convert.release_card import CARD_FILES, is_unedited, write_card
+from quantkit.commands.convert.report import ConvertReport, ReleaseReport
+from quantkit.commands.perplexity.report import with_gates
+from quantkit.core.checkpoint import Json
+from quantkit.core.errors import OutputError, UsageError
+from quantkit.executor.output.fingerprint import Stamps
+from quantkit.executor.output.journal import Journal, UnknownJournal
+from quantkit.io.files import CARD, is_weight_file
+
+JOURNAL = ".quantkit-release"
+
+
+class Release:
+    def __init__(self, folder: Path, trials: Sequence[Plan], stamps: Stamps) -> None:
+        """Refuse a folder that cannot take the card, and find the outputs that an interrupted run has published."""
+        self._folder, self._trials, self._journal = folder, trials, Journal(folder / JOURNAL)
+        self._check_folder()
+        self._keys = {each.args.target: _key(each, stamps) for each in trials}
+        records = {}
+        with suppress(UnknownJournal):  # another version's outputs are not what this one would write
+            records = {record["key"]: record for record in self._journal.read()}
+        self._earlier = [_published(each, records.get(self._keys[each.args.target])) for each in trials]
+        self.unfinished = [each for each, report in zip(trials, self._earlier, strict=True) if not report]
+
+    def record(self, output: Staged) -> None:
+        """Call this before the output is published. The record counts only once these very files are in place."""
+        plan, stage, report = output
+        files = {file.name: _stamp(stage.locate(file.name)) for file in plan.layout.files}
+        self._journal.append(
+            {"key": self._keys[plan.args.target], "files": files, "report": report.model_dump(mode="json")}
+        )
+
+    def finish(self, reports: Sequence[ConvertReport]) -> ReleaseReport:
+        """`reports` are those of the `unfinished` outputs. The card is written only if all outputs are published."""
+        new, dry_run = iter(reports), self._trials[0].args.dry_run
+        outputs = [earlier or next(new) for earlier in self._earlier]
+        warnings = [warning for each in outputs for warning in each.warnings]
+        if is_whole := not dry_run and all(each.check is None or each.check.passed for each in outputs):
+            warnings += write_card(self._folder, self._trials, outputs)
+            self._journal.remove()
+        card = str(self._folder / CARD) if is_whole else None
+        return ReleaseReport(outputs=outputs, card=card, dry_run=dry_run, warnings=list(dict.fromkeys(warnings)))
+
+    def _check_folder(self) -> None:
+        folder, source = self._folder, self._trials[0].source
+        if is_weight_file(folder.name.lower()) and not folder.is_dir():
+            raise UsageError(f"{folder.name} is named like a file, and several outputs need a folder. Name a folder.")
+        if folder.is_dir() and folder.samefile(source.path):
+            raise OutputError(f"The destination {folder} is the source {source.path}. Name another folder.")
+        for path in (folder / name for name in CARD_FILES if (folder / name).exists() or (folder / name).is_symlink()):
+            if not is_unedited(path):
+                raise OutputError(f"{path} would be overwritten, and is not as quantkit wrote it. Move it away.")
+            if not (self._trials[0].args.overwrite or (folder / JOURNAL).exists()):
+                raise OutputError(f"{path} is an earlier release's. Pass --overwrite to replace it.")
+
+
+def _key(trial: Plan, stamps: Stamps) -> str:
+    """Digest all that decides an output's bytes and its scores."""
+    check = trial.args.check
+    scoring = check and (check.text.content, check.context, check.windows)
+    return hashlib.sha256(
+        json.dumps([fingerprint_of(trial, stamps).record, scoring], sort_keys=True).encode()
+    ).hexdigest()
+
+
+def _stamp(path: Path) -> list[int] | None:
+    return [(found := path.stat()).st_size, found.st_mtime_ns] if path.is_file() else None
+
+
+def _published(trial: Plan, record: Json | None) -> ConvertReport | None:
+    """Return the report of an output that is in place, unchanged, and within this run's limits."""
+    if not record or any(_stamp(trial.args.destination / name) != stamp for name, stamp in record["files"].items()):
+        return None
+    report = ConvertReport.model_validate(record["report"])
+    check = report.check and trial.args.check and with_gates(report.check, trial.args.check)
+    update = {
+        "check": check,
+        "resumed_bytes": report.bytes_out,
+        "path": str(trial.path.with_name(Path(report.path).name)),
+    }
+    return None if check and not check.passed else report.model_copy(update=update)

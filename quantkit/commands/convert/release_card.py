@@ -1,0 +1,163 @@
+"""The model card of a release, with a plot of KL against size. Neither names a local folder."""
+
+import hashlib
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from quantkit.calibration.corpus import DEFAULT_WINDOWS, GPTQ
+from quantkit.commands.convert.args import DEFAULT_MAX_INCREASE
+from quantkit.commands.convert.plan import Plan, model_name
+from quantkit.commands.convert.report import ConvertReport, release_table
+from quantkit.commands.kl_plot import Point, plot_kl
+from quantkit.core.engines import LLAMA_CPP, SGLANG, VLLM, engine_names
+from quantkit.core.errors import OutputError
+from quantkit.core.version import __version__
+from quantkit.formats.gguf.projector.naming import PREFIX
+from quantkit.formats.hf.forecast import NOT_FOR
+from quantkit.io.files import CARD, read_whole
+from quantkit.io.model_card import read_card
+from quantkit.io.side_files import is_licence
+
+PLOT = "kl.svg"
+CARD_FILES = CARD, PLOT
+_COMMANDS = {LLAMA_CPP: "llama-server -m", VLLM: "vllm serve", SGLANG: "python -m sglang.launch_server --model-path"}
+
+
+def _seal(content: bytes) -> bytes:
+    return b"<!-- quantkit %s -->\n" % hashlib.sha256(content).hexdigest()[:16].encode()
+
+
+def is_unedited(path: Path) -> bool:
+    """Whether quantkit wrote the file, and nobody has changed it since. Its last line is a digest of the others."""
+    content = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
+    return content.endswith(_seal(content[: -len(_seal(b""))]))
+
+
+def write_card(folder: Path, plans: Sequence[Plan], outputs: Sequence[ConvertReport]) -> list[str]:
+    """Write the card, the plot and the source's licence files. Return warnings."""
+    from huggingface_hub import ModelCard, ModelCardData
+
+    args, source, side_files = plans[0].args, plans[0].source, plans[0].checkpoint.side_files
+    original = read_card(side_files.get(CARD))
+    data = original.derived_data(args.base_model or source.hub_id)
+    data.pop("library_name", None)  # no library loads the release's folder itself
+    data["tags"] = list(
+        dict.fromkeys([*original.texts("tags"), *(plan.args.format.name for plan in plans), "quantkit"])
+    )
+    base_model = data.get("base_model")
+    points = [
+        Point(plan.args.target.label, each.bytes_out, each.check.kl)
+        for plan, each in zip(plans, outputs, strict=True)
+        if each.check and each.check.kl
+    ]
+    body = "\n\n".join(_sections(plans, outputs, base_model if isinstance(base_model, str) else None, bool(points)))
+    texts = {CARD: ModelCard(f"---\n{ModelCardData(**data).to_yaml()}\n---\n\n{body}\n\n").content}
+    texts |= {PLOT: plot_kl(points)} if points else {}
+    try:
+        for name, content in side_files.items():
+            if is_licence(name) and not (folder / name).exists():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                _replace(folder / name, read_whole(content))
+        for path in (folder / name for name in reversed(CARD_FILES)):
+            if path.exists() and not is_unedited(path):
+                raise OutputError(f"{path} has appeared during the run. Move it away, and run the same command again.")
+            if path.name in texts:
+                _replace(path, (content := texts[path.name].encode()) + _seal(content))
+            else:
+                path.unlink(missing_ok=True)
+    except OSError as error:
+        raise OutputError(
+            f"The outputs are published, but the model card cannot be written in {folder}: {error.strerror}. The same "
+            "command writes it."
+        ) from None
+    warnings = [original.warning] if original.warning else []
+    if not base_model:
+        warnings.append("The model card names no base model, since the source is local. --base-model gives its hub id.")
+    if "license" not in data:
+        warnings.append(f"The source has no {CARD} that states a licence. Add it to the model card before you publish.")
+    return warnings
+
+
+def _replace(path: Path, content: bytes) -> None:
+    unfinished = path.with_name(f".{path.name}.quantkit-new")
+    unfinished.write_bytes(content)
+    unfinished.replace(path)
+
+
+def _sections(
+    plans: Sequence[Plan], outputs: Sequence[ConvertReport], base_model: str | None, has_plot: bool
+) -> Iterator[str]:
+    name = model_name(plans[0].args, plans[0].source)
+    origin = f"[{base_model}](https://huggingface.co/{base_model})" if base_model else name
+    yield f"# {name}, quantized\n\nThese are quantized copies of {origin}, made with quantkit {__version__}."
+    header, *rows = release_table(sorted(outputs, key=lambda each: -each.bytes_out))
+    lines = [header, ["---"] * 2 + ["---:"] * (len(header) - 2), *([f"`{first}`", *rest] for first, *rest in rows)]
+    yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    if check := outputs[0].check:
+        text = (
+            "quantkit's short built-in text, which is only a rough check"
+            if check.smoke_check
+            else f"`{Path(check.text).name}`"
+        )
+        yield (
+            f"KL is the divergence from the source ({check.baseline_format}) in nats per token, and lower is better. "
+            f"It was measured on {check.tokens:,} tokens of {text}. The source's perplexity is "
+            f"{check.baseline_perplexity:,.4f}."
+        )
+    if has_plot:
+        yield f"![KL divergence against size]({PLOT})"
+    yield "## How to run it\n\n```sh\n" + "\n".join(_run_commands(plans, outputs)) + "\n```"
+    yield f"## How it was made\n\n```sh\n{shlex.join(_command(plans))}\n```"
+
+
+def _run_commands(plans: Sequence[Plan], outputs: Sequence[ConvertReport]) -> Iterator[str]:
+    """Yield a command for each output, in the first engine that the conversion has not warned against."""
+    for plan, report in zip(plans, outputs, strict=True):
+        against = " ".join(each.partition(":")[0] for each in report.warnings if each.startswith(NOT_FOR))
+        engines = (
+            each for each in _COMMANDS if each in plan.args.format.engines and engine_names([each]) not in against
+        )
+        if engine := next(engines, None):
+            projectors = [
+                word for file in report.files if file.name.startswith(PREFIX) for word in ("--mmproj", file.name)
+            ]
+            yield f"{_COMMANDS[engine]} {shlex.join([f'./{Path(report.path).name}', *projectors])}"
+
+
+def _command(plans: Sequence[Plan]) -> Iterator[str]:
+    """Yield the words of a command that makes the same outputs. Files are named without their folders."""
+    args, request, source = plans[0].args, plans[0].args.request, plans[0].source
+    src = source.name if "/" in source.name else args.base_model or source.hub_id or model_name(args, source)
+    yield from ("quantkit", "convert", src, "release")
+    options = {
+        key: value
+        for plan in plans
+        for key, value in plan.args.request.options.model_dump(mode="json", exclude_unset=True).items()
+    }
+    corpus, check = args.corpus, args.check
+    flags: dict[str, Sequence[object]] = {
+        "--to": [plan.args.to for plan in plans],
+        "--size": [plan.args.target.size and plan.args.target.size.text for plan in plans],
+        "--recipe": [args.recipe and args.recipe.path.name],
+        "-o": [f"{key}={value}" for key, value in options.items()],
+        "--skip": request.skip,
+        "--include": request.include,
+        "--allow": args.allow,
+        "--max-shard-size": [request.max_shard_bytes and f"{request.max_shard_bytes}B"],
+        "--imatrix": [request.imatrix and request.imatrix.name],
+        "--calibrate": corpus.public_name.split(" + ") if corpus else ["none"] * request.plain_rounding,
+        "--calibration-windows": [corpus and corpus.windows != DEFAULT_WINDOWS and corpus.windows],
+        "--calibration-context": [corpus and corpus.context],
+        "--calibration-method": [corpus and corpus.method != GPTQ and corpus.method],
+        "--name": [args.name],
+        "--text": [check and not check.text.bundled and Path(check.text.name).name],
+        "--context": [check and check.context],
+        "--windows": [check and check.windows],
+        "--max-increase": [check and check.max_increase != DEFAULT_MAX_INCREASE and check.max_increase],
+        "--max-kl": [check and check.max_kl],
+    }
+    yield from (
+        word for flag, values in flags.items() for each in dict.fromkeys(values) if each for word in (flag, str(each))
+    )
+    yield from ["--check"] * bool(check)

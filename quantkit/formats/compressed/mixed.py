@@ -1,0 +1,205 @@
+"""Mix a format's own scheme with 8-bit weights and unquantized modules, in one config group for each scheme."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from math import prod
+from typing import NamedTuple
+
+from quantkit.architectures.fusion import expert_layer
+from quantkit.architectures.roles import tower_of
+from quantkit.core.checkpoint import Json, Weight
+from quantkit.core.dtypes import DTYPES, FLOATS
+from quantkit.core.encoding import Encoding
+from quantkit.core.errors import CheckpointError
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.core.units import Candidate, Unit
+from quantkit.encodings.dense import Dense
+from quantkit.formats.base import Format
+from quantkit.formats.compressed.dialect import lacks_marlin
+from quantkit.formats.compressed.scheme import CacheOptions, CompressedScheme
+from quantkit.formats.compressed.w8a16 import W8A16Scheme
+from quantkit.formats.hf.format import obstacle_of, select_for
+from quantkit.formats.hf.scheme import Scheme, StaticScale
+from quantkit.formats.hf.selection import CHOSEN, Selection, in_memory_names, with_server_names
+from quantkit.formats.hf.sglang import from_layers
+from quantkit.formats.patterns import compile_pattern, parse_rules
+from quantkit.io.containers.safetensors import TensorSpec
+
+W8A16 = "w8a16"
+UNQUANTIZED = [Dense(dtype).label for dtype in FLOATS]
+
+
+def _unit_name(weight: Weight) -> str:
+    return expert_layer(weight.name) or weight.module
+
+
+class _Members(NamedTuple):
+    """What engines load as one module: a linear layer, a fused group or a layer's experts."""
+
+    names: tuple[str, ...]
+    weights: list[Weight]
+    is_fused: bool
+
+
+class Mixer:
+    """Gives types to the modules of `selection`, which are those that the format's `own` scheme can quantize."""
+
+    def __init__(self, format: Format, own: Scheme, selection: Selection) -> None:
+        self._format, self._own, self._selection = format, own, selection
+        self._dense = Dense(own.model_dtype).label
+        self._schemes = {format.name: own}
+        if isinstance(own, CompressedScheme) and own.arguments()["weights"].get("num_bits", 8) < 8:
+            self._schemes[W8A16] = W8A16Scheme(own.checkpoint, own.request)
+        fused = {module: group.modules for group in selection.groups for module in group.modules}
+        members: dict[tuple[str, ...], _Members] = {}
+        for weight in selection.quantized:
+            names = fused.get(name := _unit_name(weight), (name,))
+            members.setdefault(names, _Members(names, [], len(names) > 1)).weights.append(weight)
+        self._members = list(members.values())
+        self._pinned = dict(self._pins())
+
+    def free_units(self) -> list[Unit]:
+        free = (each for each in self._members if each.names[0] not in self._pinned)
+        return [Unit(each.names, tuple(each.weights), dict(self._candidates(each))) for each in free]
+
+    def apply(self) -> tuple[Scheme, Selection]:
+        """Return the scheme and the selection for the types that the request has chosen or pinned."""
+        asked, scheme, selection = {**self._own.request.types, **self._pinned}, self._own, self._selection
+        types = {name: type for each in self._members for type in [self._type_of(each, asked)] for name in each.names}
+        if set(types.values()) - {self._format.name}:
+            scheme = _MixedScheme(self._own, {name: self._schemes.get(type) for name, type in types.items()})
+            selection = select_for(self._format, scheme)
+            quantized = set(map(_unit_name, selection.quantized))  # a skip entry may take another module along
+            types = {name: type if name in quantized else self._dense for name, type in types.items()}
+        return scheme, selection._replace(types=types)
+
+    def _pins(self) -> Iterator[tuple[str, str]]:
+        options = self._own.request.options
+        for pattern, type in parse_rules(options.types if isinstance(options, CacheOptions) else None):
+            search = compile_pattern(pattern, "-o types").search
+            matched = [each for each in self._members if any(search(weight.module) for weight in each.weights)]
+            if not matched:
+                raise CheckpointError(f"-o types: {pattern!r} matches no module that {self._format.name} quantizes.")
+            yield from ((name, type.lower()) for each in matched for name in each.names)
+
+    def _type_of(self, members: _Members, asked: Mapping[str, str]) -> str:
+        first, types = members.names[0], {asked.get(name, self._format.name) for name in members.names}
+        type, *others = {self._dense if each in UNQUANTIZED else each for each in types}
+        if others:
+            raise CheckpointError(f"Engines fuse {' and '.join(members.names)}, so the recipe must give them one type.")
+        if type not in (*self._schemes, self._dense):
+            choices = ", ".join([*self._schemes, self._dense])
+            raise CheckpointError(f"{first} cannot have the type {type!r}. {self._format.name} mixes {choices}.")
+        if type == W8A16 and (obstacle := self._obstacle(members)):
+            raise CheckpointError(f"{first} cannot have the type {type}: {obstacle}.")
+        return type
+
+    def _obstacle(self, members: _Members) -> str | None:
+        """Return why a module cannot have 8-bit weights, or None."""
+        if any(map(lacks_marlin, members.weights)):
+            return "vLLM runs such experts only at a hidden size that 128 divides"
+        found = (obstacle_of(self._format, self._schemes[W8A16], each, members.is_fused) for each in members.weights)
+        return next(filter(None, found), None)
+
+    def _candidates(self, members: _Members) -> Iterator[tuple[str, Candidate]]:
+        for type, scheme in self._schemes.items():
+            if type != W8A16 or not self._obstacle(members):
+                nbytes = sum(_nbytes(scheme.encoding(weight), weight) for weight in members.weights)
+                yield type, Candidate(scheme.encoding(members.weights[0]), nbytes)
+        dense = Dense(self._own.model_dtype)
+        yield self._dense, Candidate(dense, sum(_nbytes(dense, weight) for weight in members.weights))
+
+
+def _nbytes(encoding: Encoding, weight: Weight) -> int:
+    return sum(DTYPES[part.dtype].itemsize * prod(part.shape) for part in encoding.parts(weight.matrix_shape).values())
+
+
+class _MixedScheme(Scheme):
+    """Passes each question on to the scheme of the module that it concerns."""
+
+    def __init__(self, own: Scheme, schemes: Mapping[str, Scheme | None]) -> None:
+        """`schemes` has each unit's scheme, or None if the unit stays unquantized."""
+        super().__init__(own.checkpoint, own.request)
+        self._own, self._schemes = own, schemes
+
+    def _scheme_of(self, weight: Weight) -> Scheme:
+        return self._schemes.get(_unit_name(weight)) or self._own
+
+    def _own_part(self, selection: Selection) -> Selection:
+        return selection._replace(
+            quantized=[each for each in selection.quantized if self._scheme_of(each) is self._own]
+        )
+
+    def encoding(self, source: Weight) -> Encoding:
+        return self._scheme_of(source).encoding(source)
+
+    def tensors(self, source: Weight, encoding: Encoding) -> dict[str, TensorSpec]:
+        return self._scheme_of(source).tensors(source, encoding)
+
+    def obstacle(self, source: Weight, fused: bool) -> str | None:
+        scheme = self._schemes.get(_unit_name(source), self._own)
+        return scheme.obstacle(source, fused) if scheme else CHOSEN
+
+    def kv_scales(self) -> dict[str, StoredTensor]:
+        return self._own.kv_scales()
+
+    def static_scales(self, selection: Selection) -> Iterable[StaticScale]:
+        return self._own.static_scales(self._own_part(selection))
+
+    def carried_scales(self, selection: Selection) -> Iterable[Weight]:
+        return self._own.carried_scales(self._own_part(selection))
+
+    @property
+    def wants_split_experts(self) -> bool:
+        return self._own.wants_split_experts
+
+    def chosen_options(self) -> dict[str, object]:
+        return self._own.chosen_options()
+
+    def notes(self, selection: Selection) -> Iterable[str]:
+        return self._own.notes(own) if (own := self._own_part(selection)).quantized else ()
+
+    def warnings(self, selection: Selection) -> Iterable[str]:
+        return self._own.warnings(self._own_part(selection))
+
+    def quantization_config(self, selection: Selection) -> Json:
+        """The first group targets every Linear, and the second names its modules, which takes precedence."""
+        config, own = self._own.quantization_config(selection), self._own_part(selection)
+        if not (others := [each for each in selection.quantized if self._scheme_of(each) is not self._own]):
+            return config
+        other = self._scheme_of(others[0]).quantization_config(selection)
+        if not own.quantized:
+            return other
+        [first], [second] = (each["config_groups"].values() for each in (self._own.quantization_config(own), other))
+        groups = {
+            "group_0": first | {"format": config["format"]},
+            "group_1": second | {"format": other["format"], "targets": self._targets(others, selection)},
+        }
+        container = config["format"] if config["format"] == other["format"] else "mixed-precision"
+        return config | {"format": container, "config_groups": groups}
+
+    def _targets(self, weights: list[Weight], selection: Selection) -> list[str]:
+        """Name the modules as each engine does. SGLang tries the class before a fused module's members."""
+        units, stored = set(map(_unit_name, weights)), {weight.name for weight in weights}
+        names = units.union(*(group.names for group in selection.groups if group.modules[0] in units))
+        multimodal = any(map(tower_of, selection.reasons))
+        names |= {each for name in names for each in in_memory_names(name, self.quirks, multimodal)}
+        names = with_server_names(names, selection)
+        names |= {
+            path for path, held in selection.linears.items() if stored.intersection(held) and not expert_layer(path)
+        }
+        # Some model classes give their modules another prefix, so the end of a name counts too, where it is unique.
+        taken = {from_layers(_unit_name(each)) for each in selection.quantized if each.name not in stored}
+        patterns = {rf".*\.{re.escape(tail)}" for name in names if (tail := from_layers(name)) and tail not in taken}
+        patterns |= {
+            re.escape(name) for name in names if name.endswith(".experts") and from_layers(name) in (None, *taken)
+        }
+        patterns |= {rf"(.*\.)?{name.rpartition('.')[2]}" for name in units.intersection(selection.quantized_heads)}
+        return [*sorted(names), *map(_regex_target, sorted(patterns))]
+
+
+def _regex_target(pattern: str) -> str:
+    """transformers decodes the routed experts with the first group that has the word "experts" in a regex."""
+    if pattern.endswith(r"\.experts"):
+        return rf"re:{pattern}(\..*)?$"
+    return f"re:{pattern.replace('experts', 'expert[s]')}$"
