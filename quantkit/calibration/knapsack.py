@@ -20,11 +20,15 @@ def with_estimates(units: Sequence[Unit], measured: Sequence[Costs | None]) -> l
     """Fill in the costs that were not measured, on the rule that each bit quarters the squared error."""
 
     def estimate(unit: Unit, scale: float) -> Costs:
-        sizes = {type: candidate.nbytes for type, candidate in unit.candidates.items()}
-        return {type: scale * unit.parameters * 4 ** (-8 * size / unit.parameters) for type, size in sizes.items()}
+        return {
+            type: 0.0 if is_exact else scale * unit.parameters * 4 ** (-8 * nbytes / unit.parameters)
+            for type, (_, nbytes, is_exact) in unit.candidates.items()
+        }
 
     pairs = list(zip(units, measured, strict=True))
-    scales = [max(costs.values()) / max(estimate(unit, 1).values()) for unit, costs in pairs if costs]
+    scales = [
+        max(costs.values()) / max(estimate(unit, 1).values()) for unit, costs in pairs if costs and any(costs.values())
+    ]
     scale = float(np.quantile(scales, _UNMEASURED_QUANTILE)) if scales else 1.0
     return [costs or estimate(unit, scale) for unit, costs in pairs]
 
@@ -33,7 +37,9 @@ def best_types(units: Sequence[Unit], costs: Sequence[Costs], budget_bytes: int)
     """Extend the Pareto front of (bytes, cost) one unit at a time. The smallest types always count as fitting."""
     spare = max(budget_bytes - bytes_of(units, [unit.smallest_type for unit in units]), 0)
     sizes, totals, steps = np.zeros(1, np.int64), np.zeros(1), []
-    for unit, cost in zip(units, costs, strict=True):
+    # Small units come first: once large ones have widened the buckets, a small one's upgrades would be pruned.
+    order = sorted(range(len(units)), key=lambda index: units[index].candidates[units[index].largest_type].nbytes)
+    for unit, cost in ((units[index], costs[index]) for index in order):
         extra = np.array([candidate.nbytes for candidate in unit.candidates.values()])
         sizes = np.add.outer(extra - extra.min(), sizes).ravel()
         totals = np.add.outer([cost[type] for type in unit.candidates], totals).ravel()
@@ -44,8 +50,7 @@ def best_types(units: Sequence[Unit], costs: Sequence[Costs], budget_bytes: int)
             kept = kept[np.r_[True, np.diff(buckets) > 0] | (kept == kept[-1])]
         steps.append(np.divmod(kept.astype(np.int32), len(sizes) // len(extra)))
         sizes, totals = sizes[kept], totals[kept]
-    state, types = len(sizes) - 1, []
-    for unit, (choices, parents) in zip(reversed(units), reversed(steps), strict=True):
-        types.append(list(unit.candidates)[choices[state]])
-        state = parents[state]
-    return types[::-1]
+    state, types = len(sizes) - 1, [""] * len(units)
+    for index, (choices, parents) in zip(reversed(order), reversed(steps), strict=True):
+        types[index], state = list(units[index].candidates)[choices[state]], parents[state]
+    return types

@@ -85,8 +85,10 @@ class _Meter:
             # Rows are drawn in proportion to their cost, so the plain mean of their relative errors is unbiased.
             steps = (torch.arange(_PROBE_ROWS, device=values.device) + 0.5) / _PROBE_ROWS
             rows = values[torch.searchsorted(cumulative, steps * cumulative[-1])].float()
+            importance = by_column / by_column.mean()
             for type, candidate in unit.candidates.items():
-                sums.errors[type] += fisher * _relative_error(candidate.encoding, rows, by_column / by_column.mean())
+                error = 0.0 if candidate.is_exact else _relative_error(candidate.encoding, rows, importance)
+                sums.errors[type] += fisher * error
 
 
 def _unexplained_shares(inputs: Tensor) -> Tensor:
@@ -102,8 +104,6 @@ def _unexplained_shares(inputs: Tensor) -> Tensor:
 
 def _relative_error(encoding: Encoding, rows: Tensor, importance: Tensor) -> float:
     """Return the mean over the rows of their squared error, weighted by `importance`, over their mean square."""
-    if not encoding.quantized:
-        return 0.0
     rows = rows.repeat(-(-encoding.multiples[0] // len(rows)), 1)
     shape = len(rows), rows.shape[1]
     parts = {

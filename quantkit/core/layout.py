@@ -65,8 +65,8 @@ class OutputFile(NamedTuple):
     """Opens the finished file, ideally with the format's reference reader, and raises if the file is invalid."""
     replaces: Callable[[list[Path]], list[Path]] | None = None
     """For a format with a suffix: of the files named like the output, those that are an old output. Default: all."""
-    supersedes: tuple[bytes, ...] = ()
-    """Other contents that a file of this name may have, and that `--overwrite` replaces without a loss."""
+    supersedes: Callable[[Path], bool] | None = None
+    """Tells whether `--overwrite` loses nothing if it replaces a file of this name that has another content."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,10 @@ class Layout:
     """SmoothQuant's migration strength (alpha), from 0 to 1. With 0, calibration does not smooth."""
     types: dict[str, str] = field(default_factory=dict)
     """The type of each tensor or module as a recipe names it, in a format that can mix types."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(transfer.target.encoding.quantized for transfer in self.transfers)
 
     @property
     def size(self) -> int:

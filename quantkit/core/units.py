@@ -1,6 +1,7 @@
 """The choices that `--size` and recipes make: one type for each unit of weights."""
 
 from collections.abc import Iterable, Mapping
+from math import inf
 from typing import NamedTuple
 
 from quantkit.core.checkpoint import Weight
@@ -14,6 +15,8 @@ class Candidate(NamedTuple):
     encoding: Encoding
     nbytes: int
     """The size of the whole unit in this encoding."""
+    is_exact: bool = False
+    """Whether the source's values are kept: the type is unquantized, or the source's own."""
 
 
 class Unit(NamedTuple):
@@ -37,6 +40,16 @@ class Unit(NamedTuple):
     @property
     def largest_type(self) -> str:
         return max(self.candidates, key=lambda type: self.candidates[type].nbytes)
+
+
+def up_to_exact(candidates: Mapping[str, Candidate]) -> dict[str, Candidate]:
+    """Leave out the types that are larger than an exact one, since they can gain nothing."""
+    most = min((each.nbytes for each in candidates.values() if each.is_exact), default=inf)
+    return {
+        type: each
+        for type, each in candidates.items()
+        if each.nbytes < most or (each.nbytes, each.is_exact) == (most, True)
+    }
 
 
 def named_types(units: Iterable[Unit], types: Iterable[str]) -> dict[str, str]:

@@ -65,6 +65,8 @@ class Int8(EightBitFormat):
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         strength, layout = _strength(checkpoint, request), super().layout(checkpoint, request)
+        if not layout.is_quantized:  # under a --size that has room for the whole source
+            return layout
         if strength or (request.calibrated and request.variant != _W8A16):
             return replace(layout, smoothing=strength, options={"smoothing": strength})
         if request.variant == _W8A16:

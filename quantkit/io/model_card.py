@@ -3,47 +3,67 @@
 huggingface_hub's `ModelCard` takes a third of a second to import, which a plain conversion cannot spare.
 """
 
-import re
-from pathlib import Path
-from typing import NamedTuple
+from __future__ import annotations
 
-from quantkit.core.checkpoint import Json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
 from quantkit.core.errors import CheckpointError
 from quantkit.io.files import CARD, read_whole
 
+if TYPE_CHECKING:
+    from yaml import Node
+
 _METADATA = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_MEASURED_ON_THE_ORIGINAL = "model-index", "eval_results", "co2_eq_emissions", "new_version"
+_TAG = "tag:yaml.org,2002:"
 
 
 class Card(NamedTuple):
-    data: Json
+    nodes: Mapping[str, Node]
+    """The metadata as it is written. As Python values, the language `no` would be False, and version 1.10 be 1.1."""
     body: str
     warning: str | None = None
     """Why the file could not be read, in which case the card is empty."""
 
     def texts(self, key: str) -> list[str]:
-        """Return the values of a key that holds one string or a list of them."""
-        values = value if isinstance(value := self.data.get(key), list) else [value]
-        return [each for each in values if isinstance(each, str)]
+        """Return the text of a key's value, or of each of its values if it has a list."""
+        if not (node := self.nodes.get(key)):
+            return []
+        values = (
+            each.value for each in (node.value if node.tag == f"{_TAG}seq" else [node]) if each.tag != f"{_TAG}null"
+        )
+        return [value for value in values if isinstance(value, str) and value.isprintable()]
 
-    @property
-    def base_models(self) -> list[str]:
-        """Training tools write local paths here too, which are left out."""
-        return list(filter(is_hub_id, self.texts("base_model")))
+    def hub_ids(self, key: str) -> list[str]:
+        """Training tools write local paths under `base_model` and `datasets` too, which are left out."""
+        return list(filter(is_hub_id, self.texts(key)))
 
-    def derived_data(self, hub_id: str | None) -> Json:
-        """Return the metadata for a quantized copy of this card's model, which has `hub_id` if that is known."""
-        is_copy = self.data.get("base_model_relation") == "quantized"
-        base_model = next(iter(self.base_models), hub_id) if is_copy else hub_id
-        dropped = "base_model", "base_model_relation", *_MEASURED_ON_THE_ORIGINAL
-        data = {key: value for key, value in self.data.items() if key not in dropped}
-        return data | ({"base_model": base_model} if base_model else {}) | {"base_model_relation": "quantized"}
+    def original(self, hub_id: str | None) -> str | None:
+        """Return the unquantized model's id, given the id of this card's model, which may be a quantized copy."""
+        is_copy = self.texts("base_model_relation") == ["quantized"]
+        return next(iter(self.hub_ids("base_model")), hub_id) if is_copy else hub_id
+
+    def with_texts(self, texts: Mapping[str, str | list[str]]) -> Card:
+        return self._replace(nodes={**self.nodes, **{key: _node(value) for key, value in texts.items()}})
 
     def dump(self) -> bytes:
         import yaml
 
-        return f"---\n{yaml.safe_dump(self.data, sort_keys=False, allow_unicode=True)}---\n{self.body}".encode()
+        if not self.nodes:
+            return self.body.encode()
+        mapping = yaml.MappingNode(f"{_TAG}map", [(_node(key), node) for key, node in self.nodes.items()])
+        return f"---\n{yaml.serialize(mapping, allow_unicode=True)}---\n{self.body}".encode()
+
+
+def _node(value: str | list[str]) -> Node:
+    import yaml
+
+    if isinstance(value, str):
+        return yaml.ScalarNode(f"{_TAG}str", value)
+    return yaml.SequenceNode(f"{_TAG}seq", list(map(_node, value)))
 
 
 def is_hub_id(text: str) -> bool:
@@ -58,10 +78,11 @@ def read_card(file: Path | bytes | None) -> Card:
 
     try:
         text = read_whole(file).decode("utf-8-sig").replace("\r\n", "\n")
-        match = _METADATA.match(text)
-        data = yaml.safe_load(match[1]) or {} if match else {}
+        root = yaml.compose(match[1], yaml.SafeLoader) if (match := _METADATA.match(text)) else None
     except (CheckpointError, ValueError, RecursionError, yaml.YAMLError) as error:
         return Card({}, "", f"The source's {CARD} cannot be read: {' '.join(str(error).split()):.160}.")
-    if not (isinstance(data, dict) and all(isinstance(key, str) for key in data)):
+    if not (match and root):
+        return Card({}, text)
+    if not (isinstance(root, yaml.MappingNode) and all(isinstance(key.value, str) for key, _ in root.value)):
         return Card({}, "", f"The source's {CARD} cannot be read: its metadata is not a YAML mapping of names.")
-    return Card(data, text[match.end() :] if match else text)
+    return Card({key.value: node for key, node in root.value}, text[match.end() :])

@@ -52,7 +52,8 @@ class Source:
     @property
     def model_name(self) -> str:
         """`name` without the owner, commit, file extension and part number."""
-        name = (self.hub_id if self.path.is_dir() and self.hub_id else self.name.partition("@")[0]).rpartition("/")[2]
+        is_snapshot = self.path.is_dir() and "/" not in self.name  # a folder in the cache is named after its commit
+        name = ((is_snapshot and self.hub_id) or self.name.partition("@")[0]).rpartition("/")[2]
         return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors|bin)$", "", name) or "model"
 
     @property

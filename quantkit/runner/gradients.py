@@ -1,11 +1,13 @@
 """Backpropagate through a model from its stored weights, with one layer's weights and activations in memory."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint as recompute_in_backward
 
@@ -62,6 +64,11 @@ class GradientRunner(Runner):
 
         The squares of such gradients estimate the Fisher information, which is the Hessian of the KL divergence.
         """
+        # A GPU's fused attention kernels add up gradients in no fixed order, so close choices of type would vary.
+        with sdpa_kernel(SDPBackend.MATH) if self.store.device.type == "cuda" else nullcontext():
+            self._forward_and_backward(ids, generator)
+
+    def _forward_and_backward(self, ids: Tensor, generator: torch.Generator) -> None:
         [hidden] = self.hidden_states([ids], streamed=False)
         self.store.clear()
         gradients = []

@@ -10,7 +10,7 @@ import torch
 
 import quantkit
 from quantkit.calibration import knapsack, sensitivity
-from quantkit.commands.convert.args import parse_request
+from quantkit.commands.convert.args import parse_requests
 from quantkit.commands.convert.targets import parse_targets
 from quantkit.commands.transform import open_repaired
 from quantkit.core.units import Candidate, Unit
@@ -24,7 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def costs_of(source, windows, device="cpu"):
     checkpoint, [target] = open_repaired(resolve(source)), parse_targets(["gguf"], (), True, {})
-    units = target.format.units(checkpoint, parse_request(target, (), (), None, None, None, False))
+    units = target.format.units(checkpoint, *parse_requests([target], (), (), None, None, None, False))
     costs = sensitivity.measure_costs(checkpoint, units, windows, device, None)
     return {unit.names[0]: each for unit, each in zip(units, costs, strict=True)}
 
@@ -87,10 +87,10 @@ def test_every_architecture_is_measured(name, tmp_path):
     ] == []
 
 
-def random_problem(count, seed):
+def random_problem(count, seed, largest=30):
     rng, units, costs = random.Random(seed), [], []
     for number in range(count):
-        weights, sensitivity = rng.choice([1, 1, 4, 30]) * rng.randint(900, 1100), rng.lognormvariate(0, 1.5)
+        weights, sensitivity = rng.choice([1, 1, 4, largest]) * rng.randint(900, 1100), rng.lognormvariate(0, 1.5)
         bits = {"a": 3, "b": 4, "c": 6, "d": 16}
         units.append(Unit((str(number),), (), {type: Candidate(None, weights * bits[type]) for type in bits}))
         costs.append({type: weights * sensitivity * 4.0 ** -bits[type] * rng.uniform(0.7, 1.4) for type in bits})
@@ -111,9 +111,17 @@ def test_the_knapsack_finds_the_best_choice(seed):
         assert total(costs, types) == pytest.approx(min(cost for cost, nbytes in choices if nbytes <= budget))
 
 
-def test_the_knapsack_stays_near_the_lower_bound_with_many_units():
-    units, costs = random_problem(300, 0)
-    price = 1e-3  # the choice that minimizes cost + price × bytes is the best one for its own bytes
+@pytest.mark.parametrize("largest", [30, 3000])
+def test_the_knapsack_stays_near_the_lower_bound_with_many_units(largest):
+    units, costs = random_problem(300, 0, largest)
+    if largest > 30:  # a layer's experts are far larger than its other matrices, but no more important
+        costs = [
+            {type: cost / unit.candidates["a"].nbytes * 3e4 for type, cost in each.items()}
+            for unit, each in zip(units, costs, strict=True)
+        ]
+    price = (
+        1e-3 * (30 / largest) ** 2
+    )  # the choice that minimizes cost + price × bytes is the best one for its own bytes
     pairs = zip(units, costs, strict=True)
     best = [min(each, key=lambda type: each[type] + price * unit.candidates[type].nbytes) for unit, each in pairs]
     types = knapsack.best_types(units, costs, budget := knapsack.bytes_of(units, best))

@@ -17,7 +17,7 @@ from quantkit.architectures.config import model_type
 from quantkit.architectures.gguf.lookup import language_config
 from quantkit.architectures.registry import built_in_families
 from quantkit.architectures.towers import TOWERS
-from quantkit.commands.convert.args import parse_request
+from quantkit.commands.convert.args import parse_requests
 from quantkit.commands.convert.targets import parse_targets
 from quantkit.core.engines import ENGINES, FOLDER_ENGINES
 from quantkit.core.errors import CheckpointError
@@ -97,7 +97,7 @@ def _checkpoint(model):
 
 def _cell(checkpoint, to):
     [target] = parse_targets([to], (), False, {})
-    request = parse_request(target, (), (), None, None, None, plain_rounding=True)
+    [request] = parse_requests([target], (), (), None, None, None, plain_rounding=True)
     try:
         found = target.format.layout(checkpoint, request).warnings
     except CheckpointError:

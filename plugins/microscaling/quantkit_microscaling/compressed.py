@@ -9,6 +9,7 @@ from quantkit.api import (
     Activations,
     Arguments,
     Checkpoint,
+    CheckpointError,
     CompressedFormat,
     Finding,
     Folder,
@@ -40,6 +41,8 @@ _SUMMARIES = {
     NVFP4: "compressed-tensors NVFP4: E2M1 in groups of 16, with E4M3 scales. w4a4 has 4-bit activations too.",
 }
 
+_NO_MIXES = "gpt-oss has a layout of its own in mxfp4, which cannot mix types. Use --to gguf for a mix."
+
 
 _SGLANG_MXFP4_EXPERTS = ("deepseek_v", "kimi_k", "qwen3_5", "minimax", "granitemoe")
 """Prefixes of the model types for which SGLang's loader finds the expert parameters of its MXFP4 layer."""
@@ -69,10 +72,14 @@ class Microscaling(CompressedFormat):
 
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         if self.grid == MXFP4 and is_gpt_oss(checkpoint):
+            if request.options_as(MicroscalingOptions).types:
+                raise CheckpointError(_NO_MIXES)
             return GptOssMxfp4().layout(checkpoint, request)
         return super().layout(checkpoint, request)
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
+        if self.grid == MXFP4 and is_gpt_oss(checkpoint):  # only --size and --recipe ask for its scheme
+            raise CheckpointError(_NO_MIXES)
         return MicroscalingScheme(checkpoint, request, self.grid)
 
     def reads(self, group: Group) -> bool:

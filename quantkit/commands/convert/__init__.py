@@ -15,7 +15,7 @@ from quantkit.commands.convert.args import (
     check_name,
     is_plain_rounding,
     parse_corpus,
-    parse_request,
+    parse_requests,
 )
 from quantkit.commands.convert.check import check_outputs
 from quantkit.commands.convert.execute import Staged, execute, stage_output
@@ -51,7 +51,7 @@ def run(outputs: Sequence[ConvertArgs], callbacks: Callbacks) -> ConvertReport |
         [] if args.dry_run else [text for dst in {each.destination: 0 for each in outputs} for text in recover(dst)]
     )
     with locate_source(args) as source:
-        stamps = stamp_source(source, args.request.imatrix)
+        stamps = stamp_source(source, next(filter(None, (each.request.imatrix for each in outputs)), None))
         checkpoint, findings = open_checkpoint(source)  # 1. Open
         checkpoint = preflight(transform(checkpoint), findings, args.allow)  # 2. Transform
         trials = trial_plans(outputs, source, checkpoint)
@@ -157,14 +157,13 @@ def convert(  # type: ignore[misc]
     After a kill, an interrupt or a failed write, the same call resumes from the bytes that are safely on disk.
     """
     started = time.perf_counter()
-    is_release = not isinstance(to, str) or isinstance(size, list | tuple)
-    sizes = [] if size is None else [size] if isinstance(size, int | str) else size
+    is_release = not isinstance(to, str) or not isinstance(size, int | float | str | None)
+    sizes = [] if size is None else [size] if isinstance(size, int | float | str) else size
     targets = parse_targets(as_tuple(to), list(map(parse_target_size, sizes)), recipe is not None, options or {})
     calibrate = calibration_files(calibrate, imatrix, bool(sizes))
     corpus = parse_corpus(calibrate, calibration_windows, calibration_context, calibration_method)
     rounding = max_shard_size, imatrix, corpus, is_plain_rounding(calibrate)
-    skip, include, destination = as_tuple(skip), as_tuple(include), resolve_destination(dst)
-    requests = [parse_request(target, skip, include, *rounding) for target in targets]
+    requests, destination = parse_requests(targets, skip, include, *rounding), resolve_destination(dst)
     args = ConvertArgs(
         source=SourceArgs(src, revision, token, stream),
         destination=destination,
@@ -178,7 +177,7 @@ def convert(  # type: ignore[misc]
         dry_run=dry_run,
         recipe=None if recipe is None else read_recipe(recipe),
         name=check_name(name),
-        base_model=check_base_model(base_model),
+        base_model=check_base_model(base_model, has_card=is_release or not targets[0].format.suffix),
         release=destination if is_release else None,
     )
     extras = check_extra_files(html, save_recipe, args)

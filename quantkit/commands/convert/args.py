@@ -1,7 +1,7 @@
 """The arguments of `convert`, parsed and checked before any checkpoint is opened."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -133,12 +133,14 @@ def calibration_files(calibrate: Files | None, imatrix: File | None, is_sized: b
 
 
 def check_name(name: str | None) -> str | None:
-    if name is not None and not (name.isprintable() and re.fullmatch(r"[^./\\ ][^/\\]{0,99}", name)):
+    if name is not None and not (name.isprintable() and re.fullmatch(r"[^./\\|` ][^/\\|`]{0,99}", name)):
         raise UsageError(f"--name takes a model's name that can begin a file name, without an owner, not {name!r}.")
     return name
 
 
-def check_base_model(base_model: str | None) -> str | None:
+def check_base_model(base_model: str | None, has_card: bool) -> str | None:
+    if base_model is not None and not has_card:
+        raise UsageError("--base-model is for a model card, and a single GGUF file has none. Leave it out.")
     if base_model is not None and not is_hub_id(base_model):
         raise UsageError(f"--base-model takes a hub id such as OWNER/MODEL, not {base_model!r}.")
     return base_model
@@ -158,32 +160,37 @@ def parse_corpus(files: Files | None, windows: int | None, context: int | None, 
     return None
 
 
-def parse_request(
-    target: Target,
+def parse_requests(
+    targets: Sequence[Target],
     skip: Iterable[str],
     include: Iterable[str],
     max_shard_size: int | str | None,
     imatrix: File | None,
     corpus: Corpus | None,
     plain_rounding: bool,
-) -> Request:
-    format = target.format
-    if (included := as_tuple(include)) and not format.takes_include:
+) -> list[Request]:
+    formats = [target.format for target in targets]
+    format = formats[0]
+    if (included := as_tuple(include)) and not any(each.takes_include for each in formats):
         raise UsageError(f"{format.name} has no use for --include, which is for the quantized safetensors formats.")
-    if imatrix is not None and not format.takes_imatrix:
+    if imatrix is not None and not any(each.takes_imatrix for each in formats):
         raise UsageError(f"{format.name} has no use for --imatrix.")
     if imatrix is not None and corpus:
         raise UsageError("--calibrate measures everything that --imatrix holds. Give one of the two.")
     if imatrix is not None and plain_rounding:
         raise UsageError("--calibrate none asks for plain rounding, and --imatrix weights it. Give one of the two.")
-    return Request(
-        target.variant,
-        target.options,
-        as_tuple(skip),
-        parse_optional_size(max_shard_size, "--max-shard-size"),
-        None if imatrix is None else as_path(imatrix, "--imatrix"),
-        calibrated=corpus is not None,
-        provenance={"calibration": corpus.provenance()} if corpus else {},
-        plain_rounding=plain_rounding,
-        include=included,
-    )
+    skipped = as_tuple(skip)
+    return [
+        Request(
+            target.variant,
+            target.options,
+            skipped,
+            parse_optional_size(max_shard_size, "--max-shard-size"),
+            as_path(imatrix, "--imatrix") if imatrix is not None and target.format.takes_imatrix else None,
+            calibrated=corpus is not None,
+            provenance={"calibration": corpus.provenance()} if corpus else {},
+            plain_rounding=plain_rounding,
+            include=included if target.format.takes_include else (),
+        )
+        for target in targets
+    ]

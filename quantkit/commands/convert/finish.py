@@ -23,15 +23,19 @@ def check_extra_files(html: File | None, recipe: File | None, args: ConvertArgs)
     if not (path := extras.recipe):
         return extras
     if args.release:
-        raise UsageError("--save-recipe is for one output. Each output of a release serves as a --recipe itself.")
+        raise UsageError(
+            "--save-recipe is for one output. In a release, a GGUF file or a sized folder is a --recipe itself."
+        )
     if args.format.mixed_variant("") is None:
         raise UsageError(f"{args.format.name} cannot mix types, so it has no recipe to save.")
     if args.dry_run and args.target.size:
         raise UsageError("A dry run does not search, so --size has no recipe to save.")
     if STANDARD_FILE.fullmatch(path.name) or path.name == PROVENANCE or path.name.endswith(".index.json"):
         raise UsageError(f"{path.name} is the name of a checkpoint's file. Give --save-recipe another name.")
-    if path.exists() and not (args.overwrite and is_saved_recipe(path)):
-        raise OutputError(f"{path} already exists. Name another file; --overwrite replaces only a saved recipe.")
+    if path.exists() and (args.dry_run or not is_saved_recipe(path)):
+        raise OutputError(f"{path} already exists. Only a real run replaces a recipe, and no other file. Name another.")
+    if path.exists() and not args.overwrite:
+        raise OutputError(f"{path} already exists. Pass --overwrite to replace it.")
     return extras
 
 

@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 def measure(trials: Sequence[Plan], progress: Progress | None) -> list[Measurements]:
     """Measure the model once for all the outputs. The destinations come first, so a refusal costs no waiting."""
     args, checkpoint = trials[0].args, trials[0].checkpoint
-    strengths = [each.args.format.default_smoothing(checkpoint, each.args.request) for each in trials]
+    strengths = [
+        each.layout.is_quantized * each.args.format.default_smoothing(checkpoint, each.args.request) for each in trials
+    ]
     if args.check or any(strengths) or (args.corpus and not args.dry_run):
         for trial in trials:
             trial.check_destination()

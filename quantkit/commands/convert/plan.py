@@ -70,9 +70,10 @@ class Plan(NamedTuple):
 
 def trial_plans(outputs: Sequence[ConvertArgs], source: Source, checkpoint: Checkpoint) -> list[Plan]:
     """Plan each output before the model is run. A plain conversion needs no other plan."""
-    imatrix = outputs[0].request.imatrix
-    measurements = Measurements(read_imatrix(imatrix) if imatrix else {})
-    plans = [make_plan(args, source, checkpoint, measurements) for args in outputs]
+    plans = [
+        make_plan(args, source, checkpoint, Measurements(read_imatrix(file) if (file := args.request.imatrix) else {}))
+        for args in outputs
+    ]
     if (args := outputs[0]).corpus and not any(each.is_calibrated or each.args.target.size for each in plans):
         raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
     return plans
@@ -91,7 +92,7 @@ def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measure
     types = recipe.types_of(units, args.to) if recipe else {}
     if size:
         costs = measurements.costs or [None] * len(units)
-        types = fit(size, units, costs, lambda types: _lay_out(args, source, checkpoint, types)[0])
+        types = fit(args.to, size, units, costs, lambda types: _lay_out(args, source, checkpoint, types)[0])
     layout, check_destination = _lay_out(args, source, checkpoint, types)
     if smoothed := measurements.smoothed:
         transfers = [each._replace(rescaling=smoothed.rescalings.get(each.source.name)) for each in layout.transfers]
@@ -146,7 +147,7 @@ def _lay_out(
         layout = format.layout(checkpoint, replace(request, stem=stem))
         layout = replace(layout, options=options | layout.options)
         return layout, partial(check_file, dst, folder, stem, suffix, source, inputs, layout.files, overwrite)
-    layout = with_derived_card(format.layout(checkpoint, request), args.base_model or source.hub_id)
+    layout = with_derived_card(format.layout(checkpoint, request), args.base_model, source.hub_id)
     layout = replace(layout, options=options | layout.options)
     content = dump_json(provenance | {"options": layout.options} | ({"types": layout.types} if types else {}))
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])

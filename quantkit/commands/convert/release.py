@@ -2,20 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from quantkit.commands.convert.execute import Staged, fingerprint_of
 from quantkit.commands.convert.plan import Plan
-from quantkit.commands.convert.release_card import CARD_FILES, is_unedited, write_card
+from quantkit.commands.convert.release_card import CARD_FILES, is_unedited, licence_files, write_card
 from quantkit.commands.convert.report import ConvertReport, ReleaseReport
 from quantkit.commands.perplexity.report import with_gates
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import OutputError, UsageError
+from quantkit.core.names import some_of
+from quantkit.executor.output.destination import free_space_message, has_free_space
 from quantkit.executor.output.fingerprint import Stamps
 from quantkit.executor.output.journal import Journal, UnknownJournal
-from quantkit.io.files import CARD, is_weight_file
+from quantkit.io.files import CARD, PROVENANCE, is_weight_file
 
 JOURNAL = ".quantkit-release"
 
@@ -35,6 +38,8 @@ class Release:
     def record(self, output: Staged) -> None:
         """Call this before the output is published. The record counts only once these very files are in place."""
         plan, stage, report = output
+        for path in filter(is_unedited, (self._folder / name for name in CARD_FILES)):
+            path.unlink()  # an earlier release's card is about to become untrue
         files = {file.name: _stamp(stage.locate(file.name)) for file in plan.layout.files}
         self._journal.append(
             {"key": self._keys[plan.args.target], "files": files, "report": report.model_dump(mode="json")}
@@ -47,21 +52,34 @@ class Release:
         warnings = [warning for each in outputs for warning in each.warnings]
         if is_whole := not dry_run and all(each.check is None or each.check.passed for each in outputs):
             warnings += write_card(self._folder, self._trials, outputs)
+            warnings += self._unlisted_warnings()
             self._journal.remove()
+        if dry_run and self.unfinished:
+            destination, total = self.unfinished[0].check_destination(), sum(each.bytes_out for each in reports)
+            warnings += [] if has_free_space(destination, total) else [free_space_message(destination, total)]
         card = str(self._folder / CARD) if is_whole else None
         return ReleaseReport(outputs=outputs, card=card, dry_run=dry_run, warnings=list(dict.fromkeys(warnings)))
+
+    def _unlisted_warnings(self) -> Iterator[str]:
+        ours = {each.args.destination / file.name for each in self._trials for file in each.layout.files}
+        found = [*self._folder.glob("*.gguf"), *self._folder.glob(f"*/{PROVENANCE}")]
+        if others := sorted(path.relative_to(self._folder).parts[0] for path in found if path not in ours):
+            yield f"{self._folder} also holds {some_of(others)}, which the model card does not list."
 
     def _check_folder(self) -> None:
         folder, source = self._folder, self._trials[0].source
         if is_weight_file(folder.name.lower()) and not folder.is_dir():
             raise UsageError(f"{folder.name} is named like a file, and several outputs need a folder. Name a folder.")
-        if folder.is_dir() and folder.samefile(source.path):
+        if folder.is_dir() and folder.samefile(source.folder if source.inventory.shards else source.path):
             raise OutputError(f"The destination {folder} is the source {source.path}. Name another folder.")
-        for path in (folder / name for name in CARD_FILES if (folder / name).exists() or (folder / name).is_symlink()):
+        for path in (folder / name for name in CARD_FILES if os.path.lexists(folder / name)):
             if not is_unedited(path):
                 raise OutputError(f"{path} would be overwritten, and is not as quantkit wrote it. Move it away.")
             if not (self._trials[0].args.overwrite or (folder / JOURNAL).exists()):
                 raise OutputError(f"{path} is an earlier release's. Pass --overwrite to replace it.")
+        for name, content in licence_files(self._trials[0].checkpoint).items():
+            if os.path.lexists(path := folder / name) and not (path.is_file() and path.read_bytes() == content):
+                raise OutputError(f"{path} differs from the source's {name}, which the release needs. Move it away.")
 
 
 def _key(trial: Plan, stamps: Stamps) -> str:

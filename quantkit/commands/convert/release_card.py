@@ -10,17 +10,21 @@ from quantkit.commands.convert.args import DEFAULT_MAX_INCREASE
 from quantkit.commands.convert.plan import Plan, model_name
 from quantkit.commands.convert.report import ConvertReport, release_table
 from quantkit.commands.kl_plot import Point, plot_kl
+from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.engines import LLAMA_CPP, SGLANG, VLLM, engine_names
 from quantkit.core.errors import OutputError
 from quantkit.core.version import __version__
+from quantkit.formats.gguf.card_keys import card_of_keys
 from quantkit.formats.gguf.projector.naming import PREFIX
 from quantkit.formats.hf.forecast import NOT_FOR
+from quantkit.io.containers.gguf import Header
 from quantkit.io.files import CARD, read_whole
 from quantkit.io.model_card import read_card
 from quantkit.io.side_files import is_licence
 
 PLOT = "kl.svg"
 CARD_FILES = CARD, PLOT
+_KEPT = "license", "license_name", "license_link", "pipeline_tag"
 _COMMANDS = {LLAMA_CPP: "llama-server -m", VLLM: "vllm serve", SGLANG: "python -m sglang.launch_server --model-path"}
 
 
@@ -38,32 +42,33 @@ def write_card(folder: Path, plans: Sequence[Plan], outputs: Sequence[ConvertRep
     """Write the card, the plot and the source's licence files. Return warnings."""
     from huggingface_hub import ModelCard, ModelCardData
 
-    args, source, side_files = plans[0].args, plans[0].source, plans[0].checkpoint.side_files
-    original = read_card(side_files.get(CARD))
-    data = original.derived_data(args.base_model or source.hub_id)
-    data.pop("library_name", None)  # no library loads the release's folder itself
-    data["tags"] = list(
-        dict.fromkeys([*original.texts("tags"), *(plan.args.format.name for plan in plans), "quantkit"])
+    args, source, checkpoint = plans[0].args, plans[0].source, plans[0].checkpoint
+    header = checkpoint.native
+    original = (
+        card_of_keys(header.metadata) if isinstance(header, Header) else read_card(checkpoint.side_files.get(CARD))
     )
-    base_model = data.get("base_model")
+    base_model = args.base_model or original.original(source.hub_id)
+    data: Json = {key: texts[0] if len(texts) == 1 else texts for key in _KEPT if (texts := original.texts(key))}
+    data |= {"language": original.texts("language") or None, "datasets": original.hub_ids("datasets") or None}
+    data["tags"] = [*original.texts("tags"), *(plan.args.format.name for plan in plans), "quantkit"]
+    data |= {"base_model": base_model, "base_model_relation": "quantized"} if base_model else {}
     points = [
         Point(plan.args.target.label, each.bytes_out, each.check.kl)
         for plan, each in zip(plans, outputs, strict=True)
         if each.check and each.check.kl
     ]
-    body = "\n\n".join(_sections(plans, outputs, base_model if isinstance(base_model, str) else None, bool(points)))
-    texts = {CARD: ModelCard(f"---\n{ModelCardData(**data).to_yaml()}\n---\n\n{body}\n\n").content}
-    texts |= {PLOT: plot_kl(points)} if points else {}
+    body = "\n\n".join(_sections(plans, outputs, base_model, bool(points)))
+    contents = {CARD: ModelCard(f"---\n{ModelCardData(**data).to_yaml()}\n---\n\n{body}\n\n").content}
+    contents |= {PLOT: plot_kl(points)} if points else {}
     try:
-        for name, content in side_files.items():
-            if is_licence(name) and not (folder / name).exists():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                _replace(folder / name, read_whole(content))
+        for name, content in licence_files(checkpoint).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            _replace(folder / name, content)
         for path in (folder / name for name in reversed(CARD_FILES)):
             if path.exists() and not is_unedited(path):
                 raise OutputError(f"{path} has appeared during the run. Move it away, and run the same command again.")
-            if path.name in texts:
-                _replace(path, (content := texts[path.name].encode()) + _seal(content))
+            if path.name in contents:
+                _replace(path, (content := contents[path.name].encode()) + _seal(content))
             else:
                 path.unlink(missing_ok=True)
     except OSError as error:
@@ -75,8 +80,12 @@ def write_card(folder: Path, plans: Sequence[Plan], outputs: Sequence[ConvertRep
     if not base_model:
         warnings.append("The model card names no base model, since the source is local. --base-model gives its hub id.")
     if "license" not in data:
-        warnings.append(f"The source has no {CARD} that states a licence. Add it to the model card before you publish.")
+        warnings.append("The model card has no licence, since none could be read from the source. Add it.")
     return warnings
+
+
+def licence_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    return {name: read_whole(file) for name, file in checkpoint.side_files.items() if is_licence(name)}
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -131,7 +140,7 @@ def _command(plans: Sequence[Plan]) -> Iterator[str]:
     src = source.name if "/" in source.name else args.base_model or source.hub_id or model_name(args, source)
     yield from ("quantkit", "convert", src, "release")
     options = {
-        key: value
+        f"{plan.args.format.name}.{key}": value
         for plan in plans
         for key, value in plan.args.request.options.model_dump(mode="json", exclude_unset=True).items()
     }
@@ -142,10 +151,10 @@ def _command(plans: Sequence[Plan]) -> Iterator[str]:
         "--recipe": [args.recipe and args.recipe.path.name],
         "-o": [f"{key}={value}" for key, value in options.items()],
         "--skip": request.skip,
-        "--include": request.include,
+        "--include": [pattern for plan in plans for pattern in plan.args.request.include],
         "--allow": args.allow,
         "--max-shard-size": [request.max_shard_bytes and f"{request.max_shard_bytes}B"],
-        "--imatrix": [request.imatrix and request.imatrix.name],
+        "--imatrix": [plan.args.request.imatrix and plan.args.request.imatrix.name for plan in plans],
         "--calibrate": corpus.public_name.split(" + ") if corpus else ["none"] * request.plain_rounding,
         "--calibration-windows": [corpus and corpus.windows != DEFAULT_WINDOWS and corpus.windows],
         "--calibration-context": [corpus and corpus.context],
@@ -154,8 +163,8 @@ def _command(plans: Sequence[Plan]) -> Iterator[str]:
         "--text": [check and not check.text.bundled and Path(check.text.name).name],
         "--context": [check and check.context],
         "--windows": [check and check.windows],
-        "--max-increase": [check and check.max_increase != DEFAULT_MAX_INCREASE and check.max_increase],
-        "--max-kl": [check and check.max_kl],
+        "--max-increase": [check and check.max_increase != DEFAULT_MAX_INCREASE and str(check.max_increase)],
+        "--max-kl": [check and check.max_kl is not None and str(check.max_kl)],
     }
     yield from (
         word for flag, values in flags.items() for each in dict.fromkeys(values) if each for word in (flag, str(each))

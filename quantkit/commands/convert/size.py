@@ -25,18 +25,22 @@ class Size(NamedTuple):
         return self.nbytes or int(self.bits_per_weight * _parameters(layout) / 8)
 
 
-def parse_target_size(size: int | str) -> Size:
+def parse_target_size(size: float | str) -> Size:
     text = "".join(str(size).split())
     if (match := _BITS_PER_WEIGHT.fullmatch(text)) and float(match[1]):
         return Size(text.lower(), bits_per_weight=float(match[1]))
     try:
-        return Size(text, parse_size(size, "--size"))
+        return Size(text, parse_size(str(size) if isinstance(size, float) else size, "--size"))
     except UsageError as error:
         raise UsageError(f"{error} It takes bits per weight too, as in 4.5bpw.") from None
 
 
 def fit(
-    size: Size, units: Sequence[Unit], measured: Sequence[Costs | None], lay_out: Callable[[Mapping[str, str]], Layout]
+    to: str,
+    size: Size,
+    units: Sequence[Unit],
+    measured: Sequence[Costs | None],
+    lay_out: Callable[[Mapping[str, str]], Layout],
 ) -> dict[str, str]:
     """Return the types of least cost whose layout fits `size`. Refuse a size that even the smallest types exceed."""
     from quantkit.calibration import knapsack  # imports numpy
@@ -44,7 +48,7 @@ def fit(
     smallest = [unit.smallest_type for unit in units]
     least = lay_out(named_types(units, smallest))
     if least.size > (limit := size.limit_bytes(least)):
-        raise CheckpointError(f"--size {size.text} cannot be met. {_describe_least(least)}")
+        raise CheckpointError(f"--size {size.text} cannot be met in {to}. {_describe_least(least)}")
     costs = knapsack.with_estimates(units, measured)
     budget = knapsack.bytes_of(units, smallest) + limit - least.size
     while True:  # headers, configs and padding depend a little on the types

@@ -26,16 +26,23 @@ class Target(NamedTuple):
 def parse_targets(
     names: Sequence[str], sizes: Sequence[Size], has_recipe: bool, options: Mapping[str, object]
 ) -> list[Target]:
-    """A size or a recipe applies to each format that can mix types, and an option to each format that has it."""
+    """A size or a recipe applies to each format that can mix types, and an option to each format that has it.
+
+    An option such as `gguf.types` applies to the format that it names.
+    """
     if not names:
         raise UsageError("Name a format with --to.")
     if sizes and has_recipe:
         raise UsageError("--size searches for the types, and --recipe states them. Give one of the two.")
     formats = [registry.find_target(name) for name in names]
     known = {key for format, _ in formats for key in format.options.model_fields}
+    known |= {f"{format.name}.{key}" for format, _ in formats for key in format.options.model_fields}
 
     def expand(name: str, format: Format, variant: str) -> Iterator[Target]:
         own = {key: value for key, value in options.items() if key in format.options.model_fields or key not in known}
+        own |= {
+            key: options[scoped] for key in format.options.model_fields if (scoped := f"{format.name}.{key}") in options
+        }
         parsed, mixed = registry.parse_options(format, own), format.mixed_variant(variant if ":" in name else "")
         if mixed is None or not (sizes or has_recipe):
             yield Target(format, variant, parsed)

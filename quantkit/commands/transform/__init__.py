@@ -17,7 +17,7 @@ _STEPS = (
     config.fit_per_layer_lists,
     config.keep_rope_parameters,
     config.settle_tie,
-    config.drop_local_path,
+    config.drop_local_paths,
     names.strip_stray_prefixes,
     names.restore_saved_names,
     unused.drop_zero_biases,

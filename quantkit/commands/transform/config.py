@@ -1,5 +1,6 @@
-"""Repair a config that contradicts itself or the tensors."""
+"""Repair a config that contradicts itself or the tensors, or that names a local folder."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from quantkit.architectures.config import (
@@ -10,10 +11,14 @@ from quantkit.architectures.config import (
     misspelled_counts,
 )
 from quantkit.architectures.embeddings import has_head, is_tied_when_loaded
+from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json
 from quantkit.commands.checks.head import differing_pair
 from quantkit.core.checkpoint import Checkpoint, Json
+from quantkit.core.errors import CheckpointError
+from quantkit.io.json_files import dump_json
 from quantkit.io.model_card import is_hub_id
 
+_PATH_KEYS = "_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file"
 _TIE = "tie_word_embeddings"
 
 
@@ -86,16 +91,18 @@ def _with_language_settings(config: Json, changes: Json) -> Json:
     return {key: value | changes if value is settings else value for key, value in config.items()}
 
 
-def drop_local_path(checkpoint: Checkpoint) -> Checkpoint:
-    """Older transformers saved the folder that a model was loaded from. No loader reads it, and it may name a user."""
-
-    def without_paths(config: Json) -> Json:
-        kept = {key: value for key, value in config.items() if key != "_name_or_path" or not _is_local_path(value)}
-        return {key: without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
-
-    config = without_paths(checkpoint.config)
-    return checkpoint if config == checkpoint.config else replace(checkpoint, config=config)
+def drop_local_paths(checkpoint: Checkpoint) -> Checkpoint:
+    """Older transformers saved where a model was loaded from. No loader needs that, and it may name a user."""
+    changes: Json = {"config": config} if (config := _without_paths(checkpoint.config)) != checkpoint.config else {}
+    with suppress(CheckpointError):  # the checks report a damaged file
+        if (settings := _without_paths(stored := side_json(checkpoint, TOKENIZER_CONFIG))) != stored:
+            changes["side_files"] = checkpoint.side_files | {TOKENIZER_CONFIG: dump_json(settings)}
+    return replace(checkpoint, **changes) if changes else checkpoint
 
 
-def _is_local_path(name: object) -> bool:
-    return isinstance(name, str) and ("/" in name or "\\" in name) and not is_hub_id(name)
+def _without_paths(config: Json) -> Json:
+    def is_local_path(value: object) -> bool:
+        return isinstance(value, str) and ("/" in value or "\\" in value) and not is_hub_id(value)
+
+    kept = {key: value for key, value in config.items() if not (key in _PATH_KEYS and is_local_path(value))}
+    return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}

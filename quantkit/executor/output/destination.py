@@ -231,9 +231,8 @@ def _is_inside(folder: Path, name: str) -> bool:
 
 
 def _is_same(old: Path, new: OutputFile) -> bool:
-    digests = [hashlib.sha256(content).hexdigest() for content in new.supersedes]
-    digests += filter(None, [_digest(new.head)]) if isinstance(new.head, Path) else ()
-    return bool(digests) and _digest(old) in digests
+    digest = _digest(new.head) if isinstance(new.head, Path) else None
+    return (digest is not None and digest == _digest(old)) or bool(new.supersedes and new.supersedes(old))
 
 
 def _digest(path: Path) -> str | None:

@@ -102,7 +102,9 @@ class CompressedFormat(FolderFormat):
             if not selection.quantized:  # unless a module is pinned to another type
                 dense = DenseFormat(scheme.model_dtype)
                 layout = dense.layout(checkpoint, replace(request, skip=()))
-                warning = f"Every module has the type {dense.name}, so the output is an unquantized checkpoint."
+                warning = (
+                    f"Every module has the type {dense.name}, so the output is unquantized, and no option applies."
+                )
                 return replace(layout, types=dict(selection.types), warnings=[*layout.warnings, warning])
         return super().layout(checkpoint, request)
 
@@ -121,7 +123,8 @@ class CompressedFormat(FolderFormat):
                 folder.only({module for module, each in assigned.items() if each == group}.__contains__), [group]
             )
         own = list(filter(self.reads, groups))
-        self.take(folder.only(lambda module: module not in assigned), own)
+        if own or not groups:  # a planned mix may have no module left in this format
+            self.take(folder.only(lambda module: module not in assigned), own)
         schemes = {
             group: readers.get(group, self).activations(inputs) if (inputs := group.input_activations) else None
             for group in groups

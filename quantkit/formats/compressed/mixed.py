@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import starmap
 from math import prod
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from quantkit.core.dtypes import DTYPES, FLOATS
 from quantkit.core.encoding import Encoding
 from quantkit.core.errors import CheckpointError
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.core.units import Candidate, Unit
+from quantkit.core.units import Candidate, Unit, up_to_exact
 from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format
 from quantkit.formats.compressed.dialect import lacks_marlin
@@ -60,7 +61,7 @@ class Mixer:
 
     def free_units(self) -> list[Unit]:
         free = (each for each in self._members if each.names[0] not in self._pinned)
-        return [Unit(each.names, tuple(each.weights), dict(self._candidates(each))) for each in free]
+        return [Unit(each.names, tuple(each.weights), self._candidates(each)) for each in free]
 
     def apply(self) -> tuple[Scheme, Selection]:
         """Return the scheme and the selection for the types that the request has chosen or pinned."""
@@ -84,7 +85,9 @@ class Mixer:
 
     def _type_of(self, members: _Members, asked: Mapping[str, str]) -> str:
         first, types = members.names[0], {asked.get(name, self._format.name) for name in members.names}
-        type, *others = {self._dense if each in UNQUANTIZED else each for each in types}
+        aliases = dict.fromkeys(UNQUANTIZED, self._dense)
+        aliases |= {W8A16: self._format.name} if isinstance(self._own, W8A16Scheme) else {}
+        type, *others = {aliases.get(each, each) for each in types}
         if others:
             raise CheckpointError(f"Engines fuse {' and '.join(members.names)}, so the recipe must give them one type.")
         if type not in (*self._schemes, self._dense):
@@ -101,13 +104,18 @@ class Mixer:
         found = (obstacle_of(self._format, self._schemes[W8A16], each, members.is_fused) for each in members.weights)
         return next(filter(None, found), None)
 
-    def _candidates(self, members: _Members) -> Iterator[tuple[str, Candidate]]:
+    def _candidates(self, members: _Members) -> dict[str, Candidate]:
+        weights, dense = members.weights, Dense(self._own.model_dtype)
+        candidates = {self._dense: Candidate(dense, sum(_nbytes(dense, weight) for weight in weights), is_exact=True)}
         for type, scheme in self._schemes.items():
             if type != W8A16 or not self._obstacle(members):
-                nbytes = sum(_nbytes(scheme.encoding(weight), weight) for weight in members.weights)
-                yield type, Candidate(scheme.encoding(members.weights[0]), nbytes)
-        dense = Dense(self._own.model_dtype)
-        yield self._dense, Candidate(dense, sum(_nbytes(dense, weight) for weight in members.weights))
+                pairs = [(scheme.encoding(weight), weight) for weight in weights]
+                candidates[type] = Candidate(pairs[0][0], sum(starmap(_nbytes, pairs)), all(starmap(_is_exact, pairs)))
+        return up_to_exact(candidates)
+
+
+def _is_exact(encoding: Encoding, source: Weight) -> bool:
+    return bool(encoding.reuse(source.encoding, source.parts, source.matrix_shape)) or encoding.holds(source.encoding)
 
 
 def _nbytes(encoding: Encoding, weight: Weight) -> int:
@@ -188,18 +196,14 @@ class _MixedScheme(Scheme):
         names |= {
             path for path, held in selection.linears.items() if stored.intersection(held) and not expert_layer(path)
         }
-        # Some model classes give their modules another prefix, so the end of a name counts too, where it is unique.
-        taken = {from_layers(_unit_name(each)) for each in selection.quantized if each.name not in stored}
-        patterns = {rf".*\.{re.escape(tail)}" for name in names if (tail := from_layers(name)) and tail not in taken}
-        patterns |= {
-            re.escape(name) for name in names if name.endswith(".experts") and from_layers(name) in (None, *taken)
+        # Some model classes give their modules another prefix, so the end of a name is enough where it is unique.
+        taken = {None, *(from_layers(_unit_name(each)) for each in selection.quantized if each.name not in stored)}
+        patterns = {
+            re.escape(name) if (end := from_layers(name)) in taken else rf".*\.{re.escape(str(end))}" for name in names
         }
         patterns |= {rf"(.*\.)?{name.rpartition('.')[2]}" for name in units.intersection(selection.quantized_heads)}
-        return [*sorted(names), *map(_regex_target, sorted(patterns))]
-
-
-def _regex_target(pattern: str) -> str:
-    """transformers decodes the routed experts with the first group that has the word "experts" in a regex."""
-    if pattern.endswith(r"\.experts"):
-        return rf"re:{pattern}(\..*)?$"
-    return f"re:{pattern.replace('experts', 'expert[s]')}$"
+        routed = {pattern for pattern in patterns if pattern.endswith(r"\.experts")}
+        # transformers decodes the routed experts with the first group that has the word "experts" in a regex.
+        linears = {pattern.replace("experts", "expert[s]") for pattern in patterns - routed}
+        # One regex holds them all, since compressed-tensors logs a line for each target that matches nothing.
+        return [f"re:({'|'.join(sorted(each))}){end}" for each, end in ((linears, "$"), (routed, r"(\..*)?$")) if each]

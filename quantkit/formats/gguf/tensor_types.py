@@ -12,7 +12,7 @@ from quantkit.core.checkpoint import Omission, Weight
 from quantkit.core.errors import CheckpointError, UsageError
 from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import Shape
-from quantkit.core.units import Candidate, Unit
+from quantkit.core.units import Candidate, Unit, up_to_exact
 from quantkit.encodings.dense import Dense
 from quantkit.encodings.ggml_mxfp4 import MXFP4, ggml_encoding
 from quantkit.formats.base import Request
@@ -83,16 +83,18 @@ def free_units(assigned: Assignment, request: Request, model_dtype: str) -> Iter
         if names := [name for name in tensor_shapes(slot) if name in tensors.lengths and name not in tensors.pinned]:
             length = gcd(*(tensors.lengths[name] for name in names))
             types = [*(_SMALL_BLOCKS if length % 256 else _SUPER_BLOCKS), "BF16" if model_dtype == "BF16" else "F16"]
-            types += [MXFP4] * _is_mxfp4(weights[0])
+            own = MXFP4 if _is_mxfp4(weights[0]) else weights[0].encoding.label.upper()
+            types += [own] * (own in mixes.TYPES and is_quantized(own))
             candidates = {
                 type.lower(): Candidate(
                     ggml_encoding(type) if is_quantized(type) else Dense(type),
                     sum(TensorInfo(type, tensors.shapes[name]).nbytes for name in names),
+                    is_exact=type == own or not is_quantized(type),
                 )
                 for type in types
                 if length % GGML_TYPES[type].block_size == 0
             }
-            yield Unit(tuple(names), tuple(weights), candidates)
+            yield Unit(tuple(names), tuple(weights), up_to_exact(candidates))
 
 
 def nearest_mix(assigned: Assignment, request: Request, model_dtype: str) -> str:

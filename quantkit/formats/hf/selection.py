@@ -200,7 +200,7 @@ def _is_quantizable(weight: Weight, linears: Collection[str] | None) -> bool:
 def _check_included(pattern: str, modules: list[str], reasons: Mapping[str, str]) -> None:
     if not modules:
         raise CheckpointError(f"--include {pattern!r} matches no linear layer with a weight of its own. Leave it out.")
-    if all(module in reasons for module in modules):
+    if all(reasons.get(module, CHOSEN) != CHOSEN for module in modules):
         raise CheckpointError(
             f"--include {pattern!r} would change nothing, as {modules[0]} stays unquantized: {reasons[modules[0]]}. "
             "It takes the head and the decoder's linear layers, if their shapes suit the format, in whole fused groups."

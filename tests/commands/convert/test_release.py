@@ -23,7 +23,9 @@ CARD = """---
 license: other
 license_name: tiny-licence
 license_link: LICENSE
-language: [en, de]
+language: [en, no]
+version: 1.10
+datasets: [owner/data]
 pipeline_tag: text-generation
 tags:
 - chat
@@ -45,6 +47,8 @@ def source(trained, tmp_path):
     (folder / "README.md").write_text(CARD, "utf-8")
     (folder / "LICENSE").write_text("Do good.", "utf-8")
     (folder / "config.json").write_text(json.dumps(tiny.config_of(folder) | {"_name_or_path": "/home/alice/base"}))
+    settings = json.loads((file := folder / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(settings | {"special_tokens_map_file": "/home/alice/base/special_tokens_map.json"}))
     return folder
 
 
@@ -173,9 +177,9 @@ def test_the_card_of_a_release(source, text, tmp_path, monkeypatch):
     outputs = json.loads(result.stdout)["outputs"]
     card = ModelCard.load(folder / "README.md")
     assert card.data.to_dict() == {
-        **{"license": "other", "license_name": "tiny-licence", "license_link": "LICENSE", "language": ["en", "de"]},
+        **{"license": "other", "license_name": "tiny-licence", "license_link": "LICENSE", "language": ["en", "no"]},
         **{"pipeline_tag": "text-generation", "tags": ["chat", "gguf", "fp8-block", "quantkit"]},
-        **{"base_model": "owner/tiny", "base_model_relation": "quantized"},
+        **{"base_model": "owner/tiny", "base_model_relation": "quantized", "datasets": ["owner/data"]},
     }
     for each in outputs:
         assert re.search(rf"\| `{Path(each['path']).name}` \|.*\| {each['check']['kl']:.5f} ", card.text)
@@ -205,8 +209,42 @@ def test_a_card_is_replaced_only_if_quantkit_wrote_it(source, tmp_path):
     assert card.read_text("utf-8") == edited
 
 
-def test_a_dry_run_of_a_release_writes_nothing(source, convert):
-    folder, planned = convert(source, ["gguf:q8_0", "ct-fp8"], dry_run=True)
+def test_a_later_release_leaves_nothing_untrue_behind(source, text, tmp_path):
+    quantkit.convert(source, folder := tmp_path / "release", ["gguf:q8_0", "gguf:f16"])
+    targets, check = ["gguf:q8_0", "gguf:q2_k"], {"check": True, "text": text, "context": 128, "overwrite": True}
+    with pytest.raises(quantkit.QualityError):
+        quantkit.convert(source, folder, targets, max_kl=1e-4, **check)
+    assert not (folder / "README.md").exists()
+    assert any(
+        "also holds tiny-F16.gguf" in each for each in quantkit.convert(source, folder, targets, **check).warnings
+    )
+    (source / "LICENSE").write_text("Do better.")
+    with pytest.raises(quantkit.OutputError, match="differs from the source's LICENSE"):
+        quantkit.convert(source, folder, targets, overwrite=True)
+
+
+def test_flags_apply_to_the_formats_that_take_them(source, convert):
+    options = {"gguf.types": "output=q8_0", "w4a16.types": "down_proj=w8a16", "group": 64}
+    _, release = convert(source, ["gguf:q4_0", "w4a16"], options=options, include=["lm_head"])
+    first, second = release.outputs
+    assert (first.types["output.weight"], second.types["lm_head"]) == ("q8_0", "w4a16")
+    assert (second.types["model.layers.0.mlp.down_proj"], second.options["group"]) == ("w8a16", 64)
+
+
+def test_a_release_of_a_gguf_file_keeps_its_licence(source, convert):
+    card = ModelCard.load(convert(convert(source, "gguf:f16")[1].path, ["gguf:q8_0", "gguf:q4_0"])[1].card)
+    assert (card.data.license, card.data.license_name, card.data.language) == ("other", "tiny-licence", ["en", "no"])
+
+
+def test_a_dry_run_of_a_release_writes_nothing(source, convert, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("quantkit.executor.output.destination.free_bytes", lambda folder: 2_000_000)
+        folder, planned = convert(source, ["gguf:q8_0", "ct-fp8"], dry_run=True)
+    assert [any("Free some space" in text for text in each.warnings) for each in (*planned.outputs, planned)] == [
+        False,
+        False,
+        True,
+    ]
     assert not folder.exists() and planned.card is None
     written = convert(source, ["gguf:q8_0", "ct-fp8"])[1]
     assert [each.files for each in planned.outputs] == [each.files for each in written.outputs]
@@ -223,10 +261,14 @@ def test_a_copied_card_says_that_the_model_is_quantized(source, hub, convert, en
         "quantized",
         "other",
     )
+    assert "language: [en, no]\nversion: 1.10\n" in (folder / "README.md").read_text("utf-8")
     assert "model-index" not in card.content and "alice" not in card.content
     assert re.fullmatch(r"\s*> This model was quantized[^\n]*\n\n# Tiny\n", card.text)
     assert (convert(folder, "fp8-block")[0] / "README.md").read_bytes() == (folder / "README.md").read_bytes()
     assert ModelCard.load(convert(source, "ct-fp8")[0] / "README.md").data.base_model is None
+    quantkit.convert(folder, named := folder.with_name("named"), "fp8-block", base_model="me/given")
+    assert ModelCard.load(named / "README.md").data.base_model == "me/given"
+    quantkit.convert(source, folder, "ct-fp8", base_model="me/other", overwrite=True)
     for to in ("fp8-block", "fp16", "ct-fp8"):  # each replaces the card that the last one wrote
         quantkit.convert("owner/model", folder, to, overwrite=True)
         assert ((folder / "README.md").read_bytes() == (source / "README.md").read_bytes()) == (to == "fp16")
@@ -250,7 +292,7 @@ def test_gguf_keys_come_from_the_card(source, convert):
         expected = {
             **{general.NAME: name, general.LICENSE: "other", general.LICENSE_NAME: "tiny-licence"},
             **{general.LICENSE_LINK: "LICENSE", general.TAGS: ["chat", "text-generation"]},
-            **{general.LANGUAGES: ["en", "de"], general.BASE_MODEL_COUNT: 1},
+            **{general.LANGUAGES: ["en", "no"], general.BASE_MODEL_COUNT: 1},
             general.BASE_MODEL_REPO_URL.format(id=0): "https://huggingface.co/owner/parent",
         }
         assert {key: keys[key] for key in expected} == expected

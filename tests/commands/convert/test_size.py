@@ -92,7 +92,7 @@ def test_a_size_that_is_too_small_is_refused_with_the_smallest(trained, convert,
             convert(trained, to, size=smaller, dry_run=True)
 
 
-@pytest.mark.parametrize("to", ["gguf", "w4a16"])
+@pytest.mark.parametrize("to", ["gguf", "w4a16", "int8"])
 def test_a_large_size_reaches_the_best_type(trained, fit, to):
     _, report = fit(to, "1GB")
     assert set(report.types.values()) == {"bf16"}
@@ -105,6 +105,30 @@ def test_the_size_covers_every_file_and_implies_the_built_in_sample(trained, con
     assert len(report.files) > 2
     assert 0.98 * 900e3 < total_bytes(folder) <= 900e3
     assert report.calibration.text == "auto"
+
+
+@pytest.mark.parametrize("size", ["10bpw", "13bpw"])
+def test_a_mix_may_have_no_4_bit_module_left(trained, fit, size):
+    folder, report = fit("w4a16", size, include=["lm_head"])
+    assert set(report.types.values()) == {"w8a16", "bf16"}
+    assert quantkit.inspect(folder).format == "int8:w8a16"
+    found, expected = (oracles.logits(oracles.load(each, dequantize=False)) for each in (folder, trained))
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize(("first", "to"), [("gguf:q4_0", "gguf"), ("nvfp4", "nvfp4"), ("ct-fp8", "ct-fp8")])
+def test_a_quantized_source_that_fits_is_copied(trained, fit, convert, first, to):
+    _, source = convert(trained, first)
+    _, report = fit(to, 2 * source.bytes_out, source.path)
+    assert report.types == source.types
+    assert all(change.copied for change in report.changes if change.parameters > 10_000)
+
+
+def test_gpt_oss_cannot_mix_types_in_mxfp4(tmp_path, convert):
+    source = oracles.generate("gpt-oss", tmp_path / "in")
+    for arguments in ({"size": "8bpw", "dry_run": True}, {"options": {"types": "experts=bf16"}}):
+        with pytest.raises(quantkit.CheckpointError, match="cannot mix types"):
+            convert(source, "mxfp4", **arguments)
 
 
 def test_pinned_types_hold_under_a_size(fit):
@@ -127,6 +151,8 @@ def test_a_recipe_can_be_edited(trained, convert, tmp_path):
     _, preset = convert(trained, "gguf:q4_k_m", save_recipe=(file := tmp_path / "recipe.json"), dry_run=True)
     types = json.loads(file.read_text())["types"]
     assert types == preset.types
+    with pytest.raises(quantkit.OutputError, match="Only a real run"):
+        convert(trained, "gguf:q8_0", save_recipe=file, overwrite=True, dry_run=True)
 
     def applied(edited, **arguments):
         file.write_bytes(json.dumps({"types": edited}, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
