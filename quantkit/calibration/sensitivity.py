@@ -14,7 +14,6 @@ from math import isfinite
 import torch
 from torch import Tensor
 
-from quantkit.calibration.layer_pass import batches_of
 from quantkit.calibration.matrices import MatrixFinder
 from quantkit.core.checkpoint import Checkpoint
 from quantkit.core.dtypes import torch_dtype
@@ -27,6 +26,7 @@ from quantkit.runner.store import opened_store
 from quantkit.runner.views import Matrix
 
 _TOKENS = 8192
+_BATCH_TOKENS = 4096  # each batch reads every weight twice, and gives each expert only a share of its tokens
 _PROBES, _PROBE_ROWS = 4, 32
 """How many of a unit's matmuls have some of their rows encoded. The relative error varies little among rows."""
 _COMPONENTS, _LEAST_SHARE = 8, 0.1
@@ -95,6 +95,7 @@ def _unexplained_shares(inputs: Tensor) -> Tensor:
     """Return the share of each column's energy that the first principal components leave, by subspace iteration."""
     if len(inputs) < 8 * _COMPONENTS:  # the components would explain so few tokens by chance
         return inputs.new_ones(inputs.shape[1])
+    inputs = inputs[:: max(len(inputs) // (32 * _COMPONENTS), 1) | 1]  # an odd step, so that it meets every position
     normalized = torch.nn.functional.normalize(torch.nn.functional.normalize(inputs, dim=1), dim=0)
     start = normalized[:: len(inputs) // _COMPONENTS][:_COMPONENTS]
     basis = torch.linalg.qr(normalized @ (start @ normalized.T @ normalized).T).Q
@@ -128,7 +129,7 @@ def measure_costs(
     with opened_store(device_name) as (_, store):
         store.capacity_bytes = sys.maxsize  # the runner clears the store before each layer
         runner = GradientRunner("the source", checkpoint, store, meter)
-        batches = batches_of(runner, windows)
+        batches = torch.split(windows, -(-_BATCH_TOKENS // windows.shape[1]))
         for done, batch in enumerate(batches):
             if progress:
                 progress(done, len(batches))

@@ -47,9 +47,8 @@ class Callbacks(NamedTuple):
 def run(outputs: Sequence[ConvertArgs], callbacks: Callbacks) -> ConvertReport | ReleaseReport:
     args = outputs[0]
     # An interrupted publication is rolled back first, because the destination may lie inside the source.
-    recovered = (
-        [] if args.dry_run else [text for dst in {each.destination: 0 for each in outputs} for text in recover(dst)]
-    )
+    destinations = [] if args.dry_run else dict.fromkeys(each.destination for each in outputs)
+    recovered = [warning for dst in destinations for warning in recover(dst)]
     with locate_source(args) as source:
         stamps = stamp_source(source, next(filter(None, (each.request.imatrix for each in outputs)), None))
         checkpoint, findings = open_checkpoint(source)  # 1. Open

@@ -28,11 +28,11 @@ class Release:
         """Refuse a folder that cannot take the card, and find the outputs that an interrupted run has published."""
         self._folder, self._trials, self._journal = folder, trials, Journal(folder / JOURNAL)
         self._check_folder()
-        self._keys = {each.args.target: _key(each, stamps) for each in trials}
+        self._keys = {each.args.target.label: _key(each, stamps) for each in trials}
         records = {}
         with suppress(UnknownJournal):  # another version's outputs are not what this one would write
             records = {record["key"]: record for record in self._journal.read()}
-        self._earlier = [_published(each, records.get(self._keys[each.args.target])) for each in trials]
+        self._earlier = [_published(each, records.get(self._keys[each.args.target.label])) for each in trials]
         self.unfinished = [each for each, report in zip(trials, self._earlier, strict=True) if not report]
 
     def record(self, output: Staged) -> None:
@@ -42,7 +42,7 @@ class Release:
             path.unlink()  # an earlier release's card is about to become untrue
         files = {file.name: _stamp(stage.locate(file.name)) for file in plan.layout.files}
         self._journal.append(
-            {"key": self._keys[plan.args.target], "files": files, "report": report.model_dump(mode="json")}
+            {"key": self._keys[plan.args.target.label], "files": files, "report": report.model_dump(mode="json")}
         )
 
     def finish(self, reports: Sequence[ConvertReport]) -> ReleaseReport:
