@@ -26,7 +26,8 @@ from quantkit.runner.store import opened_store
 from quantkit.runner.views import Matrix
 
 _TOKENS = 8192
-_BATCH_TOKENS = 4096  # each batch reads every weight twice, and gives each expert only a share of its tokens
+_BATCH_TOKENS = 2048
+"""Each batch reads every weight twice. A mixture takes twice as many, since an expert gets only a share of them."""
 _PROBES, _PROBE_ROWS = 4, 32
 """How many of a unit's matmuls have some of their rows encoded. The relative error varies little among rows."""
 _COMPONENTS, _LEAST_SHARE = 8, 0.1
@@ -129,7 +130,8 @@ def measure_costs(
     with opened_store(device_name) as (_, store):
         store.capacity_bytes = sys.maxsize  # the runner clears the store before each layer
         runner = GradientRunner("the source", checkpoint, store, meter)
-        batches = torch.split(windows, -(-_BATCH_TOKENS // windows.shape[1]))
+        batch_tokens = _BATCH_TOKENS * (2 if runner.grouped_experts else 1)
+        batches = torch.split(windows, -(-batch_tokens // windows.shape[1]))
         for done, batch in enumerate(batches):
             if progress:
                 progress(done, len(batches))

@@ -28,7 +28,7 @@ class ArrayEncoder:
         self._sources.place(task.source for task in batch)
         self._targets.place(task.target for task in batch if task.step != Step.ABSMAX)
         self._encoded = set()
-        once = all(task.step != Step.ABSMAX for task in batch)
+        once = all(task.is_last_read for task in batch)
         for stored, data in self._sources.runs():
             tensor_io.read(stored, data, once)
 

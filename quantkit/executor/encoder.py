@@ -23,7 +23,7 @@ from quantkit.executor import tensor_io
 from quantkit.executor.band_checks import BandBytes, BandChecks, scale_keys
 from quantkit.executor.finite import may_be_infinite, not_finite_error
 from quantkit.executor.rescaling import rescaled
-from quantkit.executor.tasks import Step, Task
+from quantkit.executor.tasks import Task
 
 _ALIGNMENT = 256
 _REPACKING_ERROR = 1e-6  # relative: a scale that is stored as its reciprocal moves by one float32 rounding
@@ -141,7 +141,7 @@ class Encoder:
         return float(error), float(squares)
 
     def _load(self, source: Placed, task: Task) -> Band:
-        band = self._buffer.load(source, once=task.step != Step.ABSMAX)
+        band = self._buffer.load(source, once=task.is_last_read)
         if not task.job.rescaling:
             return band
         return Band(Dense("F32"), band.shape, {VALUES: rescaled(band.decode(), task, self._to_device).contiguous()})

@@ -97,7 +97,7 @@ class Copier:
         if len(self._buffer) < source.nbytes:
             self._buffer = np.empty(source.nbytes, np.uint8)
         data = self._buffer[: source.nbytes]
-        tensor_io.read(source, data, once=True)
+        tensor_io.read(source, data, once=task.is_last_read)
         finite = blocks_are_finite(data, packing) if packing else all_finite(data, source.dtype, may_be_infinite(name))
         if not finite:
             raise not_finite_error(name)

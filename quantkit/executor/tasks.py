@@ -53,6 +53,8 @@ class Job(NamedTuple):
     rescaling: Rescaling | None = None
     compiled_speed: float = 0
     """The weights a second that compiled CPU kernels would encode on one core, or 0 if the job needs torch."""
+    is_read_again: bool = False
+    """Whether a later output has the same source, which should therefore stay in the page cache."""
 
     @property
     def alignment(self) -> int:
@@ -111,6 +113,10 @@ class Task(NamedTuple):
 
     def _band_of(self, weight: Weight) -> Weight:
         return weight if self.stop - self.start == weight.shape[0] else weight.rows(self.start, self.stop)
+
+    @property
+    def is_last_read(self) -> bool:
+        return self.step != Step.ABSMAX and not self.job.is_read_again
 
     @property
     def progress_bytes(self) -> int:

@@ -22,7 +22,7 @@ from quantkit.commands.convert.execute import Staged, execute, stage_output
 from quantkit.commands.convert.finish import check_extra_files, finish
 from quantkit.commands.convert.measure import measure
 from quantkit.commands.convert.open import locate_source, open_checkpoint, preflight
-from quantkit.commands.convert.plan import Plan, trial_plans, with_measurements
+from quantkit.commands.convert.plan import Plan, sharing_reads, trial_plans, with_measurements
 from quantkit.commands.convert.recipe import read_recipe
 from quantkit.commands.convert.release import Release
 from quantkit.commands.convert.report import ConvertReport, ReleaseReport, describe_plan
@@ -58,7 +58,7 @@ def run(outputs: Sequence[ConvertArgs], callbacks: Callbacks) -> ConvertReport |
             release = Release(args.release, trials, stamps)
             trials = release.unfinished
         measurements = measure(trials, callbacks.search) if trials else []  # 3. Measure
-        plans = list(map(with_measurements, trials, measurements))  # 4. Plan
+        plans = sharing_reads(list(map(with_measurements, trials, measurements)))  # 4. Plan
         reports = [describe_plan(plan, recovered) for plan in plans]
         if not args.dry_run:
             reports = list(_write(plans, reports, stamps, callbacks, release.record if args.release else None))

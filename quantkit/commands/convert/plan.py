@@ -85,6 +85,12 @@ def with_measurements(trial: Plan, measurements: Measurements) -> Plan:
     return trial._replace(measurements=measurements)
 
 
+def sharing_reads(plans: Sequence[Plan]) -> list[Plan]:
+    """Leave the source in the page cache for the next output, so that the disk reads it only once if it fits there."""
+    earlier = [plan._replace(jobs=[job._replace(is_read_again=True) for job in plan.jobs]) for plan in plans[:-1]]
+    return [*earlier, *plans[-1:]]
+
+
 def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measurements: Measurements) -> Plan:
     args = args._replace(request=replace(args.request, importance=measurements.importance, allow=args.allow))
     size, recipe = args.target.size, args.recipe if args.target.takes_recipe else None

@@ -14,6 +14,7 @@ from huggingface_hub import ModelCard
 
 import quantkit
 from quantkit.calibration import calibrator, sensitivity
+from quantkit.executor import direct_reads
 from quantkit.executor.output.staging import Stage
 from quantkit.runner.model import Runner
 from tests.cli.test_cli import run
@@ -89,6 +90,14 @@ def test_outputs_share_one_pass_and_equal_those_of_single_runs(source, text, con
         _, single = convert(source, each.format, size=each.size, **arguments)
         assert contents(single.path) == contents(each.path), each.path
         assert single.calibration == each.calibration
+
+
+def test_only_the_last_output_keeps_the_source_out_of_the_page_cache(source, convert, monkeypatch):
+    reads = counted(monkeypatch, direct_reads, "read_uncached")
+    convert(source, "ct-fp8", device="cpu")
+    alone = sum(len(into) for _, _, into, _ in reads)
+    convert(source, ["gguf:q8_0", "bf16", "ct-fp8"], device="cpu")
+    assert sum(len(into) for _, _, into, _ in reads) == 2 * alone > 0
 
 
 def test_smoothing_and_static_scales_are_each_outputs_own(source, text, convert):
