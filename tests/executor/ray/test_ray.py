@@ -59,7 +59,7 @@ def test_the_same_bytes_and_report_as_a_local_run(cluster, llama8, convert):
         llama8, "ct-fp8:tensor", ray=cluster.address, max_shard_size="100kB", progress=lambda *call: calls.append(call)
     )
     assert tiny.files_of(folder) == tiny.files_of(expected)
-    differing = {"notes", "seconds", "cluster", "relative_error", "tensor_errors"}
+    differing = {"path", "notes", "seconds", "cluster", "relative_error", "tensor_errors"}
     assert report.model_dump(exclude=differing) == local.model_dump(exclude=differing)
     assert report.tensor_errors == pytest.approx(local.tensor_errors, rel=1e-4)
     assert report.cluster.parcels == len(list(folder.glob("*.safetensors")))
