@@ -29,8 +29,11 @@ def convert(
     ],
     size: Annotated[
         list[str] | None,
-        flags.size_option(
-            "The best mix of types that fits, such as 4.5GB or 5bpw. For --to gguf, w4a16 and the like. Repeatable."
+        typer.Option(
+            "--size",
+            metavar="SIZE",
+            help="The best mix of types that fits, such as 4.5GB or 5bpw. For --to gguf, w4a16 and the like. "
+            "Repeatable.",
         ),
     ] = None,
     recipe: Annotated[
