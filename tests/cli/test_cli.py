@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+from typing import get_type_hints
 
 import pytest
 import typer
@@ -110,6 +111,15 @@ def test_every_option_that_takes_one_value_refuses_two():
                 assert (result.exit_code, f"{option.opts[0]} takes one value" in result.stderr) == (2, True)
                 refused.add(option.opts[0])
     assert refused >= {"--device", "--engine", "--baseline", "--prompt", "--text", "--html", "--token"}
+
+
+def test_an_option_named_like_its_metavar_states_its_flag():
+    """Typer 0.27 would spell such a flag as the metavar is spelled: --SIZE."""
+    for command in app.registered_commands:
+        for name, hint in get_type_hints(command.callback, include_extras=True).items():
+            for option in getattr(hint, "__metadata__", ()):
+                if isinstance(option, typer.models.OptionInfo) and (option.metavar or "").lower() == name:
+                    assert option.default == f"--{name}"  # under Annotated, the first flag stands here
 
 
 def test_switches_and_repeatable_options_may_be_repeated(llama, tmp_path):
