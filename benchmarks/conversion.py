@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("--to", nargs="+", default=["fp8-block"], help="formats, each with an optional @DEVICE")
     parser.add_argument("--cold", action="store_true", help="drop the source from the page cache before each run")
     parser.add_argument("--peer-python", help="a Python with llmcompressor installed")
+    parser.add_argument("--imatrix", help="an importance matrix for quantkit")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     source, output = arguments.source.resolve(), arguments.output
@@ -83,7 +84,8 @@ def main() -> None:
     for index, target in enumerate(arguments.to):
         to, _, device = target.partition("@")
         empty = (f"{each}_CACHE_DIR={caches.name}/{index}/{each}" for each in ("NUMBA", "TRITON"))
-        flags = "--to", to, "--device", device or "auto", "--calibrate", "none"  # the peer rounds plainly too
+        rounding = ("--imatrix", arguments.imatrix) if arguments.imatrix else ("--calibrate", "none")  # as the peer
+        flags = "--to", to, "--device", device or "auto", *rounding
         commands["quantkit", target] = ["env", *empty, *QUANTKIT, "convert", source, output, *flags]
         first = sample(commands["quantkit", target], output)
         sizes.append(first.output_bytes)

@@ -24,7 +24,7 @@ from measure import describe_machine
 from safetensors import safe_open
 
 from quantkit.core.encoding import Statistics
-from quantkit.encodings.ggml import ENCODABLE
+from quantkit.encodings.ggml_writable import WRITABLE
 from quantkit.executor.devices import open_device
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -32,6 +32,8 @@ from tests.support.ggml_oracle import bands, encode, error, ggml_encode, library
 
 COLUMNS = 2048
 SAMPLE_ROWS = 512
+NEED_IMPORTANCE = "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS"
+"""ggml gets equal importances for these in place of none."""
 
 
 def sample(folder: Path) -> torch.Tensor:
@@ -44,8 +46,14 @@ def sample(folder: Path) -> torch.Tensor:
     return torch.cat(parts).view(-1, COLUMNS).bfloat16()
 
 
+def peer_encode(name: str, values: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
+    return ggml_encode(
+        name, values, torch.ones(COLUMNS) if importance is None and name in NEED_IMPORTANCE else importance
+    )
+
+
 def error_share(name: str, values: torch.Tensor, importance: torch.Tensor | None, device: str) -> str:
-    ours, theirs = encode(name, values, importance, device)[0], ggml_encode(name, values, importance)
+    ours, theirs = encode(name, values, importance, device)[0], peer_encode(name, values, importance)
     if torch.equal(ours, theirs):
         return "same bytes"
     return f"{error(name, ours, values, importance) / error(name, theirs, values, importance):.3f}"
@@ -83,7 +91,7 @@ def ggml_rates(name: str, values: torch.Tensor, on_gpu: bool) -> list[float]:
     with ThreadPoolExecutor(threads) as pool:
 
         def encode_shares(importance: torch.Tensor | None) -> None:
-            list(pool.map(partial(ggml_encode, name, importance=importance), shares))
+            list(pool.map(partial(peer_encode, name, importance=importance), shares))
 
         works = partial(encode_shares, None), partial(encode_shares, uneven_importance(COLUMNS))
         return [threads * shares[0].numel() / seconds(work, on_gpu) for work in works]
@@ -93,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a folder of safetensors")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--types", nargs="+", default=ENCODABLE, choices=ENCODABLE)
+    parser.add_argument("--types", nargs="+", default=list(WRITABLE), choices=WRITABLE)
     arguments = parser.parse_args()
     if library() is None:
         sys.exit("llama-quantize is not on PATH, or has no libggml-base in ../lib.")

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.corpus import QEP
-from quantkit.calibration.gptq import plan_gptq
+from quantkit.calibration.gptq import GptqPlan, plan_gptq
 from quantkit.calibration.layer_pass import Layer, batches_of, hidden_bytes, run_layer_by_layer
 from quantkit.calibration.observer import InputStats, Observer
 from quantkit.calibration.qep import Drift, QuantizedStream, is_corrected
@@ -278,17 +278,24 @@ class Calibrator:
             by_inputs[drifts[index].inputs if index in drifts else self._observer.inputs.get(index)].append(index)
         dtype = self._runner.dtype if self._runner.store.device.type == "cpu" else torch.float32
         for inputs, members in by_inputs.items():
-            plan = None
-            if inputs:
-                hessian = inputs.take_hessian()
-                cross = drifts[members[0]].cross if members[0] in drifts else None
-                if (factors := smoothing.columns.get(members[0])) is not None:
-                    hessian.div_(factors).div_(factors[:, None])
-                if inputs.tokens + inputs.extra_tokens >= MIN_TOKENS:
-                    plan = plan_gptq(hessian, inputs.tokens + inputs.extra_tokens, cross, dtype)
-                del hessian
+            by_width: dict[int, list[int]] = defaultdict(list)
             for index in members:
-                job, transposed = self._jobs[index], self._observer.transposed.get(index, False)
-                rows, columns = smoothing.rows.get(index), smoothing.columns.get(index)
-                sums = self._writers[self._owners[index]].encode(job, plan, transposed, rows, columns)
-                self._tracker_of(index).finish(job, *sums)
+                by_width[self._jobs[index].target.encoding.strip_width].append(index)
+            hessian = inputs.take_hessian() if inputs else None
+            if hessian is not None and (factors := smoothing.columns.get(members[0])) is not None:
+                hessian.div_(factors).div_(factors[:, None])
+            tokens = inputs.tokens + inputs.extra_tokens if inputs else 0
+            cross = drifts[members[0]].cross if members[0] in drifts else None
+            while by_width:
+                (width, alike), plan = by_width.popitem(), None
+                if hessian is not None and tokens >= MIN_TOKENS:
+                    plan = plan_gptq(hessian.clone() if by_width else hessian, tokens, cross, dtype, width)
+                hessian = hessian if by_width else None
+                for index in alike:
+                    self._encode_matrix(index, plan, smoothing)
+
+    def _encode_matrix(self, index: int, plan: GptqPlan | None, smoothing: Smoothing) -> None:
+        job, transposed = self._jobs[index], self._observer.transposed.get(index, False)
+        rows, columns = smoothing.rows.get(index), smoothing.columns.get(index)
+        sums = self._writers[self._owners[index]].encode(job, plan, transposed, rows, columns)
+        self._tracker_of(index).finish(job, *sums)

@@ -3,6 +3,9 @@
 Factor the Hessian XᵀX as H = (I + U) D (I + U)ᵀ, with U strictly upper triangular. The squared error of the layer's
 output is then Σₖ Dₖ ‖eₖ + Σⱼ eⱼ Uⱼₖ‖², where eₖ is column k of the weight's error. Each term is smallest if
 column k is rounded from wₖ + Σⱼ eⱼ Uⱼₖ. This form takes one Cholesky factorization, and no inverse of the Hessian.
+
+A codebook rounds a strip of neighbouring columns at once. The factorization is then by blocks (QuIP#'s BlockLDLQ): U is
+zero within a strip, and D has a block for each strip, whose diagonal weights the search of the codebook.
 """
 
 from dataclasses import replace
@@ -11,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit.core.encoding import Band, Lattice, Statistics
+from quantkit.core.encoding import Band, Lattice, Statistics, Strips
 from quantkit.kernels import gptq as kernels
 from quantkit.kernels.gptq.reference import BLOCK_SIZE
 
@@ -37,10 +40,12 @@ class GptqPlan(NamedTuple):
     """Each column's weight in the scale search: √(D × H's diagonal), in the original order, with a mean of 1."""
     correction: Tensor | None = None
     """QEP's correction: the weights W are replaced by W + W × correction before they are rounded."""
+    width: int = 1
+    """The columns in a strip, which stay together in `order`."""
 
 
 def plan_gptq(
-    hessian: Tensor, tokens: int, drift: Tensor | None = None, dtype: torch.dtype = torch.float32
+    hessian: Tensor, tokens: int, drift: Tensor | None = None, dtype: torch.dtype = torch.float32, width: int = 1
 ) -> GptqPlan:
     """Damp the Hessian XᵀX, sort it into act-order, and factorize it. `hessian` is overwritten.
 
@@ -48,7 +53,9 @@ def plan_gptq(
     """
     diagonal = hessian.diagonal()
     median = diagonal.where(diagonal > 0, torch.nan).nanmedian().nan_to_num(1.0)
-    order = diagonal.argsort(descending=True, stable=True)
+    width = 1 if len(hessian) % width else width
+    strips = diagonal.view(-1, width).sum(1).argsort(descending=True, stable=True)
+    order = (strips[:, None] * width + torch.arange(width, device=strips.device)).flatten()
     least, most = _PRIOR_SHARES
     rms = (diagonal / median + min(max(_PRIOR_TOKENS / tokens, least), most)).sqrt()
     norms = rms * median.sqrt()
@@ -64,8 +71,21 @@ def plan_gptq(
     torch.linalg.cholesky(hessian.T, out=other.T)
     roots = other.mul_(rms[reverse_order]).diagonal().clone()
     importance = roots[reverse_order.argsort()] * rms
-    propagation = other.div_(roots[:, None]).to(dtype).flip(0, 1).tril_(-1)
-    return GptqPlan(order, propagation, roots.square().flip(0), importance / importance.mean(), correction)
+    factor, costs = other.div_(roots[:, None]), roots.square()
+    if width > 1:
+        factor, costs = _by_strips(factor, costs, width, out=hessian)
+    propagation = factor.to(dtype).flip(0, 1).tril_(-1)
+    return GptqPlan(order, propagation, costs.flip(0), importance / importance.mean(), correction, width)
+
+
+def _by_strips(factor: Tensor, costs: Tensor, width: int, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Move the diagonal blocks of the unit upper triangular `factor` into D. Return the rest, and D's diagonal."""
+    rows = factor.view(-1, width, len(factor))
+    blocks = rows.unflatten(2, (-1, width)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    identity = torch.eye(width, device=factor.device)
+    inverses = torch.linalg.solve_triangular(blocks, identity, upper=True, unitriangular=True)
+    torch.bmm(inverses, rows, out=out.view(rows.shape))
+    return out, (blocks.square() * costs.view(-1, width, 1)).sum(1).flatten()
 
 
 def encode_with_gptq(values: Tensor, out: Band, statistics: Statistics, plan: GptqPlan, transposed: bool) -> None:
@@ -76,6 +96,11 @@ def encode_with_gptq(values: Tensor, out: Band, statistics: Statistics, plan: Gp
             values.clamp_(-statistics.amax, statistics.amax)
     importance = plan.importance[:, None] if transposed else plan.importance
     statistics = replace(statistics, importance=out.encoding.stored_importance(importance.expand_as(values)))
+    if plan.width > 1:
+        channels = torch.arange(len(plan.order), dtype=torch.int32, device=values.device)
+        channels = (channels[:, None] if transposed else channels).expand_as(values)
+        if _round_by_strip(out.encoding.strips(values, channels, out, statistics), plan):
+            return
     if lattice := out.encoding.lattice(values, out, statistics):
         _round_by_column(values, lattice, plan, transposed)
     else:
@@ -107,6 +132,24 @@ def _round_by_column(values: Tensor, lattice: Lattice, plan: GptqPlan, transpose
         kernels.quantize_block(targets, errors[block], steps[block], within_block, lattice.levels, indices[block])
         propagated[block] = errors[block]
     lattice.store(_from_act_order(indices, plan, transposed))
+
+
+def _round_by_strip(strips: Strips, plan: GptqPlan) -> bool:
+    """Return False, and round nothing, unless each stored strip holds the channels of one of the plan's strips."""
+    channels, width = strips.channels, plan.width
+    if channels.shape[1] != len(plan.order) or not (channels[0] == channels[-1]).all():
+        return False
+    columns = channels[0].argsort()[plan.order].view(-1, width)
+    if not (columns == columns[:, :1] // width * width + torch.arange(width, device=columns.device)).all():
+        return False
+    weights = strips.values.index_select(1, columns.flatten())
+    errors = torch.empty_like(weights, dtype=plan.propagation.dtype)
+    for index, number in enumerate((columns[:, 0] // width).tolist()):
+        strip = slice(start := index * width, start + width)
+        targets = weights[:, strip] + errors[:, :start] @ plan.propagation[strip, :start].T
+        torch.sub(weights[:, strip], strips.round(number, targets, plan.costs[strip]), out=errors[:, strip])
+    strips.store()
+    return True
 
 
 def _encode_by_chunk(values: Tensor, out: Band, statistics: Statistics, plan: GptqPlan, transposed: bool) -> None:

@@ -104,6 +104,18 @@ class Lattice(NamedTuple):
     """Writes the band's codes, given each weight's index into `levels` as uint8 [rows, columns]."""
 
 
+class Strips(NamedTuple):
+    """How GPTQ rounds a band whose codes each stand for several weights: `Encoding.strip_width` columns at a time."""
+
+    values: Tensor
+    channels: Tensor
+    """`values` are the weights as they are stored, and `channels` the input channel of each of them."""
+    round: Callable[[int, Tensor, Tensor], Tensor]
+    """Takes a strip's number, its [rows, width] targets and its columns' importance. Returns the rounded values."""
+    store: Callable[[], None]
+    """Writes the band, once every strip has been rounded."""
+
+
 class Encoding(ABC):
     """A way to store a matrix. Implement `label`, `parts` and `decode`, and `encode` too if the encoding is written."""
 
@@ -148,6 +160,16 @@ class Encoding(ABC):
         """The numbers that a matrix's rows and columns must be divisible by. Other matrices stay unquantized."""
         return 1, 1
 
+    @property
+    def tolerance(self) -> tuple[float, str] | None:
+        """For an encoding that suits only some weights: the relative error that is refused, and what it does hold."""
+        return None
+
+    @property
+    def strip_width(self) -> int:
+        """How many neighbouring columns must be rounded together. If more than one, GPTQ calls `strips`."""
+        return 1
+
     def depends_on_device(self, weighted: bool) -> bool:
         """Whether two devices may encode different bytes, in which case one cannot resume the other's conversion.
 
@@ -185,6 +207,10 @@ class Encoding(ABC):
         """Fill `out` with the codes and scales of `source`. Called only if `holds(source.encoding)` is true."""
         self.encode(source.decode(), out, statistics)
 
+    def tensor_scale(self, band: Band) -> Tensor | None:
+        """Return the float32 that multiplies the whole matrix, as NVFP4 has one, so that a `repack` can keep it."""
+        return None
+
     def packing(self, key: str) -> Packing | None:
         """Locate the scales in the part `key`, if it packs floats into bytes. Return None for any other part."""
         return None
@@ -206,6 +232,10 @@ class Encoding(ABC):
         If this returns None, calibration calls `encode` several times instead, which is slower and less accurate.
         """
         return None
+
+    def strips(self, rows: Tensor, channels: Tensor, out: Band, statistics: Statistics) -> Strips:
+        """Take the place of `lattice` if `strip_width` is more than one. `channels` has the shape of `rows`."""
+        raise NotImplementedError
 
     def stored_importance(self, importance: Tensor) -> Tensor | None:
         """Reduce an importance for each weight, [rows, columns], to the `Statistics.importance` of `encode`."""

@@ -145,6 +145,10 @@ def as_values(band: Band, dtype: torch.dtype) -> Tensor:
     return (band.parts[VALUES] if is_dense(band) else band.decode()).to(dtype)
 
 
+def float_band(rows: Tensor) -> Band:
+    return Band(Dense("F32"), (rows.shape[0], rows.shape[1]), {VALUES: rows.contiguous()})
+
+
 def float_arrays(values: Any) -> ArrayBand:
     """Wrap a numpy matrix of float32, or of bf16 as uint16, as a band."""
     import numpy as np

@@ -62,7 +62,7 @@ _TORCH_DECODERS = {"Q2_0": _decode_q2_0, "F8_E4M3": _decode_f8_e4m3}  # the `ggu
 
 @dataclass(frozen=True)
 class Ggml(Encoding):
-    """Types in `ENCODABLE` have quantkit's kernels. Others can only be decoded, most by the `gguf` package."""
+    """This class encodes the types in `ENCODABLE`, and decodes any. `ggml_encoding` knows the subclass for others."""
 
     type: str  # a key of GGML_TYPES
 
@@ -148,5 +148,5 @@ class Ggml(Encoding):
 
     def _encode(self, values: Tensor, out: Band, statistics: Statistics) -> Tensor:
         if self.type not in ENCODABLE:
-            raise CheckpointError(f"quantkit cannot encode {self.type}. Choose one of {', '.join(ENCODABLE)}.")
+            raise CheckpointError(f"quantkit cannot encode {self.type}.")
         return ggml.encode(self.type, values, statistics.importance, out.parts[BLOCKS])

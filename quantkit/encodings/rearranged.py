@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from quantkit.core.encoding import ArrayBand, Band, Encoding, Lattice, Packing, Part, Statistics
-from quantkit.encodings.dense import VALUES, Dense, float_arrays
+from quantkit.core.encoding import ArrayBand, Band, Encoding, Lattice, Packing, Part, Statistics, Strips
+from quantkit.encodings.dense import float_arrays, float_band
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -79,6 +79,14 @@ class Rearranged(Encoding):
     def cpu_kernels(self) -> str:
         return self.inner[0].cpu_kernels
 
+    @property
+    def tolerance(self) -> tuple[float, str] | None:
+        return self.inner[0].tolerance
+
+    @property
+    def strip_width(self) -> int:
+        return self.inner[0].strip_width if len(self.inner) == 1 else 1
+
     def depends_on_device(self, weighted: bool) -> bool:
         return any(each.depends_on_device(weighted) for each in self.inner)
 
@@ -100,14 +108,18 @@ class Rearranged(Encoding):
         return self.transform.backward(*(stored.decode() for stored in self._stored_bands(band))).contiguous()
 
     def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
-        self.transcode(_float_band(rows), out, statistics)
+        self.transcode(float_band(rows), out, statistics)
+
+    def repack(self, source: Band, out: Band, statistics: Statistics) -> None:
+        for rows, stored in zip(self.transform.forward(source.decode()), self._stored_bands(out), strict=True):
+            stored.encoding.repack(float_band(rows), stored, statistics)
 
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
         import torch
 
         values = source.decode()
         pieces = zip(self.transform.forward(values), self._stored_bands(out), strict=True)
-        sums = [stored.encoding.transcode(_float_band(rows), stored, statistics) for rows, stored in pieces]
+        sums = [stored.encoding.transcode(float_band(rows), stored, statistics) for rows, stored in pieces]
         # A transform can hide an infinity: exp(-inf) is 0. So add a row that is NaN for such input, and else zero.
         return torch.cat([*sums, (values.sum() * 0).expand(1, 2)])
 
@@ -157,6 +169,14 @@ class Rearranged(Encoding):
         offsets = [each.offsets for each in lattices if each.offsets is not None]
         return Lattice(lattices[0].levels, steps, self.transform.backward(*offsets) if offsets else None, store)
 
+    def strips(self, rows: Tensor, channels: Tensor, out: Band, statistics: Statistics) -> Strips:
+        [stored], [values], [placed] = (
+            self._stored_bands(out),
+            self.transform.forward(rows),
+            self.transform.place(channels),
+        )
+        return stored.encoding.strips(values.contiguous(), placed, stored, statistics)
+
     def stored_importance(self, importance: Tensor) -> Tensor | None:
         if len(self.inner) > 1 and not self.transform.keeps_columns:
             return None
@@ -168,7 +188,3 @@ class Rearranged(Encoding):
             [(key, part)] = inner.parts(shape).items()
             bands.append(type(band)(inner, shape, {key: band.parts[str(index)].reshape(part.shape)}))
         return bands
-
-
-def _float_band(rows: Tensor) -> Band:
-    return Band(Dense("F32"), (rows.shape[0], rows.shape[1]), {VALUES: rows.contiguous()})

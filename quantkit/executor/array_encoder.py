@@ -45,6 +45,7 @@ class ArrayEncoder:
         error, squares = out.encoding.encode_arrays(self._source(task), out, statistics, importance)
         if not isfinite(error + squares):
             return None
+        self._checks.check_error(task, error, squares)
         self._encoded.update(self._checks.parts_to_write(task, target, data).values())
         return error, squares
 

@@ -52,6 +52,15 @@ class BandChecks:
             if task.job.scales_of:
                 self._zero_scales.check(task.job.scales_of, data[key], dtype)
 
+    def check_error(self, task: Task, error: float, squares: float) -> None:
+        """Refuse weights that are not of the kind that the target's encoding is made for."""
+        encoding = task.job.target.encoding
+        if (tolerance := encoding.tolerance) and error > tolerance[0] ** 2 * squares:
+            raise CheckpointError(
+                f"{task.job.source.name} would change by {(error / squares) ** 0.5:.0%} in {encoding.label}, which "
+                f"holds only {tolerance[1]}. Choose another type."
+            )
+
     def parts_to_write(self, task: Task, target: Weight, data: BandBytes) -> Mapping[str, StoredTensor]:
         """Only the first band writes a part that the whole matrix shares, and the others must agree with it."""
         shared = _shared_keys(target.encoding, target.matrix_shape)

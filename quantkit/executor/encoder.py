@@ -18,7 +18,7 @@ from quantkit.core.checkpoint import Weight
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.encoding import Band, Statistics
 from quantkit.core.errors import CheckpointError
-from quantkit.encodings.dense import VALUES, Dense
+from quantkit.encodings.dense import float_band
 from quantkit.executor import tensor_io
 from quantkit.executor.band_checks import BandBytes, BandChecks, scale_keys
 from quantkit.executor.finite import may_be_infinite, not_finite_error
@@ -134,6 +134,7 @@ class Encoder:
                 f"{source.weight.name} is not on the grid that its config declares, so it cannot be repacked as "
                 f"{out.encoding.label} without loss. Fix the config, or convert to fp32 first."
             )
+        self._checks.check_error(task, error, squares)
 
         data = self._buffer.host_bytes(target)
         for key, part in self._checks.parts_to_write(task, target.weight, data).items():
@@ -144,7 +145,7 @@ class Encoder:
         band = self._buffer.load(source, once=task.is_last_read)
         if not task.job.rescaling:
             return band
-        return Band(Dense("F32"), band.shape, {VALUES: rescaled(band.decode(), task, self._to_device).contiguous()})
+        return float_band(rescaled(band.decode(), task, self._to_device))
 
     def _to_device(self, array: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(array).to(self._device)

@@ -151,6 +151,7 @@ def _across(combine: Callable[..., Any]) -> Callable[..., Any]:
 splat = _unary(lambda builder, a: a)
 fabs = _unary(_llvm("fabs"))
 floor = _unary(_llvm("floor"))
+sqrt = _unary(_llvm("sqrt"))
 binade = _unary(_binade)
 """The largest power of two that is not above the magnitude."""
 copysign = _binary(_llvm("copysign"))

@@ -112,6 +112,16 @@ def test_a_mix_has_the_types_that_llama_quantize_chooses(pair, tmp_path):
 
 
 @pytest.mark.slow
+def test_llama_cpp_applies_every_nvfp4_scale(pair, text, tmp_path):
+    """It would ignore a scale in silence. The rest of the difference comes from its rounding of activations."""
+    quantkit.convert(pair[0], file := tmp_path / "a.gguf", "gguf:nvfp4")
+    quantkit.convert(file, decoded := tmp_path / "b.gguf", "gguf:f32", options={"mmproj": "none"})
+    assert "NVFP4" in gguf_models.types_of(file).values()
+    found, expected = (llama_cpp.log_probabilities(each, text, 32, 1)[0] for each in (file, decoded))
+    assert np.median(np.abs(found - expected).mean(1)) < 0.15
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change"),
     [

@@ -102,14 +102,17 @@ def test_gpt_oss_keeps_its_untruncated_yarn(tmp_path, convert):
     assert in_transformers(convert(older, "fp32")[0]) == pytest.approx(in_transformers(source), rel=1e-4)
 
 
-def test_mxfp4_experts_are_encoded_as_by_ggml_and_then_stay_exact(text, tmp_path, convert):
+def test_mxfp4_experts_lose_less_than_by_ggml_and_then_stay_exact(text, tmp_path, convert):
     source = generate("gpt-oss", tmp_path / "in")
     quantkit.convert(source, file := tmp_path / "a.gguf", "gguf:mxfp4_moe")
     exact, stored = map(gguf_models.tensors_of, (as_f32(source), file))
     kind = gguf.GGMLQuantizationType
     experts = [name for name in stored if name.endswith("_exps.weight")]
     assert len(experts) == 6
-    assert all(np.array_equal(stored[name].data, gguf.quantize(exact[name].data, kind.MXFP4)) for name in experts)
+    for name in experts:
+        encoded = stored[name].data, gguf.quantize(exact[name].data, kind.MXFP4)
+        ours, theirs = (np.linalg.norm(gguf.dequantize(each, kind.MXFP4) - exact[name].data) for each in encoded)
+        assert ours < theirs
 
     back, _ = convert(rewritten(file, tmp_path / "foreign.gguf"), "bf16")
     assert llama_cpp.perplexity(file, text, CONTEXT, CHUNKS) == pytest.approx(in_transformers(back), rel=0.03)

@@ -8,9 +8,12 @@ from quantkit.calibration import gptq
 from quantkit.core.dtypes import torch_dtype
 from quantkit.core.encoding import Band, Statistics
 from quantkit.encodings.ggml import ENCODABLE, Ggml
+from quantkit.encodings.ggml_writable import ggml_encoding
+from quantkit.encodings.multiplied import Multiplied
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.encodings.scaled import FP8, INT8, Scaled
 from quantkit.kernels.gptq import cpu_kernel, reference
+from quantkit.kernels.iq import IQ_TYPES
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 from tests.support.sign_plugin import Signs
 
@@ -23,8 +26,13 @@ ENCODINGS = [
     Scaled(FP8, Block(128, 128), "F32", True),
     Rearranged(Interleave(0, 2, 16), (Ggml("Q4_1"),)),
     Rearranged(Interleave(1, 2, 4, 32), (Ggml("Q4_K"),)),
+    *map(ggml_encoding, (*IQ_TYPES, "MXFP4")),
+    Multiplied(Rearranged(Interleave(0, 2, 16), (ggml_encoding("NVFP4"),))),
+    Rearranged(Interleave(0, 2, 16), (ggml_encoding("IQ3_S"),)),
+    Rearranged(Interleave(1, 2, 4, 32), (ggml_encoding("IQ3_XXS"),)),
     Rearranged(SplitKeysAndValues(32, 32), (Ggml("Q4_0"), Ggml("Q4_0"))),
     Rearranged(SplitKeysAndValues(32, 32), (Ggml("Q5_0"), Ggml("Q4_K"))),  # no lattice, like the next
+    Rearranged(Interleave(1, 2, 16, 8), (ggml_encoding("IQ3_S"),)),  # its strips are torn apart
     Signs(),
 ]
 
@@ -45,7 +53,8 @@ def empty(encoding, shape):
 
 
 def calibrated(encoding, weights, inputs, transposed=False, **arguments):
-    out, plan = empty(encoding, weights.shape), gptq.plan_gptq(inputs.T @ inputs, len(inputs), **arguments)
+    out = empty(encoding, weights.shape)
+    plan = gptq.plan_gptq(inputs.T @ inputs, len(inputs), width=encoding.strip_width, **arguments)
     gptq.encode_with_gptq(
         weights, out, Statistics(float(weights.abs().max()) if encoding.needs_amax else None), plan, transposed
     )
@@ -66,13 +75,14 @@ def test_every_encoding_gains_on_inputs_that_it_has_not_seen(encoding):
         (unseen @ (each - weights).T).square().sum()
         for each in (calibrated(encoding, weights, seen), plain(encoding, weights))
     ]
-    assert errors[0] < (0.8 if encoding in ENCODINGS[-2:] else 0.5) * errors[1]
+    assert errors[0] < (0.8 if encoding in ENCODINGS[-3:] or encoding.label.startswith("iq1") else 0.5) * errors[1]
 
 
-def test_a_matrix_whose_rows_are_the_inputs():
+@pytest.mark.parametrize("encoding", [Ggml("Q4_0"), ggml_encoding("IQ2_XS")], ids=str)
+def test_a_matrix_whose_rows_are_the_inputs(encoding):
     weights, inputs = case()
-    expected = calibrated(Ggml("Q4_0"), weights, inputs).T
-    found = calibrated(Rearranged(Transposed(), (Ggml("Q4_0"),)), weights.T.contiguous(), inputs, transposed=True)
+    expected = calibrated(encoding, weights, inputs).T
+    found = calibrated(Rearranged(Transposed(), (encoding,)), weights.T.contiguous(), inputs, transposed=True)
     assert (found != expected).float().mean() < 0.02
 
 
@@ -91,6 +101,22 @@ def test_it_rounds_as_gptq_with_the_inverse_hessian_does():
         left -= torch.outer((left[:, k] - rounded) / inverse[k, k], inverse[k])
         inverse -= torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     assert ((found[:, order] - left).abs() < 1e-3 * steps[:, None]).all(1).sum() >= 7  # a near tie may change one row
+
+
+def test_a_plan_by_strips_corrects_each_strip_as_the_hessian_demands():
+    """Given the earlier errors e, the best error for a strip and all after it is −H₂₂⁻¹ H₂₁ e."""
+    _, inputs = case(columns=128)
+    hessian = inputs.T @ inputs
+    plan = gptq.plan_gptq(hessian.clone(), len(inputs), width=32)
+    diagonal = hessian.diagonal() + 0.5 * hessian.diagonal().median()
+    hessian.diagonal().copy_(diagonal * (1 + gptq._MIN_DAMPING + gptq._DAMPING_PER_COLUMN * 128 / len(inputs)))
+    assert (plan.order.view(4, 32).diff() == 1).all()
+    hessian = hessian[plan.order][:, plan.order].double()
+    inverse = hessian[64:, 64:].inverse()
+    expected = (inverse @ hessian[64:, :64])[:32]
+    torch.testing.assert_close(plan.propagation[64:96, :64].double(), expected, rtol=0, atol=1e-4)
+    ratios = plan.costs[64:96] / inverse[:32, :32].inverse().diagonal()
+    assert ratios.std() < 1e-4 * ratios.mean()
 
 
 def output_error(inputs, found, weights):
@@ -125,7 +151,9 @@ def test_qep_undoes_most_of_a_linear_drift_of_the_inputs(transposed):
     assert 0.25 * before < after < 0.45 * before
 
 
-@pytest.mark.parametrize("encoding", [Ggml("Q4_K"), Ggml("IQ4_XS"), Scaled(FP8, Block(32, 32))], ids=str)
+@pytest.mark.parametrize(
+    "encoding", [*map(ggml_encoding, ("Q4_K", "IQ4_XS", "IQ3_XXS")), Scaled(FP8, Block(32, 32))], ids=str
+)
 def test_rows_of_zeros_and_inputs_that_never_fire(encoding):
     weights, inputs = case()
     weights[:32], inputs[:, 100:140] = 0, 0

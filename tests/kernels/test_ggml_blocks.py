@@ -15,10 +15,13 @@ from safetensors import safe_open
 import quantkit
 from quantkit.core.encoding import Band, Statistics
 from quantkit.core.errors import CheckpointError
-from quantkit.encodings.ggml import BLOCKS, ENCODABLE, Ggml
+from quantkit.encodings.ggml import BLOCKS, ENCODABLE
+from quantkit.encodings.ggml_ternary import TERNARY_TYPES
+from quantkit.encodings.ggml_writable import WRITABLE, ggml_encoding
 from quantkit.io.containers.ggml_types import GGML_TYPES
 from quantkit.kernels import ggml
 from quantkit.kernels.ggml import cpu_arrays
+from quantkit.kernels.iq import IQ_TYPES
 from tests.support.ggml_cases import LEGACY, SEARCHED, awkward, gaussian, random_blocks, same_values, ties
 from tests.support.ggml_oracle import bands, encode, error, ggml_encode, gguf_decode, library, uneven_importance
 
@@ -40,7 +43,7 @@ def real_rows(real_weights):
 
 def decode(name, blocks):
     columns = blocks.shape[1] // GGML_TYPES[name].block_bytes * GGML_TYPES[name].block_size
-    return Band(Ggml(name), (len(blocks), columns), {BLOCKS: blocks}).decode().cpu()
+    return Band(ggml_encoding(name), (len(blocks), columns), {BLOCKS: blocks}).decode().cpu()
 
 
 @pytest.mark.parametrize("name", ENCODABLE)
@@ -53,15 +56,15 @@ def test_the_fields_cover_every_bit_of_a_block_once(name):
     assert sum(mask.bit_count() for mask in masks) == 8 * kind.nbytes
 
 
-@pytest.mark.parametrize("name", [*ENCODABLE, "IQ2_XS", "TQ1_0", "MXFP4"])
+@pytest.mark.parametrize("name", WRITABLE)
 def test_any_bytes_decode_as_in_the_gguf_package(name, device):
     blocks = random_blocks(name, 37, 768)
     assert same_values(decode(name, blocks.to(device)), gguf_decode(name, blocks))
 
 
 def test_types_without_kernels_are_refused_by_name():
-    with pytest.raises(CheckpointError, match="cannot encode IQ2_XS"):
-        encode("IQ2_XS", gaussian(1, 256))
+    with pytest.raises(CheckpointError, match="cannot encode Q2_0"):
+        encode("Q2_0", gaussian(1, 256))
     with pytest.raises(CheckpointError, match="can decode I8"):
         decode("I8", random_blocks("I8", 1, 256))
 
@@ -118,7 +121,7 @@ def test_less_error_than_ggml_on_real_weights(name, weighted, device, real_rows)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("name", ENCODABLE)
+@pytest.mark.parametrize("name", WRITABLE)
 def test_the_sums_measure_the_bytes_and_bands_do_not_change_them(name, weighted, device):
     values, importance = gaussian(23, 768), uneven_importance(768) if weighted else None
     blocks, sums = encode(name, values, importance, device)
@@ -144,7 +147,7 @@ def test_awkward_blocks_stay_finite_and_close(name, weighted, device):
             torch.testing.assert_close(decoded, values.float(), rtol=0.03, atol=0)
 
 
-@pytest.mark.parametrize("name", ["Q4_1", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q4_1", "Q4_K", "Q6_K", "IQ2_XS"])
 def test_importance_of_any_size_counts_by_its_ratios(name, device):
     values, importance = gaussian(8, 256), uneven_importance(256)
     expected = encode(name, values, importance, device)[0]
@@ -155,7 +158,7 @@ def test_importance_of_any_size_counts_by_its_ratios(name, device):
 
 
 @pytest.mark.parametrize("fault", [float("nan"), float("inf"), -float("inf"), 1e12, -3e38])
-@pytest.mark.parametrize("name", ENCODABLE)
+@pytest.mark.parametrize("name", [*ENCODABLE, *IQ_TYPES, *TERNARY_TYPES])
 def test_a_value_that_cannot_be_stored_shows_in_the_sums_and_in_its_block(name, fault, device):
     values = gaussian(3, 256)
     values[1, 77] = fault
@@ -212,7 +215,7 @@ def test_threads_do_not_disturb_each_other(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["Q4_0", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q6_K", "IQ2_XXS"])
 def test_offsets_beyond_32_bits(name):
     if torch.cuda.mem_get_info()[0] < 40 << 30:
         pytest.skip("needs 40 GiB of GPU memory")
@@ -227,7 +230,9 @@ def test_offsets_beyond_32_bits(name):
 
 @pytest.mark.slow
 def test_the_encoding_imports_nothing_heavy():
-    code = "import sys, quantkit.encodings.ggml; print(*{'torch', 'numpy', 'numba', 'triton'} & set(sys.modules))"
+    code = (
+        "import sys, quantkit.encodings.ggml_writable; print(*{'torch', 'numpy', 'numba', 'triton'} & set(sys.modules))"
+    )
     assert not subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
 
 

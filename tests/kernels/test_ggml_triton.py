@@ -71,7 +71,10 @@ def test_the_search_matches_the_cpu_search(name, use_triton):
     assert decoded[3, 300].isnan() and sums.isnan().all()
 
 
-@pytest.mark.parametrize(("capability", "names"), [(80, ["Q4_0", "Q2_K"]), (90, ["Q4_K", "Q8_0"]), (100, ["Q6_K"])])
+@pytest.mark.parametrize(
+    ("capability", "names"),
+    [(80, ["Q4_0", "Q2_K", "IQ3_XXS"]), (90, ["Q4_K", "Q8_0", "NVFP4"]), (100, ["Q6_K", "IQ1_M", "MXFP4"])],
+)
 def test_kernels_compile(capability, names, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.ggml_compile", str(capability), *names]

@@ -4,10 +4,14 @@ import torch
 
 from quantkit.encodings.ggml import ENCODABLE
 from quantkit.io.containers.ggml_types import GGML_TYPES
+from quantkit.kernels.fp4 import FP4_TYPES
+from quantkit.kernels.iq import IQ_TYPES
 
 LEGACY = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
 SEARCHED = [(name, False) for name in ENCODABLE if name not in LEGACY]
 SEARCHED += [(name, True) for name in ENCODABLE if name != "Q8_0"]
+SEARCHED += [(name, True) for name in (*IQ_TYPES, *FP4_TYPES)]
+SEARCHED += [(name, False) for name in ("IQ2_S", "IQ3_XXS", "IQ3_S", *FP4_TYPES)]  # ggml needs importance for the rest
 
 
 def gaussian(rows, columns, dtype=torch.bfloat16):

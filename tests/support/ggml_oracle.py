@@ -10,7 +10,8 @@ import torch
 
 from quantkit.core.encoding import Band, Statistics
 from quantkit.encodings.dense import VALUES, Dense
-from quantkit.encodings.ggml import BLOCKS, Ggml
+from quantkit.encodings.ggml import BLOCKS
+from quantkit.encodings.ggml_writable import ggml_encoding
 from quantkit.io.containers.ggml_types import GGML_TYPES
 
 DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -47,9 +48,9 @@ def gguf_decode(name, blocks):
 
 def bands(name, values):
     """Return `values` as a source band, and a target band filled with a pattern that shows any unwritten byte."""
-    shape = tuple(values.shape)
-    blocks = values.new_full(Ggml(name).parts(shape)[BLOCKS].shape, 0xFE, dtype=torch.uint8)
-    return Band(Dense(DTYPES[values.dtype]), shape, {VALUES: values}), Band(Ggml(name), shape, {BLOCKS: blocks})
+    shape, encoding = tuple(values.shape), ggml_encoding(name)
+    blocks = values.new_full(encoding.parts(shape)[BLOCKS].shape, 0xFE, dtype=torch.uint8)
+    return Band(Dense(DTYPES[values.dtype]), shape, {VALUES: values}), Band(encoding, shape, {BLOCKS: blocks})
 
 
 def encode(name, values, importance=None, device="cpu"):

@@ -107,6 +107,10 @@ class Microscaled(Encoding):
     def _arrays(self, band: ArrayBand) -> tuple[Any, Any, Any]:
         return band.parts[self.codes_key], band.parts[SCALES], band.parts.get(self.tensor_scale_key)
 
+    def tensor_scale(self, band: Band) -> Tensor | None:
+        scale = band.parts.get(self.tensor_scale_key)
+        return scale if scale is None or self.modelopt else scale.reciprocal()
+
     def holds(self, source: Encoding) -> bool:
         return source == Microscaled(self.grid, modelopt=True) and not self.modelopt
 

@@ -96,6 +96,7 @@ class DeepSeek2(DeepSeekMoe):
         "glm4_moe_lite": Model("Glm4MoeLiteForCausalLM", _GLM_FLASH),
     }
     untied = " ".join(models)
+    unscaled_tensors: tuple[str, ...] = ("attn_q",)
     quirks = {"deepseek_v kimi_k2": Quirks(loads_split_experts=True, unquantized_routers=FOLDER_ENGINES)}
     modules = Modules(
         column_parallel="q_b_proj kv_b_proj wq_b wkv_b wo_a",

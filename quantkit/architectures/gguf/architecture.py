@@ -72,6 +72,8 @@ class Architecture(Family):
     """The config key of the activation function, and its values that name the function that llama.cpp uses."""
     scalings: tuple[str, ...] = ("linear", "yarn")
     """The types of RoPE scaling that llama.cpp has for this architecture."""
+    unscaled_tensors: tuple[str, ...] = ()
+    """The layers' matrices whose `.scale` tensor llama.cpp loads but ignores here, so that they cannot be NVFP4."""
     reads_yarn_betas = False
     """Whether llama.cpp takes YaRN's beta_fast and beta_slow from the file."""
     partial_rotary = False

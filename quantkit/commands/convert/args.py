@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -51,6 +52,8 @@ class ConvertArgs(NamedTuple):
     """DST, if it is the folder for several outputs."""
     check: PerplexityArgs | None = None
     ray: str | None = None
+    calibrates_for: str | None = None
+    """If `--calibrate auto` was not given but is the default: the format that needs it."""
 
     @property
     def format(self) -> Format:
@@ -107,8 +110,24 @@ class ConvertArgs(NamedTuple):
             raise UsageError(f"{flag} runs the source model, which --stream never stores. Leave out one of the two.")
         return self._replace(ray=ray and ray.strip())
 
+    def with_default_calibration(self, needed_by: str) -> "ConvertArgs":
+        if flag := "--ray" if self.ray else "--stream" * self.source.stream:
+            raise UsageError(
+                f"{needed_by} has types that need calibration, which does not go with {flag}. Leave that out, or give "
+                "an importance matrix with --imatrix."
+            )
+        corpus = parse_corpus(AUTO, None, None, None)
+        assert corpus
+        request = replace(self.request, calibrated=True, provenance={"calibration": corpus.provenance()})
+        return self._replace(corpus=corpus, request=request, calibrates_for=needed_by)
+
     @property
     def notes(self) -> list[str]:
+        default = f"--calibrate auto is the default here, since {self.calibrates_for} has types that need calibration."
+        return [default] * bool(self.calibrates_for) + self._distribution_notes
+
+    @property
+    def _distribution_notes(self) -> list[str]:
         """Notes for a run on several GPUs or on Ray: the extra storage it needs, and the steps that are not spread."""
         steps = [step for step, asked in (("Calibration", self.corpus), ("The check", self.check)) if asked]
         if self.ray:

@@ -14,7 +14,7 @@ from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.copied_card import with_derived_card
 from quantkit.commands.convert.size import fit
 from quantkit.core.checkpoint import Checkpoint, Json
-from quantkit.core.errors import UsageError
+from quantkit.core.errors import CheckpointError, UsageError
 from quantkit.core.layout import Layout, OutputFile
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.core.units import Costs, Unit
@@ -26,6 +26,7 @@ from quantkit.formats.gguf.imatrix import read_imatrix
 from quantkit.io.files import PROVENANCE, is_weight_file
 from quantkit.io.json_files import dump_json
 from quantkit.io.source import Source
+from quantkit.runner.text import has_tokenizer
 
 if TYPE_CHECKING:
     from quantkit.calibration.sampling import Sample
@@ -74,7 +75,15 @@ def trial_plans(outputs: Sequence[ConvertArgs], source: Source, checkpoint: Chec
         make_plan(args, source, checkpoint, Measurements(read_imatrix(file) if (file := args.request.imatrix) else {}))
         for args in outputs
     ]
-    if (args := outputs[0]).corpus and not any(each.is_calibrated or each.args.target.size for each in plans):
+    args, needy = outputs[0], next((each.args.to for each in plans if each.layout.needs_calibration), None)
+    if needy and not (args.corpus or args.request.plain_rounding):
+        if not has_tokenizer(checkpoint):
+            raise CheckpointError(
+                f"{needy} has types that need calibration, and the source has no tokenizer, such as tokenizer.json, "
+                "in its folder. Add it, or give an importance matrix with --imatrix."
+            )
+        return trial_plans([each.with_default_calibration(needy) for each in outputs], source, checkpoint)
+    if args.corpus and not any(each.is_calibrated or each.args.target.size for each in plans):
         raise UsageError(f"--calibrate would change nothing: {checkpoint.format} to {args.to} quantizes no weight.")
     return plans
 

@@ -1,5 +1,6 @@
 """Map an architecture's slots to the tensors of a GGUF file, and to the Hugging Face weights that they hold."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,13 +16,17 @@ from quantkit.core.errors import CheckpointError, refuse
 from quantkit.core.names import natural_key, some_of, without_wrappers
 from quantkit.core.stored_tensor import Shape, StoredTensor
 from quantkit.encodings.dense import VALUES, Dense, dense_weight, is_dense
-from quantkit.encodings.ggml_mxfp4 import ggml_encoding
+from quantkit.encodings.ggml_writable import ggml_encoding
 from quantkit.encodings.rearranged import Rearranged
 from quantkit.formats.gguf.mixes import INDICES, is_index_table
 from quantkit.formats.gguf.scalars import scalar_value
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Metadata, TensorInfo, Value
 from quantkit.io.files import MODULES
+
+_LOADS_SCALE = re.compile(
+    r"blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta))\.weight"
+)
 
 
 def tensor_shapes(slot: Slot) -> dict[str, Shape]:
@@ -80,6 +85,8 @@ class Assignment(NamedTuple):
     """The weights that the file holds in its metadata."""
     stand_ins: list[str]
     """The weights that the source lacks, and that the file holds copies for."""
+    scalable: set[str]
+    """The tensors that llama.cpp multiplies by a `.scale` tensor if there is one."""
 
 
 def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assignment:
@@ -122,7 +129,13 @@ def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assign
             "not be the same without it. Check that config.json belongs to these weights."
         )
     dropped = [Omission(name, str(reason)) for name, reason in reasons.items()]
-    return Assignment(slots, dropped, tied, copied_head, vocab_size, unplaced_head, keys, list(stand_ins))
+    scalable = {slot.tensor for slot in slots if _takes_scale(slot, architecture)}
+    return Assignment(slots, dropped, tied, copied_head, vocab_size, unplaced_head, keys, list(stand_ins), scalable)
+
+
+def _takes_scale(slot: Slot, architecture: Architecture) -> bool:
+    match = _LOADS_SCALE.fullmatch(slot.tensor)
+    return bool(match and not slot.pieces and match[1] not in architecture.unscaled_tensors)
 
 
 def _slot_name(name: str, architecture: Architecture) -> str:

@@ -1,4 +1,4 @@
-"""Read the `.scale` tensors that llama.cpp's converter writes beside FP8 and NVFP4 matrices, one float for each."""
+"""The `.scale` tensors that stand beside FP8 and NVFP4 matrices, with one float for each matrix."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod
@@ -8,10 +8,21 @@ from quantkit.architectures.slots import Slot
 from quantkit.core.checkpoint import Omission, Weight
 from quantkit.core.errors import refuse
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.encodings.ggml_fp4 import NVFP4
 from quantkit.encodings.multiplied import TENSOR_SCALE, Multiplied
 from quantkit.formats.gguf.fused import fused_parts
 from quantkit.formats.gguf.slots import tensor_shapes
 from quantkit.io.containers.gguf import TensorInfo
+
+
+def with_scales(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """Add a scale after each NVFP4 tensor. Without it, most weights would have subnormal group scales."""
+    result = {}
+    for name, tensor in tensors.items():
+        result[name] = tensor
+        if tensor.type == NVFP4:
+            result[name.removesuffix("weight") + "scale"] = TensorInfo("F32", (prod(tensor.shape[:-2]),))
+    return result
 
 
 class TensorScales:

@@ -14,29 +14,31 @@ from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import Shape
 from quantkit.core.units import Candidate, Unit, up_to_exact
 from quantkit.encodings.dense import Dense
-from quantkit.encodings.ggml_mxfp4 import MXFP4, ggml_encoding
+from quantkit.encodings.ggml_fp4 import MXFP4, NVFP4
+from quantkit.encodings.ggml_writable import ggml_encoding
 from quantkit.formats.base import Request
-from quantkit.formats.gguf import mixes
+from quantkit.formats.gguf import mix_rules, mixes
 from quantkit.formats.gguf.slots import Assignment, tensor_shapes
 from quantkit.formats.patterns import compile_pattern
 from quantkit.io.containers.ggml_types import GGML_TYPES, is_quantized
 from quantkit.io.containers.gguf import TensorInfo
+from quantkit.kernels.iq import IQ_TYPES
 
 # The types that a search tries. Where rows divide into 256s, those of small blocks are no better at any size.
-_SUPER_BLOCKS = "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"
+_SUPER_BLOCKS = *IQ_TYPES, "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"
 _SMALL_BLOCKS = "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"
 
 
 def model_traits(
     architecture: Architecture, description: Description, assigned: Assignment, imatrix: bool
-) -> mixes.Traits:
+) -> mix_rules.Traits:
     heads = architecture.heads
     keys = {key: value.data for key, value in description.keys.items()}
     heads, kv_heads = (_of_first_layer(keys.get(f"attention.{key}", heads)) for key in ("head_count", "head_count_kv"))
     gqa, experts = heads // kv_heads if kv_heads else 0, keys.get("expert_count", 0)
     like_70b = architecture.name == "qwen2" or (architecture.name == "llama" and gqa > 1 and not experts)
     tied = all(slot.tensor != OUTPUT for slot in assigned.slots)
-    return mixes.Traits(keys["block_count"], gqa, experts, like_70b and architecture.layers == 80, tied, imatrix)
+    return mix_rules.Traits(keys["block_count"], gqa, experts, like_70b and architecture.layers == 80, tied, imatrix)
 
 
 def _of_first_layer(count: int | list[int]) -> int:
@@ -83,8 +85,9 @@ def free_units(assigned: Assignment, request: Request, model_dtype: str) -> Iter
         if names := [name for name in tensor_shapes(slot) if name in tensors.lengths and name not in tensors.pinned]:
             length = gcd(*(tensors.lengths[name] for name in names))
             types = [*(_SMALL_BLOCKS if length % 256 else _SUPER_BLOCKS), "BF16" if model_dtype == "BF16" else "F16"]
-            own = MXFP4 if _is_mxfp4(weights[0]) else weights[0].encoding.label.upper()
-            types += [own] * (own in mixes.TYPES and is_quantized(own))
+            own = _own_type(weights[0])
+            is_allowed = own in mixes.TYPES and (own != NVFP4 or slot.tensor in assigned.scalable)
+            types += [own] * (is_allowed and is_quantized(own))
             candidates = {
                 type.lower(): Candidate(
                     ggml_encoding(type) if is_quantized(type) else Dense(type),
@@ -117,18 +120,29 @@ def _chosen_types(request: Request) -> dict[str, str]:
 
 
 def choose_tensor_types(
-    mix: str, assigned: Assignment, traits: mixes.Traits, request: Request, model_dtype: str
+    mix: str, assigned: Assignment, traits: mix_rules.Traits, request: Request, model_dtype: str
 ) -> tuple[dict[str, TensorInfo], list[Omission], list[str]]:
     """Return each tensor's type and shape, the matrices that stay unquantized, and a warning for each fallback."""
     tensors, base = _Tensors(assigned, request, model_dtype), mixes.MIXES[mix].base
-    shapes, lengths, is_pure = tensors.shapes, tensors.lengths, request.options_as(mixes.GgufOptions).pure
-    wanted = dict.fromkeys(lengths, base) if is_pure else mixes.mix_types(mix, lengths, traits)
+    shapes, lengths = tensors.shapes, tensors.lengths
+    own = {slot.tensor: _own_type(weights[0]) for slot, weights in assigned.slots.items()}
+    allowed = lengths.keys() & assigned.scalable if base == NVFP4 else lengths.keys()
+    # A source in FP4 has chosen its tensors already.
+    in_fp4 = {name for name in own if own[name] == base} or {name for name in lengths if name.startswith("blk.")}
+    wanted = mix_rules.mix_types(mix, lengths, traits, in_fp4 & allowed)
+    if request.options_as(mixes.GgufOptions).pure:
+        wanted |= dict.fromkeys(allowed, base)
     wanted |= _chosen_types(request) | tensors.pinned
+    if unscaled := [name for name, type in wanted.items() if type == NVFP4 and name not in assigned.scalable]:
+        raise CheckpointError(
+            f"NVFP4 needs a scale for the whole tensor, which llama.cpp does not apply to {some_of(unscaled)}. "
+            "Choose another type there, such as iq4_nl."
+        )
 
     types = {name: mixes.INDICES if mixes.is_index_table(name) else "F32" for name in shapes}
     fallbacks, kept = defaultdict(list), []
     for name, length in lengths.items():
-        types[name] = mixes.type_with_fallback(wanted[name], length)
+        types[name] = mix_rules.type_with_fallback(wanted[name], length)
         if types[name] != wanted[name]:
             fallbacks[wanted[name], types[name], length].append(name)
         if is_quantized(base) and not is_quantized(types[name]) and name not in tensors.precise:
@@ -142,18 +156,22 @@ def choose_tensor_types(
         f"fell back to {new}."
         for (old, new, length), names in fallbacks.items()
     ]
-    warnings += _mxfp4_warnings(base, assigned, types)
+    warnings += _fp4_warnings(mix, own, types)
     return {name: TensorInfo(types[name], shape) for name, shape in shapes.items()}, kept, warnings
 
 
-def _is_mxfp4(weight: Weight) -> bool:
-    return weight.encoding.label.startswith("mxfp4")
+def _own_type(weight: Weight) -> str:
+    """Return the name of the weight's encoding, which is that of a ggml type if one holds the same values."""
+    label = weight.encoding.label.upper()
+    return next((type for type in (MXFP4, NVFP4) if label.startswith(type)), label)
 
 
-def _mxfp4_warnings(base: str, assigned: Assignment, types: dict[str, str]) -> Iterator[str]:
-    experts = {slot.tensor: weights[0] for slot, weights in assigned.slots.items() if "_exps.weight" in slot.tensor}
-    if base == MXFP4 and MXFP4 not in types.values():
-        yield "No tensor becomes MXFP4, which this mix gives to routed experts only."
-    native = (types.get(name) for name, weight in experts.items() if _is_mxfp4(weight))
-    if is_quantized(base) and set(native) - {MXFP4}:
-        yield "The source's experts are MXFP4. gguf:mxfp4_moe keeps their values exactly, at 4.25 bits each."
+def _fp4_warnings(mix: str, own: dict[str, str], types: dict[str, str]) -> Iterator[str]:
+    if mix == "mxfp4_moe" and MXFP4 not in types.values():
+        yield "No tensor becomes MXFP4, which this mix gives to routed experts only. gguf:mxfp4 is for dense models."
+    for fp4 in (MXFP4, NVFP4):
+        rounded = (name for name, type in own.items() if type == fp4 and is_quantized(types.get(name, "F32")))
+        if changed := [name for name in rounded if types[name] != fp4]:
+            exact = "mxfp4_moe" if fp4 == MXFP4 and all("_exps." in name for name in changed) else fp4.lower()
+            hint = "" if mix == exact else f" gguf:{exact} keeps such values exactly."
+            yield f"The source has {some_of(changed)} in {fp4}, which this output rounds again.{hint}"

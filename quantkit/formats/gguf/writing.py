@@ -16,25 +16,28 @@ from quantkit.architectures.side_files import TOKENIZER, side_json
 from quantkit.architectures.slots import EMBEDDING, OUTPUT, OUTPUT_NORM
 from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.dtypes import FLOATS
-from quantkit.core.errors import CheckpointError, Finding, UsageError
+from quantkit.core.errors import CheckpointError, Finding
 from quantkit.core.layout import Importance, Layout, Transfer
 from quantkit.core.losses import HEAD_LOST, MODEL_DIFFERS, TOKENIZER_DIFFERS, accept_losses
 from quantkit.core.names import some_of
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.core.units import Unit
 from quantkit.encodings.dense import is_dense
+from quantkit.encodings.ggml_writable import ggml_encoding
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.attention import fit_attention
 from quantkit.formats.gguf.card_keys import card_keys
 from quantkit.formats.gguf.language_model import assign_language_model, split_language_model
+from quantkit.formats.gguf.mix_rules import needs_importance
 from quantkit.formats.gguf.mtp import find_source_mtp_layers, with_mtp_layers
 from quantkit.formats.gguf.originals import store_originals
 from quantkit.formats.gguf.pooling import export_pooling
 from quantkit.formats.gguf.projector.writing import lay_out_projector
 from quantkit.formats.gguf.repair import header_to_repair, lay_out_copy, with_source_tensor_keys
 from quantkit.formats.gguf.replacing import old_output_files
-from quantkit.formats.gguf.slots import Assignment, slot_weights
+from quantkit.formats.gguf.slots import Assignment, slot_weights, tensor_shapes
+from quantkit.formats.gguf.tensor_scales import TensorScales, with_scales
 from quantkit.formats.gguf.tensor_types import choose_tensor_types, free_units, model_traits, nearest_mix
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name, with_missing_stop_tokens
@@ -45,7 +48,6 @@ from quantkit.io.containers.gguf import Header, Metadata, TensorInfo, Value
 from quantkit.io.containers.gguf_parts import lay_out_parts
 from quantkit.io.files import CARD, CONFIG, GENERATION_CONFIG
 from quantkit.io.model_card import read_card
-from quantkit.kernels.ggml import is_searched
 
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _NOT_CARRIED_OVER = ("split.", "quantize.", "quantkit.", "general.alignment")
@@ -76,8 +78,6 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     """A request without a variant has its types from `--size` or `--recipe`."""
     mix = mixes.ALIASES.get(request.variant, request.variant)
     to_repair = header_to_repair(checkpoint, mix, request) if mix else None
-    if mix == "q2_k_s" and not (request.imatrix or request.calibrated or to_repair):
-        raise UsageError("gguf:q2_k_s is too coarse to use without --imatrix or --calibrate. Give one, or use q2_k.")
     config = lookup.language_config(checkpoint.config)
     architecture, class_name, description, assigned, towers = _assign(checkpoint, request)
     mix = mix or nearest_mix(assigned, request, model_dtype_of(checkpoint))
@@ -121,6 +121,7 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
         notes=[*notes, *projector.notes, *head_notes, *pooling.notes, *layout.notes],
         warnings=list(dict.fromkeys([*warnings, *projector.warnings])),
         types=layout.types,
+        needs_calibration=layout.needs_calibration,
     )
 
 
@@ -166,10 +167,13 @@ def _lay_out_mix(
         metadata["quantize.imatrix.entries_count"] = Value("u32", len(imatrix))
 
     vectors = {name: struct.pack(f"<{len(values)}f", *values) for name, values in description.vectors.items()}
-    files, placed = lay_out_parts(request.stem, metadata, vectors, tensors, request.max_shard_bytes)
-    transfers = list(_transfers(assigned, placed, imatrix))
+    files, placed = lay_out_parts(request.stem, metadata, vectors, with_scales(tensors), request.max_shard_bytes)
+    transfers = list(_transfers(assigned, placed, TensorScales(type(architecture), placed, assigned.slots), imatrix))
+    needs_calibration = not request.imatrix and _needs_calibration(assigned, tensors, mix, transfers)
     if request.imatrix:
         warnings += _imatrix_warnings(request.imatrix, imatrix, tensors)
+    elif needs_calibration and request.plain_rounding:
+        warnings.append("These types lose much more without calibration. llama-quantize refuses to write them so.")
     scales = [Omission(name, "GGUF has no place for it") for name in checkpoint.calibrated_scales]
     return Layout(
         files,
@@ -178,11 +182,24 @@ def _lay_out_mix(
         dropped=assigned.dropped + scales,
         warnings=warnings,
         types=mixes.recipe_types(tensors),
+        needs_calibration=needs_calibration,
     )
 
 
+def _needs_calibration(
+    assigned: Assignment, tensors: Mapping[str, TensorInfo], mix: str, transfers: list[Transfer]
+) -> bool:
+    coarse = {
+        weight.name
+        for slot, weights in assigned.slots.items()
+        if any(needs_importance(name, tensors[name].type, mix) for name in tensor_shapes(slot))
+        for weight in weights
+    }
+    return any(each.source.encoding != each.target.encoding for each in transfers if each.source.name in coarse)
+
+
 def _transfers(
-    assigned: Assignment, placed: Mapping[str, TensorInfo], imatrix: Mapping[str, StoredTensor]
+    assigned: Assignment, placed: Mapping[str, TensorInfo], scales: TensorScales, imatrix: Mapping[str, StoredTensor]
 ) -> Iterator[Transfer]:
     """Pair each source weight with its place in the output, and with its row of the importance matrix."""
     head = OUTPUT if OUTPUT in placed else EMBEDDING
@@ -196,11 +213,18 @@ def _transfers(
                     f"{expected[0] * expected[1]:,}. It was made for another model."
                 )
             sums = sums.reshaped(expected)
-        for index, (source, target) in enumerate(zip(sources, slot_weights(slot, placed), strict=True)):
+        for index, (source, target) in enumerate(
+            zip(sources, scales.apply(slot, slot_weights(slot, placed)), strict=True)
+        ):
             importance = Importance(sums.at(index)) if sums and target.encoding.quantized else None
-            if slot.tensor == head and not sums and is_searched(placed[head].type, weighted=False):
+            if slot.tensor == head and not sums and _is_searched(placed[head], weighted=False):
                 importance = _head_importance(assigned, source)
             yield Transfer(source, target._replace(name=source.name), importance=importance)
+
+
+def _is_searched(tensor: TensorInfo, weighted: bool) -> bool:
+    """Only a search for scales makes the bytes depend on the device, and only a search uses the importance."""
+    return is_quantized(tensor.type) and ggml_encoding(tensor.type).depends_on_device(weighted)
 
 
 def _head_importance(assigned: Assignment, head: Weight) -> Importance | None:
@@ -218,7 +242,7 @@ def _head_importance(assigned: Assignment, head: Weight) -> Importance | None:
 
 
 def _imatrix_warnings(path: Path, imatrix: Mapping[str, StoredTensor], tensors: Mapping[str, TensorInfo]) -> list[str]:
-    searched = [name for name, each in tensors.items() if is_quantized(each.type) and is_searched(each.type, True)]
+    searched = [name for name, each in tensors.items() if _is_searched(each, weighted=True)]
     if not searched:
         return [f"{path.name} changes nothing: none of this output's tensor types uses an importance matrix."]
     if not imatrix.keys() & tensors.keys():

@@ -22,7 +22,7 @@ def encode(name: str, values: Array, importance: Array | None, legacy_rule: bool
     blocks, sums = values.reshape(-1, grid.size), np.empty((2, LANES), np.float32)
     if name == "Q8_0":
         stored = out.reshape(len(blocks), BLOCK_TYPES[name].nbytes)
-        cpu_blocks.encode_q8_0(blocks, stored.view(np.int8), stored.view(np.int16), _scratch(3), sums)
+        cpu_blocks.encode_q8_0(blocks, stored.view(np.int8), stored.view(np.int16), scratch(3), sums)
         return sums
     dm, scales_mins = np.empty((len(blocks), 2), np.float32), np.empty((len(blocks), 2, grid.sub_blocks), np.int8)
     choose_scales(name, values, importance, legacy_rule, dm, scales_mins)
@@ -40,7 +40,7 @@ def choose_scales(
         cpu_search.legacy_scales(blocks, grid, dm)
         scales_mins.fill(1)
         return
-    x, w, state = _scratch(grid.size), _scratch(grid.size), _scratch(cpu_search.STATE_ROWS)
+    x, w, state = scratch(grid.size), scratch(grid.size), scratch(cpu_search.STATE_ROWS)
     effort, emphasis, candidates = search_for(name, importance is not None, on_gpu=False)
     columns = None if importance is None else importance.reshape(-1, grid.size)
     table = np.array(candidates, np.float32)
@@ -78,7 +78,7 @@ def decode(name: str, stored: Array, out: Array) -> None:
     cpu_blocks.dequantize(codes, grid, dm, scales_mins, out)
 
 
-def _scratch(rows: int) -> Array:
+def scratch(rows: int) -> Array:
     """Allocate [rows, lanes], aligned to a cache line."""
     memory = np.zeros((rows + 1) * LANES, np.float32)
     return memory[-memory.ctypes.data % _CACHE_LINE // 4 :][: rows * LANES].reshape(rows, LANES)
@@ -86,10 +86,11 @@ def _scratch(rows: int) -> Array:
 
 @cache
 def _runs(name: str) -> tuple[Array, Array]:
-    return _field_runs(BLOCK_TYPES[name].codes), _field_runs(BLOCK_TYPES[name].scales_mins)
+    return field_runs(BLOCK_TYPES[name].codes), field_runs(BLOCK_TYPES[name].scales_mins)
 
 
-def _field_runs(field: Field) -> Array:
+@cache
+def field_runs(field: Field) -> Array:
     """Join each 16 pieces that put neighbouring items into neighbouring bytes."""
     runs, rest = [], field.pieces
     while rest:

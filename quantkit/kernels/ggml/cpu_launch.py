@@ -9,13 +9,13 @@ from quantkit.kernels.ggml.grids import Scales
 
 
 def encode(values: Tensor, importance: Tensor | None, scales: Scales, codes: Tensor, out: Tensor) -> Tensor:
-    sums = cpu_arrays.encode(scales.type, *_inputs(values, importance), scales.legacy_rule, out.numpy())
+    sums = cpu_arrays.encode(scales.type, *as_arrays(values, importance), scales.legacy_rule, out.numpy())
     return torch.from_numpy(sums).T
 
 
 def choose_scales(values: Tensor, importance: Tensor | None, out: Scales) -> None:
     parts = out.dm.numpy(), out.scales_mins.numpy()
-    cpu_arrays.choose_scales(out.type, *_inputs(values, importance), out.legacy_rule, *parts)
+    cpu_arrays.choose_scales(out.type, *as_arrays(values, importance), out.legacy_rule, *parts)
 
 
 def pack(scales: Scales, codes: Tensor, out: Tensor) -> None:
@@ -26,5 +26,5 @@ def decode(name: str, stored: Tensor, out: Tensor) -> None:
     cpu_arrays.decode(name, stored.numpy(), out.numpy())
 
 
-def _inputs(values: Tensor, importance: Tensor | None) -> tuple[Array, Array | None]:
+def as_arrays(values: Tensor, importance: Tensor | None) -> tuple[Array, Array | None]:
     return values.detach().float().numpy(), None if importance is None else importance.numpy()

@@ -37,7 +37,7 @@ _PLACES = np.arange(0, 2 * LANES, 2, dtype=np.float32)
 
 
 @inlined
-def _error_weights(x: Array, w: Array, has_importance: bool, emphasis: float) -> Lanes:
+def error_weights(x: Array, w: Array, has_importance: bool, emphasis: float) -> Lanes:
     """Turn the importance in `w` into error weights. Return 0, or NaN for a block that is not finite."""
     squares = max_importance = splat(0.0)
     for i in range(len(x)):
@@ -191,7 +191,7 @@ def search(
         load_transposed(values, first, x)
         if importance is not None:
             load_transposed(importance, first, w)
-        nan_flag = _error_weights(x, w, importance is not None, emphasis)
+        nan_flag = error_weights(x, w, importance is not None, emphasis)
         for sub in range(sub_blocks):
             _fit_sub_block(x, w, sub, grid, candidates, effort.refinements, state)
         d, dmin = load(state, _STEP), load(state, _OFFSET)

@@ -99,7 +99,7 @@ def round_codes(
 
 
 @triton.jit
-def _gather(rows: tl.tensor, table: tl.tensor, column: tl.tensor, BIAS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+def gather(rows: tl.tensor, table: tl.tensor, column: tl.tensor, BIAS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
     """Assemble values from bit pieces of `rows`. A table entry's four bytes are an index, two shifts and a mask."""
     result = 0
     for layer in tl.static_range(DEPTH):
@@ -110,7 +110,7 @@ def _gather(rows: tl.tensor, table: tl.tensor, column: tl.tensor, BIAS: tl.const
 
 
 @triton.jit
-def _pack_field(
+def pack_field(
     items: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
@@ -124,7 +124,7 @@ def _pack_field(
     index = tl.arange(0, TILE * FIELD.padded_bytes)
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + index // FIELD.padded_bytes, blocks - 1)
     byte = tl.minimum(index % FIELD.padded_bytes, FIELD.nbytes - 1) + FIELD.first_byte
-    packed = _gather(items + block * ITEMS, table, byte, FIELD.bias, FIELD.depth)
+    packed = gather(items + block * ITEMS, table, byte, FIELD.bias, FIELD.depth)
     tl.store(out + block * NBYTES + byte, packed.to(tl.uint8))
 
 
@@ -158,9 +158,9 @@ def pack(
     sub_blocks: tl.constexpr = GRID.size // GRID.sub_size
     block = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), blocks - 1)
     start = out + block * LAYOUT.nbytes
-    _pack_field(codes, code_table, out, blocks, GRID.size, LAYOUT.nbytes, CODES, TILE)
+    pack_field(codes, code_table, out, blocks, GRID.size, LAYOUT.nbytes, CODES, TILE)
     if sub_blocks > 1:
-        _pack_field(scales_mins, scale_table, out, blocks, 2 * sub_blocks, LAYOUT.nbytes, SCALES, TILE)
+        pack_field(scales_mins, scale_table, out, blocks, 2 * sub_blocks, LAYOUT.nbytes, SCALES, TILE)
     _store_half(start + LAYOUT.d_offset, tl.load(dm + 2 * block))
     if GRID.affine:
         _store_half(start + LAYOUT.d_offset + 2, tl.load(dm + 2 * block + 1) * (1.0 if sub_blocks > 1 else -1.0))
@@ -168,7 +168,7 @@ def pack(
 
 @triton.jit
 def _unpack_field(start: tl.tensor, table: tl.tensor, item: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    return (_gather(start[:, None], table, item[None, :], 0, FIELD.depth) - FIELD.bias).to(tl.int8)
+    return (gather(start[:, None], table, item[None, :], 0, FIELD.depth) - FIELD.bias).to(tl.int8)
 
 
 @triton.jit(do_not_specialize=["blocks", "stored"])

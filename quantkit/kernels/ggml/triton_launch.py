@@ -1,6 +1,6 @@
 """The GPU backend. Each Triton kernel is compiled once per block type, whatever the shape of the matrix."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,7 @@ def encode(values: Tensor, importance: Tensor | None, scales: Scales, codes: Ten
 def choose_scales(values: Tensor, importance: Tensor | None, out: Scales) -> None:
     blocks, tile = len(out.dm), _search_tile(out.grid)
     if out.legacy_rule:
-        arguments = triton_launch.as_pointer_type(values), out.dm, out.scales_mins, blocks, _constants(out.grid)
+        arguments = triton_launch.as_pointer_type(values), out.dm, out.scales_mins, blocks, constants(out.grid)
         _launch(triton_search.legacy_scales, blocks, tile, *arguments)
     else:
         _launch(triton_search.search, blocks, tile, *_search_arguments(values, importance, out), fuse=True)
@@ -72,7 +72,7 @@ def _search_arguments(values: Tensor, importance: Tensor | None, scales: Scales)
     tensors = triton_launch.as_pointer_type(values), importance, candidates, scales.dm, scales.scales_mins
     counts = len(scales.dm), values.shape[1] // grid.size
     native = triton_launch.has_fp8_instructions(values.device)
-    return *tensors, *counts, _constants(grid), _constants(effort), emphasis, native
+    return *tensors, *counts, constants(grid), constants(effort), emphasis, native
 
 
 def _launch(kernel: Any, blocks: int, tile: int, *arguments: Any, fuse: bool = False) -> None:
@@ -80,8 +80,8 @@ def _launch(kernel: Any, blocks: int, tile: int, *arguments: Any, fuse: bool = F
     run_kernel(kernel, -(-blocks // tile), *arguments, tile, num_warps=_WARPS, enable_fp_fusion=fuse)
 
 
-@cache
-def _constants(fields: Any) -> Any:
+@lru_cache(maxsize=None, typed=True)
+def constants(fields: Any) -> Any:
     """Mark each field of a named tuple as constexpr, which Triton 3.6 needs."""
     return type(fields)(*map(triton.language.constexpr, fields))
 
@@ -97,12 +97,12 @@ def _candidates(name: str, weighted: bool, device: torch.device) -> Tensor:
 def _layout(name: str, packing: bool, device: torch.device) -> tuple[tuple[Tensor, ...], tuple[Any, ...]]:
     """Return the bit tables of the codes and of the scales, and the constexpr arguments that describe the block."""
     kind = BLOCK_TYPES[name]
-    tables, shapes = zip(*(_table(field, packing) for field in (kind.codes, kind.scales_mins)), strict=True)
-    constants = tuple(map(_constants, (kind.grid, BlockShape(kind.nbytes, kind.d_offset), *shapes)))
-    return tuple(table.to(device) for table in tables), constants
+    tables, shapes = zip(*(bit_table(field, packing) for field in (kind.codes, kind.scales_mins)), strict=True)
+    sizes = tuple(map(constants, (kind.grid, BlockShape(kind.nbytes, kind.d_offset), *shapes)))
+    return tuple(table.to(device) for table in tables), sizes
 
 
-def _table(field: Field, packing: bool) -> tuple[Tensor, FieldShape]:
+def bit_table(field: Field, packing: bool) -> tuple[Tensor, FieldShape]:
     """Build a bit table, int32 [depth, 256]. Short columns are padded with zeros, whose mask selects no bits."""
     columns: list[list[tuple[int, ...]]] = [[] for _ in range(triton_blocks.TABLE_WIDTH.value)]
     for item, item_shift, byte, byte_shift, mask in field.pieces:

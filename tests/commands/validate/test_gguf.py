@@ -60,8 +60,9 @@ def test_every_architecture_passes(tmp_path, name):
 def test_every_mix_passes_whole_or_split(tmp_path):
     source = gguf_models.generate("llama", tmp_path / "in", hidden_size=256)
     [mixes] = [each.variants for each in quantkit.formats() if each.name == "gguf"]
-    for index, mix in enumerate(each for each in mixes if each != "gguf:q2_k_s"):  # which needs an imatrix
-        quantkit.convert(source, tmp_path / str(index), mix, max_shard_size="400kB" if index % 2 else None)
+    for index, mix in enumerate(each for each in mixes if ":tq" not in each):  # which need ternary weights
+        shards = "400kB" if index % 2 else None
+        quantkit.convert(source, tmp_path / str(index), mix, max_shard_size=shards, calibrate="none")
         assert findings(tmp_path / str(index), engine="llama.cpp", deep=True) == []
 
 

@@ -32,7 +32,7 @@ def test_every_mix_picks_the_types_of_llama_quantize(shape, tmp_path):
     name, changes = SHAPES[shape]
     source = generate(name, tmp_path / "source", **changes)
     quantkit.convert(source, tmp_path / "f32.gguf", "gguf:f32")
-    for mix in MIXES.keys() - {"q2_k_s"}:
+    for mix in MIXES.keys() - {"mxfp4", "nvfp4"}:
         assert planned_types(source, mix, tmp_path) == llama_cpp.chosen_types(tmp_path / "f32.gguf", mix), mix
 
 
@@ -63,7 +63,7 @@ def test_options_set_types_by_pattern(wide, tmp_path):
     assert {name: types[f"{name}.weight"] for name in expected} == expected
     for types, error, words in (
         ("attn_v", quantkit.UsageError, "PATTERN=TYPE"),
-        ("attn_v=iq2_xs", quantkit.UsageError, "iq2_xs is not one of"),
+        ("attn_v=q2_0", quantkit.UsageError, "q2_0 is not one of"),
         ("attn_x=q8_0", quantkit.CheckpointError, "matches no tensor"),
     ):
         with pytest.raises(error, match=words):
@@ -154,8 +154,6 @@ def test_a_wrong_imatrix_is_refused(wide, tmp_path, entries, words):
     assert [file.name for file in tmp_path.iterdir()] == ["i"]
 
 
-def test_imatrix_is_required_by_q2_k_s_and_refused_by_int8(wide, tmp_path):
-    with pytest.raises(quantkit.UsageError, match="--imatrix"):
-        quantkit.convert(wide, tmp_path / "out", "gguf:q2_k_s")
+def test_imatrix_is_refused_by_int8(wide, tmp_path):
     with pytest.raises(quantkit.UsageError, match="no use for --imatrix"):
         quantkit.convert(wide, tmp_path / "out", "int8", imatrix="imatrix.gguf")
