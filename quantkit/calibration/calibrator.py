@@ -253,7 +253,8 @@ class Calibrator:
                 sum(w.parameters for w in each) for each in layers
             )
         needed += max(sum(weight.nbytes for weight in layer) for layer in layers)
-        needed += 16 * max((source.shape[1] for source in sources), default=0) ** 2  # to factorize one Hessian
+        widths = {job.target.encoding.strip_width for job in self._jobs}  # each has a factorization of its own
+        needed += (12 + 4 * len(widths)) * max((source.shape[1] for source in sources), default=0) ** 2
         needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))
         if self._max_memory and needed > self._max_memory:
             self._warnings.append(f"--max-memory is below the estimated {format_size(needed)} that calibration needs.")

@@ -81,7 +81,7 @@ def plan_gptq(
 def _by_strips(factor: Tensor, costs: Tensor, width: int, out: Tensor) -> tuple[Tensor, Tensor]:
     """Move the diagonal blocks of the unit upper triangular `factor` into D. Return the rest, and D's diagonal."""
     rows = factor.view(-1, width, len(factor))
-    blocks = rows.unflatten(2, (-1, width)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    blocks = rows.view(len(rows), width, -1, width).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
     identity = torch.eye(width, device=factor.device)
     inverses = torch.linalg.solve_triangular(blocks, identity, upper=True, unitriangular=True)
     torch.bmm(inverses, rows, out=out.view(rows.shape))

@@ -72,7 +72,7 @@ class GgmlFp4(Ggml):
         size, groups, _ = FP4_TYPES[self.type]
         blocks = band.parts[BLOCKS].view(-1, groups * (1 + size // 2))
         steps = blocks.new_tensor(_STEPS[self.type], dtype=torch.float32)[blocks[:, :groups, None].int()]
-        return steps, blocks[:, groups:].unflatten(1, (groups, -1))
+        return steps, blocks[:, groups:].view(len(blocks), groups, -1)
 
     def _encode(self, values: Tensor, out: Band, statistics: Statistics, factors: tuple[float, ...] = ()) -> Tensor:
         kind, factors, blocks = FP4_TYPES[self.type], factors or FACTORS[self.type], out.parts[BLOCKS]

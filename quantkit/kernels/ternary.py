@@ -29,7 +29,10 @@ BLOCK = 256
 # (first weight, bytes, digits in a byte): a byte's digits are as many weights apart as the run has bytes.
 _RUNS = {"TQ1_0": ((0, 32, 5), (160, 16, 5), (240, 4, 4)), "TQ2_0": ((0, 32, 4), (128, 32, 4))}
 # TQ1_0 stores its base-3 number as a fraction of 256, rounded up.
-_PLACES = {"TQ1_0": [3**power * 256 / 243 for power in (4, 3, 2, 1, 0)], "TQ2_0": [1, 4, 16, 64, 0]}
+_PLACES: dict[str, list[float]] = {
+    "TQ1_0": [3**power * 256 / 243 for power in (4, 3, 2, 1, 0)],
+    "TQ2_0": [1, 4, 16, 64, 0],
+}
 ROUND_UP = 0.998
 
 

@@ -70,7 +70,7 @@ def codebook(name: str) -> NDArray[np.float32]:
 @cache
 def step_factor(name: str) -> float:
     """Return the factor from a sub-block's 8-norm, taken as a mean, to its estimated step."""
-    return IQ_TYPES[name].stretch / float((codebook(name).astype("float64") ** 8).mean()) ** 0.125
+    return IQ_TYPES[name].stretch / float((codebook(name).astype("float64") ** 8).mean() ** 0.125)
 
 
 _Run = tuple[int, int, int, Callable[[int], int]]

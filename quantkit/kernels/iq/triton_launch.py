@@ -12,8 +12,7 @@ from quantkit.kernels.iq.block_types import BLOCK, GROUP, IQ_TYPES, STRIP, codeb
 from quantkit.kernels.launch import run_kernel
 from quantkit.kernels.scaled.triton_launch import as_pointer_type
 
-_SEARCH_TILE, _CHUNK = 64, 64  # groups in a program, and codebook entries in a matmul
-_SETTINGS = {"num_warps": 4}
+_SEARCH_TILE, _CHUNK = 128, 64  # groups in a program, and codebook entries in a matmul: the fastest on an H100
 _TILE = 8  # blocks per program, in the kernels that do not search
 
 
@@ -59,7 +58,7 @@ def _search(
     numbers = window, step_factor(name), block_types.EMPHASIS[importance is not None], block_types.GAIN
     sizes = constants(IQ_TYPES[name]), BLOCK if d is None else STRIP, len(entries), _CHUNK, _SEARCH_TILE
     arguments = *tensors, groups, len(columns) // GROUP, *numbers, *sizes
-    run_kernel(triton_kernels.search, -(-groups // _SEARCH_TILE), *arguments, **_SETTINGS)
+    run_kernel(triton_kernels.search, -(-groups // _SEARCH_TILE), *arguments)
 
 
 @cache
@@ -67,7 +66,7 @@ def _tables(name: str, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the matmul's right side and the codebook. The first has g and g² in turn, for each entry of a group."""
     entries = torch.from_numpy(codebook(name))
     pairs = torch.stack([entries, entries.square()], 2).flatten(1)
-    return torch.block_diag(*[pairs] * (GROUP // entries.shape[1])).half().to(device), entries.to(device)
+    return torch.kron(torch.eye(GROUP // entries.shape[1]), pairs).half().to(device), entries.to(device)
 
 
 @cache

@@ -19,6 +19,7 @@ from quantkit.core.names import natural_key, some_of, without_wrappers
 from quantkit.core.stored_tensor import Shape
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mixes
+from quantkit.formats.gguf.mix_rules import type_with_fallback
 from quantkit.formats.gguf.projector.naming import KIND, PREFIX, projector_name
 from quantkit.formats.gguf.slots import slot_weights, tensor_shapes
 from quantkit.io.containers.ggml_types import is_quantized
@@ -122,7 +123,7 @@ def is_always_f32(name: str, shape: Shape) -> bool:
 
 
 def _tensor_type(name: str, shape: Shape, base: str) -> str:
-    return "F32" if is_always_f32(name, shape) else mixes.type_with_fallback(base, shape[1])
+    return "F32" if is_always_f32(name, shape) else type_with_fallback(base, shape[1])
 
 
 def _image_processor(checkpoint: Checkpoint, tower: Tower) -> tuple[Settings, list[str]]:
