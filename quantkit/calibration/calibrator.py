@@ -8,6 +8,7 @@ Several outputs can share the pass, with its Hessians and their factorizations.
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -46,6 +47,7 @@ from quantkit.runner.store import store_on
 _TOO_FEW_TOKENS = f"it saw fewer than {MIN_TOKENS} tokens"
 _NEVER_RUN = "no matmul with it was seen"
 _FORWARD_SHARE = 0.7  # of a layer's time, for the progress bar
+_GPU_THREADS = 2  # so that one output is read or written while the GPU rounds another
 
 
 class Output(NamedTuple):
@@ -85,7 +87,9 @@ class Calibrator:
     def run(self, stage: Path, device: Device) -> None:
         """Snapshots go into the folder `stage`."""
         outputs, windows = self._outputs, self._sample.windows
-        with store_on(device) as store:
+        with store_on(device) as store, ThreadPoolExecutor(_GPU_THREADS) as pool:
+            self._threads = min(len(outputs), _GPU_THREADS) if store.device.type == "cuda" else 1
+            self._map = pool.map if self._threads > 1 else map
             self._runner = runner = Runner("the source", self._checkpoint, store, weights_only=True, cpu_bf16=True)
             self._writers = [Writer(device.name, each.locate, each.jobs) for each in outputs]
             layers = runner.weights_by_target()
@@ -255,7 +259,8 @@ class Calibrator:
         needed += max(sum(weight.nbytes for weight in layer) for layer in layers)
         widths = {job.target.encoding.strip_width for job in self._jobs}  # each has a factorization of its own
         needed += (12 + 4 * len(widths)) * max((source.shape[1] for source in sources), default=0) ** 2
-        needed += band_bytes(runner.store.device, max((source.parameters for source in sources), default=0))
+        largest = max((source.parameters for source in sources), default=0)
+        needed += self._threads * band_bytes(runner.store.device, largest)
         if self._max_memory and needed > self._max_memory:
             self._warnings.append(f"--max-memory is below the estimated {format_size(needed)} that calibration needs.")
 
@@ -280,7 +285,7 @@ class Calibrator:
         dtype = self._runner.dtype if self._runner.store.device.type == "cpu" else torch.float32
         for inputs, members in by_inputs.items():
             by_width: dict[int, list[int]] = defaultdict(list)
-            for index in members:
+            for index in sorted(members, key=lambda index: self._jobs[index].source.name):  # the outputs take turns
                 by_width[self._jobs[index].target.encoding.strip_width].append(index)
             hessian = inputs.take_hessian() if inputs else None
             if hessian is not None and (factors := smoothing.columns.get(members[0])) is not None:
@@ -292,11 +297,11 @@ class Calibrator:
                 if hessian is not None and tokens >= MIN_TOKENS:
                     plan = plan_gptq(hessian.clone() if by_width else hessian, tokens, cross, dtype, width)
                 hessian = hessian if by_width else None
-                for index in alike:
-                    self._encode_matrix(index, plan, smoothing)
+                encode = partial(self._encode_matrix, plan=plan, smoothing=smoothing)
+                for index, sums in zip(alike, self._map(encode, alike), strict=True):
+                    self._tracker_of(index).finish(self._jobs[index], *sums)
 
-    def _encode_matrix(self, index: int, plan: GptqPlan | None, smoothing: Smoothing) -> None:
+    def _encode_matrix(self, index: int, plan: GptqPlan | None, smoothing: Smoothing) -> tuple[float, float]:
         job, transposed = self._jobs[index], self._observer.transposed.get(index, False)
         rows, columns = smoothing.rows.get(index), smoothing.columns.get(index)
-        sums = self._writers[self._owners[index]].encode(job, plan, transposed, rows, columns)
-        self._tracker_of(index).finish(job, *sums)
+        return self._writers[self._owners[index]].encode(job, plan, transposed, rows, columns)

@@ -1,5 +1,6 @@
 """Encode a calibrated layer's tensors, and write them into the staged output files."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import fsum
@@ -37,6 +38,7 @@ class Writer:
         for job in (job for job in jobs if job.quantizes):
             self._groups.setdefault(job.scale_group, []).append(job)
         self._absmax: dict[str | None, float | None] = {None: None}
+        self._lock = threading.Lock()  # for the encoder's buffer
 
     def encode(
         self, job: Job, plan: GptqPlan | None, transposed: bool, rows: Tensor | None, columns: Tensor | None
@@ -45,8 +47,6 @@ class Writer:
 
         Return the sums of squared errors and of squared values, both measured without the factors.
         """
-        if (group := job.scale_group) not in self._absmax:
-            self._absmax[group] = max(map(self._encoder.absmax, self._tasks(self._groups[group])))
 
         def transcode(task: Task, source: Band, out: Band, statistics: Statistics) -> Tensor:
             values = original = source.decode().contiguous()
@@ -64,7 +64,10 @@ class Writer:
             return torch.stack([errors.square_().sum(1), original.square().sum(1)], dim=1)
 
         tasks = [Task(Step.ENCODE, job, 0, job.source.shape[0])] if transposed else self._tasks([job])
-        sums = [self._encoder.encode(task, self._absmax[group], partial(transcode, task)) for task in tasks]
+        with self._lock:
+            if (group := job.scale_group) not in self._absmax:
+                self._absmax[group] = max(map(self._encoder.absmax, self._tasks(self._groups[group])))
+            sums = [self._encoder.encode(task, self._absmax[group], partial(transcode, task)) for task in tasks]
         return fsum(each[0] for each in sums), fsum(each[1] for each in sums)
 
     def written(self, job: Job) -> Weight:

@@ -70,8 +70,9 @@ def contents(path):
     return tiny.files_of(path) if (path := Path(path)).is_dir() else path.read_bytes()
 
 
-def test_outputs_share_one_pass_and_equal_those_of_single_runs(source, text, convert, monkeypatch):
-    arguments = {"calibrate": text, "device": "cpu", **calibrating.SAMPLE}
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_outputs_share_one_pass_and_equal_those_of_single_runs(source, text, convert, monkeypatch, device):
+    arguments = {"calibrate": text, "device": device, **calibrating.SAMPLE}
     searches, passes = (
         counted(monkeypatch, sensitivity, "measure_costs"),
         counted(monkeypatch, calibrator, "run_layer_by_layer"),
