@@ -86,8 +86,8 @@ class Layout:
     """SmoothQuant's migration strength (alpha), from 0 to 1. With 0, calibration does not smooth."""
     types: dict[str, str] = field(default_factory=dict)
     """The type of each tensor or module as a recipe names it, in a format that can mix types."""
-    needs_calibration: bool = False
-    """Whether plain rounding would ruin the model, so that `--calibrate auto` is the default."""
+    needs_calibration: str | None = None
+    """A type in the output that plain rounding would ruin, so that `--calibrate auto` is the default."""
 
     @property
     def is_quantized(self) -> bool:

@@ -27,6 +27,16 @@ class GgmlTernary(Ggml):
     def tolerance(self) -> tuple[float, str]:
         return 0.01, "ternary weights, with one magnitude in each run of 256"
 
+    def decode(self, band: Band) -> Tensor:
+        import torch
+
+        from quantkit.kernels import ternary
+
+        blocks = band.parts[BLOCKS].view(band.shape[0] * band.shape[1] // ternary.BLOCK, -1)
+        byte, factor = (torch.from_numpy(each).to(blocks.device) for each in ternary.digit_table(self.type))
+        digits = (blocks[:, byte] * factor).short() * (3 if self.type == "TQ1_0" else 4) >> 8
+        return ((digits - 1) * blocks[:, -2:].contiguous().view(torch.float16).float()).view(band.shape)
+
     def encoding_speed(self, shape: tuple[int, int], weighted: bool) -> float:
         return 1e9
 

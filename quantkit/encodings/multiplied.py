@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from quantkit.core.encoding import ArrayBand, Band, Encoding, Lattice, Packing, Part, Statistics
 from quantkit.encodings.dense import float_arrays, float_band
+from quantkit.encodings.rearranged import Rearranged
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -47,14 +48,14 @@ class Multiplied(Encoding):
         return self._inner_band(band).decode() * band.parts[TENSOR_SCALE]
 
     def tensor_scale(self, band: Band) -> Tensor:
-        return band.parts[TENSOR_SCALE]
+        return band.parts[TENSOR_SCALE] / self._largest_factor
 
     def holds(self, source: Encoding) -> bool:
-        return source.label.startswith("nvfp4")
+        return source.label.startswith("nvfp4") and len(self._factors) == 1
 
     def repack(self, source: Band, out: Band, statistics: Statistics) -> None:
         given = source.encoding.tensor_scale(source)
-        scale = out.parts[TENSOR_SCALE].fill_(1.0 if given is None else float(given) or 1.0)
+        scale = out.parts[TENSOR_SCALE].fill_((1.0 if given is None else float(given) or 1.0) * self._largest_factor)
         self.inner.repack(float_band(source.decode() / scale), self._inner_band(out), statistics)
 
     def encode(self, rows: Tensor, out: Band, statistics: Statistics) -> None:
@@ -63,7 +64,7 @@ class Multiplied(Encoding):
     def transcode(self, source: Band, out: Band, statistics: Statistics) -> Tensor:
         if self.holds(source.encoding):
             return super().transcode(source, out, statistics)
-        scale = _store_scale(out, statistics)
+        scale = self._store_scale(out, statistics)
         return self.inner.transcode(float_band(source.decode() / scale), self._inner_band(out), statistics) * scale**2
 
     def encoding_speed(self, shape: tuple[int, int], weighted: bool) -> float:
@@ -74,13 +75,13 @@ class Multiplied(Encoding):
     ) -> tuple[float, float]:
         from quantkit.kernels.arrays import as_float32
 
-        scale = _store_scale(out, statistics)
+        scale = self._store_scale(out, statistics)
         values = float_arrays(as_float32(source.decode()) / scale)
         error, squares = self.inner.encode_arrays(values, self._inner_band(out), statistics, importance)
         return error * scale**2, squares * scale**2
 
     def lattice(self, rows: Tensor, out: Band, statistics: Statistics) -> Lattice | None:
-        scale = _store_scale(out, statistics)
+        scale = self._store_scale(out, statistics)
         lattice = self.inner.lattice(rows / scale, self._inner_band(out), statistics)
         return lattice and lattice._replace(steps=lattice.steps * scale)
 
@@ -91,9 +92,18 @@ class Multiplied(Encoding):
         parts: dict[str, Any] = {key: part for key, part in band.parts.items() if key != TENSOR_SCALE}
         return type(band)(self.inner, band.shape, parts)
 
+    @property
+    def _factors(self) -> set[float]:
+        """The multipliers that a model folds into the stored values, as Falcon-H1 does."""
+        return set(map(abs, self.inner.transform.factors)) if isinstance(self.inner, Rearranged) else {1.0}
 
-def _store_scale(out: Band | ArrayBand, statistics: Statistics) -> float:
-    """Write and return the scale that maps the matrix's absmax to the largest code and group scale."""
-    assert statistics.amax is not None
-    out.parts[TENSOR_SCALE][0] = scale = max(statistics.amax, _SMALLEST_AMAX) / _LARGEST_NVFP4
-    return scale
+    @property
+    def _largest_factor(self) -> float:
+        return max(self._factors)
+
+    def _store_scale(self, out: Band | ArrayBand, statistics: Statistics) -> float:
+        """Write and return the scale that maps the matrix's absmax to the largest code and group scale."""
+        assert statistics.amax is not None
+        amax = max(statistics.amax * self._largest_factor, _SMALLEST_AMAX)
+        out.parts[TENSOR_SCALE][0] = scale = amax / _LARGEST_NVFP4
+        return scale

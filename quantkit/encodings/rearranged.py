@@ -30,6 +30,8 @@ class Transform(ABC):
     """Whether every stored matrix has the weight's columns, in their order."""
     takes_arrays = False
     """Whether `forward` and `backward` also work on numpy arrays. They must then keep NaN and infinity as they are."""
+    factors: tuple[float, ...] = (1.0,)
+    """The numbers that `forward` multiplies a matrix's rows by."""
 
     @property
     def only_moves(self) -> bool:

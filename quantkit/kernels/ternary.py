@@ -45,6 +45,14 @@ def byte_table(name: str) -> tuple[Array, Array]:
     return np.array(weights), np.array(places, np.float32)
 
 
+@cache
+def digit_table(name: str) -> tuple[Array, Array]:
+    """Return each weight's byte, and the factor that makes the weight's digit the byte's highest, modulo 256."""
+    weights, places = byte_table(name)
+    byte, digit = (each[weights[places > 0].argsort()] for each in places.nonzero())
+    return byte, (3**digit if name == "TQ1_0" else 64 >> 2 * digit).astype(np.uint8)
+
+
 @kernel
 def _encode(values: Array, weights: Array, places: Array, digits: Array, d: Array, out: Array) -> tuple[float, float]:
     """Bytes are made 16 at a time, so the last store of TQ1_0 runs past the block's digits, into padding."""

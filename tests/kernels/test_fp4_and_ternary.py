@@ -9,7 +9,7 @@ from quantkit.encodings.dense import float_arrays
 from quantkit.encodings.ggml import BLOCKS
 from quantkit.encodings.ggml_ternary import TERNARY_TYPES
 from quantkit.kernels.fp4 import FACTORS, FP4_TYPES
-from tests.support.ggml_cases import awkward, gaussian, random_blocks
+from tests.support.ggml_cases import awkward, gaussian, random_blocks, same_values
 from tests.support.ggml_oracle import bands, encode, gguf_decode, uneven_importance
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -65,3 +65,11 @@ def test_ternary_types_have_the_bytes_of_the_gguf_package(name, device):
     error, squares = out.encoding.encode_arrays(float_arrays(values.numpy()), arrays, Statistics(), None)
     assert torch.equal(out.parts[BLOCKS], expected)
     assert error == 0 and squares == pytest.approx(values.square().sum().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", TERNARY_TYPES)
+def test_any_ternary_bytes_decode_as_in_the_gguf_package(name, device):
+    blocks, band = random_blocks(name, 3, 768), bands(name, torch.zeros(3, 768, device=device))[1]
+    band.parts[BLOCKS].copy_(blocks)
+    assert same_values(band.decode().cpu(), gguf_decode(name, blocks))

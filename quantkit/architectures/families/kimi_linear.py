@@ -51,7 +51,7 @@ class KimiLinear(DeepSeek2):
     untied = "kimi_linear"
     shape_checks = False
     head = "always"
-    unscaled_tensors = "attn_q", "attn_output", "ssm_beta"
+    unscaled_tensors = "attn_q", "attn_k", "attn_v", "attn_output", "ssm_beta"
     keys = (*DeepSeek2.keys, Key("ssm.conv_kernel", "linear_conv_kernel_dim"), Key("kda.head_dim", "linear_head_dim"))
     other_names = {f"block_sparse_moe.{x}_proj": f"mlp.{x}_proj" for x in ("gate", "up", "down")}
     fixed = {"moe_router_activation_func": "sigmoid", "mla_use_nope": True, "moe_layer_freq": 1, "norm_topk_prob": True}

@@ -53,7 +53,7 @@ class ConvertArgs(NamedTuple):
     check: PerplexityArgs | None = None
     ray: str | None = None
     calibrates_for: str | None = None
-    """If `--calibrate auto` was not given but is the default: the format that needs it."""
+    """If `--calibrate auto` was not given but is the default: the tensor type that needs it."""
 
     @property
     def format(self) -> Format:
@@ -113,7 +113,7 @@ class ConvertArgs(NamedTuple):
     def with_default_calibration(self, needed_by: str) -> "ConvertArgs":
         if flag := "--ray" if self.ray else "--stream" * self.source.stream:
             raise UsageError(
-                f"{needed_by} has types that need calibration, which does not go with {flag}. Leave that out, or give "
+                f"{needed_by} needs calibration, which does not go with {flag}. Leave that out, or give "
                 "an importance matrix with --imatrix."
             )
         corpus = parse_corpus(AUTO, None, None, None)
@@ -123,7 +123,7 @@ class ConvertArgs(NamedTuple):
 
     @property
     def notes(self) -> list[str]:
-        default = f"--calibrate auto is the default here, since {self.calibrates_for} has types that need calibration."
+        default = f"--calibrate auto is the default here, since {self.calibrates_for} needs calibration."
         return [default] * bool(self.calibrates_for) + self._distribution_notes
 
     @property
@@ -173,9 +173,9 @@ def parse_corpus(files: Files | None, windows: int | None, context: int | None, 
     if files is not None and len(listed(files)) > 1:
         raise UsageError("--calibrate none asks for plain rounding, so it takes no other --calibrate beside it.")
     if windows is not None or context is not None:
-        raise UsageError("--calibration-windows and --calibration-context belong to --calibrate FILE or auto.")
+        raise UsageError("--calibration-windows and --calibration-context belong to --calibrate. Add --calibrate auto.")
     if method is not None:
-        raise UsageError("--calibration-method belongs to --calibrate FILE or auto.")
+        raise UsageError("--calibration-method belongs to --calibrate. Add --calibrate auto.")
     return None
 
 

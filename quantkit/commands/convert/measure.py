@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import chain, compress
 from typing import TYPE_CHECKING
 
+from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.smoothing_text import built_in_corpus
 from quantkit.commands.convert.args import ConvertArgs
 from quantkit.commands.convert.plan import Measurements, Plan
@@ -43,15 +44,28 @@ def measure(trials: Sequence[Plan], progress: Progress | None) -> list[Measureme
     if args.dry_run:
         return [each.measurements for each in trials]
     if args.corpus:
-        from quantkit.calibration.sampling import sample_for
-
-        sample = sample_for(checkpoint, args.corpus)
+        sample = _sample(checkpoint, args.corpus, args.calibrates_for)
         costs = _measure_costs(trials, sample, progress)
         return [each.measurements._replace(sample=sample, costs=costs.get(each.args.to, ())) for each in trials]
     return [
         each.measurements._replace(smoothed=_smooth(each.args, checkpoint, each.layout, strength) if strength else None)
         for each, strength in zip(trials, strengths, strict=True)
     ]
+
+
+def _sample(checkpoint: Checkpoint, corpus: Corpus, calibrates_for: str | None) -> Sample:
+    from quantkit.calibration.sampling import sample_for
+
+    try:
+        return sample_for(checkpoint, corpus)
+    except CheckpointError as error:
+        if not calibrates_for or type(error) is not CheckpointError:
+            raise
+        raise CheckpointError(
+            f"{calibrates_for} needs calibration, which runs the model. {str(error).rstrip('.')}. Without it, give an "
+            "importance matrix from llama-imatrix with --imatrix.",
+            error.findings,
+        ) from None
 
 
 def _measure_costs(trials: Sequence[Plan], sample: Sample, progress: Progress | None) -> dict[str, list[Costs | None]]:

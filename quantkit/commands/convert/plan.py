@@ -75,11 +75,11 @@ def trial_plans(outputs: Sequence[ConvertArgs], source: Source, checkpoint: Chec
         make_plan(args, source, checkpoint, Measurements(read_imatrix(file) if (file := args.request.imatrix) else {}))
         for args in outputs
     ]
-    args, needy = outputs[0], next((each.args.to for each in plans if each.layout.needs_calibration), None)
+    args, needy = outputs[0], next(filter(None, (each.layout.needs_calibration for each in plans)), None)
     if needy and not (args.corpus or args.request.plain_rounding):
         if not has_tokenizer(checkpoint):
             raise CheckpointError(
-                f"{needy} has types that need calibration, and the source has no tokenizer, such as tokenizer.json, "
+                f"{needy} needs calibration, and the source has no tokenizer, such as tokenizer.json, "
                 "in its folder. Add it, or give an importance matrix with --imatrix."
             )
         return trial_plans([each.with_default_calibration(needy) for each in outputs], source, checkpoint)

@@ -1,5 +1,6 @@
 """The type that a mix gives each tensor, by llama-quantize's rules."""
 
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -62,18 +63,20 @@ def mix_types(mix: str, row_lengths: dict[str, int], traits: Traits, in_fp4: Col
         elif kind := next((kind for kind, parts in _COUNTED.items() if any(part in name for part in parts)), None):
             by_kind[kind].append(name)
     for kind, names in by_kind.items():
-        for index, name in enumerate(sorted(names, key=lambda name: (_layer_of(name), name))):
+        for index, name in enumerate(sorted(names, key=lambda name: (layer_of(name), name))):
             if mix in _SMALL_IQ:
                 types[name] = _small_iq_type(mix, kind, index, traits)
             elif kind.startswith("attn"):
                 types[name] = _attention_type(mix, kind, index, len(names), traits)
             else:  # without experts, llama-quantize counts these tensors, though layers may lack one
-                types[name] = _ffn_type(mix, kind, _layer_of(name) if traits.experts > 1 else index, traits)
+                types[name] = _ffn_type(mix, kind, layer_of(name) if traits.experts > 1 else index, traits)
     return {name: types.get(name) or base for name in row_lengths}
 
 
-def _layer_of(name: str) -> int:
-    return int(name.split(".")[1]) if name.startswith("blk.") else -1
+def layer_of(name: str) -> int:
+    """Return the number of the tensor's block, or -1 if it is in none."""
+    match = re.match(r"blk\.(\d{1,9})\.", name)
+    return int(match[1]) if match else -1
 
 
 def _gets_more_bits(index: int, count: int) -> bool:

@@ -1,6 +1,5 @@
 """Read the header of a GGUF file as a `Checkpoint` with Hugging Face tensor names, config and tokenizer files."""
 
-import re
 import struct
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -24,6 +23,7 @@ from quantkit.core.names import natural_key, some_of, without_indices
 from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.attention import CAUSAL
 from quantkit.formats.gguf.fused import Unfused, fused_parts, unfuse
+from quantkit.formats.gguf.mix_rules import layer_of
 from quantkit.formats.gguf.mtp import with_mtp_layers
 from quantkit.formats.gguf.originals import STAND_INS, restore_originals
 from quantkit.formats.gguf.pooling import import_pooling
@@ -64,7 +64,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     scales = TensorScales(family, stored, slots)
     unused = unfused.tensors.keys() - expected - scales.names
     has_mtp = values.get(f"{family.name}.{MTP_COUNT}")
-    mtp = {name for name in unused if has_mtp and _layer_index(name) >= architecture.layers}
+    mtp = {name for name in unused if has_mtp and layer_of(name) >= architecture.layers}
     if unknown := sorted(unused - mtp, key=natural_key):
         message = f"{path} holds {some_of(unknown)}, which quantkit does not expect in a {family.name} model."
         raise refusal(Finding("unexpected-tensor", unknown[0], message, "Convert from the original model."))
@@ -107,17 +107,15 @@ def _check_is_language_model(values: Json, tensors: Mapping[str, TensorInfo], or
         raise refuse("wrong-shape", EMBEDDING, f"in {origin} is {list(shape)}, where a matrix is needed")
 
 
-def _layer_index(name: str) -> int:
-    match = re.match(r"blk\.(\d{1,9})\.", name)
-    return int(match[1]) if match else -1
-
-
 def _mix_name(header: Header) -> str:
     """Return the name of the mix in `general.file_type`, or else of the type that stores the most weights."""
     stated = header.metadata.get("general.file_type")
-    return (stated and isinstance(stated.data, int) and mixes.FILE_TYPE_NAMES.get(stated.data)) or _main_type(
-        header
-    ).lower()
+    name = stated and isinstance(stated.data, int) and mixes.FILE_TYPE_NAMES.get(stated.data)
+    if name == "mxfp4_moe" and any(
+        each.type == "MXFP4" and "_exps." not in key for key, each in header.tensors.items()
+    ):
+        return "mxfp4"  # llama.cpp has one file type for both
+    return name or _main_type(header).lower()
 
 
 def _main_type(header: Header) -> str:

@@ -129,7 +129,8 @@ def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assign
             "not be the same without it. Check that config.json belongs to these weights."
         )
     dropped = [Omission(name, str(reason)) for name, reason in reasons.items()]
-    scalable = {slot.tensor for slot in slots if _takes_scale(slot, architecture)}
+    taken = {slot.tensor.removesuffix(".scale") + ".weight" for slot in slots}  # Gemma 4's experts have a scale already
+    scalable = {slot.tensor for slot in slots if _takes_scale(slot, architecture)} - taken
     return Assignment(slots, dropped, tied, copied_head, vocab_size, unplaced_head, keys, list(stand_ins), scalable)
 
 

@@ -29,7 +29,7 @@ from quantkit.formats.gguf import mixes
 from quantkit.formats.gguf.attention import fit_attention
 from quantkit.formats.gguf.card_keys import card_keys
 from quantkit.formats.gguf.language_model import assign_language_model, split_language_model
-from quantkit.formats.gguf.mix_rules import needs_importance
+from quantkit.formats.gguf.mix_rules import layer_of, needs_importance
 from quantkit.formats.gguf.mtp import find_source_mtp_layers, with_mtp_layers
 from quantkit.formats.gguf.originals import store_originals
 from quantkit.formats.gguf.pooling import export_pooling
@@ -169,10 +169,15 @@ def _lay_out_mix(
     vectors = {name: struct.pack(f"<{len(values)}f", *values) for name, values in description.vectors.items()}
     files, placed = lay_out_parts(request.stem, metadata, vectors, with_scales(tensors), request.max_shard_bytes)
     transfers = list(_transfers(assigned, placed, TensorScales(type(architecture), placed, assigned.slots), imatrix))
-    needs_calibration = not request.imatrix and _needs_calibration(assigned, tensors, mix, transfers)
+    coarse = _coarse_tensors(assigned, tensors, mix, transfers, architecture.layers)
     if request.imatrix:
         warnings += _imatrix_warnings(request.imatrix, imatrix, tensors)
-    elif needs_calibration and request.plain_rounding:
+        if missing := [name for name in coarse if not _is_per_head(name)]:
+            raise CheckpointError(
+                f"{request.imatrix.name} gives no importances for {some_of(missing)}, and {tensors[missing[0]].type} "
+                "is too coarse without them. Use --calibrate auto in its place, or pin a finer type with -o types."
+            )
+    elif coarse and request.plain_rounding:
         warnings.append("These types lose much more without calibration. llama-quantize refuses to write them so.")
     scales = [Omission(name, "GGUF has no place for it") for name in checkpoint.calibrated_scales]
     return Layout(
@@ -182,20 +187,31 @@ def _lay_out_mix(
         dropped=assigned.dropped + scales,
         warnings=warnings,
         types=mixes.recipe_types(tensors),
-        needs_calibration=needs_calibration,
+        needs_calibration=tensors[coarse[0]].type if coarse and not request.imatrix else None,
     )
 
 
-def _needs_calibration(
-    assigned: Assignment, tensors: Mapping[str, TensorInfo], mix: str, transfers: list[Transfer]
-) -> bool:
-    coarse = {
-        weight.name
-        for slot, weights in assigned.slots.items()
-        if any(needs_importance(name, tensors[name].type, mix) for name in tensor_shapes(slot))
-        for weight in weights
+def _coarse_tensors(
+    assigned: Assignment, tensors: Mapping[str, TensorInfo], mix: str, transfers: list[Transfer], layers: int
+) -> list[str]:
+    """Return the tensors that would be rounded to a type which needs importances, and have none.
+
+    MTP layers do not count. They only draft tokens, and no calibration runs them.
+    """
+    plain = {
+        each.source.name for each in transfers if each.source.encoding != each.target.encoding and not each.importance
     }
-    return any(each.source.encoding != each.target.encoding for each in transfers if each.source.name in coarse)
+    return [
+        name
+        for slot, weights in assigned.slots.items()
+        for name in tensor_shapes(slot)
+        if needs_importance(name, tensors[name].type, mix) and weights[0].name in plain and layer_of(name) < layers
+    ]
+
+
+def _is_per_head(name: str) -> bool:
+    """Whether the tensor has a matrix for each head or group, which one row of importances cannot describe."""
+    return any(part in name for part in (".attn_k_b.", ".attn_v_b.", ".attn_output_a."))
 
 
 def _transfers(
@@ -247,8 +263,7 @@ def _imatrix_warnings(path: Path, imatrix: Mapping[str, StoredTensor], tensors: 
         return [f"{path.name} changes nothing: none of this output's tensor types uses an importance matrix."]
     if not imatrix.keys() & tensors.keys():
         raise CheckpointError(f"{path} has no entry for any tensor of this model. It was made for another model.")
-    per_head = (".attn_k_b.", ".attn_v_b.", ".attn_output_a.")  # one row cannot hold importances for each head or group
-    unweighted = [name for name in searched if name not in imatrix or any(part in name for part in per_head)]
+    unweighted = [name for name in searched if name not in imatrix or _is_per_head(name)]
     unweighted = [name for name in unweighted if name.startswith("blk.")]
     return [f"{path.name} gives no importances for {some_of(unweighted)}."] if unweighted else []
 

@@ -1,5 +1,7 @@
 """Whole conversions to the IQ, FP4 and ternary mixes, judged by llama.cpp and the gguf package."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -81,9 +83,23 @@ def test_a_default_calibration_that_cannot_run_names_the_way_out(wide, tmp_path)
         file.unlink()
     with pytest.raises(quantkit.CheckpointError, match=r"no tokenizer"):
         quantkit.convert(source, tmp_path / "a.gguf", "gguf:iq2_m")
+    unknown = generate("deepseek3", tmp_path / "kimi", **WIDE)
+    config = json.loads((unknown / "config.json").read_text()) | {"model_type": "kimi_k2"}
+    (unknown / "config.json").write_text(json.dumps(config))
+    with pytest.raises(quantkit.CheckpointError, match=r"needs calibration, which runs the model.*kimi_k2.*--imatrix"):
+        quantkit.convert(unknown, tmp_path / "a.gguf", "gguf:iq1_s")
     pytest.importorskip("ray", reason="needs Ray: pip install 'quantkit[ray]'")
-    with pytest.raises(quantkit.UsageError, match=r"need calibration, which does not go with --ray.*--imatrix"):
+    with pytest.raises(quantkit.UsageError, match=r"IQ\w+ needs calibration, which does not go with --ray.*--imatrix"):
         quantkit.convert(wide, tmp_path / "a.gguf", "gguf:iq2_m", ray="local")
+
+
+def test_a_coarse_tensor_that_the_imatrix_lacks_is_refused(wide, text, tmp_path):
+    shallow = generate("mistral", tmp_path / "shallow", num_hidden_layers=1, **WIDE)
+    quantkit.imatrix(shallow, partial := tmp_path / "imatrix.gguf", text=text, context=128)
+    with pytest.raises(quantkit.CheckpointError, match=r"no importances for blk\.1\..*too coarse"):
+        quantkit.convert(wide, tmp_path / "a.gguf", "gguf:iq1_s", imatrix=partial)
+    report = quantkit.convert(wide, tmp_path / "a.gguf", "gguf:iq1_s", imatrix=partial, options={"types": "blk.1=q4_k"})
+    assert "no importances for blk.1." in report.warnings[0]
 
 
 def test_size_reaches_under_two_bits(tmp_path, text):
@@ -101,7 +117,7 @@ def test_fp4_safetensors_become_gguf_without_loss(model, fp4, tmp_path, convert,
     pytest.importorskip("quantkit_microscaling", reason="needs the microscaling plugin")
     source, _ = convert(generate(model, tmp_path / "source", **WIDE), fp4, skip=["o_proj"])
     report = quantkit.convert(source, file := tmp_path / "a.gguf", f"gguf:{fp4}")
-    assert report.warnings == []
+    assert report.warnings == [] and quantkit.inspect(file).format == f"gguf:{fp4}"
     quantkit.convert(source, tmp_path / "exact.gguf", "gguf:f32")
     exact, stored = tensors_of(tmp_path / "exact.gguf"), tensors_of(file)
     names = [name for name, type in types_of(file).items() if type == fp4.upper()]
@@ -129,6 +145,24 @@ def test_nvfp4_from_bf16_loses_as_little_at_any_magnitude(wide, tmp_path):
     assert errors[0] == pytest.approx(errors[1]) and errors[0] < 0.085
     with pytest.raises(quantkit.CheckpointError, match=r"llama\.cpp does not apply to token_embd"):
         quantkit.convert(wide, tmp_path / "no.gguf", "gguf:q8_0", options={"types": "token_embd=nvfp4"})
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("falcon-h1", {"attention_out_multiplier": 4.0, "key_multiplier": 0.39}),
+        ("gemma4-moe", {"head_dim": 64, "global_head_dim": 64, "moe_intermediate_size": 128}),
+    ],
+)
+def test_nvfp4_allows_for_a_models_own_scales(model, settings, tmp_path, convert):
+    pytest.importorskip("quantkit_microscaling", reason="needs the microscaling plugin")
+    source = generate(model, tmp_path / "source", **settings)
+    tensors = {name: each / 64 if "experts" in name else each for name, each in tiny.load(source).items()}
+    save_file(tensors, source / "model.safetensors")
+    for name, folder, limit in (("plain", source, 0.09), ("repacked", convert(source, "nvfp4")[0], 0.01)):
+        quantkit.convert(folder, file := tmp_path / f"{name}.gguf", "gguf:nvfp4")
+        errors = {each.name: each.relative_error for each in quantkit.diff(folder, file).tensors}
+        assert max(error for name, error in errors.items() if "mamba.in_proj" not in name) < limit
 
 
 @pytest.mark.parametrize("mix", ["tq1_0", "tq2_0"])
