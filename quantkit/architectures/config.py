@@ -112,3 +112,10 @@ def stored_dtype(checkpoint: Checkpoint) -> str:
 def model_dtype_of(checkpoint: Checkpoint) -> str:
     """Return the dtype that engines compute in: the config's, or else the stored one."""
     return compute_dtype(checkpoint.config) or stored_dtype(checkpoint)
+
+
+def with_language_settings(config: Json, changes: Json) -> Json:
+    settings = language_settings(config)
+    if settings is config:
+        return config | changes
+    return {key: value | changes if value is settings else value for key, value in config.items()}

@@ -16,7 +16,11 @@ _VOCABULARIES = (TOKENIZER, "tekken.json", "vocab.json", "vocab.txt", ".model", 
 
 def vocabulary_files(checkpoint: Checkpoint) -> list[str]:
     """Return the names of the side files that can hold a vocabulary, of any kind."""
-    return sorted(name for name in checkpoint.side_files if "/" not in name and name.endswith(_VOCABULARIES))
+    return sorted(filter(is_vocabulary, checkpoint.side_files))
+
+
+def is_vocabulary(name: str) -> bool:
+    return "/" not in name and name.endswith(_VOCABULARIES)
 
 
 def side_bytes(checkpoint: Checkpoint, name: str) -> bytes:

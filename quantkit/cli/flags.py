@@ -44,6 +44,9 @@ Src = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Lora = Annotated[
+    str | None, typer.Option(metavar="ADAPTER", help="Merge this PEFT adapter, a folder or a hub id, into SRC.")
+]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="SRC's branch, tag or commit on the hub.")]
 Token = Annotated[
     str | None, typer.Option("--token", metavar="TOKEN", help="Hub token, in place of HF_TOKEN or a login.")

@@ -18,7 +18,6 @@ from quantkit.encodings.dense import dense_weight
 from quantkit.executor.devices import check_device_name, open_device
 from quantkit.executor.outcome import Progress, relative_error
 from quantkit.executor.tasks import plan_comparisons
-from quantkit.io.source import resolve
 
 
 class TensorDifference(FrozenModel):
@@ -71,7 +70,7 @@ def diff(
     budget_bytes = parse_max_memory(max_memory)
     device = check_device_name(device)
     page_path = html_page.check_path(html)
-    first, second = (open_repaired(resolve(each, token=token)) for each in (a, b))
+    first, second = (open_repaired(each, None, token) for each in (a, b))
     ours, theirs = _comparable_weights(first, second), _comparable_weights(second, first)
     shared = sorted(ours.keys() & theirs.keys(), key=natural_key)
     pairs = [(ours[name], theirs[name]) for name in shared if ours[name].shape == theirs[name].shape]

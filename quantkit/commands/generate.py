@@ -11,7 +11,6 @@ from quantkit.core.reports import FrozenModel
 from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
-from quantkit.io.source import resolve
 
 
 class GenerateReport(FrozenModel):
@@ -42,6 +41,7 @@ def generate(
     weights_only: bool = False,
     device: str = "auto",
     max_memory: int | str | None = None,
+    lora: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     token: str | None = None,
     progress: Progress | None = None,
@@ -53,7 +53,7 @@ def generate(
         raise UsageError(f"--max-tokens takes 1 or more, not {max_tokens}.")
     budget_bytes = parse_optional_size(max_memory, "--max-memory")
     device = check_device_name(device)
-    checkpoint = open_repaired(resolve(src, revision, token))
+    checkpoint = open_repaired(src, revision, token, lora)
 
     from quantkit.runner.generation import build_prompt, decode_tokens, generate_tokens
     from quantkit.runner.memory import plan_memory  # imports torch and transformers

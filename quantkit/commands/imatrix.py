@@ -14,7 +14,6 @@ from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.io.files import as_path
-from quantkit.io.source import resolve
 
 DEFAULT_FILE = "imatrix.gguf"
 
@@ -28,6 +27,7 @@ def imatrix(
     windows: int | None = None,
     device: str = "auto",
     max_memory: int | str | None = None,
+    lora: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     token: str | None = None,
     overwrite: bool = False,
@@ -43,7 +43,7 @@ def imatrix(
     file = as_path(dst, "DST")
     file = file / DEFAULT_FILE if file.is_dir() else file
     _check_destination(file, overwrite)
-    checkpoint = open_repaired(resolve(src, revision, token))
+    checkpoint = open_repaired(src, revision, token, lora)
 
     from quantkit.calibration.importance import measure_importances  # imports torch and transformers
 

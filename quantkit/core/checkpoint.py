@@ -60,7 +60,7 @@ class Weight(NamedTuple):
         parts = dict(self.parts)
         for key, bounds in self.encoding.part_rows(self.matrix_shape, start, stop).items():
             parts[key] = parts[key].rows(*bounds)
-        return Weight(self.name, (stop - start, self.shape[1]), self.encoding, parts)
+        return Weight(self.name, (stop - start, self.shape[1]), self.encoding.for_rows(range(start, stop)), parts)
 
 
 class Activations(NamedTuple):

@@ -7,7 +7,7 @@ loads every encoding: import torch inside the methods that compute.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import lcm
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -78,7 +78,7 @@ class Band:
         parts = dict(self.parts)
         for key, (top, bottom) in self.encoding.part_rows(self.shape, start, stop).items():
             parts[key] = parts[key][top:bottom]
-        return Band(self.encoding, (stop - start, self.shape[1]), parts)
+        return Band(self.encoding.for_rows(range(start, stop)), (stop - start, self.shape[1]), parts)
 
 
 class ArrayBand(NamedTuple):
@@ -118,6 +118,9 @@ class Strips(NamedTuple):
 
 class Encoding(ABC):
     """A way to store a matrix. Implement `label`, `parts` and `decode`, and `encode` too if the encoding is written."""
+
+    decoding_depends_on_device = False
+    """Whether `decode` sums floats, so that two devices may differ in the last bits."""
 
     @property
     @abstractmethod
@@ -185,6 +188,10 @@ class Encoding(ABC):
         """Map a range of matrix rows to each part's range of rows. Parts for the whole matrix are left out."""
         steps = {key: part.covers_rows for key, part in self.parts(shape).items()}
         return {key: (start // step, -(-stop // step)) for key, step in steps.items() if step}
+
+    def for_rows(self, rows: Sequence[int]) -> Encoding:
+        """Return the encoding of a band that is made of these rows. Override this if decoding depends on the row."""
+        return self
 
     def transposed(self) -> Encoding | None:
         """Return the encoding that decodes the transposed parts to the transposed matrix, or None if there is none."""

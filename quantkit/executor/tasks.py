@@ -12,6 +12,7 @@ from quantkit.core.encoding import Encoding, Packing, band_height
 from quantkit.core.layout import Importance, Rescaling, Transfer
 from quantkit.core.losses import ZERO_SCALE
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.encodings.adapted import ADAPTER
 from quantkit.encodings.dense import VALUES, as_matrix, dense_weight, is_dense
 
 _FILES_AT_ONCE = 4  # the kernel serializes writes to one file
@@ -75,8 +76,10 @@ class Job(NamedTuple):
 
     @property
     def depends_on_device(self) -> bool:
-        encodes = self.step == Step.ENCODE and not self.lossless
-        return encodes and self.target.encoding.depends_on_device(self.importance is not None)
+        if self.step != Step.ENCODE or self.lossless:
+            return False
+        weighted = self.importance is not None
+        return self.source.encoding.decoding_depends_on_device or self.target.encoding.depends_on_device(weighted)
 
     def task(self, start: int, stop: int) -> "Task":
         return Task(self.step, self, start, stop)
@@ -125,8 +128,12 @@ class Task(NamedTuple):
 
 
 def largest_part(weight: Weight) -> StoredTensor:
-    """Return the weight's largest stored tensor, whose file and offset count as the weight's location."""
-    return max(weight.parts.values(), key=lambda part: part.nbytes)
+    """Return the weight's largest stored tensor, whose file and offset count as the weight's location.
+
+    An adapter's tensors do not count, since several weights may share one.
+    """
+    parts = (part for key, part in weight.parts.items() if not key.startswith(ADAPTER))
+    return max(parts, key=lambda part: part.nbytes)
 
 
 def plan_jobs(transfers: Iterable[Transfer], allow: Collection[str] = ()) -> list[Job]:

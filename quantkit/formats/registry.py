@@ -80,7 +80,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
 
 def identify(source: Source) -> tuple[Format, Checkpoint]:
     """Detect the source's format and open it. Return the format and the checkpoint."""
-    if is_adapter(source.shards.tensors):
+    if source.is_adapter or is_adapter(source.shards.tensors):
         raise adapter_error(source.path)
     format, checkpoint = _open_despite_config(source) if has_leftover_config(source) else _open_detected(source, [])
     if source.inventory.shards and (rotation := find_rotation(source)) and not _is_foreign(format):

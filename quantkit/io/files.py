@@ -18,6 +18,7 @@ PROVENANCE = "quantkit.json"
 CARD = "README.md"
 MODULES = "modules.json"  # of sentence-transformers
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 QUANTIZATION_CONFIG = re.compile(r"(hf_quant|quant|quantize|quantization)_config\.json")
 
 File = str | os.PathLike[str]

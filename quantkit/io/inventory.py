@@ -9,7 +9,7 @@ from quantkit.core import limits
 from quantkit.core.checkpoint import Omission
 from quantkit.core.errors import refuse
 from quantkit.io.containers.shards import INDEX, SINGLE, read_index
-from quantkit.io.files import ADAPTER_CONFIG, CONFIG, PROVENANCE, is_weight_file
+from quantkit.io.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, PROVENANCE, is_weight_file
 from quantkit.io.side_files import PARAMS, select_side_files
 
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.safetensors|\.bin)")
@@ -38,6 +38,8 @@ def is_hidden(name: str, is_folder: bool) -> bool:
 def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: str | None = None) -> Inventory:
     """Sort relative file names into shards, side files and the rest. `only` restricts the weights to one file."""
     shards, weight_map, index = choose_weights(names, fetch) if only is None else _single_file(only, names, fetch)
+    if not shards and ADAPTER_CONFIG in names and not any(name.lower().endswith(".gguf") for name in names):
+        shards = [name for name in ADAPTER_WEIGHTS if name in names][:1]
     rest = set(names) - {*shards, CONFIG, PROVENANCE, index}
     needed = select_side_files(rest | ({CONFIG} & set(names)), fetch) if shards else set()
     # A subfolder with weights of its own is another model, unless this one needs a file in it.

@@ -15,8 +15,9 @@ from quantkit.core.checkpoint import Json, Omission
 from quantkit.core.errors import CheckpointError, Finding, UsageError, refuse
 from quantkit.core.names import listed
 from quantkit.core.reports import FrozenModel
+from quantkit.io.adapter import AdapterConfig, read_adapter_config
 from quantkit.io.containers.shards import Shards, read_shards
-from quantkit.io.files import CONFIG, QUANTIZATION_CONFIG, as_path, opened
+from quantkit.io.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, QUANTIZATION_CONFIG, as_path, opened
 from quantkit.io.hub import cache
 from quantkit.io.hub.address import Address, Selection, parse_address, select
 from quantkit.io.hub.mirror import mirrored
@@ -44,6 +45,21 @@ class Source:
     """The temporary folder that contains `path` when the weights stay on the hub. Read such files with `opened`."""
     offline: bool = False
     """Whether a hub id was read from the local cache, which may hold only some of the repository's files."""
+    adapter: Source | None = None
+    """A PEFT adapter that is merged into this model."""
+
+    @property
+    def is_adapter(self) -> bool:
+        return any(name in ADAPTER_WEIGHTS for name in self.inventory.shards)
+
+    @cached_property
+    def adapter_config(self) -> AdapterConfig:
+        return read_adapter_config(self.folder / ADAPTER_CONFIG)
+
+    @property
+    def namesake(self) -> Source:
+        """The source that the model is named after: a merged model is no longer its base."""
+        return self.adapter or self
 
     @property
     def folder(self) -> Path:
@@ -52,6 +68,8 @@ class Source:
     @property
     def model_name(self) -> str:
         """`name` without the owner, commit, file extension and part number."""
+        if self.is_adapter and not self.path.is_dir():
+            return self.folder.resolve().name
         is_snapshot = self.path.is_dir() and "/" not in self.name  # a folder in the cache is named after its commit
         name = ((is_snapshot and self.hub_id) or self.name.partition("@")[0]).rpartition("/")[2]
         return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors|bin)$", "", name) or "model"
@@ -67,7 +85,9 @@ class Source:
     def metadata_files(self) -> set[Path]:
         """The paths of config.json and the shard index, which `Checkpoint.files` does not include."""
         names = (CONFIG, self.inventory.index_file) if self.inventory.shards else ()
-        return {self.folder / name for name in names if name}
+        return {self.folder / name for name in names if name} | (
+            {self.adapter.folder / ADAPTER_CONFIG} if self.adapter else set()
+        )
 
     @cached_property
     def config(self) -> Json:
@@ -157,12 +177,13 @@ def _from_path(path: Path) -> Source:
         return Source(path, path.resolve().name, _local_inventory(path, _list_files(path)))
     with opened(path) as (file, _):  # refuses a pipe or a Git LFS pointer before any format reads it
         is_pickled = path.suffix == ".bin" and file.read(4) != b"GGUF" and not unsupported_kind(path.name)
-    if path.name.startswith("adapter_model."):
+    has_adapter_config = (path.parent / ADAPTER_CONFIG).exists()
+    if path.name.startswith("adapter_model.") and not (has_adapter_config and path.name in ADAPTER_WEIGHTS):
         raise adapter_error(path)
     if path.suffix != ".safetensors" and not is_pickled:
         return Source(path, path.name, Inventory([], None, [], []))
     # Without a config beside it, the file's neighbours are not known to belong to the model.
-    names = _list_files(path.parent) if (path.parent / CONFIG).exists() else {path.name}
+    names = _list_files(path.parent) if has_adapter_config or (path.parent / CONFIG).exists() else {path.name}
     return Source(path, path.name, _local_inventory(path.parent, names, only=path.name))
 
 

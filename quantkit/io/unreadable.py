@@ -24,7 +24,10 @@ _UNSUPPORTED = {
 
 
 def adapter_error(subject: object) -> CheckpointError:
-    remedy = "Merge it into its base model (PEFT's merge_and_unload, or llama-export-lora), and name the result."
+    remedy = (
+        "`quantkit convert` merges a PEFT adapter whose folder has adapter_config.json and adapter_model.safetensors. "
+        "Merge any other with its own tool, such as llama-export-lora."
+    )
     return refuse("adapter", subject, "is a LoRA or other adapter, not a model", remedy)
 
 

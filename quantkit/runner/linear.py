@@ -170,7 +170,7 @@ def _decode_rows(band: Band, ids: Tensor, dtype: torch.dtype) -> Tensor:
         if part.covers_rows:  # as bytes, since torch cannot index every 8-bit type
             stored = parts[key].reshape(band.shape[0], -1)
             parts[key] = stored.view(torch.uint8)[ids].view(stored.dtype).view(len(ids), *part.shape[1:])
-    return as_values(Band(band.encoding, (len(ids), band.shape[1]), parts), dtype)
+    return as_values(Band(band.encoding.for_rows(ids.tolist()), (len(ids), band.shape[1]), parts), dtype)
 
 
 def _describe(scheme: Activations) -> str:

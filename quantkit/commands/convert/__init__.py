@@ -52,7 +52,7 @@ def run(outputs: Sequence[ConvertArgs], callbacks: Callbacks) -> ConvertReport |
     with locate_source(args) as source:
         stamps = stamp_source(source, next(filter(None, (each.request.imatrix for each in outputs)), None))
         checkpoint, findings = open_checkpoint(source)  # 1. Open
-        checkpoint = preflight(transform(checkpoint), findings, args.allow)  # 2. Transform
+        checkpoint = preflight(transform(checkpoint, source), findings, args.allow)  # 2. Transform
         trials = trial_plans(outputs, source, checkpoint)
         if args.release:
             release = Release(args.release, trials, stamps)
@@ -106,6 +106,7 @@ def convert(  # type: ignore[misc]
     size: int | str | Sequence[int | str] | None = None,
     recipe: str | os.PathLike[str] | None = None,
     save_recipe: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | None = None,
     options: Mapping[str, object] | None = None,
     skip: Iterable[str] = (),
     include: Iterable[str] = (),
@@ -142,6 +143,7 @@ def convert(  # type: ignore[misc]
     `size`, such as "4.5GB" or "5bpw", chooses the types that lose least within it. `recipe` takes them from a file.
     If `to` or `size` is a list, `dst` is a folder for all the outputs and a model card, and the result is a
     `ReleaseReport`. `name` replaces the model's name, and `base_model` is the hub id of a local source.
+    `lora` is a PEFT adapter to merge. An adapter as `src` is merged into the base that its config names.
     `skip` leaves modules unquantized, and `include` quantizes linear layers that would be left out. Both take patterns.
     `device` may list GPUs, as "cuda:0,cuda:1". `ray` is a cluster's address, or "local".
     With `stream`, a hub id's weights are fetched as they are needed and never stored.
@@ -164,7 +166,7 @@ def convert(  # type: ignore[misc]
     rounding = max_shard_size, imatrix, corpus, is_plain_rounding(calibrate)
     requests, destination = parse_requests(targets, skip, include, *rounding), resolve_destination(dst)
     args = ConvertArgs(
-        source=SourceArgs(src, revision, token, stream),
+        source=SourceArgs(src, revision, token, stream, lora),
         destination=destination,
         target=next((each for each in targets if each.size), targets[0]),
         request=requests[0],

@@ -29,6 +29,7 @@ class SourceArgs(NamedTuple):
     revision: str | None
     token: str | None
     stream: bool
+    lora: File | None
 
 
 class ConvertArgs(NamedTuple):

@@ -1,7 +1,7 @@
 """Step 1, open: locate the source, read its headers, and run the preflight checks that `validate` shares."""
 
-from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from quantkit.commands.checks import Group, check_format, check_model, grouped
@@ -15,24 +15,27 @@ from quantkit.core.errors import CheckpointError, Finding, UsageError
 from quantkit.core.losses import LOSS_CODES
 from quantkit.formats import registry
 from quantkit.io.hub.cache import is_offline
-from quantkit.io.source import Source, hub_address, open_source
+from quantkit.io.model_source import open_model
+from quantkit.io.source import Source, hub_address
 
 # These errors only warn. They are often intended, as a part of a model or a pruned one, and no loader takes either
 # for a whole model.
 _TOLERATED = (NOT_A_MODEL, UNEVEN_LAYERS)
 
 
-def locate_source(args: ConvertArgs) -> AbstractContextManager[Source]:
+@contextmanager
+def locate_source(args: ConvertArgs) -> Iterator[Source]:
     """Resolve SRC. A model on the hub is downloaded, except in a dry run and under `--stream`."""
-    src, revision, token, stream = args.source
-    on_hub, download = hub_address(src, revision), not (args.dry_run or stream)
-    if stream and not on_hub:
-        raise UsageError(f"--stream is for a hub id, and {src} is a local path. Leave it out.")
-    if args.ray and on_hub and download and not is_offline():
+    src, revision, token, stream, lora = args.source
+    download = not (args.dry_run or stream)
+    if args.ray and hub_address(src, revision) and download and not is_offline():
         from quantkit.executor.ray.driver import check_before_download
 
         check_before_download(args.ray, args.devices[0])
-    return open_source(src, revision, token, download=download, all_side_files=not args.dry_run)
+    with open_model(src, revision, token, lora, download=download, all_side_files=not args.dry_run) as source:
+        if stream and "/" not in source.name:
+            raise UsageError(f"--stream is for a hub id, and {source.path} is a local path. Leave it out.")
+        yield source
 
 
 def open_checkpoint(source: Source) -> tuple[Checkpoint, list[Finding]]:

@@ -119,7 +119,7 @@ def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measure
 
 
 def model_name(args: ConvertArgs, source: Source) -> str:
-    return args.name or source.model_name
+    return args.name or source.namesake.model_name
 
 
 def _folder_and_stem(args: ConvertArgs, source: Source) -> tuple[Path, str]:
@@ -137,7 +137,7 @@ def _lay_out(
 ) -> tuple[Layout, Callable[[], Destination]]:
     """Return the layout, and a function that checks the destination. The provenance record has no timings or paths."""
     format, request, dst, overwrite = args.format, args.request, args.destination, args.overwrite
-    options = request.options.model_dump(mode="json", exclude_none=True)
+    options, adapter = request.options.model_dump(mode="json", exclude_none=True), source.adapter
     provenance: Json = {
         "provenance_version": PROVENANCE_VERSION,
         "quantkit_version": __version__,
@@ -146,6 +146,7 @@ def _lay_out(
         "skip": list(request.skip),
         **({"include": list(request.include)} if request.include else {}),
         "source": {"name": source.name if source.hub_id else args.name or source.name, "format": checkpoint.format},
+        **({"adapter": adapter.name if "/" in adapter.name else model_name(args, source)} if adapter else {}),
         **request.provenance,
         **({"size": args.target.size.text} if args.target.size else {}),
         **({"types": dict(types)} if types else {}),
@@ -162,7 +163,7 @@ def _lay_out(
         layout = format.layout(checkpoint, replace(request, stem=stem))
         layout = replace(layout, options=options | layout.options)
         return layout, partial(check_file, dst, folder, stem, suffix, source, inputs, layout.files, overwrite)
-    layout = with_derived_card(format.layout(checkpoint, request), args.base_model, source.hub_id)
+    layout = with_derived_card(format.layout(checkpoint, request), args.base_model, source.namesake.hub_id)
     layout = replace(layout, options=options | layout.options)
     content = dump_json(provenance | {"options": layout.options} | ({"types": layout.types} if types else {}))
     layout = replace(layout, files=[OutputFile(PROVENANCE, len(content), content), *layout.files])

@@ -47,7 +47,7 @@ def write_card(folder: Path, plans: Sequence[Plan], outputs: Sequence[ConvertRep
     original = (
         card_of_keys(header.metadata) if isinstance(header, Header) else read_card(checkpoint.side_files.get(CARD))
     )
-    base_model = args.base_model or original.original(source.hub_id)
+    base_model = args.base_model or original.original(source.namesake.hub_id)
     data: Json = {key: texts[0] if len(texts) == 1 else texts for key in _KEPT if (texts := original.texts(key))}
     data |= {"language": original.texts("language") or None, "datasets": original.hub_ids("datasets") or None}
     data["tags"] = [*original.texts("tags"), *(plan.args.format.name for plan in plans), "quantkit"]
@@ -138,6 +138,8 @@ def _command(plans: Sequence[Plan]) -> Iterator[str]:
     """Yield the words of a command that makes the same outputs. Files are named without their folders."""
     args, request, source = plans[0].args, plans[0].args.request, plans[0].source
     src = source.name if "/" in source.name else args.base_model or source.hub_id or model_name(args, source)
+    if adapter := source.adapter:  # --base-model and --name are the merged model's
+        src = source.name if "/" in source.name else source.hub_id or "base"
     yield from ("quantkit", "convert", src, "release")
     options = {
         f"{plan.args.format.name}.{key}": value
@@ -146,6 +148,7 @@ def _command(plans: Sequence[Plan]) -> Iterator[str]:
     }
     corpus, check = args.corpus, args.check
     flags: dict[str, Sequence[object]] = {
+        "--lora": [adapter and (adapter.name if "/" in adapter.name else model_name(args, source))],
         "--to": [plan.args.to for plan in plans],
         "--size": [plan.args.target.size and plan.args.target.size.text for plan in plans],
         "--recipe": [args.recipe and args.recipe.path.name],

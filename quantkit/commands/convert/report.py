@@ -21,6 +21,7 @@ from quantkit.executor.output.destination import Destination, free_space_message
 from quantkit.executor.tasks import Job, Step
 from quantkit.formats import registry
 from quantkit.io.files import size_of
+from quantkit.io.model_source import describe_merge
 from quantkit.io.source import Source
 
 
@@ -126,7 +127,7 @@ def describe_plan(plan: Plan, warnings: list[str]) -> ConvertReport:
         kept=omitted(layout.kept),
         dropped=omitted([*dropped, *left_behind]),
         calibration=plan.measurements.smoothed.report if plan.measurements.smoothed else None,
-        notes=[*layout.notes, *_size_notes(plan), *_smoothing_notes(args, plan), *args.notes],
+        notes=[*describe_merge(source), *layout.notes, *_size_notes(plan), *_smoothing_notes(args, plan), *args.notes],
         warnings=[
             *checkpoint.warnings,
             *_offline_warnings(source),

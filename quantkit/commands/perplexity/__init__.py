@@ -12,7 +12,6 @@ from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.io.files import File
-from quantkit.io.source import resolve
 from quantkit.runner.text import FULL, read_text
 
 
@@ -33,6 +32,7 @@ def perplexity(  # type: ignore[misc]
     max_kl: float | None = None,
     device: str = "auto",
     max_memory: int | str | None = None,
+    lora: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     token: str | None = None,
     progress: Progress | None = None,
@@ -42,7 +42,7 @@ def perplexity(  # type: ignore[misc]
     Without `text`, runs a smoke check on a short bundled text. Raises `QualityError`, which holds the report, if
     the perplexity is more than `max_increase` percent above that of `baseline`, or the KL divergence is above `max_kl`.
     For a list of models, the baseline runs once, and the result is a `ComparisonReport`.
-    `revision` applies to `src` only. Put the baseline's revision in its id, as in "owner/model@v2".
+    `lora` and `revision` apply to `src` only. Put the baseline's revision in its id, as in "owner/model@v2".
     """
     sources = [src] if isinstance(src, str | os.PathLike) else list(src)
     if not sources:
@@ -54,8 +54,8 @@ def perplexity(  # type: ignore[misc]
     budget_bytes = parse_optional_size(max_memory, "--max-memory")
     settings = protocol.strip().lower(), context, windows, weights_only, max_increase, max_kl
     args = PerplexityArgs(read_text(text), check_device_name(device), budget_bytes, *settings).checked()
-    subjects = [(str(each), open_repaired(resolve(each, revision, token))) for each in sources]
-    reference = None if baseline is None else (str(baseline), open_repaired(resolve(baseline, token=token)))
+    subjects = [(str(each), open_repaired(each, revision, token, lora)) for each in sources]
+    reference = None if baseline is None else (str(baseline), open_repaired(baseline, None, token))
 
     from quantkit.commands.perplexity.evaluate import evaluate  # imports torch and transformers
 

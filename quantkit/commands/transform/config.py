@@ -9,6 +9,7 @@ from quantkit.architectures.config import (
     integer,
     language_settings,
     misspelled_counts,
+    with_language_settings,
 )
 from quantkit.architectures.embeddings import has_head, is_tied_when_loaded
 from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json
@@ -26,7 +27,7 @@ def write_counts_as_integers(checkpoint: Checkpoint) -> Checkpoint:
     if not (counts := misspelled_counts(checkpoint.config)):
         return checkpoint
     line = f"config.json does not write {', '.join(counts)} as a whole number. The output does."
-    return _edited(checkpoint, _with_language_settings(checkpoint.config, counts), line)
+    return _edited(checkpoint, with_language_settings(checkpoint.config, counts), line)
 
 
 def fit_per_layer_lists(checkpoint: Checkpoint) -> Checkpoint:
@@ -38,7 +39,7 @@ def fit_per_layer_lists(checkpoint: Checkpoint) -> Checkpoint:
     for key in PER_LAYER_LISTS if 0 < layers <= len(checkpoint.weights) else ():
         entries = language_settings(checkpoint.config).get(key)
         if isinstance(entries, list) and len(entries) != layers and entries and entries == entries[:1] * len(entries):
-            config = _with_language_settings(checkpoint.config, {key: entries[:1] * layers})
+            config = with_language_settings(checkpoint.config, {key: entries[:1] * layers})
             line = f"config.json has {layers} layers but {len(entries)} {key}, all alike. The output has {layers}."
             checkpoint = _edited(checkpoint, config, line)
     return checkpoint
@@ -49,7 +50,7 @@ def keep_rope_parameters(checkpoint: Checkpoint) -> Checkpoint:
     if not (hidden := hidden_rope_parameters(checkpoint.config)):
         return checkpoint
     scaling = language_settings(checkpoint.config)["rope_scaling"] | hidden
-    config = _with_language_settings(checkpoint.config, {"rope_scaling": scaling})
+    config = with_language_settings(checkpoint.config, {"rope_scaling": scaling})
     line = f"rope_scaling in config.json hides {', '.join(hidden)} in rope_parameters. The output repeats that there."
     return _edited(checkpoint, config, line)
 
@@ -70,7 +71,7 @@ def settle_tie(checkpoint: Checkpoint) -> Checkpoint:
     else:
         tied = True
         line = f"There is no head, and only one level of config.json has {_TIE}. The output has it at both."
-    config = _with_language_settings(config, {_TIE: tied}) | {_TIE: tied}
+    config = with_language_settings(config, {_TIE: tied}) | {_TIE: tied}
     return _edited(checkpoint, config, line)
 
 
@@ -82,13 +83,6 @@ def _levels_disagree(config: Json) -> bool:
     """An absent key in the language model's settings is no disagreement: transformers leaves out defaults there."""
     outer, inner = config.get(_TIE), language_settings(config).get(_TIE)
     return bool(inner and not outer) or bool(outer and inner is False)
-
-
-def _with_language_settings(config: Json, changes: Json) -> Json:
-    settings = language_settings(config)
-    if settings is config:
-        return config | changes
-    return {key: value | changes if value is settings else value for key, value in config.items()}
 
 
 def drop_local_paths(checkpoint: Checkpoint) -> Checkpoint:

@@ -82,7 +82,8 @@ def stamp_source(source: Source, imatrix: Path | None) -> Stamps:
     with suppress(PermissionError):  # a file can be readable in a folder that is not
         names.update(os.listdir(source.folder))
     paths = {source.path, *(source.folder / name for name in names), *([imatrix] if imatrix else [])}
-    return {path: _stamp(path) for path in paths}
+    of_adapter = stamp_source(source.adapter, None) if source.adapter else {}
+    return {**of_adapter, **{path: _stamp(path) for path in paths}}
 
 
 def take_fingerprint(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from quantkit.core.checkpoint import Omission
 from quantkit.core.errors import CheckpointError, UsageError
-from quantkit.io.files import CONFIG
+from quantkit.io.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from quantkit.io.inventory import Inventory, is_hidden, take_inventory
 from quantkit.io.unreadable import PROJECTOR, no_weights_error, unsupported_kind
 
@@ -78,6 +78,7 @@ def select(address: Address, names: Collection[str], fetch: Callable[[str], Path
     inventory = Inventory([], None, [], []) if address.file else take_inventory(visible, fetch)
     if inventory.shards:
         others = [name for name in (CONFIG, inventory.index_file, *inventory.side_files) if name and name in visible]
+        others += [ADAPTER_CONFIG] * (inventory.shards[0] in ADAPTER_WEIGHTS)
         return Selection(inventory, [name for name in inventory.shards if name in visible], others)
     if parts := _choose_gguf(address, visible):
         reason = "from a hub id, only the language model is read, without its projector"

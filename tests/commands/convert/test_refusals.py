@@ -255,7 +255,7 @@ def test_an_adapter(tmp_path, name, beside):
         (tmp_path / other).write_text(json.dumps(tiny.CONFIG))
     for source in (tmp_path, tmp_path / name):
         [finding] = findings_of(source)
-        assert (finding.code, "Merge it" in finding.remedy) == ("adapter", True)
+        assert (finding.code, "`quantkit convert` merges" in finding.remedy) == ("adapter", True)
 
 
 def test_a_model_that_comes_with_an_adapter_is_a_model(tmp_path, convert):

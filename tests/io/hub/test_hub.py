@@ -123,7 +123,7 @@ def test_offline_mode_reads_what_was_downloaded(hub, remote, llama, convert, mon
 @pytest.mark.parametrize(
     ("names", "words"),
     [
-        (["adapter_config.json", "adapter_model.bin"], "LoRA"),
+        (["adapter_model.bin"], "LoRA"),
         (["mmproj.gguf"], "multimodal projector"),
         (["fp8/model.safetensors"], "hf download owner/model --include 'fp8/"),
     ],

@@ -1,0 +1,124 @@
+"""Read a PEFT adapter: its config, and what each of its tensors does to which parameter."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from math import sqrt
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from quantkit.core.dtypes import FLOATS
+from quantkit.core.errors import CheckpointError, refuse
+from quantkit.core.names import find_wrapper, unwrapped
+from quantkit.core.stored_tensor import StoredTensor
+from quantkit.io.json_files import describe_errors, read_json
+
+MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and convert the result."
+_METHODS = "LORA", "TRAINABLE_TOKENS"
+# The other initializations, such as PiSSA's and LoftQ's, also change the base's weights when PEFT loads the adapter.
+_PLAIN_INITIALIZATIONS = "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"
+# These settings matter only for training, or the tensors show their effect.
+_WITHOUT_EFFECT = {
+    *("auto_mapping", "peft_version", "task_type", "inference_mode", "runtime_config", "init_weights", "merge_weights"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "ensure_weight_tying"),
+    *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+
+A, B, EMBEDDING_A, EMBEDDING_B = "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"
+MAGNITUDE, TOKENS = "lora_magnitude_vector", "trainable_tokens_delta"
+WHOLE, COPY = "whole", "copy"
+"""A whole parameter. `WHOLE` is loaded into the base's, and so into any that is tied to it. A `COPY` is its own."""
+_UPDATE = re.compile(
+    rf"(.+?)(?:\.token_adapter)?\.({A}|{B}|{EMBEDDING_A}|{EMBEDDING_B}|{MAGNITUDE}|{TOKENS})(?:\.default)?(?:\.weight)?"
+)
+_WRAPPED = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
+_COPIED = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
+
+Changes = dict[str, dict[str, StoredTensor]]
+"""The adapter's tensors, by the name of the parameter that they change, and then by their kind."""
+_Alpha = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class AdapterConfig(BaseModel):
+    """The settings that decide the merged weights, with PEFT's defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    peft_type: str
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    r: PositiveInt = 8
+    lora_alpha: _Alpha = 8
+    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
+    alpha_pattern: dict[re.Pattern[str], _Alpha] | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+    fan_in_fan_out: bool = False
+    init_lora_weights: bool | str = True
+    modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
+    token_indices: list[NonNegativeInt] | None = None
+
+    def rank(self, name: str) -> int:
+        return int(_by_pattern(self.rank_pattern, name, self.r))
+
+    def scaling(self, name: str) -> float:
+        rank = self.rank(name)
+        return _by_pattern(self.alpha_pattern, name, self.lora_alpha) / (sqrt(rank) if self.use_rslora else rank)
+
+    def tokens(self, module: str) -> list[int]:
+        """A head that is not listed follows the embedding that it is tied to."""
+        listed = self.trainable_token_indices or self.token_indices or []
+        if isinstance(listed, list):
+            return listed
+        return next((ids for key, ids in listed.items() if module.endswith(key)), next(iter(listed.values())))
+
+
+def _by_pattern(values: Mapping[re.Pattern[str], float] | None, name: str, default: float) -> float:
+    matches = (value for key, value in (values or {}).items() if re.match(rf"(.*\.)?({key.pattern})$", name))
+    return next(matches, default)
+
+
+def read_adapter_config(path: Path) -> AdapterConfig:
+    """Refuse any method or setting whose effect on the weights is unknown."""
+    try:
+        config = AdapterConfig.model_validate(read_json(path))
+    except ValidationError as error:
+        raise refuse("invalid-config", path, f"is wrong: {describe_errors(error)}", "Save the adapter again.") from None
+    if config.peft_type not in _METHODS:
+        fault = f"has the method {config.peft_type}, and quantkit merges LoRA, DoRA and trainable tokens"
+        raise adapter_refusal(path, fault, MERGE_WITH_PEFT)
+    if str(config.init_lora_weights).lower() not in _PLAIN_INITIALIZATIONS:
+        fault = f"has init_lora_weights {config.init_lora_weights!r}, so the adapter fits only a base that PEFT changes"
+        raise adapter_refusal(path, fault, f"{MERGE_WITH_PEFT} If the base has been changed so, set that key to true.")
+    extras: dict[str, Any] = config.model_extra or {}
+    if unknown := [key for key, value in extras.items() if value and key not in _WITHOUT_EFFECT]:
+        fault = f"sets {unknown[0]}, which quantkit cannot merge"
+        raise adapter_refusal(path, fault, f"{MERGE_WITH_PEFT} If it does not affect the weights, remove that key.")
+    return config
+
+
+def read_changes(tensors: Mapping[str, StoredTensor], config: AdapterConfig) -> Changes:
+    names = {name: name for name in tensors}
+    while wrapper := find_wrapper(names.values()):
+        names = {stored: unwrapped(name, wrapper) for stored, name in names.items()}
+    changes: Changes = defaultdict(dict)
+    for stored, name in names.items():
+        if update := _UPDATE.fullmatch(name):
+            parameter, kind = f"{update[1]}.weight", update[2]
+            if tensors[stored].dtype not in FLOATS:
+                raise adapter_refusal(stored, f"is {tensors[stored].dtype}, not a float", "Save the adapter again.")
+        else:
+            parameter = _COPIED.sub("", _WRAPPED.sub("", name))
+            is_copy = parameter.rpartition(".")[0].endswith(tuple(config.modules_to_save or ()))
+            kind = COPY if is_copy and not _WRAPPED.search(name) else WHOLE
+        changes[parameter][kind] = tensors[stored]
+    return dict(changes)
+
+
+def adapter_refusal(subject: object, fault: str, remedy: str) -> CheckpointError:
+    return refuse("adapter", subject, fault, remedy)
