@@ -269,6 +269,7 @@ _KNOWN_PLUGINS = (
         ),
     ),
     _KnownPlugin("int4", ("w4a16",), ("pack-quantized", "naive-quantized", "awq", "gptq")),
+    _KnownPlugin("bnb", (), ("bitsandbytes",)),
 )
 _METHOD_BY_KEY = {"q_group_size": "awq", "w_bit": "awq", "desc_act": "gptq"}  # older sidecar files lack quant_method
 

@@ -1,11 +1,23 @@
 """Adapters that PEFT makes over the tiny models, and PEFT's own logits for them."""
 
 import warnings
+from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
 
 IDS = torch.randint(3, 60, (2, 24), generator=torch.Generator().manual_seed(0))
+
+
+def require(package):
+    """Import PEFT or bitsandbytes, or skip. Importing bitsandbytes, as PEFT does too, would ask the hub for a kernel."""
+    with mock.patch("kernels.get_kernel", side_effect=ImportError) if find_spec("kernels") else nullcontext():
+        if find_spec("bitsandbytes"):
+            import_module("bitsandbytes")
+        return pytest.importorskip(package, reason=f"needs {package}: pip install {package}")
 
 
 def load(folder):
@@ -22,10 +34,10 @@ def logits(model, ids=IDS):
         return model(input_ids=ids).logits
 
 
-def make_adapter(base, folder, vocabulary=None, kind="LoraConfig", model=None, **settings):
+def make_adapter(base, folder, vocabulary=None, kind="LoraConfig", **settings):
     """Save an adapter whose trainable tensors are all random, and return PEFT's model with it, not merged."""
-    peft = pytest.importorskip("peft", reason="needs PEFT: pip install peft")
-    model = model or load(base)
+    peft = require("peft")
+    model = load(base)
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         if vocabulary:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import quantkit
 from tests.support import language, llama_cpp, tiny
-from tests.support.adapters import load, logits, make_adapter
+from tests.support.adapters import load, logits, make_adapter, require
 from tests.support.gguf_models import generate
 
 pytestmark = pytest.mark.slow
@@ -223,7 +223,7 @@ def test_a_wrong_base_a_nan_and_a_model_in_place_of_an_adapter(plain, adapter, c
 
 
 def test_llama_cpp_says_what_an_adapter_was_taught(smollm2, tmp_path):
-    peft = pytest.importorskip("peft", reason="needs PEFT: pip install peft")
+    peft = require("peft")
     from transformers import AutoTokenizer
 
     prompt, answer = "The lighthouse keeper's cat is named", " Quillabine the Third."
