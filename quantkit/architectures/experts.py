@@ -164,6 +164,14 @@ def find_stacks(weights: Mapping[str, Weight]) -> list[ExpertStacks]:
     ]
 
 
+def separate_experts(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Return the weights with every stack replaced by its views."""
+    separate = dict(weights)
+    for stacks in find_stacks(weights):
+        stacks.split_in(separate)
+    return separate
+
+
 def separate_layers(weights: Mapping[str, Weight], stacking: Stacking) -> Iterator[StackedLayer]:
     """Find the layers whose experts are separate tensors, and describe the stacks that they would make."""
     layers: dict[str, dict[str, Shape]] = defaultdict(dict)

@@ -14,6 +14,7 @@ from quantkit.core.names import some_of
 from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quantization_config
+from quantkit.formats.hf.mlx_layout import has_mlx_layout
 from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.stacks import add_dense_stacks
@@ -31,7 +32,7 @@ class DenseFormat(Format):
         self.summary = f"Unquantized {self.name}. Folds a quantized source's scales into its weights."
 
     def detect(self, source: Source) -> bool:
-        if quantization_config(source):
+        if quantization_config(source) or has_mlx_layout(source):
             return False
         return main_dtype((each.dtype, each.shape) for each in source.shards.tensors.values()) == self.dtype
 

@@ -19,6 +19,7 @@ from quantkit.core.plugins import Collected, Provided, collect, load_failures
 from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format, Options
 from quantkit.formats.hf.configs import find_rotation, has_leftover_config, quantization_config, quantization_configs
+from quantkit.formats.hf.mlx_layout import has_mlx_layout
 from quantkit.io.json_files import describe_errors
 from quantkit.io.source import Source
 from quantkit.io.unreadable import adapter_error, is_adapter, no_weights_error, unsupported_file_error
@@ -82,7 +83,8 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
     """Detect the source's format and open it. Return the format and the checkpoint."""
     if source.is_adapter or is_adapter(source.shards.tensors):
         raise adapter_error(source.path)
-    format, checkpoint = _open_despite_config(source) if has_leftover_config(source) else _open_detected(source, [])
+    is_leftover = has_leftover_config(source) and not has_mlx_layout(source)
+    format, checkpoint = _open_despite_config(source) if is_leftover else _open_detected(source, [])
     if source.inventory.shards and (rotation := find_rotation(source)) and not _is_foreign(format):
         fault = (
             f"has {rotation}, so its weights are rotated, and are right only for a runtime that rotates their inputs"
@@ -195,7 +197,9 @@ def _unrecognized_source_error(source: Source, failures: list[str]) -> Checkpoin
     if not source.shards.tensors:
         return refuse("no-weights", source.path, "holds no tensors", "Fetch or export the model again.")
     fault = "holds no bf16, fp16 or fp32 tensors, and no quantization config"
-    if method := _describe_method(source):
+    if has_mlx_layout(source):
+        fault = "is in MLX's layout"
+    elif method := _describe_method(source):
         fault = f"is quantized in a way that no installed format reads ({method})"
     return refuse(_UNKNOWN_FORMAT, source.path, fault, _unknown_format_remedy(source, failures))
 
@@ -210,7 +214,8 @@ def _describe_method(source: Source) -> str | None:
 
 
 def _unknown_format_remedy(source: Source, failures: list[str]) -> str:
-    install_hint = install_hint_for_config(quantization_config(source))
+    config = quantization_config(source)
+    install_hint = install_hint_for_name("mlx") if has_mlx_layout(source) else install_hint_for_config(config)
     listed = f"The installed formats are {', '.join(installed_formats())}."
     return " ".join([install_hint or "Start from the unquantized model.", listed, *plugin_problems(), *failures])
 
@@ -270,6 +275,7 @@ _KNOWN_PLUGINS = (
     ),
     _KnownPlugin("int4", ("w4a16",), ("pack-quantized", "naive-quantized", "awq", "gptq")),
     _KnownPlugin("bnb", (), ("bitsandbytes",)),
+    _KnownPlugin("mlx", ("mlx",), ()),
 )
 _METHOD_BY_KEY = {"q_group_size": "awq", "w_bit": "awq", "desc_act": "gptq"}  # older sidecar files lack quant_method
 

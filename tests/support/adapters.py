@@ -13,7 +13,7 @@ IDS = torch.randint(3, 60, (2, 24), generator=torch.Generator().manual_seed(0))
 
 
 def require(package):
-    """Import PEFT or bitsandbytes, or skip. Importing bitsandbytes, as PEFT does too, would ask the hub for a kernel."""
+    """Import PEFT or bitsandbytes, or skip. Importing either would ask the hub for a kernel."""
     with mock.patch("kernels.get_kernel", side_effect=ImportError) if find_spec("kernels") else nullcontext():
         if find_spec("bitsandbytes"):
             import_module("bitsandbytes")

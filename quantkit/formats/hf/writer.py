@@ -29,7 +29,9 @@ class _Entry(NamedTuple):
 
 
 class FolderWriter:
-    def __init__(self) -> None:
+    def __init__(self, framework: str = "pt") -> None:
+        """`framework` is the `format` in the metadata of each safetensors file."""
+        self._framework = framework
         self._entries: list[_Entry] = []
         self.tensors: dict[str, StoredTensor] = {}
         """Each tensor's place in the output, once `finish` has assigned it."""
@@ -66,7 +68,7 @@ class FolderWriter:
         # Sorted by name, so that the bytes do not depend on how the source was sharded.
         entries = sorted(self._entries, key=lambda entry: natural_key(entry.name))
         bundles = (list(entry.tensors.values()) for entry in entries)
-        files, self.tensors = lay_out_shards(bundles, max_shard_bytes or _SHARD_BYTES)
+        files, self.tensors = lay_out_shards(bundles, max_shard_bytes or _SHARD_BYTES, self._framework)
         transfers: list[Transfer] = []
         for entry in entries:
             parts = {key: self.tensors[spec.name] for key, spec in entry.tensors.items()}

@@ -113,10 +113,12 @@ def _damaged(path: Path, fault: str) -> CheckpointError:
     return damaged(path, "safetensors file", fault)
 
 
-def lay_out_file(name: str, specs: Iterable[TensorSpec]) -> tuple[OutputFile, dict[str, StoredTensor]]:
+def lay_out_file(
+    name: str, specs: Iterable[TensorSpec], framework: str = "pt"
+) -> tuple[OutputFile, dict[str, StoredTensor]]:
     """Return the file with its header, and each tensor's location. Wider dtypes go first, so that all are aligned."""
     ordered = sorted(specs, key=lambda spec: -DTYPES[spec.dtype].itemsize)
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {"__metadata__": {"format": framework}}
     position = 0
     for spec in ordered:
         offsets = position, position + spec.nbytes

@@ -127,7 +127,7 @@ def _unindexed_weights(index: Path, missing: Sequence[Path]) -> list[str]:
 
 
 def lay_out_shards(
-    bundles: Iterable[Sequence[TensorSpec]], max_shard_bytes: int
+    bundles: Iterable[Sequence[TensorSpec]], max_shard_bytes: int, framework: str = "pt"
 ) -> tuple[list[OutputFile], dict[str, StoredTensor]]:
     """Return the shards and index, and each tensor's location. A bundle, such as a weight and scale, is not split."""
     shards: list[list[TensorSpec]] = [[]]
@@ -146,7 +146,7 @@ def lay_out_shards(
     locations: dict[str, StoredTensor] = {}
     for number, specs in enumerate(shards, 1):
         name = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        file, placed = lay_out_file(name, specs)
+        file, placed = lay_out_file(name, specs, framework)
         files.append(file)
         locations.update(placed)
     if len(locations) != sum(map(len, shards)):

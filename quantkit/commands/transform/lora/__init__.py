@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from quantkit.architectures.config import with_language_settings
 from quantkit.architectures.embeddings import ties_embeddings
-from quantkit.architectures.experts import find_stacks
+from quantkit.architectures.experts import separate_experts
 from quantkit.architectures.roles import Role, role_of
 from quantkit.commands.transform.lora.factors import FACTOR_KINDS, add_factors, shape_error
 from quantkit.commands.transform.lora.parameters import Parameters, no_match_error
@@ -28,9 +28,7 @@ def merge_adapter(base: Checkpoint, source: Source) -> Checkpoint:
     config = adapter.adapter_config
     if not (changes := read_changes(adapter.shards.tensors, config)):
         raise adapter_refusal(adapter.path, "holds no tensors", "Save the adapter again.")
-    weights = dict(base.weights)
-    for stacks in find_stacks(weights) if config.target_parameters else ():
-        stacks.split_in(weights)
+    weights = separate_experts(base.weights) if config.target_parameters else dict(base.weights)
     parameters = Parameters(replace(base, weights=dict(weights)))
     ties = list(parameters.ties()) if _may_change_tied_weights(base, changes, parameters) else []
     both_ways = [*ties, *(tie[::-1] for tie in ties)]

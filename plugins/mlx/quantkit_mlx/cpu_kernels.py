@@ -1,0 +1,144 @@
+"""The affine search on a CPU, with one group in each of 16 lanes, and the packing of its codes."""
+
+import numpy as np
+
+from quantkit.api.simd import (
+    LANES,
+    SCALE_ROUNDINGS,
+    Array,
+    as_float32,
+    clamp,
+    first_lane,
+    fma,
+    kernel,
+    load,
+    load_transposed,
+    maximum,
+    minimum,
+    splat,
+    store,
+    store_floats,
+    sum_across,
+    to_dtype,
+    to_integer,
+    where,
+)
+from quantkit_mlx.encodings import EMPHASIS, STRETCHES, Affine
+
+_TINY = 1e-30
+
+
+def choose(kind: Affine, values: Array, importance: Array) -> tuple[Array, Array]:
+    """Return each group's scale and bias, as float32 that `kind.dtype` holds exactly. `importance` may be None."""
+    groups = values.reshape(-1, kind.group)
+    columns = np.ones(kind.group, np.float32) if importance is None else np.ascontiguousarray(importance)
+    scales, biases = np.empty((2, len(groups) + -len(groups) % LANES), np.float32)
+    rule = 2.0**kind.bits - 1, EMPHASIS[importance is not None], SCALE_ROUNDINGS[kind.dtype]
+    x, w = np.empty((2, kind.group, LANES), np.float32)
+    _choose(groups, columns.reshape(-1, kind.group), np.array(STRETCHES), rule, x, w, scales, biases)
+    return scales[: len(groups)], biases[: len(groups)]
+
+
+def encode(kind: Affine, values: Array, importance: Array, packed: Array, *numbers: Array) -> tuple[float, float]:
+    chosen = choose(kind, values, importance)
+    for found, out in zip(chosen, numbers, strict=True):
+        store_floats(found, out.reshape(-1))
+    codes = np.empty(kind.group, np.uint8)
+    return _round(values.reshape(-1, kind.group), *chosen, kind.bits, codes, packed.reshape(-1))
+
+
+def decode(kind: Affine, packed: Array, scales: Array, biases: Array) -> Array:
+    out = np.empty((scales.size, kind.group), np.float32)
+    _decode(packed.reshape(-1), as_float32(scales).reshape(-1), as_float32(biases).reshape(-1), kind.bits, out)
+    return out
+
+
+@kernel
+def _choose(
+    groups: Array,
+    importance: Array,
+    stretches: Array,
+    rule: tuple[float, float, int],
+    x: Array,
+    w: Array,
+    scales: Array,
+    biases: Array,
+) -> None:
+    (top, emphasis, rounding), size = rule, groups.shape[1]
+    for batch in range(len(scales) // LANES):
+        load_transposed(groups, batch * LANES, x)
+        load_transposed(importance, batch * LANES, w)
+        low = high = load(x, 0)
+        heaviest = squares = splat(_TINY)
+        for i in range(size):
+            low, high = minimum(load(x, i), low), maximum(load(x, i), high)
+            heaviest = maximum(load(w, i), heaviest)
+        unit = 1.0 / maximum(maximum(high, 0.0 - low), _TINY)
+        for i in range(size):
+            squares = fma(load(x, i) * unit, load(x, i) * unit, squares)
+        middle, span, gain = low * 0.5 + high * 0.5, high - low, emphasis * size / squares
+        inverse, sum_w, sum_x = 1.0 / maximum(span, _TINY), splat(0.0), splat(0.0)
+        for i in range(size):  # x becomes the distance from the middle, in spans
+            relative = load(x, i) * unit
+            weight = maximum(load(w, i) / heaviest, 1e-6) * fma(relative * relative, gain, 1.0)
+            store(x, i, (load(x, i) - middle) * inverse)
+            store(w, i, weight)
+            sum_w, sum_x = sum_w + weight, fma(weight, load(x, i), sum_x)
+        mean_x, least, best_step, best_mean = sum_x / sum_w, splat(np.inf), splat(0.0), splat(0.0)
+        for stretch in stretches:
+            # Sums over the rounding errors e lose less to cancellation than sums over the codes would.
+            steps = splat(top + stretch)
+            sum_e = sum_ee = sum_eq = sum_qq = splat(0.0)
+            for i in range(size):
+                exact = load(x, i) * steps
+                q = to_integer(clamp(exact + 0.5 * top, 0.0, top)) - 0.5 * top
+                e, weight = exact - q, load(w, i)
+                sum_e, sum_ee, sum_eq = fma(weight, e, sum_e), fma(weight * e, e, sum_ee), fma(weight * e, q, sum_eq)
+                sum_qq = fma(weight * q, q, sum_qq)
+            mean_q = mean_x * steps - sum_e / sum_w
+            covariance = sum_eq - sum_e * mean_q
+            slope = covariance / maximum(sum_qq - sum_w * mean_q * mean_q, 1e-6)
+            cost = (sum_ee - sum_e * sum_e / sum_w - slope * covariance) / (steps * steps)
+            is_better = cost < least
+            least, best_step = minimum(cost, least), where(is_better, (1.0 + slope) / steps, best_step)
+            best_mean = where(is_better, mean_q + 0.5 * top, best_mean)
+        scale = to_dtype(best_step * span, rounding)
+        store(scales, batch, scale)
+        store(biases, batch, to_dtype(fma(mean_x, span, middle) - scale * best_mean, rounding))
+
+
+@kernel
+def _round(groups: Array, scales: Array, biases: Array, bits: int, codes: Array, out: Array) -> tuple[float, float]:
+    vectors, top, place = groups.shape[1] // LANES, 2.0**bits - 1, 0
+    total_errors = total_squares = 0.0
+    for group in range(len(groups)):
+        scale, bias, errors, squares = splat(scales[group]), splat(biases[group]), splat(0.0), splat(0.0)
+        for i in range(vectors):
+            x = load(groups, group * vectors + i)
+            code = to_integer(clamp((x - bias) / scale, 0.0, top if scales[group] else 0.0))
+            store(codes, i, code)
+            error = code * scale + bias - x
+            errors, squares = fma(error, error, errors), fma(x, x, squares)
+        total_errors += first_lane(sum_across(errors))
+        total_squares += first_lane(sum_across(squares))
+        for start in range(0, len(codes), 8):
+            word = np.int64(0)
+            for j in range(8):
+                word |= np.int64(codes[start + j]) << j * bits
+            for byte in range(bits):
+                out[place + byte] = word >> 8 * byte
+            place += bits
+    return total_errors, total_squares
+
+
+@kernel
+def _decode(packed: Array, scales: Array, biases: Array, bits: int, out: Array) -> None:
+    place, mask = 0, (1 << bits) - 1
+    for group in range(len(out)):
+        for start in range(0, out.shape[1], 8):
+            word = np.int64(0)
+            for byte in range(bits):
+                word |= np.int64(packed[place + byte]) << 8 * byte
+            place += bits
+            for j in range(8):
+                out[group, start + j] = np.float32(word >> j * bits & mask) * scales[group] + biases[group]
