@@ -17,7 +17,7 @@ pytest.register_assert_rewrite("tests.support.tiny", "tests.support.oracles", "t
 
 import quantkit  # noqa: E402
 from quantkit.core import plugins  # noqa: E402
-from tests.support import tiny  # noqa: E402
+from tests.support import macos, tiny  # noqa: E402
 
 MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 MODEL_FILES |= {"merges.txt", "special_tokens_map.json", "vocab.json", "preprocessor_config.json", "chat_template.json"}
@@ -39,6 +39,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def as_macos():
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("QUANTKIT_TEST_AS_MACOS"):
+            macos.pretend(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""KL as served of calibrated safetensors formats, beside the plain conversions and llm-compressor's GPTQ.
+"""KL as served of calibrated safetensors formats, beside the plain conversions, llm-compressor's GPTQ and mlx-lm.
 
 python benchmarks/calibration_formats.py MODEL SCRATCH --calibrate FILE --texts FILE... [--rows ROW...]
 
@@ -6,6 +6,7 @@ What SCRATCH already holds is not made again.
 """
 
 import argparse
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -34,8 +35,11 @@ ROWS = {
     "fp8-to-ue8m0-auto": ("fp8", "fp8-block:ue8m0", "auto"),
     "nvfp4-calibrated": (None, "nvfp4", SAMPLE),
     "w4a16-calibrated": (None, "w4a16", SAMPLE),
+    "mlx": (None, "mlx:q4", None),
+    "mlx-auto": (None, "mlx:q4", "auto"),
 }
 PEER_ROWS = {"int8-peer": "W8A8", "nvfp4-peer": "NVFP4A16", "w4a16-peer": "W4A16"}
+MLX_PEER = "mlx-peer"
 PEER = """
 import json, sys
 from compressed_tensors.quantization import preset_name_to_scheme
@@ -64,7 +68,11 @@ tokenizer.save_pretrained(out)
 def make(name: str, given: argparse.Namespace) -> Path:
     folder, sample = given.scratch / name, given.scratch / SAMPLE
     made(sample, lambda: sample.write_text(first_windows(given.model, given.calibrate, given.windows)))
-    if name in PEER_ROWS:
+    if name == MLX_PEER:
+        maker = partial(
+            call, sys.executable, "-m", "mlx_lm", "convert", "--model", given.model, "--mlx-path", folder, "-q"
+        )
+    elif name in PEER_ROWS:
         like = make(name.replace("-peer", "-calibrated"), given)
         flags = given.model, sample, folder, PEER_ROWS[name], like, given.windows, CONTEXT
         maker = partial(call, given.peer_python, "-c", PEER, *flags)
@@ -80,7 +88,7 @@ def make(name: str, given: argparse.Namespace) -> Path:
 
 if __name__ == "__main__":
     parser = make_parser(__doc__)
-    parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=[*ROWS, *PEER_ROWS])
+    parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=[*ROWS, *PEER_ROWS, MLX_PEER])
     parser.add_argument("--peer-python", help="a Python with llmcompressor installed, for the rows that end in -peer")
     arguments = parser.parse_args()
     arguments.scratch.mkdir(parents=True, exist_ok=True)

@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="drop the source from the page cache before each run")
     parser.add_argument("--peer-python", help="a Python with llmcompressor installed")
     parser.add_argument("--imatrix", help="an importance matrix for quantkit")
+    parser.add_argument("--lora", help="an adapter: each format is then timed with it and without")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     source, output = arguments.source.resolve(), arguments.output
@@ -90,6 +91,9 @@ def main() -> None:
         first = sample(commands["quantkit", target], output)
         sizes.append(first.output_bytes)
         print(f"first run of {target}: {first.seconds:.1f} s", flush=True)
+        if arguments.lora:
+            commands["quantkit --lora", target] = [*commands["quantkit", target], "--lora", arguments.lora]
+            sample(commands["quantkit --lora", target], output)
         if arguments.peer_python and to in PEER_SCHEMES:
             device = device or ("cuda" if shutil.which("nvidia-smi") else "cpu")
             commands["model_free_ptq", target] = peer_command(arguments.peer_python, source, output, to, device)

@@ -1,6 +1,7 @@
 """Checkpoints to measure on.
 
 python benchmarks/generate.py 8b FOLDER              Llama-3-8B's shapes, Gaussian bf16, 16.06 GB in 4 shards
+python benchmarks/generate.py 8b-adapter FOLDER      a float32 LoRA of rank 64 on all its projections, 0.67 GB
 python benchmarks/generate.py deepseek FOLDER        DeepSeek-V3's names and shapes in 163 sparse files
 python benchmarks/generate.py deepseek-slice FOLDER  two of its layers with 32 experts each, Gaussian FP8, 3.4 GB
 python benchmarks/generate.py small-experts FOLDER   62,000 bf16 matrices of 128 by 128, 2.0 GB
@@ -153,6 +154,19 @@ def write_llama(folder: Path, model: Llama) -> None:
     write_tokenizer(folder)
 
 
+def write_adapter(folder: Path, model: Llama, rank: int = 64) -> None:
+    specs = []
+    for name, _, shape in (each for each in model.tensors() if each.name.endswith("_proj.weight")):
+        module = f"base_model.model.{name.removesuffix('.weight')}"
+        specs.append(TensorSpec(f"{module}.lora_A.weight", "F32", (rank, shape[1])))
+        specs.append(TensorSpec(f"{module}.lora_B.weight", "F32", (shape[0], rank)))
+    file, places = lay_out_file("adapter_model.safetensors", specs)
+    assert isinstance(file.head, bytes)
+    (folder / file.name).write_bytes(file.head)
+    fill_with_noise(folder, list(places.values()))
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}))
+
+
 def write_tokenizer(folder: Path) -> None:
     """A token for each byte, so that the model can be scored."""
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -290,7 +304,9 @@ def fill_with_noise(folder: Path, tensors: list[StoredTensor]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=("8b", "deepseek", "deepseek-slice", "small-experts", "large-experts"))
+    parser.add_argument(
+        "model", choices=("8b", "8b-adapter", "deepseek", "deepseek-slice", "small-experts", "large-experts")
+    )
     parser.add_argument("folder", type=Path)
     for name, default in Llama._field_defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"in place of the 8b's {default}")
@@ -305,4 +321,5 @@ if __name__ == "__main__":
             arguments.folder, *((128, 160, 128) if arguments.model == "small-experts" else (15, 4, 2048))
         )
     else:
-        write_llama(arguments.folder, Llama(arguments.hidden, arguments.layers, arguments.vocabulary))
+        write = write_llama if arguments.model == "8b" else write_adapter
+        write(arguments.folder, Llama(arguments.hidden, arguments.layers, arguments.vocabulary))

@@ -13,6 +13,7 @@ from quantkit.core.errors import OutputError
 from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
+from quantkit.io import system
 from quantkit.io.files import as_path
 
 DEFAULT_FILE = "imatrix.gguf"
@@ -53,7 +54,7 @@ def imatrix(
             with (staged := Path(folder, "partial")).open("wb") as handle:
                 handle.write(content)
                 handle.flush()
-                os.fsync(handle.fileno())
+                system.sync_file(handle.fileno())
             _check_destination(file, overwrite)
             staged.replace(file)
     except OSError as error:

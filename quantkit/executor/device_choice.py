@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from quantkit.executor.devices import Device, count_cores
+from quantkit.executor.devices import Device
 from quantkit.executor.tasks import Job, Step
+from quantkit.io.system import count_cores
 
 _GPU_START_SECONDS = 5.0  # for torch, Triton and CUDA
 _DISK_BYTES_PER_SECOND = 3e9  # a fast disk, so that a slow one is never the reason to leave a GPU idle

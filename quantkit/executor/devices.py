@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from quantkit.core.encoding import CPU_BAND_ELEMENTS
 from quantkit.core.errors import DeviceError, UsageError
+from quantkit.io.system import count_cores
 
 BYTES_PER_ELEMENT = 24
 """Peak bytes that one element of a band takes on the host or the device: source, target and float32 scratch."""
@@ -90,10 +91,6 @@ def _has_gpu() -> bool:
     import torch
 
     return torch.cuda.is_available()
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _open_cpu() -> Device:

@@ -16,10 +16,9 @@ from quantkit.core.stored_tensor import StoredTensor
 from quantkit.executor import direct_reads
 from quantkit.executor.direct_reads import Bytes as Bytes
 from quantkit.executor.output.disk import SourceReadError, opened, write_at
-from quantkit.io import remote
+from quantkit.io import remote, system
 
 _WINDOW_BYTES = 4 << 20
-_HAS_FADVISE = hasattr(os, "posix_fadvise")  # not on macOS; the advice only affects speed
 
 
 def read(tensor: StoredTensor, into: Bytes, once: bool = False) -> None:
@@ -34,7 +33,9 @@ def read(tensor: StoredTensor, into: Bytes, once: bool = False) -> None:
                 return None
             done = 0
             while done < len(into):
-                if not (count := os.preadv(file, [into[done:].data], tensor.offset + done)):
+                if not (
+                    count := os.preadv(file, [into[done : done + system.MAX_TRANSFER_BYTES].data], tensor.offset + done)
+                ):
                     raise _truncated_error(tensor)
                 done += count
     except OSError as error:
@@ -51,9 +52,9 @@ def write(path: str | os.PathLike[str], tensor: StoredTensor, data: Bytes) -> No
             _scatter(file, tensor, data)
             return
         write_at(file, data.data, tensor.offset)
-        if _HAS_FADVISE and len(data) >= direct_reads.SMALLEST_BYTES:
+        if len(data) >= direct_reads.SMALLEST_BYTES:
             # On dirty pages this starts writeback at once, so the disk works while the next band is encoded.
-            os.posix_fadvise(file, tensor.offset, len(data), os.POSIX_FADV_DONTNEED)
+            system.release_pages(file, tensor.offset, len(data))
 
 
 def _windows(tensor: StoredTensor, buffer: Bytes) -> Iterator[tuple[int, int, int, NDArray[Any]]]:
@@ -109,8 +110,6 @@ def _scatter(file: int, tensor: StoredTensor, buffer: Bytes) -> None:
 
 def read_ahead(tensors: Iterable[StoredTensor]) -> None:
     """Ask the kernel to prefetch these tensors into the page cache."""
-    for tensor in tensors if _HAS_FADVISE else ():
+    for tensor in tensors:
         with suppress(OSError), opened(tensor.path, os.O_RDONLY) as file:  # the actual read reports any error
-            # Linux cuts each request down to the disk's read-ahead window, so ask in small steps.
-            for done in range(0, tensor.nbytes, 1 << 20):
-                os.posix_fadvise(file, tensor.offset + done, 1 << 20, os.POSIX_FADV_WILLNEED)
+            system.read_ahead(file, tensor.offset, tensor.nbytes)

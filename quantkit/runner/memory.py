@@ -1,8 +1,6 @@
 """Divide a memory budget among the weights, one batch's activations, and the hidden states kept between layers."""
 
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,6 +9,7 @@ from quantkit.architectures.config import integer
 from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.core.checkpoint import Weight
 from quantkit.core.sizes import format_size
+from quantkit.io import system
 from quantkit.runner.model import Runner
 from quantkit.runner.views import Stack
 
@@ -41,10 +40,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(total, int(text) if text.isdecimal() else total) // 2
+    return system.memory_bytes() // 2
 
 
 def available_bytes(device: torch.device, max_memory: int | None) -> int:

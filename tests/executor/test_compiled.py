@@ -18,6 +18,7 @@ from quantkit.encodings.ggml import Ggml
 from quantkit.encodings.scaled import FP8, Scaled
 from quantkit.executor import device_choice, direct_reads, tensor_io
 from quantkit.executor.tasks import Job, plan_jobs
+from quantkit.io import system
 from quantkit.kernels.operand import CHANNEL
 from tests.formats.gguf.test_mixes import write_legacy_imatrix
 from tests.support import gguf_models, tiny
@@ -147,7 +148,7 @@ def test_a_range_at_any_offset_is_read_whole_cached_or_not(offset, size, refused
     monkeypatch.setattr(os, "open", recording_open)
     file.write_bytes(b"x" * offset + data.tobytes() + b"x" * 7)
     for cached in (True, False):
-        monkeypatch.setattr(direct_reads, "_is_cached", lambda *_, cached=cached: cached)
+        monkeypatch.setattr(system, "is_cached", lambda *_, cached=cached: cached)
         direct.clear()
         tensor_io.read(tensor, found := np.zeros(size, np.uint8), once=True)
         assert found.tobytes() == data.tobytes()
@@ -162,10 +163,10 @@ def test_a_python_without_preadv2_tells_what_is_cached(tmp_path, monkeypatch):
     """conda-forge builds Python against an old C library, which leaves out `os.RWF_NOWAIT`."""
     no_wait = os.RWF_NOWAIT
     monkeypatch.delattr(os, "RWF_NOWAIT")
-    assert no_wait == direct_reads._RWF_NOWAIT
+    assert no_wait == system._RWF_NOWAIT
     with open(tmp_path / "file", "w+b", buffering=0) as file:
         file.write(bytes(1 << 20))
-        assert direct_reads._is_cached(file.fileno(), 1 << 19)
-    monkeypatch.setattr(direct_reads, "_preadv2", None)
+        assert system.is_cached(file.fileno(), 1 << 19)
+    monkeypatch.setattr(system, "_preadv2", None)
     tensor_io.read(StoredTensor(file.name, 0, "U8", (1 << 20,)), found := np.ones(1 << 20, np.uint8), once=True)
     assert not found.any()

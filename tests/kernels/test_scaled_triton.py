@@ -125,7 +125,11 @@ def test_offsets_beyond_32_bits(target):
     assert expected.scales is None or same_bytes(found.scales[-len(expected.scales) :], expected.scales)
 
 
-PLUGIN_KERNELS = {"quantkit_microscaling": ("_encode", "_decode"), "quantkit_int4": ("_choose",)}
+PLUGIN_KERNELS = {
+    "quantkit_microscaling": ("_encode", "_decode"),
+    "quantkit_int4": ("_choose",),
+    "quantkit_mlx": ("_choose_affine",),
+}
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
@@ -135,7 +139,7 @@ def test_kernels_compile(capability, tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     own = {"amax", "decode", "encode", "matmul", "quantize_inputs", "quantize_block"}
-    own |= {"grouped_matmul", "rms_norm", "rotate", "swiglu", "sum_experts"}
+    own |= {"grouped_matmul", "rms_norm", "rotate", "swiglu", "sum_experts", "_add"}
     assert set(done.stdout.split()) == own | {
         name for package, names in PLUGIN_KERNELS.items() if find_spec(package) for name in names
     }

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from quantkit.kernels import matmul
 from quantkit.kernels.gptq import triton_kernel as gptq_kernel
 from quantkit.kernels.layers import triton_launch as layers_launch
+from quantkit.kernels.low_rank.triton_kernel import add_low_rank
 from quantkit.kernels.matmul import triton_launch as matmul_launch
 from quantkit.kernels.matmul.groups import Groups
 from quantkit.kernels.operand import Operand
@@ -59,6 +60,11 @@ def launch_plugins():
 
         groups = values.view(8, -1, 128)
         triton_kernel.choose(groups, *search.candidates(groups, torch.bfloat16, True), values[0], values.int())
+    if find_spec("quantkit_mlx"):
+        from quantkit_mlx import encodings, triton_kernel
+
+        numbers = values[:, ::64].bfloat16().contiguous()
+        triton_kernel.choose(encodings.Affine(4, 64, "BF16"), values, values[0], numbers, numbers)
 
 
 def launch_mixture():
@@ -71,6 +77,7 @@ def launch_mixture():
     layers_launch.rms_norm(values, values[0], 1e-6)
     layers_launch.rotate(values.view(1, 16, 256, 128), values[None, :, :128], values[None, :, :128])
     layers_launch.swiglu(values)
+    add_low_rank(values, values[:, :64].float(), values[:64].float(), 2.0)
     layers_launch.sum_experts(values, slots.view(-1, 2), values[:128, :2])
 
 

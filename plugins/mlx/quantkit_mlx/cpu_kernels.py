@@ -33,7 +33,7 @@ def choose(kind: Affine, values: Array, importance: Array) -> tuple[Array, Array
     groups = values.reshape(-1, kind.group)
     columns = np.ones(kind.group, np.float32) if importance is None else np.ascontiguousarray(importance)
     scales, biases = np.empty((2, len(groups) + -len(groups) % LANES), np.float32)
-    rule = 2.0**kind.bits - 1, EMPHASIS[importance is not None], SCALE_ROUNDINGS[kind.dtype]
+    rule = 2.0**kind.bits - 1, EMPHASIS, SCALE_ROUNDINGS[kind.dtype]
     x, w = np.empty((2, kind.group, LANES), np.float32)
     _choose(groups, columns.reshape(-1, kind.group), np.array(STRETCHES), rule, x, w, scales, biases)
     return scales[: len(groups)], biases[: len(groups)]

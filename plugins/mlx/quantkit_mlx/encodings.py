@@ -21,8 +21,8 @@ CODES, SCALES, BIASES = "weight", "scales", "biases"
 BITS, GROUP_SIZES = (2, 3, 4, 5, 6, 8), (32, 64, 128)
 STRETCHES = (-0.6, -0.3, 0.0, 0.3, 0.6, 0.9, 1.2, 1.5)
 """How many steps more than its codes span a grid gives to the group's range. Above zero, it clips."""
-EMPHASIS = {False: 1.0, True: 0.5}
-"""An error weighs importance × (1 + emphasis × x² / mean x²), without and with importance: clipping costs more."""
+EMPHASIS = 0.3
+"""An error weighs importance × (1 + EMPHASIS × x² / mean x²), since clipping a large weight costs more."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _TINY = tl.constexpr(1e-30)
 def choose(kind: Affine, rows: Tensor, importance: Tensor | None, scales: Tensor, biases: Tensor) -> None:
     columns = rows.new_ones(kind.group) if importance is None else importance.contiguous()
     tensors, tile = (rows, columns, _stretches(rows.device), scales, biases), _ELEMENTS // kind.group
-    numbers = scales.numel(), len(columns) // kind.group, 2.0**kind.bits - 1, EMPHASIS[importance is not None]
+    numbers = scales.numel(), len(columns) // kind.group, 2.0**kind.bits - 1, EMPHASIS
     run_kernel(_choose_affine, triton.cdiv(scales.numel(), tile), *tensors, *numbers, len(STRETCHES), kind.group, tile)
 
 

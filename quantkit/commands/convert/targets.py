@@ -55,7 +55,7 @@ def parse_targets(
     if (sizes or has_recipe) and not any(each.size or each.takes_recipe for each in targets):
         raise UsageError(
             f"{'--size' if sizes else '--recipe'} chooses each tensor's type, which {names[0]} fixes. Use --to gguf, "
-            "with no mix after it, or a compressed-tensors format such as w4a16."
+            "with no mix after it, or likewise mlx, or a compressed-tensors format such as w4a16."
         )
     labels = [each.label.lower() for each in targets]
     if twice := next((label for label in labels if labels.count(label) > 1), None):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from quantkit.core.errors import CheckpointError, OutputError
+from quantkit.io import system
 
 LOCK = "lock"
 _LOCK_TRIES = 20
@@ -32,7 +33,7 @@ def opened(path: str | os.PathLike[str], flags: int) -> Iterator[int]:
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     rest = memoryview(data)
     while rest:
-        if not (count := os.pwrite(descriptor, rest, offset)):
+        if not (count := os.pwrite(descriptor, rest[: system.MAX_TRANSFER_BYTES], offset)):
             raise OSError(errno.EIO, "the disk accepts no more bytes")
         rest, offset = rest[count:], offset + count
 
@@ -42,26 +43,13 @@ def create(path: Path, head: bytes = b"", size: int = 0) -> None:
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         write_at(descriptor, head, 0)
         if size > len(head):
-            _preallocate(descriptor, size)
-
-
-def _preallocate(descriptor: int, size: int) -> None:
-    """Allocate the disk blocks now, so that a full disk is found before the work and not after it."""
-    os.ftruncate(descriptor, size)
-    if hasattr(os, "posix_fallocate"):
-        try:
-            os.posix_fallocate(descriptor, 0, size)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
+            system.preallocate(descriptor, size)
 
 
 def sync(path: Path) -> None:
     with opened(path, os.O_RDONLY) as descriptor:
-        os.fsync(descriptor)
-        if hasattr(os, "posix_fadvise"):  # the pages are clean now, and need not push other files out of the cache
-            with suppress(OSError):
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        system.sync_file(descriptor)
+        system.release_pages(descriptor)  # they are clean now, and need not push other files out of the cache
 
 
 def sync_folder(path: Path) -> None:
@@ -69,7 +57,7 @@ def sync_folder(path: Path) -> None:
     try:
         sync(path)
     except OSError as error:
-        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+        if error.errno not in system.UNSUPPORTED:
             raise
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from quantkit.core.checkpoint import Json
 from quantkit.executor.output.disk import opened, sync_folder, write_at
+from quantkit.io import system
 
 VERSION = 1
 
@@ -54,7 +55,7 @@ class Journal:
             if os.fstat(file).st_size > self._length:
                 os.ftruncate(file, self._length)
             write_at(file, data, self._length)
-            os.fsync(file)
+            system.sync_file(file)
         if not self._length:
             sync_folder(self._path.parent)
         self._length, self._checksum = self._length + len(data), checksum
