@@ -51,7 +51,7 @@ class Adapted(Encoding):
         return self.base.decodes_arrays(shape)
 
     def _base_band(self, band: _Band) -> _Band:
-        parts: dict[str, Any] = {key: part for key, part in band.parts.items() if not key.startswith(ADAPTER)}
+        parts: dict[str, Any] = {key: band.parts[key] for key in self.base.parts(band.shape)}
         return type(band)(self.base, band.shape, parts)
 
 

@@ -7,12 +7,13 @@ from math import sqrt
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import CheckpointError, refuse
 from quantkit.core.names import find_wrapper, unwrapped
 from quantkit.core.stored_tensor import StoredTensor
+from quantkit.io.files import ADAPTER_CONFIG
 from quantkit.io.json_files import describe_errors, read_json
 
 MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and convert the result."
@@ -21,7 +22,7 @@ _METHODS = "LORA", "TRAINABLE_TOKENS"
 _PLAIN_INITIALIZATIONS = "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"
 # These settings matter only for training, or the tensors show their effect.
 _WITHOUT_EFFECT = {
-    *("auto_mapping", "peft_version", "task_type", "inference_mode", "runtime_config", "init_weights", "merge_weights"),
+    *("auto_mapping", "task_type", "inference_mode", "runtime_config", "init_weights", "merge_weights"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "ensure_weight_tying"),
     *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
@@ -39,6 +40,16 @@ _COPIED = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 Changes = dict[str, dict[str, StoredTensor]]
 """The adapter's tensors, by the name of the parameter that they change, and then by their kind."""
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(rf"(.*\.)?({pattern})$")
+    except re.error as error:
+        raise ValueError(f"is not a regular expression that PEFT takes: {error}") from None
+
+
+_Pattern = Annotated[str, AfterValidator(lambda pattern: _compile(pattern) and pattern)]
 _Alpha = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -50,10 +61,11 @@ class AdapterConfig(BaseModel):
     peft_type: str
     base_model_name_or_path: str | None = None
     revision: str | None = None
+    peft_version: str | None = None
     r: PositiveInt = 8
     lora_alpha: _Alpha = 8
-    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
-    alpha_pattern: dict[re.Pattern[str], _Alpha] | None = None
+    rank_pattern: dict[_Pattern, PositiveInt] | None = None
+    alpha_pattern: dict[_Pattern, _Alpha] | None = None
     use_rslora: bool = False
     use_dora: bool = False
     fan_in_fan_out: bool = False
@@ -70,6 +82,14 @@ class AdapterConfig(BaseModel):
         rank = self.rank(name)
         return _by_pattern(self.alpha_pattern, name, self.lora_alpha) / (sqrt(rank) if self.use_rslora else rank)
 
+    def takes_inputs_first(self, is_transposed: bool) -> bool:
+        """Whether the PEFT that saved the adapter took a stack of experts as [experts, in, out].
+
+        `is_transposed` is that attribute of the module in transformers. PEFT 0.17 saved no version.
+        """
+        version = tuple(map(int, re.findall(r"\d{1,9}", self.peft_version or "")[:3]))
+        return version < (0, 19) or is_transposed != (version <= (0, 19, 0))
+
     def tokens(self, module: str) -> list[int]:
         """A head that is not listed follows the embedding that it is tied to."""
         listed = self.trainable_token_indices or self.token_indices or []
@@ -78,8 +98,8 @@ class AdapterConfig(BaseModel):
         return next((ids for key, ids in listed.items() if module.endswith(key)), next(iter(listed.values())))
 
 
-def _by_pattern(values: Mapping[re.Pattern[str], float] | None, name: str, default: float) -> float:
-    matches = (value for key, value in (values or {}).items() if re.match(rf"(.*\.)?({key.pattern})$", name))
+def _by_pattern(values: Mapping[str, float] | None, name: str, default: float) -> float:
+    matches = (value for key, value in (values or {}).items() if _compile(key).match(name))
     return next(matches, default)
 
 
@@ -117,6 +137,11 @@ def read_changes(tensors: Mapping[str, StoredTensor], config: AdapterConfig) -> 
             is_copy = parameter.rpartition(".")[0].endswith(tuple(config.modules_to_save or ()))
             kind = COPY if is_copy and not _WRAPPED.search(name) else WHOLE
         changes[parameter][kind] = tensors[stored]
+    kinds = {kind for each in changes.values() for kind in each}
+    if TOKENS not in kinds and (config.trainable_token_indices or config.token_indices):
+        raise adapter_refusal(
+            ADAPTER_CONFIG, "lists trainable tokens that the adapter lacks", "Save the adapter again."
+        )
     return dict(changes)
 
 

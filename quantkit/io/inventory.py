@@ -38,7 +38,7 @@ def is_hidden(name: str, is_folder: bool) -> bool:
 def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: str | None = None) -> Inventory:
     """Sort relative file names into shards, side files and the rest. `only` restricts the weights to one file."""
     shards, weight_map, index = choose_weights(names, fetch) if only is None else _single_file(only, names, fetch)
-    if not shards and ADAPTER_CONFIG in names and not any(name.lower().endswith(".gguf") for name in names):
+    if not shards and ADAPTER_CONFIG in names:
         shards = [name for name in ADAPTER_WEIGHTS if name in names][:1]
     rest = set(names) - {*shards, CONFIG, PROVENANCE, index}
     needed = select_side_files(rest | ({CONFIG} & set(names)), fetch) if shards else set()
@@ -50,7 +50,7 @@ def take_inventory(names: Collection[str], fetch: Callable[[str], Path], only: s
     # With an adapter's config in the output, transformers would look for the adapter there.
     other_weights = [name for name in unused if is_weight_file(name) or name == ADAPTER_CONFIG] + other_models
     chosen = shards[0] + (f" and {len(shards) - 1} more" if len(shards) > 1 else "") if shards else "none"
-    adapter, other = "an adapter, which is not merged in", f"another set of weights; the set read is {chosen}"
+    adapter, other = "an adapter, which only --lora merges in", f"another set of weights; the set read is {chosen}"
     reasons = {name: adapter for name in other_weights if name.startswith("adapter_")}
     if index:
         reasons[index.removesuffix(".index.json")] = f"{other}, which {index} names. transformers would load this one"

@@ -43,6 +43,8 @@ def open_model(
                 source = enter(base, base_revision)
             except CheckpointError as error:
                 raise adapter_refusal(src, f"needs its base model. {str(error).rstrip('.')}", _NAME_THE_BASE) from None
+            if source.is_adapter:
+                raise adapter_refusal(src, f"names the base {base}, which is an adapter too", "Convert that one first.")
         yield replace(source, adapter=adapter)
 
 

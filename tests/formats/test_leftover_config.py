@@ -64,6 +64,6 @@ def test_nested_configs_and_mlx_s_copy(llama, tmp_path, convert):
         (compressed(transform_config={"config_groups": {"u": {"type": "hadamard"}}}), {}),
     ],
 )
-def test_a_config_that_still_matters_is_refused(llama, tmp_path, convert, config, tensors):
+def test_a_config_that_still_matters_is_refused(llama, tmp_path, convert, config, tensors, without_plugins):
     with pytest.raises(quantkit.CheckpointError, match=f"{config['quant_method']}|transform_config"):
         convert(changed(llama, tmp_path / "in", tensors, quantization_config=config), "bf16")

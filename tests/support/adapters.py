@@ -34,10 +34,10 @@ def logits(model, ids=IDS):
         return model(input_ids=ids).logits
 
 
-def make_adapter(base, folder, vocabulary=None, kind="LoraConfig", **settings):
+def make_adapter(base, folder, vocabulary=None, kind="LoraConfig", model=None, **settings):
     """Save an adapter whose trainable tensors are all random, and return PEFT's model with it, not merged."""
     peft = require("peft")
-    model = load(base)
+    model = model or load(base)
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         if vocabulary:

@@ -2,6 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from copy import deepcopy
+
+from pydantic import BaseModel, StrictInt, ValidationError
 
 from quantkit.api import CheckpointError, Json, refuse
 from quantkit_mlx.families import WRAPPERS, Family, family_of, text_settings
@@ -12,6 +15,12 @@ _FULL = "full_attention"
 def config_for_mlx(config: Json, is_tied: bool) -> Json:
     """Add the keys that mlx-lm reads in place of those that transformers 5 saves. Refuse what it would ignore."""
     family, settings, tie = family_of(config), text_settings(config), {"tie_word_embeddings": is_tied}
+    _check_types(settings)
+    if not ({"rope_theta", "rope_parameters"} & settings.keys() and settings.keys() >= set(family.needs)):
+        settings = settings | _with_defaults(settings)
+    hidden, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+    if not family.has_head_dim and hidden and heads and (settings.get("head_dim") or hidden // heads) * heads != hidden:
+        raise _unsupported("a head_dim of its own")
     activation = settings.get("hidden_activation") or settings.get("hidden_act") or family.activation
     if not str(activation).startswith(family.activation):
         raise _unsupported(f"the activation {activation}")
@@ -19,7 +28,9 @@ def config_for_mlx(config: Json, is_tied: bool) -> Json:
         raise _unsupported(f"{key}: {json.dumps(settings[key])}")
     settings = _derived_sizes(settings) | settings | _rope(settings, family) | _period(settings, family) | tie
     if config["model_type"] in WRAPPERS:
-        return {key: value for key, value in config.items() if key != "vision_config"} | {"text_config": settings} | tie
+        outer = {key: value for key, value in config.items() if key != "vision_config"}
+        sizes = {"vocab_size": settings["vocab_size"]} if "vocab_size" in settings else {}  # Gemma 3 reads it here
+        return outer | sizes | {"text_config": settings} | tie
     return {"model_type": family.wrapper, "text_config": settings} | tie if family.wrapper else settings
 
 
@@ -31,6 +42,28 @@ def long_context_warnings(config: Json) -> Iterator[str]:
     is_applied = kind == "gemma3_text" or (kind in ("llama", "mistral", "ministral3") and settings.get("layer_types"))
     if window and settings.get("use_sliding_window", True) and not is_applied:
         yield f"mlx-lm ignores this model's sliding window, so it differs from transformers after {window:,} tokens."
+
+
+class _Types(BaseModel):
+    rope_scaling: Json | None = None
+    rope_parameters: Json | None = None
+    sliding_window: StrictInt | None = None
+
+
+def _check_types(settings: Json) -> None:
+    try:
+        _Types.model_validate(settings)
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise refuse("invalid-config", "config.json", f"has a value of the wrong type in {key}", "Fix it.") from None
+
+
+def _with_defaults(settings: Json) -> Json:
+    """Return the config as transformers resolves it. Importing that takes seconds, and few configs need it."""
+    from transformers import AutoConfig
+
+    resolved: Json = json.loads(AutoConfig.for_model(**deepcopy(settings)).to_json_string())
+    return resolved
 
 
 def _derived_sizes(settings: Json) -> Json:
@@ -58,8 +91,8 @@ def _rope(settings: Json, family: Family) -> Json:
     keys = {
         key: value for key, value in rope.get(_FULL, rope).items() if key in ("rope_theta", "partial_rotary_factor")
     }
-    local = {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]} if _FULL in rope else {}
-    return keys | local | {"rope_scaling": scaling or None}
+    local = (rope.get("sliding_attention") or {}).get("rope_theta")
+    return keys | ({"rope_local_base_freq": local} if local else {}) | {"rope_scaling": scaling or None}
 
 
 def _period(settings: Json, family: Family) -> Json:

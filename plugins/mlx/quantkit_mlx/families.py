@@ -26,6 +26,10 @@ class Family(NamedTuple):
     activation: str = "silu"
     fixed: Mapping[str, bool] = {}
     """The settings that mlx-lm's class ignores, each with whether it behaves as if that were set."""
+    has_head_dim: bool = True
+    """False if mlx-lm's class always divides the hidden size among the heads."""
+    needs: tuple[str, ...] = ()
+    """Keys that mlx-lm must find, besides `rope_theta`, since its default is not transformers'."""
     period_key: str | None = None
     """mlx-lm ignores `layer_types`, and gives full attention to every nth layer, with n under this key."""
     wrapper: str | None = None
@@ -34,27 +38,40 @@ class Family(NamedTuple):
     """For the language model of a wrapper, the class that loads it alone."""
 
 
-_NO_BIAS = {"attention_bias": False}
+_NO_BIAS, _TOP_K = {"attention_bias": False}, "norm_topk_prob"
 _GEMMA = Family(activation="gelu", fixed=_NO_BIAS | {"use_bidirectional_attention": False})
+_SOFT_CAPS = "attn_logit_softcapping", "final_logit_softcapping"
 _QWEN3_5 = Family(shifts_norms=True, period_key="full_attention_interval")
 FAMILIES = {
-    **dict.fromkeys(("qwen2", "granite", "granitemoe", "olmo2", "smollm3"), Family()),
-    **dict.fromkeys(("gemma", "gemma2"), _GEMMA._replace(tied=True, scalings=())),
-    **dict.fromkeys(("glm4", "glm4_moe"), Family(tied=False, scalings=())),
-    "gemma3_text": _GEMMA._replace(period_key="sliding_window_pattern", causal_class="Gemma3ForCausalLM"),
+    **dict.fromkeys(("olmo2", "smollm3"), Family()),
+    **dict.fromkeys(("qwen2", "granite", "granitemoe"), Family(has_head_dim=False)),
+    "gemma": _GEMMA._replace(tied=True, scalings=()),
+    "gemma2": _GEMMA._replace(tied=True, scalings=(), fixed={**_GEMMA.fixed, **dict.fromkeys(_SOFT_CAPS, True)}),
+    "gemma3_text": _GEMMA._replace(
+        fixed={**_GEMMA.fixed, "final_logit_softcapping": False},
+        needs=("vocab_size", "head_dim", "num_attention_heads", "num_key_value_heads", "sliding_window"),
+        period_key="sliding_window_pattern",
+        causal_class="Gemma3ForCausalLM",
+    ),
+    "glm4": Family(tied=False, scalings=()),
+    "glm4_moe": Family(tied=False, scalings=(), needs=(_TOP_K,)),
     "lfm2": Family(tied=True, scalings=()),
     "llama": Family(causal_class="LlamaForCausalLM"),
-    "mistral": Family(causal_class="MistralForCausalLM"),
-    "ministral3": Family(causal_class="Ministral3ForCausalLM"),
-    "mixtral": Family(experts=("w1", "w3", "w2"), scalings=()),
+    "mistral": Family(needs=("rms_norm_eps",), causal_class="MistralForCausalLM"),
+    "ministral3": Family(needs=("rope_parameters",), causal_class="Ministral3ForCausalLM"),
+    "mixtral": Family(experts=("w1", "w3", "w2"), scalings=(), has_head_dim=False),
     "olmoe": Family(fixed={"clip_qkv": False}),
-    "phi3": Family(scalings=("longrope",)),
-    "qwen2_moe": Family(tied=False, scalings=(), fixed={"norm_topk_prob": False, "qkv_bias": True}),
+    "phi3": Family(scalings=("longrope",), has_head_dim=False),
+    "qwen2_moe": Family(
+        tied=False, scalings=(), fixed={_TOP_K: False, "qkv_bias": True, "mlp_only_layers": False}, has_head_dim=False
+    ),
     "qwen3": Family(fixed=_NO_BIAS),
-    "qwen3_moe": Family(scalings=(), fixed=_NO_BIAS),
-    "qwen3_next": _QWEN3_5,
+    "qwen3_moe": Family(scalings=(), fixed=_NO_BIAS, needs=(_TOP_K,)),
+    "qwen3_next": _QWEN3_5._replace(needs=(_TOP_K,)),
     "qwen3_5_text": _QWEN3_5._replace(wrapper="qwen3_5", causal_class="Qwen3_5ForCausalLM"),
-    "qwen3_5_moe_text": _QWEN3_5._replace(wrapper="qwen3_5_moe", causal_class="Qwen3_5MoeForCausalLM"),
+    "qwen3_5_moe_text": _QWEN3_5._replace(
+        fixed={_TOP_K: True}, wrapper="qwen3_5_moe", causal_class="Qwen3_5MoeForCausalLM"
+    ),
     "seed_oss": Family(tied=False),
 }
 

@@ -10,7 +10,7 @@ import torch
 
 import quantkit
 from quantkit.testing import Conformance, check_encoding, model
-from tests.support import language, tiny
+from tests.support import language, tiny, vision_models
 from tests.support.adapters import IDS, load, logits
 from tests.support.gguf_models import generate
 
@@ -28,6 +28,7 @@ MODELS = [
 CHANGES = {
     "qwen3next": {"layer_types": ["linear_attention", "linear_attention", "full_attention"]},
     "gemma2": {"sliding_window": 64},
+    "gemma3": {"final_logit_softcapping": None},
 }
 
 
@@ -121,6 +122,28 @@ def test_rope_scaling_and_the_other_tie_are_applied_or_refused(mlx_lm, sources, 
             assert "mlx-lm" in str(error)
         else:
             assert distance(mlx_logits(folder), logits(load(convert(folder, "fp32")[0]))) < 2e-3, key
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral3", "qwen35", "qwen35moe"])
+def test_a_vision_model_gives_its_language_model(mlx_lm, convert, tmp_path, monkeypatch, name):
+    row = vision_models.ROWS[name]
+    periodic = {"num_hidden_layers": 6} if name == "gemma3" else {}
+    monkeypatch.setitem(vision_models.ROWS, name, row._replace(text=row.text | periodic))
+    vision_models.generate(name, source := tmp_path / "source")
+    folder, report = convert(source, "mlx:q8")
+    assert any("only the language model" in each.reason for each in report.dropped)
+    assert distance(found := mlx_logits(folder), logits(load(convert(folder, "fp32")[0]))) < 2e-3
+    assert distance(found, logits(load(source))) < 0.3
+    mlx_lm.convert(str(folder), str(saved := tmp_path / "saved"), dequantize=True)
+    assert distance(mlx_logits(saved), logits(load(convert(saved, "fp32")[0]))) < 2e-3
+
+
+@pytest.mark.parametrize(("name", "key"), [("qwen2", "rope_parameters"), ("qwen3next", "norm_topk_prob")])
+def test_a_missing_key_gets_the_default_of_transformers(mlx_lm, sources, convert, tmp_path, name, key):
+    source = shutil.copytree(sources(name), tmp_path / "source")
+    (source / "config.json").write_text(json.dumps({k: v for k, v in tiny.config_of(source).items() if k != key}))
+    folder, _ = convert(source, "mlx:q8")
+    assert distance(mlx_logits(folder), logits(load(convert(folder, "fp32")[0]))) < 2e-3
 
 
 def test_every_family_is_tested(sources):

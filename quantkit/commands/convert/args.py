@@ -174,9 +174,9 @@ def parse_corpus(files: Files | None, windows: int | None, context: int | None, 
     if files is not None and len(listed(files)) > 1:
         raise UsageError("--calibrate none asks for plain rounding, so it takes no other --calibrate beside it.")
     if windows is not None or context is not None:
-        raise UsageError("--calibration-windows and --calibration-context belong to --calibrate. Add --calibrate auto.")
+        raise UsageError("--calibration-windows and --calibration-context belong to --calibrate FILE or auto. Add it.")
     if method is not None:
-        raise UsageError("--calibration-method belongs to --calibrate. Add --calibrate auto.")
+        raise UsageError("--calibration-method belongs to --calibrate FILE or auto. Add it.")
     return None
 
 

@@ -114,7 +114,12 @@ def check_folder(
     subfolders = {(folder / file.name).parent for file in files} - {folder}
     for place in (folder, *sorted(filter(Path.is_dir, subfolders))):
         if _contains(place, (source, *source_files)):
-            raise OutputError(f"The destination {place} is or holds the source {source}. Name another folder.")
+            held = (
+                source
+                if _contains(place, (source,))
+                else min(each for each in source_files if _contains(place, (each,)))
+            )
+            raise OutputError(f"The destination {place} is or holds the source {held}. Name another folder.")
     if has_pending_publish(_check_stage(folder / STAGE)):
         return _pending_destination(folder / STAGE)
     return _check_overwrite(folder, files, overwrite)

@@ -80,6 +80,12 @@ def _check_names_and_shapes(tensors: Mapping[str, StoredTensor], file: str) -> N
         check_shape(shape, f"{name} in {file}")
 
 
+def read_framework(path: Path) -> object:
+    """Return the `format` of the file's metadata, such as "pt" or "mlx", or None."""
+    metadata = _read_json(path)[1].get("__metadata__")
+    return metadata.get("format") if isinstance(metadata, dict) else None
+
+
 def _read_json(path: Path) -> tuple[bytes, dict[str, Any], int]:
     with opened(path) as (file, size):
         length = int.from_bytes(file.read(8), "little")

@@ -41,6 +41,7 @@ KINDS = {
     "tokens of an untied model": (UNTIED, Q | {"trainable_token_indices": [40, 7]}, False),
     "tokens by module": (TIED, Q | {"trainable_token_indices": {"embed_tokens": [40, 7], "lm_head": [9]}}, False),
     "tokens alone": (TIED, {"kind": "TrainableTokensConfig", "token_indices": [40, 7]}, True),
+    "tokens and an adapted head": (TIED, {"target_modules": ["lm_head"], "trainable_token_indices": [40, 7]}, False),
     "biases": (("qwen2", False), Q | {"bias": "all"}, False),
     "Conv1D": (("gpt2", True), ALL, True),
     "DoRA on Conv1D": (("gpt2", True), ALL | {"use_dora": True}, True),
@@ -94,6 +95,37 @@ def test_the_merged_model_has_the_logits_of_peft(kind, bases, tmp_path, convert)
     assert quantkit.diff(adapter, folder).relative_error < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("version", "inputs_first"), [(None, True), ("0.18.1", True), ("0.19.0", True), ("0.19.1", False)]
+)
+def test_square_stacks_follow_the_release_of_peft_that_saved_them(tmp_path, convert, version, inputs_first):
+    """Those releases took Mixtral's stacks as today's does where a module says that it is transposed."""
+    model = load(base := generate("mixtral", tmp_path / "base", hidden_size=128, intermediate_size=64))
+    for layer in model.model.layers:
+        layer.mlp.experts.is_transposed = inputs_first
+    expected = logits(make_adapter(base, adapter := tmp_path / "adapter", model=model, **STACKS))
+    edit(adapter / "adapter_config.json", peft_version=version)
+    torch.testing.assert_close(logits(load(convert(adapter, "fp32")[0])), expected, atol=2e-3, rtol=1e-3)
+
+
+def test_an_output_in_the_adapters_folder_does_not_take_its_place(plain, adapter, convert):
+    quantkit.convert(adapter, adapter / "tuned.gguf", "gguf:q4_0")
+    assert quantkit.diff(plain[2], convert(adapter, "fp32")[0]).relative_error < 1e-6
+
+
+def test_a_new_eos_token_stops_generation_and_an_inner_template_stays(plain, adapter, convert, tmp_path):
+    base = shutil.copytree(plain[0], tmp_path / "base")
+    edit(base / "tokenizer_config.json", chat_template="the base's")
+    edit(base / "generation_config.json", eos_token_id=77)
+    tokenizer = language.tokenizer(eos_token="<|im_end|>")
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(adapter)
+    (base / "chat_template.jinja").unlink(missing_ok=True)
+    files = tiny.files_of(convert(base, "bf16", lora=adapter)[0])
+    assert json.loads(files["generation_config.json"])["eos_token_id"] == [tokenizer.eos_token_id, 77]
+    assert json.loads(files["tokenizer_config.json"])["chat_template"] == "the base's"
+
+
 @pytest.mark.parametrize("to", ["fp8-block", "gguf:q8_0", "gguf:q4_0", "int8"])
 def test_any_format_gets_the_merged_weights_in_any_memory(plain, convert, to):
     base, adapter, merged = plain
@@ -101,6 +133,28 @@ def test_any_format_gets_the_merged_weights_in_any_memory(plain, convert, to):
     (ours, _), (theirs, _) = convert(base, to, lora=adapter, **arguments), convert(merged, to, **arguments)
     assert quantkit.diff(theirs, ours).relative_error < 0.02 < 0.2 < quantkit.diff(base, ours).relative_error
     assert tiny.files_of(convert(adapter, to, max_memory="200kB", **arguments)[0]) == tiny.files_of(ours)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_dora_and_tokens_by_their_formulas_on_each_device(llama, llama8, tmp_path, convert, device, quantized):
+    base, embedding = llama8 if quantized else llama, "model.embed_tokens"
+    weights = {name: each.float() for name, each in tiny.load(convert(base, "fp32")[0]).items()}
+    (rows, columns), tokens = weights[f"{tiny.DOWN}.weight"].shape, [9, 200]
+    a, b, norms = tiny.randn(5, columns).float(), tiny.randn(rows, 5).float(), tiny.randn(rows).float()
+    new_rows = tiny.randn(2, rows).float()
+    tensors = {"lora_A.weight": a, "lora_B.weight": b, "lora_magnitude_vector": norms}
+    tensors = {f"{tiny.DOWN}.{key}": each for key, each in tensors.items()}
+    (adapter := tmp_path / "adapter").mkdir()
+    save_file(tensors | {f"{embedding}.trainable_tokens_delta": new_rows}, adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 5, "lora_alpha": 150, "use_dora": True, "trainable_token_indices": tokens}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    merged = weights[f"{tiny.DOWN}.weight"] + 30 * b @ a
+    weights[f"{tiny.DOWN}.weight"] = merged * (norms / merged.norm(dim=1))[:, None]
+    weights[f"{embedding}.weight"][tokens] = new_rows
+    whole, banded = (convert(base, "fp32", lora=adapter, device=device, max_memory=each)[0] for each in ("2GB", "1MB"))
+    torch.testing.assert_close(tiny.load(whole), weights, atol=1e-8, rtol=1e-4)
+    assert tiny.files_of(whole) == tiny.files_of(banded)
 
 
 def test_the_runner_and_calibration_get_the_adapter(plain, convert, tmp_path):
@@ -180,7 +234,7 @@ def test_a_pickled_adapter_with_a_wrappers_names(plain, adapter, convert):
         ({"lora_bias": True}, "sets lora_bias"),
         ({"r": 4}, "its rank should be 4"),
         ({"use_dora": False}, "calls for lora_A, lora_B"),
-        ({"rank_pattern": {"(": 4}}, "rank_pattern"),
+        ({"rank_pattern": {"(?i)q_proj": 4}}, "rank_pattern"),
         ({"trainable_token_indices": [1, 2]}, r"trainable_tokens_delta is \[3, \d+\] in the adapter"),
         ({"trainable_token_indices": [1, 2, 5000]}, "trains token 5,000"),
         ({"base_model_name_or_path": None}, "names no base model.*--lora"),

@@ -252,10 +252,12 @@ def test_an_adapter(tmp_path, name, beside):
     factors = {f"base_model.model.{tiny.DOWN}.lora_{x}.weight": torch.ones(2, 2) for x in "AB"}
     (torch.save if name.endswith(".bin") else save_file)(factors, tmp_path / name)
     for other in beside:
-        (tmp_path / other).write_text(json.dumps(tiny.CONFIG))
+        (tmp_path / other).write_text(json.dumps(tiny.CONFIG if other == "config.json" else {"peft_type": "LORA"}))
     for source in (tmp_path, tmp_path / name):
         [finding] = findings_of(source)
-        assert (finding.code, "`quantkit convert` merges" in finding.remedy) == ("adapter", True)
+        assert finding.code == "adapter" and (
+            "`quantkit convert` merges" in finding.remedy or "--lora" in finding.remedy
+        )
 
 
 def test_a_model_that_comes_with_an_adapter_is_a_model(tmp_path, convert):
@@ -264,7 +266,7 @@ def test_a_model_that_comes_with_an_adapter_is_a_model(tmp_path, convert):
     (source / "adapter_model.safetensors").touch()
     folder, report = convert(source, "bf16")
     assert "adapter_config.json" not in tiny.files_of(folder)
-    assert [each.reason for each in report.dropped] == ["an adapter, which is not merged in"] * 2
+    assert [each.reason for each in report.dropped] == ["an adapter, which only --lora merges in"] * 2
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,8 @@ def test_what_appears_in_the_destination_during_the_run_is_not_replaced(llama, t
 
 
 def test_the_space_check_counts_what_the_stage_holds(llama, tmp_path, monkeypatch):
+    if not hasattr(os, "posix_fallocate"):
+        pytest.skip("the stage holds its whole size only where it can be preallocated")
     stop(llama, tmp_path, "int8:w8a16")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 5000))
     with pytest.raises(quantkit.OutputError, match=r"needs 5\.\d\d MB .* already holds 1,5.* free \(5,000 bytes"):

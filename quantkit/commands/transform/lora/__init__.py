@@ -52,7 +52,7 @@ def merge_adapter(base: Checkpoint, source: Source) -> Checkpoint:
     else:
         for name in {name for tie in ties for name in tie} - base.weights.keys():
             del weights[name]
-    side_files = merged_side_files(base, source, adapter)
+    side_files = merged_side_files(replace(base, config=model_config), source, adapter)
     # Without `native`, no format takes the result for its own file and copies that.
     return replace(base, config=model_config, weights=weights, side_files=side_files, warnings=warnings, native=None)
 
@@ -83,7 +83,8 @@ def _vocabulary_setting(old: Weight, new: StoredTensor) -> Json:
     """Return the config's new vocabulary size if the adapter has resized this weight. Refuse any other new shape."""
     if new.shape == old.shape:
         return {}
-    if len(new.shape) != len(old.shape) or new.shape[1:] != old.shape[1:] or role_of(old) not in _BY_TOKEN:
+    is_by_token = role_of(old) in _BY_TOKEN or old.name.endswith("lm_head.bias")
+    if len(new.shape) != len(old.shape) or new.shape[1:] != old.shape[1:] or not is_by_token:
         raise shape_error(old.name, new.shape, old.shape)
     return {"vocab_size": new.shape[0]}
 

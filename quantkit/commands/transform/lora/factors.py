@@ -35,11 +35,12 @@ def add_factors(
         raise adapter_refusal(module, fault, "Check that adapter_config.json belongs to these weights.")
 
     shape, product = _shape(places[0], weights), (b.shape[0], a.shape[1])
-    is_stack = len(places) > 1
-    if is_stack and shape[0] != shape[1]:  # PEFT's releases differ in which axis of a stack they take for the inputs
+    if len(places) > 1 and shape[0] != shape[1]:
         inputs_first = shape != product
-    elif is_stack or may_be_conv1d(name):
-        inputs_first = parameters.has_inputs_first(targeted or name, config.fan_in_fan_out)
+    elif len(places) > 1:
+        inputs_first = config.takes_inputs_first(parameters.is_transposed(targeted or name, False))
+    elif may_be_conv1d(name):
+        inputs_first = parameters.is_transposed(name, config.fan_in_fan_out)
     else:
         inputs_first = is_embedding
     if (product := product[::-1] if inputs_first else product) != shape:

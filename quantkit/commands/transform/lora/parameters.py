@@ -82,8 +82,8 @@ class Parameters:
         ]
         return f"{module}.{own[-1 - depth]}" if depth < len(own) else None
 
-    def has_inputs_first(self, name: str, by_default: bool) -> bool:
-        """Whether PEFT takes the parameter's matrices as [in, out], as it does GPT-2's and gpt-oss's."""
+    def is_transposed(self, name: str, by_default: bool) -> bool:
+        """Whether the parameter's module says that its matrices are [in, out], as GPT-2's and gpt-oss's do."""
         if not (key := self._key(name)) or not self._names:
             return by_default
         module = self._names.model.get_submodule(key.rpartition(".")[0])

@@ -1,12 +1,14 @@
 """The side files of a merged model: the base's, with the adapter's tokenizer and chat template, and a card."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from quantkit.architectures.side_files import TOKENIZER_CONFIG, is_vocabulary
+from quantkit.architectures.side_files import TOKENIZER_CONFIG, is_vocabulary, side_json
+from quantkit.architectures.vocabulary import declared_eos_ids, read_vocabulary
 from quantkit.core.checkpoint import Checkpoint
-from quantkit.io.files import CARD
-from quantkit.io.json_files import read_json
+from quantkit.io.files import CARD, CONFIG, GENERATION_CONFIG
+from quantkit.io.json_files import dump_json, read_json
 from quantkit.io.model_card import Card, read_card
 from quantkit.io.source import Source
 
@@ -27,7 +29,23 @@ def merged_side_files(base: Checkpoint, source: Source, adapter: Source) -> dict
         if not (has_tokenizer and (is_vocabulary(name) or _TOKENIZER.fullmatch(name)))
         and not (has_template and _TEMPLATE.fullmatch(name))
     }
-    return {**kept, **own, CARD: _card(read_card(kept.get(CARD)), read_card(own.get(CARD)), source, adapter)}
+    files = {**kept, **own, CARD: _card(read_card(kept.get(CARD)), read_card(own.get(CARD)), source, adapter)}
+    template = side_json(base, TOKENIZER_CONFIG).get("chat_template")
+    if template and settings and not has_template:
+        files[TOKENIZER_CONFIG] = dump_json(settings | {"chat_template": template})
+    return files | _stop_token(replace(base, side_files=files)) if settings else files
+
+
+def _stop_token(merged: Checkpoint) -> dict[str, bytes]:
+    """Add the tokenizer's EOS to the generation config. Teaching a base model to chat often changes it."""
+    token = side_json(merged, TOKENIZER_CONFIG).get("eos_token")
+    eos = read_vocabulary(merged).ids.get(str(token.get("content") if isinstance(token, dict) else token))
+    declared = declared_eos_ids(merged)
+    if eos is None or eos in (known := declared[GENERATION_CONFIG] or declared[CONFIG]):
+        return {}
+    return {
+        GENERATION_CONFIG: dump_json(side_json(merged, GENERATION_CONFIG) | {"eos_token_id": [eos, *sorted(known)]})
+    }
 
 
 def _card(of_base: Card, of_adapter: Card, source: Source, adapter: Source) -> bytes:
