@@ -14,7 +14,6 @@ from quantkit.commands.convert.args import parse_requests
 from quantkit.commands.convert.targets import parse_targets
 from quantkit.commands.transform import open_repaired
 from quantkit.core.units import Candidate, Unit
-from quantkit.io.source import resolve
 from quantkit.runner.gradients import GradientRunner
 from quantkit.runner.store import opened_store
 from tests.support import calibrating, gguf_models, language, oracles
@@ -23,7 +22,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def costs_of(source, windows, device="cpu"):
-    checkpoint, [target] = open_repaired(resolve(source)), parse_targets(["gguf"], (), True, {})
+    checkpoint, [target] = open_repaired(source, None, None), parse_targets(["gguf"], (), True, {})
     units = target.format.units(checkpoint, *parse_requests([target], (), (), None, None, None, False))
     costs = sensitivity.measure_costs(checkpoint, units, windows, device, None)
     return {unit.names[0]: each for unit, each in zip(units, costs, strict=True)}
@@ -52,7 +51,9 @@ def test_the_gradients_are_those_of_transformers(name, tmp_path, monkeypatch):
     at_logits = torch.randn(80, 320, generator=torch.Generator().manual_seed(1))
     monkeypatch.setattr(GradientRunner, "_loss_gradient", lambda *_: at_logits)
     with calibrating.in_float32(), opened_store("cpu") as (_, store):
-        GradientRunner(name, open_repaired(resolve(source)), store, found := WeightGradients()).backpropagate(ids, None)
+        GradientRunner(name, open_repaired(source, None, None), store, found := WeightGradients()).backpropagate(
+            ids, None
+        )
     model = oracles.load(source, dtype=torch.float32)
     model(input_ids=ids, use_cache=False).logits.flatten(0, 1).backward(at_logits)
     expected = {key: each.grad for key, each in model.named_parameters() if each.ndim == 2 and each.grad is not None}

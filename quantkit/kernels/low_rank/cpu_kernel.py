@@ -5,6 +5,7 @@ import numpy as np
 from quantkit.kernels.simd import LANES, Array, fma, kernel, load, splat, store
 
 _WIDTH = 2 * LANES
+_HEIGHT = 32  # the rows that use a panel while it is in the L1 cache
 
 
 def add_low_rank(weights: Array, left: Array, right: Array, scaling: float) -> Array:
@@ -12,24 +13,23 @@ def add_low_rank(weights: Array, left: Array, right: Array, scaling: float) -> A
     columns = weights.shape[1]
     if padding := -columns % _WIDTH:
         weights, right = (np.pad(each, ((0, 0), (0, padding))) for each in (weights, right))
-    out, panel = np.empty(weights.shape, np.float32), np.empty((len(right), _WIDTH), np.float32)
-    _add(weights, left, right, scaling, panel, out)
+    # Each tile's part of `right` becomes contiguous. Rows that lie a power of two apart would evict each other.
+    panels = np.ascontiguousarray(right.reshape(len(right), -1, _WIDTH).swapaxes(0, 1))
+    _add(weights, left, panels, scaling, out := np.empty(weights.shape, np.float32))
     return np.ascontiguousarray(out[:, :columns])
 
 
 @kernel
-def _add(weights: Array, left: Array, right: Array, scaling: float, panel: Array, out: Array) -> None:
-    rows, vectors = weights.shape[0], weights.shape[1] // LANES
-    for top in range(0, rows, 32):
+def _add(weights: Array, left: Array, panels: Array, scaling: float, out: Array) -> None:
+    rows, vectors, ranks = weights.shape[0], weights.shape[1] // LANES, left.shape[1]
+    for top in range(0, rows, _HEIGHT):
         for column in range(0, vectors, 2):
-            for rank in range(len(right)):  # rows of `right` that lie a power of two apart would evict each other
-                store(panel, 2 * rank, load(right, rank * vectors + column))
-                store(panel, 2 * rank + 1, load(right, rank * vectors + column + 1))
-            for a in range(top, min(top + 32, rows), 4):
+            for a in range(top, min(top + _HEIGHT, rows), 4):
                 b, c, d = min(a + 1, rows - 1), min(a + 2, rows - 1), min(a + 3, rows - 1)
                 a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = splat(0.0)
-                for rank in range(len(right)):
-                    first, second = load(panel, 2 * rank), load(panel, 2 * rank + 1)
+                for rank in range(ranks):
+                    index = column * ranks + 2 * rank
+                    first, second = load(panels, index), load(panels, index + 1)
                     a0, a1 = fma(left[a, rank], first, a0), fma(left[a, rank], second, a1)
                     b0, b1 = fma(left[b, rank], first, b0), fma(left[b, rank], second, b1)
                     c0, c1 = fma(left[c, rank], first, c0), fma(left[c, rank], second, c1)
