@@ -10,7 +10,7 @@ from quantkit.core.encoding import ArrayBand, Band, Encoding, InputRounding, Lat
 from quantkit.core.engines import Scope
 from quantkit.core.errors import CheckpointError, Finding, UsageError, refuse
 from quantkit.core.hookspecs import hookimpl
-from quantkit.core.layout import Layout, OutputFile, Transfer
+from quantkit.core.layout import Importance, Layout, OutputFile, Transfer
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.core.units import Candidate, Unit, up_to_exact
 from quantkit.encodings.dense import Dense, dense_weight
@@ -56,6 +56,7 @@ __all__ = [
     "FolderWriter",
     "Format",
     "Group",
+    "Importance",
     "InputRounding",
     "InputScale",
     "Json",

@@ -52,6 +52,8 @@ class GgmlTernary(Ggml):
 
         from quantkit.kernels import ternary
 
+        if not values.is_cuda:
+            return torch.tensor([ternary.encode(self.type, values.contiguous().numpy(), out.parts[BLOCKS].numpy())])
         x = values.reshape(-1, ternary.BLOCK).float()
         weights, places = (torch.from_numpy(each).to(x.device) for each in ternary.byte_table(self.type))
         absmax = x.abs().amax(1, keepdim=True)

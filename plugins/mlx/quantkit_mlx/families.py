@@ -1,7 +1,7 @@
 """How mlx-lm's model classes differ from transformers', for the model types that the tests compare in both."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from quantkit.api import Json, refuse
@@ -13,12 +13,16 @@ WRAPPERS = "gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"
 CONVOLUTION = re.compile(r".*\.(conv1d|conv\.conv)\.weight")
 """Depthwise, so [channels, 1, width] in transformers and [channels, width, 1] in MLX are the same bytes."""
 SHIFTED_NORM = re.compile(r"(.*\.(input_layernorm|post_attention_layernorm|q_norm|k_norm)|model\.norm)\.weight")
+_FIRST_PROJECTION = re.compile(r"(model\.layers\.\d+)\..*\.(?:(q|k|v|qkv)|gate|up|gate_up)_proj\.weight")
 
 
 class Family(NamedTuple):
     experts: tuple[str, ...] = PROJECTIONS
     """transformers' names for the `PROJECTIONS` of an expert. mlx-lm stacks each of them under `switch_mlp`."""
+    norm_offset: float = 0.0
+    """What transformers adds to a norm's weight before it multiplies."""
     shifts_norms: bool = False
+    """Whether mlx-lm stores that sum."""
     tied: bool | None = None
     """Set if mlx-lm's class always ties the head, or never does."""
     scalings: tuple[str, ...] = ("linear", "llama3", "yarn")
@@ -39,9 +43,9 @@ class Family(NamedTuple):
 
 
 _NO_BIAS, _TOP_K = {"attention_bias": False}, "norm_topk_prob"
-_GEMMA = Family(activation="gelu", fixed=_NO_BIAS | {"use_bidirectional_attention": False})
+_GEMMA = Family(norm_offset=1.0, activation="gelu", fixed=_NO_BIAS | {"use_bidirectional_attention": False})
 _SOFT_CAPS = "attn_logit_softcapping", "final_logit_softcapping"
-_QWEN3_5 = Family(shifts_norms=True, period_key="full_attention_interval")
+_QWEN3_5 = Family(norm_offset=1.0, shifts_norms=True, period_key="full_attention_interval")
 FAMILIES = {
     **dict.fromkeys(("olmo2", "smollm3"), Family()),
     **dict.fromkeys(("qwen2", "granite", "granitemoe"), Family(has_head_dim=False)),
@@ -92,3 +96,12 @@ def family_of(config: Json) -> Family:
         known = ", ".join(sorted({*FAMILIES, *WRAPPERS}))
         raise refuse("unknown-architecture", "config.json", fault, f"It knows {known}. Use mlx_lm.convert for others.")
     return FAMILIES[kind]
+
+
+def input_norm(name: str, names: Container[str]) -> str:
+    """Return the name of the norm whose outputs a projection takes, or "" if there is none, as in OLMo 2."""
+    match = _FIRST_PROJECTION.fullmatch(name)
+    if not match or (first := f"{match[1]}.input_layernorm.weight") not in names:
+        return ""
+    of_mlp = (f"{match[1]}.{each}_layernorm.weight" for each in ("pre_feedforward", "post_attention"))
+    return first if match[2] else next((each for each in of_mlp if each in names), "")

@@ -11,13 +11,13 @@ from pydantic import Field, field_validator
 from quantkit import api
 from quantkit_mlx.config import config_for_mlx, long_context_warnings
 from quantkit_mlx.encodings import BITS, CODES, GROUP_SIZES, Affine, PlusOne
-from quantkit_mlx.families import CONVOLUTION, PROJECTIONS, SHIFTED_NORM, WRAPPED, WRAPPERS, family_of
+from quantkit_mlx.families import CONVOLUTION, PROJECTIONS, SHIFTED_NORM, WRAPPED, WRAPPERS, family_of, input_norm
 
 _TYPES = {f"q{bits}": bits for bits in BITS}
 _UNQUANTIZED = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _QUANTIZED_ROLES = api.Role.PROJECTION, api.Role.EXPERT, api.Role.EMBEDDING, api.Role.HEAD
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.weight")
-_HEAD = "lm_head.weight"
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 class MlxOptions(api.Options):
@@ -53,7 +53,7 @@ class Model:
         self._family, self._dtype = family_of(checkpoint.config), api.model_dtype(checkpoint)
         weights, self._dropped = api.language_model(checkpoint)
         if self._family.tied is False and _HEAD not in weights:
-            weights[_HEAD] = weights["model.embed_tokens.weight"]._replace(name=_HEAD)
+            weights[_HEAD] = weights[_EMBEDDING]._replace(name=_HEAD)
         if self._family.tied and _HEAD in weights:
             fault = "differs from the embedding, and mlx-lm always ties this model's"
             raise api.refuse("head-lost", _HEAD, fault, "Convert to another format.")
@@ -141,6 +141,19 @@ class Model:
         nbytes = len(weights) * sum(api.TensorSpec("", part.dtype, part.shape).nbytes for part in parts)
         return api.Candidate(encoding, nbytes, not encoding.quantized or encoding == weights[0].encoding)
 
+    def _importance(self, name: str) -> api.Importance | None:
+        """Without calibration, the weights of the norm that makes a matrix's inputs show which of them are loud."""
+        head = _HEAD if _HEAD in self._tensors else _EMBEDDING
+        norms = self._tensors.get("model.norm.weight" if name == head else input_norm(name, self._tensors))
+        if (
+            not norms
+            or not isinstance(norms[0].encoding, api.Dense)
+            or norms[0].shape != self._tensors[name][0].shape[1:]
+        ):
+            return None
+        [stored] = norms[0].parts.values()
+        return api.Importance(stored, self._family.norm_offset)
+
     def _add_quantized(self, writer: api.FolderWriter, name: str, encoding: Affine) -> None:
         weights, module = self._tensors[name], self._module(name)
         stack = (len(weights),) * (".switch_mlp." in name)
@@ -151,7 +164,8 @@ class Model:
 
         def fill(target: api.Weight) -> Iterator[api.Transfer]:
             codes = target.parts[CODES]._replace(dtype="U8", shape=(*outer, nbytes))
-            return _transfers(weights, target._replace(parts={**target.parts, CODES: codes}))
+            transfers = _transfers(weights, target._replace(parts={**target.parts, CODES: codes}))
+            return (each._replace(importance=self._importance(name)) for each in transfers)
 
         writer.add_parts(f"{module}.weight", stack + weights[0].shape, encoding, specs, fill)
 

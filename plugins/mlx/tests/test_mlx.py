@@ -84,6 +84,14 @@ def test_mlx_decodes_what_we_do_and_its_own_rounding_loses_more(mlx_lm, llama, c
     assert report.tensor_errors[name] < distance(torch.from_numpy(theirs), original)
 
 
+def test_a_column_that_its_norm_makes_loud_is_rounded_more_closely(tmp_path, convert):
+    tensors = tiny.llama()
+    tensors["model.layers.0.post_attention_layernorm.weight"][::64] = 100
+    source, name = tiny.save(tmp_path / "source", tensors), "model.layers.0.mlp.up_proj.weight"
+    errors = (tiny.load(convert(convert(source, "mlx:q4")[0], "fp32")[0])[name] - tensors[name]).square().mean(0)
+    assert errors[::64].mean() < 0.2 * errors.mean()
+
+
 def test_the_gpu_kernel_chooses_as_the_cpu_does():
     pytest.importorskip("triton", reason="Triton is not installed")
     from quantkit_mlx import cpu_kernels, triton_kernel
