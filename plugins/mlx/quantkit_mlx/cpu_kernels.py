@@ -68,43 +68,38 @@ def _choose(
     for batch in range(len(scales) // LANES):
         load_transposed(groups, batch * LANES, x)
         load_transposed(importance, batch * LANES, w)
-        low = high = load(x, 0)
+        low = high = splat(0.0)
         heaviest = squares = splat(_TINY)
         for i in range(size):
             low, high = minimum(load(x, i), low), maximum(load(x, i), high)
             heaviest = maximum(load(w, i), heaviest)
-        unit = 1.0 / maximum(maximum(high, 0.0 - low), _TINY)
+        inverse = 1.0 / maximum(high - low, _TINY)
+        for i in range(size):  # from here on, x is in units of the range
+            store(x, i, load(x, i) * inverse)
+            squares = fma(load(x, i), load(x, i), squares)
+        middle, gain = (low + high) * 0.5 * inverse, emphasis * size / squares
         for i in range(size):
-            squares = fma(load(x, i) * unit, load(x, i) * unit, squares)
-        middle, span, gain = low * 0.5 + high * 0.5, high - low, emphasis * size / squares
-        inverse, sum_w, sum_x = 1.0 / maximum(span, _TINY), splat(0.0), splat(0.0)
-        for i in range(size):  # x becomes the distance from the middle, in spans
-            relative = load(x, i) * unit
-            weight = maximum(load(w, i) / heaviest, 1e-6) * fma(relative * relative, gain, 1.0)
-            store(x, i, (load(x, i) - middle) * inverse)
-            store(w, i, weight)
-            sum_w, sum_x = sum_w + weight, fma(weight, load(x, i), sum_x)
-        mean_x, least, best_step, best_mean = sum_x / sum_w, splat(np.inf), splat(0.0), splat(0.0)
+            store(w, i, maximum(load(w, i) / heaviest, 1e-6) * fma(load(x, i) * load(x, i), gain, 1.0))
+        least, best_step, best_zero = splat(np.inf), splat(0.0), splat(0.0)
         for stretch in stretches:
-            # Sums over the rounding errors e lose less to cancellation than sums over the codes would.
             steps = splat(top + stretch)
-            sum_e = sum_ee = sum_eq = sum_qq = splat(0.0)
-            for i in range(size):
-                exact = load(x, i) * steps
-                q = to_integer(clamp(exact + 0.5 * top, 0.0, top)) - 0.5 * top
-                e, weight = exact - q, load(w, i)
-                sum_e, sum_ee, sum_eq = fma(weight, e, sum_e), fma(weight * e, e, sum_ee), fma(weight * e, q, sum_eq)
+            zero = to_integer(clamp(0.5 * top - middle * steps, 0.0, top))
+            sum_ee = sum_eq = sum_qq = splat(0.0)
+            for i in range(size):  # sums over the rounding errors e lose less to cancellation than sums over x would
+                q = to_integer(clamp(load(x, i) * steps, 0.0 - zero, top - zero))
+                e, weight = load(x, i) * steps - q, load(w, i)
+                sum_ee, sum_eq = fma(weight * e, e, sum_ee), fma(weight * e, q, sum_eq)
                 sum_qq = fma(weight * q, q, sum_qq)
-            mean_q = mean_x * steps - sum_e / sum_w
-            covariance = sum_eq - sum_e * mean_q
-            slope = covariance / maximum(sum_qq - sum_w * mean_q * mean_q, 1e-6)
-            cost = (sum_ee - sum_e * sum_e / sum_w - slope * covariance) / (steps * steps)
-            is_better = cost < least
-            least, best_step = minimum(cost, least), where(is_better, (1.0 + slope) / steps, best_step)
-            best_mean = where(is_better, mean_q + 0.5 * top, best_mean)
-        scale = to_dtype(best_step * span, rounding)
+            slope = sum_eq / maximum(sum_qq, _TINY)
+            cost = (sum_ee - slope * sum_eq) / (steps * steps)
+            best_step, best_zero = (
+                where(cost < least, (1.0 + slope) / steps, best_step),
+                where(cost < least, zero, best_zero),
+            )
+            least = minimum(cost, least)
+        scale = to_dtype(best_step * (high - low), rounding)
         store(scales, batch, scale)
-        store(biases, batch, to_dtype(fma(mean_x, span, middle) - scale * best_mean, rounding))
+        store(biases, batch, to_dtype(0.0 - scale * best_zero, rounding))
 
 
 @kernel

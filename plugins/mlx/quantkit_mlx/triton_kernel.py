@@ -45,26 +45,22 @@ def _choose_affine(
     group, lane = tl.minimum(tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), count - 1), tl.arange(0, SIZE)
     x = tl.load(values + group[:, None] * SIZE + lane[None, :])
     w = tl.load(importance + (group % groups_in_row)[:, None] * SIZE + lane[None, :])
-    low, high = tl.min(x, 1), tl.max(x, 1)
-    relative = x / tl.maximum(tl.maximum(high, -low), _TINY)[:, None]
-    gain = emphasis * SIZE / (tl.sum(relative * relative, 1) + _TINY)
-    w = tl.maximum(w / tl.maximum(tl.max(w, 1), _TINY)[:, None], 1e-6) * (relative * relative * gain[:, None] + 1.0)
-    middle, span = low * 0.5 + high * 0.5, high - low
-    x = (x - middle[:, None]) / tl.maximum(span, _TINY)[:, None]
-    sum_w = tl.sum(w, 1)
-    mean_x = tl.sum(w * x, 1) / sum_w
-    least, best_step, best_mean = tl.full((TILE,), float("inf"), tl.float32), tl.zeros_like(low), tl.zeros_like(low)
+    low, high = tl.minimum(tl.min(x, 1), 0.0), tl.maximum(tl.max(x, 1), 0.0)
+    inverse = 1.0 / tl.maximum(high - low, _TINY)
+    x, middle = x * inverse[:, None], (low + high) * 0.5 * inverse
+    gain = emphasis * SIZE / (tl.sum(x * x, 1) + _TINY)
+    w = tl.maximum(w / tl.maximum(tl.max(w, 1), _TINY)[:, None], 1e-6) * (x * x * gain[:, None] + 1.0)
+    least, best_step, best_zero = tl.full((TILE,), float("inf"), tl.float32), tl.zeros_like(low), tl.zeros_like(low)
     for candidate in range(CANDIDATES):
         steps = top + tl.load(stretches + candidate)
-        q = (tl.minimum(tl.maximum(x * steps + 0.5 * top, 0.0), top) + _ROUNDER) - _ROUNDER - 0.5 * top
+        zero = (tl.minimum(tl.maximum(0.5 * top - middle * steps, 0.0), top) + _ROUNDER) - _ROUNDER
+        q = (tl.minimum(tl.maximum(x * steps, -zero[:, None]), top - zero[:, None]) + _ROUNDER) - _ROUNDER
         e = x * steps - q
-        sum_e = tl.sum(w * e, 1)
-        mean_q = mean_x * steps - sum_e / sum_w
-        covariance = tl.sum(w * e * q, 1) - sum_e * mean_q
-        slope = covariance / tl.maximum(tl.sum(w * q * q, 1) - sum_w * mean_q * mean_q, 1e-6)
-        cost = (tl.sum(w * e * e, 1) - sum_e * sum_e / sum_w - slope * covariance) / (steps * steps)
+        sum_eq = tl.sum(w * e * q, 1)
+        slope = sum_eq / tl.maximum(tl.sum(w * q * q, 1), _TINY)
+        cost = (tl.sum(w * e * e, 1) - slope * sum_eq) / (steps * steps)
         best_step = tl.where(cost < least, (1.0 + slope) / steps, best_step)
-        best_mean, least = tl.where(cost < least, mean_q + 0.5 * top, best_mean), tl.minimum(cost, least)
-    scale = (best_step * span).to(scales.dtype.element_ty)
+        best_zero, least = tl.where(cost < least, zero, best_zero), tl.minimum(cost, least)
+    scale = (best_step * (high - low)).to(scales.dtype.element_ty)
     tl.store(scales + group, scale)
-    tl.store(biases + group, (mean_x * span + middle - scale.to(tl.float32) * best_mean).to(biases.dtype.element_ty))
+    tl.store(biases + group, (0.0 - scale.to(tl.float32) * best_zero).to(biases.dtype.element_ty))
