@@ -23,12 +23,12 @@ from quantkit.api.simd import (
     to_integer,
     where,
 )
-from quantkit_mlx.encodings import EMPHASIS, STRETCHES, Affine
+from quantkit_mlx.search import EMPHASIS, STRETCHES, Grid
 
 _TINY = 1e-30
 
 
-def choose(kind: Affine, values: Array, importance: Array) -> tuple[Array, Array]:
+def choose(kind: Grid, values: Array, importance: Array) -> tuple[Array, Array]:
     """Return each group's scale and bias, as float32 that `kind.dtype` holds exactly. `importance` may be None."""
     groups = values.reshape(-1, kind.group)
     columns = np.ones(kind.group, np.float32) if importance is None else np.ascontiguousarray(importance)
@@ -39,7 +39,7 @@ def choose(kind: Affine, values: Array, importance: Array) -> tuple[Array, Array
     return scales[: len(groups)], biases[: len(groups)]
 
 
-def encode(kind: Affine, values: Array, importance: Array, packed: Array, *numbers: Array) -> tuple[float, float]:
+def encode(kind: Grid, values: Array, importance: Array, packed: Array, *numbers: Array) -> tuple[float, float]:
     chosen = choose(kind, values, importance)
     for found, out in zip(chosen, numbers, strict=True):
         store_floats(found, out.reshape(-1))
@@ -47,7 +47,7 @@ def encode(kind: Affine, values: Array, importance: Array, packed: Array, *numbe
     return _round(values.reshape(-1, kind.group), *chosen, kind.bits, codes, packed.reshape(-1))
 
 
-def decode(kind: Affine, packed: Array, scales: Array, biases: Array) -> Array:
+def decode(kind: Grid, packed: Array, scales: Array, biases: Array) -> Array:
     out = np.empty((scales.size, kind.group), np.float32)
     _decode(packed.reshape(-1), as_float32(scales).reshape(-1), as_float32(biases).reshape(-1), kind.bits, out)
     return out

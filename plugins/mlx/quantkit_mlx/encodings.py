@@ -1,10 +1,6 @@
 """MLX's numbers: affine groups, and the norms that it stores with 1 added.
 
 A weight is scale × code + bias. A row's codes are one stream of bits, lowest first, which MLX stores as uint32.
-
-Each group tries the grids of `STRETCHES` around the middle of its range. For each it refits the scale to the codes by
-weighted least squares, and it keeps the best. Every grid has a level at zero, so the bias is a multiple of the scale.
-A free bias gives less squared error but a higher KL.
 """
 
 from __future__ import annotations
@@ -13,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from quantkit.api import ArrayBand, Band, Encoding, Lattice, Part, Statistics
+from quantkit_mlx.search import Grid
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,19 +17,10 @@ if TYPE_CHECKING:
 
 CODES, SCALES, BIASES = "weight", "scales", "biases"
 BITS, GROUP_SIZES = (2, 3, 4, 5, 6, 8), (32, 64, 128)
-STRETCHES = (-0.9, -0.6, -0.3, 0.0, 0.3, 0.6, 0.9, 1.5)
-"""How many steps more than its codes span a grid gives to the group's range. Above zero, it clips."""
-EMPHASIS = 0.3
-"""An error weighs importance × (1 + EMPHASIS × x² / mean x²), since clipping a large weight costs more."""
 
 
 @dataclass(frozen=True)
-class Affine(Encoding):
-    bits: int
-    group: int
-    dtype: str
-    """The dtype of the scales and biases."""
-
+class Affine(Grid, Encoding):
     @property
     def label(self) -> str:
         return f"q{self.bits} g{self.group}"

@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from quantkit.api import run_kernel
-from quantkit_mlx.encodings import EMPHASIS, STRETCHES, Affine
+from quantkit_mlx.search import EMPHASIS, STRETCHES, Grid
 
 _ELEMENTS = 2048  # for each program
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to an integer, ties to even
 _TINY = tl.constexpr(1e-30)
 
 
-def choose(kind: Affine, rows: Tensor, importance: Tensor | None, scales: Tensor, biases: Tensor) -> None:
+def choose(kind: Grid, rows: Tensor, importance: Tensor | None, scales: Tensor, biases: Tensor) -> None:
     columns = rows.new_ones(kind.group) if importance is None else importance.contiguous()
     tensors, tile = (rows, columns, _stretches(rows.device), scales, biases), _ELEMENTS // kind.group
     numbers = scales.numel(), len(columns) // kind.group, 2.0**kind.bits - 1, EMPHASIS
