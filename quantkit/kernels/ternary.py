@@ -73,7 +73,7 @@ def _encode(values: Array, weights: Array, places: Array, digits: Array, d: Arra
             for digit in range(5):
                 number = fma(load(digits[weights[byte, digit] :], 0), places[byte, digit], number)
             store(out[block], byte // LANES, floor(number))
-        d[block] = first_lane(absmax)
+        d[block] = first_lane(absmax + sum_across(squares) * 0.0)  # the maximum passes over a NaN
         total_error += first_lane(sum_across(errors))
         total_squares += first_lane(sum_across(squares))
     return total_error, total_squares
