@@ -19,7 +19,9 @@ from tests.support.engines import client, models
 
 pytestmark = pytest.mark.slow
 
-FORMATS = [to for each in quantkit.formats() if each.writable and each.name != "gguf" for to in each.variants]
+FORMATS = [
+    to for each in quantkit.formats() if each.writable and each.name not in ("gguf", "mlx") for to in each.variants
+]
 CASES = [
     *product(["llama", "qwen3-moe", "deepseek-v3", "qwen2.5-vl"], [256, 192], [FORMATS]),
     ("qwen3", 192, FORMATS),

@@ -14,6 +14,7 @@ class Mlx(api.Format):
     summary = "mlx-lm's layout, for Apple silicon: integers of 2 to 8 bits, with a scale and a bias per group."
     variants = ("q4", *(f"q{bits}" for bits in BITS if bits != 4))
     options = writing.MlxOptions
+    engines = ("mlx-lm",)
 
     def detect(self, source: api.Source) -> bool:
         return api.has_mlx_layout(source)

@@ -199,6 +199,13 @@ def test_size_pins_and_recipes_give_mixes_that_mlx_lm_runs(mlx_lm, sources, conv
     assert mlx_lm.generate(*mlx_lm.load(str(folder)), "Hello", max_tokens=4)
 
 
+def test_validate_says_that_the_output_is_not_for_other_engines(llama, convert):
+    folder, _ = convert(llama, "mlx:q4")
+    assert quantkit.validate(folder).ok
+    [error] = [each for each in quantkit.validate(folder, engine="vllm").findings if each.severity == "error"]
+    assert error.message == "mlx:q4 is a format for mlx-lm, not for vLLM."
+
+
 def test_other_models_and_modes_are_refused(mlx_lm, sources, convert, tmp_path):
     with pytest.raises(quantkit.CheckpointError, match=r"'gpt2', whose layout in MLX quantkit does not know"):
         convert(sources("gpt2"), "mlx:q4")

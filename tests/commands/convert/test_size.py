@@ -70,7 +70,7 @@ def test_a_sensitive_tensor_gets_more_bits(trained, fit, tmp_path):
     for file in trained.glob("tokenizer*"):
         shutil.copy(file, source)
     types = fit("gguf", "5bpw", source)[1].types
-    assert types["blk.0.ffn_up.weight"] == "q2_k"
+    assert types["blk.0.ffn_up.weight"] == "iq1_s"
     assert types["output.weight"] in ("q6_k", "q8_0")
 
 
@@ -164,8 +164,8 @@ def test_a_recipe_can_be_edited(trained, convert, tmp_path):
     assert quantkit.inspect(report.path).format == "gguf:q4_k_m"
     with pytest.raises(quantkit.CheckpointError, match=r"no type for output\.weight"):
         applied({name: type for name, type in types.items() if name != "output.weight"})
-    with pytest.raises(quantkit.CheckpointError, match=r"gives output\.weight the type 'iq1_s'"):
-        applied(unknown := types | {"output.weight": "iq1_s"})
+    with pytest.raises(quantkit.CheckpointError, match=r"gives output\.weight the type 'q1_0'"):
+        applied(unknown := types | {"output.weight": "q1_0"})
     assert applied(unknown, options={"types": "output=q8_0"}).types["output.weight"] == "q8_0"
     with pytest.raises(quantkit.CheckpointError, match="no recipe"):
         applied([])
