@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from quantkit.architectures.config import model_type, text_config
+from quantkit.architectures.config import model_type, text_config, with_language_settings
 from quantkit.architectures.registry import built_in_families
 from quantkit.architectures.roles import HEADS, tower_of
 from quantkit.core.checkpoint import Json, Weight
@@ -29,6 +29,12 @@ def is_tied_when_loaded(config: Json) -> bool:
     return any(
         kind in (*each.models, *each.multimodal) and kind not in each.untied.split() for each in built_in_families()
     )
+
+
+def with_tie(config: Json, is_tied: bool) -> Json:
+    """Return the config with `tie_word_embeddings` at the top level and in the language model's settings."""
+    tie = {"tie_word_embeddings": is_tied}
+    return with_language_settings(config, tie) | tie
 
 
 def has_head(names: Iterable[str]) -> bool:

@@ -32,9 +32,10 @@ class DenseFormat(Format):
         self.summary = f"Unquantized {self.name}. Folds a quantized source's scales into its weights."
 
     def detect(self, source: Source) -> bool:
-        if quantization_config(source) or has_mlx_layout(source):
+        if quantization_config(source):
             return False
-        return main_dtype((each.dtype, each.shape) for each in source.shards.tensors.values()) == self.dtype
+        dtype = main_dtype((each.dtype, each.shape) for each in source.shards.tensors.values())
+        return dtype == self.dtype and not has_mlx_layout(source)
 
     def open(self, source: Source) -> Checkpoint:
         return read_checkpoint(source, DeclaredScheme(self.name))

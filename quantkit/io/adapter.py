@@ -7,14 +7,14 @@ from math import sqrt
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import CheckpointError, refuse
 from quantkit.core.names import find_wrapper, unwrapped
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.io.files import ADAPTER_CONFIG
-from quantkit.io.json_files import describe_errors, read_json
+from quantkit.io.json_files import parse_config, read_json
 
 MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and convert the result."
 _METHODS = "LORA", "TRAINABLE_TOKENS"
@@ -105,10 +105,7 @@ def _by_pattern(values: Mapping[str, float] | None, name: str, default: float) -
 
 def read_adapter_config(path: Path) -> AdapterConfig:
     """Refuse any method or setting whose effect on the weights is unknown."""
-    try:
-        config = AdapterConfig.model_validate(read_json(path))
-    except ValidationError as error:
-        raise refuse("invalid-config", path, f"is wrong: {describe_errors(error)}", "Save the adapter again.") from None
+    config = parse_config(AdapterConfig, read_json(path), str(path))
     if config.peft_type not in _METHODS:
         fault = f"has the method {config.peft_type}, and quantkit merges LoRA, DoRA and trainable tokens"
         raise adapter_refusal(path, fault, MERGE_WITH_PEFT)

@@ -14,7 +14,7 @@ from quantkit_mlx.encodings import BITS, CODES, GROUP_SIZES, Affine, PlusOne
 from quantkit_mlx.families import CONVOLUTION, PROJECTIONS, SHIFTED_NORM, WRAPPED, WRAPPERS, family_of, input_norm
 
 _TYPES = {f"q{bits}": bits for bits in BITS}
-_UNQUANTIZED = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
+_UNQUANTIZED = {dtype: api.Dense(dtype).label for dtype in api.FLOATS}
 _QUANTIZED_ROLES = api.Role.PROJECTION, api.Role.EXPERT, api.Role.EMBEDDING, api.Role.HEAD
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.weight")
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -155,7 +155,7 @@ class Model:
         return api.Importance(stored, self._family.norm_offset)
 
     def _add_quantized(self, writer: api.FolderWriter, name: str, encoding: Affine) -> None:
-        weights, module = self._tensors[name], self._module(name)
+        weights, module, importance = self._tensors[name], self._module(name), self._importance(name)
         stack = (len(weights),) * (".switch_mlp." in name)
         parts = encoding.parts(weights[0].matrix_shape)
         specs = {key: api.TensorSpec(f"{module}.{key}", part.dtype, stack + part.shape) for key, part in parts.items()}
@@ -165,7 +165,7 @@ class Model:
         def fill(target: api.Weight) -> Iterator[api.Transfer]:
             codes = target.parts[CODES]._replace(dtype="U8", shape=(*outer, nbytes))
             transfers = _transfers(weights, target._replace(parts={**target.parts, CODES: codes}))
-            return (each._replace(importance=self._importance(name)) for each in transfers)
+            return (each._replace(importance=importance) for each in transfers)
 
         writer.add_parts(f"{module}.weight", stack + weights[0].shape, encoding, specs, fill)
 

@@ -11,7 +11,7 @@ from quantkit.architectures.config import (
     misspelled_counts,
     with_language_settings,
 )
-from quantkit.architectures.embeddings import has_head, is_tied_when_loaded
+from quantkit.architectures.embeddings import has_head, is_tied_when_loaded, with_tie
 from quantkit.architectures.side_files import TOKENIZER_CONFIG, side_json
 from quantkit.commands.checks.head import differing_pair
 from quantkit.core.checkpoint import Checkpoint, Json
@@ -71,8 +71,7 @@ def settle_tie(checkpoint: Checkpoint) -> Checkpoint:
     else:
         tied = True
         line = f"There is no head, and only one level of config.json has {_TIE}. The output has it at both."
-    config = with_language_settings(config, {_TIE: tied}) | {_TIE: tied}
-    return _edited(checkpoint, config, line)
+    return _edited(checkpoint, with_tie(config, tied), line)
 
 
 def _edited(checkpoint: Checkpoint, config: Json, line: str) -> Checkpoint:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from quantkit.architectures.embeddings import ties_embeddings
-from quantkit.architectures.experts import find_stacks
+from quantkit.architectures.experts import separate_experts
 from quantkit.architectures.gguf.architecture import Architecture
 from quantkit.architectures.gguf.transforms import UNCHANGED
 from quantkit.architectures.roles import is_mtp_tensor
@@ -91,9 +91,7 @@ class Assignment(NamedTuple):
 
 def assign_weights(checkpoint: Checkpoint, architecture: Architecture) -> Assignment:
     """Assign the checkpoint's weights to the architecture's slots. Refuse a missing, misshapen or unexpected weight."""
-    weights = dict(checkpoint.weights)
-    for stacks in find_stacks(checkpoint.weights):
-        stacks.split_in(weights)
+    weights = separate_experts(checkpoint.weights)
     unused = {_slot_name(name, architecture): weight for name, weight in weights.items()}
 
     names = {slot.tensor: slot.name for slot in architecture.outer_slots(0)}

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from quantkit.architectures.config import with_language_settings
-from quantkit.architectures.embeddings import ties_embeddings
+from quantkit.architectures.embeddings import ties_embeddings, with_tie
 from quantkit.architectures.experts import separate_experts
 from quantkit.architectures.roles import Role, role_of
 from quantkit.commands.transform.lora.factors import FACTOR_KINDS, add_factors, shape_error
@@ -105,4 +105,4 @@ def _without_tie(config: Json, tie: tuple[str, str], count: int) -> Json:
     if count > 1 or config.get("is_encoder_decoder"):
         fault = f"is tied to {tie[1]}, and the adapter changes them apart, which this model's config cannot express"
         raise adapter_refusal(tie[0], fault, "Train with ensure_weight_tying=True.")
-    return with_language_settings(config, {"tie_word_embeddings": False}) | {"tie_word_embeddings": False}
+    return with_tie(config, False)
