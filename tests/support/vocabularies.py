@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from functools import cache
+from itertools import takewhile
 
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
@@ -153,15 +154,18 @@ class LlamaCpp:
         self.metadata = {key: Value("string", text) for key, text in general.items()} | metadata
         self.path = folder / "vocabulary.gguf"
         self.path.write_bytes(lay_out_file(self.path.name, self.metadata, {})[0])
-
-    def _run(self, text, *options):
-        command = [self.program, "-m", self.path, "--ids", "--no-escape", "--stdin", *options]
-        result = subprocess.run(command, input=text.encode(), capture_output=True)
-        assert result.returncode == 0, result.stderr[-2000:]
-        return result
+        self.command = [self.program, "-m", self.path, "--ids", "--no-escape", "--stdin"]
 
     def encode(self, text):
-        return json.loads(self._run(text).stdout)
+        result = subprocess.run(self.command, input=text.encode(), capture_output=True)
+        assert result.returncode == 0, result.stderr[-2000:]
+        return json.loads(result.stdout)
 
     def stops(self):
-        return {int(id) for id in re.findall(rb"EOG token += (\d+)", self._run("a", "--verbose").stderr)}
+        """Its logging thread loses lines at exit, so it is kept waiting for its input until the log has been read."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with subprocess.Popen([*self.command, "--verbose"], **pipes) as process:
+            log = b"".join(takewhile(lambda line: b"max token length" not in line, process.stderr))
+            process.communicate(b"a")
+        assert process.returncode == 0, log[-2000:]
+        return {int(id) for id in re.findall(rb"EOG token += (\d+)", log)}
