@@ -30,10 +30,11 @@ _CALLS = {
     "pwrite": "write",
     "fsync": "sync",
     "rename": "rename",
+    "replace": "rename",
     "unlink": "remove",
     "rmdir": "remove",
 }
-_JOURNALS = ("journal", "moves")
+_JOURNALS = ("journal", "moves", ".quantkit-release")
 
 
 class Fault(NamedTuple):
@@ -86,10 +87,12 @@ class Disk:
             arguments = arguments[0][: self._random.randint(1, len(arguments[0]))], arguments[1]
         if name == "unlink" and path.exists():
             self._synced.pop(path.stat().st_ino, None)
+        if name == "replace" and os.path.exists(arguments[0]):
+            self._synced.pop(os.stat(arguments[0]).st_ino, None)
         if name == "open" and not path.exists():
             self._new_names.add(path)
         result = self._real[name](subject, *arguments, **keywords)
-        if name == "rename":
+        if _CALLS[name] == "rename":
             self._renames.append((path, Path(arguments[0]), {path.parent, Path(arguments[0]).parent}))
         return result
 

@@ -14,6 +14,7 @@ from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.engines import LLAMA_CPP, SGLANG, VLLM, engine_names
 from quantkit.core.errors import OutputError
 from quantkit.core.version import __version__
+from quantkit.executor.output.disk import write_whole
 from quantkit.formats.gguf.card_keys import card_of_keys
 from quantkit.formats.gguf.projector.naming import PREFIX
 from quantkit.formats.hf.forecast import NOT_FOR
@@ -63,12 +64,12 @@ def write_card(folder: Path, plans: Sequence[Plan], outputs: Sequence[ConvertRep
     try:
         for name, content in licence_files(checkpoint).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            _replace(folder / name, content)
+            write_whole(folder / name, content)
         for path in (folder / name for name in reversed(CARD_FILES)):
             if path.exists() and not is_unedited(path):
                 raise OutputError(f"{path} has appeared during the run. Move it away, and run the same command again.")
             if path.name in contents:
-                _replace(path, (content := contents[path.name].encode()) + _seal(content))
+                write_whole(path, (content := contents[path.name].encode()) + _seal(content))
             else:
                 path.unlink(missing_ok=True)
     except OSError as error:
@@ -86,12 +87,6 @@ def write_card(folder: Path, plans: Sequence[Plan], outputs: Sequence[ConvertRep
 
 def licence_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     return {name: read_whole(file) for name, file in checkpoint.side_files.items() if is_licence(name)}
-
-
-def _replace(path: Path, content: bytes) -> None:
-    unfinished = path.with_name(f".{path.name}.quantkit-new")
-    unfinished.write_bytes(content)
-    unfinished.replace(path)
 
 
 def _sections(

@@ -46,6 +46,16 @@ def create(path: Path, head: bytes = b"", size: int = 0) -> None:
             system.preallocate(descriptor, size)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    """Create or replace a small file durably. A kill or a power cut leaves either the old content or the new."""
+    unfinished = path.with_name(f".{path.name}.quantkit-new")
+    unfinished.unlink(missing_ok=True)
+    create(unfinished, content)
+    sync(unfinished)
+    unfinished.replace(path)
+    sync_folder(path.parent)
+
+
 def sync(path: Path) -> None:
     with opened(path, os.O_RDONLY) as descriptor:
         system.sync_file(descriptor)
