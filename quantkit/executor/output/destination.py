@@ -176,7 +176,7 @@ def _check_stage(stage: Path) -> Path:
 
 def _pending_destination(stage: Path) -> Destination:
     """Skip the checks, which must wait until the pending publish is resolved under the lock."""
-    warning = f"Another run began to publish in {stage.parent}. A real run first puts back the old files."
+    warning = f"Another run began to move its output into {stage.parent}. A real run first puts back the old files."
     return Destination(stage.parent, stage, [], [warning])
 
 

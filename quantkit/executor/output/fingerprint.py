@@ -71,7 +71,7 @@ class Fingerprint(NamedTuple):
 
         if changed := sorted(str(path) for path, stamp in self.inputs.items() if not same(stamp, _stamp(path))):
             raise CheckpointError(
-                f"{some_of(changed)} changed during the conversion, so nothing was published. "
+                f"{some_of(changed)} changed during the conversion, so no output was written. "
                 "Convert again once nothing writes to the source."
             )
 

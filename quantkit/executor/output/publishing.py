@@ -83,9 +83,9 @@ def resolve_pending(stage: Path) -> list[str]:
     if not os.path.lexists(stage / staged) and os.path.lexists(folder / name):  # the output may have been edited since
         sync_folder(folder)
         finish(stage)
-        return [f"An earlier run was stopped just after it published its output in {folder}. Its stage was removed."]
+        return [f"An earlier run was stopped just after it finished its output in {folder}. Its stage was removed."]
     _roll_back(stage, moves)
-    return [f"An earlier run was stopped while it published in {folder}. What was there before has been put back."]
+    return [f"An earlier run was stopped as it moved its output into {folder}. What was there has been put back."]
 
 
 def _roll_back(stage: Path, moves: Json) -> None:
@@ -134,6 +134,6 @@ def _rename(folder: Path, *steps: Sequence[_Move]) -> None:
 
 def _cannot_roll_back(stage: Path, reason: str) -> OutputError:
     return OutputError(
-        f"An earlier run was stopped while it published in {stage.parent}, and that cannot be undone: {reason}. "
+        f"An earlier run was stopped as it moved its output into {stage.parent}, and that cannot be undone: {reason}. "
         f"Any files it had replaced are in {stage / OLD}, with .old added. Take what you need, then delete {stage}."
     )

@@ -74,7 +74,7 @@ class Stage:
         self._fingerprint.check_inputs()
         if damage := self._find_damage(self._journal.read()[1:]):
             self.discard()
-            raise OutputError(f"{damage} since the conversion began, so nothing was published. Convert again.")
+            raise OutputError(f"{damage} since the conversion began, so no output was written. Convert again.")
 
     def publish(self) -> None:
         self.check_intact()
