@@ -22,7 +22,7 @@ from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.corpus import QEP
 from quantkit.calibration.gptq import GptqPlan, plan_gptq
 from quantkit.calibration.layer_pass import Layer, batches_of, hidden_bytes, run_layer_by_layer
-from quantkit.calibration.observer import InputStats, Observer
+from quantkit.calibration.observer import InputStats, Observer, hessian_bytes
 from quantkit.calibration.qep import Drift, QuantizedStream, is_corrected
 from quantkit.calibration.rare_experts import RareExperts
 from quantkit.calibration.report import CalibrationReport
@@ -96,10 +96,12 @@ class Calibrator:
             self._check_measurable([weight for layer in layers for weight in layer])
             self._check_memory(windows, layers)
             self._stream = QuantizedStream(runner, self._observer) if self._method == QEP else None
-            # A snapshot holds only for these staged files, and for this dtype, which depends on the processor.
-            key = repr([runner.dtype, *(each.locate(each.layout.files[0].name).name for each in outputs)])
+            # A snapshot holds only for these staged files, this device, and this dtype, which depends on the processor.
+            files = (each.locate(each.layout.files[0].name).name for each in outputs)
+            key = repr([device.description, runner.dtype, *files])
             snapshot = stage / f"hidden-states-{zlib.crc32(key.encode()):08x}"
             self._snapshots = Snapshots(snapshot, [each.tracker.finished.keys() for each in outputs], store.device)
+            self._warnings += self._snapshots.warnings
             self._shared = shared_weights(runner)
             run_layer_by_layer(runner, batches_of(runner, windows), self._observer, self._visit)
             for output, writer in zip(outputs, self._writers, strict=True):
@@ -242,11 +244,12 @@ class Calibrator:
         used = 0
         for members in by_parent.values():
             sources = (self._jobs[index].source for index in members)
-            sizes = {largest_part(each): 4 * each.shape[1] ** 2 for each in sources}.values()  # outputs share them
-            if group and used + sum(sizes) > budget_bytes:
+            widths = {largest_part(each): each.shape[1] for each in sources}.values()  # outputs share the Hessians
+            nbytes = sum(hessian_bytes(columns, self._runner.dtype) for columns in widths)
+            if group and used + nbytes > budget_bytes:
                 yield group
                 group, used = [], 0
-            group, used = group + members, used + sum(sizes)
+            group, used = group + members, used + nbytes
         yield group
 
     def _check_memory(self, windows: Tensor, layers: list[list[Weight]]) -> None:

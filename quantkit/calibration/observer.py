@@ -68,6 +68,11 @@ class InputStats:
             add_product(self._hessian[start:stop, :stop], values[:, start:stop].T, values[:, :stop])
 
 
+def hessian_bytes(columns: int, dtype: torch.dtype) -> int:
+    """Return the most that an `InputStats` holds between batches: its Hessian, and the inputs that wait to enter it."""
+    return (4 * columns + _CHUNK_TOKENS * dtype.itemsize) * columns
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add left @ right to float32 `total`. A CPU rounds a bf16 product once, which the damping covers many times."""
     if left.dtype == torch.float32:

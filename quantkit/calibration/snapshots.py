@@ -1,8 +1,10 @@
 """Save the hidden states between layers now and then, so that a resumed run need not pass through finished layers.
 
 A snapshot only saves time. Without one, a resumed run computes the same states again, and writes the same bytes.
+The file is a SHA-256 and then what `torch.save` writes, since `torch.load` does not notice changed values.
 """
 
+import hashlib
 import time
 import zlib
 from collections.abc import Callable, Collection, Sequence
@@ -19,6 +21,7 @@ from quantkit.core.errors import OutputError
 from quantkit.executor.output.disk import sync
 
 _INTERVAL_SECONDS = 60.0
+_DIGEST_BYTES = 32
 
 
 class Snapshots:
@@ -28,7 +31,11 @@ class Snapshots:
         """`finished` has, for each output, the numbers of the jobs that are written, and grows during the run."""
         self._path, self._finished, self._last_time = path, finished, time.monotonic()
         self._layers_seen, self._can_skip = 0, True
-        self._saved = torch.load(path, device, weights_only=True) if path.exists() else None
+        self.warnings: list[str] = []
+        self._saved = read_snapshot(path, device) if path.exists() else None
+        if self._saved is None and path.exists():
+            self.warnings.append(f"{path} was damaged, so the text passed through the finished layers again.")
+            path.unlink()
         if self._saved and not all(
             set(then) <= set(now) for then, now in zip(self._saved["finished"], finished, strict=True)
         ):
@@ -61,7 +68,7 @@ class Snapshots:
         if self._can_skip and self._layers_seen and time.monotonic() - self._last_time >= _INTERVAL_SECONDS:
             inputs = {"hidden": [call.args[0] for call in layer.calls], "arguments": _other_arguments(layer)}
             finished = list(map(list, self._finished))
-            self._write({"layers": self._layers_seen, "finished": finished, "state": state, **inputs})
+            write_snapshot(self._path, {"layers": self._layers_seen, "finished": finished, "state": state, **inputs})
             self._last_time = time.monotonic()
         first = layer.calls[0]
         self._can_skip &= bool(first.args) and all(map(_holds_no_state, (*first.args, *first.keywords.values())))
@@ -74,13 +81,30 @@ class Snapshots:
     def check_output(self, output: object) -> None:
         self._can_skip &= isinstance(output, Tensor)
 
-    def _write(self, snapshot: dict[str, Any]) -> None:
-        unfinished = self._path.with_suffix(".new")
-        with suppress(OSError, RuntimeError):  # a disk with room for the output alone must still be enough
-            torch.save(snapshot, unfinished)
-            sync(unfinished)
-            unfinished.replace(self._path)
-        unfinished.unlink(missing_ok=True)
+
+def write_snapshot(path: Path, snapshot: dict[str, Any]) -> None:
+    unfinished = path.with_suffix(".new")
+    with suppress(OSError, RuntimeError):  # a disk with room for the output alone must still be enough
+        with unfinished.open("w+b") as file:
+            file.seek(_DIGEST_BYTES)
+            torch.save(snapshot, file)
+            file.seek(_DIGEST_BYTES)
+            digest = hashlib.file_digest(file, "sha256").digest()
+            file.seek(0)
+            file.write(digest)
+        sync(unfinished)
+        unfinished.replace(path)
+    unfinished.unlink(missing_ok=True)
+
+
+def read_snapshot(path: Path, device: torch.device) -> dict[str, Any] | None:
+    """Return None if the file is not as it was written."""
+    with path.open("rb") as file:
+        if file.read(_DIGEST_BYTES) != hashlib.file_digest(file, "sha256").digest():
+            return None
+        file.seek(_DIGEST_BYTES)
+        snapshot: dict[str, Any] = torch.load(file, device, weights_only=True)
+        return snapshot
 
 
 def _other_arguments(layer: Layer) -> list[int]:

@@ -31,14 +31,14 @@ def band_bytes(device: torch.device, largest_matrix: int) -> int:
 
 class Writer:
     def __init__(self, device: str, locate: Callable[[str], Path], jobs: Sequence[Job]) -> None:
-        self._encoder = Encoder(device, locate, own_stream=False)
+        self._device = device
         self._elements = _BAND_ELEMENTS[torch.device(device).type]
         self._locate = locate
         self._groups: dict[str | None, list[Job]] = {}
         for job in (job for job in jobs if job.quantizes):
             self._groups.setdefault(job.scale_group, []).append(job)
         self._absmax: dict[str | None, float | None] = {None: None}
-        self._lock = threading.Lock()  # for the encoder's buffer
+        self._lock = threading.Lock()  # for `_absmax`
 
     def encode(
         self, job: Job, plan: GptqPlan | None, transposed: bool, rows: Tensor | None, columns: Tensor | None
@@ -64,10 +64,12 @@ class Writer:
             return torch.stack([errors.square_().sum(1), original.square().sum(1)], dim=1)
 
         tasks = [Task(Step.ENCODE, job, 0, job.source.shape[0])] if transposed else self._tasks([job])
+        # The encoder's buffer lasts for one matrix, so that the many outputs of a release do not each hold one.
+        encoder = Encoder(self._device, self._locate, own_stream=False)
         with self._lock:
             if (group := job.scale_group) not in self._absmax:
-                self._absmax[group] = max(map(self._encoder.absmax, self._tasks(self._groups[group])))
-            sums = [self._encoder.encode(task, self._absmax[group], partial(transcode, task)) for task in tasks]
+                self._absmax[group] = max(map(encoder.absmax, self._tasks(self._groups[group])))
+            sums = [encoder.encode(task, self._absmax[group], partial(transcode, task)) for task in tasks]
         return fsum(each[0] for each in sums), fsum(each[1] for each in sums)
 
     def written(self, job: Job) -> Weight:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import quantkit
-from quantkit.calibration import snapshots, writer
+from quantkit.calibration import observer, snapshots, writer
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.corpus import METHODS
 from quantkit.runner.store import WeightStore
@@ -238,6 +238,33 @@ def test_a_snapshot_is_refused_if_the_other_arguments_differ(trained, tmp_path, 
         convert()
     assert convert().resumed_bytes > 0
     assert tiny.files_of(tmp_path / "out") == tiny.files_of(expected)
+
+
+def test_a_damaged_snapshot_is_not_used(trained, tmp_path, text, calibrate, monkeypatch):
+    def interrupt(done, total):
+        if list(tmp_path.glob("out/.*/hidden-states*")):
+            raise KeyboardInterrupt
+
+    expected, _ = calibrate(trained, "ct-fp8")
+    convert = partial(quantkit.convert, trained, tmp_path / "out", "ct-fp8", calibrate=text, **SAMPLE)
+    monkeypatch.setattr(snapshots, "_INTERVAL_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        convert(progress=interrupt)
+    [file] = tmp_path.glob("out/.*/hidden-states*")
+    with file.open("r+b") as stream:
+        stream.seek(file.stat().st_size // 2)
+        stream.write(bytes(4096))
+    assert any("was damaged" in each for each in convert().warnings)
+    assert tiny.files_of(tmp_path / "out") == tiny.files_of(expected)
+
+
+def test_the_inputs_that_wait_for_a_hessian_stay_within_its_estimate():
+    stats, held = observer.InputStats(8, torch.device("cpu")), []
+    for rows in [1] * 3000 + [5000, 7, 1016, 1]:
+        stats.add_to_hessian(torch.ones(rows, 8))
+        held.append(4 * 8 * 8 + sum(each.nbytes for each in stats._waiting))
+    assert 0.99 < max(held) / observer.hessian_bytes(8, torch.float32) <= 1
+    assert stats.take_hessian().equal(torch.full((8, 8), 9024.0))
 
 
 def test_progress_moves_while_the_text_passes_through_a_layer(trained, tmp_path, text, monkeypatch):
