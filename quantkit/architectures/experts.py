@@ -164,6 +164,12 @@ def find_stacks(weights: Mapping[str, Weight]) -> list[ExpertStacks]:
     ]
 
 
+def transposed_stacks(weights: Mapping[str, Weight]) -> set[str]:
+    """Return the names of the stacks that are stored [in, out]. For a square stack, the layer's other one shows it."""
+    pairs = (pair for found in find_stacks(weights) for pair in zip(found.stacking, found.weights, strict=True))
+    return {weight.name for stack, weight in pairs if stack.transposed}
+
+
 def separate_experts(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     """Return the weights with every stack replaced by its views."""
     separate = dict(weights)

@@ -101,11 +101,14 @@ def match_weights(
     converted: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
     separate: dict[tuple[str, experts.Stack], Sources] = defaultdict(lambda: defaultdict(list))
     stacking = stacking_of(checkpoint.config)
+    transposed_stacks = experts.transposed_stacks(checkpoint.weights)
     unused = []
     for name in sorted(checkpoint.weights, key=natural_key):
         weight = checkpoint.weights[name]
         key, pattern = names.in_memory(name)
-        if key in state and pattern:
+        if key in state and pattern and name in transposed_stacks and _guesses_transpose(names.converter_of[pattern]):
+            views[key] = _as_stack(weight).transposed()
+        elif key in state and pattern:
             converted[key][pattern].append(weight)
         elif key in state:
             views[key] = _as_stored(weight)
@@ -135,8 +138,17 @@ def _as_stored(weight: Weight) -> View:
     if len(weight.shape) == 2:
         return Matrix((weight,))
     if len(weight.shape) == 3 and (weight.encoding.quantized or role_of(weight) == Role.EXPERT):  # not a convolution
-        return Stack(tuple(Matrix((weight.at(index),)) for index in range(weight.shape[0])))
+        return _as_stack(weight)
     return Computed((weight,), weight.shape, lambda decode: decode(weight))
+
+
+def _as_stack(weight: Weight) -> Stack:
+    return Stack(tuple(Matrix((weight.at(index),)) for index in range(weight.shape[0])))
+
+
+def _guesses_transpose(converter: loading.WeightConverter) -> bool:
+    """Whether transformers transposes a tensor only if its shape does not fit, and so misreads a square one."""
+    return any(isinstance(step, loading.Transpose) and step.check_dims for step in converter.operations)
 
 
 def _stack_experts(key: str, projections: list[list[Weight]], transposed: bool, interleaved: bool = False) -> View:

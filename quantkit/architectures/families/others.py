@@ -60,7 +60,6 @@ class StackedExperts(Family):
             stacks="plain",
             quantized_stacks=("ct-fp8:channel", "ct-fp8:block", "fp8-block", "fp8-block:ue8m0", "int8"),
         ),
-        "qwen3_vl_moe": Quirks(transposed_at_load=True),
     }
     modules = Modules(
         column_parallel="input_linear",

@@ -129,7 +129,11 @@ class Qwen3VlMoe(MultimodalRope, Qwen3Moe):
     name = "qwen3vlmoe"
     models = {"qwen3_vl_moe_text": Model("Qwen3VLMoeForConditionalGeneration", _VL3 | {"norm_topk_prob": True})}
     untied = ""
-    quirks = {"qwen3_vl_moe": MOE_QUIRKS._replace(stacks="transposed", unquantized_routers=(SGLANG, TRANSFORMERS))}
+    quirks = {
+        "qwen3_vl_moe": MOE_QUIRKS._replace(
+            stacks="transposed", transposed_at_load=True, unquantized_routers=(SGLANG, TRANSFORMERS)
+        )
+    }
     shape_checks = False
     plain = Qwen3Moe
     default_sections = Qwen3Vl.default_sections

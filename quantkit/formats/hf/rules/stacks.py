@@ -1,8 +1,9 @@
-"""Find experts that are stacked where an engine needs them separate, or separate where it needs them stacked."""
+"""Find experts that an engine needs in another form: stacked, separate or transposed."""
 
 from collections.abc import Collection, Iterator
 
 from quantkit.architectures.config import model_type
+from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.fusion import expert_layer
 from quantkit.architectures.record import Quirks
 from quantkit.architectures.registry import quirks_of
@@ -24,6 +25,8 @@ def check_stacks(
     quirks = quirks_of(checkpoint.config)
     wants_stacks = quirks.stacks and not (dialect and dialect.splits_experts)
     static = _with_global_inputs(checkpoint)
+    if quirks.transposed_at_load:
+        yield from _check_orientation(checkpoint, scope)
     for layer, weight in {expert_layer(weight.name): weight for weight in matrices}.items():
         faults = {}
         if layer and len(weight.shape) == 2 and wants_stacks:
@@ -41,6 +44,18 @@ def check_stacks(
         for engine in scope.among(*faults):
             remedy = _remedy(engine, quirks, checkpoint, dialect)
             yield from engine_findings([engine], _CODE, str(layer), faults[engine], remedy)
+
+
+def _check_orientation(checkpoint: Checkpoint, scope: Scope) -> Iterator[Finding]:
+    """vLLM and SGLang transpose each of this family's stacks, and transformers only those whose shapes do not fit."""
+    for layer, stacking, weights in find_stacks(checkpoint.weights):
+        if not stacking[0].transposed:
+            message = f"the stacks of {layer} do not load: they are [out, in], and the model is published as [in, out]."
+            remedy = "Convert with `--to ct-fp8` and without `--skip experts`, which splits them."
+            yield from engine_findings(scope.among(*SERVERS), _CODE, layer, message, remedy)
+        elif any(weight.shape[1] == weight.shape[2] for weight in weights):
+            message = f"a square stack of {layer} is not transposed, so the model gives wrong answers with no error."
+            yield from engine_findings(scope.among(TRANSFORMERS), _CODE, layer, message, "Use vLLM or SGLang.")
 
 
 def _with_global_inputs(checkpoint: Checkpoint) -> set[str | None]:
