@@ -13,12 +13,15 @@ from quantkit.architectures.vocabulary import stop_token_ids
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.names import without_indices
 from quantkit.formats.gguf.slots import Assignment
+from quantkit.formats.gguf.tokenizer.outline import fill_outline, make_outline
 from quantkit.io.containers.gguf import Header, Metadata, Value, pack_value
 from quantkit.io.files import CONFIG, GENERATION_CONFIG
 from quantkit.io.json_files import dump_json, read_json
 
 STAND_INS = "quantkit.stand_ins"
-_VERSION = 1
+_VERSION = 2
+"""Version 1 is the same, except that it stores tokenizer.json whole, like the other files."""
+_OUTLINE = "quantkit.tokenizer_outline"
 _FILE_PREFIX = "quantkit.file."
 _TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|chat_template)\.json"
@@ -50,10 +53,11 @@ def store_originals(
     """Return the `quantkit.*` keys to add to `metadata`, which holds the standard keys."""
     config = config if compute_dtype(config) else with_compute_dtype(config, model_dtype_of(checkpoint))
     files = {CONFIG: dump_json(config).decode()}
-    # A tokenizer that was rebuilt from a GGUF source's standard keys is not an original.
-    is_rebuilt = isinstance(checkpoint.native, Header) and _FILE_PREFIX + TOKENIZER not in checkpoint.native.metadata
-    if not is_rebuilt and TOKENIZER in checkpoint.side_files:
-        for name in filter(_TOKENIZER_FILES.fullmatch, sorted(checkpoint.side_files)):
+    outline = {}
+    if _has_original_tokenizer(checkpoint):
+        text = dump_json(make_outline(side_json(checkpoint, TOKENIZER), metadata), indent=None).decode()
+        outline = {_OUTLINE: Value("string", text)}
+        for name in filter(_TOKENIZER_FILES.fullmatch, checkpoint.side_files.keys() - {TOKENIZER}):
             files[name] = _as_text(checkpoint, name)
         generation = side_json(checkpoint, GENERATION_CONFIG)
         files[GENERATION_CONFIG] = dump_json(generation | {"eos_token_id": stop_token_ids(checkpoint) or None}).decode()
@@ -64,28 +68,38 @@ def store_originals(
         "quantkit.tokenizer_digest": _digest(metadata, "tokenizer."),
         "quantkit.float32": Value("string", " ".join(sorted(set(map(without_indices, float32))))),
         **{_FILE_PREFIX + name: Value("string", text) for name, text in sorted(files.items())},
+        **outline,
         "quantkit.copied_head": Value("bool", assigned.copied_head),
         **({STAND_INS: Value("string", " ".join(assigned.stand_ins))} if assigned.stand_ins else {}),
         "quantkit.provenance": Value("string", dump_json(provenance, indent=None).decode()),
     }
 
 
+def _has_original_tokenizer(checkpoint: Checkpoint) -> bool:
+    """A tokenizer that was rebuilt from a GGUF source's standard keys is not an original."""
+    source = checkpoint.native
+    is_rebuilt = isinstance(source, Header) and not source.metadata.keys() & {_OUTLINE, _FILE_PREFIX + TOKENIZER}
+    return TOKENIZER in checkpoint.side_files and not is_rebuilt
+
+
 def _as_text(checkpoint: Checkpoint, name: str) -> str:
-    if not name.endswith(".json"):
-        return side_text(checkpoint, name)
-    return dump_json(side_json(checkpoint, name), indent=None if name == TOKENIZER else 2).decode()
+    return dump_json(side_json(checkpoint, name)).decode() if name.endswith(".json") else side_text(checkpoint, name)
+
+
+def _as_bytes(value: Value) -> bytes:
+    return str(value.data).encode("utf-8", "surrogateescape")
 
 
 def restore_originals(metadata: Metadata, origin: str) -> Originals:
     """Return the stored config and tokenizer files, except those that later edits have made stale."""
-    if (version := metadata.get("quantkit.version")) != Value("u32", _VERSION):
+    if (version := metadata.get("quantkit.version")) not in (Value("u32", 1), Value("u32", _VERSION)):
         warning = (
             f"{origin} was written by a later quantkit, so its config and tokenizer are rebuilt from the standard "
             "keys. Upgrade quantkit to get the originals."
         )
         return Originals(None, {}, None, [warning] if version else [])
     files = {
-        key.removeprefix(_FILE_PREFIX): str(value.data).encode("utf-8", "surrogateescape")
+        key.removeprefix(_FILE_PREFIX): _as_bytes(value)
         for key, value in metadata.items()
         if key.startswith(_FILE_PREFIX)
     }
@@ -99,5 +113,8 @@ def restore_originals(metadata: Metadata, origin: str) -> Originals:
     if side_files and metadata.get("quantkit.tokenizer_digest") != _digest(metadata, "tokenizer."):
         side_files = {}
         warnings.append(f"{edited}, so its tokenizer is rebuilt from them.")
+    elif side_files and _OUTLINE in metadata:
+        outline = read_json(_as_bytes(metadata[_OUTLINE]), f"The tokenizer in {origin}")
+        side_files[TOKENIZER] = dump_json(fill_outline(outline, metadata, origin), indent=None)
     float32 = str(metadata.get("quantkit.float32", Value("string", "")).data).split()
     return Originals(config, side_files, float32, warnings)

@@ -107,7 +107,7 @@ def test_edits_by_other_tools_win_over_our_copies(file, tmp_path, convert):
 
 
 def test_copies_from_a_later_version_are_ignored_with_a_warning(file, tmp_path):
-    later = rewritten(file, tmp_path / "later.gguf", lambda key: True, **{"quantkit.version": 2})
+    later = rewritten(file, tmp_path / "later.gguf", lambda key: True, **{"quantkit.version": 3})
     assert ["written by a later quantkit" in each for each in quantkit.inspect(later).warnings] == [True]
 
 
