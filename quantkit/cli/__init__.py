@@ -11,7 +11,7 @@ import typer
 
 import quantkit
 from quantkit.cli import commands
-from quantkit.cli.flags import StrictCommand
+from quantkit.cli.usage import StrictCommand
 
 _EXIT_INTERRUPTED = 130
 _FIRST_EXAMPLES = [

@@ -24,7 +24,7 @@ def convert(
         list[str],
         typer.Option(
             metavar="FORMAT",
-            help="Such as fp8-block:ue8m0, ct-fp8, int8, gguf:q4_k_m or bf16. See `quantkit formats`. Repeatable.",
+            help="A format, such as ct-fp8, gguf:q4_k_m, int8 or bf16. See `quantkit formats`. Repeatable.",
         ),
     ],
     size: Annotated[
@@ -95,7 +95,7 @@ def convert(
         list[str] | None, typer.Option(metavar="CODE", help="Convert despite this `validate` error. Repeatable.")
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Score the output against the source, and publish it only if it passes.")
+        bool, typer.Option("--check", help="Score the output against the source, and keep it only if it passes.")
     ] = False,
     text: Annotated[str | None, typer.Option(metavar="FILE", help=f"For --check: {flags.TEXT_HELP}")] = None,
     context: Annotated[
@@ -169,7 +169,7 @@ def inspect(
     as_json: flags.AsJson = False,
 ) -> None:
     """Describe a checkpoint from its headers."""
-    with reporting_errors():
+    with reporting_errors(as_json):
         report = quantkit.inspect(src, tensors=tensors, revision=revision, token=token)
     show(report, as_json, screens.show_inspection)
 
@@ -188,7 +188,7 @@ def validate(
     as_json: flags.AsJson = False,
 ) -> None:
     """Find why a checkpoint would fail to load, or load wrongly."""
-    with reporting_errors(), progress_bar("reading", in_bytes=True) as progress:
+    with reporting_errors(as_json), progress_bar("reading", in_bytes=True) as progress:
         report = quantkit.validate(
             src,
             engine=engine,
@@ -268,7 +268,7 @@ def generate(
     as_json: flags.AsJson = False,
 ) -> None:
     """Answer a prompt with greedy decoding."""
-    with reporting_errors(), progress_bar("generating", in_bytes=False) as progress:
+    with reporting_errors(as_json), progress_bar("generating", in_bytes=False) as progress:
         report = quantkit.generate(
             src,
             prompt,
@@ -303,7 +303,7 @@ def imatrix(
     as_json: flags.AsJson = False,
 ) -> None:
     """Write an importance matrix for llama-quantize or convert."""
-    with reporting_errors(), progress_bar("measuring", in_bytes=False) as progress:
+    with reporting_errors(as_json), progress_bar("measuring", in_bytes=False) as progress:
         report = quantkit.imatrix(
             src,
             dst,
@@ -332,14 +332,14 @@ def diff(
     as_json: flags.AsJson = False,
 ) -> None:
     """Measure the error between two checkpoints' weights."""
-    with reporting_errors(), progress_bar("comparing", in_bytes=True) as progress:
+    with reporting_errors(as_json), progress_bar("comparing", in_bytes=True) as progress:
         report = quantkit.diff(a, b, device=device, max_memory=max_memory, token=token, html=html, progress=progress)
     show(report, as_json, partial(screens.show_diff, every_tensor=tensors))
 
 
 def formats(as_json: flags.AsJson = False) -> None:
     """List the installed formats and their options."""
-    with reporting_errors(), warnings.catch_warnings(record=True) as problems:
+    with reporting_errors(as_json), warnings.catch_warnings(record=True) as problems:
         warnings.simplefilter("always", quantkit.PluginWarning)
         reports = quantkit.formats()
     show(reports, as_json, screens.show_formats)

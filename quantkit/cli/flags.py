@@ -1,24 +1,11 @@
 """Arguments and flags that several commands take."""
 
-from collections import Counter
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
 
 from quantkit.calibration.corpus import DEFAULT_CONTEXT, DEFAULT_WINDOWS
 from quantkit.core.sizes import DEFAULT_MAX_MEMORY
-
-
-class StrictCommand(TyperCommand):
-    """A command that refuses a repeated option which takes one value. Click would keep only the last value."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        *_, given = self.make_parser(ctx).parse_args(args=list(args))
-        for option, count in Counter(given).items():
-            if count > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
-                ctx.fail(f"{option.opts[0]} takes one value, but is given {count} times. Give it once.")
-        return super().parse_args(ctx, args)
 
 
 def size_option(help: str) -> Any:

@@ -8,12 +8,14 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 import typer
 
 from quantkit.calibration.report import ImatrixReport
 from quantkit.commands.convert.report import ConvertReport, ReleaseReport, conversion_facts, release_table
+from quantkit.commands.convert.run_command import run_command
 from quantkit.commands.diff import DiffReport, diff_facts
 from quantkit.commands.formats import FormatReport
 from quantkit.commands.generate import GenerateReport
@@ -41,23 +43,36 @@ _Report = TypeVar("_Report")
 
 def show(report: _Report, as_json: bool, show_text: Callable[[_Report], None]) -> None:
     """Print a report, or a list of reports, as JSON or as text. Then print its warnings."""
-    if as_json:
-        # Dump ASCII with `json`: pydantic's encoder lets terminal controls through, and fails on non-Unicode names.
-        text = json.dumps(report, default=lambda model: model.model_dump(mode="json"))
-        print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))  # NaN and infinity become null
-    else:
-        show_text(report)
+    (_print_json if as_json else show_text)(report)
     show_warnings(getattr(report, "warnings", ()))
 
 
+def _print_json(report: object) -> None:
+    # Dump ASCII with `json`: pydantic's encoder lets terminal controls through, and fails on non-Unicode names.
+    text = json.dumps(report, default=lambda model: model.model_dump(mode="json"))
+    print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))  # NaN and infinity become null
+
+
+def print_json_error(error: QuantkitError | OSError) -> None:
+    """Print a refusal as JSON. After a failed quality gate, its keys are added to those of the report."""
+    findings = [each._asdict() for each in getattr(error, "findings", ())]
+    code = error.code if isinstance(error, QuantkitError) else "system"
+    details = {"code": code, "message": str(error), "findings": findings}
+    _print_json({**dict(getattr(error, "report", None) or {}), "ok": False, "error": details})
+
+
 @contextmanager
-def reporting_errors(as_json: bool = False) -> Iterator[None]:
+def reporting_errors(as_json: bool) -> Iterator[None]:
     """Print an error without a traceback, and exit with 2 for wrong usage or 1 for any other failure."""
     try:
         yield
     except (QuantkitError, OSError) as error:
-        if isinstance(error, QualityError) and error.report:
-            show(error.report, as_json, _show_failed_check)
+        report = error.report if isinstance(error, QualityError) else None
+        if as_json:
+            print_json_error(error)
+        elif report:
+            _show_failed_check(report)
+        show_warnings(report.warnings if report else ())
         _alert("error", str(error))
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
 
@@ -132,6 +147,7 @@ def show_conversion(report: ConvertReport | ReleaseReport, dst: str) -> None:
         timing = "" if report.dry_run else f", in {report.seconds:.1f} s"
         _print(f"{verb} {printable(dst)}: {len(report.outputs)} outputs and a model card{timing}\n")
         _show_release(report)
+        _show_run_commands(report.outputs)
         return
     _print(f"{verb} {printable(dst)}: {report.source_format} -> {report.format}\n")
     _print_table(conversion_facts(report), "<<")
@@ -154,6 +170,15 @@ def show_conversion(report: ConvertReport | ReleaseReport, dst: str) -> None:
         _print_table([("file", "bytes"), *((file.name, f"{file.bytes:,}") for file in report.files)], "<>")
     for note in report.notes:
         _print("\n" + _wrap(note, rest=""))
+    _show_run_commands([report])
+
+
+def _show_run_commands(outputs: Sequence[ConvertReport]) -> None:
+    commands = [command for each in outputs if not each.dry_run and (command := run_command(each, Path.cwd()))]
+    if commands:
+        _print(f"\nTo run {'it' if len(outputs) == 1 else 'them'}:")
+    for command in commands:
+        _print(f"  {printable(command)}")
 
 
 def show_inspection(report: InspectReport) -> None:

@@ -50,6 +50,7 @@ def imatrix(
 
     content, report = measure_importances(checkpoint, corpus, device, budget_bytes, progress)
     try:
+        file.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".quantkit-", dir=file.parent) as folder:
             with (staged := Path(folder, "partial")).open("wb") as handle:
                 handle.write(content)
@@ -63,8 +64,9 @@ def imatrix(
 
 
 def _check_destination(file: Path, overwrite: bool) -> None:
-    if not os.access(file.parent, os.W_OK) or not file.parent.is_dir():
-        raise OutputError(f"{file.parent} is not a writable folder. Create it, or name another file.")
+    folder = next(parent for parent in file.absolute().parents if os.path.lexists(parent))
+    if not os.access(folder, os.W_OK) or not folder.is_dir():
+        raise OutputError(f"{folder} is not a writable folder. Name another file.")
     if os.path.lexists(file):
         from quantkit.formats.gguf.imatrix import is_imatrix
 

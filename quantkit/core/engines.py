@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 VLLM, SGLANG, TRANSFORMERS, LLAMA_CPP = "vllm", "sglang", "transformers", "llama.cpp"
+MLX_LM = "mlx-lm"
 ENGINES = {VLLM: "vLLM", SGLANG: "SGLang", TRANSFORMERS: "transformers", LLAMA_CPP: "llama.cpp"}
 """Each engine's `--engine` value, mapped to its name in messages."""
 SERVERS = (VLLM, SGLANG)

@@ -27,13 +27,20 @@ class Finding(NamedTuple):
 class QuantkitError(Exception):
     """Base of every error that quantkit raises on purpose."""
 
+    code = "error"
+    """The kind of error, as `--json` names it."""
+
 
 class UsageError(QuantkitError):
     """An argument is invalid for any checkpoint, such as an unknown format or option, or a malformed size."""
 
+    code = "usage"
+
 
 class CheckpointError(QuantkitError):
     """The source is missing or corrupt, or cannot be written in the requested format."""
+
+    code = "checkpoint"
 
     def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
         super().__init__(message)
@@ -43,13 +50,19 @@ class CheckpointError(QuantkitError):
 class OutputError(QuantkitError):
     """The destination is unsafe or cannot be written."""
 
+    code = "output"
+
 
 class DeviceError(QuantkitError):
     """The requested device or memory budget cannot do the work."""
 
+    code = "device"
+
 
 class PluginError(QuantkitError):
     """An installed format plugin is broken."""
+
+    code = "plugin"
 
 
 class PluginWarning(UserWarning):
@@ -59,9 +72,13 @@ class PluginWarning(UserWarning):
 class TextError(QuantkitError):
     """The text or prompt cannot be read, or its length does not fit the context window."""
 
+    code = "text"
+
 
 class QualityError(QuantkitError):
     """A model scored worse than the allowed limit. `report` is what the command would have returned."""
+
+    code = "quality"
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)

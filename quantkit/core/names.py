@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
 from itertools import chain, islice
 from typing import Any
 
@@ -48,6 +49,12 @@ def natural_key(name: str) -> str:
 def printable(text: str) -> str:
     """Escape characters that could control a terminal, reorder a line or fail to encode. Names are untrusted."""
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def closest(typed: str, names: Iterable[str]) -> list[str]:
+    """Return the name that `typed` is a misspelling of, if any. A name with other digits means something else."""
+    digits = _NUMBER.findall(typed)
+    return get_close_matches(typed, sorted(name for name in names if _NUMBER.findall(name) == digits), 1, cutoff=0.8)
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -3,10 +3,10 @@
 import fnmatch
 import re
 from collections.abc import Collection, Iterable
-from difflib import get_close_matches
 
 from quantkit.core.checkpoint import Weight
 from quantkit.core.errors import CheckpointError, UsageError
+from quantkit.core.names import closest
 
 _RULE = re.compile(r"\s*(.+?)[=:]([\w-]+)\s*(?:,|$)")
 
@@ -30,7 +30,7 @@ def match_skips(patterns: Iterable[str], weights: Collection[Weight], flag: str 
         matched = {weight.name for weight in weights if search(weight.module) or search(weight.name)}
         if not matched and not search("lm_head"):  # a tied head is a module with no tensor
             known = {part for weight in weights for part in (weight.module, *weight.module.split("."))}
-            guess = "".join(f" Did you mean {name}?" for name in get_close_matches(pattern, known, 1))
+            guess = "".join(f" Did you mean {name}?" for name in closest(pattern, known))
             guess = f" Give each name a {flag} of its own." if "," in pattern else guess
             raise CheckpointError(
                 f"{flag} {pattern!r} matches no module.{guess} `quantkit inspect --tensors` lists them."

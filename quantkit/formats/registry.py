@@ -1,9 +1,8 @@
 """The installed formats: look one up by name, detect a source's format, or name the plugin that is missing."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -20,6 +19,7 @@ from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format, Options
 from quantkit.formats.hf.configs import find_rotation, has_leftover_config, quantization_config, quantization_configs
 from quantkit.formats.hf.mlx_layout import has_mlx_layout
+from quantkit.formats.suggestions import suggest_format
 from quantkit.io.json_files import describe_errors
 from quantkit.io.source import Source
 from quantkit.io.unreadable import adapter_error, is_adapter, no_weights_error, unsupported_file_error
@@ -32,30 +32,18 @@ def find_target(target_name: str) -> tuple[Format, str]:
     name, _, variant = target_name.strip().lower().partition(":")
     formats = {key: found.item for key, found in installed_formats().items()}
     writable = {key: each for key, each in formats.items() if each.writable}
+    fault = f"There is no format {target_name!r}."
     hint = f"Choose from {', '.join(writable)}; `quantkit formats` describes them."
-    if format := formats.get(name):
-        if not format.writable:
-            raise UsageError(f"{name} can be read but not written. {hint}")
+    if format := writable.get(name):
         if (variant := variant or format.variants[0]) in format.variants:
             return format, variant
-        writable, hint = {name: format}, f"Choose from {', '.join(map(format.spell, format.variants))}."
+        hint = f"Choose from {', '.join(map(format.spell, format.variants))}."
+    elif name in formats:
+        fault = f"{name} can be read but not written."
     elif install_hint := install_hint_for_name(name):
         raise UsageError(f"The format {name} is not installed. {install_hint}")
-    suggested = _suggest_targets(target_name, writable.values())
-    guess = f" Did you mean {' or '.join(suggested)}?" if suggested else ""
-    raise UsageError(" ".join([f"There is no format {target_name!r}.{guess} {hint}", *plugin_problems()]))
-
-
-def _suggest_targets(target_name: str, formats: Collection[Format]) -> list[str]:
-    """Suggest targets for a typo, or for another tool's name such as Q4_K_M, ue8m0 or FP8_DYNAMIC."""
-    typed = target_name.strip().lower()
-    targets = [each.spell(variant) for each in formats for variant in each.variants]
-    words = set(re.split(r"[-_]", typed))
-    return (
-        [target for target in targets if target.endswith(f":{typed}")]
-        or get_close_matches(typed, targets, 1, cutoff=0.8)
-        or [each.name for each in formats if words.intersection(each.name.split("-"))]
-    )
+    targets = [*writable, *(each.spell(variant) for each in writable.values() for variant in each.variants if variant)]
+    raise UsageError(" ".join(filter(None, [fault, suggest_format(target_name, targets), hint, *plugin_problems()])))
 
 
 def plugin_versions(*target_names: str) -> dict[str, str]:

@@ -65,14 +65,11 @@ def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, mo
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
-        ([], 2, "--to"),
-        (["--to", "fp8-blok"], 2, "Did you mean fp8-block?"),
-        (["--to", "fp8"], 2, "Did you mean ct-fp8 or fp8-block?"),
-        (["--to", "FP8_DYNAMIC"], 2, "Did you mean ct-fp8 or fp8-block?"),
-        (["--to", "ue8m0"], 2, "Did you mean fp8-block:ue8m0?"),
-        (["--to", "Q8_0"], 2, "Did you mean gguf:q8_0?"),
-        (["--to", "gguf:q4km"], 2, "Did you mean gguf:q4_k_m?"),
-        (["--to", "int4"], 2, "'int4'. Choose from bf16, ct-fp8, "),
+        ([], 2, "Missing option '--to'. A format, such as"),
+        (["--outtype", "q8_0"], 2, "options: --to)"),
+        (["--to", "bf16", "--dryrun"], 2, "options: --dry-run)"),
+        (["--to", "bf16", "--verbose"], 2, "No such option: --verbose\n"),
+        (["--to", "fp8-blok"], 2, "There is no format 'fp8-blok'. Did you mean fp8-block? Choose from bf16, ct-fp8, "),
         (["--to", "int8:channel"], 2, "Choose from int8, int8:w8a16."),
         (["--to", "int8", "--max-memory", "2"], 2, "as in 2GB"),
         (["--to", "int8", "--check", "--max-increase", "lots"], 2, "such as 5"),
@@ -92,6 +89,7 @@ def test_screens_say_what_matters_within_80_columns(llama, trained, tmp_path, mo
         (["--to", "int8", "--device", "tpu"], 2, "cuda:N"),
         (["--to", "int8", "--skip", "re:("], 2, "regular expression"),
         (["--to", "int8", "--skip", "down_prj"], 1, "Did you mean down_proj?"),
+        (["--to", "int8", "--skip", "model.layers.9"], 1, "matches no module. `quantkit inspect"),
         (["--to", "ct-fp8", "--device", "cuda:99"], 1, "--device cpu"),
     ],
 )
@@ -99,6 +97,11 @@ def test_errors(llama, tmp_path, arguments, code, words):
     result = run("convert", llama, tmp_path / "out", *arguments)
     assert (result.exit_code, result.stdout) == (code, "")
     assert words in result.stderr
+    as_json = run("convert", llama, tmp_path / "out", *arguments, "--json")
+    refusal = json.loads(as_json.stdout)
+    assert (as_json.exit_code, as_json.stderr, refusal["ok"]) == (code, result.stderr, False)
+    assert refusal["error"]["message"] in result.stderr
+    assert (refusal["error"]["code"] == "usage") == (code == 2)
     assert not (tmp_path / "out").exists()
 
 

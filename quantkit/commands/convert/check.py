@@ -17,7 +17,7 @@ from quantkit.executor.outcome import Progress
 from quantkit.formats import registry
 from quantkit.io.source import resolve
 
-_INVALID_OUTPUT = "The output fails validation, so nothing was published."
+_INVALID_OUTPUT = "The output fails validation, so nothing was written."
 
 
 def check_outputs(outputs: Sequence[Staged], progress: Progress | None) -> list[Staged]:
@@ -60,7 +60,7 @@ def _validate(path: Path, allow: Collection[str]) -> tuple[Checkpoint, list[str]
     findings = list(check_format(format, output, checkpoint, Scope(format.engines, scalar=read_scalar)))
     general = (each for each in findings if not each.engines or set(each.engines).issuperset(format.engines))
     if errors := [group.first for group in blocking_errors([*check_model(checkpoint), *general], allow)]:
-        advice = f"To publish it as it is, pass --allow {errors[0].code}."
+        advice = f"To write it as it is, pass --allow {errors[0].code}."
         raise CheckpointError(f"{_INVALID_OUTPUT} {errors[0].message} {advice}", errors)
     # An engine's finding that no conversion can repair comes from the values, so the plan could not warn of it.
     warnings = [warning_text(group) for group in grouped(f for f in findings if f.engines and not f.repairable)]

@@ -53,8 +53,6 @@ def finish(
         else:
             html_page.write(path, content)
     if failures:
-        published = (
-            "The other outputs were published, but no card" if len(failures) < len(outputs) else "Nothing was published"
-        )
-        raise QualityError(f"{' '.join(failures)} {published}. Raise the limit, or use --skip.", report)
+        kept = "The other outputs were written, but no card" if len(failures) < len(outputs) else "Nothing was written"
+        raise QualityError(f"{' '.join(failures)} {kept}. Raise the limit, or use --skip.", report)
     return report

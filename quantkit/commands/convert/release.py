@@ -50,7 +50,8 @@ class Release:
         new, dry_run = iter(reports), self._trials[0].args.dry_run
         outputs = [earlier or next(new) for earlier in self._earlier]
         warnings = [warning for each in outputs for warning in each.warnings]
-        if is_whole := not dry_run and all(each.check is None or each.check.passed for each in outputs):
+        ok = all(each.check is None or each.check.passed for each in outputs)
+        if is_whole := ok and not dry_run:
             warnings += write_card(self._folder, self._trials, outputs)
             warnings += self._unlisted_warnings()
             self._journal.remove()
@@ -58,7 +59,7 @@ class Release:
             destination, total = self.unfinished[0].check_destination(), sum(each.bytes_out for each in reports)
             warnings += [] if has_free_space(destination, total) else [free_space_message(destination, total)]
         card = str(self._folder / CARD) if is_whole else None
-        return ReleaseReport(outputs=outputs, card=card, dry_run=dry_run, warnings=list(dict.fromkeys(warnings)))
+        return ReleaseReport(ok=ok, outputs=outputs, card=card, dry_run=dry_run, warnings=list(dict.fromkeys(warnings)))
 
     def _unlisted_warnings(self) -> Iterator[str]:
         ours = {each.args.destination / file.name for each in self._trials for file in each.layout.files}

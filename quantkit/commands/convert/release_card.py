@@ -9,15 +9,13 @@ from quantkit.calibration.corpus import DEFAULT_WINDOWS, GPTQ
 from quantkit.commands.convert.args import DEFAULT_MAX_INCREASE
 from quantkit.commands.convert.plan import Plan, model_name
 from quantkit.commands.convert.report import ConvertReport, release_table
+from quantkit.commands.convert.run_command import run_command
 from quantkit.commands.kl_plot import Point, plot_kl
 from quantkit.core.checkpoint import Checkpoint, Json
-from quantkit.core.engines import LLAMA_CPP, SGLANG, VLLM, engine_names
 from quantkit.core.errors import OutputError
 from quantkit.core.version import __version__
 from quantkit.executor.output.disk import write_whole
 from quantkit.formats.gguf.card_keys import card_of_keys
-from quantkit.formats.gguf.projector.naming import PREFIX
-from quantkit.formats.hf.forecast import NOT_FOR
 from quantkit.io.containers.gguf import Header
 from quantkit.io.files import CARD, read_whole
 from quantkit.io.model_card import read_card
@@ -26,7 +24,6 @@ from quantkit.io.side_files import is_licence
 PLOT = "kl.svg"
 CARD_FILES = CARD, PLOT
 _KEPT = "license", "license_name", "license_link", "pipeline_tag"
-_COMMANDS = {LLAMA_CPP: "llama-server -m", VLLM: "vllm serve", SGLANG: "python -m sglang.launch_server --model-path"}
 
 
 def _seal(content: bytes) -> bytes:
@@ -74,7 +71,7 @@ def write_card(folder: Path, plans: Sequence[Plan], outputs: Sequence[ConvertRep
                 path.unlink(missing_ok=True)
     except OSError as error:
         raise OutputError(
-            f"The outputs are published, but the model card cannot be written in {folder}: {error.strerror}. The same "
+            f"The outputs are written, but the model card cannot be written in {folder}: {error.strerror}. The same "
             "command writes it."
         ) from None
     warnings = [original.warning] if original.warning else []
@@ -111,22 +108,9 @@ def _sections(
         )
     if has_plot:
         yield f"![KL divergence against size]({PLOT})"
-    yield "## How to run it\n\n```sh\n" + "\n".join(_run_commands(plans, outputs)) + "\n```"
+    if commands := "\n".join(filter(None, (run_command(each, Path(each.path).parent) for each in outputs))):
+        yield f"## How to run it\n\n```sh\n{commands}\n```"
     yield f"## How it was made\n\n```sh\n{shlex.join(_command(plans))}\n```"
-
-
-def _run_commands(plans: Sequence[Plan], outputs: Sequence[ConvertReport]) -> Iterator[str]:
-    """Yield a command for each output, in the first engine that the conversion has not warned against."""
-    for plan, report in zip(plans, outputs, strict=True):
-        against = " ".join(each.partition(":")[0] for each in report.warnings if each.startswith(NOT_FOR))
-        engines = (
-            each for each in _COMMANDS if each in plan.args.format.engines and engine_names([each]) not in against
-        )
-        if engine := next(engines, None):
-            projectors = [
-                word for file in report.files if file.name.startswith(PREFIX) for word in ("--mmproj", file.name)
-            ]
-            yield f"{_COMMANDS[engine]} {shlex.join([f'./{Path(report.path).name}', *projectors])}"
 
 
 def _command(plans: Sequence[Plan]) -> Iterator[str]:

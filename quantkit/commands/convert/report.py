@@ -20,6 +20,7 @@ from quantkit.executor.outcome import ClusterReport, Outcome, relative_error
 from quantkit.executor.output.destination import Destination, free_space_message, has_free_space
 from quantkit.executor.tasks import Job, Step
 from quantkit.formats import registry
+from quantkit.formats.hf.forecast import engines_that_load
 from quantkit.io.files import size_of
 from quantkit.io.model_source import describe_merge
 from quantkit.io.source import Source
@@ -48,6 +49,8 @@ class ConvertReport(FrozenModel):
     """The output's folder, or the GGUF file that llama.cpp is given."""
     format: str
     source_format: str
+    engines: list[str]
+    """The engines that the format is for, without those that a warning says the output is not for."""
     options: dict[str, Any]
     dry_run: bool
     device: str
@@ -88,6 +91,8 @@ class ConvertReport(FrozenModel):
 class ReleaseReport(FrozenModel):
     """The report of a run with several outputs."""
 
+    ok: bool
+    """Whether every output passed `--check`, if that was given."""
     outputs: list[ConvertReport]
     card: str | None = None
     """The path of the model card. None if none was written."""
@@ -114,6 +119,7 @@ def describe_plan(plan: Plan, warnings: list[str]) -> ConvertReport:
         types=layout.types,
         size=args.target.size and args.target.size.text,
         source_format=checkpoint.format,
+        engines=engines_that_load(args.format, layout.warnings),
         options=layout.options,
         dry_run=True,
         device=",".join(args.devices),

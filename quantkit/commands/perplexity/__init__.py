@@ -61,7 +61,9 @@ def perplexity(  # type: ignore[misc]
 
     reports = evaluate(subjects, reference, args, progress)
     warnings = list(dict.fromkeys(warning for each in reports for warning in each.warnings))
-    report = reports[0] if isinstance(src, str | os.PathLike) else ComparisonReport(models=reports, warnings=warnings)
-    if failures := " ".join(filter(None, map(describe_failed_gates, reports))):
+    failures = " ".join(filter(None, map(describe_failed_gates, reports)))
+    is_one = isinstance(src, str | os.PathLike)
+    report = reports[0] if is_one else ComparisonReport(ok=not failures, models=reports, warnings=warnings)
+    if failures:
         raise QualityError(f"{failures} `quantkit diff` shows which tensors differ most.", report)
     return report

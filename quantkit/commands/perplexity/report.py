@@ -52,6 +52,8 @@ class PerplexityReport(FrozenModel):
 class ComparisonReport(FrozenModel):
     """The report of `perplexity` for a list of models."""
 
+    ok: bool
+    """Whether every model is within the limits, if any were given."""
     models: list[PerplexityReport]
     warnings: list[str]
 

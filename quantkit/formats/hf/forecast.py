@@ -1,6 +1,6 @@
 """Apply `validate`'s rules to a planned folder, so that `convert` can say which engines will not load it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from quantkit.architectures.fusion import is_later_expert
@@ -44,3 +44,9 @@ def engine_warning(finding: Finding) -> str:
         return str(finding)
     engines = engine_names(finding.engines)
     return f"{NOT_FOR} {engines}: {finding.message.removeprefix(f'In {engines}, ')} {finding.remedy}"
+
+
+def engines_that_load(format: Format, warnings: Iterable[str]) -> list[str]:
+    """Return the format's engines, without those that the warnings of `engine_warning` rule out."""
+    against = " ".join(each.partition(":")[0] for each in warnings if each.startswith(NOT_FOR))
+    return [each for each in format.engines if engine_names([each]) not in against]
