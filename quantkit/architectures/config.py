@@ -11,6 +11,7 @@ from quantkit.core.stored_tensor import Shape
 
 _MAX_DIGITS = 100
 _COUNTS = ("_size", "_layers", "_heads", "head_dim", "_experts", "_per_tok", "max_position_embeddings")
+EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 PER_LAYER_LISTS = ("layer_types", "mlp_layer_types")
 """The keys whose lists transformers requires to have one entry for each layer."""
 

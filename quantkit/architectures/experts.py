@@ -25,7 +25,7 @@ class Stack(NamedTuple):
     name: str
     """Its name within the module that holds `experts`."""
     projections: tuple[str, ...]
-    """What it holds of each expert: gate and up, which are the halves of its outputs, or one projection."""
+    """The projections that it holds for each expert: one, or gate and up joined along their outputs."""
     parameter: str = "weight"
     transposed: bool = False
     """Each matrix is stored [in, out]."""
@@ -77,9 +77,8 @@ Stacking = tuple[Stack, ...]
 
 
 def _pair(gate_up: str, down: str, transposed: bool = False, interleaved: bool = False) -> Stacking:
-    return Stack(gate_up, PROJECTIONS[:2], "weight", transposed, interleaved), Stack(
-        down, (DOWN,), "weight", transposed
-    )
+    first = Stack(gate_up, PROJECTIONS[:2], transposed=transposed, interleaved=interleaved)
+    return first, Stack(down, (DOWN,), transposed=transposed)
 
 
 _USUAL = f"experts.{GATE_UP}", f"experts.{DOWN}"

@@ -44,9 +44,9 @@ class Quirks(NamedTuple):
     stacks: Literal["plain", "transposed", "interleaved", "parallel", "numbered", "unfused", ""] | None = None
     """One of `experts.STACKINGS`, if transformers needs stacks and does not make them from separate experts."""
     quantized_stacks: tuple[str, ...] = ()
-    """If engines load quantized experts only as stacks with stacked scales, the formats in which vLLM does."""
+    """The formats in which vLLM loads the experts, if engines take quantized experts only as stacks."""
     stack_scales: tuple[tuple[str, str], ...] = ()
-    """Pairs of the end of a stacked scale's usual name, and the only spelling that vLLM loads."""
+    """Renames for stacked scales: pairs of the usual suffix, and the suffix that vLLM requires."""
     transposed_at_load: bool = False
     """transformers holds the stacks as [out, in], and transposes a stored one only if its shape does not fit."""
     projections: str = ""

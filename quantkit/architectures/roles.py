@@ -61,7 +61,7 @@ def is_mtp_tensor(name: str, layers: int | None) -> bool:
 
 
 def mtp_tensors(config: Json, names: Collection[str]) -> set[str]:
-    """Return those of `names` that `is_mtp_tensor` accepts, except for layers that are merely beyond the last."""
+    """Return the MTP tensors. A layer after the last counts only if the config or its tensors mark it as MTP."""
     layers = integer(config, "num_hidden_layers")
     found = {name: _LAYER.search(name) for name in names if is_mtp_tensor(name, layers)}
     numbers = {int(match[1]) for name, match in found.items() if match and (".eh_proj." in name or ".enorm." in name)}

@@ -71,4 +71,4 @@ class Description:
     differences: list[str] = field(default_factory=list)
     """How llama.cpp would compute another model, even on a short text. `convert` refuses these as `model-differs`."""
     image_differences: list[str] = field(default_factory=list)
-    """The same for images. These count only if a projector is written."""
+    """How llama.cpp would treat images differently. These count only if a projector is written."""

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
-from quantkit.architectures.config import integer, language_settings, model_type
+from quantkit.architectures.config import EXPERT_COUNTS, integer, language_settings, model_type
 from quantkit.architectures.record import Family
 from quantkit.architectures.registry import all_families, built_in_families
 from quantkit.architectures.roles import tower_of
@@ -32,7 +32,6 @@ EXPERTS = (*MLPS[:2], ("w1", "w3", "w2"))
 _LEAVES = "|".join(sorted({leaf for leaves in (*ATTENTIONS, *MLPS) for leaf in leaves}))
 _ATTENTION = re.compile(r"layers\.\d+\.\w*(attn|attention)\.(?!.*norm).+\.weight")
 _PROJECTION = re.compile(rf"layers\.\d+\.(self_attn|mlp|block_sparse_moe)\.({_LEAVES})\.")
-_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 _KV_A = "self_attn.kv_a_proj_with_mqa.weight"
 _LATENT_NORMS = {
     "self_attn.q_a_layernorm.weight": "self_attn.q_a_proj.weight",
@@ -58,7 +57,7 @@ class _StatedSettings(Settings):
 
     def __init__(self, stated: Json, defaults: Json) -> None:
         super().__init__(defaults | stated, CONFIG)
-        self.stated = stated | dict.fromkeys(_EXPERT_COUNTS, integer(stated, *_EXPERT_COUNTS))
+        self.stated = stated | dict.fromkeys(EXPERT_COUNTS, integer(stated, *EXPERT_COUNTS))
         self.derives_head_size = "head_dim" not in defaults  # if so, it is the hidden size over the heads
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
@@ -90,7 +89,7 @@ def expected_tensors(config: Json, names: Collection[str]) -> "ExpectedTensors |
 
 
 def _is_renamed(names: Collection[str]) -> bool:
-    """Whether no projection has a usual name. Some publishers rename only the attention's, so those are asked first."""
+    """Whether no projection has a usual name. If there are attention projections, only their names count."""
     attention = [name for name in names if "att" in name and _ATTENTION.search(name) and not tower_of(name)]
     usual = (name for name in attention or names if _PROJECTION.search(name) and not tower_of(name))
     return any(".0." in name for name in names) and not any(usual)

@@ -70,7 +70,7 @@ def deepseek_experts(config: Settings, hidden: int, correction_bias: bool) -> li
 
 
 def deepseek_mtp(hidden: int, vocabulary: int) -> list[Slot]:
-    """Describe what an MTP layer of DeepSeek's kind has besides the tensors of an ordinary layer."""
+    """Describe the tensors that DeepSeek's MTP layer has in addition to those of an ordinary layer."""
     return [
         Slot("eh_proj.weight", MTP_PROJECTION, (hidden, 2 * hidden)),
         norm("enorm", "nextn.enorm", hidden),

@@ -33,7 +33,7 @@ from quantkit.runner.store import opened_store
 def measure_importances(
     checkpoint: Checkpoint, corpus: Corpus, device_name: str, max_memory: int | None, progress: Progress | None
 ) -> tuple[bytes, ImatrixReport]:
-    architecture, _ = lookup.for_config(checkpoint.config, CONFIG)
+    architecture = lookup.for_config(checkpoint.config, CONFIG)
     gathered = assign_language_model(checkpoint, split_language_model(checkpoint)[0], architecture)
     slots = {slot: weights for slot, weights in gathered.slots.items() if _takes_importance(slot)}
     matrices = [(slot, weight) for slot, weights in slots.items() for weight in weights]

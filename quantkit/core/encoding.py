@@ -165,7 +165,7 @@ class Encoding(ABC):
 
     @property
     def tolerance(self) -> tuple[float, str] | None:
-        """For an encoding that suits only some weights: the relative error that is refused, and what it does hold."""
+        """For a type such as ternary: the largest relative error to accept, and words for the weights that it suits."""
         return None
 
     @property
@@ -241,7 +241,7 @@ class Encoding(ABC):
         return None
 
     def strips(self, rows: Tensor, channels: Tensor, out: Band, statistics: Statistics) -> Strips:
-        """Take the place of `lattice` if `strip_width` is more than one. `channels` has the shape of `rows`."""
+        """Prepare GPTQ's rounding if `strip_width` is more than one. `channels` gives each weight's input channel."""
         raise NotImplementedError
 
     def stored_importance(self, importance: Tensor) -> Tensor | None:
@@ -294,9 +294,10 @@ class Encoding(ABC):
     def encode_arrays(
         self, source: ArrayBand, out: ArrayBand, statistics: Statistics, importance: NDArray[Any] | None
     ) -> tuple[float, float]:
-        """Do as `transcode` does, and return the two sums. `importance` stands in for that of `statistics`.
+        """Fill `out` from `source` with compiled kernels. Return the sums of squared errors and of squared values.
 
-        If a sum is not finite, the band is encoded again with `transcode`, which finds the cause.
+        `importance` replaces `statistics.importance`. If a sum is not finite, the band is encoded again with
+        `transcode`, which finds the cause.
         """
         raise NotImplementedError
 

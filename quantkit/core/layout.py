@@ -64,7 +64,7 @@ class OutputFile(NamedTuple):
     verify: Callable[[Path], object] | None = None
     """Opens the finished file, ideally with the format's reference reader, and raises if the file is invalid."""
     replaces: Callable[[list[Path]], list[Path]] | None = None
-    """For a format with a suffix: of the files named like the output, those that are an old output. Default: all."""
+    """Given the existing files that are named like the output, returns those to replace. By default, all are."""
     supersedes: Callable[[Path], bool] | None = None
     """Tells whether `--overwrite` loses nothing if it replaces a file of this name that has another content."""
 

@@ -23,7 +23,7 @@ class Unit(NamedTuple):
     """Weights that share one type: a GGUF tensor, a module, a fused group or a layer's experts."""
 
     names: tuple[str, ...]
-    """What recipes call the unit, or its members."""
+    """The names under which a recipe lists the unit: one, or one for each module of a fused group."""
     weights: tuple[Weight, ...]
     """The source's matrices."""
     candidates: Mapping[str, Candidate]

@@ -62,9 +62,9 @@ class LowRank(Adapted):
     rank: int
     scaling: float
     magnitude_dtype: str | None = None
-    """Set if the channels are rows, whose norms are then a part."""
+    """The dtype of DoRA's magnitudes, if the output channels are the rows. The magnitudes are then a part."""
     column_factors: bytes = b""
-    """If the channels are columns, which no band holds whole: the float32 that brings each to its norm."""
+    """DoRA's float32 factor for each column, if those are the output channels, since no band holds one whole."""
 
     decoding_depends_on_device = True
 

@@ -44,7 +44,3 @@ class Constant(Encoding):
 
 def full_like(name: str, like: StoredTensor, value: float) -> Weight:
     return Weight(name, like.shape, Constant(like.dtype, value), {_LIKE: like.reshaped(as_matrix_shape(like.shape))})
-
-
-def ones_like(name: str, like: StoredTensor) -> Weight:
-    return full_like(name, like, 1.0)

@@ -23,7 +23,7 @@ _STEPS = {MXFP4: [2.0 ** (byte - 128) for byte in range(256)], NVFP4: [*_E4M3[:1
 
 @dataclass(frozen=True)
 class GgmlFp4(Ggml):
-    """Values that were MXFP4 already, in any layout, stay exactly as they are. For NVFP4, `repack` keeps them."""
+    """MXFP4 or NVFP4. `encode` is lossless for an MXFP4 source in any layout, and `repack` for an NVFP4 one."""
 
     @property
     def cpu_kernels(self) -> str:

@@ -60,7 +60,7 @@ class GgmlIq(Ggml):
         return cpu_arrays.encode(self.type, source.decode(), importance, out.parts[BLOCKS])
 
     def strips(self, rows: Tensor, channels: Tensor, out: Band, statistics: Statistics) -> Strips:
-        """Only d is chosen in advance. A sub-block's scale is chosen with its entries, from the corrected weights."""
+        """Fix each block's scale d now. The sub-blocks' scales and codebook entries follow GPTQ's corrected weights."""
         import torch
 
         backend = iq.backend_for(rows.device)

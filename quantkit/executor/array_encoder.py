@@ -17,7 +17,7 @@ from quantkit.kernels.arrays import absmax, as_float32
 
 
 class ArrayEncoder:
-    """For tasks whose jobs have a `compiled_speed`: `read` a batch, measure or encode each task, and then `write`."""
+    """Runs the tasks that have compiled kernels. Call `read` on a batch, `absmax` or `encode` on each, and `write`."""
 
     def __init__(self, locate: Callable[[str], Path]) -> None:
         self._locate, self._checks = locate, BandChecks()

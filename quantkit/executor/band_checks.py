@@ -33,7 +33,7 @@ def _shared_keys(encoding: Encoding, shape: tuple[int, int]) -> list[str]:
 
 
 class BandChecks:
-    """Each worker has its own."""
+    """Checks the bands that one worker encodes. It keeps state between bands, so workers must not share one."""
 
     def __init__(self) -> None:
         self._read_importance = lru_cache(maxsize=1)(_read_importance)  # a streamed source would fetch it for each band
@@ -62,7 +62,7 @@ class BandChecks:
             )
 
     def parts_to_write(self, task: Task, target: Weight, data: BandBytes) -> Mapping[str, StoredTensor]:
-        """Only the first band writes a part that the whole matrix shares, and the others must agree with it."""
+        """Return the parts that this band writes. A part that all bands share is written only by the first."""
         shared = _shared_keys(target.encoding, target.matrix_shape)
         for key in shared:
             self._check_shared(key, target.parts[key], data[key].tobytes(), target.encoding)

@@ -22,5 +22,5 @@ def cpu_keeps_up(jobs: Sequence[Job]) -> bool:
 
 
 def for_compiled_kernels(cpu: Device) -> Device:
-    """A worker waits for its own reads and writes, so a few more than the cores keep both busy."""
+    """Size the CPU's worker pool. Workers wait for the disk, so there are a few more of them than cores."""
     return cpu._replace(workers=min(count_cores(), _MAX_CORES) + 4, band_elements=_COMPILED_BAND_ELEMENTS)

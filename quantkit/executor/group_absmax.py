@@ -34,7 +34,7 @@ class GroupAbsmax:
             self._changed.notify_all()
 
     def fail(self, error: BaseException) -> None:
-        """A failed worker ends the run, and may never measure its bands. It must not leave the others waiting."""
+        """Wake the waiting workers with this error, since the worker that failed will never measure its bands."""
         with self._changed:
             self._failure = self._failure or error
             self._changed.notify_all()

@@ -33,9 +33,8 @@ def read(tensor: StoredTensor, into: Bytes, once: bool = False) -> None:
                 return None
             done = 0
             while done < len(into):
-                if not (
-                    count := os.preadv(file, [into[done : done + system.MAX_TRANSFER_BYTES].data], tensor.offset + done)
-                ):
+                piece = into[done : done + system.MAX_TRANSFER_BYTES]
+                if not (count := os.preadv(file, [piece.data], tensor.offset + done)):
                     raise _truncated_error(tensor)
                 done += count
     except OSError as error:

@@ -62,7 +62,7 @@ class Fp8Dialect(Dialect):
             return "weight_scale_inv", "scale"
         if not self._has_blocks:
             renamed = engine == SGLANG and sglang.uses_llama_loader(self.checkpoint.config)
-            return ("weight_scale", "qscale_weight", *["weight_scale_inv"] * renamed)
+            return ("weight_scale", "qscale_weight", *(["weight_scale_inv"] if renamed else []))
         native_names = model_type(self.checkpoint.config).startswith("deepseek_v4")
         return ("scale", "weight_scale_inv") if native_names else ("weight_scale_inv",)
 

@@ -13,13 +13,12 @@ from quantkit.formats.base import Format, Request
 from quantkit.formats.compressed.config import Group, compressed_config
 from quantkit.formats.compressed.eight_bit import EightBitFormat, EightBitScheme
 from quantkit.formats.compressed.scheme import CacheOptions
-from quantkit.formats.compressed.w8a16 import W8A16Scheme, is_packed_int8, take_packed_int8
+from quantkit.formats.compressed.w8a16 import W8A16, W8A16Scheme, is_packed_int8, take_packed_int8
 from quantkit.formats.hf.reader import Folder
 from quantkit.formats.hf.scheme import Scheme
 from quantkit.io.source import Source
 from quantkit.kernels.operand import CHANNEL, TENSOR
 
-_W8A16 = "w8a16"
 _ALPHA = 0.5  # SmoothQuant's default migration strength
 _COPIED = "The source is int8 already, so its weights are copied. -o smoothing=0.5 would smooth and requantize them."
 _UNSMOOTHED = "Nothing is smoothed, and engines round the activations, which ruins some models. Use --check."
@@ -37,7 +36,7 @@ class Int8Options(CacheOptions):
 class Int8(EightBitFormat):
     name = "int8"
     summary = "compressed-tensors W8A8: a scale per channel, and activations per token. w8a16 has weights only."
-    variants = ("", _W8A16)
+    variants = ("", W8A16)
     options = Int8Options
     codes = INT8
 
@@ -53,10 +52,10 @@ class Int8(EightBitFormat):
 
     def variant(self, groups: list[Group]) -> str:
         integers = (group for group in groups if group.weights and group.weights.codes == INT8)
-        return "" if any(group.input_activations for group in integers) else _W8A16
+        return "" if any(group.input_activations for group in integers) else W8A16
 
     def scheme(self, checkpoint: Checkpoint, request: Request) -> Scheme:
-        if request.variant == _W8A16:
+        if request.variant == W8A16:
             return W8A16Scheme(checkpoint, request)
         return EightBitScheme(checkpoint, request, INT8, CHANNEL)
 
@@ -67,9 +66,9 @@ class Int8(EightBitFormat):
         strength, layout = _strength(checkpoint, request), super().layout(checkpoint, request)
         if not layout.is_quantized:  # under a --size that has room for the whole source
             return layout
-        if strength or (request.calibrated and request.variant != _W8A16):
+        if strength or (request.calibrated and request.variant != W8A16):
             return replace(layout, smoothing=strength, options={"smoothing": strength})
-        if request.variant == _W8A16:
+        if request.variant == W8A16:
             return layout
         note = _COPIED if _is_w8a8(checkpoint) else _UNSMOOTHED
         return replace(layout, notes=[*layout.notes, note])
@@ -78,13 +77,13 @@ class Int8(EightBitFormat):
 def _strength(checkpoint: Checkpoint, request: Request) -> float:
     """Return SmoothQuant's migration strength: the option's value, or else the default for this conversion."""
     requested = request.options_as(Int8Options).smoothing
-    if requested and request.variant == _W8A16:
+    if requested and request.variant == W8A16:
         raise UsageError("-o smoothing is for quantized activations, and int8:w8a16 has none. Leave it out.")
     if requested and request.plain_rounding:
         raise UsageError("-o smoothing is measured on text, and --calibrate none runs no text. Give one of the two.")
     if requested is not None:
         return requested
-    return 0.0 if request.variant == _W8A16 or request.plain_rounding or _is_w8a8(checkpoint) else _ALPHA
+    return 0.0 if request.variant == W8A16 or request.plain_rounding or _is_w8a8(checkpoint) else _ALPHA
 
 
 def _is_w8a8(checkpoint: Checkpoint) -> bool:

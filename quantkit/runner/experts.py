@@ -171,7 +171,7 @@ class GroupedLinear:
         return scales if sources is not None else scales[routing.tokens]
 
     def _stacks(self) -> list[Parts] | None:
-        """Return each projection's stack. Return None if a grouped kernel cannot run, or they exceed the memory."""
+        """Return each projection's stack, or None if there is no grouped kernel or the stacks do not fit in memory."""
         store = self._ops.store
         can_group = layers.uses_triton(store.device) and not self._has_own_scales
         if can_group and self not in store.derived and store.has_room(self._nbytes):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantkit.core.checkpoint import Activations, Checkpoint, Weight
 from quantkit.core.dtypes import torch_dtype
-from quantkit.core.encoding import Band
+from quantkit.core.encoding import Band, Encoding
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import some_of
 from quantkit.encodings.dense import VALUES, as_values, is_dense
@@ -42,9 +42,8 @@ class WeightOps:
     def __init__(self, checkpoint: Checkpoint, store: WeightStore, weights_only: bool) -> None:
         self.store = store
         quantized = [weight for weight in checkpoint.weights.values() if weight.encoding.quantized]
-        schemes = {} if weights_only else {weight.module: checkpoint.activations_of(weight) for weight in quantized}
-        self._schemes, self._default = schemes, None if weights_only else checkpoint.activations
-        self.activations = list(dict.fromkeys(filter(None, schemes.values())))
+        self._checkpoint, self._weights_only = checkpoint, weights_only
+        self.activations = list(dict.fromkeys(filter(None, map(self.scheme_of, quantized))))
         """The different ways in which the inputs of quantized weights are rounded."""
         self._weights_by_kernel: dict[str, set[str]] = defaultdict(set)
         """For each matmul kernel, the names of the quantized weights that it has multiplied."""
@@ -63,7 +62,7 @@ class WeightOps:
         self.static_scales = _read_static_scales(checkpoint, static, store) if static else {}
 
     def scheme_of(self, weight: Weight) -> Activations | None:
-        return self._schemes.get(weight.module, self._default) if weight.encoding.quantized else None
+        return None if self._weights_only else self._checkpoint.activations_of(weight)
 
     def describe_activations(self) -> str | None:
         return " and ".join(map(_describe, self.activations)) or None
@@ -170,15 +169,19 @@ def _decode_rows(band: Band, ids: Tensor, dtype: torch.dtype) -> Tensor:
         if part.covers_rows:  # as bytes, since torch cannot index every 8-bit type
             stored = parts[key].reshape(band.shape[0], -1)
             parts[key] = stored.view(torch.uint8)[ids].view(stored.dtype).view(len(ids), *part.shape[1:])
-    return as_values(Band(band.encoding.for_rows(ids.tolist()), (len(ids), band.shape[1]), parts), dtype)
+    encoding = band.encoding
+    if type(encoding).for_rows is not Encoding.for_rows:  # few encodings need the ids, and a GPU would wait for them
+        encoding = encoding.for_rows(ids.tolist())
+    return as_values(Band(encoding, (len(ids), band.shape[1]), parts), dtype)
 
 
 def _describe(scheme: Activations) -> str:
     if scheme.rounding:
-        return scheme.rounding.label + ", static" * (not scheme.dynamic)
-    span = f"group of {scheme.group_size}" if scheme.strategy == "group" else scheme.strategy
-    extras = ", ue8m0" * scheme.power_of_two + ", static" * (not scheme.dynamic)
-    return f"{CODE_LABELS[scheme.dtype]} per {span}{extras}"
+        label = scheme.rounding.label
+    else:
+        span = f"group of {scheme.group_size}" if scheme.strategy == "group" else scheme.strategy
+        label = f"{CODE_LABELS[scheme.dtype]} per {span}{', ue8m0' if scheme.power_of_two else ''}"
+    return label if scheme.dynamic else f"{label}, static"
 
 
 def _check_activations(activations: Activations) -> None:

@@ -58,14 +58,13 @@ def plan_memory(runners: Sequence[Runner], context: int, max_memory: int | None,
     usable = int(budget * _USABLE_FRACTION) - store.band_elements * _BYTES_PER_BAND_ELEMENT
 
     window_bytes = context * max(_activation_bytes(runner, context) for runner in runners)
-    # A mixture does little work for each token, so a GPU needs more tokens, or it waits for Python's launches.
+    # A mixture of experts does little work for each token, so a GPU needs larger batches to stay busy.
     batch_tokens = BATCH_TOKENS[kind] * (2 if kind == "cuda" and runners[0].grouped_experts else 1)
     batch_windows = max(1, min(batch_tokens // context, usable // 4 // window_bytes))
     if cached_tokens or any(map(_scale_spans_windows, runners)):
         batch_windows = 1
-    logit_bytes = (
-        4 * runners[0].vocabulary_size * (1 + 2 * min(len(runners), 2))
-    )  # one model and the baseline at a time
+    # Only one model and the baseline hold logits at a time.
+    logit_bytes = 4 * runners[0].vocabulary_size * (1 + 2 * min(len(runners), 2))
     slice_tokens = 1 if cached_tokens else max(16, min(_SLICE_TOKENS[kind], usable // 4 // logit_bytes))
     state_bytes = batch_windows * context * max(_paused_bytes(runner, context) for runner in runners)
     state_bytes += batch_windows * context * sum(each.dtype.itemsize * each.hidden_size for each in runners[2:])

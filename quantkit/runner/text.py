@@ -10,6 +10,7 @@ from quantkit.io.files import as_path
 
 FULL = "full"
 LLAMA_CPP = "llama.cpp"
+"""`FULL` and `LLAMA_CPP` are the protocols by which a text is cut into windows and scored."""
 DEFAULT_CONTEXT = {FULL: 2048, LLAMA_CPP: 512}
 VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}
 

@@ -179,7 +179,7 @@ def test_the_table_covers_every_architecture():
 
 
 def architecture_of(name):
-    return lookup.for_config(lookup.language_config(gguf_models.config_of(name).to_dict()), name)[0].name
+    return lookup.for_config(lookup.language_config(gguf_models.config_of(name).to_dict()), name).name
 
 
 def test_a_stored_head_counts_although_the_config_ties_it(text, tmp_path):

@@ -183,5 +183,5 @@ def test_kimi_linears_dense_mlp_is_found_under_either_name_with_the_published_co
 def test_qwen3_vl_with_a_context_of_a_million_keeps_its_images():
     rope = {"rope_type": "yarn", "factor": 3.0, "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
     config = sizes.BASE | {"head_dim": 128, "max_position_embeddings": 1_000_000, "rope_scaling": rope}
-    description = lookup.for_config(config | {"model_type": "qwen3_vl_text"}, "config.json")[0].describe()
+    description = lookup.for_config(config | {"model_type": "qwen3_vl_text"}, "config.json").describe()
     assert (description.keys["rope.dimension_sections"].data, description.image_differences) == ([20, 20, 20, 0], [])

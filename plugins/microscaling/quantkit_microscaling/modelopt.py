@@ -57,9 +57,8 @@ class ModelOptNvfp4(ModelOptFormat):
 
     def read(self, source: Source, algorithm: str, fp8_cache: bool) -> Checkpoint:
         folder, mixed = Folder(source), algorithm == "MIXED_PRECISION"
-        for module in (
-            folder.modules(".weight_scale_2") if mixed else folder.modules(".weight_scale", ".weight_scale_2")
-        ):
+        suffixes = [".weight_scale_2"] if mixed else [".weight_scale", ".weight_scale_2"]
+        for module in folder.modules(*suffixes):
             rows, pairs = folder.peek(f"{module}.weight", rank=2).shape
             folder.take_weight(module, (rows, 2 * pairs), Microscaled(NVFP4, modelopt=True))
             if algorithm != "W4A16_NVFP4" and (name := f"{module}.input_scale") in folder:

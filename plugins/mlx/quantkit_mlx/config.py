@@ -1,4 +1,4 @@
-"""The config for mlx-lm, which takes its own default in silence for any setting that it does not find or know."""
+"""Write the config for mlx-lm, which silently uses its own default for any setting that it does not find or know."""
 
 import json
 from collections.abc import Iterator

@@ -8,7 +8,7 @@ A free bias gives less squared error but a higher KL.
 from dataclasses import dataclass
 
 STRETCHES = (-0.9, -0.6, -0.3, 0.0, 0.3, 0.6, 0.9, 1.5)
-"""How many steps more than its codes span a grid gives to the group's range. Above zero, it clips."""
+"""Each candidate divides the group's range into this many more steps than the codes span. Above zero, it clips."""
 EMPHASIS = 0.3
 """An error weighs importance × (1 + EMPHASIS × x² / mean x²), since clipping a large weight costs more."""
 

@@ -46,7 +46,7 @@ class MlxOptions(api.Options):
 
 
 class Model:
-    """A checkpoint's tensors under their names in mlx-lm. A stack of experts has a list of them, and others one."""
+    """A checkpoint's weights by mlx-lm's names. Each name has one weight, or one for each expert of a stack."""
 
     def __init__(self, checkpoint: api.Checkpoint, request: api.Request) -> None:
         self._checkpoint, self._request, self._options = checkpoint, request, request.options_as(MlxOptions)
@@ -58,7 +58,7 @@ class Model:
             fault = "differs from the embedding, and mlx-lm always ties this model's"
             raise api.refuse("head-lost", _HEAD, fault, "Convert to another format.")
         self._config = config_for_mlx(checkpoint.config, _HEAD not in weights)
-        self._prefix = WRAPPED * (self._config["model_type"] in WRAPPERS)
+        self._prefix = WRAPPED if self._config["model_type"] in WRAPPERS else ""
         experts: dict[str, dict[int, api.Weight]] = defaultdict(dict)
         self._tensors: dict[str, list[api.Weight]] = {}
         for name, weight in weights.items():
@@ -97,7 +97,8 @@ class Model:
             else:
                 self._add_unquantized(writer, name)
                 why = reason or ("matched by --skip" if name in self._pinned else "chosen by --size or --recipe")
-                kept += [api.Omission(module, why)] * (len(weights[0].shape) == 2)
+                if len(weights[0].shape) == 2:
+                    kept.append(api.Omission(module, why))
         if not encodings:
             raise api.CheckpointError(f"Nothing would be quantized: {kept[0].reason}, as for {kept[0].name}.")
         settings = {module: (each.group, each.bits) for module, each in encodings.items()}
@@ -121,6 +122,9 @@ class Model:
     def _module(self, name: str) -> str:
         return self._prefix + name.removesuffix(".weight")
 
+    def _expert_axis(self, name: str) -> tuple[int, ...]:
+        return (len(self._tensors[name]),) if ".switch_mlp." in name else ()
+
     def _obstacle(self, name: str) -> str | None:
         [weight, *_] = self._tensors[name]
         if len(weight.shape) != 2 or api.role_of(weight) not in _QUANTIZED_ROLES:
@@ -142,7 +146,7 @@ class Model:
         return api.Candidate(encoding, nbytes, not encoding.quantized or encoding == weights[0].encoding)
 
     def _importance(self, name: str) -> api.Importance | None:
-        """Without calibration, the weights of the norm that makes a matrix's inputs show which of them are loud."""
+        """Estimate the importance of a matrix's input channels from the weight of the norm that comes before it."""
         head = _HEAD if _HEAD in self._tensors else _EMBEDDING
         norms = self._tensors.get("model.norm.weight" if name == head else input_norm(name, self._tensors))
         if (
@@ -156,7 +160,7 @@ class Model:
 
     def _add_quantized(self, writer: api.FolderWriter, name: str, encoding: Affine) -> None:
         weights, module, importance = self._tensors[name], self._module(name), self._importance(name)
-        stack = (len(weights),) * (".switch_mlp." in name)
+        stack = self._expert_axis(name)
         parts = encoding.parts(weights[0].matrix_shape)
         specs = {key: api.TensorSpec(f"{module}.{key}", part.dtype, stack + part.shape) for key, part in parts.items()}
         *outer, nbytes = specs[CODES].shape
@@ -174,7 +178,7 @@ class Model:
         weights, stored_name = self._tensors[name], self._prefix + name
         [weight, *_] = weights
         dtype = (api.role_of(weight) == api.Role.STATE and weight.encoding.value_dtype) or self._dtype
-        shape = stored_shape = (len(weights),) * (".switch_mlp." in name) + weight.shape
+        shape = stored_shape = self._expert_axis(name) + weight.shape
         encoding: api.Encoding = api.Dense(dtype)
         if CONVOLUTION.fullmatch(name):
             stored_shape = shape[0], prod(shape[1:]), 1

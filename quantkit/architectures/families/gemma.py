@@ -267,9 +267,8 @@ class SharedKvGemma(Architecture):
             "feed_forward_length": Value("u32", widths if len(set(widths)) > 1 else widths[0]),
             "attention.shared_kv_layers": Value("u32", self.layers - end),
             "embedding_length_per_layer_input": Value("u32", self.input_size),
-            "final_logit_softcapping": Value(
-                "f32", config.real("final_logit_softcapping", 0)
-            ),  # else llama.cpp uses 30
+            # Without this key, llama.cpp caps the logits at 30.
+            "final_logit_softcapping": Value("f32", config.real("final_logit_softcapping", 0)),
         }
         return out
 

@@ -61,7 +61,7 @@ class GatedDeltaNet(Architecture):
         return [queries._replace(shape=(2 * queries.shape[0], self.hidden)), *others]  # q_proj holds a gate too
 
     def linear_attention_slots(self, kernel: int, size: int, key_heads: int, heads: int) -> list[Slot]:
-        """Describe what follows the input projections."""
+        """Describe linear attention's tensors, except for the input projections, which subclasses add."""
         channels = (2 * key_heads + heads) * size
         return [
             reshaped(Slot("conv1d.weight", "ssm_conv1d.weight", (channels, 1, kernel)), channels, kernel),

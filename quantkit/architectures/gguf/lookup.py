@@ -53,8 +53,8 @@ def class_name(config: Json) -> str:
     return _record_of(model_type(config), CONFIG).models[model_type(config)].class_name
 
 
-def for_config(config: Json, origin: str) -> tuple[Architecture, str]:
-    """Return the architecture for the config's language model, and the name of that model's class in transformers."""
+def for_config(config: Json, origin: str) -> Architecture:
+    """Return the architecture for the config's language model."""
     config = language_config(config)
     record = _record_of(kind := model_type(config), origin)
     settings = Settings({**record.models[kind].defaults, **config}, origin)
@@ -62,7 +62,7 @@ def for_config(config: Json, origin: str) -> tuple[Architecture, str]:
         record = next((each for each in _with_multimodal_rope() if each.plain is record), record)
     architecture = record(settings)
     architecture.check_limits()
-    return architecture, class_name(config)
+    return architecture
 
 
 def _record_of(kind: str, origin: str) -> type[Architecture]:

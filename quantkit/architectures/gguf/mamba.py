@@ -64,7 +64,7 @@ PREFIXED_SIZES = {"mamba_d_conv": 4, "mamba_d_state": 256, "mamba_n_groups": 1, 
 
 
 def _clamps(limit: object) -> bool:
-    """JSON has no infinity, so configs also spell it as a huge number, or as an object."""
+    """Whether `time_step_limit` is narrower than [0, infinity]. Configs spell infinity in several ways."""
     match limit:
         case [0, {"__float__": "Infinity"} | "Infinity" | "inf" | None]:
             return False

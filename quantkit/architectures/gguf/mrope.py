@@ -49,7 +49,7 @@ def describe_sections(model: Architecture, sections: object, interleaved: bool, 
 
 
 def _interleaved_sections(model: Architecture, rows: int, columns: int, pairs: int, out: Description) -> list[int]:
-    """The pairs take turns to follow the time, the row and the column.
+    """Return the sections for interleaved M-RoPE, whose pairs cycle through the time, the row and the column.
 
     Once the rows or the columns have had their share, transformers gives their turns to the time, and llama.cpp leaves
     those pairs unrotated. Where that would change a text's result, use equal sections, which llama.cpp repeats.

@@ -21,7 +21,7 @@ def sliding_layers(config: Settings, layers: int, period: int) -> list[bool]:
 
 
 def stated_sliding_layers(config: Settings, layers: int, period: int) -> list[bool]:
-    """As `sliding_layers`, for the families whose configs may give another period as `sliding_window_pattern`."""
+    """Return which layers have the window, where the config's `sliding_window_pattern` may replace `period`."""
     stated = period if config.get("layer_types") else config.count("sliding_window_pattern", period)
     return sliding_layers(config, layers, stated)
 

@@ -13,7 +13,7 @@ Shapes = dict[str, Shape]
 TOWER = "vision or audio tower"
 
 
-class Misfit(NamedTuple):
+class ShapeMismatch(NamedTuple):
     """A stored tensor, or the first of several that are merged, that gives its parameter the wrong shape."""
 
     name: str
@@ -29,7 +29,7 @@ class Comparison:
     """Why transformers cannot build a model from the config. If this is set, nothing was compared."""
     missing: list[str] = field(default_factory=list)
     """The parameters that would be initialized at random. A module that is missing whole stands for its parameters."""
-    misfits: list[Misfit] = field(default_factory=list)
+    mismatched: list[ShapeMismatch] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     """Stored tensors that show the config to be wrong, such as a bias or a layer that it does not call for."""
     foreign: list[str] = field(default_factory=list)

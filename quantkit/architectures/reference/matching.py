@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from quantkit.architectures.reference import repairs
-from quantkit.architectures.reference.comparison import TOWER, Comparison, Misfit, Shapes
+from quantkit.architectures.reference.comparison import TOWER, Comparison, ShapeMismatch, Shapes
 from quantkit.architectures.reference.meta_model import build_meta_model, model_classes, wrap_errors
 from quantkit.architectures.reference.names import OLD_BUFFERS, NameMap, without_matches
 from quantkit.architectures.registry import quirks_of, stacking_of
@@ -42,7 +42,7 @@ def compare(config: Json, shapes: Shapes) -> Comparison | None:
 
 
 def _distance(found: Comparison) -> tuple[bool, int, int]:
-    return bool(found.rejection), len(found.unexpected + found.foreign), len(found.missing) + len(found.misfits)
+    return bool(found.rejection), len(found.unexpected + found.foreign), len(found.missing) + len(found.mismatched)
 
 
 class _Matcher:
@@ -63,7 +63,7 @@ class _Matcher:
         self._classify_unused(unused)
         self._describe_linears()
         result.shortened = repairs.shortened_names(self.names, unused, absent, self.filled)
-        if not (result.missing or result.misfits):
+        if not (result.missing or result.mismatched):
             direct = {stored[0]: key for key, stored in self.filled.items() if key not in self.converted}
             result.saved_names = repairs.saved_names(self.names, direct, quirks_of(self.config).ships_stacks)
         return result
@@ -94,7 +94,7 @@ class _Matcher:
         self.filled[key] = stored
         wanted = tuple(self.state[key].shape)
         if shape != wanted and not (shape in ((), (1,)) and wanted in ((), (1,))):
-            self.result.misfits.append(Misfit(stored[0], shape, wanted))
+            self.result.mismatched.append(ShapeMismatch(stored[0], shape, wanted))
 
     def _convert(self, key: str, sources: list[tuple[str, str]]) -> None:
         """Run transformers' converter on meta tensors, to learn which parameters it fills and with what shapes."""

@@ -86,7 +86,7 @@ def _classes_of(kind: str) -> list[str]:
 
 
 def build_meta_model(config: Json, class_name: str) -> PreTrainedModel:
-    """Raises `CheckpointError`, whose cause is an `ImportError` if the model needs a package that is not installed."""
+    """Build the model without weights. If it needs a missing package, the `CheckpointError`'s cause says so."""
     _check_counts(config)
     return _build(json.dumps(config), class_name)
 

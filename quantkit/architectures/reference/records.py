@@ -31,7 +31,7 @@ _ROPE_KEYS = {
 
 
 def matches_record(config: Json, shapes: Shapes) -> bool:
-    """The answer is false wherever the record leaves room for doubt, so that transformers decides."""
+    """Whether the family's record describes exactly these tensors. In any doubt, it is false."""
     settings = language_settings(config)
     record = next((each for each in built_in_families() if model_type(settings) in each.models), None)
     if record is None or (settings is not config and model_type(config) not in record.multimodal):

@@ -12,7 +12,7 @@ _BEFORE_LAYER = re.compile(r".*?\.\d+\.")
 def shortened_names(
     names: NameMap, unused: Collection[str], absent: Collection[str], filled: Collection[str]
 ) -> dict[str, str]:
-    """Drop a run of components from the start of unused names, where that gives each absent parameter one tensor.
+    """Remove stray prefixes from the unused names, if that gives each absent parameter exactly one tensor.
 
     A cut applies to all the unused names that start alike, so it cannot fill a gap with a draft layer's tensor.
     """

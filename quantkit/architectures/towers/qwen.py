@@ -7,7 +7,7 @@ from quantkit.architectures.gguf.mrope import deepstack_layers
 from quantkit.architectures.settings import Settings
 from quantkit.architectures.slots import Slot, gated_mlp, linear, under
 from quantkit.architectures.towers.tower import CENTRED_COLOURS, CLIP_COLOURS, Tower, biased, counts
-from quantkit.architectures.towers.transforms import Deal
+from quantkit.architectures.towers.transforms import Deinterleave
 from quantkit.core.checkpoint import Json
 from quantkit.io.containers.gguf import Metadata, Value
 
@@ -24,6 +24,7 @@ class _Qwen(Tower):
     epsilon = 1e-6
     rope_theta = 1e4
     norm_bias = True
+    mlp_prefix = "mlp.fc"
 
     @property
     def merged(self) -> int:
@@ -35,7 +36,9 @@ class _Qwen(Tower):
         kernel = self.patch, self.patch
         pieces = tuple((f"v.patch_embd.weight{suffix}", (self.hidden, channels, *kernel)) for suffix in ("", ".1"))
         shape = self.hidden, channels, frames, *kernel
-        return Slot("patch_embed.proj.weight", "v.patch_embd.weight", shape, Deal(2, self.patch**2), pieces=pieces)
+        return Slot(
+            "patch_embed.proj.weight", "v.patch_embd.weight", shape, Deinterleave(2, self.patch**2), pieces=pieces
+        )
 
     def outer_slots(self) -> list[Slot]:
         merged = self.merged
@@ -44,7 +47,7 @@ class _Qwen(Tower):
             *linear("merger.ln_q", "v.post_ln", (self.hidden,), self.norm_bias),
             *biased({"merger.mlp.0": ("mm.0", (merged, merged)), "merger.mlp.2": ("mm.2", (self.text_hidden, merged))}),
         ]
-        return list(under(self.prefix, slots))
+        return under(self.prefix, slots)
 
     def layer_slots(self) -> list[Slot]:
         norms = biased({f"norm{x}": (f"ln{x}", (self.hidden,)) for x in "12"}, self.norm_bias)
@@ -58,15 +61,15 @@ class _Qwen(Tower):
                 f"attn.qkv.{leaf}",
                 f"attn_qkv.{leaf}",
                 (3 * size, *shape[1:]),
-                Deal(3, size ** len(shape)),
+                Deinterleave(3, size ** len(shape)),
                 pieces=tuple((f"attn_{x}.{leaf}", shape) for x in "qkv"),
             )
             for leaf, shape in (("weight", (size, size)), ("bias", (size,)))
         ]
 
-    def mlp_slots(self, name: str = "mlp.fc") -> list[Slot]:
+    def mlp_slots(self) -> list[Slot]:
         up = self.inner, self.hidden
-        return biased({f"{name}1": ("ffn_up", up), f"{name}2": ("ffn_down", up[::-1])})
+        return biased({f"{self.mlp_prefix}1": ("ffn_up", up), f"{self.mlp_prefix}2": ("ffn_down", up[::-1])})
 
     def describe(self, processor: Settings) -> Metadata:
         vision = self.vision
@@ -100,8 +103,8 @@ class Qwen25Tower(_Qwen):
     norm_bias = False
     guesses_mlp_order = True
 
-    def mlp_slots(self, name: str = "mlp") -> list[Slot]:
-        return gated_mlp(name, "", self.hidden, self.inner, True)
+    def mlp_slots(self) -> list[Slot]:
+        return gated_mlp("mlp", "", self.hidden, self.inner, True)
 
     def describe(self, processor: Settings) -> Metadata:
         vision, key = self.vision, "fullatt_block_indexes"
@@ -122,6 +125,7 @@ class Qwen3Tower(_Qwen):
     prefix = "model.visual."
     layer_prefix = prefix + "blocks."
     language_prefix = "model.language_model."
+    mlp_prefix = "mlp.linear_fc"
 
     @property
     def positions(self) -> int:
@@ -140,13 +144,10 @@ class Qwen3Tower(_Qwen):
         for index, layer in enumerate(deepstack_layers(self.config)):
             modules = {x: (f"v.deepstack.{layer}.{x.removeprefix('linear_')}", shape) for x, shape in shapes.items()}
             slots += under(f"deepstack_merger_list.{index}.", biased(modules))
-        return list(under(self.prefix, slots))
+        return under(self.prefix, slots)
 
     def qkv_slots(self) -> list[Slot]:
         return linear("attn.qkv", "attn_qkv", (3 * self.hidden, self.hidden), True)
-
-    def mlp_slots(self, name: str = "mlp.linear_fc") -> list[Slot]:
-        return super().mlp_slots(name)
 
     def describe(self, processor: Settings) -> Metadata:
         vision, side, deepstack = self.vision, isqrt(self.positions), deepstack_layers(self.config)

@@ -29,7 +29,7 @@ class _Siglip(Tower):
             *linear("embeddings.position_embedding", "v.position_embd", (self.side**2, self.hidden)),
             *linear("post_layernorm", "v.post_ln", (self.hidden,), True),
         ]
-        return list(under(self.prefix, slots))
+        return under(self.prefix, slots)
 
     def layer_slots(self) -> list[Slot]:
         hidden = self.hidden

@@ -40,9 +40,9 @@ class Tower(ABC):
     defaults: ClassVar[Json]
     """The values that transformers assumes for keys that `vision_config` leaves out."""
     processor_defaults: ClassVar[Json] = CENTRED_COLOURS
-    """The same for the image processor's settings."""
+    """The values that transformers assumes for keys that the image processor's settings leave out."""
     usual_processor: ClassVar[Json] = {}
-    """Where the published models differ from those defaults. It stands in for a missing file of settings."""
+    """The published models' image settings, which apply if the source has no preprocessor_config.json."""
     size_keys: ClassVar[tuple[str, str, str]] = "num_hidden_layers", "hidden_size", "num_attention_heads"
     activation_key = "hidden_act"
     epsilon: str | float = "layer_norm_eps"
@@ -64,7 +64,7 @@ class Tower(ABC):
         self.config, self.vision = config, Settings({**self.defaults, **vision.values}, vision.origin)
         self.layers, self.hidden, self.heads = (self.vision.count(key) if key else 0 for key in self.size_keys)
         self.patch = self.vision.count("patch_size")
-        self.text_hidden = lookup.for_config(dict(config.values), config.origin)[0].hidden
+        self.text_hidden = lookup.for_config(dict(config.values), config.origin).hidden
         self.differences: list[str] = []
         """How llama.cpp would treat an image differently, although it runs the same tower. `describe` fills this."""
         limits.GGUF_LAYERS.check(self.layers, vision.origin)

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Deal(Transform):
-    """Deal runs of `size` values to `count` tensors in turn. A run is a part of one row, or several whole rows."""
+class Deinterleave(Transform):
+    """Split a matrix into `count` tensors, which take `size` values each in turn: part of a row, or several rows."""
 
     count: int
     size: int

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from quantkit.architectures.config import hidden_rope_parameters, integer, language_settings
+from quantkit.architectures.config import EXPERT_COUNTS, hidden_rope_parameters, integer, language_settings
 from quantkit.architectures.side_files import has_own_code
 from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import Finding
@@ -18,7 +18,7 @@ def check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _contradictions(settings: Json) -> Iterator[tuple[str, str]]:
-    experts = integer(settings, "n_routed_experts", "num_local_experts", "num_experts")
+    experts = integer(settings, *EXPERT_COUNTS)
     if experts and (chosen := integer(settings, "num_experts_per_tok") or 0) > experts:
         yield "num_experts_per_tok", f"is {chosen}, but there are only {experts} experts"
     layers, listed = integer(settings, "num_hidden_layers") or 0, settings.get("no_rope_layers")

@@ -19,7 +19,7 @@ _RESAVE = "Load it in transformers, and save it with save_pretrained."
 def check_comparison(found: Comparison, checkpoint: Checkpoint) -> Iterator[Finding]:
     findings = list(_find_faults(found))
     # Own code may have other tensors or shapes than transformers' class. If some are merely absent, they were lost.
-    differs = found.rejection or found.unexpected or found.foreign or found.misfits
+    differs = found.rejection or found.unexpected or found.foreign or found.mismatched
     if findings and differs and has_own_code(checkpoint):
         message = f"Only the model's own code can load this, so its tensors were not checked: {findings[0].message}"
         yield Finding(UNCHECKED, CONFIG, message, "Try it with that code.", "warning")
@@ -53,7 +53,7 @@ def _find_faults(found: Comparison) -> Iterator[Finding]:
     instead = f", while it has no place for {some_of(strays)}" if strays else ""
     for name in found.missing:
         yield missing(name, f"which {model} needs{instead}")
-    for name, shape, wanted in found.misfits:
+    for name, shape, wanted in found.mismatched:
         gives = f"loads as {list(shape)}" if shape is not None else "cannot be merged with its peers"
         yield Finding("wrong-shape", name, f"{name} {gives}, where config.json calls for {list(wanted)}.", FETCH)
     for name in () if found.missing else found.unexpected:

@@ -76,9 +76,8 @@ def _check_stop_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Iterat
     if not (stop_ids or vocabulary.eos_texts) and settings is checkpoint.config:
         message = "No file names a stop token, so generation may run to its length limit."
         yield Finding("stop-token-missing", GENERATION_CONFIG, message, remedy, "warning")
-    if ends := {
-        text: id for text, id in end_of_turn_tokens(vocabulary.ids, vocabulary.added).items() if id not in stop_ids
-    }:
+    turn_ends = end_of_turn_tokens(vocabulary.ids, vocabulary.added)
+    if ends := {text: id for text, id in turn_ends.items() if id not in stop_ids}:
         template = _chat_templates(checkpoint)
         for text, id in ends.items():
             if text in template:

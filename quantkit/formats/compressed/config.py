@@ -17,6 +17,7 @@ from quantkit.io.source import Source
 from quantkit.kernels.operand import CHANNEL, TENSOR, Block
 
 METHOD = "compressed-tensors"
+PACKED_INTEGERS = "pack-quantized"
 CONTAINERS = {FP8: "float-quantized", INT8: "int-quantized"}
 """The config's `format` for each type of 8-bit codes."""
 _EIGHT_BIT_FORMATS = {None, "naive-quantized", "mixed-precision", "dense", *CONTAINERS.values()}

@@ -14,7 +14,7 @@ from quantkit.core.engines import SERVERS, SGLANG, TRANSFORMERS, VLLM, Scope
 from quantkit.core.errors import Finding, Severity
 from quantkit.core.names import some_of
 from quantkit.encodings.scaled import INT8, SCALES, Scaled
-from quantkit.formats.compressed.config import CompressedConfig, Group
+from quantkit.formats.compressed.config import PACKED_INTEGERS, CompressedConfig, Group
 from quantkit.formats.hf import kv_cache, sglang
 from quantkit.formats.hf.blocks import find_unsupported
 from quantkit.formats.hf.rules import matching
@@ -22,7 +22,6 @@ from quantkit.formats.hf.rules.dialect import Dialect, Matcher, engine_findings,
 from quantkit.io.json_files import describe_errors
 from quantkit.kernels.operand import TENSOR
 
-PACKED_INTEGERS = "pack-quantized"
 _DECODER_LAYERS = ("model.layers.", "model.language_model.layers.")
 _LINEAR = "Linear"
 LoadCheck = Callable[[str, Weight], Finding | None]
@@ -148,7 +147,7 @@ class CompressedDialect(Dialect):
             yield from self.rejected(engines, "sparsity_config", "is no longer supported, even if its format is dense")
 
     def _check_merged_tensors(self, scope: Scope) -> Iterator[Finding]:
-        """transformers takes every tensor that it merges at load for a packed one, unless the scheme is FP8."""
+        """Unless the scheme is FP8, transformers assumes that every tensor which it merges at load is packed."""
         group = self._group_by_target.get(_LINEAR)
         if not (scope.among(TRANSFORMERS) and group and group.weights):
             return
@@ -164,7 +163,7 @@ class CompressedDialect(Dialect):
         yield from engine_findings([TRANSFORMERS], "module-unsupported", subject, message, remedy)
 
     def _check_mixed_schemes(self, scope: Scope) -> Iterator[Finding]:
-        """transformers decodes all merged experts with one scheme. If asked to dequantize, it does so for the rest."""
+        """transformers applies one scheme to all experts, and with `dequantize=True` one to all other modules."""
         if not scope.among(TRANSFORMERS) or len(set(self._group_by_target.values())) < 2:
             return
         schemes: dict[bool, set[str]] = {True: set(), False: set()}

@@ -119,9 +119,8 @@ class CompressedFormat(FolderFormat):
         readers = self._readers(source, config)
         assigned = assign_groups(folder, groups) if len(groups) > 1 else {}
         for group, reader in readers.items():
-            reader.take(
-                folder.only({module for module, each in assigned.items() if each == group}.__contains__), [group]
-            )
+            modules = {module for module, each in assigned.items() if each == group}
+            reader.take(folder.only(modules.__contains__), [group])
         own = list(filter(self.reads, groups))
         if own or not groups:  # a planned mix may have no module left in this format
             self.take(folder.only(lambda module: module not in assigned), own)
@@ -177,10 +176,8 @@ class CompressedFormat(FolderFormat):
             reader = readers.get(weight.module, self)
             if not (reason := reader.unloadable(case)):
                 return None
-            code, message = (
-                "experts-unsupported" if layer else "module-unsupported",
-                f"In {engine_names([engine])}, {reason}.",
-            )
+            code = "experts-unsupported" if layer else "module-unsupported"
+            message = f"In {engine_names([engine])}, {reason}."
             needs_fp8 = engine == TRANSFORMERS and quirks.reshaped_at_load
             remedy = use_instead(engine, "ct-fp8" if needs_fp8 else reader.alternative(case))
             return Finding(code, layer or weight.module, message, remedy, engines=(engine,), repairable=True)

@@ -34,9 +34,8 @@ def _fits(group: Group, folder: Folder, module: str) -> bool:
     codes = folder.peek(name)
     if len(codes.shape) != 2 or (codes.dtype in ("I8", "I32")) != (weights.type == "int"):
         return False
-    if (group.is_eight_bit and is_packed) or (f"{module}.weight_global_scale" in folder) != (
-        weights.layout == "tensor_group"
-    ):
+    has_global_scale = f"{module}.weight_global_scale" in folder
+    if (group.is_eight_bit and is_packed) or has_global_scale != (weights.layout == "tensor_group"):
         return False
     if weights.type == "float" and (weights.num_bits < 8) != is_packed:
         return False

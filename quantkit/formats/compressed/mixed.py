@@ -18,7 +18,7 @@ from quantkit.encodings.dense import Dense
 from quantkit.formats.base import Format
 from quantkit.formats.compressed.dialect import lacks_marlin
 from quantkit.formats.compressed.scheme import CacheOptions, CompressedScheme
-from quantkit.formats.compressed.w8a16 import W8A16Scheme
+from quantkit.formats.compressed.w8a16 import W8A16, W8A16Scheme
 from quantkit.formats.hf.format import obstacle_of, select_for
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import CHOSEN, Selection, in_memory_names, with_server_names
@@ -26,7 +26,6 @@ from quantkit.formats.hf.sglang import from_layers
 from quantkit.formats.patterns import compile_pattern, parse_rules
 from quantkit.io.containers.safetensors import TensorSpec
 
-W8A16 = "w8a16"
 UNQUANTIZED = [Dense(dtype).label for dtype in FLOATS]
 
 
@@ -43,7 +42,7 @@ class _Members(NamedTuple):
 
 
 class Mixer:
-    """Gives types to the modules of `selection`, which are those that the format's `own` scheme can quantize."""
+    """Assigns a type to each module that the format's `own` scheme could quantize: its own, w8a16 or unquantized."""
 
     def __init__(self, format: Format, own: Scheme, selection: Selection) -> None:
         self._format, self._own, self._selection = format, own, selection
@@ -123,7 +122,7 @@ def _nbytes(encoding: Encoding, weight: Weight) -> int:
 
 
 class _MixedScheme(Scheme):
-    """Passes each question on to the scheme of the module that it concerns."""
+    """A scheme that delegates each module to the scheme of its type."""
 
     def __init__(self, own: Scheme, schemes: Mapping[str, Scheme | None]) -> None:
         """`schemes` has each unit's scheme, or None if the unit stays unquantized."""

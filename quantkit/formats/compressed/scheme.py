@@ -16,8 +16,7 @@ from quantkit.core.layout import CACHED_VALUES, KEYS
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Options, Request
-from quantkit.formats.compressed.config import METHOD, Arguments
-from quantkit.formats.compressed.dialect import PACKED_INTEGERS
+from quantkit.formats.compressed.config import METHOD, PACKED_INTEGERS, Arguments
 from quantkit.formats.hf import kv_cache, sglang
 from quantkit.formats.hf.blocks import unsupported_reason
 from quantkit.formats.hf.scheme import Scheme, StaticScale

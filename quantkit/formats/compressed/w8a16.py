@@ -6,18 +6,18 @@ from quantkit.core.checkpoint import Json, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.encodings.packed_int8 import CODES_PER_WORD, PACKED, PACKED_SCALES, SHAPE, PackedInt8
 from quantkit.encodings.scaled import INT8, Scaled
-from quantkit.formats.compressed.config import Group, eight_bit_group
+from quantkit.formats.compressed.config import PACKED_INTEGERS, Group, eight_bit_group
 from quantkit.formats.compressed.scheme import CompressedScheme
 from quantkit.formats.hf.reader import Folder
 from quantkit.kernels.operand import CHANNEL
 
-_CONTAINER = "pack-quantized"
+W8A16 = "w8a16"
 
 
 def is_packed_int8(group: Group) -> bool:
     weights = group.weights
     return (
-        group.format == _CONTAINER
+        group.format == PACKED_INTEGERS
         and weights is not None
         and (weights.type, weights.num_bits, weights.symmetric) == ("int", 8, True)
         and weights.layout in ("channel", "group")
@@ -37,7 +37,7 @@ def take_packed_int8(folder: Folder, groups: Iterable[Group]) -> None:
 
 
 class W8A16Scheme(CompressedScheme):
-    container = _CONTAINER
+    container = PACKED_INTEGERS
 
     def encoding(self, source: Weight) -> PackedInt8:
         """New scales use the model's dtype, since loaders cast them to it. Copied scales keep their own."""

@@ -57,7 +57,7 @@ def assign_language_model(whole: Checkpoint, text: Checkpoint, architecture: Arc
         return assign_weights(text, architecture)
     except CheckpointError as error:
         found = compare_with_transformers(whole) if _is_other_wrapper(whole) and not error.findings else None
-        if not found or any((found.rejection, found.missing, found.misfits, found.unexpected, found.foreign)):
+        if not found or any((found.rejection, found.missing, found.mismatched, found.unexpected, found.foreign)):
             raise
         raise CheckpointError(
             f"The source is a sound {model_type(whole.config)} model, but its language model has other tensors than "

@@ -57,7 +57,7 @@ class Pooling(NamedTuple):
 
 
 def export_pooling(checkpoint: Checkpoint, architecture: str) -> Pooling:
-    """Return the keys for an embedding model, and what they cannot express. Any other model has neither."""
+    """Return an embedding model's pooling keys, and the modules that GGUF would lose. Other models get none."""
     out = Pooling({}, [], [])
     if MODULES not in checkpoint.side_files:
         return out

@@ -53,7 +53,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         config, warnings = config | token_ids, warnings + tokenizer_warnings
     if values.get(f"{family.name}.{CAUSAL}") is False:
         config = config | {"is_causal": False}
-    architecture, _ = lookup.for_config(config, origin)
+    architecture = lookup.for_config(config, origin)
     side_files = side_files | import_pooling(values, family.name, architecture.hidden)
 
     architecture.find_mtp_layers(lambda slot: slot.tensor in header.tensors)

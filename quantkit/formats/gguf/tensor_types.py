@@ -32,17 +32,13 @@ _SMALL_BLOCKS = "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"
 def model_traits(
     architecture: Architecture, description: Description, assigned: Assignment, imatrix: bool
 ) -> mix_rules.Traits:
-    heads = architecture.heads
     keys = {key: value.data for key, value in description.keys.items()}
-    heads, kv_heads = (_of_first_layer(keys.get(f"attention.{key}", heads)) for key in ("head_count", "head_count_kv"))
+    counts = (keys.get(f"attention.{key}", architecture.heads) for key in ("head_count", "head_count_kv"))
+    heads, kv_heads = (each[0] if isinstance(each, list) else each for each in counts)  # of the first layer
     gqa, experts = heads // kv_heads if kv_heads else 0, keys.get("expert_count", 0)
     like_70b = architecture.name == "qwen2" or (architecture.name == "llama" and gqa > 1 and not experts)
     tied = all(slot.tensor != OUTPUT for slot in assigned.slots)
     return mix_rules.Traits(keys["block_count"], gqa, experts, like_70b and architecture.layers == 80, tied, imatrix)
-
-
-def _of_first_layer(count: int | list[int]) -> int:
-    return count[0] if isinstance(count, list) else count
 
 
 class _Tensors:
@@ -87,7 +83,8 @@ def free_units(assigned: Assignment, request: Request, model_dtype: str) -> Iter
             types = [*(_SMALL_BLOCKS if length % 256 else _SUPER_BLOCKS), "BF16" if model_dtype == "BF16" else "F16"]
             own = _own_type(weights[0])
             is_allowed = own in mixes.TYPES and (own != NVFP4 or slot.tensor in assigned.scalable)
-            types += [own] * (is_allowed and is_quantized(own))
+            if is_allowed and is_quantized(own):
+                types.append(own)
             candidates = {
                 type.lower(): Candidate(
                     ggml_encoding(type) if is_quantized(type) else Dense(type),

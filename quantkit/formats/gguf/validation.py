@@ -44,7 +44,7 @@ def check_file(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _check_keys(checkpoint: Checkpoint, metadata: Metadata, repair: str) -> Iterator[Finding]:
-    architecture, _ = lookup.for_config(checkpoint.config, "The file")
+    architecture = lookup.for_config(checkpoint.config, "The file")
     kinds = {key.gguf: key.kind for key in architecture.keys}
     with suppress(CheckpointError):  # a setting that quantkit cannot write does not make the file invalid
         kinds |= {key: value.kind for key, value in architecture.describe().keys.items()}
@@ -55,9 +55,8 @@ def _check_keys(checkpoint: Checkpoint, metadata: Metadata, repair: str) -> Iter
             if value and value.kind != kind and not (is_model_key and type(value.data) is list):
                 message = f"{key} is {value.kind}, and llama.cpp takes only {kind}."
                 yield Finding("key-type", key, message, repair if is_model_key else _RECONVERT, repairable=is_model_key)
-    if (
-        scaling := metadata.get(key := f"{architecture.name}.rope.scaling.type")
-    ) and scaling.data not in _ROPE_SCALINGS:
+    key = f"{architecture.name}.rope.scaling.type"
+    if (scaling := metadata.get(key)) and scaling.data not in _ROPE_SCALINGS:
         yield Finding("config-rejected", key, f"llama.cpp aborts on {key} = {scaling.data!s:.40}.", _RECONVERT)
 
 

@@ -41,7 +41,7 @@ from quantkit.formats.gguf.tensor_scales import TensorScales, with_scales
 from quantkit.formats.gguf.tensor_types import choose_tensor_types, free_units, model_traits, nearest_mix
 from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.special import safe_name, with_missing_stop_tokens
-from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX, Serious
+from quantkit.formats.gguf.tokenizer.vocabulary import PREFIX, TokenizerMismatch
 from quantkit.formats.tied_head import is_copy
 from quantkit.io.containers.ggml_types import is_quantized
 from quantkit.io.containers.gguf import Header, Metadata, TensorInfo, Value
@@ -55,7 +55,6 @@ _NOT_CARRIED_OVER = ("split.", "quantize.", "quantkit.", "general.alignment")
 
 class _Model(NamedTuple):
     architecture: Architecture
-    class_name: str
     description: Description
     assigned: Assignment
     towers: Mapping[str, Weight]
@@ -63,11 +62,11 @@ class _Model(NamedTuple):
 
 def _assign(checkpoint: Checkpoint, request: Request) -> _Model:
     text, towers = split_language_model(checkpoint)
-    architecture, class_name = lookup.for_config(lookup.language_config(checkpoint.config), CONFIG)
+    architecture = lookup.for_config(lookup.language_config(checkpoint.config), CONFIG)
     if request.options_as(mixes.GgufOptions).mtp:
         find_source_mtp_layers(text, architecture)
     description = architecture.describe()
-    return _Model(architecture, class_name, description, assign_language_model(checkpoint, text, architecture), towers)
+    return _Model(architecture, description, assign_language_model(checkpoint, text, architecture), towers)
 
 
 def units(checkpoint: Checkpoint, request: Request) -> list[Unit]:
@@ -75,24 +74,25 @@ def units(checkpoint: Checkpoint, request: Request) -> list[Unit]:
 
 
 def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
-    """A request without a variant has its types from `--size` or `--recipe`."""
+    """Plan the model's files and any projector. Without a variant, `--size` or `--recipe` gives the types."""
     mix = mixes.ALIASES.get(request.variant, request.variant)
     to_repair = header_to_repair(checkpoint, mix, request) if mix else None
     config = lookup.language_config(checkpoint.config)
-    architecture, class_name, description, assigned, towers = _assign(checkpoint, request)
+    architecture, description, assigned, towers = model = _assign(checkpoint, request)
     mix = mix or nearest_mix(assigned, request, model_dtype_of(checkpoint))
     pooling = export_pooling(checkpoint, architecture.name)
     is_gguf = isinstance(checkpoint.native, Header)
     if not is_gguf:  # llama.cpp runs a GGUF source's keys as they are, so carrying them over loses nothing
         fit_attention(architecture, description, request.allow)
 
-    metadata, key_warnings = _standard_keys(checkpoint, architecture, description, assigned, request)
+    metadata, key_warnings = _standard_keys(checkpoint, model, request)
     metadata |= pooling.keys | assigned.keys
     metadata["general.file_type"] = Value("u32", mixes.MIXES[mix].file_type)
     metadata["general.quantization_version"] = Value("u32", 2)
     if to_repair:
         metadata = with_source_tensor_keys(metadata, to_repair, architecture.name)
     if config is not checkpoint.config:
+        class_name = lookup.class_name(dict(architecture.config.values))
         config = config | {"architectures": [class_name], "tie_word_embeddings": assigned.tied}
     elif assigned.unplaced_head:
         config = config | {"tie_word_embeddings": True}
@@ -101,7 +101,7 @@ def lay_out(checkpoint: Checkpoint, request: Request) -> Layout:
     if to_repair:
         layout = lay_out_copy(to_repair, mix, metadata, request)
     else:
-        layout = _lay_out_mix(checkpoint, architecture, description, assigned, mix, metadata, request)
+        layout = _lay_out_mix(checkpoint, model, mix, metadata, request)
     head_losses, head_notes = _check_unplaced_head(architecture, assigned)
     projector, in_tower = lay_out_projector(checkpoint, towers, mix, metadata, request)
     in_images = [*description.image_differences, *in_tower] if projector.files else []
@@ -146,19 +146,12 @@ def _differences(description: Description, in_images: list[str], tokenizer_warni
     for message in in_images:
         yield Finding(MODEL_DIFFERS, CONFIG, message, "For the language model alone, pass -o mmproj=none.")
     for message in tokenizer_warnings:
-        if isinstance(message, Serious):
+        if isinstance(message, TokenizerMismatch):
             yield Finding(TOKENIZER_DIFFERS, TOKENIZER, str(message), remedy)
 
 
-def _lay_out_mix(
-    checkpoint: Checkpoint,
-    architecture: Architecture,
-    description: Description,
-    assigned: Assignment,
-    mix: str,
-    metadata: Metadata,
-    request: Request,
-) -> Layout:
+def _lay_out_mix(checkpoint: Checkpoint, model: _Model, mix: str, metadata: Metadata, request: Request) -> Layout:
+    architecture, description, assigned, _ = model
     imatrix = request.importance
     traits = model_traits(architecture, description, assigned, bool(imatrix) or request.calibrated)
     tensors, kept, warnings = choose_tensor_types(mix, assigned, traits, request, model_dtype_of(checkpoint))
@@ -239,12 +232,12 @@ def _transfers(
 
 
 def _is_searched(tensor: TensorInfo, weighted: bool) -> bool:
-    """Only a search for scales makes the bytes depend on the device, and only a search uses the importance."""
+    """Whether the encoder searches for this tensor's scales. Only such a search uses the importance."""
     return is_quantized(tensor.type) and ggml_encoding(tensor.type).depends_on_device(weighted)
 
 
 def _head_importance(assigned: Assignment, head: Weight) -> Importance | None:
-    """Estimate the head's importance from the final norm, whose largest weights mark the loudest channels."""
+    """Estimate the head's importance from the final norm, whose largest weights mark the largest activations."""
     slot = next((slot for slot in assigned.slots if slot.tensor == OUTPUT_NORM), None)
     if slot is None:
         return None
@@ -268,31 +261,30 @@ def _imatrix_warnings(path: Path, imatrix: Mapping[str, StoredTensor], tensors: 
     return [f"{path.name} gives no importances for {some_of(unweighted)}."] if unweighted else []
 
 
-def _standard_keys(
-    checkpoint: Checkpoint, architecture: Architecture, description: Description, assigned: Assignment, request: Request
-) -> tuple[Metadata, list[str]]:
+def _standard_keys(checkpoint: Checkpoint, model: _Model, request: Request) -> tuple[Metadata, list[str]]:
     """Return llama.cpp's keys, and warnings. A GGUF source's keys carry over, as they can say more than a config."""
+    architecture, description, assigned, _ = model
     keys: Metadata = {
         "general.architecture": Value("string", architecture.name),
         "general.type": Value("string", "model"),
     }
-    model = description.keys | {"vocab_size": Value("u32", assigned.vocab_size)}  # for files with no tokenizer
-    model = {f"{architecture.name}.{key}": value for key, value in model.items()}
+    described = description.keys | {"vocab_size": Value("u32", assigned.vocab_size)}  # for files with no tokenizer
+    described = {f"{architecture.name}.{key}": value for key, value in described.items()}
     if isinstance(checkpoint.native, Header):
         source = with_mtp_layers(checkpoint.native.metadata, architecture.name, architecture.mtp_layers)
         carried = {key: value for key, value in source.items() if not key.startswith(_NOT_CARRIED_OVER)}
         if PREFIX + "tokens" not in carried:
             carried.setdefault(PREFIX + "model", Value("string", "none"))  # llama.cpp always requires this key
         if (stated := carried.get(key := f"{architecture.name}.context_length")) and stated.kind == "u32":
-            model[key] = stated  # it may have been cut to a sliding window
+            described[key] = stated  # it may have been cut to a sliding window
         if request.is_named:
             carried["general.name"] = Value("string", safe_name(request.model_name, carried))
-        return with_missing_stop_tokens(checkpoint, keys | carried | model), []
+        return with_missing_stop_tokens(checkpoint, keys | carried | described), []
     tokenizer = export_tokenizer(checkpoint, assigned.vocab_size)
     keys["general.name"] = Value("string", safe_name(request.model_name, tokenizer.metadata))
     card = read_card(checkpoint.side_files.get(CARD))
     keys |= card_keys(card) | _sampling_keys(checkpoint)
-    return keys | model | tokenizer.metadata, [*tokenizer.warnings, *filter(None, [card.warning])]
+    return keys | described | tokenizer.metadata, [*tokenizer.warnings, *filter(None, [card.warning])]
 
 
 def _sampling_keys(checkpoint: Checkpoint) -> Metadata:

@@ -75,7 +75,7 @@ def has_leftover_config(source: Source) -> bool:
 
 
 def _changes_the_model(config: Json) -> bool:
-    """Whether float weights mean something else under this config: BitNet's master weights, and rotated weights."""
+    """Whether the config matters even for float weights, as it does for BitNet and for rotated models."""
     return str(config.get("quant_method")).lower() == "bitnet" or any(
         has_settings(config.get(key)) for key in _ROTATION_KEYS
     )

@@ -52,7 +52,7 @@ class FolderFormat(Format):
         return replace(layout, warnings=[*map(engine_warning, faults), *layout.warnings])
 
     def choose_scheme(self, checkpoint: Checkpoint, request: Request) -> tuple[Scheme, Selection]:
-        """Where the default blocks or groups would leave most weights unquantized, take smaller ones that do not."""
+        """Return the scheme and its modules. Use smaller blocks or groups if the default leaves most unquantized."""
         selection = select_for(self, scheme := self.scheme(checkpoint, request))
         for key, size in () if covers_most(selection) else scheme.smaller_sizes():
             if getattr(request.options, key) is None:

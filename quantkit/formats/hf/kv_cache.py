@@ -10,7 +10,7 @@ from quantkit.core.checkpoint import Checkpoint, Omission, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.errors import refuse
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.encodings.constant import ones_like
+from quantkit.encodings.constant import full_like
 
 _LEAVES = frozenset(
     {"output_scale", "prob_output_scale", "prob_scale", "kv_scale", "scale", "offset"}
@@ -89,4 +89,4 @@ def missing_scales(scales: Collection[str], checkpoint: Checkpoint) -> list[str]
 def default_scales(scales: Mapping[str, StoredTensor], checkpoint: Checkpoint) -> list[Weight]:
     """Return a scale of 1.0 for each missing one. Engines assume that value, but transformers assumes none."""
     like = next(iter(scales.values()), None)
-    return [ones_like(name, like) for name in missing_scales(scales, checkpoint)] if like else []
+    return [full_like(name, like, 1.0) for name in missing_scales(scales, checkpoint)] if like else []

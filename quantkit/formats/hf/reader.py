@@ -204,7 +204,7 @@ class Folder:
         self._is_listed: Callable[[str], bool] = bool
 
     def only(self, is_listed: Callable[[str], bool]) -> "Folder":
-        """Return a view of this folder whose `modules` lists only some. What it takes is taken from both."""
+        """Return a view whose `modules` lists only those that `is_listed` accepts. Both share the taken tensors."""
         view = copy(self)
         view._is_listed = is_listed
         return view

@@ -61,9 +61,9 @@ class Selection(NamedTuple):
     quantizable_parameters: int = 0
     """The parameters of the language model's linear layers and experts, without the head and the routers."""
     unasked: Mapping[str, str] = {}
-    """The `reasons` of those among them that neither the user nor the source leaves out."""
+    """The `reasons` of the linear layers and experts that stay unquantized although nobody asked for that."""
     remedies: Mapping[str, str] = {}
-    """What a user can do about a reason."""
+    """For some of the `reasons`, the advice that an error gives."""
     forced: Sequence[str] = ()
     """The modules that are quantized only because of `--include`, and that engines are not known to quantize."""
     server_name: Callable[[str, str], str] = lambda engine, module: module
@@ -105,7 +105,8 @@ def select(
     for module, weight in matrices.items():
         reason = _reason_to_skip(weight, quirks, skipped, requantizing)
         if reason in _OVERRIDABLE and weight.name in wanted:
-            forced += [module] * (_reason_to_skip(weight, quirks, skipped, False) is not None)
+            if _reason_to_skip(weight, quirks, skipped, requantizing=False):
+                forced.append(module)
             reason = None
         reason = reason or _not_floats(weight) or obstacle(weight, module in fused)
         if reason := reason or (None if weight.encoding.quantized else unquantizable.get(weight.name)):
@@ -270,7 +271,9 @@ def in_memory_names(name: str, quirks: Quirks, multimodal: bool) -> list[str]:
     """Return the other names that transformers may give a module after loading it."""
     names = [name.replace(stored, loaded) for stored, loaded in quirks.renames]
     if multimodal:
-        names += [_TEXT_MODEL.sub("model.language_model.", name), *([f"model.{name}"] * (tower_of(name) == name))]
+        names.append(_TEXT_MODEL.sub("model.language_model.", name))
+    if multimodal and tower_of(name) == name:
+        names.append(f"model.{name}")
     return [each for each in names if each != name]
 
 

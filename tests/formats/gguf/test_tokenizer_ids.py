@@ -20,7 +20,7 @@ from quantkit.formats.gguf.tokenizer.exporting import export_tokenizer
 from quantkit.formats.gguf.tokenizer.importing import import_tokenizer
 from quantkit.formats.gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from quantkit.formats.gguf.tokenizer.special import safe_name
-from quantkit.formats.gguf.tokenizer.vocabulary import Serious
+from quantkit.formats.gguf.tokenizer.vocabulary import TokenizerMismatch
 from quantkit.io.containers.gguf import Value, read_header
 from tests.support.vocabularies import (
     AWKWARD,
@@ -97,11 +97,11 @@ def test_other_regexes_are_judged_by_their_ids(tmp_path):
     """This one cuts more finely than any of llama.cpp's, which only matters if a token spans the cuts."""
     steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.Punctuation(), *structures()["llama-bpe"]]
     [warning] = export(byte_level_tokenizer(steps)).warnings[:1]
-    assert isinstance(warning, Serious) and "gives other ids" in warning
+    assert isinstance(warning, TokenizerMismatch) and "gives other ids" in warning
 
     respelled = byte_level_tokenizer(splits(LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}\p{N}?\p{N}?")))
     metadata, [warning] = export(respelled)
-    assert not isinstance(warning, Serious) and "the same ids" in warning
+    assert not isinstance(warning, TokenizerMismatch) and "the same ids" in warning
     assert LlamaCpp(tmp_path, metadata).encode(TEXT + MARKS) == respelled.encode(TEXT + MARKS).ids
 
 

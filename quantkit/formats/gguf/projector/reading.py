@@ -24,7 +24,7 @@ _SET_BY_THE_WRITER = ("architectures", "tie_word_embeddings", "dtype", "torch_dt
 
 
 def without_projector(checkpoint: Checkpoint, model: Path, on_hub: Sequence[Omission]) -> Checkpoint:
-    """A file is read alone. Report its hub repository's projectors, or else the one that was written with it."""
+    """For a source that is a single file, report the projectors beside it or in its hub repository as dropped."""
     if on_hub:
         return replace(checkpoint, dropped=[*checkpoint.dropped, *on_hub])
     projector = projector_beside(model)

@@ -45,9 +45,9 @@ def lay_out_projector(
     A tower that cannot be written stops the conversion only if the user has asked for a projector, or can fix it.
     """
     chosen = request.options_as(mixes.GgufOptions).mmproj
-    hears = {name for name in weights if _AUDIO.search(tower_of(name) or name)}
-    audio = [Omission(name, "quantkit writes no audio projector") for name in weights if name in hears]
-    vision = {name: weight for name, weight in weights.items() if name not in hears}
+    audio_names = {name for name in weights if _AUDIO.search(tower_of(name) or name)}
+    audio = [Omission(name, "quantkit writes no audio projector") for name in weights if name in audio_names]
+    vision = {name: weight for name, weight in weights.items() if name not in audio_names}
     reason = f"-o mmproj=none was given, so {_ALONE}"
     if not vision and chosen not in (None, "none"):
         raise UsageError(f"-o mmproj={chosen} asks for a projector, but the source has no vision tower. Leave it out.")

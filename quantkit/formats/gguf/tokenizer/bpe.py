@@ -9,8 +9,8 @@ from quantkit.formats.gguf.tokenizer.probing import closest_pre
 from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings
 from quantkit.formats.gguf.tokenizer.vocabulary import (
     Merge,
-    Serious,
     Tokenizer,
+    TokenizerMismatch,
     Tokens,
     TokenType,
     merge_lines,
@@ -69,7 +69,7 @@ def export_bpe(source: Tokenizer, settings: TokenizerSettings, tokens: Tokens, w
     by_class = settings.tokenizer_class in PRE_BY_CLASS and settings.options.add_prefix_space
     if by_class or any(step.get("add_prefix_space") for step in source.pre_tokenizers):
         message = "The tokenizer puts a space before each text and llama.cpp does not. Start prompts with one."
-        warnings.append(Serious(message))
+        warnings.append(TokenizerMismatch(message))
     return {"model": Value("string", "gpt2"), "pre": Value("string", pre), "merges": merge_lines(source.merges)}
 
 

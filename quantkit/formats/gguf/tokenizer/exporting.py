@@ -13,7 +13,14 @@ from quantkit.formats.gguf.tokenizer.settings import TokenizerSettings, collect_
 from quantkit.formats.gguf.tokenizer.sources import read_tokenizer
 from quantkit.formats.gguf.tokenizer.spm import export_spm
 from quantkit.formats.gguf.tokenizer.templates import export_templates
-from quantkit.formats.gguf.tokenizer.vocabulary import MATCHED_WHOLE, PREFIX, Serious, Tokenizer, Tokens, TokenType
+from quantkit.formats.gguf.tokenizer.vocabulary import (
+    MATCHED_WHOLE,
+    PREFIX,
+    Tokenizer,
+    TokenizerMismatch,
+    Tokens,
+    TokenType,
+)
 from quantkit.io.containers.gguf import Metadata, Value
 from quantkit.io.files import GENERATION_CONFIG
 from quantkit.io.json_files import Config, parse_config
@@ -109,7 +116,7 @@ def _add_bos_eos_keys(
             special_ids[role] = added_ids[0]
         if missed := added_ids[adds:]:
             message = f"llama.cpp adds one {role.upper()} at most, so it omits the ids {first_few(missed)}."
-            warnings.append(Serious(message))
+            warnings.append(TokenizerMismatch(message))
         if wanted and not added_ids:
             warnings.append(
                 f"{TOKENIZER_CONFIG} sets add_{role}_token, but {source.file} adds no such token, so neither "
@@ -130,7 +137,7 @@ def _add_stop_ids(stops: list[int], ids: dict[str, int], special_ids: dict[str, 
             "The source names no EOS token, so llama.cpp will end generation at an ordinary one (id 11, or 2 for "
             f"SentencePiece). Set eos_token in {TOKENIZER_CONFIG}."
         )
-        warnings.append(Serious(message))
+        warnings.append(TokenizerMismatch(message))
     if missed := sorted(set(stops) - special.eog_ids(ids, special_ids)):
         warnings.append(
             f"The stop tokens with ids {', '.join(map(str, missed))} cannot end generation in llama.cpp, which takes "

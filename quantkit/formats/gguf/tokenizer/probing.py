@@ -10,7 +10,7 @@ from collections.abc import Callable
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import CheckpointError
 from quantkit.formats.gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS, split_steps
-from quantkit.formats.gguf.tokenizer.vocabulary import Serious, Tokenizer
+from quantkit.formats.gguf.tokenizer.vocabulary import Tokenizer, TokenizerMismatch
 
 _TEXTS, _PARTS = 4000, 8
 _FIRST_ROUND, _FINALISTS = 200, 5  # every pre-tokenizer gets the first few texts, and the best few get all
@@ -50,7 +50,7 @@ def closest_pre(source: Tokenizer, warnings: list[str]) -> str:
         f"{json.dumps(source.pre_tokenizers, ensure_ascii=False):.600}. The closest, {closest}, gives other ids on "
         f"{len(misses[closest]):,} of {_TEXTS:,} probe texts, such as {min(misses[closest], key=len)!r}."
     )
-    warnings.append(Serious(message))
+    warnings.append(TokenizerMismatch(message))
     return closest
 
 

@@ -41,10 +41,8 @@ def _metaspace(source: Tokenizer) -> Json | None:
     match source.pre_tokenizers:
         case [{"type": "Metaspace", "replacement": "▁"} as step]:
             return dict(step)
-        case [] | [{"type": "Split", "pattern": {"String": " "}}] if (
-            _ESCAPE in source.normalizers
-        ):  # no space to split at
-            return None
+        case [] | [{"type": "Split", "pattern": {"String": " "}}] if _ESCAPE in source.normalizers:
+            return None  # the normalizer has left no space to split at
     raise CheckpointError(
         f"{source.file} is neither byte-level BPE nor SentencePiece BPE, so llama.cpp would run it differently: its "
         f"pre-tokenizers are {json.dumps(source.pre_tokenizers, ensure_ascii=False):.600}. Choose another format."
@@ -164,7 +162,7 @@ def import_spm(
 
 
 def import_merged_pieces(lines: list[str], prepend_scheme: str, vocab: dict[str, int], warnings: list[str]) -> Json:
-    """Do as `import_spm` does, for a file that stores merges in place of scores."""
+    """Build the parts of tokenizer.json that `import_spm` builds, for a file that stores merges and no scores."""
     within_lines = [line for line in usable_merges(lines, vocab, warnings) if not _crosses_lines(line.replace(" ", ""))]
     if prepend_scheme != "first":
         return _pipeline(vocab, within_lines, add_space_prefix=False)

@@ -114,8 +114,8 @@ class Tokens(NamedTuple):
             )
 
 
-class Serious(str):
-    """A warning of a difference that ordinary text shows. `convert` refuses it as `tokenizer-differs`."""
+class TokenizerMismatch(str):
+    """A warning that llama.cpp would tokenize ordinary text differently. It is refused as `tokenizer-differs`."""
 
 
 def _pad_text(id: int) -> str:
@@ -166,4 +166,4 @@ def normalizer_warnings(normalizers: Iterable[Json]) -> Iterator[str]:
             f"llama.cpp does not apply the tokenizer's normalizer ({first_few(steps)}), so text that the normalizer "
             "would change gets different ids. Normalize prompts first."
         )
-        yield message if {*steps} == {"NFC"} else Serious(message)  # nearly all text is in NFC already
+        yield message if {*steps} == {"NFC"} else TokenizerMismatch(message)  # nearly all text is in NFC already

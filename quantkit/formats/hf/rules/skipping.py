@@ -162,7 +162,7 @@ class _SkipListChecker:
         return [name, *renamed, *([name.removeprefix("model."), f"model.{name}"] if tower_of(name) else ())]
 
     def _matching_entry(self, module: Module, names: list[str], any_one: bool) -> str | None:
-        """Return the entry that skips the module. Unless `any_one`, each of expert 0's projections needs one."""
+        """Return the entry that skips the module. Unless `any_one`, all of expert 0's projections must be listed."""
         if module.role != Role.EXPERT:
             fused = module.fused_names if self.engine in SERVERS else ()
             fused = tuple(with_prefix(self._server_name(name), self.prefix) for name in fused)
