@@ -26,11 +26,10 @@ from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import EXPERTS_ONLY, Selection, skip_list
 from quantkit.formats.hf.writer import FolderWriter
 from quantkit.formats.modelopt import ModelOptFormat
-from quantkit.formats.patterns import match_skips as match_patterns
-from quantkit.formats.patterns import parse_rules
+from quantkit.formats.patterns import match_patterns, parse_rules, resolve_rules
 from quantkit.io.containers.safetensors import TensorSpec
 from quantkit.io.files import opened
-from quantkit.io.json_files import Config
+from quantkit.io.json_files import Config, parse_config
 from quantkit.io.source import Source
 from quantkit.kernels.launch import run_kernel
 
@@ -91,11 +90,13 @@ __all__ = [
     "match_patterns",
     "model_dtype",
     "opened",
+    "parse_config",
     "parse_rules",
     "quantization_config",
     "quantization_configs",
     "read_config",
     "refuse",
+    "resolve_rules",
     "role_of",
     "run_kernel",
     "skip_list",

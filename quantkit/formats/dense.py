@@ -19,7 +19,7 @@ from quantkit.formats.hf.reader import DeclaredScheme, read_checkpoint
 from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.stacks import add_dense_stacks
 from quantkit.formats.hf.writer import FolderWriter
-from quantkit.formats.patterns import match_skips
+from quantkit.formats.patterns import match_patterns
 from quantkit.io.source import Source
 
 
@@ -46,7 +46,7 @@ class DenseFormat(Format):
     def layout(self, checkpoint: Checkpoint, request: Request) -> Layout:
         writer = FolderWriter()
         weights = dict(checkpoint.weights)
-        skipped = match_skips(request.skip, weights.values())
+        skipped = match_patterns(request.skip, weights.values())
         add_dense_stacks(writer, checkpoint.config, weights, self.dtype)
         model_dtype = stored_dtype(checkpoint)
         for weight in weights.values():

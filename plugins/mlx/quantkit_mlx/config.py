@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from copy import deepcopy
 
-from pydantic import BaseModel, StrictInt, ValidationError
+from pydantic import StrictInt
 
-from quantkit.api import CheckpointError, Json, refuse
+from quantkit.api import CheckpointError, Config, Json, parse_config, refuse
 from quantkit_mlx.families import WRAPPERS, Family, family_of, text_settings
 
 _FULL = "full_attention"
@@ -15,7 +15,7 @@ _FULL = "full_attention"
 def config_for_mlx(config: Json, is_tied: bool) -> Json:
     """Add the keys that mlx-lm reads in place of those that transformers 5 saves. Refuse what it would ignore."""
     family, settings, tie = family_of(config), text_settings(config), {"tie_word_embeddings": is_tied}
-    _check_types(settings)
+    parse_config(_Types, settings, "config.json")
     if not ({"rope_theta", "rope_parameters"} & settings.keys() and settings.keys() >= set(family.needs)):
         settings = settings | _with_defaults(settings)
     hidden, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
@@ -44,18 +44,12 @@ def long_context_warnings(config: Json) -> Iterator[str]:
         yield f"mlx-lm ignores this model's sliding window, so it differs from transformers after {window:,} tokens."
 
 
-class _Types(BaseModel):
+class _Types(Config):
+    """The settings that this module computes with, which must have the right types."""
+
     rope_scaling: Json | None = None
     rope_parameters: Json | None = None
     sliding_window: StrictInt | None = None
-
-
-def _check_types(settings: Json) -> None:
-    try:
-        _Types.model_validate(settings)
-    except ValidationError as error:
-        key = error.errors()[0]["loc"][0]
-        raise refuse("invalid-config", "config.json", f"has a value of the wrong type in {key}", "Fix it.") from None
 
 
 def _with_defaults(settings: Json) -> Json:

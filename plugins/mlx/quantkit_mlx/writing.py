@@ -68,13 +68,13 @@ class Model:
             else:
                 self._tensors[name] = [weight]
         self._tensors |= {name: [stack[index] for index in sorted(stack)] for name, stack in experts.items()}
-        self._pinned: dict[str, str] = {}
-        rules = [(pattern, type, "-o types") for pattern, type in api.parse_rules(self._options.types)]
-        for pattern, type, flag in (*rules, *((each, _UNQUANTIZED[self._dtype], "--skip") for each in request.skip)):
-            matched = api.match_patterns([pattern], weights.values(), flag)
-            self._pinned |= {
-                name: type for name, stack in self._tensors.items() if any(w.name in matched for w in stack)
-            }
+        quantizable = {name: stack for name, stack in self._tensors.items() if not self._obstacle(name)}
+        names = {name: [n for w in stack for n in (w.module, w.name)] for name, stack in quantizable.items()}
+        self._pinned = api.resolve_rules(api.parse_rules(self._options.types), names)
+        skipped = api.match_patterns(request.skip, weights.values())
+        for name, stack in self._tensors.items():
+            if any(weight.name in skipped for weight in stack):
+                self._pinned[name] = _UNQUANTIZED[self._dtype]
 
     def units(self) -> Iterator[api.Unit]:
         for name, weights in self._tensors.items():

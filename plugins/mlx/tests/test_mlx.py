@@ -10,6 +10,7 @@ import torch
 
 import quantkit
 from quantkit.testing import Conformance, check_encoding, model
+from quantkit.testing.model import write_llama
 from tests.support import language, tiny, vision_models
 from tests.support.adapters import IDS, load, logits
 from tests.support.gguf_models import generate
@@ -197,6 +198,14 @@ def test_size_pins_and_recipes_give_mixes_that_mlx_lm_runs(mlx_lm, sources, conv
     assert distance(mlx_logits(folder), logits(load(convert(folder, "fp32")[0]))) < 2e-3
     assert convert(source, "mlx", recipe=folder, calibrate="none")[1].types == report.types
     assert mlx_lm.generate(*mlx_lm.load(str(folder)), "Hello", max_tokens=4)
+
+
+def test_a_type_for_what_is_not_quantized_is_refused(tmp_path, convert):
+    write_llama(source := tmp_path / "tied", unusual=True)
+    for pattern, advice in (("lm_head", " If the head is tied"), ("input_layernorm", "$")):
+        with pytest.raises(quantkit.CheckpointError, match=rf"matches no module that this format quantizes\.{advice}"):
+            convert(source, "mlx:q4", options={"types": f"{pattern}=q8"})
+    assert convert(source, "mlx:q4", skip=["lm_head"], dry_run=True)[1].types["model.embed_tokens"] == "q4"
 
 
 def test_validate_says_that_the_output_is_not_for_other_engines(llama, convert):

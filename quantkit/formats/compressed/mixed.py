@@ -1,7 +1,7 @@
 """Mix a format's own scheme with 8-bit weights and unquantized modules, in one config group for each scheme."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import starmap
 from math import prod
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from quantkit.formats.hf.format import obstacle_of, select_for
 from quantkit.formats.hf.scheme import Scheme, StaticScale
 from quantkit.formats.hf.selection import CHOSEN, Selection, in_memory_names, with_server_names
 from quantkit.formats.hf.sglang import from_layers
-from quantkit.formats.patterns import compile_pattern, parse_rules
+from quantkit.formats.patterns import parse_rules, resolve_rules
 from quantkit.io.containers.safetensors import TensorSpec
 
 UNQUANTIZED = [Dense(dtype).label for dtype in FLOATS]
@@ -56,7 +56,7 @@ class Mixer:
             names = fused.get(name := _unit_name(weight), (name,))
             members.setdefault(names, _Members(names, [], len(names) > 1)).weights.append(weight)
         self._members = list(members.values())
-        self._pinned = dict(self._pins())
+        self._pinned = self._pins()
 
     def free_units(self) -> list[Unit]:
         free = (each for each in self._members if each.names[0] not in self._pinned)
@@ -73,14 +73,12 @@ class Mixer:
             types = {name: type if name in quantized else self._dense for name, type in types.items()}
         return scheme, selection._replace(types=types)
 
-    def _pins(self) -> Iterator[tuple[str, str]]:
+    def _pins(self) -> dict[str, str]:
         options = self._own.request.options
-        for pattern, type in parse_rules(options.types if isinstance(options, CacheOptions) else None):
-            search = compile_pattern(pattern, "-o types").search
-            matched = [each for each in self._members if any(search(weight.module) for weight in each.weights)]
-            if not matched:
-                raise CheckpointError(f"-o types: {pattern!r} matches no module that {self._format.name} quantizes.")
-            yield from ((name, type.lower()) for each in matched for name in each.names)
+        rules = parse_rules(options.types if isinstance(options, CacheOptions) else None)
+        modules = {each.names: [n for w in each.weights for n in (w.module, w.name)] for each in self._members}
+        names = {name: spellings for group, spellings in modules.items() for name in group}
+        return {name: type.lower() for name, type in resolve_rules(rules, names).items()}
 
     def _type_of(self, members: _Members, asked: Mapping[str, str]) -> str:
         first, types = members.names[0], {asked.get(name, self._format.name) for name in members.names}

@@ -88,10 +88,6 @@ class GgufOptions(Options):
             raise ValueError(f"{unknown[0]} is not one of {', '.join(TYPES).lower()}")
         return text
 
-    @property
-    def overrides(self) -> list[tuple[str, str]]:
-        return [(pattern, type.upper()) for pattern, type in parse_rules(self.types)]
-
 
 def mix_with_base(type: str) -> str:
     return next(name for name in (*ALIASES.values(), *MIXES) if MIXES[name].base == type)

@@ -19,7 +19,7 @@ from quantkit.encodings.ggml_writable import ggml_encoding
 from quantkit.formats.base import Request
 from quantkit.formats.gguf import mix_rules, mixes
 from quantkit.formats.gguf.slots import Assignment, tensor_shapes
-from quantkit.formats.patterns import compile_pattern
+from quantkit.formats.patterns import parse_rules, resolve_rules
 from quantkit.io.containers.ggml_types import GGML_TYPES, is_quantized
 from quantkit.io.containers.gguf import TensorInfo
 from quantkit.kernels.iq import IQ_TYPES
@@ -56,20 +56,11 @@ class _Tensors:
                     self.precise.append(name)
         self.lengths = {name: s[-1] for name, s in self.shapes.items() if not mixes.is_always_f32(name, len(s))}
         """The row length of each tensor that can be quantized."""
-        self.pinned = dict.fromkeys(self.lengths.keys() & self.precise, "F32")
-        self.skipped: set[str] = set()
-        skips = ((pattern, None) for pattern in request.skip)
-        for pattern, type in (*request.options_as(mixes.GgufOptions).overrides, *skips):
-            search = compile_pattern(pattern).search
-            if not (matched := [name for name in self.lengths if search(name) or search(modules[name])]):
-                names_head = search(OUTPUT) or search("lm_head")
-                hint = " The head is tied: name token_embd." if OUTPUT not in self.shapes and names_head else ""
-                raise CheckpointError(
-                    f"{pattern!r} matches no tensor that can be quantized, by its GGUF name (blk.0.attn_v) or its "
-                    f"module's (model.layers.0.self_attn.v_proj).{hint}"
-                )
-            self.pinned |= dict.fromkeys(matched, type or model_dtype)
-            self.skipped.update(() if type else matched)
+        names = {name: (name, modules[name]) for name in self.lengths}
+        overrides = resolve_rules(parse_rules(request.options_as(mixes.GgufOptions).types), names)
+        self.skipped = resolve_rules(((pattern, model_dtype) for pattern in request.skip), names, "--skip")
+        precise = dict.fromkeys(self.lengths.keys() & self.precise, "F32")
+        self.pinned = precise | {name: type.upper() for name, type in overrides.items()} | self.skipped
 
 
 def free_units(assigned: Assignment, request: Request, model_dtype: str) -> Iterator[Unit]:

@@ -18,7 +18,7 @@ from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.dtypes import FLOATS
 from quantkit.core.engines import SERVERS
 from quantkit.core.errors import CheckpointError
-from quantkit.formats.patterns import match_skips
+from quantkit.formats.patterns import match_patterns
 
 _TEXT_MODEL = re.compile(r"^(language_model\.model|model)\.(?=layers\.)")
 _SKIPPED = "matched by --skip"
@@ -160,7 +160,7 @@ def _split_and_match(
     experts = [stack.split_in(weights) for stack in stacks]
 
     def matched(patterns: Iterable[str], flag: str) -> set[str]:
-        found = match_skips(patterns, (checkpoint.weights | weights).values(), flag)
+        found = match_patterns(patterns, (checkpoint.weights | weights).values(), flag)
         for stack, names in zip(stacks, experts, strict=True):
             found.update(names if any(each.name in found for each in stack.weights) else ())
         return found

@@ -64,7 +64,8 @@ def test_options_set_types_by_pattern(wide, tmp_path):
     for types, error, words in (
         ("attn_v", quantkit.UsageError, "PATTERN=TYPE"),
         ("attn_v=q2_0", quantkit.UsageError, "q2_0 is not one of"),
-        ("attn_x=q8_0", quantkit.CheckpointError, "matches no tensor"),
+        ("attn_x=q8_0", quantkit.CheckpointError, "'attn_x' matches no module that this format quantizes"),
+        ("re:(=q8_0", quantkit.UsageError, "-o types .* is not a valid regular expression"),
     ):
         with pytest.raises(error, match=words):
             quantkit.convert(wide, tmp_path / "no.gguf", "gguf", options={"types": types})
