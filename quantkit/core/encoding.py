@@ -141,7 +141,7 @@ class Encoding(ABC):
 
     @property
     def quantized(self) -> bool:
-        return True
+        return self.value_dtype is None
 
     @property
     def value_dtype(self) -> str | None:

@@ -31,10 +31,6 @@ class Adapted(Encoding):
         return f"adapted {self.base.label}"
 
     @property
-    def quantized(self) -> bool:
-        return self.base.quantized
-
-    @property
     def value_dtype(self) -> str | None:
         return self.base.value_dtype
 

@@ -27,10 +27,6 @@ class Constant(Encoding):
         return "constant"
 
     @property
-    def quantized(self) -> bool:
-        return False
-
-    @property
     def value_dtype(self) -> str:
         return self.dtype
 

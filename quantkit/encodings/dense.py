@@ -98,10 +98,6 @@ class Dense(FusedEncoding):
         return _LABELS.get(self.dtype, self.dtype.lower())
 
     @property
-    def quantized(self) -> bool:
-        return False
-
-    @property
     def value_dtype(self) -> str:
         return self.dtype
 

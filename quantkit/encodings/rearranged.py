@@ -70,12 +70,8 @@ class Rearranged(Encoding):
         return "+".join(dict.fromkeys(each.label for each in self.inner))
 
     @property
-    def quantized(self) -> bool:
-        return any(each.quantized for each in self.inner)
-
-    @property
     def value_dtype(self) -> str | None:
-        return None if self.quantized else self.float_dtype
+        return None if any(each.quantized for each in self.inner) else self.float_dtype
 
     @property
     def cpu_kernels(self) -> str:

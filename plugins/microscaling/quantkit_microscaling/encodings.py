@@ -174,10 +174,6 @@ class Reciprocal(Encoding):
         return "reciprocal"
 
     @property
-    def quantized(self) -> bool:
-        return False
-
-    @property
     def value_dtype(self) -> str:
         return "F32"
 

@@ -112,10 +112,6 @@ class PlusOne(Encoding):
         return f"{self.dtype.lower()} + 1"
 
     @property
-    def quantized(self) -> bool:
-        return False
-
-    @property
     def value_dtype(self) -> str:
         return self.dtype
 
