@@ -112,9 +112,9 @@ def test_the_knapsack_finds_the_best_choice(seed):
         assert total(costs, types) == pytest.approx(min(cost for cost, nbytes in choices if nbytes <= budget))
 
 
-@pytest.mark.parametrize("largest", [30, 3000])
-def test_the_knapsack_stays_near_the_lower_bound_with_many_units(largest):
-    units, costs = random_problem(300, 0, largest)
+@pytest.mark.parametrize(("count", "largest"), [(300, 30), (300, 3000), pytest.param(5000, 30, marks=pytest.mark.slow)])
+def test_the_knapsack_stays_near_the_lower_bound_with_many_units(count, largest):
+    units, costs = random_problem(count, 0, largest)
     if largest > 30:  # a layer's experts are far larger than its other matrices, but no more important
         costs = [
             {type: cost / unit.candidates["a"].nbytes * 3e4 for type, cost in each.items()}
@@ -128,6 +128,14 @@ def test_the_knapsack_stays_near_the_lower_bound_with_many_units(largest):
     types = knapsack.best_types(units, costs, budget := knapsack.bytes_of(units, best))
     assert 0.999 * budget < knapsack.bytes_of(units, types) <= budget
     assert total(costs, types) < 1.01 * total(costs, best)
+
+
+@pytest.mark.parametrize("upgrades", [-1, 0, 1234, 3000, 10**30])
+def test_thousands_of_equal_units_share_the_budget(upgrades):
+    candidates = {"small": Candidate(None, 100), "large": Candidate(None, 200)}
+    units = [Unit((str(number),), (), candidates) for number in range(3000)]
+    types = knapsack.best_types(units, [{"small": 1.0, "large": 0.25}] * 3000, 300_000 + 100 * upgrades)
+    assert types.count("large") == min(max(upgrades, 0), 3000)
 
 
 def test_a_unit_without_costs_counts_as_sensitive():
