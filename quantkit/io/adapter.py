@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from math import sqrt
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,6 +37,7 @@ _UPDATE = re.compile(
     rf"(.+?)(?:\.token_adapter)?\.({A}|{B}|{EMBEDDING_A}|{EMBEDDING_B}|{MAGNITUDE}|{TOKENS})(?:\.default)?(?:\.weight)?"
 )
 _WRAPPED = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
+_NAME = re.compile(r"[\w.]+")
 _COPIED = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 Changes = dict[str, dict[str, StoredTensor]]
@@ -45,8 +47,29 @@ Changes = dict[str, dict[str, StoredTensor]]
 def _compile(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(rf"(.*\.)?({pattern})$")
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"is not a regular expression that PEFT takes: {error}") from None
+
+
+class _ByPattern:
+    """Finds the value of the first of PEFT's patterns that matches a module.
+
+    EVA and adapters that were pruned or extracted list every module by name. Such names are looked up, not tried in
+    turn. Their dots match any character, so those whose words have the same lengths share one expression.
+    """
+
+    def __init__(self, values: Mapping[str, float] | None, default: float) -> None:
+        self._values = [*(values or {}).values(), default]
+        numbers: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
+        for number, pattern in enumerate(values or ()):
+            words = tuple(pattern.split(".")) if _NAME.fullmatch(pattern) else ()
+            numbers[".".join(f"(.{{{len(word)}}})" for word in words) or pattern][words] = number
+        self._numbers = [(_compile(pattern), by_words) for pattern, by_words in numbers.items()]
+
+    def __getitem__(self, name: str) -> float:
+        matches = ((match, by_words) for pattern, by_words in self._numbers if (match := pattern.match(name)))
+        found = (by_words[key] for match, by_words in matches for key in ((), match.groups()[2:]) if key in by_words)
+        return self._values[min(found, default=-1)]
 
 
 _Pattern = Annotated[str, AfterValidator(lambda pattern: _compile(pattern) and pattern)]
@@ -76,11 +99,11 @@ class AdapterConfig(BaseModel):
     token_indices: list[NonNegativeInt] | None = None
 
     def rank(self, name: str) -> int:
-        return int(_by_pattern(self.rank_pattern, name, self.r))
+        return int(self._ranks[name])
 
     def scaling(self, name: str) -> float:
         rank = self.rank(name)
-        return _by_pattern(self.alpha_pattern, name, self.lora_alpha) / (sqrt(rank) if self.use_rslora else rank)
+        return self._alphas[name] / (sqrt(rank) if self.use_rslora else rank)
 
     def takes_inputs_first(self, is_transposed: bool) -> bool:
         """Whether the PEFT that saved the adapter took a stack of experts as [experts, in, out].
@@ -97,10 +120,13 @@ class AdapterConfig(BaseModel):
             return listed
         return next((ids for key, ids in listed.items() if module.endswith(key)), next(iter(listed.values())))
 
+    @cached_property
+    def _ranks(self) -> _ByPattern:
+        return _ByPattern(self.rank_pattern, self.r)
 
-def _by_pattern(values: Mapping[str, float] | None, name: str, default: float) -> float:
-    matches = (value for key, value in (values or {}).items() if _compile(key).match(name))
-    return next(matches, default)
+    @cached_property
+    def _alphas(self) -> _ByPattern:
+        return _ByPattern(self.alpha_pattern, self.lora_alpha)
 
 
 def read_adapter_config(path: Path) -> AdapterConfig:

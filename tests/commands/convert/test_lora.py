@@ -1,6 +1,7 @@
 """Merging PEFT adapters, judged by PEFT's own forward pass."""
 
 import json
+import random
 import shutil
 from functools import cache
 
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import quantkit
+from quantkit.io.adapter import AdapterConfig
 from tests.support import language, llama_cpp, tiny
 from tests.support.adapters import load, logits, make_adapter, require
 from tests.support.gguf_models import generate
@@ -32,6 +34,8 @@ KINDS = {
     "grown": (TIED, Q | GROWN, True),
     "grown and untied": (UNTIED, Q | GROWN, False),
     "saved norms": (TIED, Q | {"modules_to_save": ["input_layernorm", "mlp"]}, True),
+    "a name of no module saved": (TIED, Q | {"modules_to_save": ["score", "layernorm"]}, True),
+    "a saved router": (("mixtral", False), Q | {"modules_to_save": ["gate"]}, False),
     "a saved embedding": (TIED, Q | {"modules_to_save": ["embed_tokens"]}, False),
     "a saved head, grown": (TIED, Q | {"modules_to_save": ["lm_head"]} | GROWN, False),
     "both saved": (TIED, Q | {"modules_to_save": ["embed_tokens", "lm_head"]} | GROWN, False),
@@ -261,6 +265,38 @@ def test_no_tensor_is_skipped(adapter, convert, change, message):
     save_file({change(name): each.clone() for name, each in tensors.items()}, file)
     with pytest.raises(quantkit.CheckpointError, match=message):
         convert(adapter, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("model", "module", "lost"),
+    [
+        (UNTIED, "lm_head", "lm_head.weight"),
+        (TIED, "lm_head", "lm_head.weight"),
+        (TIED, "embed_tokens", "model.embed_tokens.weight"),
+        (TIED, "mlp", "model.layers.1.mlp.up_proj.weight"),
+        (("mixtral", False), "input_layernorm", "model.layers.0.input_layernorm.weight"),
+    ],
+    ids=str,
+)
+def test_a_saved_module_without_its_tensors_is_refused_as_in_peft(bases, tmp_path, convert, model, module, lost):
+    make_adapter(base := bases(*model), adapter := tmp_path / "adapter", **Q, modules_to_save=[module])
+    tensors = load_file(file := adapter / "adapter_model.safetensors")
+    save_file({name: each.clone() for name, each in tensors.items() if not name.endswith(lost)}, file)
+    with pytest.raises(KeyError, match=lost):
+        require("peft").PeftModel.from_pretrained(load(base), adapter)
+    with pytest.raises(quantkit.CheckpointError, match=f"lists {module} in modules_to_save, and .* has no {lost}"):
+        convert(adapter, "bf16")
+
+
+def test_patterns_are_matched_as_in_peft():
+    get_pattern_key = require("peft").utils.other.get_pattern_key
+    rng, words = random.Random(0), ["a", "b", "ab", "a_b", "1", "11"]
+    for _ in range(200):
+        names = [".".join(rng.choices(words, k=rng.randint(1, 3))) for _ in range(30)]
+        forms = (rng.choice(["{}", "{}", "{}", "^{}", "{}.*", ".{}", "({})"]).format(name) for name in names[:12])
+        ranks = {pattern: number for number, pattern in enumerate(forms, 10)}
+        config = AdapterConfig(peft_type="LORA", rank_pattern=ranks)
+        assert [config.rank(name) for name in names] == [ranks.get(get_pattern_key(ranks, name), 8) for name in names]
 
 
 def test_a_wrong_base_a_nan_and_a_model_in_place_of_an_adapter(plain, adapter, convert, tmp_path):

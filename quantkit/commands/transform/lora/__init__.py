@@ -6,7 +6,7 @@ from typing import TypeVar
 from quantkit.architectures.config import with_language_settings
 from quantkit.architectures.embeddings import ties_embeddings, with_tie
 from quantkit.architectures.experts import separate_experts
-from quantkit.architectures.roles import Role, role_of
+from quantkit.architectures.roles import Role, role_of, tower_of
 from quantkit.commands.transform.lora.factors import FACTOR_KINDS, add_factors, shape_error
 from quantkit.commands.transform.lora.parameters import Parameters, no_match_error
 from quantkit.commands.transform.lora.side_files import merged_side_files
@@ -16,10 +16,12 @@ from quantkit.encodings.adapted import NEW_ROWS, ReplacedRows
 from quantkit.encodings.dense import dense_weight
 from quantkit.formats.tied_head import is_copy
 from quantkit.io.adapter import COPY, TOKENS, WHOLE, Changes, adapter_refusal, read_changes
+from quantkit.io.files import ADAPTER_CONFIG
 from quantkit.io.source import Source
 
 _T = TypeVar("_T")
 _BY_TOKEN = Role.EMBEDDING, Role.HEAD
+_HEAD = "lm_head.weight"  # it is not stored if it is tied
 
 
 def merge_adapter(base: Checkpoint, source: Source) -> Checkpoint:
@@ -31,6 +33,7 @@ def merge_adapter(base: Checkpoint, source: Source) -> Checkpoint:
     weights = separate_experts(base.weights) if config.target_parameters else dict(base.weights)
     parameters = Parameters(replace(base, weights=dict(weights)))
     ties = list(parameters.ties()) if _may_change_tied_weights(base, changes, parameters) else []
+    _require_saved_modules(base, changes, config.modules_to_save or [], parameters)
     both_ways = [*ties, *(tie[::-1] for tie in ties)]
     weights = {name: weight._replace(name=name) for name, weight in _shared(weights, both_ways).items()}
 
@@ -62,6 +65,21 @@ def _may_change_tied_weights(base: Checkpoint, changes: Changes, parameters: Par
         return False
     stored = (base.weights.get(parameters.stored_name(name, ask_transformers=False) or "") for name in changes)
     return any(weight is None or role_of(weight) in _BY_TOKEN for weight in stored)
+
+
+def _require_saved_modules(base: Checkpoint, changes: Changes, listed: list[str], parameters: Parameters) -> None:
+    """As PEFT does, refuse an adapter that lacks a weight of its `modules_to_save`, and ignore a name of no module."""
+    if not listed:
+        return
+    changed = {parameters.stored_name(name, ask_transformers=False) or name for name in changes}
+    for module in listed:
+        names = [name for name in dict.fromkeys([*base.weights, _HEAD]) if f".{module}." in f".{name}"]
+        if any(f".{module}." in f".{name}" for name in changes):  # the class that was trained may have had no tower
+            names = [name for name in names if not tower_of(name)]
+        for name in parameters.untouched([name for name in names if name not in changed], changes):
+            fault = f"lists {module} in modules_to_save, and the adapter has no {name}"
+            remedy = "Save the adapter again. If that module was not trained, remove it from the list."
+            raise adapter_refusal(ADAPTER_CONFIG, fault, remedy)
 
 
 def _of_kind(kind: str, changes: Changes, parameters: Parameters) -> dict[str, tuple[str, StoredTensor]]:

@@ -71,6 +71,13 @@ class Parameters:
         matrices = [view] if isinstance(view, Matrix) else view.matrices
         return [Place(tuple(each.name for each in matrix.weights), *matrix[1:]) for matrix in matrices]
 
+    def untouched(self, stored: list[str], changed: Iterable[str]) -> list[str]:
+        """Return those stored names that transformers' model loads into a parameter that is not among `changed`."""
+        if not stored or not self._names:
+            return [name for name in stored if name in self._checkpoint.weights]
+        keys = {"", *map(self._key, changed)}
+        return [name for name in stored if self._key(name) not in keys]
+
     def targeted_parameter(self, module: str, targets: list[str]) -> str | None:
         """Return the parameter of `target_parameters` that the factors under `module` belong to, if any.
 
