@@ -8,7 +8,7 @@ from quantkit.architectures.embeddings import ties_embeddings
 from quantkit.architectures.experts import find_stacks
 from quantkit.architectures.roles import Role, role_of
 from quantkit.commands import html_page
-from quantkit.commands.transform import open_repaired
+from quantkit.commands.transform import transform
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.errors import CheckpointError
 from quantkit.core.names import natural_key, some_of, without_wrappers
@@ -18,6 +18,8 @@ from quantkit.encodings.dense import dense_weight
 from quantkit.executor.devices import check_device_name, open_device
 from quantkit.executor.outcome import Progress, relative_error
 from quantkit.executor.tasks import plan_comparisons
+from quantkit.formats import registry
+from quantkit.io.model_source import open_model
 
 
 class TensorDifference(FrozenModel):
@@ -70,7 +72,7 @@ def diff(
     budget_bytes = parse_max_memory(max_memory)
     device = check_device_name(device)
     page_path = html_page.check_path(html)
-    first, second = (open_repaired(each, None, token) for each in (a, b))
+    (first, fetching_a), (second, fetching_b) = _open(a, token), _open(b, token)
     ours, theirs = _comparable_weights(first, second), _comparable_weights(second, first)
     shared = sorted(ours.keys() & theirs.keys(), key=natural_key)
     pairs = [(ours[name], theirs[name]) for name in shared if ours[name].shape == theirs[name].shape]
@@ -105,11 +107,17 @@ def diff(
         different_shapes=reshaped,
         device=opened.name,
         seconds=time.perf_counter() - started,
-        warnings=[*warnings, *filter(None, [opened.warning])],
+        warnings=[*dict.fromkeys([*fetching_a, *fetching_b]), *warnings, *filter(None, [opened.warning])],
     )
     if page_path:
         html_page.write(page_path, _render_page(report))
     return report
+
+
+def _open(src: str | os.PathLike[str], token: str | None) -> tuple[Checkpoint, tuple[str, ...]]:
+    """Return the repaired checkpoint and the warnings about fetching it. Repairs do not matter to a comparison."""
+    with open_model(src, None, token, None, download=True) as source:
+        return transform(registry.open_checkpoint(source), source), source.warnings
 
 
 def _comparable_weights(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Weight]:

@@ -112,7 +112,7 @@ def _run_checks(
         or has_shape_checks(checkpoint.config, checkpoint.weights)
         or compare_with_transformers(checkpoint)
     )
-    notes = [] if known else [_UNKNOWN_TYPE]
+    notes = [*source.warnings, *([] if known else [_UNKNOWN_TYPE])]
     if source.mirror and tied_pair(checkpoint):
         notes.append("Only 4 kB of the tied head were compared with the embedding. --deep compares all of it.")
     if args.deep:

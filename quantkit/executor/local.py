@@ -20,7 +20,7 @@ from quantkit.executor.finite import all_finite, blocks_are_finite, may_be_infin
 from quantkit.executor.group_absmax import GroupAbsmax
 from quantkit.executor.outcome import Outcome, Progress, ProgressTracker
 from quantkit.executor.output.completed import CompletedRanges
-from quantkit.executor.prefetch import Prefetcher, in_source_order, remote_files
+from quantkit.executor.prefetch import Prefetcher, files_to_verify, in_source_order, prefetch_budget, remote_files
 from quantkit.executor.tasks import Finished, Job, Step, Task, batched, cut_tasks
 from quantkit.executor.worker_pool import WorkerPool
 from quantkit.executor.zero_scales import ZeroScaleGuard
@@ -32,7 +32,6 @@ _COPIERS = 4
 _COPY_BAND_ELEMENTS = 4 << 20
 _READ_AHEAD_BYTES = 4 << 30  # about what a disk delivers while torch starts
 _MANY_TASKS = 64  # in one batch
-_MAX_PREFETCH_BYTES = 1 << 30
 
 Record = Callable[[Task, float, float], None]
 """A callback, from any thread, that takes a written task, its sum of squared errors and its sum of squared values."""
@@ -75,7 +74,7 @@ class LocalRun:
     def fill(self, budget_bytes: int) -> Outcome:
         """Call this while `completed` is recording."""
         workers = Workers(self._locate, self.tracker.record, self.open_devices)
-        workers.fill(self._jobs, self.tracker.finished, budget_bytes)
+        workers.fill(self._jobs, self.tracker.finished, budget_bytes, verify=True)
         device = combine_devices(self.open_devices())
         warnings = [*self._warnings, *filter(None, [device.warning]), *workers.warnings]
         return Outcome(device, self.tracker.errors, self._completed.resumed_bytes, warnings)
@@ -119,13 +118,13 @@ class Workers:
         self._absmax = GroupAbsmax(self._one_at_a_time)
         self._smallest_band = 0
 
-    def fill(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
-        """Write all the rows of the jobs that are not `finished`."""
+    def fill(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int, verify: bool) -> None:
+        """Write the rows of the jobs that are not `finished`. `verify` also checks a streamed source's hashes."""
         self._smallest_band = max((job.smallest_band for job in jobs if job.step != Step.COPY), default=0)
         if (needed := self._smallest_band * BYTES_PER_ELEMENT) > budget_bytes:
             self.warnings.append(f"--max-memory is below the {format_size(needed)} that the widest block row needs.")
         if remote_files(jobs):
-            self._fill_from_hub(jobs, finished, budget_bytes)
+            self._fill_from_hub(jobs, finished, budget_bytes, verify)
         else:
             self._fill_from_disk(jobs, finished, budget_bytes)
 
@@ -150,11 +149,11 @@ class Workers:
             if needs_torch:
                 stack.enter_context(devices.one_thread_per_operation())
 
-    def _fill_from_hub(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int) -> None:
+    def _fill_from_hub(self, jobs: Sequence[Job], finished: Finished, budget_bytes: int, verify: bool) -> None:
         """The network is the bottleneck, so copy and encode tasks share one queue, in the source's byte order."""
-        prefetch_bytes = min(budget_bytes // 2, _MAX_PREFETCH_BYTES)
+        prefetch_bytes = prefetch_budget(budget_bytes)
         assigned, band, strided_band = self._divide_budget(budget_bytes - prefetch_bytes)
-        tasks = (task for group in in_source_order(jobs) for task in cut_tasks(group, band, strided_band, finished))
+        tasks = [task for group in in_source_order(jobs) for task in cut_tasks(group, band, strided_band, finished)]
 
         def make_worker() -> Callable[[Task], None]:
             copy, encode = Copier(self._locate, self._record).copy, self._make_encoder(assigned.pop())
@@ -170,10 +169,12 @@ class Workers:
 
             return work
 
-        prefetcher = Prefetcher(jobs, prefetch_bytes)
+        prefetcher = Prefetcher(jobs, prefetch_bytes, files_to_verify(jobs) if verify else {})
         threads = devices.one_thread_per_operation() if _needs_torch(assigned[0], jobs) else nullcontext()
-        with prefetcher, threads, WorkerPool(prefetcher.cancel) as pool:
-            pool.start(self._absmax.register(prefetcher.supply(tasks)), len(assigned), make_worker)
+        with prefetcher:
+            with threads, WorkerPool(prefetcher.cancel) as pool:
+                pool.start(self._absmax.register(prefetcher.supply(tasks)), len(assigned), make_worker)
+            prefetcher.verify()
 
     def _divide_budget(self, budget_bytes: int) -> tuple[list[Device], int, int]:
         """Return the device of each worker, and the elements in a band of a contiguous and of a strided tensor."""

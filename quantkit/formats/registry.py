@@ -79,6 +79,7 @@ def identify(source: Source) -> tuple[Format, Checkpoint]:
         )
         raise refuse(_UNKNOWN_FORMAT, source.path, fault, "Start from the original model.")
     _check_stack_limit(checkpoint, source)
+    checkpoint = replace(checkpoint, warnings=[*source.warnings, *checkpoint.warnings])
     pickled = any(file.endswith(".bin") for file in source.inventory.shards)
     return format, _without_tied_head(checkpoint) if pickled else checkpoint
 

@@ -23,14 +23,14 @@ def open_model(
     lora: File | None,
     *,
     download: bool,
-    all_side_files: bool = False,
+    for_conversion: bool = False,
 ) -> Iterator[Source]:
     """As `open_source`, but an adapter as `src` gives its base. An adapter is small, and is always downloaded."""
     adapter = None if lora is None else _resolve_adapter(lora, token)
     with ExitStack() as stack:
 
         def enter(src: File, revision: str | None) -> Source:
-            opened = open_source(src, revision, token, download=download, all_side_files=all_side_files)
+            opened = open_source(src, revision, token, download=download, for_conversion=for_conversion)
             return stack.enter_context(opened)
 
         source = enter(src, revision)
@@ -45,7 +45,7 @@ def open_model(
                 raise adapter_refusal(src, f"needs its base model. {str(error).rstrip('.')}", _NAME_THE_BASE) from None
             if source.is_adapter:
                 raise adapter_refusal(src, f"names the base {base}, which is an adapter too", "Convert that one first.")
-        yield replace(source, adapter=adapter)
+        yield replace(source, adapter=adapter, warnings=(*(adapter.warnings if adapter else ()), *source.warnings))
 
 
 def describe_merge(source: Source) -> list[str]:

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 
 from quantkit.core.checkpoint import Json, Omission
 from quantkit.core.errors import CheckpointError, Finding, UsageError, refuse
-from quantkit.core.names import listed
+from quantkit.core.names import listed, some_of
 from quantkit.core.reports import FrozenModel
+from quantkit.io import remote
 from quantkit.io.adapter import AdapterConfig, read_adapter_config
 from quantkit.io.containers.shards import Shards, read_shards
 from quantkit.io.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, QUANTIZATION_CONFIG, as_path, opened
@@ -23,7 +24,8 @@ from quantkit.io.hub.address import Address, Selection, parse_address, select
 from quantkit.io.hub.mirror import mirrored
 from quantkit.io.inventory import Inventory, is_hidden, take_inventory
 from quantkit.io.json_files import read_json
-from quantkit.io.remote import HubError
+from quantkit.io.remote.errors import HubError, HubUnavailable
+from quantkit.io.remote.repository import RETRIES, Listing, open_repository
 from quantkit.io.side_files import is_optional
 from quantkit.io.unreadable import adapter_error, unsupported_kind
 
@@ -47,6 +49,8 @@ class Source:
     """Whether a hub id was read from the local cache, which may hold only some of the repository's files."""
     adapter: Source | None = None
     """A PEFT adapter that is merged into this model."""
+    warnings: tuple[str, ...] = ()
+    """What the user should know about how this source, or its adapter, was fetched."""
 
     @property
     def is_adapter(self) -> bool:
@@ -107,17 +111,8 @@ class Source:
 
 def resolve(src: str | os.PathLike[str], revision: str | None = None, token: str | None = None) -> Source:
     """Resolve a folder, a file or a hub id. A hub id is downloaded into the cache."""
-    if not (address := hub_address(src, revision)):
-        return _from_path(as_path(src, "SRC"))
-    if cache.is_offline():
-        folder = cache.cached_snapshot(address)
-        source = _from_hub(address, folder.name, folder, select(address, _list_files(folder), folder.joinpath))
-        return replace(source, offline=True)
-    try:
-        folder, selection = cache.download(address, token)
-    except HubError as error:
-        raise CheckpointError(str(error)) from None
-    return _from_hub(address, folder.name, folder, selection)
+    with open_source(src, revision, token, download=True) as source:
+        return source
 
 
 @contextmanager
@@ -127,25 +122,71 @@ def open_source(
     token: str | None = None,
     *,
     download: bool = False,
-    all_side_files: bool = False,
+    for_conversion: bool = False,
 ) -> Iterator[Source]:
     """Like `resolve`, but unless `download` is set, weights stay on the hub and are fetched as they are read.
 
-    `all_side_files` fetches all the side files up front, for a conversion to copy.
+    `for_conversion` fetches all the side files up front, and has what is fetched verified against the hub's hashes.
     """
-    if download or not (address := hub_address(src, revision)) or cache.is_offline():
-        yield resolve(src, revision, token)
+    if not (address := hub_address(src, revision)):
+        yield _from_path(as_path(src, "SRC"))
         return
     try:
-        with mirrored(address, token, all_side_files) as (root, folder, commit, selection):
-            try:
-                yield replace(_from_hub(address, commit, folder, selection), mirror=root)
-            except CheckpointError as error:
-                error.args = _strip_prefix(f"{root}/", error.args)
-                error.findings = [Finding(*_strip_prefix(f"{root}/", tuple(each))) for each in error.findings]
-                raise
+        if isinstance(found := _list_or_find_cached(address, token), Source):
+            yield found
+        elif download:
+            yield _from_hub(address, found.repository.commit, *cache.download(address, found))
+        else:
+            yield from _stream(address, found, for_conversion)
     except HubError as error:
         raise CheckpointError(str(error)) from None
+
+
+def _list_or_find_cached(address: Address, token: str | None) -> Listing | Source:
+    """Ask the hub for the model's files. If it is unavailable or HF_HUB_OFFLINE is set, return the cached model."""
+    cached = _from_cache(address)
+    if cache.is_offline():
+        if isinstance(cached, Source):
+            return cached
+        raise CheckpointError(
+            f"{address.repo_id} is not a path here, and HF_HUB_OFFLINE is set. {cached} "
+            "Unset HF_HUB_OFFLINE, or name a local folder."
+        )
+    try:
+        return open_repository(address.repo_id, address.revision, token, 1 if isinstance(cached, Source) else RETRIES)
+    except HubUnavailable as error:
+        if isinstance(cached, str):
+            raise HubError(f"{error} {cached} Try again when the hub answers, or name a local folder.") from None
+        warning = f"The hub is unavailable, so {cached.name} was read from the cache. The hub may have a newer commit."
+        return replace(cached, warnings=(warning,))
+
+
+def _from_cache(address: Address) -> Source | str:
+    """Return the cached model, or a sentence that says what the cache lacks."""
+    if not (folder := cache.cached_snapshot(address)):
+        return f"The cache lacks its revision {address.revision}."
+    try:
+        selection = select(address, _list_files(folder), folder.joinpath)
+    except CheckpointError as error:  # other tools cache single files, such as a config or one GGUF file of many
+        return f"In the cache, {error}"
+    if not selection.is_complete:
+        return "The cache has only some of its weights."
+    return replace(_from_hub(address, folder.name, folder, selection), offline=True)
+
+
+def _stream(address: Address, listing: Listing, for_conversion: bool) -> Iterator[Source]:
+    with mirrored(address, listing, for_conversion) as (root, folder, selection):
+        source = replace(_from_hub(address, listing.repository.commit, folder, selection), mirror=root)
+        unhashed = [name for name in selection.weights if (file := remote.find(folder / name)) and not file.hash]
+        if for_conversion and unhashed:
+            warning = f"The server gives no hash for {some_of(unhashed)}, so the streamed bytes were not verified."
+            source = replace(source, warnings=(warning,))
+        try:
+            yield source
+        except CheckpointError as error:
+            error.args = _strip_prefix(f"{root}/", error.args)
+            error.findings = [Finding(*_strip_prefix(f"{root}/", tuple(each))) for each in error.findings]
+            raise
 
 
 def hub_address(src: str | os.PathLike[str], revision: str | None) -> Address | None:

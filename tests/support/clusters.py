@@ -1,11 +1,13 @@
 """Ray clusters of several nodes on this machine, which reach nothing beyond the loopback interface."""
 
 import os
+import secrets
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+RAY_TOKEN = secrets.token_hex(16)
 _STORE_BYTES = 80 << 20  # the least that Ray takes
 _FAST_HEALTH_CHECKS = {
     "health_check_initial_delay_ms": 0,
@@ -16,7 +18,7 @@ _FAST_HEALTH_CHECKS = {
 
 @contextmanager
 def quiet_ray():
-    """Keep Ray off the network. Enter this context before Ray is imported.
+    """Keep Ray off the network, and have it ask for a token. Enter this context before Ray is imported.
 
     Even with its statistics off, Ray asks the clouds' metadata addresses where it runs, unless it finds a cluster's
     config in the home folder.
@@ -29,6 +31,8 @@ def quiet_ray():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or it reports that they are off
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": RAY_TOKEN,
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
         with mock.patch.dict(os.environ, settings):

@@ -133,7 +133,9 @@ class ConvertArgs(NamedTuple):
         steps = [step for step, asked in (("Calibration", self.corpus), ("The check", self.check)) if asked]
         if self.ray:
             space = "Under --ray, the storage temporarily needs space for one more output file for each worker."
-            return [space, *(f"{step} runs on this machine, not on the cluster." for step in steps)]
+            twice = "Under --ray, --stream fetches the weights twice: to convert them, and to verify their hashes."
+            local = [f"{step} runs on this machine, not on the cluster." for step in steps]
+            return [space, *[twice] * self.source.stream, *local]
         return [f"{step} runs on {self.devices[0]} alone." for step in steps if len(self.devices) > 1]
 
 

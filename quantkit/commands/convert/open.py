@@ -32,7 +32,7 @@ def locate_source(args: ConvertArgs) -> Iterator[Source]:
         from quantkit.executor.ray.driver import check_before_download
 
         check_before_download(args.ray, args.devices[0])
-    with open_model(src, revision, token, lora, download=download, all_side_files=not args.dry_run) as source:
+    with open_model(src, revision, token, lora, download=download, for_conversion=not args.dry_run) as source:
         if stream and "/" not in source.name:
             raise UsageError(f"--stream is for a hub id, and {source.path} is a local path. Leave it out.")
         yield source

@@ -177,7 +177,7 @@ def _smoothing_notes(args: ConvertArgs, plan: Plan) -> Iterator[str]:
 def _offline_warnings(source: Source) -> Iterator[str]:
     if source.offline and source.inventory.shards:
         names = ", ".join(source.inventory.side_files) or "none"
-        yield f"HF_HUB_OFFLINE is set, so the side files are those that the cache has: {names}. The hub may have more."
+        yield f"Without the hub, the side files are those that the cache has: {names}. The hub may have more."
 
 
 def _dry_run_warnings(plan: Plan, destination: Destination) -> Iterator[str]:

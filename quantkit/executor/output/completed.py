@@ -18,8 +18,10 @@ from quantkit.core.checkpoint import Json
 from quantkit.core.dtypes import DTYPES
 from quantkit.executor.output.disk import opened, sync, sync_folder
 from quantkit.executor.output.journal import Journal
+from quantkit.executor.prefetch import files_to_verify
 from quantkit.executor.tasks import Job, Task, largest_part
 from quantkit.executor.worker_pool import WorkerPool
+from quantkit.io.remote.receipts import ReceiptJournal
 
 # The interval between fsyncs is a fraction of the elapsed time, so short runs are journaled and long ones sync rarely.
 _PAUSE_FRACTION = 0.25
@@ -51,6 +53,8 @@ class CompletedRanges:
         self.device: str | None = None
         self.all_depends_on_device = False
         self._has_header = bool(records)
+        self._earlier_receipts = [record["receipts"] for record in records if "receipts" in record]
+        self._receipts = ReceiptJournal((), ())
         self._unsaved: list[Rows] = []
         self._lock, self._append_lock = threading.Lock(), threading.Lock()
         self._failure: BaseException | None = None
@@ -90,6 +94,8 @@ class CompletedRanges:
     def recording(self) -> Iterator[None]:
         """Journal the added rows in the background, and once more on exit, even if the run fails."""
         stop = threading.Event()
+        streamed = [file.receipts for file in files_to_verify(self._jobs).values() if file.receipts]
+        self._receipts = ReceiptJournal(streamed, self._earlier_receipts if self.earlier else ())
 
         def ticks() -> Iterator[bool]:
             while True:
@@ -129,11 +135,13 @@ class CompletedRanges:
         in_file_order = sorted(zip(jobs, finished, strict=True), key=lambda pair: largest_part(pair[0].target).offset)
         last = {largest_part(job.target).path: (job, rows) for job, rows in in_file_order}
         ends = {name: end for name, *end in sorted(filter(None, starmap(_last_bytes, last.values())))}
-        record = {
+        record: Json = {
             "rows": finished,
             "device": self.device if self.all_depends_on_device or any(job.depends_on_device for job in jobs) else None,
             "samples": [[name, *end, _checksum(self._paths[name], *end)] for name, end in ends.items()],
         }
+        if receipts := self._receipts.take_new():  # each was recorded before the rows that used its bytes were added
+            record["receipts"] = receipts
         self._append(record, {part.path for job in jobs for part in job.target.parts.values()})
         self.saved_bytes += self._output_bytes(finished)
 

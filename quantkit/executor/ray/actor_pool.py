@@ -1,6 +1,6 @@
 """The Ray actor that runs task batches, and a pool of such actors that tracks their pending calls.
 
-This module imports Ray, so import it only inside `nodes.connected`, which first sets Ray's environment variables.
+This module imports Ray, which is an optional dependency.
 """
 
 import logging
@@ -15,7 +15,7 @@ from typing import Any
 
 import ray
 
-from quantkit.core.errors import DeviceError, OutputError, QuantkitError
+from quantkit.core.errors import DeviceError, OutputError
 from quantkit.executor.devices import Device, check_same_device_model, open_device
 from quantkit.executor.local import Workers
 from quantkit.executor.outcome import ProgressTracker
@@ -25,8 +25,9 @@ from quantkit.executor.output.destination import PARTIAL
 from quantkit.executor.ray import nodes
 from quantkit.executor.ray.batches import BatchResult, TaskBatch
 from quantkit.executor.ray.nodes import Capacity, NodeRequirements
+from quantkit.executor.ray.session import result_of
+from quantkit.executor.ray.streaming import StreamedFiles, receipts_of
 from quantkit.executor.tasks import Task
-from quantkit.io.remote import register_files
 
 # Restarts are limited for each actor, so that a batch that kills its worker ends the run. Call retries are unlimited,
 # because Ray uses up retries on a lost node until it declares the node dead.
@@ -38,8 +39,10 @@ _WARN_AFTER_SECONDS = 60
 class Worker:
     """The actor. It lives for the whole conversion, so torch and CUDA start only once."""
 
-    def __init__(self, requirements: NodeRequirements, device: str, cores: int, budget_bytes: int) -> None:
-        self._requirements, self._device_name = requirements, device
+    def __init__(
+        self, requirements: NodeRequirements, streamed: StreamedFiles, device: str, cores: int, budget_bytes: int
+    ) -> None:
+        self._requirements, self._streamed, self._device_name = requirements, streamed, device
         self._cores, self._budget_bytes = cores, budget_bytes
         self._node = nodes.name_node(ray.get_runtime_context().get_node_id())
         self._device: Device | None = None
@@ -80,8 +83,8 @@ class Worker:
         try:
             paths = self._create(batch)
             workers = Workers(paths.__getitem__, record, lambda: [device])
-            with register_files(self._requirements.on_hub):
-                workers.fill(batch.jobs, batch.finished, self._budget_bytes)
+            with self._streamed.opened() as on_hub:
+                workers.fill(batch.jobs, batch.finished, self._budget_bytes, verify=False)
             for path in paths.values():
                 disk.sync(path)
         except OSError as error:
@@ -89,7 +92,7 @@ class Worker:
                 f"{self._node} cannot write {self._requirements.folder}: {error.strerror}. "
                 "Each worker needs free space for one extra output shard."
             ) from None
-        return BatchResult(paths, merge_ranges(rows), self._node, workers.warnings)
+        return BatchResult(paths, merge_ranges(rows), self._node, workers.warnings, receipts_of(on_hub))
 
     def _create(self, batch: TaskBatch) -> dict[str, Path]:
         """Create this attempt's files, under names that no other attempt will use."""
@@ -108,11 +111,14 @@ class Worker:
 class ActorPool:
     """Each actor runs one task batch at a time. Ray restarts a lost actor, which then repeats its batch."""
 
-    def __init__(self, capacity: Capacity, requirements: NodeRequirements, budget_bytes: int) -> None:
+    def __init__(
+        self, capacity: Capacity, requirements: NodeRequirements, streamed: StreamedFiles, budget_bytes: int
+    ) -> None:
         # The actor's second thread answers the progress polls.
-        options = {"num_cpus": capacity.cores, "num_gpus": int(capacity.device == "cuda"), "max_concurrency": 2}
-        launch = ray.remote(**options, max_restarts=_MAX_RESTARTS, max_task_retries=-1)(Worker).remote
-        actors = [launch(requirements, capacity.device, capacity.cores, budget_bytes) for _ in range(capacity.workers)]
+        options = {**capacity.resources, "max_concurrency": 2, "max_restarts": _MAX_RESTARTS, "max_task_retries": -1}
+        launch = ray.remote(**options)(Worker).remote
+        arguments = requirements, streamed, capacity.device, capacity.cores, budget_bytes
+        actors = [launch(*arguments) for _ in range(capacity.workers)]
         self.descriptions: set[str] = set()
         self.contributors: set[Any] = set()
         self._calls: dict[Any, tuple[Any, TaskBatch | None]] = {actor.start.remote(): (actor, None) for actor in actors}
@@ -123,7 +129,7 @@ class ActorPool:
     def first_device(self) -> Device:
         while not (call := self._next_ready_call()):
             pass
-        device: Device = _result(call)
+        device: Device = result_of(call)
         self.descriptions.add(device.description)
         return device
 
@@ -136,7 +142,7 @@ class ActorPool:
                 tracker.show_progress(self._poll())
             if not (call := self._next_ready_call()):
                 continue
-            result = _result(call)
+            result = result_of(call)
             actor, batch = self._calls.pop(call)
             if queue:
                 following = queue.popleft()
@@ -177,17 +183,3 @@ class ActorPool:
             if actor not in self._polls:
                 self._polls[actor] = actor.progress.options(max_task_retries=0).remote()
         return sum(self._in_flight_bytes.get(number, 0) for number in busy.values())
-
-
-def _result(call: Any) -> Any:
-    try:
-        return ray.get(call)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, QuantkitError):
-            raise error.cause from None
-        raise
-    except ray.exceptions.RayError as error:
-        cause = nodes.last_line(error).partition(". ")[0]
-        raise DeviceError(
-            f"Ray gave up on a worker: {cause}. If nodes run out of memory, set a lower --max-memory."
-        ) from None

@@ -14,6 +14,7 @@ from quantkit.executor import tensor_io
 from quantkit.executor.output.completed import Rows
 from quantkit.executor.output.staging import Stage
 from quantkit.executor.tasks import Finished, Job, Task
+from quantkit.io.remote.receipts import Receipt
 
 _MAX_WHOLE_FILE_BYTES = 16 * 10**9  # limits the work that is lost with a worker
 _MAX_PIECE_BYTES = 1 << 30
@@ -45,6 +46,8 @@ class BatchResult(NamedTuple):
     rows: list[Rows]
     node: str
     warnings: list[str]
+    received: dict[str, list[Receipt]]
+    """The receipts for the bytes that the attempt fetched from the hub, by the path of their file."""
 
 
 def pack(jobs: Sequence[Job], outputs: Iterable[OutputFile], finished: Finished, workers: int) -> list[TaskBatch]:

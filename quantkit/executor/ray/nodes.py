@@ -1,30 +1,22 @@
-"""Connect to a Ray cluster, size its workers, and check that each node is compatible with the driver."""
+"""Size a Ray cluster's workers, and check that each node is compatible with the driver."""
 
 import hashlib
-import logging
 import os
-import re
-import signal
 import socket
-import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 from quantkit.core import plugins
-from quantkit.core.errors import DeviceError, UsageError
+from quantkit.core.errors import DeviceError
 from quantkit.core.names import some_of
 from quantkit.core.version import __version__
 from quantkit.executor.prefetch import remote_files
+from quantkit.executor.ray.session import last_line
 from quantkit.executor.tasks import Job
-from quantkit.io.remote import RemoteFile
 
-LOCAL = "local"
 _GPU_MODEL_PREFIX = "accelerator_type:"
-_CONNECT_SECONDS = 20
 _MAX_CORES = 8  # for one worker, whose threads share the GIL
 _MIN_CORE_UTILIZATION = 0.85
 
@@ -41,6 +33,11 @@ class Capacity(NamedTuple):
     warnings: list[str]
 
     @property
+    def resources(self) -> dict[str, int]:
+        """What one worker reserves, as options of `ray.remote`."""
+        return {"num_cpus": self.cores, "num_gpus": int(self.device == "cuda")}
+
+    @property
     def gpu_models(self) -> set[str]:
         """The GPU models of these nodes, as far as Ray detects them."""
         keys = (key for node in self.nodes for key in node["Resources"] if self.device == "cuda")
@@ -51,50 +48,8 @@ class NodeRequirements(NamedTuple):
     packages: dict[str, str]
     inputs: dict[str, tuple[int, int] | None]
     """The size and mtime, in seconds, of each file that the jobs read."""
-    on_hub: dict[str, RemoteFile]
     folder: Path | None
     """The folder for attempts. Its name is new in each run, so a node that sees it shares the driver's storage."""
-
-
-@contextmanager
-def connected(address: str) -> Iterator[None]:
-    """Connect to the cluster. If the caller is already connected, use that connection and leave it open."""
-    if address == LOCAL:  # Ray reads these as it is imported
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any OS, this keeps Ray on loopback
-    import ray
-
-    if ray.is_initialized():
-        if address not in ("auto", joined := ray.get_runtime_context().gcs_address):
-            raise UsageError(f"This process has joined the Ray cluster at {joined}. Give that address, or auto.")
-        yield
-        return
-    with redirect_stdout(sys.stderr), _ray_session(address):  # Ray's node events would mix with the report
-        yield
-
-
-@contextmanager
-def _ray_session(address: str) -> Iterator[None]:
-    import ray
-
-    sigterm_handler = signal.getsignal(signal.SIGTERM)
-    try:
-        try:
-            if match := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address):  # Ray retries a bad address for minutes
-                socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
-            settings = {"include_dashboard": False} if address == LOCAL else {}
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
-        except Exception as error:
-            raise DeviceError(
-                f"Cannot {'start Ray' if address == LOCAL else f'join the Ray cluster at {address}'}: "
-                f"{last_line(error)}. `ray status` shows whether a cluster runs, and `--ray local` starts one here."
-            ) from None
-        finally:
-            if sigterm_handler is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, sigterm_handler)  # Ray's own handler exits silently
-        yield
-    finally:
-        ray.shutdown()
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -143,22 +98,16 @@ def check_nodes(nodes: Sequence[dict[str, Any]], requirements: NodeRequirements)
         )
 
 
-def last_line(error: BaseException) -> str:
-    """Return the last line of an error, since Ray's messages contain whole tracebacks."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip().rstrip(".")
-
-
 def requirements_for_jobs(jobs: Sequence[Job], folder: Path) -> NodeRequirements:
-    on_hub = remote_files(jobs)
     tensors = [part for job in jobs for part in job.source.parts.values()]
     tensors += [job.importance.tensor for job in jobs if job.importance]
-    paths = {tensor.path for tensor in tensors} - on_hub.keys()
-    return NodeRequirements(_packages(), {path: _stamp(path) for path in sorted(paths)}, on_hub, folder)
+    paths = {tensor.path for tensor in tensors} - remote_files(jobs).keys()
+    return NodeRequirements(_packages(), {path: _stamp(path) for path in sorted(paths)}, folder)
 
 
 def requirements_for_download(probe: Path) -> NodeRequirements:
     """Return the requirements that can be checked before a download. `probe` is a new file in the hub cache."""
-    return NodeRequirements(_packages(), {str(probe): _stamp(str(probe))}, {}, None)
+    return NodeRequirements(_packages(), {str(probe): _stamp(str(probe))}, None)
 
 
 def find_mismatch(requirements: NodeRequirements) -> str | None:

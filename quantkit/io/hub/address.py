@@ -17,6 +17,7 @@ _ADDRESS = re.compile(
 )
 _LINK = re.compile(rf"((https?://)?(huggingface|hf)\.co|hf:/)/(?P<repo>{_NAME}/{_NAME})|\w+://")
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_DRAFT = re.compile(r"(mtp|eagle3|dflash|dspark)-[^/]*\.gguf$")  # in lower case only, as in llama.cpp
 _MAX_LISTED = 12
 
 
@@ -52,7 +53,9 @@ def _choose_gguf(address: Address, names: Collection[str]) -> list[str]:
         return named[0]
     choices = [parts for parts in models.values() if not unsupported_kind(parts[0])]
     word = re.compile(rf"(^|[-./_]){re.escape(address.file or '')}([-./]|$)", re.IGNORECASE)
-    matching = [parts for parts in choices if word.search(parts[0])] if address.file else choices
+    # llama.cpp never takes a draft model for speculative decoding as the model. Its full name still selects one here.
+    main = [parts for parts in choices if not _DRAFT.search(parts[0])]
+    matching = [parts for parts in main if word.search(parts[0])] if address.file else main
     if len(matching) == 1:
         return matching[0]
     if not choices and not address.file:
@@ -61,7 +64,8 @@ def _choose_gguf(address: Address, names: Collection[str]) -> list[str]:
         raise CheckpointError(f"{address.repo_id} has no GGUF model, so nothing matches {address.file}. Omit it.")
     firsts = [parts[0] for parts in matching or choices]
     listed = ", ".join(firsts[:_MAX_LISTED]) + (f" and {len(firsts) - _MAX_LISTED} more" * (len(firsts) > _MAX_LISTED))
-    fault = f"has {len(matching)} GGUF models to choose from" if matching else f"has no GGUF file {address.file}"
+    fault = f"has {len(matching)} GGUF models to choose from" if matching else f"has no GGUF model {address.file}"
+    fault = fault if main else "has only GGUF files that are named like draft models for speculative decoding"
     raise CheckpointError(f"{address.repo_id} {fault}. Name one, as in {address.repo_id}:{firsts[0]}, of {listed}.")
 
 
@@ -70,6 +74,12 @@ class Selection(NamedTuple):
     weights: list[str]  # the shards or GGUF parts that exist in the repository
     others: list[str]  # the config, the index and the side files
     entry: str = ""  # the GGUF file to open; empty to open the folder
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every shard or GGUF part exists."""
+        part = _PART.search(self.entry)
+        return len(self.weights) >= (int(part[1]) if part else len(self.inventory.shards))
 
 
 def select(address: Address, names: Collection[str], fetch: Callable[[str], Path]) -> Selection:

@@ -8,7 +8,8 @@ from pathlib import Path
 from quantkit.core.errors import CheckpointError
 from quantkit.core.sizes import format_size
 from quantkit.io.hub.address import Address, Selection, select
-from quantkit.io.remote import in_parallel, open_repository
+from quantkit.io.remote import in_parallel
+from quantkit.io.remote.repository import Listing
 
 _FILES_AT_ONCE = 8  # huggingface_hub uses several connections for each
 
@@ -25,23 +26,21 @@ def root() -> Path:
     return Path(constants.HF_HUB_CACHE).absolute()
 
 
-def cached_snapshot(address: Address) -> Path:
+def cached_snapshot(address: Address) -> Path | None:
     """Return the cached snapshot of the commit that the revision pointed to when it was last fetched."""
-    reference = _repo_folder(address.repo_id) / "refs" / address.revision
-    commit = reference.read_text().strip() if reference.is_file() else address.revision
-    if not (folder := _repo_folder(address.repo_id) / "snapshots" / commit).is_dir():
-        raise CheckpointError(
-            f"{address.repo_id} is not a path here, HF_HUB_OFFLINE is set, and the cache lacks its revision "
-            f"{address.revision}. Unset it, or name a local folder."
-        )
-    return folder
+    with suppress(OSError):  # an unreadable cache holds nothing
+        reference = _repo_folder(address.repo_id) / "refs" / address.revision
+        commit = reference.read_text().strip() if reference.is_file() else address.revision
+        if commit and (folder := _repo_folder(address.repo_id) / "snapshots" / commit).is_dir():
+            return folder
+    return None
 
 
-def download(address: Address, token: str | None) -> tuple[Path, Selection]:
+def download(address: Address, listing: Listing) -> tuple[Path, Selection]:
     """Download the checkpoint's files. Return the snapshot folder, which is named for its commit, and the files."""
     from huggingface_hub import hf_hub_download
 
-    repository, sizes = open_repository(address.repo_id, address.revision, token)
+    repository, files = listing
     folder = _repo_folder(address.repo_id) / "snapshots" / repository.commit
 
     def fetch(name: str) -> Path:
@@ -49,9 +48,9 @@ def download(address: Address, token: str | None) -> tuple[Path, Selection]:
             hf_hub_download(address.repo_id, name, revision=repository.commit, token=repository.token or False)
         return folder / name
 
-    selection = select(address, sizes, fetch)
+    selection = select(address, files, fetch)
     absent = [name for name in (*selection.others, *selection.weights) if not (folder / name).exists()]
-    _check_free_space(address.repo_id, folder, sum(sizes[name] or 0 for name in absent))
+    _check_free_space(address.repo_id, folder, sum(files[name].size or 0 for name in absent))
     in_parallel(fetch, absent, _FILES_AT_ONCE)
     # huggingface_hub updates refs/ only for downloads by branch name, and these were by commit.
     reference = _repo_folder(address.repo_id) / "refs" / address.revision

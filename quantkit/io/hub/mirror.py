@@ -11,7 +11,9 @@ from tempfile import TemporaryDirectory
 
 from quantkit.core import limits
 from quantkit.io.hub.address import Address, Selection, select
-from quantkit.io.remote import RemoteFile, in_parallel, open_repository, register_files
+from quantkit.io.remote import RemoteFile, in_parallel, register_files
+from quantkit.io.remote.receipts import HashPass
+from quantkit.io.remote.repository import Listing
 
 _POINTER_BYTES = 1024  # a Git LFS pointer is smaller
 _CONFIG_BYTES = 64 << 10
@@ -19,31 +21,32 @@ _CHUNK_BYTES = 32 << 20
 
 
 @contextmanager
-def mirrored(address: Address, token: str | None, all_side_files: bool) -> Iterator[tuple[Path, Path, str, Selection]]:
-    """Yield the temporary root, the folder OWNER/MODEL@COMMIT inside it, the full commit and the selected files.
+def mirrored(address: Address, listing: Listing, for_conversion: bool) -> Iterator[tuple[Path, Path, Selection]]:
+    """Yield the temporary root, the folder OWNER/MODEL@COMMIT inside it, and the selected files.
 
-    `all_side_files` fetches every side file at once. Otherwise large side files are fetched only if they are read.
+    `for_conversion` fetches every side file at once, and keeps receipts for the weights, which the executor verifies.
+    Otherwise large side files are fetched only if they are read.
     """
-    repository, sizes = open_repository(address.repo_id, address.revision, token)
+    repository, files = listing
     with TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as temporary:
         root = Path(temporary).resolve()
         folder = root / f"{address.repo_id}@{repository.commit[:12]}"
 
         def remote_file(name: str) -> RemoteFile:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            size = sizes[name]
-            return RemoteFile(repository, name, repository.fetch_size(name) if size is None else size)
+            size, hash = repository.describe(name) if files[name].size is None else files[name]
+            return RemoteFile(repository, name, size or 0, hash if for_conversion else None)
 
         def fetch_text(name: str) -> Path:
             limits.TEXT_BYTES.check((file := remote_file(name)).size, name)
             return _download(file, folder)
 
-        selection = select(address, sizes, fetch_text)
+        selection = select(address, files, fetch_text)
         weights = set(selection.weights)
 
         def create(name: str) -> RemoteFile | None:
             file = remote_file(name)
-            if name not in weights and (all_side_files or _should_prefetch(file)):
+            if name not in weights and (for_conversion or _should_prefetch(file)):
                 _download(file, folder)
                 return None
             (folder / name).touch()
@@ -52,7 +55,7 @@ def mirrored(address: Address, token: str | None, all_side_files: bool) -> Itera
 
         names = [name for name in (*selection.others, *selection.weights) if not (folder / name).exists()]
         with register_files({str(folder / file.name): file for file in in_parallel(create, names) if file}):
-            yield root, folder, repository.commit, selection
+            yield root, folder, selection
 
 
 def _should_prefetch(file: RemoteFile) -> bool:
@@ -62,7 +65,10 @@ def _should_prefetch(file: RemoteFile) -> bool:
 
 
 def _download(file: RemoteFile, folder: Path) -> Path:
+    verification = file.receipts and HashPass(file.receipts)
     with (path := folder / file.name).open("wb") as handle:
         for start in range(0, file.size, _CHUNK_BYTES):
-            handle.write(file.fetch(start, min(start + _CHUNK_BYTES, file.size)))
+            handle.write(data := file.fetch(start, min(start + _CHUNK_BYTES, file.size)))
+            if verification:
+                verification.update(data)
     return path

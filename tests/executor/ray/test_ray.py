@@ -1,7 +1,7 @@
 """Conversions on a Ray cluster of local nodes."""
 
-import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -13,14 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
 
+import gguf
 import pytest
 
 import quantkit
-from quantkit.executor.ray import batches, driver
+from quantkit.executor.ray import batches
 from tests.executor.output.test_resume import stop
-from tests.io.hub.test_stream import without_provenance
-from tests.support import gguf_models, tiny
-from tests.support.clusters import add_node, local_cluster, quiet_ray
+from tests.io.hub.test_stream import SECOND, without_provenance
+from tests.support import gguf_models, language, tiny
+from tests.support.adapters import make_adapter, require
+from tests.support.clusters import RAY_TOKEN, add_node, local_cluster, quiet_ray
 from tests.support.faults import STAGE
 from tests.support.hub_server import REPO
 
@@ -216,7 +218,7 @@ def test_a_piece_that_the_driver_sees_short_costs_no_finished_work(cluster, llam
         monkeypatch.context() as patch,
         pytest.raises(quantkit.OutputError, match=r"does not see all.*command continues"),
     ):
-        patch.setattr(driver, "commit_result", commit_result)
+        patch.setattr("quantkit.executor.ray.driver.commit_result", commit_result)
         quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", ray=cluster.address, device="cpu")
     assert quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", device="cpu").resumed_bytes
 
@@ -235,12 +237,105 @@ def test_too_little_disk_for_the_attempts_is_found_before_the_work(cluster, llam
     assert quantkit.convert(llama, tmp_path / "dst", "int8:w8a16", device="cpu").bytes_out == size
 
 
-def test_ray_local_from_the_command_line(llama, tmp_path, convert):
-    command = [sys.executable, "-m", "quantkit", "convert", llama, tmp_path / "dst", "--to", "int8:w8a16", "--json"]
-    result = subprocess.run([*command, "--ray", "local", "--device", "cpu"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["cluster"]["nodes"] == 1
-    assert tiny.files_of(tmp_path / "dst") == tiny.files_of(convert(llama, "int8:w8a16")[0])
+def test_workers_stream_a_private_model_from_signed_addresses_that_expire(cluster, hub, llama, convert):
+    hub.publish(llama)
+    hub.token = "hf_private"
+
+    def expire_once(name):
+        hub.epoch += name == SECOND and hub.requests[name] == 5
+
+    hub.on_request = expire_once
+    flags = {"ray": cluster.address, "stream": True, "token": hub.token, "max_memory": "2MB"}
+    folder, report = convert(REPO, "int8:w8a16", **flags, **SMALL_FILES)
+    assert without_provenance(folder) == without_provenance(convert(llama, "int8:w8a16", **SMALL_FILES)[0])
+    assert hub.resolved[SECOND] == 2 and not hub.cdn_credentials
+    assert any("twice" in note for note in report.notes)
+
+
+def test_workers_have_no_token_for_a_server_that_signs_no_addresses(cluster, hub, llama, convert):
+    hub.publish(llama)
+    hub.token, hub.redirects = "hf_private", False
+    with pytest.raises(quantkit.CheckpointError, match=r"never sent to workers.*HF_TOKEN .* on each node"):
+        convert(REPO, "int8:w8a16", ray=cluster.address, stream=True, token=hub.token)
+
+
+def test_a_range_that_one_worker_received_wrong_is_found(cluster, hub, llama, tmp_path):
+    hub.publish(llama)
+    dst = tmp_path / "dst"
+    hub.fault = lambda name: (
+        "flipped" if list(dst.glob(f"{STAGE}/attempts-*/*")) and not hub.faults["flipped"] else None
+    )
+    with pytest.raises(quantkit.CheckpointError, match="do not match the file's hash"):
+        quantkit.convert(REPO, dst, "fp32", ray=cluster.address, stream=True, **SMALL_FILES)
+    assert not dst.exists()
+
+
+def test_an_adapter_is_merged_into_each_output_of_a_release(cluster, tmp_path, convert):
+    source = gguf_models.generate("llama", tmp_path / "in", hidden_size=256, intermediate_size=256)
+    make_adapter(source, adapter := tmp_path / "adapter", target_modules=["q_proj", "down_proj"])
+    plugins = ["mlx:q4"] if find_spec("quantkit_mlx") else []
+    targets, flags = ["gguf:q8_0", "fp8-block", *plugins], {"lora": adapter, "device": "cpu"}
+    folder, report = convert(source, targets, ray=cluster.address, **flags)
+    assert all(each.cluster.parcels for each in report.outputs)
+    assert tiny.files_of(folder) == tiny.files_of(convert(source, targets, **flags)[0])
+
+
+@pytest.mark.skipif(not find_spec("quantkit_bnb"), reason="needs the plugin: pip install -e plugins/bnb")
+def test_a_bitsandbytes_source(cluster, tmp_path, convert):
+    require("bitsandbytes")
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    plain = gguf_models.generate("llama", tmp_path / "plain")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    model = AutoModelForCausalLM.from_pretrained(plain, quantization_config=config, device_map="cpu")
+    model.save_pretrained(source := tmp_path / "nf4")
+    folder, report = convert(source, "bf16", ray=cluster.address, device="cpu")
+    assert report.source_format == "bitsandbytes:nf4" and report.cluster
+    assert tiny.files_of(folder) == tiny.files_of(convert(source, "bf16", device="cpu")[0])
+
+
+def test_iq_types_from_an_importance_matrix_and_a_recipe(cluster, tmp_path, convert):
+    source = gguf_models.generate("mistral", tmp_path / "in", hidden_size=256, intermediate_size=256)
+    (text := tmp_path / "text.txt").write_text(language.HELD_OUT_TEXT[:2000])
+    quantkit.imatrix(source, imatrix := tmp_path / "imatrix.gguf", text=text, context=128)
+    flags = {"imatrix": imatrix, "device": "cpu"}
+    expected, local = convert(source, "gguf:iq2_xxs", **flags, save_recipe=tmp_path / "recipe.json")
+    folder, report = convert(source, "gguf", recipe=tmp_path / "recipe.json", ray=cluster.address, **flags)
+    assert report.cluster and report.types == local.types and "iq2_xxs" in str(report.types).lower()
+    [ours], [theirs] = folder.iterdir(), expected.iterdir()
+    assert stored_bytes(ours) == stored_bytes(theirs)
+
+
+def stored_bytes(file):
+    return {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(file).tensors}
+
+
+@pytest.mark.parametrize(("flag", "value"), [("calibrate", "auto"), ("size", "4bpw")])
+def test_what_runs_the_model_layer_by_layer_is_refused(llama, convert, flag, value):
+    with pytest.raises(quantkit.UsageError, match=f"^--{flag} .* stays on one machine. Leave out --ray"):
+        convert(llama, "gguf:q4_k_m" if flag == "calibrate" else "gguf", ray="auto", **{flag: value})
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "this machine has no Ray token.*ray get-auth-token"),
+        ({"RAY_AUTH_TOKEN": "mistyped"}, "does not accept the token in RAY_AUTH_TOKEN.*ray get-auth-token"),
+        ({"RAY_AUTH_MODE": "disabled"}, "it needs a token, and RAY_AUTH_MODE is disabled here"),
+        ({"RAY_AUTH_TOKEN_PATH": "absent"}, "RAY_AUTH_TOKEN_PATH names absent, which is missing"),
+        ({"RAY_AUTH_TOKEN": RAY_TOKEN}, None),
+    ],
+    ids=["missing", "wrong", "disabled", "no-file", "right"],
+)
+def test_a_cluster_that_asks_for_a_token(cluster, llama, tmp_path, settings, words):
+    """Ray reads its token once in each process."""
+    command = [sys.executable, "-m", "quantkit", "convert", llama, "dst", "--to", "bf16", "--ray", cluster.address]
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_TOKEN"} | settings
+    result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert result.returncode == (1 if words else 0), result.stderr
+    assert (tmp_path / "dst").exists() != bool(words)
+    assert re.search(words or "", " ".join(result.stderr.split()))
+    assert not re.search(f"Traceback|mistyped|{RAY_TOKEN}", result.stderr)
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import quantkit
+from quantkit.io.hub.address import parse_address, select
 from quantkit.io.source import open_source
 from tests.cli.test_cli import run
 from tests.io.test_torch_files import save_shards
@@ -115,7 +116,7 @@ def test_offline_mode_reads_what_was_downloaded(hub, remote, llama, convert, mon
     hub.requests.clear()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert quantkit.inspect(REPO) == quantkit.inspect(llama)
-    with pytest.raises(quantkit.CheckpointError, match="the cache lacks its revision v2"):
+    with pytest.raises(quantkit.CheckpointError, match="The cache lacks its revision v2"):
         quantkit.inspect(f"{REPO}@v2")
     assert not hub.requests
 
@@ -276,13 +277,6 @@ def test_a_bad_response_is_an_error_and_not_a_finding(hub, remote, fault, words)
     assert SIGNATURE not in str(caught.value)
 
 
-def test_a_hub_that_does_not_answer(hub, remote):
-    hub.publish(remote)
-    hub.fault = lambda name: "hang-up"
-    with pytest.raises(quantkit.CheckpointError, match=r"owner/model is not a path here.*HF_HUB_OFFLINE"):
-        quantkit.inspect(REPO)
-
-
 @pytest.mark.slow
 def test_revisions(hub, llama, llama8):
     old = hub.publish(llama)
@@ -351,6 +345,20 @@ def test_one_gguf_file_can_be_named(hub, ggufs, named, file):
     assert [each.name for each in report.dropped] == ["mmproj-F16.gguf"] and "projector" in report.warnings[0]
     assert report.model_copy(update={"dropped": [], "warnings": []}) == quantkit.inspect(ggufs / file, tensors=True)
     assert hub.sent.total() < 0.01 * sum((ggufs / name).stat().st_size for name in hub.sent if name.endswith(".gguf"))
+
+
+def test_a_type_never_selects_a_draft_model_or_a_projector():
+    def chosen(text, names):
+        return select(parse_address(text, None), names, None).entry
+
+    drafts = ["mtp-tiny-Q8_0.gguf", "MTP/tiny-mtp-Q8_0.gguf", "eagle3-tiny-Q8_0.gguf", "dflash-tiny-F16.gguf"]
+    names = [*drafts, "mmproj-tiny-Q8_0.gguf", "mtp-variants/tiny-MTP-Q8_0.gguf"]
+    assert chosen(f"{REPO}:Q8_0", names) == chosen(REPO, names) == names[-1]
+    assert chosen(f"{REPO}:{drafts[0]}", names) == drafts[0]
+    with pytest.raises(quantkit.CheckpointError, match="has no GGUF model F16"):
+        chosen(f"{REPO}:F16", names)
+    with pytest.raises(quantkit.CheckpointError, match=r"only GGUF files that are named like draft models.* Name one"):
+        chosen(REPO, drafts)
 
 
 @pytest.mark.slow
