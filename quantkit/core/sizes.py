@@ -7,7 +7,7 @@ from quantkit.core.errors import UsageError
 DEFAULT_MAX_MEMORY = "2GB"
 """The default `--max-memory`: the budget for the weights that are being processed at any one time."""
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d{1,30})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _WITHOUT_UNIT = re.compile(r"\d{1,5}(\.\d+)?")  # too small to be meant as bytes
 
 

@@ -71,5 +71,5 @@ def _compile(pattern: str, flag: str) -> re.Pattern[str]:
         return re.compile(rf"(?:^|\.){glob}(?:\.|$)")
     try:
         return re.compile(pattern.removeprefix("re:"))
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise UsageError(f"{flag} {pattern!r} is not a valid regular expression: {error}.") from None

@@ -201,7 +201,7 @@ def parse_requests(
         raise UsageError("--calibrate measures everything that --imatrix holds. Give one of the two.")
     if imatrix is not None and plain_rounding:
         raise UsageError("--calibrate none asks for plain rounding, and --imatrix weights it. Give one of the two.")
-    skipped = as_tuple(skip)
+    skipped, provenance = as_tuple(skip), {"calibration": corpus.provenance()} if corpus else {}
     return [
         Request(
             target.variant,
@@ -210,7 +210,7 @@ def parse_requests(
             parse_optional_size(max_shard_size, "--max-shard-size"),
             as_path(imatrix, "--imatrix") if imatrix is not None and target.format.takes_imatrix else None,
             calibrated=corpus is not None,
-            provenance={"calibration": corpus.provenance()} if corpus else {},
+            provenance=provenance,
             plain_rounding=plain_rounding,
             include=included if target.format.takes_include else (),
         )

@@ -10,7 +10,7 @@ from quantkit.core.layout import Layout
 from quantkit.core.sizes import parse_size
 from quantkit.core.units import Costs, Unit, named_types
 
-_BITS_PER_WEIGHT = re.compile(r"(\d+(?:\.\d+)?)bpw", re.IGNORECASE)
+_BITS_PER_WEIGHT = re.compile(r"(\d{1,30}(?:\.\d{1,30})?)bpw", re.IGNORECASE)
 _LEAST_SHARE = 0.98
 _HEADER_SLACK = 256  # an output records its --size, so another spelling of it can take a few more bytes
 
