@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import stat
 import sys
 import threading
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from quantkit.core.errors import DeviceError, QuantkitError, UsageError
 
 LOCAL = "local"
 _CONNECT_SECONDS = 20
+_TOKEN_FILE = "~/.ray/auth_token"
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any OS, this keeps Ray on loopback
@@ -44,8 +46,13 @@ def connected(address: str) -> Iterator[None]:
 
 def security_warnings(address: str) -> list[str]:
     """By default a local cluster asks for a token, which Ray generates and keeps in ~/.ray/auth_token."""
-    if address == LOCAL and os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
-        return ["RAY_AUTH_MODE is disabled, so other users of this machine could run code in the local Ray cluster."]
+    if address != LOCAL:
+        return []
+    risk = "so other users of this machine could run code in the local Ray cluster"
+    if _is_authentication_disabled():
+        return [f"RAY_AUTH_MODE is disabled, {risk}."]
+    if _token_origin() == _TOKEN_FILE and Path(_TOKEN_FILE).expanduser().stat().st_mode & stat.S_IROTH:
+        return [f"{_TOKEN_FILE} is readable by everyone, {risk}. Run `chmod 600 {_TOKEN_FILE}`."]
     return []
 
 
@@ -112,10 +119,14 @@ def _init(address: str, settings: dict[str, Any]) -> None:
             signal.signal(signal.SIGTERM, sigterm_handler)  # Ray's own handler exits silently
 
 
+def _is_authentication_disabled() -> bool:
+    return os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled"
+
+
 def _token_origin() -> str | None:
     """Name the first place that has a token, in the order in which Ray looks."""
     variables = [name for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH") if os.environ.get(name)]
-    return variables[0] if variables else "~/.ray/auth_token" if (Path.home() / ".ray/auth_token").exists() else None
+    return variables[0] if variables else _TOKEN_FILE if os.path.exists(os.path.expanduser(_TOKEN_FILE)) else None
 
 
 def _check_token_file() -> None:
@@ -128,7 +139,7 @@ def _check_token_file() -> None:
 
 def _explain_authentication() -> str:
     fix = "Set RAY_AUTH_MODE=token, and set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head node."
-    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+    if _is_authentication_disabled():
         return f"it needs a token, and RAY_AUTH_MODE is disabled here. {fix}"
     origin = _token_origin()
     fault = f"it does not accept the token in {origin}" if origin else "this machine has no Ray token"

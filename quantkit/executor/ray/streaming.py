@@ -32,7 +32,7 @@ class AddressDesk:
         self._answers: list[asyncio.Future[str | Exception]] = []
 
     async def ask(self, path: str, refused: str | None) -> str | Exception:
-        self._answers.append(answer := asyncio.get_running_loop().create_future())
+        self._answers.append(answer := asyncio.Future[str | Exception]())
         self._requests.put_nowait((len(self._answers) - 1, path, refused))
         return await answer
 

@@ -11,6 +11,7 @@ from ipaddress import ip_address
 
 import pytest
 
+from quantkit.executor.ray.session import security_warnings
 from tests.support import tiny
 
 pytestmark = [
@@ -92,3 +93,15 @@ def test_the_cluster_is_closed_to_others_even_if_ray_was_imported_first(isolated
     assert "AuthenticationError" in found["stranger"]
     assert (found["mode"], found["warnings"]) == (0o700, [])
     assert (tmp_path / ".ray/auth_token").stat().st_mode & 0o077 == 0
+
+
+def test_a_token_file_that_others_can_read_gives_a_warning(tmp_path, monkeypatch):
+    """Ray 2.59 creates it so."""
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".ray").mkdir()
+    (file := tmp_path / ".ray/auth_token").touch(0o600)
+    assert security_warnings("local") == []
+    file.chmod(0o644)
+    assert "chmod 600 ~/.ray/auth_token" in security_warnings("local")[0]

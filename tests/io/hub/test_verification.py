@@ -138,3 +138,14 @@ def test_a_server_without_hashes_gives_a_warning(hub, llama, convert):
     assert without_provenance(folder) == without_provenance(expected)
     [warning] = set(report.warnings) - set(verified.warnings)
     assert f"no hash for {FIRST} and 1 more" in warning
+
+
+@pytest.mark.slow
+def test_each_output_of_a_release_is_verified_on_its_own(hub, llama, tmp_path):
+    hub.publish(llama)
+    finished = lambda: list((tmp_path / "dst").glob("*/config.json"))  # noqa: E731
+    hub.fault = lambda name: "flipped" if name == SECOND and finished() else None
+    with pytest.raises(quantkit.CheckpointError, match=MISMATCH):
+        quantkit.convert(REPO, tmp_path / "dst", ["fp32", "bf16"], **SMALL)
+    [config] = finished()
+    assert "fp32" in config.parent.name.lower()
