@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
-from quantkit.calibration.records import Document, holds_records, read_records
+from quantkit.calibration.records import Document, chat_warnings, holds_records, read_records
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import TextError, UsageError
 from quantkit.io.files import as_path
@@ -111,9 +111,10 @@ def _read_dataset(given: str | os.PathLike[str]) -> Dataset:
         is_json = Path(name).suffix.lower() in _JSON_SUFFIXES or holds_records(content)
         documents += read_records(content, name) if is_json else [content]
     left_out = [f"Left out {len(unreadable):,} of the files in {given}. The first: {each}" for each in unreadable[:1]]
-    if not (documents := [each for each in documents if (each.strip() if isinstance(each, str) else each)]):
+    documents = [each for each in documents if each and not (isinstance(each, str) and each.isspace())]
+    if not documents:
         raise TextError(" ".join([f"{given} holds no text to calibrate on.", *left_out]))
-    return Dataset(str(given), documents, left_out)
+    return Dataset(str(given), documents, [*left_out, *chat_warnings(documents, str(given))])
 
 
 def _files_under(folder: Path) -> list[Path]:

@@ -1,7 +1,9 @@
 """Turn the records of a JSON dataset into texts and chats: OpenAI's, ShareGPT's, Alpaca's and TRL's layouts."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from json import JSONDecodeError
 
 from quantkit.core.checkpoint import Json
 from quantkit.core.errors import TextError
@@ -9,11 +11,14 @@ from quantkit.core.errors import TextError
 Document = str | Json
 """Plain text, or a chat as the `conversation` and `tools` arguments of `apply_chat_template`."""
 
+# A file may hold hundreds of megabytes, so its start is matched where `lstrip` or `partition` would copy the rest.
+_FIRST_OBJECT, _ARRAY = re.compile(r"\s*+(\{.*)"), re.compile(r"\s*+\[")
 _CHAT_KEYS = "messages", "conversations", "conversation"
 _QUESTION_KEYS, _ANSWER_KEYS = ("instruction", "prompt", "question"), ("output", "response", "answer")
 _TEXT_KEYS = "text", "completion", *_QUESTION_KEYS, *_ANSWER_KEYS
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "function_call"), "assistant")
+_ROLES = "system", "developer", "user", "assistant", "tool"
 _LAYOUTS = (
     '"text", "messages" that each have a "role", ShareGPT\'s "conversations", '
     '"instruction" with "output" and any "history" as pairs, '
@@ -24,15 +29,15 @@ _LAYOUTS = (
 def holds_records(content: str) -> bool:
     """Whether a file's first line is a record with "text" or "messages", which marks JSON Lines under any name."""
     try:
-        first = json.loads(content.lstrip().partition("\n")[0])
-        return isinstance(first, dict) and ("text" in first or "messages" in first)
+        first = json.loads(line[1]) if (line := _FIRST_OBJECT.match(content)) else {}
+        return "text" in first or "messages" in first
     except (ValueError, RecursionError):
         return False
 
 
 def read_records(content: str, name: str) -> Iterator[Document]:
     """Yield a document for each record of JSON Lines or of one JSON array."""
-    is_array = content.lstrip().startswith("[")
+    is_array = bool(_ARRAY.match(content))
     for number, text in enumerate([content] if is_array else content.split("\n"), 1):
         where = name if is_array else f"Line {number} of {name}"
         try:
@@ -43,7 +48,12 @@ def read_records(content: str, name: str) -> Iterator[Document]:
             elif text.strip():
                 yield _document(json.loads(text), where)
         except (ValueError, RecursionError) as error:
-            raise TextError(f"{where} is not valid JSON: {error}. Give one object on each line.") from None
+            fault = (
+                f"{error.msg}: column {error.colno}" if isinstance(error, JSONDecodeError) and not is_array else error
+            )
+            raise TextError(
+                f"{where} is not valid JSON: {fault}. Give one array, or one object on each line."
+            ) from None
 
 
 def _document(record: object, where: str) -> Document:
@@ -53,9 +63,17 @@ def _document(record: object, where: str) -> Document:
     except UnicodeEncodeError:
         raise TextError(f"{where} has an unpaired surrogate, which is not valid Unicode. Remove it.") from None
     if document is None:
-        found = f"the keys {', '.join(record):.80}" if isinstance(record, dict) else f"{record!r:.40}"
-        raise TextError(f"{where} has {found}, but needs {_LAYOUTS}.")
+        raise TextError(f"{where} has {_describe_fault(record)}.")
     return document
+
+
+def _describe_fault(record: object) -> str:
+    if not isinstance(record, dict):
+        return f"{record!r:.40}, but needs {_LAYOUTS}"
+    for key in (key for key in _CHAT_KEYS if isinstance(record.get(key), list)):
+        for turn in (turn for turn in record[key] if not _message(turn)):
+            return f'{json.dumps(turn):.80} in "{key}". A turn needs a "role", or ShareGPT\'s "from" and "value"'
+    return f"the keys {', '.join(record):.80}, but needs {_LAYOUTS}"
 
 
 def _parse(record: object) -> Document | None:
@@ -109,8 +127,22 @@ def _message(turn: object) -> Json:
         case dict() if "role" in turn:
             return turn
         case {"from": str() as speaker, "value": content}:
+            speaker = speaker.strip().lower()
             return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content}
     return {}
+
+
+def chat_warnings(documents: Sequence[Document], name: str) -> Iterator[str]:
+    """Warn of the messages that a chat template may drop with no error."""
+    messages = [message for each in documents if not isinstance(each, str) for message in each["conversation"]]
+    if roles := [message["role"] for message in messages if message["role"] not in _ROLES]:
+        yield (
+            f"In {name}, {len(roles):,} of the messages have a role such as {roles[0]!r:.40}, which the chat template "
+            f"may leave out. The usual roles are {', '.join(_ROLES)}."
+        )
+    if empty := [message for message in messages if "content" not in message and "tool_calls" not in message]:
+        keys = ", ".join(empty[0])
+        yield f'In {name}, {len(empty):,} of the messages have no "content". The first has the keys {keys:.80}.'
 
 
 def plain_text(document: Document) -> str:
@@ -146,5 +178,5 @@ def _texts(message: Json) -> list[str]:
 def _decoded(fields: Json, key: str) -> Json:
     try:
         return {**fields, key: json.loads(fields[key] or "null")} if isinstance(fields.get(key), str) else fields
-    except json.JSONDecodeError as error:
+    except JSONDecodeError as error:
         raise TextError(f'"{key}" is a string that is not valid JSON: {error}') from None

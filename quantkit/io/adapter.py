@@ -133,7 +133,7 @@ def read_adapter_config(path: Path) -> AdapterConfig:
     """Refuse any method or setting whose effect on the weights is unknown."""
     config = parse_config(AdapterConfig, read_json(path), str(path))
     if config.peft_type not in _METHODS:
-        fault = f"has the method {config.peft_type}, and quantkit merges LoRA, DoRA and trainable tokens"
+        fault = f"has the method {config.peft_type}, and quantkit merges only {' and '.join(_METHODS)}"
         raise adapter_refusal(path, fault, MERGE_WITH_PEFT)
     if str(config.init_lora_weights).lower() not in _PLAIN_INITIALIZATIONS:
         fault = f"has init_lora_weights {config.init_lora_weights!r}, so the adapter fits only a base that PEFT changes"

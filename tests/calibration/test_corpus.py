@@ -56,6 +56,7 @@ SHAREGPT = [{"from": "human", "value": "Q\n\nI"}, {"from": "gpt", "value": "A"}]
     ("record", "messages"),
     [
         ({"id": 1, "conversations": SHAREGPT}, [USER, ASSISTANT]),
+        ({"conversations": [{"from": "Human ", "value": "Q\n\nI"}, {"from": "GPT", "value": "A"}]}, [USER, ASSISTANT]),
         ({"conversations": SHAREGPT, "system": "S"}, [SYSTEM, USER, ASSISTANT]),
         ({"conversations": [{"from": "system", "value": "S"}, *SHAREGPT], "system": "S"}, [SYSTEM, USER, ASSISTANT]),
         ({"conversation": [USER, ASSISTANT], "messages": None}, [USER, ASSISTANT]),
@@ -71,6 +72,19 @@ SHAREGPT = [{"from": "human", "value": "Q\n\nI"}, {"from": "gpt", "value": "A"}]
 def test_layouts_of_chats(tmp_path, record, messages):
     for name, content in ("a.jsonl", json.dumps(record)), ("a.json", json.dumps([record])):
         assert documents_of(corpus_of(tmp_path, content, name)) == [{"conversation": messages, "tools": None}]
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ({"conversations": [*SHAREGPT, {"from": "Narrator", "value": "N"}]}, "a role such as 'narrator'"),
+        ({"messages": [USER, {"role": "bot", "content": "A"}]}, "a role such as 'bot'"),
+        ({"messages": [USER, {"role": "assistant", "text": "A"}]}, 'no "content". The first has the keys role, text'),
+    ],
+)
+def test_a_message_that_a_template_may_drop_draws_a_warning(tmp_path, record, words):
+    [dataset] = corpus_of(tmp_path, json.dumps([{"messages": CHAT}, record])).datasets
+    assert [f"1 of the messages have {words}" in warning for warning in dataset.warnings] == [True]
 
 
 def test_a_completion_continues_its_prompt(tmp_path):
@@ -164,7 +178,8 @@ def test_plain_text_that_starts_with_a_brace(tmp_path):
     [
         (LINES + '{"text": "cut', "Line 3 of .* not valid JSON"),
         (LINES + '{"prompt": "a", "label": "b"}', "Line 3 of .* keys prompt, label"),
-        ('{"conversations": [{"from": "human"}]}', "ShareGPT"),
+        ('{"conversations": [{"from": "human"}]}', '{"from": "human"} in "conversations".*ShareGPT'),
+        (LINES + '{"text": "a",}', "Line 3 of .* double quotes: column 14|Line 3 of .* trailing comma"),
         ('{"instruction": "Q", "output": "A", "history": ["Q"]}', '"history" as pairs'),
         ('[{"text": "a"}, {"text": 5}]', "Item 2"),
         ('{"messages": ["a"]}', '"role"'),

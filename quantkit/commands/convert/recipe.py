@@ -42,10 +42,12 @@ def read_recipe(file: File) -> Recipe:
     if is_gguf:
         return Recipe(path, recipe_types(read_parts(first_part(path)).tensors))
     types = read_json(path).get("types")
-    if not (isinstance(types, dict) and types and all(isinstance(each, str) for each in types.values())):
+    if not (isinstance(types, dict) and types):
         raise CheckpointError(
             f'{path} is no recipe, since it has no "types" that maps names to types. --save-recipe writes one.'
         )
+    if names := [name for name, type in types.items() if not isinstance(type, str)]:
+        raise CheckpointError(f'In {path}, the type of {some_of(names)} is not a name in quotes, such as "q4_k".')
     return Recipe(path, {name: type.strip().lower() for name, type in types.items()})
 
 

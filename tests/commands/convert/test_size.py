@@ -222,3 +222,9 @@ def test_the_page_shows_the_types_by_layer(trained, convert, tmp_path):
 def test_wrong_usage(llama, convert, to, arguments, message):
     with pytest.raises(quantkit.UsageError, match=message):
         convert(llama, to, **arguments)
+
+
+def test_a_recipe_with_a_type_that_is_not_a_name_is_refused_by_entry(llama, convert, tmp_path):
+    (recipe := tmp_path / "recipe.json").write_text('{"types": {"lm_head": "bf16", "model.layers.0.mlp.up_proj": 8}}')
+    with pytest.raises(quantkit.CheckpointError, match=r"the type of model\.layers\.0\.mlp\.up_proj is not a name"):
+        convert(llama, "ct-fp8", recipe=recipe)
