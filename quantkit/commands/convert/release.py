@@ -4,15 +4,16 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
 
 from quantkit.commands.convert.execute import Staged, fingerprint_of
 from quantkit.commands.convert.plan import Plan
 from quantkit.commands.convert.release_card import CARD_FILES, is_unedited, licence_files, write_card
 from quantkit.commands.convert.report import ConvertReport, ReleaseReport
 from quantkit.commands.perplexity.report import with_gates
-from quantkit.core.checkpoint import Json
 from quantkit.core.errors import OutputError, UsageError
 from quantkit.core.names import some_of
 from quantkit.executor.output.destination import free_space_message, has_free_space
@@ -23,6 +24,13 @@ from quantkit.io.files import CARD, PROVENANCE, is_weight_file
 JOURNAL = ".quantkit-release"
 
 
+class _Record(BaseModel):
+    key: str
+    files: dict[str, list[int] | None]
+    """The size and modification time of each of the output's files."""
+    report: ConvertReport
+
+
 class Release:
     def __init__(self, folder: Path, trials: Sequence[Plan], stamps: Stamps) -> None:
         """Refuse a folder that cannot take the card, and find the outputs that an interrupted run has published."""
@@ -30,8 +38,9 @@ class Release:
         self._check_folder()
         self._keys = {each.args.target.label: _key(each, stamps) for each in trials}
         records = {}
-        with suppress(UnknownJournal):  # another version's outputs are not what this one would write
-            records = {record["key"]: record for record in self._journal.read()}
+        # Another version's outputs are not what this one would write. They are refused, or replaced by --overwrite.
+        with self._using_journal(), suppress(UnknownJournal, ValidationError):
+            records = {record.key: record for record in map(_Record.model_validate, self._journal.read())}
         self._earlier = [_published(each, records.get(self._keys[each.args.target.label])) for each in trials]
         self.unfinished = [each for each, report in zip(trials, self._earlier, strict=True) if not report]
 
@@ -41,9 +50,8 @@ class Release:
         for path in filter(is_unedited, (self._folder / name for name in CARD_FILES)):
             path.unlink()  # an earlier release's card is about to become untrue
         files = {file.name: _stamp(stage.locate(file.name)) for file in plan.layout.files}
-        self._journal.append(
-            {"key": self._keys[plan.args.target.label], "files": files, "report": report.model_dump(mode="json")}
-        )
+        record = _Record(key=self._keys[plan.args.target.label], files=files, report=report)
+        self._journal.append(record.model_dump(mode="json"))
 
     def finish(self, reports: Sequence[ConvertReport]) -> ReleaseReport:
         """`reports` are those of the `unfinished` outputs. The card is written only if all outputs are published."""
@@ -54,12 +62,22 @@ class Release:
         if is_whole := ok and not dry_run:
             warnings += write_card(self._folder, self._trials, outputs)
             warnings += self._unlisted_warnings()
-            self._journal.remove()
+            with self._using_journal():
+                self._journal.remove()
         if dry_run and self.unfinished:
             destination, total = self.unfinished[0].check_destination(), sum(each.bytes_out for each in reports)
             warnings += [] if has_free_space(destination, total) else [free_space_message(destination, total)]
         card = str(self._folder / CARD) if is_whole else None
         return ReleaseReport(ok=ok, outputs=outputs, card=card, dry_run=dry_run, warnings=list(dict.fromkeys(warnings)))
+
+    @contextmanager
+    def _using_journal(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OutputError(
+                f"Cannot use {self._folder / JOURNAL}, which lists the finished outputs: {error.strerror}."
+            ) from None
 
     def _unlisted_warnings(self) -> Iterator[str]:
         ours = {each.args.destination / file.name for each in self._trials for file in each.layout.files}
@@ -96,11 +114,11 @@ def _stamp(path: Path) -> list[int] | None:
     return [(found := path.stat()).st_size, found.st_mtime_ns] if path.is_file() else None
 
 
-def _published(trial: Plan, record: Json | None) -> ConvertReport | None:
+def _published(trial: Plan, record: _Record | None) -> ConvertReport | None:
     """Return the report of an output that is in place, unchanged, and within this run's limits."""
-    if not record or any(_stamp(trial.args.destination / name) != stamp for name, stamp in record["files"].items()):
+    if not record or any(_stamp(trial.args.destination / name) != stamp for name, stamp in record.files.items()):
         return None
-    report = ConvertReport.model_validate(record["report"])
+    report = record.report
     check = report.check and trial.args.check and with_gates(report.check, trial.args.check)
     update = {
         "check": check,

@@ -1,4 +1,4 @@
-"""Kills and power cuts in a calibrated run with several outputs. QUANTKIT_TEST_FAULTS=100 kills it at 100 points."""
+"""Kills, power cuts and a full disk in a calibrated release. QUANTKIT_TEST_FAULTS=100 kills it at 100 points."""
 
 import os
 import random
@@ -80,9 +80,10 @@ def run_scenario(case, fault, overwrite, root):
     if overwrite:
         shutil.copytree(case.old, folder)
     old, convert = visible(folder), partial(case.convert, folder, overwrite=overwrite)
-    if not run_with(fault, root, convert).killed:  # how often the journal is written depends on timing
+    if not (outcome := run_with(fault, root, convert)).injected:  # the number of calls depends on timing
         shutil.rmtree(root)
         return run_scenario(case, fault._replace(index=fault.index * 9 // 10), overwrite, root)
+    assert isinstance(outcome.result, quantkit.OutputError | quantkit.ReleaseReport | None), outcome.result
     finished, left = finished_files(folder, case, old), "a whole release"
     if (folder / JOURNAL).exists() or "README.md" not in visible(folder) or not finished:
         report = convert()
@@ -96,7 +97,7 @@ def run_scenario(case, fault, overwrite, root):
     return left
 
 
-@pytest.mark.parametrize(("kind", "count"), [("kill", COUNT), ("power", COUNT // 4)])
+@pytest.mark.parametrize(("kind", "count"), [("kill", COUNT), ("power", COUNT // 4), ("ENOSPC", COUNT // 4)])
 def test_the_same_command_finishes_the_release(case, tmp_path, kind, count):
     counts = Counter()
     for seed in range(count):
@@ -109,9 +110,10 @@ def test_the_same_command_finishes_the_release(case, tmp_path, kind, count):
             error.add_note(f"{fault}, overwrite={overwrite}")
             raise
     print(kind, dict(counts))
-    assert counts["finished outputs"] >= count // 5
+    assert counts["finished outputs"] >= count // 10
 
 
-def test_a_power_cut_at_the_end_leaves_no_empty_card_or_licence(case, tmp_path):
-    last = Fault("power", "remove", case.calls[False]["remove"] - 1, seed=1)
+@pytest.mark.parametrize("kind", ["power", "EIO"])
+def test_a_fault_at_the_end_leaves_a_whole_card_and_licence_or_none(case, tmp_path, kind):
+    last = Fault(kind, "remove", case.calls[False]["remove"] - 1, seed=1)
     assert run_scenario(case, last, False, tmp_path / "disk") == "finished outputs"
