@@ -1,7 +1,7 @@
-"""Feeds damaged checkpoints to quantkit, which may only succeed or raise a QuantkitError.
+"""Feeds damaged files and arguments to quantkit, which may only succeed or raise a QuantkitError.
 
-python -m tests.support.fuzz TARGET FOLDER --seconds 600 [--seed N]    sound inputs are made in FOLDER on the first run
-python -m tests.support.fuzz TARGET FOLDER --first CASE --cases 1      makes a finding again, and leaves it in FOLDER
+python -m tests.support.fuzz TARGET... FOLDER --seconds 600 [--seed N]   the first run makes sound inputs in FOLDER
+python -m tests.support.fuzz TARGET FOLDER --first CASE --cases 1        makes a finding again, and leaves it in FOLDER
 """
 
 import argparse
@@ -23,11 +23,12 @@ from quantkit.core.dtypes import DTYPES
 from quantkit.core.names import printable
 from quantkit.formats.registry import open_checkpoint
 from quantkit.io.source import resolve
-from tests.support.fuzz_targets import TARGETS
+from tests.support import fuzz_arguments, fuzz_targets
 
+TARGETS = fuzz_targets.TARGETS | fuzz_arguments.TARGETS
 MEMORY_BYTES = 2 * 10**9  # a header at its limit needs most of this: Python may take 4 bytes for each one of text
 CASE_CPU_SECONDS, CASE_SECONDS = 10, 120
-FORMATS = ["bf16", "fp8-block", "ct-fp8:tensor", "int8:w8a16", "gguf:q4_k_m"]
+FORMATS = ["bf16", "fp8-block", "ct-fp8:tensor", "int8:w8a16", "gguf:q4_k_m", "mlx:q4"]
 
 
 def check_extents(case, rng):
@@ -39,8 +40,7 @@ def check_extents(case, rng):
 
 
 def plan(case, rng):
-    to = "gguf:q4_0" if case.imatrix else rng.choice(FORMATS)
-    quantkit.convert(case.source, case.folder.with_suffix(".out"), to, imatrix=case.imatrix, dry_run=True)
+    quantkit.convert(case.source, case.folder.with_suffix(".out"), rng.choice(FORMATS), dry_run=True)
 
 
 OPERATIONS = [
@@ -49,7 +49,7 @@ OPERATIONS = [
     lambda case, rng: quantkit.validate(case.source, tp=rng.choice([None, 2])),
     plan,
 ]
-"""Each gets every case. An importance matrix has a sound model beside it, so it goes to `plan` alone."""
+"""Each gets every case that has no operation of its own."""
 
 
 class TooSlow(BaseException):
@@ -83,7 +83,7 @@ def fuzz(target, folder, seed, numbers, seconds):
         work.mkdir()
         case = make(work, rng := random.Random(f"{seed} {number}"))
         results = []
-        for operation in [plan] if case.imatrix else OPERATIONS:
+        for operation in [lambda case, rng: case.operation()] if case.operation else OPERATIONS:
             try:
                 results.append(attempt(operation, case, rng))
             except (Exception, TooSlow) as error:
@@ -99,7 +99,7 @@ def fuzz(target, folder, seed, numbers, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("targets", nargs="+", choices=TARGETS)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=600)
@@ -114,10 +114,13 @@ def main():
     for number in (signal.SIGPROF, signal.SIGALRM):
         signal.signal(number, _give_up)
     numbers = range(given.first, given.first + given.cases)
-    outcomes, crashes = fuzz(given.target, given.folder.absolute(), given.seed, numbers, given.seconds)
-    print(f"{outcomes.total()} cases in {time.process_time():.0f} CPU seconds, {len(crashes)} findings")
-    print(", ".join(f"{outcome} {count}" for outcome, count in outcomes.most_common()))
-    sys.exit(bool(crashes))
+    findings = 0
+    for target in given.targets:
+        outcomes, crashes = fuzz(target, given.folder.absolute(), given.seed, numbers, given.seconds)
+        counts = ", ".join(f"{outcome} {count}" for outcome, count in outcomes.most_common())
+        print(f"{target}: {outcomes.total()} cases, {len(crashes)} findings; {counts}", flush=True)
+        findings += len(crashes)
+    sys.exit(bool(findings))
 
 
 if __name__ == "__main__":

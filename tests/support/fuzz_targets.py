@@ -1,4 +1,4 @@
-"""Damaged inputs of each kind. Most keep their sizes and offsets consistent, so that they pass the first checks."""
+"""Damaged files of tensors. Most keep their sizes and offsets consistent, so that they pass the first checks."""
 
 import io
 import json
@@ -8,17 +8,25 @@ import pickletools
 import re
 import struct
 import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
+from safetensors.numpy import load_file
+
+import quantkit
 from quantkit.core.dtypes import DTYPES
 from quantkit.io.containers.ggml_types import GGML_TYPES
 from quantkit.io.containers.gguf import TensorInfo, Value, pack_value, padded, read_header
+from quantkit.io.source import resolve
 from tests.support import fuzz_mutations as mutate
 
 INDEX = "model.safetensors.index.json"
+CONFIGS = "config.json", "adapter_config.json"
 SPARSE_BYTES = 1 << 36
 KINDS = {"u8": 8, "i16": 15, "u32": 32, "i32": 31, "u64": 64, "f32": 0, "f64": 0, "bool": 1, "string": 0}  # bits
 
@@ -26,7 +34,13 @@ KINDS = {"u8": 8, "i16": 15, "u32": 32, "i32": 31, "u64": 64, "f32": 0, "f64": 0
 class Case(NamedTuple):
     folder: Path
     source: Path
-    imatrix: Path | None = None
+    operation: Callable | None = None
+    """What is tried, in place of all the operations on a damaged checkpoint."""
+
+
+def planning(folder, source, to, **arguments):
+    """A case that is a dry run with these arguments."""
+    return Case(folder, source, partial(quantkit.convert, source, folder / "out", to, dry_run=True, **arguments))
 
 
 def _write(path, head, size=0):
@@ -78,11 +92,11 @@ def _safetensors_header(tensors):
     return {"__metadata__": {"format": "pt"}, **header}, ends[-1]
 
 
-def safetensors(sound):
-    folders = [_read_folder(folder) for folder in sorted((sound / "safetensors").iterdir())]
-    known = [pair for _, files in folders for pair in _pairs(files["config.json"])]
+def safetensors(sound, kind="safetensors"):
+    folders = [_read_folder(folder) for folder in sorted((sound / kind).iterdir())]
+    known = [pair for _, files in folders for name in CONFIGS if name in files for pair in _pairs(files[name])]
     known += [(key, dict(known[:20])) for key in ("text_config", "added_tokens_decoder", "sparsity_config")]
-    quantized = [each for each in folders if len(each[0]) > 1]
+    quantized = [each for each in folders if len(each[0]) > 1] or folders
 
     def make(folder, rng):
         shards, files = rng.choice(rng.choice([folders, quantized]))
@@ -94,7 +108,8 @@ def safetensors(sound):
             _change_tensors(rng, rng.choice(list(shards.values())), DTYPES)
         if INDEX in files:
             files[INDEX] = files[INDEX] | {"weight_map": {name: file for file in shards for name in shards[file]}}
-        for name in ["config.json"] * changes.count("config") + rng.choices(list(files), k=changes.count("side")):
+        config = next(name for name in CONFIGS if name in files)
+        for name in [config] * changes.count("config") + rng.choices(list(files), k=changes.count("side")):
             files[name] = mutate.tree(rng, files[name], known)
         contents = {name: (json.dumps(value).encode(), 0) for name, value in files.items()}
         for file, tensors in shards.items():
@@ -109,6 +124,42 @@ def safetensors(sound):
             if rng.random() > 0.005:
                 _write(folder / name, head, size if size < SPARSE_BYTES or name in shards else 1 << 30)
         return Case(folder, folder if rng.random() < 0.95 else folder / rng.choice(list(shards)))
+
+    return make
+
+
+def mlx(sound):
+    return safetensors(sound, "mlx")
+
+
+def bitsandbytes(sound):
+    """A 4-bit matrix is described by JSON in a tensor of bytes, so those tensors get their content."""
+    damage = safetensors(sound, "bitsandbytes")
+    file = sound / "bitsandbytes" / "nf4" / "model.safetensors"
+    states = {name: each.tobytes() for name, each in load_file(file).items() if ".quant_state." in name}
+
+    def make(folder, rng):
+        case, broken = damage(folder, rng), rng.choice([*states, *[None] * len(states)])
+        with suppress(quantkit.CheckpointError):
+            for name, stored in resolve(folder).shards.tensors.items():
+                if state := states.get(name):
+                    state = json.dumps(mutate.tree(rng, json.loads(state))).encode() if name == broken else state
+                    with open(stored.path, "r+b") as stream:
+                        stream.seek(stored.offset)
+                        stream.write(state.ljust(len(states[name]))[: stored.nbytes])
+        return case
+
+    return make
+
+
+def adapter(sound):
+    damage = safetensors(sound, "adapter")
+
+    def make(folder, rng):
+        damage(folder, rng)
+        if rng.random() < 0.1:
+            return planning(folder, folder, "bf16")
+        return planning(folder, sound / "safetensors" / "mixtral", rng.choice(["bf16", "gguf:q8_0"]), lora=folder)
 
     return make
 
@@ -225,7 +276,7 @@ def imatrix(sound):
             for _ in mutate.some(rng):
                 content, size = _damage(rng, content, 0, fields)
             _write(folder / "imatrix", content, size)
-        return Case(folder, sound / "safetensors" / "mixtral", folder / "imatrix")
+        return planning(folder, sound / "safetensors" / "mixtral", "gguf:q4_0", imatrix=folder / "imatrix")
 
     return make
 
@@ -281,4 +332,4 @@ def bin(sound):
     return make
 
 
-TARGETS = {each.__name__: each for each in (safetensors, gguf, imatrix, bin)}
+TARGETS = {each.__name__: each for each in (safetensors, gguf, imatrix, bin, mlx, bitsandbytes, adapter)}
