@@ -100,14 +100,24 @@ def test_the_merged_model_has_the_logits_of_peft(kind, bases, tmp_path, convert)
 
 
 @pytest.mark.parametrize(
-    ("version", "inputs_first"), [(None, True), ("0.18.1", True), ("0.19.0", True), ("0.19.1", False)]
+    ("version", "inputs_first", "alone"),
+    [
+        (None, True, True),
+        ("0.18.1", True, True),
+        ("0.19.0", True, True),
+        ("0.19.1", False, True),
+        ("0.18.1", False, False),
+    ],
 )
-def test_square_stacks_follow_the_release_of_peft_that_saved_them(tmp_path, convert, version, inputs_first):
-    """Those releases took Mixtral's stacks as today's does where a module says that it is transposed."""
+def test_a_square_stack_follows_the_other_stack_or_else_the_release_of_peft(
+    tmp_path, convert, version, inputs_first, alone
+):
+    """The early releases took Mixtral's stacks as today's does where a module says that it is transposed."""
     model = load(base := generate("mixtral", tmp_path / "base", hidden_size=128, intermediate_size=64))
     for layer in model.model.layers:
         layer.mlp.experts.is_transposed = inputs_first
-    expected = logits(make_adapter(base, adapter := tmp_path / "adapter", model=model, **STACKS))
+    settings = STACKS | {"target_parameters": ["mlp.experts.gate_up_proj"]} if alone else STACKS
+    expected = logits(make_adapter(base, adapter := tmp_path / "adapter", model=model, **settings))
     edit(adapter / "adapter_config.json", peft_version=version)
     torch.testing.assert_close(logits(load(convert(adapter, "fp32")[0])), expected, atol=2e-3, rtol=1e-3)
 

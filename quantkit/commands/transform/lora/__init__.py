@@ -7,7 +7,7 @@ from quantkit.architectures.config import with_language_settings
 from quantkit.architectures.embeddings import ties_embeddings, with_tie
 from quantkit.architectures.experts import separate_experts
 from quantkit.architectures.roles import Role, role_of, tower_of
-from quantkit.commands.transform.lora.factors import FACTOR_KINDS, add_factors, shape_error
+from quantkit.commands.transform.lora.factors import add_factors, shape_error
 from quantkit.commands.transform.lora.parameters import Parameters, no_match_error
 from quantkit.commands.transform.lora.side_files import merged_side_files
 from quantkit.core.checkpoint import Checkpoint, Json, Weight
@@ -44,9 +44,7 @@ def merge_adapter(base: Checkpoint, source: Source) -> Checkpoint:
         weights[name] = dense_weight(name, tensor)
     for name, (module, tensor) in _shared(_of_kind(TOKENS, changes, parameters), ties).items():
         weights[name] = _with_tokens(weights[name], tensor, config.tokens(module))
-    for name, tensors in changes.items():
-        if tensors.keys() & FACTOR_KINDS:
-            add_factors(weights, name, tensors, config, parameters)
+    add_factors(weights, changes, config, parameters)
 
     model_config, warnings = with_language_settings(base.config, settings), list(base.warnings)
     if untied := [tie for tie in ties if not is_copy(weights[tie[0]], weights[tie[1]])]:

@@ -11,20 +11,42 @@ from quantkit.encodings.adapted import LEFT, MAGNITUDES, RIGHT, LowRank
 from quantkit.encodings.dense import dense_weight
 from quantkit.io.adapter import EMBEDDING_A, EMBEDDING_B, MAGNITUDE, A, AdapterConfig, B, adapter_refusal
 
-FACTOR_KINDS = {A, B, EMBEDDING_A, EMBEDDING_B, MAGNITUDE}
+_FACTOR_KINDS = {A, B, EMBEDDING_A, EMBEDDING_B, MAGNITUDE}
+_Changes = Mapping[str, Mapping[str, StoredTensor]]
 
 
-def add_factors(
+def add_factors(weights: dict[str, Weight], changes: _Changes, config: AdapterConfig, parameters: Parameters) -> None:
+    """Replace the entries of `weights` that the adapter's factors change."""
+    stacks_inputs_first = _orientation_of_stacks(weights, changes, config, parameters)
+    for name, tensors in changes.items():
+        if tensors.keys() & _FACTOR_KINDS:
+            _add_to_parameter(weights, name, tensors, config, parameters, stacks_inputs_first)
+
+
+def _orientation_of_stacks(
+    weights: Mapping[str, Weight], changes: _Changes, config: AdapterConfig, parameters: Parameters
+) -> bool | None:
+    """Whether the adapter takes stacks as [experts, in, out]. Only a stack that is not square shows that."""
+    for name, tensors in changes.items() if config.target_parameters else ():
+        targeted = parameters.targeted_parameter(name.removesuffix(".weight"), config.target_parameters or [])
+        if targeted and B in tensors and len(places := parameters.places(targeted)) > 1:
+            rows, columns = _shape(places[0], weights)
+            if rows != columns:
+                return tensors[B].shape[:1] != (rows,)
+    return None
+
+
+def _add_to_parameter(
     weights: dict[str, Weight],
     name: str,
     tensors: Mapping[str, StoredTensor],
     config: AdapterConfig,
     parameters: Parameters,
+    stacks_inputs_first: bool | None,
 ) -> None:
-    """Replace the entries of `weights` that the factors under the parameter `name` change."""
     module, is_embedding = name.removesuffix(".weight"), EMBEDDING_A in tensors
     expected = {*((EMBEDDING_A, EMBEDDING_B) if is_embedding else (A, B)), *[MAGNITUDE] * config.use_dora}
-    if (given := tensors.keys() & FACTOR_KINDS) != expected:
+    if (given := tensors.keys() & _FACTOR_KINDS) != expected:
         fault = f"has {', '.join(sorted(given))} in the adapter, whose config calls for {', '.join(sorted(expected))}"
         raise adapter_refusal(module, fault, "Save the adapter again.")
     targeted = config.target_parameters and parameters.targeted_parameter(module, config.target_parameters)
@@ -35,8 +57,8 @@ def add_factors(
         raise adapter_refusal(module, fault, "Check that adapter_config.json belongs to these weights.")
 
     shape, product = _shape(places[0], weights), (b.shape[0], a.shape[1])
-    if len(places) > 1 and shape[0] != shape[1]:
-        inputs_first = shape != product
+    if len(places) > 1 and stacks_inputs_first is not None:
+        inputs_first = stacks_inputs_first
     elif len(places) > 1:
         inputs_first = config.takes_inputs_first(parameters.is_transposed(targeted or name, False))
     elif may_be_conv1d(name):
