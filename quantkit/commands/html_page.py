@@ -11,6 +11,7 @@ from pathlib import Path
 from quantkit.core.errors import OutputError, UsageError
 from quantkit.core.names import natural_key, printable, without_indices
 from quantkit.core.sizes import format_count, format_size
+from quantkit.executor.output.disk import write_whole
 from quantkit.io.files import File, as_path
 
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
@@ -53,7 +54,7 @@ def check_path(file: File | None, flag: str = "--html", suffixes: Sequence[str] 
 def write(path: Path, content: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(content, encoding="utf-8")
+        write_whole(path.resolve(), content.encode())
     except OSError as error:
         raise OutputError(f"The work is done, but {path} cannot be written: {error.strerror}.") from None
 
