@@ -8,7 +8,7 @@ Severity = Literal["error", "warning"]
 
 class Finding(NamedTuple):
     code: str
-    """A stable identifier, in lower case with hyphens. docs/cli.md lists the built-in codes."""
+    """A stable identifier, in lower case with hyphens. docs/checking.md lists the built-in codes."""
     subject: str
     """The file, tensor, module or config key that has the problem."""
     message: str

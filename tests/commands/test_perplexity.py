@@ -244,7 +244,7 @@ def test_a_failed_check_leaves_the_destination_as_it_was(trained, convert, tmp_p
     result = run("convert", trained, folder, "--to", "fp8-block", *flags)
     assert "FAILS" in (tmp_path / "page.html").read_text("utf-8")
     assert result.exit_code == 1
-    assert "Nothing was published" in result.stderr
+    assert "Nothing was written" in result.stderr
     assert "a smoke check" in result.stdout
     assert "Wrote" not in result.stdout
     assert tiny.files_of(folder) == before

@@ -53,7 +53,8 @@ def gguf_start(tensors, keys):
 
 def test_the_docs_state_every_limit():
     page = (ROOT / "docs" / "limits.md").read_text("utf-8")
-    stated = {(int(most.replace(",", "")), unit) for unit, most in re.findall(r"\| ([^|]+) \| ([\d,]+) \|", page)}
+    found = re.findall(r"(\d[\d,]*) ([^;.]+)", page.partition("## Sizes")[2])
+    stated = {(int(most.replace(",", "")), unit) for most, unit in found}
     assert stated == {tuple(each) for each in vars(limits).values() if isinstance(each, limits.Limit)}
 
 

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 import typer
+from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import quantkit
@@ -15,15 +16,17 @@ from quantkit.testing import model
 from tests import ROOT
 from tests.support import manual, surface
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "plugins/README.md"]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "plugins/README.md"]
 MEASUREMENTS = {"quality.md", "performance.md"}  # their commands are benchmarks of real models
 NOT_RUN = {
     r"python3 -m venv ": "installs quantkit",
     r"pip install \./plugins/": "installs a plugin, as test_plugin_packages.py does",
     r"quantkit .* --device cuda": "needs GPUs, so its flags are only parsed",
     r"quantkit convert \S+/SmolVLM|llama-mtmd-cli ": "needs the real model, which the projectors' tests run",
+    r"hf upload ": "needs an account",
     r"quantkit .* --ray ": "needs a cluster, so its flags are only parsed",
 }
+SERVE = re.compile(r"(llama-server -m|vllm serve|mlx_lm\.server --model) \S+")
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
@@ -40,6 +43,15 @@ def pages_with(language):
     return [str(page.relative_to(ROOT)) for page in pages]
 
 
+def write_adapter(folder):
+    shapes = {"A": (4, 512), "B": (256, 4)}
+    factors = {f"base_model.model.{model.DOWN}.lora_{key}.weight": model.random_matrix(shapes[key]) for key in shapes}
+    config = {"peft_type": "LORA", "base_model_name_or_path": "owner/model", "r": 4, "lora_alpha": 4}
+    folder.mkdir()
+    save_file(factors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": ["down_proj"]}))
+
+
 @pytest.fixture
 def desk(tmp_path, monkeypatch, hub):
     """A working folder with what the examples name. The hub has the same model, and the example plugin is installed."""
@@ -50,6 +62,8 @@ def desk(tmp_path, monkeypatch, hub):
     hub.publish(folder / "model")
     text = model.write_text(folder).read_text("utf-8")
     (folder / "chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": text}]}))
+    quantkit.convert("model", "theirs.gguf", "gguf:q4_k_m")
+    write_adapter(folder / "my-adapter")
     (metadata := tmp_path / "site/quantkit_example-0.1.0.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: quantkit-example\nVersion: 0.1.0\n")
     (metadata / "entry_points.txt").write_text("[quantkit]\nexample = quantkit_example\n")
@@ -63,14 +77,26 @@ def desk(tmp_path, monkeypatch, hub):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", pages_with("sh"))
 def test_the_shell_examples_run_in_order(page, desk):
+    """No server is started. A line that starts one must begin as a conversion above it has advised."""
+    printed = []
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
-        if not any(re.match(pattern, line) for pattern in NOT_RUN):
+        if serve := SERVE.match(line):
+            assert f"  {serve[0]}" in printed
+        elif not any(re.match(pattern, line) for pattern in NOT_RUN):
             assert program == "quantkit", line
             result = CliRunner().invoke(app, words, catch_exceptions=False)
             assert result.exit_code == 0, f"{line}\n{result.output}"
+            printed += result.stdout.splitlines()
         elif program == "quantkit":
             manual.PROGRAM.commands[words[0]].make_context(words[0], words[1:], typer.Context(manual.PROGRAM))
+
+
+@pytest.mark.parametrize(
+    "page", [*sorted(ROOT.glob("docs/guides/*.md")), ROOT / "docs/plugins.md"], ids=lambda page: page.stem
+)
+def test_each_guide_has_the_model_served(page):
+    assert SERVE.search(blocks(page, "sh")[-1])
 
 
 @pytest.mark.slow
@@ -108,10 +134,10 @@ def test_links_lead_somewhere():
 
 
 def test_the_readme_and_the_source_name_the_pages_that_exist():
-    pages = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
-    assert set(re.findall(r"docs/[\w-]+\.md", text_of("README.md"))) == pages
+    pages = {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")}
+    assert set(re.findall(r"docs/[\w/-]+\.md", text_of("README.md"))) == pages
     files = [*ROOT.glob("quantkit/**/*.py"), *ROOT.glob("plugins/**/*.py"), *ROOT.glob("benchmarks/*.py")]
-    assert {page for file in files for page in re.findall(r"docs/[\w-]+\.md", text_of(file))} <= pages
+    assert {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", text_of(file))} <= pages
 
 
 def test_the_reference_is_current():

@@ -11,5 +11,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.skipif(Version(hf.__version__) < Version("5.27"), reason="the table describes transformers 5.27's models")
 def test_the_table_is_what_its_generator_writes():
-    written = model_table.PAGE.read_text("utf-8").partition(model_table.HEAD)[2].splitlines(keepends=True)
-    assert written == list(map(model_table.row, model_table.model_types())), "Run python -m tests.support.model_table."
+    written = model_table.PAGE.read_text("utf-8")
+    assert written[written.index(model_table.START) :] == model_table.sections(), (
+        "Run python -m tests.support.model_table."
+    )

@@ -42,7 +42,7 @@ def _section(name, command, seen):
 
 
 def finding_codes():
-    table = PAGE.read_text("utf-8").partition("### Finding codes")[2].partition("## Reference")[0]
+    table = (ROOT / "docs/checking.md").read_text("utf-8").partition("## Finding codes")[2]
     return {code for cell in re.findall(r"^\|([^|]+)", table, re.MULTILINE) for code in re.findall("`(.+?)`", cell)}
 
 

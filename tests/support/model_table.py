@@ -6,7 +6,9 @@ model's widths, cut to four layers and eight experts. The model is built on the 
 
 import json
 import re
+import textwrap
 import warnings
+from collections import defaultdict
 from functools import cache
 
 import torch
@@ -29,9 +31,7 @@ from tests.support import every_family
 
 PAGE = ROOT / "docs/models.md"
 FORMATS = ("ct-fp8", "fp8-block", "int8", "w4a16", "mxfp8", "mxfp4", "nvfp4")
-HEAD = (
-    f"| `model_type` | GGUF | Projector | {' | '.join(f'`{to}`' for to in FORMATS)} |\n{'|---' * (3 + len(FORMATS))}|\n"
-)
+START = "## GGUF\n"
 _COUNTS = {
     every_family.EXPERT_COUNTS: 8,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|moe_top_k": 2,
@@ -107,17 +107,34 @@ def _cell(checkpoint, to):
     return f"not {' '.join(against)}" if against else "yes"
 
 
-def row(kind):
-    checkpoint = _checkpoint(_build(kind))
-    names = _gguf_names(kind, checkpoint.config)
-    gguf = [" ".join(f"`{name}`" for name in names), "yes" * (kind in TOWERS)]
-    return f"| `{kind}` | {' | '.join([*gguf, *(_cell(checkpoint, to) for to in FORMATS)])} |\n"
+def _names(names):
+    return ", ".join(f"`{name}`" for name in names)
 
 
-def main():
-    prose = PAGE.read_text("utf-8").partition("| `model_type`")[0]
-    PAGE.write_text(prose + HEAD + "".join(map(row, model_types())), "utf-8")
+def sections():
+    """Types that share a GGUF architecture are listed together, and so are those with the same cells."""
+    by_architecture, by_cells = defaultdict(list), defaultdict(list)
+    for kind in model_types():
+        checkpoint = _checkpoint(_build(kind))
+        for name in _gguf_names(kind, checkpoint.config):
+            by_architecture[name].append(kind)
+        by_cells[" | ".join(_cell(checkpoint, to) for to in FORMATS)].append(kind)
+    architectures = (
+        f"`{name}`" + (f" ({_names(kinds)})" if kinds != [name] else "")
+        for name, kinds in sorted(by_architecture.items())
+    )
+    gguf = f"The architectures are {', '.join(architectures)}.", f"These get a projector too: {_names(sorted(TOWERS))}."
+    rows = sorted(by_cells.items(), key=lambda row: (-row[0].count("yes"), row))
+    lines = [
+        START,
+        *(textwrap.fill(text, 150, break_on_hyphens=False) + "\n" for text in gguf),
+        "## Safetensors formats\n",
+        f"| `model_type` | {' | '.join(f'`{to}`' for to in FORMATS)} |",
+        "|---" * (1 + len(FORMATS)) + "|",
+        *(f"| {_names(kinds)} | {cells} |" for cells, kinds in rows),
+    ]
+    return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":
-    main()
+    PAGE.write_text(PAGE.read_text("utf-8").partition(START)[0] + sections(), "utf-8")

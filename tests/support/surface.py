@@ -28,6 +28,7 @@ DOCUMENTED = {
     "FolderFormat": "scheme",
     "Format": "name summary options suffix engines detect open layout validate",
     "QualityError": "report",
+    "QuantkitError": "code",
     "ReadConformance": "format max_error export make_model",
     "Request": "options_as",
     "Scheme": "request encoding quantization_config tensors obstacle static_scales carried_scales",

@@ -144,7 +144,7 @@ def test_a_failed_gate_holds_back_only_its_output(source, text, tmp_path, monkey
     )
     passes = counted(monkeypatch, Runner, "hidden_states")
     with pytest.raises(
-        quantkit.QualityError, match=r"KL divergence of tiny-Q2_K\.gguf.*other outputs were published"
+        quantkit.QualityError, match=r"KL divergence of tiny-Q2_K\.gguf.*other outputs were written"
     ) as caught:
         quantkit.convert(source, folder, targets, max_kl=1e-4, **check)
     assert len({runner for runner, *_ in passes if runner.name == "the source"}) == 1

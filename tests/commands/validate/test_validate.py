@@ -294,7 +294,7 @@ def test_zero_kv_scales_are_found_and_never_carried_over(llama8, tmp_path, conve
 
 def test_an_output_that_fails_is_not_published(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(fp8_block, "skip_list", lambda selection: ["lm_head"])
-    with pytest.raises(quantkit.CheckpointError, match=r"nothing was published.*down_proj"):
+    with pytest.raises(quantkit.CheckpointError, match=r"nothing was written.*down_proj"):
         quantkit.convert(llama, tmp_path / "out", "fp8-block", skip=["down_proj"])
     assert not (tmp_path / "out").exists()
 
