@@ -124,7 +124,7 @@ def test_bytes_that_no_task_needs_are_fetched_once_for_the_hash(hub, tmp_path, c
     unused = "model.layers.0.self_attn.rotary_emb.inv_freq"
     save_file(load_file(file) | {unused: torch.ones(100_000)}, file)
     hub.publish(file.parent)
-    _, report = convert(REPO, "gguf:f16", **SMALL)
+    _, report = convert(REPO, "gguf:f16", stream=True)  # in a small cache, timing decides what is evicted
     assert unused in {each.name for each in report.dropped}
     assert 0 <= hub.sent[file.name] - file.stat().st_size < 10_000
 
