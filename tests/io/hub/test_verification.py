@@ -3,6 +3,7 @@
 import hashlib
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -76,7 +77,8 @@ def test_a_flipped_bit_in_one_response_leaves_no_output(hub, llama, tmp_path, li
     hub.publish(llama)
     hub.lists_sizes = lists_sizes
     quantkit.convert(REPO, tmp_path / "good", "bf16", **SMALL)
-    for number in range(1, hub.requests[SECOND] + 1, 3 if lists_sizes else 11):
+    fewest_requests = (llama / SECOND).stat().st_size >> 16  # each takes 64 KiB at most
+    for number in range(1, fewest_requests + 1, 3 if lists_sizes else 11):
         hub.requests.clear()
         flip_request(hub, SECOND, number)
         with pytest.raises(quantkit.CheckpointError, match=f"{SECOND} {MISMATCH}|{SECOND} is not a valid"):
@@ -100,7 +102,8 @@ def test_a_resumed_run_verifies_what_the_earlier_run_converted(hub, llama, tmp_p
     quantkit.convert(llama, folder, "bf16")
     hub.publish(folder)
     flip_request(hub, "model.safetensors", 4)
-    stop(REPO, tmp_path / "dst", "bf16", 0.5, stream=True)
+    with mock.patch.object(HashPass, "update"):  # as if the run were stopped before its hash pass had got far
+        stop(REPO, tmp_path / "dst", "bf16", 0.5, stream=True)
     assert hub.faults["flipped"] == 1
     with pytest.raises(quantkit.CheckpointError, match=MISMATCH):
         quantkit.convert(REPO, tmp_path / "dst", "bf16", stream=True)
