@@ -47,6 +47,8 @@ class Source:
     """The temporary folder that contains `path` when the weights stay on the hub. Read such files with `opened`."""
     offline: bool = False
     """Whether a hub id was read from the local cache, which may hold only some of the repository's files."""
+    unverified: bool = False
+    """Whether the weights are streamed from a server that gives no hashes to verify them against."""
     adapter: Source | None = None
     """A PEFT adapter that is merged into this model."""
     warnings: tuple[str, ...] = ()
@@ -152,6 +154,8 @@ def _list_or_find_cached(address: Address, token: str | None) -> Listing | Sourc
             f"{address.repo_id} is not a path here, and HF_HUB_OFFLINE is set. {cached} "
             "Unset HF_HUB_OFFLINE, or name a local folder."
         )
+    if isinstance(cached, Source):
+        cached = _doubt_about(cached, address) or cached
     try:
         return open_repository(address.repo_id, address.revision, token, 1 if isinstance(cached, Source) else RETRIES)
     except HubUnavailable as error:
@@ -174,13 +178,25 @@ def _from_cache(address: Address) -> Source | str:
     return replace(_from_hub(address, folder.name, folder, selection), offline=True)
 
 
+def _doubt_about(cached: Source, address: Address) -> str | None:
+    """Say why a cached model may not be what the hub would give, since other tools cache only the files they use."""
+    if not (cached.inventory.shards or address.file):
+        return f"The cache has one of its GGUF files. To use that, name it as {address.repo_id}:{cached.path.name}."
+    if cached.is_adapter and "tokenizer_config.json" not in cached.inventory.side_files:
+        return (
+            "The cache has the adapter's weights, but not any tokenizer or chat template that it may have. "
+            "If it has none, set HF_HUB_OFFLINE=1."
+        )
+    return None
+
+
 def _stream(address: Address, listing: Listing, for_conversion: bool) -> Iterator[Source]:
     with mirrored(address, listing, for_conversion) as (root, folder, selection):
         source = replace(_from_hub(address, listing.repository.commit, folder, selection), mirror=root)
         unhashed = [name for name in selection.weights if (file := remote.find(folder / name)) and not file.hash]
         if for_conversion and unhashed:
             warning = f"The server gives no hash for {some_of(unhashed)}, so the streamed bytes were not verified."
-            source = replace(source, warnings=(warning,))
+            source = replace(source, unverified=True, warnings=(warning,))
         try:
             yield source
         except CheckpointError as error:

@@ -175,9 +175,10 @@ def _smoothing_notes(args: ConvertArgs, plan: Plan) -> Iterator[str]:
 
 
 def _offline_warnings(source: Source) -> Iterator[str]:
-    if source.offline and source.inventory.shards:
-        names = ", ".join(source.inventory.side_files) or "none"
-        yield f"Without the hub, the side files are those that the cache has: {names}. The hub may have more."
+    for each, files in ((source, "side files"), (source.adapter, "adapter's side files")):
+        if each and each.offline and each.inventory.shards:
+            names = ", ".join(each.inventory.side_files) or "none"
+            yield f"Without the hub, the {files} are those that the cache has: {names}. The hub may have more."
 
 
 def _dry_run_warnings(plan: Plan, destination: Destination) -> Iterator[str]:

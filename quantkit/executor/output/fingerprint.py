@@ -112,6 +112,7 @@ def take_fingerprint(
             **({"--include": request.include} if request.include else {}),
             "--max-shard-size": request.max_shard_bytes,
             "--imatrix": request.imatrix and os.path.realpath(request.imatrix),
+            **({"the server's hashes": "absent"} if source.unverified else {}),
             "--calibrate": request.provenance.get("calibration"),
         },
         "inputs": {stamp.real_path: stamp[1:] for stamp in inputs.values() if stamp},

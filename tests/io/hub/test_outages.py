@@ -73,6 +73,33 @@ def test_a_cached_model_serves_as_an_adapters_base(hub, tmp_path, convert):
     assert cache_notices(report.warnings)
 
 
+@pytest.mark.slow
+def test_an_outage_does_not_put_a_cached_gguf_file_in_the_models_place(hub, tmp_path):
+    folder = gguf_models.generate("llama", tmp_path / "in")
+    quantkit.convert(folder, tmp_path / "m.gguf", "gguf:f16")
+    shutil.move(tmp_path / "m.gguf", folder)
+    hub.publish(folder)
+    huggingface_hub.hf_hub_download(REPO, "m.gguf")
+    take_down(hub)
+    with pytest.raises(quantkit.CheckpointError, match=f"name it as {REPO}:m.gguf"):
+        quantkit.inspect(REPO)
+    assert quantkit.inspect(f"{REPO}:m.gguf").format == "gguf:f16"
+
+
+@pytest.mark.slow
+def test_an_outage_does_not_cost_an_adapter_its_template(hub, tmp_path, convert, monkeypatch):
+    make_adapter(base := gguf_models.generate("llama", tmp_path / "base"), tmp_path / "a", target_modules=["q_proj"])
+    (tmp_path / "a/chat_template.jinja").write_text("tuned")
+    hub.publish(tmp_path / "a")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):  # as PEFT caches it
+        huggingface_hub.hf_hub_download(REPO, name)
+    take_down(hub)
+    with pytest.raises(quantkit.CheckpointError, match="not any tokenizer or chat template"):
+        convert(base, "bf16", lora=REPO)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert any("the adapter's side files are those" in each for each in convert(base, "bf16", lora=REPO)[1].warnings)
+
+
 def test_an_outage_without_the_whole_model_in_the_cache_says_what_is_lacking(hub, llama, tmp_path, convert):
     hub.publish(llama)
     convert(REPO, "bf16")

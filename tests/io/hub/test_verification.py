@@ -113,6 +113,17 @@ def test_a_resumed_run_verifies_what_the_earlier_run_converted(hub, llama, tmp_p
 
 
 @pytest.mark.slow
+def test_work_from_a_server_without_hashes_is_not_taken_for_verified(hub, llama, tmp_path):
+    hub.publish(llama)
+    hub.gives_hashes = False
+    stop(REPO, tmp_path / "dst", "bf16", 0.5, stream=True)
+    hub.gives_hashes = True
+    report = quantkit.convert(REPO, tmp_path / "dst", "bf16", stream=True)
+    assert report.resumed_bytes == 0
+    assert any("the server's hashes changed" in each for each in report.warnings)
+
+
+@pytest.mark.slow
 def test_a_resumed_run_fetches_only_the_header_of_a_verified_file(hub, llama, tmp_path):
     hub.publish(llama)
     stop(REPO, tmp_path / "dst", "bf16", 0.95, stream=True)
