@@ -24,6 +24,8 @@ from quantkit.io.side_files import is_licence
 PLOT = "kl.svg"
 CARD_FILES = CARD, PLOT
 _KEPT = "license", "license_name", "license_link", "pipeline_tag"
+_FILE_TAGS = "safetensors", "pytorch", "onnx", "transformers.js", "openvino", "coreml", "tensorboard", "gguf", "mlx"
+"""These say which files the source's repository has, and so are not true of a release."""
 
 
 def _seal(content: bytes) -> bytes:
@@ -48,7 +50,8 @@ def write_card(folder: Path, plans: Sequence[Plan], outputs: Sequence[ConvertRep
     base_model = args.base_model or original.original(source.namesake.hub_id)
     data: Json = {key: texts[0] if len(texts) == 1 else texts for key in _KEPT if (texts := original.texts(key))}
     data |= {"language": original.texts("language") or None, "datasets": original.hub_ids("datasets") or None}
-    data["tags"] = [*original.texts("tags"), *(plan.args.format.name for plan in plans), "quantkit"]
+    tags = (tag for tag in original.texts("tags") if tag.lower() not in _FILE_TAGS)
+    data["tags"] = [*tags, *(plan.args.format.name for plan in plans), "quantkit"]
     data |= {"base_model": base_model, "base_model_relation": "quantized"} if base_model else {}
     points = [
         Point(plan.args.target.label, each.bytes_out, each.check.kl)

@@ -79,6 +79,8 @@ def export_pooling(checkpoint: Checkpoint, architecture: str) -> Pooling:
         out.losses.append(Finding(TOKENIZER_DIFFERS, file, message, "Choose another format."))
     if prompt := side_json(checkpoint, file := "config_sentence_transformers.json").get("default_prompt_name"):
         out.notes.append(f"llama.cpp adds no prompt. Start each text with the prompt {prompt!r} of {file}.")
+    if out.keys:
+        out.notes.append("To serve embeddings, start llama-server with --embeddings.")
     if out.keys.get(_NORMALIZED) == Value("bool", False):
         out.notes.append("This model does not normalize its embeddings. For the same, set embd_normalize to -1.")
     return out

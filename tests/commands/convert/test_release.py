@@ -30,6 +30,7 @@ datasets: [owner/data]
 pipeline_tag: text-generation
 tags:
 - chat
+- onnx
 base_model:
 - owner/parent
 - /home/alice/checkpoints/step-100
@@ -301,7 +302,7 @@ def test_gguf_keys_come_from_the_card(source, convert):
         general = gguf.Keys.General
         expected = {
             **{general.NAME: name, general.LICENSE: "other", general.LICENSE_NAME: "tiny-licence"},
-            **{general.LICENSE_LINK: "LICENSE", general.TAGS: ["chat", "text-generation"]},
+            **{general.LICENSE_LINK: "LICENSE", general.TAGS: ["chat", "onnx", "text-generation"]},
             **{general.LANGUAGES: ["en", "no"], general.BASE_MODEL_COUNT: 1},
             general.BASE_MODEL_REPO_URL.format(id=0): "https://huggingface.co/owner/parent",
         }
