@@ -223,7 +223,10 @@ def test_a_resumed_run_skips_finished_layers(name, to, arguments, skips, tmp_pat
     assert report.calibration == whole.calibration
 
 
-def test_a_snapshot_is_refused_if_the_other_arguments_differ(trained, tmp_path, text, calibrate, monkeypatch):
+@pytest.fixture
+def stopped_at_snapshot(trained, tmp_path, text, calibrate, monkeypatch):
+    """Returns the call that resumes the run, and the folder of an uninterrupted one."""
+
     def interrupt(done, total):
         if list(tmp_path.glob("out/.*/hidden-states*")):
             raise KeyboardInterrupt
@@ -233,6 +236,11 @@ def test_a_snapshot_is_refused_if_the_other_arguments_differ(trained, tmp_path, 
     monkeypatch.setattr(snapshots, "_INTERVAL_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         convert(progress=interrupt)
+    return convert, expected
+
+
+def test_a_snapshot_is_refused_if_the_other_arguments_differ(stopped_at_snapshot, tmp_path, monkeypatch):
+    convert, expected = stopped_at_snapshot
     monkeypatch.setattr(snapshots, "_other_arguments", lambda layer: [])
     with pytest.raises(quantkit.OutputError, match=r"were deleted\. The same command continues"):
         convert()
@@ -240,16 +248,8 @@ def test_a_snapshot_is_refused_if_the_other_arguments_differ(trained, tmp_path, 
     assert tiny.files_of(tmp_path / "out") == tiny.files_of(expected)
 
 
-def test_a_damaged_snapshot_is_not_used(trained, tmp_path, text, calibrate, monkeypatch):
-    def interrupt(done, total):
-        if list(tmp_path.glob("out/.*/hidden-states*")):
-            raise KeyboardInterrupt
-
-    expected, _ = calibrate(trained, "ct-fp8")
-    convert = partial(quantkit.convert, trained, tmp_path / "out", "ct-fp8", calibrate=text, **SAMPLE)
-    monkeypatch.setattr(snapshots, "_INTERVAL_SECONDS", 0)
-    with pytest.raises(KeyboardInterrupt):
-        convert(progress=interrupt)
+def test_a_damaged_snapshot_is_not_used(stopped_at_snapshot, tmp_path):
+    convert, expected = stopped_at_snapshot
     [file] = tmp_path.glob("out/.*/hidden-states*")
     with file.open("r+b") as stream:
         stream.seek(file.stat().st_size // 2)

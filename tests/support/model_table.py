@@ -25,7 +25,7 @@ from quantkit.core.engines import ENGINES, FOLDER_ENGINES
 from quantkit.core.errors import CheckpointError
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats import registry
-from quantkit.formats.hf.forecast import planned_source
+from quantkit.formats.hf.forecast import engines_that_load, planned_source
 from tests import ROOT
 from tests.support import every_family
 
@@ -102,8 +102,8 @@ def _cell(checkpoint, to):
         found = target.format.layout(checkpoint, request).warnings
     except CheckpointError:
         return "refused"
-    named = " ".join(match[1] for each in found if (match := re.match("This output is not for ([^:]*)", each)))
-    against = [ENGINES[engine][0].upper() for engine in FOLDER_ENGINES if ENGINES[engine] in named]
+    loading = engines_that_load(target.format, found)
+    against = [ENGINES[engine][0].upper() for engine in FOLDER_ENGINES if engine not in loading]
     return f"not {' '.join(against)}" if against else "yes"
 
 

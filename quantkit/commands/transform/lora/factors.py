@@ -27,8 +27,10 @@ def _orientation_of_stacks(
     weights: Mapping[str, Weight], changes: _Changes, config: AdapterConfig, parameters: Parameters
 ) -> bool | None:
     """Whether the adapter takes stacks as [experts, in, out]. Only a stack that is not square shows that."""
-    for name, tensors in changes.items() if config.target_parameters else ():
-        targeted = parameters.targeted_parameter(name.removesuffix(".weight"), config.target_parameters or [])
+    if not config.target_parameters:
+        return None
+    for name, tensors in changes.items():
+        targeted = parameters.targeted_parameter(name.removesuffix(".weight"), config.target_parameters)
         if targeted and B in tensors and len(places := parameters.places(targeted)) > 1:
             rows, columns = _shape(places[0], weights)
             if rows != columns:
