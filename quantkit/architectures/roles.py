@@ -37,6 +37,7 @@ HEADS = frozenset(("lm_head", "lm_heads", "head", "output", "embed_out", "output
 _EMBEDDINGS = ("wte", "wpe", "embed", "embedding", "embeddings", "shared")
 _ROUTERS = ("gate", "router", "router_mlp", "shared_expert_gate")
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
+_ATTENTION = re.compile(r"attn|attention|\.[qkv]_proj$")
 _TOWER = re.compile(
     r"visual|vision|audio|vit|sam_model|vpm|apm|resampler(_model)?|connector|mlp1|aligner|speech_encoder|embed_(vision|audio)"
     r"|(vision|visual|image|audio|video)_\w+|\w*projector|modality_projection|patch_merger|patch_merge_mlp"
@@ -76,6 +77,10 @@ def mtp_tensors(config: Json, names: Collection[str]) -> set[str]:
 def role_of(weight: Weight) -> Role:
     # Layers and experts differ only in their numbers, so few distinct names are ever classified.
     return _role(without_indices(weight.name), len(weight.shape))
+
+
+def is_attention(weight: Weight) -> bool:
+    return bool(_ATTENTION.search(weight.module))
 
 
 def is_row_parallel(weight: Weight) -> bool:

@@ -46,7 +46,12 @@ def measure(trials: Sequence[Plan], progress: Progress | None) -> list[Measureme
     if args.corpus:
         sample = _sample(checkpoint, args.corpus, args.calibrates_for)
         costs = _measure_costs(trials, sample, progress)
-        return [each.measurements._replace(sample=sample, costs=costs.get(each.args.to, ())) for each in trials]
+        return [
+            each.measurements._replace(
+                sample=sample, costs=costs.get(each.args.to, ()), sink_mlps=_sink_mlps(each, sample)
+            )
+            for each in trials
+        ]
     return [
         each.measurements._replace(smoothed=_smooth(each.args, checkpoint, each.layout, strength) if strength else None)
         for each, strength in zip(trials, strengths, strict=True)
@@ -77,6 +82,12 @@ def _measure_costs(trials: Sequence[Plan], sample: Sample, progress: Progress | 
     device = trials[0].args.devices[0]
     costs = iter(measure_costs(trials[0].checkpoint, [*chain(*units.values())], sample.windows, device, progress))
     return {to: [next(costs) for _ in each] for to, each in units.items()}
+
+
+def _sink_mlps(trial: Plan, sample: Sample) -> set[str]:
+    from quantkit.calibration.massive_activations import find_sink_mlps
+
+    return find_sink_mlps(trial.checkpoint, sample.windows, trial.args.devices[0]) if trial.spares_sink_mlps else set()
 
 
 def _smooth(args: ConvertArgs, checkpoint: Checkpoint, layout: Layout, strength: float) -> Smoothed:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from quantkit.core.checkpoint import Checkpoint, Json
 from quantkit.core.errors import CheckpointError, UsageError
 from quantkit.core.layout import Layout, OutputFile
 from quantkit.core.stored_tensor import StoredTensor
-from quantkit.core.units import Costs, Unit
+from quantkit.core.units import Costs, Unit, named_types
 from quantkit.core.version import __version__
 from quantkit.executor.output.destination import Destination, check_file, check_folder
 from quantkit.executor.tasks import Job, plan_jobs
@@ -44,6 +44,8 @@ class Measurements(NamedTuple):
     """The factors of a format that smooths by default, which the executor applies. None in a dry run."""
     costs: Sequence[Costs | None] = ()
     """For `--size`, what each type would cost in each of the format's units. Empty in a dry run."""
+    sink_mlps: Collection[str] = ()
+    """The modules that stay unquantized because they cannot bear rounded inputs. Empty in a dry run."""
 
 
 class Plan(NamedTuple):
@@ -52,7 +54,7 @@ class Plan(NamedTuple):
     checkpoint: Checkpoint
     measurements: Measurements
     units: list[Unit]
-    """The units whose types `--size` or `--recipe` has chosen."""
+    """The units whose types `--size` or `--recipe` has chosen, or that hold `sink_mlps`."""
     layout: Layout
     jobs: list[Job]
     check_destination: Callable[[], Destination]
@@ -60,6 +62,12 @@ class Plan(NamedTuple):
     @property
     def is_calibrated(self) -> bool:
         return bool(self.args.corpus and (self.layout.static_scales or any(job.quantizes for job in self.jobs)))
+
+    @property
+    def spares_sink_mlps(self) -> bool:
+        """Whether calibration looks for `sink_mlps`: it does where it smooths, unless the user has chosen the types."""
+        chosen = self.args.target.size or (self.args.recipe and self.args.target.takes_recipe)
+        return bool(self.args.corpus and self.layout.smoothing and not chosen)
 
     @property
     def path(self) -> Path:
@@ -89,7 +97,7 @@ def trial_plans(outputs: Sequence[ConvertArgs], source: Source, checkpoint: Chec
 
 
 def with_measurements(trial: Plan, measurements: Measurements) -> Plan:
-    if measurements.costs or measurements.smoothed:
+    if measurements.costs or measurements.smoothed or measurements.sink_mlps:
         return make_plan(trial.args, trial.source, trial.checkpoint, measurements)
     return trial._replace(measurements=measurements)
 
@@ -103,8 +111,11 @@ def sharing_reads(plans: Sequence[Plan]) -> list[Plan]:
 def make_plan(args: ConvertArgs, source: Source, checkpoint: Checkpoint, measurements: Measurements) -> Plan:
     args = args._replace(request=replace(args.request, importance=measurements.importance, allow=args.allow))
     size, recipe = args.target.size, args.recipe if args.target.takes_recipe else None
-    units = args.format.units(checkpoint, args.request) if size or recipe else []
+    units = args.format.units(checkpoint, args.request) if size or recipe or measurements.sink_mlps else []
     types = recipe.types_of(units, args.to) if recipe else {}
+    if measurements.sink_mlps:
+        units = [unit for unit in units if unit.names[0] in measurements.sink_mlps]
+        types = named_types(units, (unit.largest_type for unit in units))
     if size:
         costs = measurements.costs or [None] * len(units)
         types = fit(args.to, size, units, costs, lambda types: _lay_out(args, source, checkpoint, types)[0])

@@ -133,7 +133,14 @@ def describe_plan(plan: Plan, warnings: list[str]) -> ConvertReport:
         kept=omitted(layout.kept),
         dropped=omitted([*dropped, *left_behind]),
         calibration=plan.measurements.smoothed.report if plan.measurements.smoothed else None,
-        notes=[*describe_merge(source), *layout.notes, *_size_notes(plan), *_smoothing_notes(args, plan), *args.notes],
+        notes=[
+            *describe_merge(source),
+            *layout.notes,
+            *_size_notes(plan),
+            *_smoothing_notes(args, plan),
+            *_sink_notes(plan),
+            *args.notes,
+        ],
         warnings=[
             *checkpoint.warnings,
             *_offline_warnings(source),
@@ -172,6 +179,18 @@ def _smoothing_notes(args: ConvertArgs, plan: Plan) -> Iterator[str]:
         yield "The smoothing pass runs on this machine, not on the cluster."
     if args.source.stream:
         yield "The smoothing pass fetches the weights too: once if a layer fits in half of --max-memory, or else more."
+
+
+def _sink_notes(plan: Plan) -> Iterator[str]:
+    if plan.spares_sink_mlps and plan.args.dry_run:
+        yield "Calibration may leave a few MLPs unquantized, and the output is then larger. A dry run measures nothing."
+    elif plan.spares_sink_mlps and (modules := [name for unit in plan.units for name in unit.names]):
+        added = sum(u.candidates[u.largest_type].nbytes - u.candidates[u.smallest_type].nbytes for u in plan.units)
+        yield (
+            f"Left unquantized, for {format_size(added)} more: {some_of(modules)}. These MLPs add or cancel massive "
+            f"activations, and amplify the rounding of their inputs. -o 'types=re:.*={plan.args.format.name}' "
+            "quantizes them too."
+        )
 
 
 def _offline_warnings(source: Source) -> Iterator[str]:
