@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import lcm
 from typing import TYPE_CHECKING
@@ -45,6 +46,11 @@ class Interleaved(Encoding):
         return [
             f"{index}{key}" for index, inner in enumerate(self.inner) for key in inner.scale_keys(self._half(shape))
         ]
+
+    def for_rows(self, rows: Sequence[int]) -> Interleaved:
+        halves = rows if self.axis else [row // 2 for row in rows[::2]]  # a band has whole pairs
+        even, odd = (inner.for_rows(halves) for inner in self.inner)
+        return replace(self, inner=(even, odd))
 
     def decode(self, band: Band) -> Tensor:
         import torch

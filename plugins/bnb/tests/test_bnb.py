@@ -6,6 +6,10 @@ import pytest
 import torch
 
 import quantkit
+from quantkit.encodings.interleaved import interleave
+from quantkit.formats.registry import open_checkpoint
+from quantkit.io.source import resolve
+from quantkit.runner.store import opened_store
 from quantkit.testing import ReadConformance, model
 from tests.support.adapters import load, make_adapter, require
 from tests.support.gguf_models import generate
@@ -81,3 +85,14 @@ def test_an_adapter_is_merged_into_the_four_bit_base_that_it_names(tmp_path):
     assert report.source_format == "bitsandbytes:nf4" and len(layers) == 4
     found = load(tmp_path / "out").state_dict()
     torch.testing.assert_close({name: found[name] for name in expected}, expected)
+
+
+def test_gate_and_up_interleaved_as_in_gpt_oss_decode_exactly_in_bands(tmp_path):
+    source = generate("mistral", tmp_path / "source", intermediate_size=512)
+    expected = quantize(source, tmp_path / "bnb", **NF4)
+    names = [f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "up")]
+    weights = open_checkpoint(resolve(tmp_path / "bnb")).weights
+    joined = interleave(*(weights[name] for name in names))
+    with opened_store("cpu") as (_, store):
+        found = torch.cat([store.values(joined.rows(top, top + 256), torch.float32) for top in range(0, 1024, 256)])
+    assert found.equal(torch.stack([expected[name] for name in names], 1).flatten(0, 1))
