@@ -11,7 +11,7 @@ import typer
 
 import quantkit
 from quantkit.cli import commands
-from quantkit.cli.usage import StrictCommand
+from quantkit.cli.usage import StrictCommand, StrictGroup
 
 _EXIT_INTERRUPTED = 130
 _FIRST_EXAMPLES = [
@@ -42,6 +42,7 @@ def _epilog(lines: list[str]) -> str | None:
 
 
 app = typer.Typer(
+    cls=StrictGroup,
     help="Convert LLM checkpoints between formats, as fast as copying them.",
     epilog=_epilog(_FIRST_EXAMPLES),
     add_completion=False,

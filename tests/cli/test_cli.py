@@ -105,6 +105,14 @@ def test_errors(llama, tmp_path, arguments, code, words):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("arguments", [["covnert", "in", "out", "--json"], ["--json", "formats"]])
+def test_wrong_usage_before_the_command_is_json_too(arguments):
+    result = run(*arguments)
+    error = json.loads(result.stdout)["error"]
+    assert (result.exit_code, error["code"]) == (2, "usage")
+    assert arguments[0] in error["message"]
+
+
 def test_every_option_that_takes_one_value_refuses_two():
     refused = set()
     for name, command in typer.main.get_command(app).commands.items():
