@@ -12,7 +12,7 @@ from quantkit.core.errors import OutputError, UsageError
 from quantkit.core.names import natural_key, printable, without_indices
 from quantkit.core.sizes import format_count, format_size
 from quantkit.executor.output.disk import write_whole
-from quantkit.io.files import File, as_path
+from quantkit.io.files import File, as_path, nearest_existing
 
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<module>.+)")
 _MAX_WORST_TENSORS = 10
@@ -45,7 +45,7 @@ def check_path(file: File | None, flag: str = "--html", suffixes: Sequence[str] 
     path = as_path(file, flag)
     if path.suffix.lower() not in suffixes:
         raise UsageError(f"{flag} takes the name of a file that ends in {suffixes[0]}, not {str(file)!r}.")
-    folder = next(parent for parent in path.parents if parent.exists())
+    folder = nearest_existing(path.parent)
     if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
         raise OutputError(f"Cannot write {path}. Give another path for {flag}.")
     return path

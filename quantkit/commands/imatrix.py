@@ -14,7 +14,7 @@ from quantkit.core.sizes import parse_optional_size
 from quantkit.executor.devices import check_device_name
 from quantkit.executor.outcome import Progress
 from quantkit.io import system
-from quantkit.io.files import as_path
+from quantkit.io.files import as_path, nearest_existing
 
 DEFAULT_FILE = "imatrix.gguf"
 
@@ -64,7 +64,7 @@ def imatrix(
 
 
 def _check_destination(file: Path, overwrite: bool) -> None:
-    folder = next(parent for parent in file.absolute().parents if os.path.lexists(parent))
+    folder = nearest_existing(file.absolute().parent)
     if not os.access(folder, os.W_OK) or not folder.is_dir():
         raise OutputError(f"{folder} is not a writable folder. Name another file.")
     if os.path.lexists(file):

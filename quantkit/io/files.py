@@ -50,6 +50,11 @@ def opened(path: Path) -> Iterator[tuple[BufferedReader, int]]:
         raise refuse("missing-file", path, f"cannot be read: {error.strerror}", "Restore it or fetch it.") from None
 
 
+def nearest_existing(folder: Path) -> Path:
+    """Return the folder, or the nearest of its parents that exists. A broken link counts, since it is in the way."""
+    return next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+
+
 def size_of(path: Path) -> int:
     return on_hub.size if (on_hub := remote.find(path)) else path.stat().st_size
 

@@ -104,6 +104,12 @@ def test_every_command_makes_the_folders_that_it_writes_in(trained, tmp_path, mo
         assert all((tmp_path / word).exists() for word in command if str(word)[1:2] == "/")
 
 
+def test_a_page_behind_a_broken_link_is_refused_before_any_work(llama, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "nowhere")
+    result = run("convert", llama, tmp_path / "out", "--to", "ct-fp8", "--html", tmp_path / "link" / "page.html")
+    assert (result.exit_code, "--html" in result.stderr, (tmp_path / "out").exists()) == (1, True, False)
+
+
 @pytest.mark.parametrize(
     ("arguments", "lines"),
     [

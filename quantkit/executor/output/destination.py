@@ -15,7 +15,7 @@ from quantkit.core.names import listed, some_of
 from quantkit.core.sizes import format_size
 from quantkit.executor.output.publishing import has_pending_publish
 from quantkit.io import remote
-from quantkit.io.files import ADAPTER_CONFIG, CONFIG, MODULES, PROVENANCE, as_path, is_weight_file
+from quantkit.io.files import ADAPTER_CONFIG, CONFIG, MODULES, PROVENANCE, as_path, is_weight_file, nearest_existing
 from quantkit.io.inventory import choose_weights, index_name
 from quantkit.io.side_files import PARAMS, STANDARD_FILE, is_optional, select_side_files, vocabulary_names
 from quantkit.io.source import Source
@@ -162,10 +162,6 @@ def _refuse_conflicts(folder: Path, overwritten: Iterable[str], loaded: Iterable
             f"In {folder}, {listed([f'{name} would be {causes[name]}' for name in sorted(causes)])}. "
             "--overwrite replaces only the old checkpoint's files. Move these away, or name another destination."
         )
-
-
-def nearest_existing(folder: Path) -> Path:
-    return next(place for place in (folder, *folder.parents) if os.path.lexists(place))
 
 
 def _check_stage(stage: Path) -> Path:
