@@ -88,6 +88,8 @@ class Layout:
     """The type of each tensor or module as a recipe names it, in a format that can mix types."""
     needs_calibration: str | None = None
     """A type in the output that plain rounding would ruin, so that `--calibrate auto` is the default."""
+    unfit_engines: frozenset[str] = frozenset()
+    """Those of the format's engines that would refuse or misread this output."""
 
     @property
     def is_quantized(self) -> bool:

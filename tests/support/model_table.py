@@ -25,7 +25,7 @@ from quantkit.core.engines import ENGINES, FOLDER_ENGINES
 from quantkit.core.errors import CheckpointError
 from quantkit.core.stored_tensor import StoredTensor
 from quantkit.formats import registry
-from quantkit.formats.hf.forecast import engines_that_load, planned_source
+from quantkit.formats.hf.forecast import planned_source
 from tests import ROOT
 from tests.support import every_family
 
@@ -99,11 +99,10 @@ def _cell(checkpoint, to):
     [target] = parse_targets([to], (), False, {})
     [request] = parse_requests([target], (), (), None, None, None, plain_rounding=True)
     try:
-        found = target.format.layout(checkpoint, request).warnings
+        unfit = target.format.layout(checkpoint, request).unfit_engines
     except CheckpointError:
         return "refused"
-    loading = engines_that_load(target.format, found)
-    against = [ENGINES[engine][0].upper() for engine in FOLDER_ENGINES if engine not in loading]
+    against = [ENGINES[engine][0].upper() for engine in FOLDER_ENGINES if engine in unfit]
     return f"not {' '.join(against)}" if against else "yes"
 
 

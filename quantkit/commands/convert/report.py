@@ -20,7 +20,6 @@ from quantkit.executor.outcome import ClusterReport, Outcome, relative_error
 from quantkit.executor.output.destination import Destination, free_space_message, has_free_space
 from quantkit.executor.tasks import Job, Step
 from quantkit.formats import registry
-from quantkit.formats.hf.forecast import engines_that_load
 from quantkit.io.files import size_of
 from quantkit.io.model_source import describe_merge
 from quantkit.io.source import Source
@@ -119,7 +118,7 @@ def describe_plan(plan: Plan, warnings: list[str]) -> ConvertReport:
         types=layout.types,
         size=args.target.size and args.target.size.text,
         source_format=checkpoint.format,
-        engines=engines_that_load(args.format, layout.warnings),
+        engines=[each for each in args.format.engines if each not in layout.unfit_engines],
         options=layout.options,
         dry_run=True,
         device=",".join(args.devices),

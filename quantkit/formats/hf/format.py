@@ -16,7 +16,7 @@ from quantkit.encodings.scaled import Scaled
 from quantkit.formats.base import Format, Request
 from quantkit.formats.hf.configs import quant_method
 from quantkit.formats.hf.coverage import check_coverage, covers_most
-from quantkit.formats.hf.forecast import engine_warning, engine_warnings
+from quantkit.formats.hf.forecast import engine_findings, with_findings
 from quantkit.formats.hf.kv_cache import default_scales
 from quantkit.formats.hf.rules import check_folder
 from quantkit.formats.hf.rules.loading import check_split_weights
@@ -48,8 +48,7 @@ class FolderFormat(Format):
         for fault in faults:  # refused unless the servers are known to load the model
             if fault.code not in request.allow and not quirks_of(checkpoint.config).loads_split_experts:
                 raise CheckpointError(f"{fault} To write it for other engines, pass --allow {fault.code}.", [fault])
-        layout = _lay_out(self, *self.choose_scheme(checkpoint, request))
-        return replace(layout, warnings=[*map(engine_warning, faults), *layout.warnings])
+        return with_findings(_lay_out(self, *self.choose_scheme(checkpoint, request)), faults)
 
     def choose_scheme(self, checkpoint: Checkpoint, request: Request) -> tuple[Scheme, Selection]:
         """Return the scheme and its modules. Use smaller blocks or groups if the default leaves most unquantized."""
@@ -110,7 +109,7 @@ def _lay_out(format: Format, scheme: Scheme, selection: Selection) -> Layout:
     dropped_inputs = [scale.name for module, scale in checkpoint.input_scales.items() if module not in carried_modules]
     dropped_kv = [name for name in checkpoint.kv_scales if name not in kv_scales and KEYS not in measured]
     why = "the output's activation scales are recalibrated" if INPUTS in measured else "the output has no such scale"
-    return Layout(
+    layout = Layout(
         files,
         transfers,
         options=scheme.chosen_options(),
@@ -122,13 +121,9 @@ def _lay_out(format: Format, scheme: Scheme, selection: Selection) -> Layout:
         static_scales=scale_targets,
         types=dict(selection.types),
         notes=[*scheme.notes(selection), *_filled_notes(filled)],
-        warnings=[
-            *coverage,
-            *engine_warnings(format, config, writer.tensors),
-            *_unquantized_warnings(selection, scheme.model_dtype),
-            *scheme.warnings(selection),
-        ],
+        warnings=[*coverage, *_unquantized_warnings(selection, scheme.model_dtype), *scheme.warnings(selection)],
     )
+    return with_findings(layout, engine_findings(format, config, writer.tensors))
 
 
 def obstacle_of(format: Format, scheme: Scheme, weight: Weight, fused: bool) -> str | None:

@@ -99,18 +99,13 @@ def select(
     matrices = {weight.module: weight for weight in weights.values() if is_matrix(weight)}
     groups = fused_groups(matrices)
     fused = {module for group in groups for module in group.modules}
-    requantizing = any(weight.encoding.quantized for weight in matrices.values())
     wanted = set().union(*included.values()) - skipped
-    reasons, forced = {}, []
-    for module, weight in matrices.items():
-        reason = _reason_to_skip(weight, quirks, skipped, requantizing)
-        if reason in _OVERRIDABLE and weight.name in wanted:
-            if _reason_to_skip(weight, quirks, skipped, requantizing=False):
-                forced.append(module)
-            reason = None
-        reason = reason or _not_floats(weight) or obstacle(weight, module in fused)
-        if reason := reason or (None if weight.encoding.quantized else unquantizable.get(weight.name)):
-            reasons[module] = reason
+
+    def obstacle_to(weight: Weight) -> str | None:
+        found = _not_floats(weight) or obstacle(weight, weight.module in fused)
+        return found or (None if weight.encoding.quantized else unquantizable.get(weight.name))
+
+    reasons, forced = _own_reasons(matrices, quirks, skipped, wanted, obstacle_to)
     asked = {module: reason for module, reason in reasons.items() if reason in _ASKED}
     _propagate_reasons(reasons, matrices, groups)
     _propagate_reasons(asked, matrices, groups)
@@ -119,14 +114,7 @@ def select(
 
     quantized = [weight for module, weight in matrices.items() if module not in reasons]
     for stack in stacks if keep_stacks_whole else ():
-        if reason := reasons.get(first := f"{stack.layer}.0.down_proj"):
-            for expert in stack.split():
-                del weights[expert.name]
-                reasons.pop(expert.module, None)
-            weights |= {whole.name: whole for whole in stack.weights}
-            whole_reasons = {whole.module: reason for whole in stack.weights if len(whole.shape) == 3}
-            reasons |= whole_reasons
-            asked |= whole_reasons if first in asked else {}
+        _restack_if_unquantized(stack, weights, reasons, asked)
     in_decoder = (each for each in weights.values() if unquantizable.get(each.name) != TOWER)
     quantizable = [each for each in in_decoder if _is_quantizable(each, linears)]
     for weight in quantized:
@@ -166,6 +154,41 @@ def _split_and_match(
         return found
 
     return weights, stacks, matched(skip, "--skip"), {each: matched([each], "--include") for each in include}
+
+
+def _own_reasons(
+    matrices: Mapping[str, Weight],
+    quirks: Quirks,
+    skipped: set[str],
+    wanted: set[str],
+    obstacle: Callable[[Weight], str | None],
+) -> tuple[dict[str, str], list[str]]:
+    """Return why each module stays unquantized, apart from its group, and the modules that `--include` has forced."""
+    requantizing = any(weight.encoding.quantized for weight in matrices.values())
+    reasons, forced = {}, []
+    for module, weight in matrices.items():
+        reason = _reason_to_skip(weight, quirks, skipped, requantizing)
+        if reason in _OVERRIDABLE and weight.name in wanted:
+            if _reason_to_skip(weight, quirks, skipped, requantizing=False):
+                forced.append(module)
+            reason = None
+        if reason := reason or obstacle(weight):
+            reasons[module] = reason
+    return reasons, forced
+
+
+def _restack_if_unquantized(
+    stack: ExpertStacks, weights: dict[str, Weight], reasons: dict[str, str], asked: dict[str, str]
+) -> None:
+    """Replace a layer's split experts by their stacks, in all three tables."""
+    if reason := reasons.get(first := f"{stack.layer}.0.down_proj"):
+        for expert in stack.split():
+            del weights[expert.name]
+            reasons.pop(expert.module, None)
+        weights |= {whole.name: whole for whole in stack.weights}
+        whole_reasons = {whole.module: reason for whole in stack.weights if len(whole.shape) == 3}
+        reasons |= whole_reasons
+        asked |= whole_reasons if first in asked else {}
 
 
 def _reason_to_skip(weight: Weight, quirks: Quirks, skipped: set[str], requantizing: bool) -> str | None:
