@@ -37,7 +37,7 @@ HEADS = frozenset(("lm_head", "lm_heads", "head", "output", "embed_out", "output
 _EMBEDDINGS = ("wte", "wpe", "embed", "embedding", "embeddings", "shared")
 _ROUTERS = ("gate", "router", "router_mlp", "shared_expert_gate")
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
-_ATTENTION = re.compile(r"attn|attention|\.[qkv]_proj$")
+_MLP = re.compile(r"mlp\.|ffn\.|feed_forward\.|\.(up_proj|down_proj|fc[12])$")
 _TOWER = re.compile(
     r"visual|vision|audio|vit|sam_model|vpm|apm|resampler(_model)?|connector|mlp1|aligner|speech_encoder|embed_(vision|audio)"
     r"|(vision|visual|image|audio|video)_\w+|\w*projector|modality_projection|patch_merger|patch_merge_mlp"
@@ -79,8 +79,9 @@ def role_of(weight: Weight) -> Role:
     return _role(without_indices(weight.name), len(weight.shape))
 
 
-def is_attention(weight: Weight) -> bool:
-    return bool(_ATTENTION.search(weight.module))
+def is_dense_mlp(weight: Weight) -> bool:
+    """Whether the weight is a projection of an MLP that is neither a routed nor a shared expert."""
+    return role_of(weight) == Role.PROJECTION and bool(_MLP.search(weight.module)) and "expert" not in weight.module
 
 
 def is_row_parallel(weight: Weight) -> bool:

@@ -27,7 +27,7 @@ from quantkit.calibration.qep import Drift, QuantizedStream, is_corrected
 from quantkit.calibration.rare_experts import RareExperts
 from quantkit.calibration.report import CalibrationReport
 from quantkit.calibration.sampling import MIN_TOKENS, Sample
-from quantkit.calibration.smoothquant import Smoothing, compute_smoothing, find_mappings, shared_weights
+from quantkit.calibration.smoothquant import Smoothing, compute_smoothing, find_mappings, may_follow, shared_weights
 from quantkit.calibration.snapshots import Snapshots
 from quantkit.calibration.static_scales import StaticScales, unmeasurable_error
 from quantkit.calibration.writer import Writer, band_bytes
@@ -69,15 +69,18 @@ class Calibrator:
         self._jobs = [job for output in outputs for job in output.jobs if job.quantizes]
         self._owners = [number for number, output in enumerate(outputs) for job in output.jobs if job.quantizes]
         """For each of the jobs, the index of its output."""
-        self._vector_jobs = {job.source.name: job for job in outputs[0].jobs if not job.target.encoding.quantized}
-        self._vector_dtypes = {name: str(job.target.encoding.value_dtype) for name, job in self._vector_jobs.items()}
+        self._quantized = {job.source.name for job in self._jobs}
+        self._dense_jobs = {job.source.name: job for job in outputs[0].jobs if not job.target.encoding.quantized}
+        self._dense_dtypes = {name: str(job.target.encoding.value_dtype) for name, job in self._dense_jobs.items()}
         self._scale_targets = [each for output in outputs for each in output.layout.static_scales]
         # A weight that is copied without requantizing may need a static input scale too.
         measured = {each.module for each in self._scale_targets if each.kind == INPUTS}
         measured -= {job.source.module for job in self._jobs}
         transfers = (each for output in outputs for each in output.layout.transfers)
         copied = [each.source for each in transfers if each.source.module in measured]
-        self._observer = Observer([*(job.source for job in self._jobs), *copied])
+        dense = (each.source for each in outputs[0].layout.transfers if not each.target.encoding.quantized)
+        followers = filter(may_follow, dense) if self._strength else ()
+        self._observer = Observer([*(job.source for job in self._jobs), *copied, *followers])
         self._observer.wants_squares = bool(self._strength)
         self._static = StaticScales(self._scale_targets)
         self._uncalibrated = {job.source.name: _NEVER_RUN for job in self._jobs}
@@ -165,7 +168,7 @@ class Calibrator:
         observer, runner, modules = self._observer, self._runner, set(layer.module.modules())
         unshared = self._shared.isdisjoint(weight.name for weight in runner.weights_in(layer.name, layer.module))
         strength = self._strength * unshared  # a module that layers share is not smoothed
-        mappings = find_mappings(runner, layer._replace(matrices=encoded), observer) if strength else []
+        mappings = find_mappings(runner, layer, observer, self._quantized) if strength and encoded else []
         experts = [each for each in runner.grouped_experts if each.module in modules]
         rare = [RareExperts(each, len(layer.calls)) for each in experts]
         rounds, smoothing = list(self._hessian_groups(pending)), Smoothing()
@@ -178,10 +181,10 @@ class Calibrator:
                 self._run_batches(layer, indices, is_last=number == len(rounds))
             if number == 1:
                 layer.check_finite(layer.observed(observer))
-                smoothing = compute_smoothing(mappings, runner, observer, self._vector_dtypes, strength)
+                smoothing = compute_smoothing(mappings, runner, observer, self._dense_dtypes, strength)
                 reachable = {each: set(observer.indices_in(each.weights)) for each in rare}
                 self._record(layer, encoded, smoothing, set().union(*reachable.values()))
-                self._write_vectors(smoothing)
+                self._write_dense(smoothing)
             for each in (each for each in rare if not reachable[each].isdisjoint(indices)):
                 with observer.adding_tokens():
                     each.top_up()
@@ -222,13 +225,18 @@ class Calibrator:
             for batch in range(batches):
                 run(layer.dry_call(batch))
 
-    def _write_vectors(self, smoothing: Smoothing) -> None:
+    def _write_dense(self, smoothing: Smoothing) -> None:
+        """Write the unquantized weights that smoothing changes: norms, biases, and matrices such as routers."""
+        changes = [(self._checkpoint.weights[name], *change) for name, change in smoothing.vectors.items()]
+        for index in sorted({*smoothing.rows, *smoothing.columns}):
+            if (matrix := self._observer.matrices[index]).name not in self._quantized:
+                one = torch.ones(1, device=self._runner.store.device)
+                changes.append((matrix, smoothing.rows.get(index, one)[:, None] * smoothing.columns.get(index, one), 0))
         tracker = self._outputs[0].tracker
-        for name, (factors, offset) in smoothing.vectors.items():
-            if not tracker.is_finished(job := self._vector_jobs[name]):
-                values = self._runner.store.values(self._checkpoint.weights[name], torch.float32)
-                values = (values + offset) * factors - offset
-                self._writers[0].write_vector(job, values.to(torch_dtype(self._vector_dtypes[name])))
+        for weight, factors, offset in changes:
+            if not tracker.is_finished(job := self._dense_jobs[weight.name]):
+                values = (self._runner.store.values(weight, torch.float32) + offset) * factors - offset
+                self._writers[0].write_dense(job, values.to(torch_dtype(self._dense_dtypes[weight.name])))
                 tracker.finish(job, 0.0, 0.0)  # smoothing's change is not quantization error
 
     def _hessian_groups(self, indices: list[int]) -> Iterator[list[int]]:
@@ -270,7 +278,7 @@ class Calibrator:
     def _record(self, layer: Layer, encoded: list[int], smoothing: Smoothing, topped_up: set[int]) -> None:
         """Record the layer's statistics for the report and the static scales."""
         matrices, stats = self._observer.matrices, self._observer.inputs
-        self._smoothed += len(smoothing.columns)
+        self._smoothed += sum(index < len(self._jobs) for index in smoothing.columns)
         for index, factors in smoothing.rows.items():
             self._static.row_factors[CACHED_VALUES, matrices[index].module.rpartition(".")[0]] = factors
         for index in stats.keys() & layer.matrices if self._scale_targets else ():

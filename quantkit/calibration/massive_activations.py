@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantkit.architectures.roles import Role, is_attention, role_of
-from quantkit.core.checkpoint import Checkpoint
+from quantkit.architectures.roles import Role, is_dense_mlp, role_of
+from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.runner.lockstep import PendingCalls, first_tensor
 from quantkit.runner.model import Runner
 from quantkit.runner.store import opened_store
@@ -20,7 +20,6 @@ _WINDOWS, _CONTEXT = 4, 128  # sinks form at a window's first token and at its f
 _MASSIVE = 50.0  # times the median token's norm; sinks reach 80 to 1,500 in SmolLM2 and Granite, and other tokens 11
 _LEAST_SHARE = 0.1  # of the sink's largest norm, that a layer must add or take away
 _LEAST_RATIO = 4.0  # to the layer's median update, since late layers add much to every token
-_MIXTURE = {Role.ROUTER, Role.EXPERT}
 
 
 class _Norms(NamedTuple):
@@ -32,18 +31,15 @@ class _Norms(NamedTuple):
 
 
 def find_sink_mlps(checkpoint: Checkpoint, windows: Tensor, device_name: str) -> set[str]:
-    """Run the start of some windows through the model, and return the projections of those MLPs, by module name.
-
-    Layers with experts are left out, because engines may load a layer's shared and routed experts as one module.
-    """
-    ids, found = windows[:_WINDOWS, :_CONTEXT], []
+    """Run the start of some windows through the model, and return the projections of those MLPs, by module name."""
+    found: list[_Norms] = []
 
     def measure(layer: nn.Module, call: "partial[Any]") -> Any:
         before = first_tensor(call.args)
         before = None if before is None else before.to(torch.float32, copy=True)  # a layer may change it in place
         after = first_tensor(output := call())
-        if before is not None and after is not None and before.shape == after.shape and after.shape[:2] == ids.shape:
-            found.append(_Norms(layer, *(each.flatten(2).norm(dim=2) for each in (after.float(), after - before))))
+        if mlps[layer] and before is not None and after is not None and before.shape == after.shape:
+            found.append(_Norms(layer, *(each.norm(dim=-1) for each in (after.float(), after - before))))
         return output
 
     def on_module(pending: PendingCalls) -> None:
@@ -51,11 +47,16 @@ def find_sink_mlps(checkpoint: Checkpoint, windows: Tensor, device_name: str) ->
 
     with opened_store(device_name) as (_, store):
         runner = Runner("the source", checkpoint, store, weights_only=True, cpu_bf16=True)
-        runner.hidden_states([ids], streamed=True, on_module=on_module)
-        moving = _moving_sinks(found)
-        layers = [runner.weights_in(name, each) for name, each in runner.sequential_targets.items() if each in moving]
-    dense = (each for weights in layers if _MIXTURE.isdisjoint(map(role_of, weights)) for each in weights)
-    return {weight.module for weight in dense if role_of(weight) == Role.PROJECTION and not is_attention(weight)}
+        mlps = {each: _mlp_modules(runner.weights_in(name, each)) for name, each in runner.sequential_targets.items()}
+        runner.hidden_states([windows[:_WINDOWS, :_CONTEXT]], streamed=True, on_module=on_module)
+    alike = [each for each in found if each.outputs.shape == found[0].outputs.shape]  # an encoder's may differ
+    return {module for layer in _moving_sinks(alike) for module in mlps[layer]}
+
+
+def _mlp_modules(layer: list[Weight]) -> list[str]:
+    """A layer with experts has none, because engines may load its shared and routed experts as one module."""
+    has_experts = any(role_of(weight) in (Role.ROUTER, Role.EXPERT) for weight in layer)
+    return [] if has_experts else [weight.module for weight in layer if is_dense_mlp(weight)]
 
 
 def _moving_sinks(layers: list[_Norms]) -> set[nn.Module]:

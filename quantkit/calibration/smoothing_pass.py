@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit.architectures.roles import Role, role_of
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.layer_pass import Layer, run_layer_by_layer
 from quantkit.calibration.observer import Observer
 from quantkit.calibration.report import CalibrationReport
-from quantkit.calibration.smoothquant import Smoothing, compute_smoothing, find_mappings, shared_weights
+from quantkit.calibration.smoothquant import Smoothing, compute_smoothing, find_mappings, may_follow, shared_weights
 from quantkit.core.checkpoint import Checkpoint, Weight
 from quantkit.core.encoding import Band
 from quantkit.core.layout import Rescaling, Transfer
@@ -52,15 +51,13 @@ def measure_smoothing(
     """Run the corpus through the model, one layer at a time, and choose the factors for the planned `transfers`."""
     quantized = {each.source.name for each in transfers if each.target.encoding.quantized}
     dtypes = {each.source.name: dtype for each in transfers if (dtype := each.target.encoding.value_dtype)}
-    # An unquantized matrix, such as a router, may read the same channels as quantized ones, and must follow them.
-    sources = (each.source for each in transfers if len(each.source.shape) == 2)
-    observer = Observer([each for each in sources if role_of(each) not in (Role.EMBEDDING, Role.HEAD)])
+    observer = Observer([each.source for each in transfers if may_follow(each.source)])
     rescalings: dict[str, Rescaling] = {}
 
     def smooth_layer(layer: Layer) -> None:
         weights = runner.weights_in(layer.name, layer.module)
-        found = find_mappings(runner, layer, observer) if shared.isdisjoint(each.name for each in weights) else []
-        mappings = [m for m in found if any(observer.matrices[index].name in quantized for index in m.consumers)]
+        is_unshared = shared.isdisjoint(each.name for each in weights)
+        mappings = find_mappings(runner, layer, observer, quantized) if is_unshared else []
         layer.advance()
         layer.check_finite(layer.observed(observer))
         rescalings.update(_rescalings(compute_smoothing(mappings, runner, observer, dtypes, strength), observer))

@@ -6,7 +6,7 @@ are guessed from module names and then verified: scaling by powers of two must n
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -69,8 +69,13 @@ def shared_weights(runner: Runner) -> set[str]:
     return {name for name, count in holders.items() if count > 1}
 
 
-def find_mappings(runner: Runner, layer: Layer, observer: Observer) -> list[SmoothMapping]:
-    """Return the layer's mappings that a dry forward shows to leave its output unchanged."""
+def may_follow(weight: Weight) -> bool:
+    """Whether smoothing may rescale an unquantized weight. A router reads the same channels as its experts."""
+    return len(weight.shape) == 2 and role_of(weight) not in (Role.EMBEDDING, Role.HEAD)
+
+
+def find_mappings(runner: Runner, layer: Layer, observer: Observer, quantized: Container[str]) -> list[SmoothMapping]:
+    """Return the mappings into `quantized` weights that a dry forward shows to leave the layer's output unchanged."""
     if not layer.matrices or layer.module is runner.head:
         return []
     expected, residual, mappings = _trace_norms(runner, layer, observer)
@@ -80,8 +85,9 @@ def find_mappings(runner: Runner, layer: Layer, observer: Observer) -> list[Smoo
     # One batch does not reach every expert, so mappings that differ only in an index are tested together.
     groups: dict[object, list[SmoothMapping]] = defaultdict(list)
     for mapping in (*mappings, *_projection_mappings(runner, layer, observer)):
-        consumer = without_indices(observer.matrices[mapping.consumers[0]].name)
-        groups[isinstance(mapping.producer, Norm), consumer].append(mapping)
+        consumers = [observer.matrices[index].name for index in mapping.consumers]
+        if any(name in quantized for name in consumers):
+            groups[isinstance(mapping.producer, Norm), without_indices(consumers[0])].append(mapping)
 
     def keeps_output(subset: list[SmoothMapping]) -> bool:
         found = _smoothed_outputs(runner, layer, observer, subset)

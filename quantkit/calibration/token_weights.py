@@ -7,6 +7,7 @@ The rules stand in for the gradients that GuidedQuant measures. They gain as muc
 - An expert's output is multiplied by the router's weight.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,13 +15,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantkit.architectures.roles import Role, is_attention, is_row_parallel, role_of
+from quantkit.architectures.roles import Role, is_row_parallel, role_of
 from quantkit.core.checkpoint import Weight
 from quantkit.executor.tasks import largest_part
 from quantkit.runner.experts import GroupedExperts
 from quantkit.runner.views import Matrix
 
 _SINK_FACTOR = 16.0  # in the Hessian it is squared
+_ATTENTION = re.compile(r"attn|attention|\.[qkv]_proj$")
 
 
 class TokenWeights:
@@ -81,4 +83,4 @@ def _place(weight: Weight) -> tuple[str, int]:
 
 
 def _feeds_attention(weight: Weight) -> bool:
-    return is_attention(weight) and not is_row_parallel(weight)
+    return bool(_ATTENTION.search(weight.module)) and not is_row_parallel(weight)

@@ -77,7 +77,7 @@ class Writer:
         parts = {key: part._replace(path=str(self._locate(part.path))) for key, part in job.target.parts.items()}
         return job.target._replace(parts=parts)
 
-    def write_vector(self, job: Job, values: Tensor) -> None:
+    def write_dense(self, job: Job, values: Tensor) -> None:
         if not values.isfinite().all():
             raise CheckpointError(f"{job.source.name} is not finite once it is smoothed. Convert with -o smoothing=0.")
         self.write_tensor(job.target.parts[VALUES], values)

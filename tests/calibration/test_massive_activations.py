@@ -63,7 +63,7 @@ def test_a_model_without_sinks_is_quantized_whole(trained, calibrate):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"options": {"types": "re:.*=int8"}}, {"options": {"smoothing": 0}}, {"to": "int8:w8a16"}]
+    "arguments", [{"options": {"int8.types": "re:.*=int8"}}, {"options": {"smoothing": 0}}, {"to": "int8:w8a16"}]
 )
 def test_pinned_types_and_outputs_that_are_not_smoothed_spare_nothing(sink, calibrate, arguments):
     report = calibrate(sink, **arguments)[1]
@@ -76,9 +76,10 @@ def test_a_recipe_repeats_the_choice_and_is_not_overruled(sink, trained, calibra
         assert unquantized(calibrate(sink, recipe=tmp_path / f"{len(expected)}.json")[1]) == expected
 
 
-def test_a_dry_run_says_that_the_output_can_grow(sink, tmp_path):
-    report = quantkit.convert(sink, tmp_path / "out", "int8", calibrate="auto", dry_run=True)
-    assert "the output is then larger" in report.notes[0]
+def test_a_dry_run_says_that_the_output_can_grow_unless_the_types_are_pinned(sink, tmp_path):
+    dry_run = partial(quantkit.convert, sink, tmp_path / "out", "int8", calibrate="auto", dry_run=True)
+    assert "the output is then larger" in dry_run().notes[0]
+    assert dry_run(options={"int8.types": "re:.*=int8"}).notes == []
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,7 @@ def test_a_dry_run_says_that_the_output_can_grow(sink, tmp_path):
     [
         ("phi3", {f"model.layers.{n}.mlp.{name}_proj" for n in (0, 1) for name in ("gate_up", "down")}),
         ("deepseek3", SINK_MLP),
+        ("mamba2", set()),
         ("mixtral", set()),
         ("granitemoe-shared", set()),
     ],
@@ -94,6 +96,13 @@ def test_only_the_mlps_of_layers_without_experts_are_spared(name, expected, tmp_
     monkeypatch.setattr(massive_activations, "_moving_sinks", lambda layers: {each.layer for each in layers})
     checkpoint = open_checkpoint(resolve(gguf_models.generate(name, tmp_path / "in")))
     assert find_sink_mlps(checkpoint, torch.arange(32).view(2, 16), "cpu") == expected
+
+
+def test_hidden_states_with_several_streams_are_measured_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(massive_activations, "_moving_sinks", lambda layers: {layers[0].layer})
+    checkpoint = open_checkpoint(resolve(gguf_models.generate("gemma3n", tmp_path / "in")))
+    found = find_sink_mlps(checkpoint, torch.arange(32).view(2, 16), "cpu")
+    assert {name.partition("layers.")[2] for name in found} == {f"0.mlp.{name}_proj" for name in ("gate", "up", "down")}
 
 
 @pytest.mark.real

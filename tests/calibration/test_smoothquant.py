@@ -1,5 +1,7 @@
 """SmoothQuant must leave every architecture's outputs unchanged, as computed by transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers as hf
@@ -26,15 +28,21 @@ CASES = {
     "cohere": ({}, 7),  # one norm for attention and MLP
     "starcoder2": ({}, 5),  # norms with biases, and no gate, so nothing goes through the activation
     "bitnet": ({}, 7),  # more norms before o_proj and down_proj, which block the mappings from v and up
-    "qwen3_moe": (MOE, 6),  # the router reads the norm too
+    "qwen3_moe": (MOE, 10),  # the unquantized router follows its norm too
     "deepseek_v3": (MLA, 7),  # the values are among the rows of kv_b_proj
+    "granitemoeshared": ({"num_local_experts": 2, "shared_intermediate_size": 64}, 11),  # stacked and shared experts
+    # After a space comes the module to skip. It is rescaled with the quantized modules that share its channels.
+    "cohere mlp": ({}, 4),
+    "llama v_proj": ({"attention_bias": True, "head_dim": 64}, 4),
+    "llama down_proj": ({"head_dim": 64}, 6),
+    "qwen2_moe experts": (MOE | {"shared_expert_intermediate_size": 64}, 7),
 }
-SMOOTHED_BY_DEFAULT = {"qwen3_moe": 10}  # without GPTQ, the unquantized router follows its norm's factors too
 
 
-@pytest.mark.parametrize("kind", CASES)
-def test_smoothing_keeps_the_models_outputs(kind, tmp_path, convert):
-    settings, smoothed = CASES[kind]
+@pytest.mark.parametrize("case", CASES)
+def test_smoothing_keeps_the_models_outputs(case, tmp_path, convert):
+    (kind, *skip), (settings, smoothed) = case.split(), CASES[case]
+    convert = partial(convert, skip=skip)
     source = gguf_models.generate("", tmp_path / "in", hf.AutoConfig.for_model(kind, **SIZES | settings))
     tensors = tiny.load(source)
     for name in [name for name in tensors if "norm.weight" in name or "up_proj.weight" in name or "v_proj.w" in name]:
@@ -43,13 +51,13 @@ def test_smoothing_keeps_the_models_outputs(kind, tmp_path, convert):
     plain, _ = convert(source, "int8", calibrate="none")
     folder, report = convert(source, "int8", calibrate=write_text(tmp_path), **SAMPLE)
     by_default, default_report = convert(source, "int8", calibrate=None)
-    assert report.calibration.smoothed == smoothed
-    assert default_report.calibration.smoothed == SMOOTHED_BY_DEFAULT.get(kind, smoothed)
+    assert (report.calibration.smoothed, default_report.calibration.smoothed) == (smoothed, smoothed)
 
     def logits(checkpoint):
         config = {key: value for key, value in tiny.config_of(checkpoint).items() if key != "quantization_config"}
         dense = tiny.save(tmp_path / f"dense-{checkpoint.name}", tiny.dequantized(checkpoint), config)
-        return oracles.logits(oracles.load(dense, dtype=torch.float32))
+        restacked = convert(dense, "fp32", skip=())[0]  # transformers loads Granite's experts only as stacks
+        return oracles.logits(oracles.load(restacked, dtype=torch.float32))
 
     expected = logits(source)
     limit = 2 * language.distance(logits(plain), expected)
@@ -83,13 +91,20 @@ def test_kv_scales_follow_the_smoothed_values_and_stored_ones_stay_valid(with_ou
     assert convert(source, "int8", **arguments)[1].calibration.smoothed == 12
 
 
-def test_a_norm_that_an_idle_indexer_reads_is_left_alone(tmp_path, convert):
+def test_an_idle_indexer_follows_the_norms_that_it_reads(tmp_path, convert):
     indexer = {"index_topk": 128, "index_n_heads": 2, "index_head_dim": 64}  # no window is longer, so it picks all
     source = gguf_models.generate("", tmp_path / "in", hf.AutoConfig.for_model("deepseek_v32", **SIZES | MLA | indexer))
-    before, after = map(tiny.load, (source, convert(source, "int8", calibrate=write_text(tmp_path), **SAMPLE)[0]))
-    norms = {name for name in before if "norm" in name and not before[name].equal(after[name])}
-    assert "model.layers.0.post_attention_layernorm.weight" in norms
-    assert "model.layers.0.input_layernorm.weight" not in norms
+    folder, _ = convert(source, "int8", calibrate=write_text(tmp_path), **SAMPLE)
+    before, after = tiny.load(source), tiny.dequantized(folder)
+    for norm, reader in (
+        ("input_layernorm", "wk"),
+        ("input_layernorm", "weights_proj"),
+        ("self_attn.q_a_layernorm", "wq_b"),
+    ):
+        norm, reader = f"model.layers.0.{norm}.weight", f"model.layers.0.self_attn.indexer.{reader}.weight"
+        assert not before[norm].equal(after[norm])
+        old, new = (each[reader].float() * each[norm].float() for each in (before, after))
+        assert (new - old).norm() < 0.01 * old.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

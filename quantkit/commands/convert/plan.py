@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from quantkit.architectures.roles import is_dense_mlp
 from quantkit.calibration.corpus import QEP
 from quantkit.calibration.smoothing_text import built_in_corpus
 from quantkit.commands.convert.args import ConvertArgs
@@ -66,8 +67,10 @@ class Plan(NamedTuple):
     @property
     def spares_sink_mlps(self) -> bool:
         """Whether calibration looks for `sink_mlps`: it does where it smooths, unless the user has chosen the types."""
-        chosen = self.args.target.size or (self.args.recipe and self.args.target.takes_recipe)
-        return bool(self.args.corpus and self.layout.smoothing and not chosen)
+        args, target = self.args, self.args.target
+        if not (args.corpus and self.layout.smoothing) or target.size or (args.recipe and target.takes_recipe):
+            return False
+        return any(is_dense_mlp(unit.weights[0]) for unit in args.format.units(self.checkpoint, args.request))
 
     @property
     def path(self) -> Path:

@@ -181,14 +181,14 @@ def _smoothing_notes(args: ConvertArgs, plan: Plan) -> Iterator[str]:
 
 
 def _sink_notes(plan: Plan) -> Iterator[str]:
-    if plan.spares_sink_mlps and plan.args.dry_run:
+    if plan.args.dry_run and plan.spares_sink_mlps:
         yield "Calibration may leave a few MLPs unquantized, and the output is then larger. A dry run measures nothing."
-    elif plan.spares_sink_mlps and (modules := [name for unit in plan.units for name in unit.names]):
+    elif plan.measurements.sink_mlps and (modules := [name for unit in plan.units for name in unit.names]):
+        to = plan.args.format.name
         added = sum(u.candidates[u.largest_type].nbytes - u.candidates[u.smallest_type].nbytes for u in plan.units)
         yield (
             f"Left unquantized, for {format_size(added)} more: {some_of(modules)}. These MLPs add or cancel massive "
-            f"activations, and amplify the rounding of their inputs. -o 'types=re:.*={plan.args.format.name}' "
-            "quantizes them too."
+            f"activations, and amplify the rounding of their inputs. -o '{to}.types=re:.*={to}' quantizes them too."
         )
 
 
